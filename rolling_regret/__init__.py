@@ -1,0 +1,52 @@
+"""Learning from streams that never end, judged by the certified regret of every window.
+
+The public interface is what `__all__` lists here, in `streams` and in `theory`.
+"""
+
+from rolling_regret import streams, theory
+from rolling_regret.domains import Ball, Box
+from rolling_regret.errors import InputError
+from rolling_regret.launch.keys import default_config
+from rolling_regret.models.linear import Linear
+from rolling_regret.models.network import Network
+from rolling_regret.optimizers.convg_adam import ConvgAdamState, convg_adam, scale_by_convg_adam
+from rolling_regret.optimizers.dnn import DnnAdamState, DnnGDState, dnn_adam, dnn_gd
+from rolling_regret.optimizers.ogd import OGDState, ogd
+from rolling_regret.optimizers.self_tuning import SelfTuningState, self_tuning
+from rolling_regret.regret.comparator import comparator_regret
+from rolling_regret.regret.outcome import Regret
+from rolling_regret.regret.tracker import RegretTracker, window_regret
+from rolling_regret.regret.windows import window_sums
+from rolling_regret.results.stored import load
+from rolling_regret.scan.learner import Learner, RunResult, run
+
+__all__ = [
+    "Ball",
+    "Box",
+    "ConvgAdamState",
+    "DnnAdamState",
+    "DnnGDState",
+    "InputError",
+    "Learner",
+    "Linear",
+    "Network",
+    "OGDState",
+    "Regret",
+    "RegretTracker",
+    "RunResult",
+    "SelfTuningState",
+    "comparator_regret",
+    "convg_adam",
+    "default_config",
+    "dnn_adam",
+    "dnn_gd",
+    "load",
+    "ogd",
+    "run",
+    "scale_by_convg_adam",
+    "self_tuning",
+    "streams",
+    "theory",
+    "window_regret",
+    "window_sums",
+]

@@ -1,0 +1,107 @@
+"""Chunks: `(features, labels)` pairs with one row per sample, and ways to cut and join them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from scipy import sparse
+
+from rolling_regret import errors
+
+Rows: TypeAlias = Any  # A NumPy array or a SciPy CSR array.
+Chunk: TypeAlias = tuple[Rows, np.ndarray]
+Data: TypeAlias = tuple[Any, Any] | Iterable[tuple[Any, Any]]
+
+_ALIGNMENT = 64  # JAX on a CPU uses a buffer with this alignment in place, without a copy.
+
+
+def iterate(data: Data) -> Iterator[Any]:
+    """The chunks of `data`, which is one pair or an iterable of pairs."""
+    if isinstance(data, tuple | list) and len(data) == 2 and not _is_pair(data[1]):
+        return iter([data])
+    if hasattr(data, "shape") or not isinstance(data, Iterable):
+        raise errors.InputError("data must be (features, labels), or an iterable of such pairs.")
+    return iter(data)
+
+
+def _is_pair(item: object) -> bool:
+    return isinstance(item, tuple | list) and len(item) == 2 and not np.isscalar(item[0])
+
+
+def checked(chunk: Any) -> Chunk:
+    """The chunk as host arrays, with as many labels as rows."""
+    if not _is_pair(chunk):
+        raise errors.InputError("A chunk must be a pair of arrays, (features, labels).")
+    features, labels = chunk
+    labels = np.asarray(labels)
+    if sparse.issparse(features):
+        features = sparse.csr_array(features)
+        if not features.has_canonical_format:
+            features = features.copy()
+            features.sum_duplicates()
+    else:
+        features = np.asarray(features)
+    if features.dtype.kind in "OUS":
+        raise errors.InputError(f"features must be numbers, not {features.dtype}.")
+    if not labels.ndim or features.shape[:1] != labels.shape[:1]:
+        raise errors.InputError(
+            f"A chunk needs one label per row, but its features have the shape {features.shape} "
+            f"and its labels {labels.shape}."
+        )
+    return features, labels
+
+
+def dense(rows: Rows) -> np.ndarray:
+    """The rows as a NumPy array."""
+    return rows.toarray() if sparse.issparse(rows) else rows
+
+
+def concatenate(parts: Sequence[Rows]) -> Rows:
+    """Joins rows, which stay sparse if any part is."""
+    if len(parts) == 1:
+        return parts[0]
+    if any(sparse.issparse(part) for part in parts):
+        return sparse.vstack([sparse.csr_array(part) for part in parts], format="csr")
+    return np.concatenate(parts)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """`np.empty`, at an address that spares JAX a copy."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    offset = -memory.ctypes.data % _ALIGNMENT
+    return memory[offset : offset + size].view(dtype).reshape(shape)
+
+
+def padded(rows: np.ndarray, length: int) -> np.ndarray:
+    """The rows, followed by zeros up to `length`."""
+    if len(rows) == length:
+        return rows
+    result = aligned_empty((length, *rows.shape[1:]), rows.dtype)
+    result[: len(rows)] = rows
+    result[len(rows) :] = 0
+    return result
+
+
+def next_power_of_two(count: int) -> int:
+    """Sizes are rounded up to these, so that few shapes are ever compiled."""
+    return 1 << max(int(count) - 1, 0).bit_length()
+
+
+def to_arrays(name: str, rows: Rows) -> dict[str, np.ndarray]:
+    """Dense or sparse rows as plain named arrays, for storage."""
+    if not sparse.issparse(rows):
+        return {name: rows}
+    parts = {"data": rows.data, "indices": rows.indices, "indptr": rows.indptr}
+    parts["shape"] = np.array(rows.shape)
+    return {f"{name}.{part}": values for part, values in parts.items()}
+
+
+def from_arrays(name: str, arrays: dict[str, np.ndarray]) -> Rows:
+    """The inverse of `to_arrays`."""
+    if name in arrays:
+        return arrays[name]
+    data, indices, indptr, shape = (
+        arrays[f"{name}.{part}"] for part in ("data", "indices", "indptr", "shape")
+    )
+    return sparse.csr_array((data, indices, indptr), shape=tuple(shape))

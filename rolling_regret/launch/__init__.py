@@ -1,0 +1,1 @@
+"""The command: from a config to groups of runs, and from those to a workdir."""

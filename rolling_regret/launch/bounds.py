@@ -1,0 +1,40 @@
+"""The theorems' bound for a run in a box, with the gradient bound taken from the data."""
+
+import math
+
+import numpy as np
+from scipy import sparse
+
+from rolling_regret import chunks, theory
+from rolling_regret.launch import keys
+from rolling_regret.models import linear
+
+_BOUNDS = {"ogd": theory.ogd_bound, "convg_adam": theory.convg_adam_bound}
+
+
+def extremes(chunk: chunks.Chunk) -> np.ndarray:
+    """The largest `|z|_inf`, `|z|_inf |z|_1` and `|z|_inf |y|` of any sample."""
+    sizes = abs(chunk[0]).astype(np.float64)
+    largest = sizes.max(axis=1).toarray().ravel() if sparse.issparse(sizes) else sizes.max(axis=1)
+    return np.max([largest, largest * sizes.sum(axis=1), largest * np.abs(chunk[1])], axis=1)
+
+
+def for_run(
+    name: str | None, step: float | None, settings: keys.Settings, model: object, seen: np.ndarray
+) -> float | None:
+    """The bound on every window's regret, if a theorem covers the run."""
+    plain = not (settings["optimizer.clip"] or settings["data.label_delay"])
+    if not (plain and settings["domain.kind"] == "box" and name in _BOUNDS and step):
+        return None
+    assert isinstance(model, linear.Linear)
+    radius = settings["domain.radius"]
+    slope = {"squared": radius * seen[1] + seen[2], "linear": seen[2]}.get(model.loss, seen[0])
+    setting = theory.Setting(
+        settings["window"],
+        math.prod(model.shape),
+        2 * radius,
+        float(slope + model.l2 * radius),
+        model.l2,
+        *(settings[f"optimizer.{key}"] for key in ("b1", "b2", "memory")),
+    )
+    return _BOUNDS[name](setting, step)

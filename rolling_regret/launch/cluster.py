@@ -1,0 +1,85 @@
+"""Sends groups to a Dask cluster.
+
+A task takes a checkpoint, works for a while, and returns the next one. Only the launching process
+writes files, so workers need no access to the workdir, and losing one loses a single task.
+"""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from rolling_regret import errors
+from rolling_regret.launch import group as group_lib
+from rolling_regret.launch import plan, worker
+
+_CONNECT_SECONDS = 15
+_SAVES_PER_TASK = 4  # A task must first find its place in the data, so it should not be short.
+
+
+def snapshots(
+    address: str,
+    groups: list[plan.Group],
+    saved: dict[int, group_lib.Checkpoint],
+    observer: worker.Observer,
+    save_seconds: float,
+) -> Iterator[group_lib.Snapshot]:
+    """All the groups' snapshots, in the order in which they arrive."""
+    try:
+        import distributed
+    except ImportError:
+        raise errors.InputError(
+            "--scheduler needs Dask. Install the cluster extra: pip install '.[cluster]' in a clone."
+        ) from None
+    groups = [_with_absolute_path(group) for group in groups]
+    try:
+        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise errors.InputError(f"There is no Dask scheduler at {address}: {error}") from error
+
+    def submit(index: int, checkpoint: group_lib.Checkpoint | None) -> Any:
+        task = _Task(groups[index], checkpoint, _SAVES_PER_TASK * save_seconds)
+        return client.submit(_work, task, pure=False)
+
+    with client:
+        running = {submit(group.index, saved.get(group.index)) for group in groups}
+        while running and not observer.stopping():
+            try:
+                finished, running = distributed.wait(running, 0.5, return_when="FIRST_COMPLETED")
+            except TimeoutError:
+                continue
+            for future in finished:
+                try:
+                    snapshot = future.result()
+                except (distributed.KilledWorker, distributed.CancelledError) as error:
+                    raise errors.InputError(
+                        f"The cluster lost a task: {error} Run the same command to go on."
+                    ) from error
+                yield snapshot
+                if not snapshot.checkpoint.about["complete"]:
+                    running.add(submit(snapshot.group, snapshot.checkpoint))
+
+
+class _Task:
+    """A plain object, so that Dask does not search the checkpoint for other tasks."""
+
+    def __init__(
+        self, group: plan.Group, checkpoint: group_lib.Checkpoint | None, seconds: float
+    ) -> None:
+        self.group, self.checkpoint, self.seconds = group, checkpoint, seconds
+
+
+def _work(task: _Task) -> group_lib.Snapshot:
+    silent = worker.Observer()
+    return next(worker.snapshots(task.group, task.checkpoint, silent, save_seconds=task.seconds))
+
+
+def _with_absolute_path(group: plan.Group) -> plan.Group:
+    path = group.settings["data.path"]
+    if path is None:
+        return group
+    if path == "-":
+        raise errors.InputError("Standard input cannot be sent to a cluster. Use a file.")
+    change = {"data.path": os.path.abspath(os.path.expanduser(path))}
+    runs = [dataclasses.replace(run, settings=run.settings | change) for run in group.runs]
+    return dataclasses.replace(group, runs=runs)

@@ -1,0 +1,101 @@
+"""Loads a config file: `get_config()`, and optionally `sweep(add)` and `learners()`."""
+
+import ast
+import contextlib
+import dataclasses
+import pathlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from rolling_regret import errors
+from rolling_regret.launch import keys
+
+
+@dataclasses.dataclass(frozen=True)
+class ConfigFile:
+    """A file's text, which travels to a cluster's workers, and the argument after its colon."""
+
+    path: str = "<default>"
+    source: str = ""
+    argument: str | None = None
+
+    @classmethod
+    def read(cls, name: str) -> "ConfigFile":
+        path, colon, argument = name.partition(".py:")
+        path += ".py" if colon else ""
+        try:
+            source = pathlib.Path(path).expanduser().read_text("utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise errors.InputError(f"The config file {path} cannot be read: {error}.") from error
+        file = cls(path, source, argument if colon else None)
+        if not {"get_config", "sweep", "learners"} & set(file._executed()):
+            raise errors.InputError(f"{path} defines none of get_config, sweep and learners.")
+        return file
+
+    def settings(self, overrides: keys.Settings) -> keys.Settings:
+        """The defaults, then the file's values, then the overrides."""
+        get_config = self._executed().get("get_config", dict)
+        with self.explained():
+            config = get_config() if self.argument is None else get_config(self.argument)
+            if not hasattr(config, "items"):
+                raise TypeError(f"get_config() must return a ConfigDict, not {config!r}")
+            for name, value in overrides.items():
+                _set_if_present(config, name, value)
+            return keys.defaults() | keys.parsed(config) | overrides
+
+    def sweep(self) -> list[keys.Settings]:
+        """The changes of each call to `add`; a single empty one without a sweep."""
+        points: list[keys.Settings] = []
+
+        def add(changes: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+            points.append(keys.parsed({**(changes or {}), **more}))
+
+        with self.explained():
+            self._executed().get("sweep", lambda add: add())(add)
+        if not points:
+            raise errors.InputError(f"{self.path}: sweep(add) never calls add.")
+        return points
+
+    def learners(self) -> dict[str, Callable[[float], Any]]:
+        with self.explained():
+            return dict(self._executed().get("learners", dict)())
+
+    def learners_source(self) -> str:
+        """The code of `learners()`, without comments or layout, to notice a change on resuming."""
+        functions = (x for x in ast.parse(self.source).body if isinstance(x, ast.FunctionDef))
+        return "".join(ast.unparse(node) for node in functions if node.name == "learners")
+
+    @contextlib.contextmanager
+    def explained(self) -> Iterator[None]:
+        """Turns an exception in the user's code into a message with its line."""
+        try:
+            yield
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            lines = [frame.lineno for frame in frames if frame.filename == self.path]
+            place = f"{self.path}, line {lines[-1]}" if lines else self.path
+            kind = "" if isinstance(error, errors.InputError) else f"{type(error).__name__}: "
+            raise errors.InputError(f"{place}: {kind}{' '.join(str(error).split())}") from error
+
+    def _executed(self) -> dict[str, Any]:
+        """A fresh namespace each time, so that nothing leaks from one file into the next."""
+        namespace = {"__name__": __name__, "__file__": self.path}
+        folder = str(pathlib.Path(self.path).resolve().parent)
+        sys.path.append(folder)  # A config may import its neighbours.
+        try:
+            with self.explained():
+                exec(compile(self.source, self.path, "exec"), namespace)
+        finally:
+            sys.path.remove(folder)
+        return namespace
+
+
+def _set_if_present(config: Any, name: str, value: Any) -> None:
+    """Sets the file's own field, so that fields derived from it with `get_ref` follow."""
+    section, _, field = name.rpartition(".")
+    holder = config.get(section, {}) if section else config
+    if field in holder and value is not None and hasattr(holder, "ignore_type"):
+        with holder.ignore_type(), contextlib.suppress(TypeError):
+            holder[field] = value

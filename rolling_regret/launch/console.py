@@ -1,0 +1,93 @@
+"""Progress for a person: a bar on a terminal and plain lines elsewhere; and their Ctrl-C."""
+
+import contextlib
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from rich import console, progress
+
+from rolling_regret.launch import worker
+from rolling_regret.report import terminal
+
+_LINE_SECONDS = 3.0
+
+
+class ConsoleObserver(worker.Observer):
+    """Reports on standard error."""
+
+    def __init__(self) -> None:
+        self._console = console.Console(stderr=True)
+        columns = (progress.TextColumn("{task.description}", markup=False), progress.BarColumn())
+        self._bar = progress.Progress(
+            *columns,
+            progress.TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            disable=not sys.stderr.isatty(),
+        )
+        self._task = self._bar.add_task("Starting", total=None)
+        self._stop = threading.Event()
+        self._total: int | None = None
+        self._next_line = 0.0
+        self._said: list[str] = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Shows the bar. A first Ctrl-C or SIGTERM asks to stop, and a second does so at once."""
+
+        def on_signal(number: int, frame: object) -> None:
+            if self._stop.is_set():
+                raise KeyboardInterrupt
+            self._stop.set()
+
+        with contextlib.ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    stack.callback(signal.signal, number, signal.signal(number, on_signal))
+            if not self._bar.disable:
+                stack.enter_context(self._bar)
+            yield
+
+    def say(self, line: str) -> None:
+        self._console.print(terminal.plain(line), soft_wrap=True)
+
+    def stopping(self) -> bool:
+        return self._stop.is_set()
+
+    def surveyed(self, rows: int) -> None:
+        if self.stopping():
+            raise KeyboardInterrupt
+        self._show(f"First pass: {rows:,} rows", 0, None)
+
+    def started(self, description: dict[str, Any], position: int) -> None:
+        self.describe(description)
+        self._total, self._next_line = description["rows"], 0.0
+        if position:
+            self.say(f"Resuming from sample {position:,}.")
+        self._bar.remove_task(self._task)
+        self._task = self._bar.add_task("Compiling", total=self._total, completed=position)
+        self._show_samples(position)
+
+    def describe(self, description: dict[str, Any]) -> None:
+        """Prints what was understood, unless the group before was the same."""
+        lines = terminal.description(description)
+        for line in lines if lines != self._said else ():
+            self.say(line)
+        self._said = lines
+
+    def advanced(self, position: int) -> None:
+        self._show_samples(position)
+
+    def _show_samples(self, position: int) -> None:
+        of = f" of {self._total:,}" if self._total else ""
+        self._show(f"Learning: {position:,}{of} samples", position, self._total)
+
+    def _show(self, text: str, done: int, total: int | None) -> None:
+        self._bar.update(self._task, description=text, completed=done, total=total)
+        if self._bar.disable and time.monotonic() >= self._next_line:
+            self._next_line = time.monotonic() + _LINE_SECONDS
+            self.say(text)

@@ -1,0 +1,121 @@
+"""Opens the stream that the settings name, and reads it ahead of the learners."""
+
+import contextlib
+import dataclasses
+import queue
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from rolling_regret import chunks, errors
+from rolling_regret.launch import keys, plan
+from rolling_regret.streams import base, blocks, columns, files, generators
+
+_FILE_KEYS = ("format", "ignore", "categorical", "header", "decimal", "classes")
+_POLL_SECONDS = 0.1
+
+
+def open_source(settings: keys.Settings, progress: Callable[[int], None]) -> base.Source:
+    """The samples, before scaling, up to the limit."""
+    data = {key[5:]: value for key, value in settings.items() if key.startswith("data.")}
+    if data["path"] is None:
+        source = _generated(data, settings["seed"], plan.classifies(settings))
+    else:
+        source = files.open_files(
+            data["path"],
+            data["format"],
+            blocks.Options(*(data[field.name] for field in dataclasses.fields(blocks.Options))),
+            files.Known(plan.classifies(settings), data["classes"], data["num_features"]),
+            settings["seed"] if data["shuffle"] else None,
+            data["cache"],
+            progress,
+        )
+    limit = plan.limit(settings)
+    return dataclasses.replace(source, stream=source.stream.take(limit)) if limit else source
+
+
+def _generated(data: keys.Settings, seed: int, classifies: bool | None) -> base.Source:
+    name, target = data["generator"], data["target"]
+    for key in _FILE_KEYS:
+        if data[key] != keys.KEYS[f"data.{key}"].default:
+            raise errors.InputError(f"data.{key} applies to a file. Set data.path too.")
+    if target is not None and not target.isdecimal():
+        raise errors.InputError(f"data.target is {target!r}, but there is no data.path.")
+    stream = generators.generate(
+        name,
+        seed=seed,
+        num_features=data["num_features"],
+        period=data["period"],
+        target=target and int(target),
+    )
+    if classifies and not stream.classes:
+        raise errors.InputError(f"The {name} stream has no classes. Leave model.loss unset.")
+    stream = stream if classifies else dataclasses.replace(stream, classes=None)
+    label = f"label {target}" if target else "label"
+    return base.Source(stream, "generated", label, columns.Columns(stream.num_features))
+
+
+def checksum(chunk: chunks.Chunk, before: int) -> int:
+    """Continues a checksum of samples that does not depend on where chunks end."""
+    features = chunk[0].astype(np.float64)
+    totals = np.nansum(features, axis=1) if isinstance(features, np.ndarray) else features.sum(1)
+    return zlib.crc32(np.column_stack([np.nan_to_num(totals), chunk[1]]).tobytes(), before)
+
+
+def replayed(stream: base.Stream, count: int, expected: int) -> Iterator[chunks.Chunk]:
+    """A pipe's samples after the first `count`, which must be those that were learnt before."""
+    found = 0
+    for features, labels in stream:
+        old = min(count, len(labels))
+        if old:
+            found, count = checksum((features[:old], labels[:old]), found), count - old
+        if not count and found != expected:
+            break
+        if old < len(labels):
+            yield features[old:], labels[old:]
+    if count or found != expected:
+        raise errors.InputError(
+            "The piped data does not begin with the samples that this workdir has seen. If it "
+            "follows on from them, add --append. Otherwise use another --workdir."
+        )
+
+
+def read_ahead(stream: Iterator[chunks.Chunk]) -> Iterator[chunks.Chunk | None]:
+    """The chunks, read by a second thread. None, now and then, says that it is still waiting."""
+    ready: queue.Queue[Any] = queue.Queue(maxsize=2)
+    closed = threading.Event()
+
+    def offer(item: Any) -> bool:
+        while not closed.is_set():
+            with contextlib.suppress(queue.Full):
+                ready.put(item, timeout=_POLL_SECONDS)
+                return True
+        return False
+
+    def read() -> None:
+        try:
+            if all(map(offer, stream)):
+                offer(StopIteration())
+        except BaseException as error:
+            offer(error)
+
+    # A daemon, since a pipe may block for ever.
+    thread = threading.Thread(target=read, daemon=True)
+    thread.start()
+    try:
+        while True:
+            try:
+                item = ready.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                item = None
+            if isinstance(item, StopIteration):
+                return
+            if isinstance(item, BaseException):
+                raise item
+            yield item
+    finally:
+        closed.set()
+        thread.join(timeout=1)

@@ -1,0 +1,95 @@
+"""`--config=FILE` and `--config.KEY=VALUE`, in any order, beside absl's own flags."""
+
+import os
+import sys
+import textwrap
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from absl import flags
+
+from rolling_regret import errors
+from rolling_regret.launch import config_file, keys, learners
+
+USAGE = """\
+Streams data through online learners, and reports each one's worst window.
+
+  rolling-regret --workdir=out
+  rolling-regret --workdir=out --config.data.path=prices.csv
+  rolling-regret --workdir=out --config=configs/mnist8m.py --config.window=10000
+
+Run the same command again to resume. Ctrl-C saves and writes the report.
+"""
+
+
+class ConfigFlags(NamedTuple):
+    """The config file, the overrides, and the arguments that are left for absl."""
+
+    file: config_file.ConfigFile
+    overrides: keys.Settings
+    rest: list[str]
+
+
+def split(argv: Sequence[str]) -> ConfigFlags:
+    """Takes the config's flags out of the arguments."""
+    file, overrides, rest, waiting = config_file.ConfigFile(), {}, [], list(argv)
+    while waiting:
+        argument = waiting.pop(0)
+        name, has_value, value = argument.lstrip("-").partition("=")
+        if not argument.startswith("-") or name.split(".")[0] not in ("config", "noconfig"):
+            rest.append(argument)
+            continue
+        key = keys.lookup(name.partition(".")[2]) if "." in name else None
+        if not has_value:
+            if waiting and not waiting[0].startswith("--"):
+                value = waiting.pop(0)
+            elif key and key.type is bool:
+                value = str(not name.startswith("no"))
+            else:
+                raise errors.InputError(f"--{name} needs a value, as in --{name}=VALUE.")
+        if key:
+            overrides[key.name] = key.parse(value)
+        else:
+            file = config_file.ConfigFile.read(value)
+    return ConfigFlags(file, overrides, rest)
+
+
+def parse_rest(argv: Sequence[str]) -> list[str]:
+    """Parses absl's flags. A wrong one is a user's mistake like any other."""
+    try:
+        left = flags.FLAGS(list(argv))
+    except flags.UnrecognizedFlagError as error:
+        known = [*flags.FLAGS, *(f"config.{name}" for name in keys.KEYS)]
+        hint = errors.suggestion(f"config.{error.flagname}", known[-len(keys.KEYS) :])
+        hint = errors.suggestion(error.flagname, known[: -len(keys.KEYS)]) or hint
+        raise errors.InputError(f"There is no flag --{error.flagname}.{hint} See --help.") from None
+    except flags.Error as error:
+        raise errors.InputError(f"{error} See --help.") from None
+    if len(left) > 1:
+        raise errors.InputError(
+            f"Unexpected argument {left[1]!r}. Name a data file with --config.data.path=, and put "
+            "a glob in quotes."
+        )
+    return left
+
+
+def help_text(module: str) -> str:
+    """The usage, a module's flags, and every key."""
+    entries = [(f"--{x.name}", x.help) for x in flags.FLAGS.get_flags_for_module(module)]
+    entries.append(("--config", "A config file. Without one, the defaults below apply."))
+    entries += [(f"--config.{key.name}", meaning(key)) for key in keys.KEYS.values()]
+    width = min(os.get_terminal_size().columns if sys.stdout.isatty() else 100, 100)
+    lines = (
+        textwrap.fill(f"  {name:30}{text}", max(width, 60), subsequent_indent=" " * 32)
+        for name, text in entries
+    )
+    return "\n".join([USAGE, *lines])
+
+
+def meaning(key: keys.Key) -> str:
+    """A key's meaning, with its choices and default."""
+    choices = learners.LEARNERS if key.name == "learners" else key.choices
+    listed = isinstance(key.default, tuple)
+    default = ",".join(map(str, key.default)) if listed else key.default
+    parts = [key.meaning, f"From: {', '.join(map(repr, choices))}." if choices else ""]
+    return " ".join(filter(None, [*parts, "" if default in (None, "") else f"Default: {default}."]))

@@ -1,0 +1,170 @@
+"""The config's keys: their types, defaults, meanings and limits."""
+
+import contextlib
+import dataclasses
+import math
+import numbers
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from rolling_regret import errors
+from rolling_regret.models import losses, network
+from rolling_regret.streams import generators, scaling
+
+Settings = dict[str, Any]  # A value for every key, by its dotted name.
+
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    """A key. A tuple as its default makes it a list; None means that the program chooses."""
+
+    name: str
+    type: type
+    default: Any
+    meaning: str
+    choices: Collection[str] = ()
+    positive: bool = False
+    below: float = math.inf
+
+    def parse(self, value: Any) -> Any:
+        """The checked value, from a flag's text or a config file's object."""
+        if isinstance(self.default, tuple):
+            if isinstance(value, str):
+                value = [x.strip(" '\"") for x in value.strip("()[]").split(",") if x.strip()]
+            listed = isinstance(value, list | tuple | np.ndarray | range)
+            return tuple(dict.fromkeys(map(self._one, value if listed else [value])))
+        unset = value is None or (isinstance(value, str) and value in ("None", ""))
+        unset |= self.type is not str and isinstance(value, str) and value == "none"
+        return None if unset and self.default is None else self._one(value)
+
+    def _one(self, value: Any) -> Any:
+        converted = None
+        if self.type is bool:
+            converted = _BOOLEANS.get(str(value).lower())
+        elif self.type is str:
+            converted = None if value is None or isinstance(value, list | tuple) else str(value)
+        elif isinstance(value, str | numbers.Real) and not isinstance(value, bool):
+            with contextlib.suppress(ValueError, OverflowError):
+                number = float(value)  # type: ignore[arg-type]
+                converted = number if self.type is float else int(number) if number % 1 == 0 else None
+        if converted is None:
+            raise errors.InputError(f"{self.name} must be {_TYPE_NAMES[self.type]}, not {value!r}.")
+        if self.choices:
+            errors.check_choice(self.name, converted, self.choices)
+        if self.type in (int, float):
+            errors.check_number(self.name, converted, positive=self.positive, below=self.below)
+        return converted
+
+
+_STEP_SIZES = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
+
+# fmt: off
+KEYS = {key.name: key for key in (
+    Key("data.path", str, None, "A file, a glob, or - for standard input. Unset: data.generator."),
+    Key("data.generator", str, "digits", "The endless stream to use without a path.",
+        generators.GENERATORS),
+    Key("data.format", str, None, "csv, tsv, libsvm, yahoo, arff, parquet, npz or idx. Unset: "
+        "detected."),
+    Key("data.target", str, None, "The label's column, by name or position from 0, or the label to "
+        "predict in a multilabel file. Unset: the last column."),
+    Key("data.ignore", str, (), "Columns to leave out."),
+    Key("data.categorical", str, (), "Columns to treat as categories, whatever they look like."),
+    Key("data.header", bool, None, "Whether a CSV file has a header. Unset: detected."),
+    Key("data.decimal", str, None, "A CSV file's decimal mark. Unset: detected.", (".", ",")),
+    Key("data.limit", int, None, "Stop after so many samples; 0 for no limit. Unset: the whole "
+        "file, 10,000 digits, or 50,000 samples of another generator."),
+    Key("data.shuffle", bool, False, "Read a file in a random order, drawn from seed."),
+    Key("data.label_delay", int, 0, "Learn from a label only so many samples after predicting it."),
+    Key("data.scale", str, None, "Scaling, from the samples so far. Unset: maxabs for files, none "
+        "for generators.", scaling.SCALES),
+    Key("data.num_features", int, None, "A sparse format's largest index, or a generator's width. "
+        "Unset: from a first pass.", positive=True),
+    Key("data.classes", str, (), "All the classes. Unset: from a first pass."),
+    Key("data.period", int, 5000, "Samples between a generator's changes.", positive=True),
+    Key("data.cache", bool, True, "Keep a large text file's parsed form for later runs."),
+    Key("model.loss", str, None, "The loss. Unset: hinge for words or up to 50 whole numbers, else "
+        "squared.", losses.LOSSES),
+    Key("model.l2", float, None, "The penalty on every sample. Unset: 0, or 0.01 for the digits."),
+    Key("model.intercept", bool, True, "Append a constant 1 to the features."),
+    Key("model.init_scale", float, 0.0, "Standard deviation of a linear model's initial weights."),
+    Key("model.hidden", int, 8, "Hidden units, for dnn_gd and dnn_adam.", positive=True),
+    Key("model.activation", str, "scalar", "Their activation.", network.ACTIVATIONS),
+    Key("model.rho", float, 0.5, "The probability that it passes.", positive=True),
+    Key("domain.kind", str, "none", "The set that holds every learner and the comparator.",
+        ("none", "box", "ball")),
+    Key("domain.radius", float, 1.0, "Its radius.", positive=True),
+    Key("learners", str, ("ogd", "convg_adam"), "Each runs at every step size."),
+    Key("step_sizes", float, _STEP_SIZES, "The eta of each update rule.", positive=True),
+    Key("optimizer.b1", float, 0.8, "Decay of the gradient's average.", below=1),
+    Key("optimizer.b2", float, 0.81, "Decay of the squared gradient's average.", below=1),
+    Key("optimizer.memory", int, None, "ConvgAdam forgets an outlier after once or twice so many "
+        "steps. Unset: never.", positive=True, below=2**31),
+    Key("optimizer.clip", float, None, "Limit each gradient's norm. Unset: no limit.",
+        positive=True),
+    Key("optimizer.xi", float, 1.0, "Sets the radius of w1, for dnn_gd and dnn_adam."),
+    Key("window", int, 1000, "Samples per window.", positive=True),
+    Key("burn_in", int, 0, "Windows that start earlier are not candidates for the worst."),
+    Key("regret.enabled", bool, True, "False gives window loss alone."),
+    Key("regret.rtol", float, 0.01, "Relative width of the worst window's interval.",
+        positive=True, below=1),
+    Key("regret.radius", float, 100.0, "The comparator's ball, where nothing else bounds it.",
+        positive=True),
+    Key("regret.max_solves", int, None, "Solves per segment of max(window, 4096) windows. Unset: "
+        "4096, and four more per window with every_window."),
+    Key("regret.every_window", bool, False, "Bring all windows to rtol, not only the worst."),
+    Key("regret.curve", bool, True, "Spend some solves along the stream, for the report's curve."),
+    Key("stride", int, None, "Every so-many-th window is stored; the worst is over all. Unset: a "
+        "tenth of the window.", positive=True),
+    Key("seed", int, 0, "All randomness.", below=2**32),
+)}
+# fmt: on
+
+
+def default_config() -> Any:
+    """The command's defaults as a locked `ml_collections.ConfigDict`, for a config file to change.
+
+    >>> config = rr.default_config()
+    >>> config.model.loss = "logistic"
+    >>> config.window
+    1000
+    """
+    import ml_collections
+
+    # Not type-safe: `Key.parse` checks values, and takes 1e6 for a count and a list for a tuple.
+    config = ml_collections.ConfigDict(type_safe=False)
+    for key in KEYS.values():
+        section, _, name = key.name.rpartition(".")
+        if section and section not in config:
+            config[section] = ml_collections.ConfigDict(type_safe=False)
+        (config[section] if section else config)[name] = key.default
+    return config.lock()
+
+
+def defaults() -> Settings:
+    return {name: key.default for name, key in KEYS.items()}
+
+
+def parsed(values: Mapping[str, Any]) -> Settings:
+    """Nested or dotted keys as checked settings."""
+    return {name: lookup(name).parse(value) for name, value in _flattened(values)}
+
+
+def lookup(name: str) -> Key:
+    if name not in KEYS:
+        same_ending = [key for key in KEYS if key.endswith(f".{name}")]
+        hint = errors.suggestion(same_ending[0] if same_ending else name, KEYS)
+        raise errors.InputError(f"There is no config key {name!r}.{hint} --help lists them all.")
+    return KEYS[name]
+
+
+def _flattened(values: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if hasattr(value, "items"):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value

@@ -1,0 +1,171 @@
+"""The table of named learners, and how a run's settings become an optimizer and a model."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from rolling_regret import domains, errors
+from rolling_regret.launch import keys
+from rolling_regret.models import linear, network
+from rolling_regret.optimizers import adabound, base, convg_adam, dnn, ogd, self_tuning
+from rolling_regret.scan import learner as learner_lib
+from rolling_regret.scan import sweep
+from rolling_regret.streams import base as streams
+
+NETWORKS = ("dnn_gd", "dnn_adam")
+_SECOND_MOMENTS = ("vhat", "nu_max", "nu", "sum_of_squares")
+
+
+class Learner(NamedTuple):
+    """`make(step_size, domain, settings)` gives the optimizer."""
+
+    make: Callable[[Any, Any, keys.Settings], optax.GradientTransformation]
+    has_step_size: bool = True
+
+
+def _diminishing(step: float, domain: Any) -> optax.GradientTransformation:
+    return ogd.ogd(lambda count: step / jnp.sqrt(count + 1.0), domain)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Projected:
+    """A factory whose optimizer is followed by the Euclidean projection."""
+
+    factory: base.Factory
+
+    def __call__(self, domain: domains.Domain | None, *args: Any) -> optax.GradientTransformation:
+        if domain is None:
+            return self.factory(*args)
+        project = optax.stateless(lambda steps, params: base.descend(steps, -1, params, domain))
+        return optax.chain(self.factory(*args), project)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Clipped:
+    factory: base.Factory
+
+    def __call__(self, norm: float, *args: Any) -> optax.GradientTransformation:
+        return optax.chain(optax.clip_by_global_norm(norm), self.factory(*args))
+
+
+def _foreign(factory: base.Factory, *key_names: str) -> Learner:
+    def make(step: float, domain: Any, settings: keys.Settings) -> optax.GradientTransformation:
+        return base.from_recipe(_Projected(factory), domain, step, *map(settings.get, key_names))
+
+    return Learner(make)
+
+
+def _betas(settings: keys.Settings) -> tuple[float, float]:
+    return settings["optimizer.b1"], settings["optimizer.b2"]
+
+
+def _dnn_adam(step: float, domain: Any, settings: keys.Settings) -> optax.GradientTransformation:
+    b1, b2 = _betas(settings)
+    return dnn.dnn_adam(step, b1, b1, b2, b2, xi=settings["optimizer.xi"], domain=domain)
+
+
+LEARNERS = {
+    "ogd": Learner(lambda step, domain, _: ogd.ogd(step, domain)),
+    "convg_adam": Learner(
+        lambda step, domain, settings: convg_adam.convg_adam(
+            step, *_betas(settings), domain, settings["optimizer.memory"]
+        )
+    ),
+    "self_tuning": Learner(
+        lambda _, domain, settings: self_tuning.self_tuning(settings["window"], domain),
+        has_step_size=False,
+    ),
+    "dnn_gd": Learner(lambda step, domain, s: dnn.dnn_gd(step, s["optimizer.xi"], domain)),
+    "dnn_adam": Learner(_dnn_adam),
+    "ogd_diminishing": Learner(lambda step, domain, _: base.from_recipe(_diminishing, step, domain)),
+    "adam": _foreign(optax.adam, "optimizer.b1", "optimizer.b2"),
+    "amsgrad": _foreign(optax.amsgrad, "optimizer.b1", "optimizer.b2"),
+    "adagrad": _foreign(optax.adagrad),
+    "adabound": _foreign(adabound.adabound, "optimizer.b1", "optimizer.b2"),
+}
+
+
+def domain_of(settings: keys.Settings) -> domains.Domain | None:
+    kind = {"none": None, "box": domains.Box, "ball": domains.Ball}[settings["domain.kind"]]
+    return kind(settings["domain.radius"]) if kind else None
+
+
+def model_of(name: str | None, settings: keys.Settings, stream: streams.Stream) -> Any:
+    """The model that a named learner trains. None stands for a user's own."""
+    width = stream.num_features + settings["model.intercept"]
+    loss = settings["model.loss"] or ("hinge" if stream.classes else "squared")
+    if name not in NETWORKS:
+        return linear.Linear(loss, width, len(stream.classes or ()) or None, settings["model.l2"])
+    if loss != "squared" or settings["model.l2"]:
+        raise errors.InputError(
+            f"{name} is for regression without a penalty, but the loss is {loss} and model.l2 is "
+            f"{settings['model.l2']:g}. Give it a file of numbers to predict, or a regression "
+            "generator such as data.generator=teacher."
+        )
+    shape = (settings["model.hidden"], name, settings["model.activation"], settings["model.rho"])
+    momentum = settings["optimizer.b1"] if name == "dnn_adam" else 0
+    radius = math.sqrt((0.5 + settings["optimizer.xi"]) / (1 - momentum))
+    return network.Network(width, *shape, radius)
+
+
+def optimizer_of(
+    name: str, step: float | None, settings: keys.Settings, own: Callable[[float], Any] | None
+) -> optax.GradientTransformation:
+    """The named optimizer, or the user's `own` in its place."""
+    domain = domain_of(settings)
+    if own is None:
+        optimizer = LEARNERS[name].make(step, domain, settings)
+    elif not isinstance(own(step or 0), optax.GradientTransformation):
+        raise errors.InputError(f"learners()[{name!r}] must return an optax transformation.")
+    elif _takes_tracers(own):
+        optimizer = base.from_recipe(_Projected(own), domain, step)
+    else:
+        optimizer = _Projected(own)(domain, step)
+    if settings["optimizer.clip"] is None or step is None:
+        return optimizer
+    recipe = base.recipe_of(optimizer)
+    return base.from_recipe(_Clipped(recipe.factory), settings["optimizer.clip"], *recipe.args)
+
+
+def _takes_tracers(factory: Callable[[float], Any]) -> bool:
+    """Whether all its step sizes can share one compilation."""
+
+    def try_step(step: Any, weights: jax.Array) -> Any:
+        optimizer = optax.with_extra_args_support(factory(step))
+        extras = {"value": weights.sum(), "grad": weights, "value_fn": jnp.sum}
+        return optimizer.update(weights, optimizer.init(weights), weights, **extras)[0]
+
+    try:
+        jax.eval_shape(try_step, 0.1, np.zeros((2, 2), np.float32))
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def started(optimizer: Any, model: Any, settings: keys.Settings) -> sweep.Member:
+    """The optimizer and the model, with their state before the first sample."""
+    params, scale = None, settings["model.init_scale"]
+    if scale and isinstance(model, linear.Linear):
+        params = scale * jax.random.normal(jax.random.key(settings["seed"]), model.shape)
+        params = domain.project(params) if (domain := domain_of(settings)) else params
+    return optimizer, model, learner_lib.initial_state(optimizer, model, params, settings["seed"])
+
+
+def effective_step(name: str | None, step: float | None, opt_state: Any, position: int) -> float:
+    """The median of `eta / sqrt(vhat)` over the weights that have had a gradient, or NaN."""
+    if isinstance(opt_state, self_tuning.SelfTuningState):
+        return float(self_tuning.effective_step(opt_state))
+    if step is None or name in (None, "adabound"):
+        return math.nan
+    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: hasattr(node, "_fields"))
+    for field in _SECOND_MOMENTS:
+        for moments in (getattr(node, field) for node in nodes if hasattr(node, field)):
+            values = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(moments)])
+            return step / math.sqrt(np.median(values[values > 0])) if (values > 0).any() else math.nan
+    return step / math.sqrt(position) if name == "ogd_diminishing" else step

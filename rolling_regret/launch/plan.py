@@ -1,0 +1,135 @@
+"""Expands a config into runs, and gathers those that can share a pass over the data."""
+
+import dataclasses
+import itertools
+import json
+from typing import Any
+
+from rolling_regret import errors
+from rolling_regret.launch import config_file, keys, learners
+from rolling_regret.models import losses
+from rolling_regret.streams import generators
+
+_DEFAULT_DIGITS, _DEFAULT_GENERATED = 10_000, 50_000
+_DIGITS_L2 = 0.01
+# These may change between launches. The content of the data is checked instead of its path.
+_FREE_KEYS = ("data.limit", "data.cache", "data.path")
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """One learner at one step size. `overrides` are the settings that the sweep gave it."""
+
+    index: int
+    learner: str
+    step_size: float | None
+    settings: keys.Settings
+    overrides: keys.Settings
+
+    def heading(self) -> dict[str, Any]:
+        """The part of its summary that is known in advance."""
+        chosen = {key: self.settings[key] for key in ("window", "burn_in", "seed")}
+        named = {"learner": self.learner, "step_size": self.step_size}
+        return named | chosen | {"overrides": self.overrides}
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Runs that see the same samples."""
+
+    index: int
+    runs: list[Run]
+    file: config_file.ConfigFile
+
+    @property
+    def settings(self) -> keys.Settings:
+        """Right for all its runs in the keys that concern the data."""
+        return self.runs[0].settings
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """`settings` are those before the sweep."""
+
+    settings: keys.Settings
+    runs: list[Run]
+    groups: list[Group]
+
+    def identity(self) -> list[keys.Settings]:
+        """What must be the same to resume. Defaults are left out, so new keys can be added."""
+        file, result = self.groups[0].file, []
+        own = file.learners()
+        for run in self.runs:
+            given = {k: v for k, v in run.settings.items() if v != keys.KEYS[k].default}
+            fixed = {key: value for key, value in given.items() if key not in _FREE_KEYS}
+            fixed |= {"learners": run.learner, "step_sizes": run.step_size}
+            result.append(fixed | ({"learners()": file.learners_source()} if run.learner in own else {}))
+        return json.loads(json.dumps(result))
+
+
+def make(file: config_file.ConfigFile, overrides: keys.Settings) -> Plan:
+    """The plan of a config file and the flags. A sweep's values win over both."""
+    runs: dict[str, Run] = {}
+    own = file.learners()
+    for point in file.sweep():
+        settings = _completed(file.settings(overrides | point), own)
+        varied = {k: v for k, v in point.items() if k not in ("learners", "step_sizes")}
+        shared = {k: v for k, v in settings.items() if k not in ("learners", "step_sizes")}
+        for name, step in itertools.product(settings["learners"], settings["step_sizes"]):
+            step = step if name in own or learners.LEARNERS[name].has_step_size else None
+            runs.setdefault(repr((name, step, shared)), Run(len(runs), name, step, shared, varied))
+    grouped: dict[str, list[Run]] = {}
+    for run in runs.values():
+        grouped.setdefault(repr(_data_key(run.settings)), []).append(run)
+    groups = [Group(index, members, file) for index, members in enumerate(grouped.values())]
+    if len(groups) > 1 and any(_never_ends_or_repeats(group.settings) for group in groups):
+        raise errors.InputError(
+            f"This sweep needs {len(groups)} passes over the data, one after the other, which "
+            "standard input or an endless stream does not allow. Use a file, or set data.limit."
+        )
+    return Plan(file.settings(overrides), list(runs.values()), groups)
+
+
+def limit(settings: keys.Settings) -> int | None:
+    """The number of samples to stop after, if any."""
+    if settings["data.limit"] is None and settings["data.path"] is None:
+        return _DEFAULT_DIGITS if settings["data.generator"] == "digits" else _DEFAULT_GENERATED
+    return settings["data.limit"] or None
+
+
+def classifies(settings: keys.Settings) -> bool | None:
+    """Whether the labels are classes. None leaves it to the data."""
+    return losses.LOSSES[settings["model.loss"]].classifies if settings["model.loss"] else None
+
+
+def has_random_order(settings: keys.Settings) -> bool:
+    return settings["data.path"] is None or settings["data.shuffle"]
+
+
+def _completed(settings: keys.Settings, own: dict[str, Any]) -> keys.Settings:
+    """With the defaults that depend on other keys, but not on the data, filled in."""
+    for key in ("learners", "step_sizes"):
+        if not settings[key]:
+            raise errors.InputError(f"{key} is empty, so there is nothing to run.")
+    for name in settings["learners"]:
+        errors.check_choice("learners", name, [*learners.LEARNERS, *own])
+    generator = None if settings["data.path"] else settings["data.generator"]
+    networks = set(settings["learners"]) & set(learners.NETWORKS) - set(own)
+    loss = generators.GENERATORS[generator].loss if generator else "squared" if networks else None
+    chosen = {
+        "model.loss": loss,
+        "model.l2": _DIGITS_L2 if generator == "digits" else 0.0,
+        "data.scale": "none" if generator else "maxabs",
+        "stride": max(settings["window"] // 10, 1),
+    }
+    return settings | {key: value for key, value in chosen.items() if settings[key] is None}
+
+
+def _data_key(settings: keys.Settings) -> Any:
+    data = [value for key, value in settings.items() if key.startswith("data.")]
+    seed = settings["seed"] if has_random_order(settings) else None
+    return data, seed, settings["model.intercept"], classifies(settings)
+
+
+def _never_ends_or_repeats(settings: keys.Settings) -> bool:
+    return settings["data.path"] == "-" or not (settings["data.path"] or limit(settings))

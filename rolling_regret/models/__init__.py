@@ -1,0 +1,1 @@
+"""Models: the loss of one sample, and its gradient."""

@@ -1,0 +1,102 @@
+"""The paper's two-layer network, with its probabilistic ReLU or a true one."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from rolling_regret import chunks, errors
+from rolling_regret.models import base
+
+ACTIVATIONS = ("scalar", "per_unit", "relu")
+# The radius of w1 under each algorithm's default settings.
+_RADII = {"dnn_gd": 1.5**0.5, "dnn_adam": (1.5 / (1 - 0.8)) ** 0.5}
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["rho", "radius"],
+    meta_fields=["num_features", "hidden", "algorithm", "activation"],
+)
+@dataclasses.dataclass(frozen=True)
+class Network(base.Model):
+    """The regression network `w1 . sigma(w2 z)`, with weights `{"w1": (n,), "w2": (n, d)}`.
+
+    The probabilistic ReLU passes its input with probability `rho`. With two independent draws and
+    their residuals r1 and r2, the paper's loss is `r1 * r2 / 2` (equation 2). The model learns from
+    such draws, but reports their expectation, `(rho * w1 . w2 z - y)^2 / 2` (Lemma 3).
+
+    Attributes:
+        num_features: The length d of `z`.
+        hidden: The number n of hidden units.
+        algorithm: Whose gradient estimate to use. "dnn_gd" differentiates `r1 * r2 / 2`, and
+            "dnn_adam" differentiates `r1 * r2` with r1 held fixed. Both are unbiased.
+        activation: "scalar" for one draw shared by all units, "per_unit" for a mask, or "relu" for
+            a true ReLU, which has window loss but no certified regret.
+        rho: The probability that the activation passes.
+        radius: The norm of the initial `w1`. It should be the optimizer's, as the default is for
+            the optimizer's defaults: a start far from it stays in DnnAdam's `vhat` for ever.
+
+    >>> model = rr.Network(num_features=1, hidden=2, rho=0.5)
+    >>> float(model({"w1": jnp.ones(2), "w2": jnp.ones((2, 1))}, jnp.array([3.0]), 1.0))
+    2.0
+    """
+
+    num_features: int
+    hidden: int = 8
+    algorithm: str = "dnn_gd"
+    activation: str = "scalar"
+    rho: float = 0.5
+    radius: float | None = None
+
+    def __post_init__(self) -> None:
+        errors.check_count("num_features", self.num_features)
+        errors.check_count("hidden", self.hidden)
+        errors.check_choice("algorithm", self.algorithm, _RADII)
+        errors.check_choice("activation", self.activation, ACTIVATIONS)
+        if isinstance(self.rho, int | float) and not 0 < self.rho <= 1:
+            raise errors.InputError(f"rho must be above 0 and at most 1, not {self.rho}.")
+        if self.radius is not None:
+            errors.check_number("radius", self.radius, positive=True)
+
+    def init(self, key: jax.Array) -> dict[str, jax.Array]:
+        outer_key, inner_key = jax.random.split(key)
+        radius = _RADII[self.algorithm] if self.radius is None else self.radius
+        w1 = jax.random.normal(outer_key, (self.hidden,))
+        w2 = jax.random.normal(inner_key, (self.hidden, self.num_features))
+        scale = 0.1 / (radius * self.num_features**0.5)
+        return {"w1": radius * w1 / jnp.linalg.norm(w1), "w2": scale * w2}
+
+    def __call__(self, params: Any, features: jax.Array, label: jax.Array) -> jax.Array:
+        return jnp.square(self._predict(params, features) - label) / 2
+
+    def draw(self, key: jax.Array) -> jax.Array | None:
+        if self.activation == "relu":
+            return None
+        units = self.hidden if self.activation == "per_unit" else 1
+        return jax.random.bernoulli(key, self.rho, (2, units))
+
+    def evaluate(
+        self, params: Any, features: jax.Array, label: jax.Array, noise: jax.Array | None
+    ) -> base.Evaluation:
+        def drawn_loss(params: Any) -> jax.Array:
+            if noise is None:
+                return self(params, features, label)
+            outputs = params["w1"] * jnp.matmul(params["w2"], features, precision="highest")
+            first, second = (jnp.where(mask, outputs, 0).sum() - label for mask in noise)
+            if self.algorithm == "dnn_gd":
+                return first * second / 2
+            return jax.lax.stop_gradient(first) * second
+
+        loss, prediction = self(params, features, label), self._predict(params, features)
+        return base.Evaluation(loss, prediction, jax.grad(drawn_loss)(params))
+
+    def checked(self, chunk: Any) -> chunks.Chunk:
+        return base.checked_table(chunk, self.num_features, None)
+
+    def _predict(self, params: Any, features: jax.Array) -> jax.Array:
+        inputs = jnp.matmul(params["w2"], features, precision="highest")
+        passed = jax.nn.relu(inputs) if self.activation == "relu" else self.rho * inputs
+        return jnp.sum(params["w1"] * passed)

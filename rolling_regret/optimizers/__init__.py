@@ -1,0 +1,1 @@
+"""Update rules, as optax transformations with explicit states."""

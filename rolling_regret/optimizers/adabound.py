@@ -1,0 +1,54 @@
+"""AdaBound, the one method of the paper's comparison that optax lacks."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from rolling_regret.domains import PyTree
+from rolling_regret.optimizers import base, moments
+
+
+class AdaBoundState(NamedTuple):
+    """State of `adabound`: the number of updates, and Adam's two averages."""
+
+    count: jax.Array
+    m: PyTree
+    v: PyTree
+
+
+def adabound(
+    learning_rate: float,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    final_rate: float = 0.1,
+    gamma: float = 1e-3,
+) -> optax.GradientTransformationExtraArgs:
+    """Adam with each step size clipped to a band that closes on `final_rate` (Luo et al. 2019).
+
+    At update t, from 1, the band is `final_rate * [1 - 1 / (gamma t + 1), 1 + 1 / (gamma t)]`.
+    """
+
+    def init(params: PyTree) -> AdaBoundState:
+        return AdaBoundState(base.new_counter(), *(base.zero_moments(params) for _ in range(2)))
+
+    def update(
+        updates: PyTree, state: AdaBoundState, params: PyTree | None = None, **extra_args: Any
+    ) -> tuple[PyTree, AdaBoundState]:
+        del params, extra_args
+        count = jnp.asarray(optax.safe_increment(state.count))
+        m = jax.tree.map(lambda m, g: moments.first(m, g, b1), state.m, updates)
+        v = jax.tree.map(lambda v, g: moments.second(v, g, b2), state.v, updates)
+
+        def step(m: jax.Array, v: jax.Array) -> jax.Array:
+            t = count.astype(m.dtype)
+            rate = learning_rate * jnp.sqrt(1 - b2**t) / (1 - b1**t) / (jnp.sqrt(v) + 1e-8)
+            least, most = 1 - 1 / (gamma * t + 1), 1 + 1 / (gamma * t)
+            return -jnp.clip(rate, final_rate * least, final_rate * most) * m
+
+        steps = optax.tree.cast_like(jax.tree.map(step, m, v), updates)
+        return steps, AdaBoundState(count, m, v)
+
+    recipe = base.Recipe(adabound, (learning_rate, b1, b2, final_rate, gamma))
+    return base.rule(init, update, recipe)

@@ -1,0 +1,128 @@
+"""What the update rules share: how they describe themselves to the scan, and common steps."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from rolling_regret import domains, errors
+from rolling_regret.domains import PyTree
+
+Skip: TypeAlias = Callable[[PyTree, PyTree, jax.Array], tuple[PyTree, PyTree]]
+Factory: TypeAlias = Callable[..., optax.GradientTransformation]
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["args"], meta_fields=["factory"])
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """A call that makes an optimizer. Under jit its numbers are traced and its factory is not.
+
+    So optimizers that differ only in numbers share one compilation, and can be stacked for vmap.
+    """
+
+    factory: Factory
+    args: tuple[Any, ...] = ()
+
+    def build(self) -> optax.GradientTransformationExtraArgs:
+        return optax.with_extra_args_support(self.factory(*self.args))
+
+
+class Rule(optax.GradientTransformationExtraArgs):
+    """A transformation that also tells the scan how to run it faster.
+
+    Attributes:
+        recipe: The call that made it.
+        skip: `skip(params, state, idle)` takes `idle` steps with a zero gradient in closed form,
+            weight by weight. A rule that has it acts on each weight alone, and the scalars in its
+            state are step counters.
+        elementwise: It uses only arithmetic that XLA can compile into the loop itself.
+    """
+
+    recipe: Recipe | None = None
+    skip: Skip | None = None
+    elementwise: bool = False
+
+
+def rule(
+    init: optax.TransformInitFn,
+    update: Callable[..., tuple[PyTree, PyTree]],
+    recipe: Recipe,
+    *,
+    skip: Skip | None = None,
+    elementwise: bool = False,
+) -> Rule:
+    """Makes a `Rule`. A schedule among its arguments rules out both shortcuts."""
+    result = Rule(init, update)
+    scheduled = any(callable(arg) for arg in recipe.args)
+    result.recipe = Recipe(recipe.factory, tuple(_as_pytree(arg) for arg in recipe.args))
+    result.skip = None if scheduled else skip
+    result.elementwise = elementwise and not scheduled
+    return result
+
+
+def from_recipe(factory: Factory, *args: Any) -> Rule:
+    """`factory(*args)`, for any optax factory that accepts traced numbers."""
+    recipe = Recipe(factory, args)
+    built = recipe.build()
+    return built if isinstance(built, Rule) else rule(built.init, built.update, recipe)
+
+
+def recipe_of(optimizer: optax.GradientTransformation) -> Recipe:
+    """The optimizer's recipe. One that has none is compiled as a constant."""
+    if isinstance(optimizer, Rule) and optimizer.recipe is not None:
+        return optimizer.recipe
+    return Recipe(_Constant(optimizer))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Constant:
+    optimizer: optax.GradientTransformation
+
+    def __call__(self) -> optax.GradientTransformation:
+        return self.optimizer
+
+
+def _as_pytree(arg: Any) -> Any:
+    is_function = callable(arg) and not isinstance(arg, jax.tree_util.Partial)
+    return jax.tree_util.Partial(arg) if is_function else arg
+
+
+def step_size(learning_rate: optax.ScalarOrSchedule, count: jax.Array) -> Any:
+    """The step size of update number `count`, from 0."""
+    return learning_rate(count) if callable(learning_rate) else learning_rate
+
+
+def new_counter() -> jax.Array:
+    return jnp.zeros([], jnp.int32)
+
+
+def zero_moments(params: PyTree) -> PyTree:
+    """Zeros in float32 or wider, since squared gradients leave float16's range at once."""
+    return jax.tree.map(
+        lambda x: jnp.zeros_like(x, jnp.promote_types(jnp.result_type(x), jnp.float32)), params
+    )
+
+
+def require_params(params: PyTree | None, why: str) -> PyTree:
+    if params is None:
+        raise errors.InputError(f"{why} needs the weights: call update(grads, state, params).")
+    return params
+
+
+def descend(
+    direction: PyTree,
+    eta: Any,
+    params: PyTree | None,
+    domain: domains.Domain | None,
+    metric: PyTree | None = None,
+) -> PyTree:
+    """The update that moves by `-eta * direction`, and projects in the norm weighted by metric."""
+    steps = jax.tree.map(lambda x: -jnp.asarray(eta, x.dtype) * x, direction)
+    if domain is None:
+        return steps
+    params = require_params(params, "A domain")
+    return optax.tree.sub(domain.project(optax.tree.add(params, steps), metric), params)

@@ -1,0 +1,214 @@
+"""Algorithms 3 and 4, DnnGD and DnnAdam, with the projections of appendix A.1.
+
+Both train a two-layer network `{"w1": (n,), "w2": (n, d)}`, whose function stays the same when
+`w1` is multiplied and `w2` divided by one positive number.
+"""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from rolling_regret import domains, errors
+from rolling_regret.optimizers import base, moments
+
+Layers: TypeAlias = dict[str, jax.Array]
+
+
+class DnnGDState(NamedTuple):
+    """State of `dnn_gd`: the number of updates so far, for schedules."""
+
+    count: jax.Array
+
+
+class DnnAdamState(NamedTuple):
+    """State of `dnn_adam`, as ConvgAdam's. `vhat["w2"]` has one entry per feature (step 10)."""
+
+    count: jax.Array
+    m: Layers
+    v: Layers
+    vhat: Layers
+
+
+def dnn_gd(
+    learning_rate: optax.ScalarOrSchedule,
+    xi: float = 1.0,
+    domain: domains.Domain | None = None,
+    alpha: float | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Deep network gradient descent (Fang and Klabjan 2019, Algorithm 3). Goes last in a chain.
+
+    After a gradient step, `w1` is rescaled to the radius `r = sqrt(1/2 + xi)`, and `w2` inversely.
+
+    Args:
+        learning_rate: The step size eta, or a schedule.
+        xi: Sets the radius of `w1`.
+        domain: A set for the network's linear map, `theta = w2^T w1`.
+        alpha: A limit on the Frobenius norm of `w2`. It needs a domain within `alpha * r` of zero.
+
+    >>> params = {"w1": jnp.array([3.0, 4.0]), "w2": jnp.ones((2, 1))}
+    >>> optimizer = rr.dnn_gd(0.1, xi=0.5)
+    >>> updates, _ = optimizer.update(optax.tree.zeros_like(params), optimizer.init(params), params)
+    >>> optax.apply_updates(params, updates)["w2"].tolist()
+    [[5.0], [5.0]]
+    """
+    _check_settings(learning_rate, xi, domain, alpha)
+    radius = (0.5 + xi) ** 0.5
+
+    def init(params: Any) -> DnnGDState:
+        _check_params(params, radius, domain, alpha)
+        return DnnGDState(base.new_counter())
+
+    def update(
+        updates: Layers, state: DnnGDState, params: Layers | None = None, **extra_args: Any
+    ) -> tuple[Layers, DnnGDState]:
+        del extra_args
+        eta = base.step_size(learning_rate, state.count)
+        steps = _move(params, updates, eta, radius, domain, alpha, metric=None)
+        return steps, DnnGDState(jnp.asarray(optax.safe_increment(state.count)))
+
+    return base.rule(init, update, base.Recipe(dnn_gd, (learning_rate, xi, domain, alpha)))
+
+
+def dnn_adam(
+    learning_rate: optax.ScalarOrSchedule,
+    b11: float = 0.8,
+    b12: float = 0.8,
+    b21: float = 0.81,
+    b22: float = 0.81,
+    gamma1: float = 0.99,
+    gamma2: float = 0.99,
+    xi: float = 1.0,
+    domain: domains.Domain | None = None,
+    alpha: float | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Deep network Adam (Fang and Klabjan 2019, Algorithm 4). Goes last in a chain.
+
+    Each layer takes ConvgAdam's step, except that momentum fades and that all hidden units of `w2`
+    share one `vhat` per feature. Then `w1` is rescaled to `r = sqrt((1/2 + xi) / (1 - b12))`.
+
+    Args:
+        learning_rate: The step size eta, or a schedule.
+        b11: Momentum of `w1` at the first update. At update k it is `b11 * gamma1**k`.
+        b12: The same for `w2`, with `gamma2`.
+        b21: Decay of the squared gradient's average for `w1`.
+        b22: The same for `w2`.
+        gamma1: How fast the momentum of `w1` fades.
+        gamma2: The same for `w2`.
+        xi: Sets the radius of `w1`.
+        domain: A set for `theta = w2^T w1`, projected onto in the norm weighted by `sqrt(vhat)`.
+        alpha: A limit on the Frobenius norm of `w2`. It needs a domain within `alpha * r` of zero.
+
+    >>> state = rr.dnn_adam(0.01).init({"w1": jnp.ones(8), "w2": jnp.zeros((8, 3))})
+    >>> state.v["w2"].shape, state.vhat["w2"].shape
+    ((8, 3), (3,))
+    """
+    _check_settings(learning_rate, xi, domain, alpha)
+    for name, decay in {"b11": b11, "b12": b12, "b21": b21, "b22": b22}.items():
+        errors.check_number(name, decay, below=1)
+    for name, fade in {"gamma1": gamma1, "gamma2": gamma2}.items():
+        errors.check_number(name, fade, positive=True, below=1)
+    radius = ((0.5 + xi) / (1 - b12)) ** 0.5
+
+    def init(params: Any) -> DnnAdamState:
+        _check_params(params, radius, domain, alpha)
+        m, v, vhat = (dict(base.zero_moments(params)) for _ in range(3))
+        return DnnAdamState(base.new_counter(), m, v, {**vhat, "w2": vhat["w2"][0]})
+
+    def update(
+        updates: Layers, state: DnnAdamState, params: Layers | None = None, **extra_args: Any
+    ) -> tuple[Layers, DnnAdamState]:
+        del extra_args
+        k = state.count.astype(state.m["w1"].dtype)
+        momentum = {"w1": b11 * gamma1**k, "w2": b12 * gamma2**k}
+        m = jax.tree.map(moments.first, state.m, dict(updates), momentum)
+        v = jax.tree.map(moments.second, state.v, dict(updates), {"w1": b21, "w2": b22})
+        vhat = jax.tree.map(jnp.maximum, state.vhat, {"w1": v["w1"], "w2": v["w2"].max(axis=0)})
+        direction = jax.tree.map(moments.normalised, m, {**vhat, "w2": vhat["w2"][None]})
+        eta = base.step_size(learning_rate, state.count)
+        steps = _move(params, direction, eta, radius, domain, alpha, metric=jnp.sqrt(vhat["w2"]))
+        return steps, DnnAdamState(jnp.asarray(optax.safe_increment(state.count)), m, v, vhat)
+
+    args = (learning_rate, b11, b12, b21, b22, gamma1, gamma2, xi, domain, alpha)
+    return base.rule(init, update, base.Recipe(dnn_adam, args))
+
+
+def _move(
+    params: Any,
+    direction: Layers,
+    eta: Any,
+    radius: float,
+    domain: domains.Domain | None,
+    alpha: float | None,
+    metric: jax.Array | None,
+) -> Layers:
+    """The update that steps, rescales and projects."""
+    params = base.require_params(params, "The rescaling")
+    old1, old2 = params["w1"], params["w2"]
+    wide = jnp.promote_types(old1.dtype, jnp.float32)
+    w1 = (old1 - eta * direction["w1"]).astype(wide)
+    w2 = (old2 - eta * direction["w2"]).astype(wide)
+    factor = jnp.linalg.norm(w1) / radius
+    # At w1 = 0 the network computes zero, which the old w1 and w2 = 0 do too.
+    w1, w2 = jnp.where(factor == 0, old1, w1 / jnp.where(factor == 0, 1, factor)), w2 * factor
+    if domain is not None:
+        w2 = _project(w1, w2, domain, alpha, metric)
+    steps = {"w1": (w1 - old1).astype(old1.dtype), "w2": (w2 - old2).astype(old2.dtype)}
+    return type(params)(steps)
+
+
+def _project(
+    w1: jax.Array,
+    w2: jax.Array,
+    domain: domains.Domain,
+    alpha: float | None,
+    metric: jax.Array | None,
+) -> jax.Array:
+    """Projects theta, then shrinks only the part of `w2` that theta does not depend on."""
+    theta = jnp.matmul(w1, w2, precision="highest")
+    squared_norm = jnp.sum(w1 * w1)
+    lift = w1 / jnp.where(squared_norm == 0, 1, squared_norm)
+    along, across = jnp.outer(lift, domain.project(theta, metric)), w2 - jnp.outer(lift, theta)
+    if alpha is None:
+        return along + across
+    room = jnp.sqrt(jnp.maximum(alpha**2 - jnp.sum(along * along), 0))
+    excess = jnp.linalg.norm(across)
+    return along + across * jnp.where(excess > room, room / excess, 1)
+
+
+def _check_settings(
+    learning_rate: object, xi: float, domain: domains.Domain | None, alpha: float | None
+) -> None:
+    errors.check_number("learning_rate", learning_rate)
+    errors.check_number("xi", xi)
+    domains.check_domain(domain)
+    if alpha is not None:
+        errors.check_number("alpha", alpha, positive=True)
+        if domain is None:
+            raise errors.InputError("alpha needs a domain for theta, or w2 could not obey it.")
+
+
+def _check_params(
+    params: Any, radius: float, domain: domains.Domain | None, alpha: float | None
+) -> None:
+    shapes = jax.tree.map(jnp.shape, params)
+    named = isinstance(params, Mapping) and set(params) == {"w1", "w2"}
+    w1, w2 = (getattr(params[name], "shape", ()) if named else () for name in ("w1", "w2"))
+    if len(w1) != 1 or len(w2) != 2 or w1[0] != w2[0]:
+        raise errors.InputError(
+            'The weights must be {"w1": (n,), "w2": (n, d)}, for n hidden units and d features, '
+            f"not {shapes}."
+        )
+    if domain is None or alpha is None:
+        return
+    if all(isinstance(x, numbers.Real) for x in (radius, alpha, domain.radius)):
+        reach = domain.radius * (math.sqrt(w2[1]) if isinstance(domain, domains.Box) else 1)
+        if reach > alpha * radius:
+            raise errors.InputError(
+                f"{domain} reaches {reach:.4g} from zero, but with alpha = {alpha:g} theta can "
+                f"reach only alpha * r = {alpha * radius:.4g}. Raise alpha or shrink the domain."
+            )

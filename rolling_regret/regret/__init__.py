@@ -1,0 +1,1 @@
+"""Regret over every window of a stream, for the losses of any learner."""

@@ -1,0 +1,53 @@
+"""Each run's worst window so far: all that one segment hands to the next."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rolling_regret import errors
+from rolling_regret.regret import outcome, search, windows
+
+
+class Leaders(NamedTuple):
+    """Per run: bounds on the largest regret, and the start, loss and rounding of its window."""
+
+    lower: np.ndarray
+    upper: np.ndarray
+    start: np.ndarray
+    loss: np.ndarray
+    rounding: np.ndarray
+
+    @classmethod
+    def empty(cls, runs: int) -> "Leaders":
+        none = np.full(runs, -np.inf)
+        return cls(none, none, np.full(runs, -1), np.zeros(runs), np.zeros(runs))
+
+    def joined(self, more: outcome.Windows, rounding: np.ndarray, burn_in: int) -> "Leaders":
+        """With more windows. The first window with a NaN is the worst, for good."""
+        skipped = max(burn_in - more.first, 0)
+        if skipped >= more.loss.shape[1]:
+            return self
+        runs, place = np.arange(len(self.lower)), skipped + more.lower[:, skipped:].argmax(axis=1)
+        lower = more.lower[runs, place]
+        upper = np.maximum(self.upper, more.upper[:, skipped:].max(axis=1))
+        found = Leaders(lower, upper, more.first + place, more.loss[runs, place], rounding[place])
+        wins = ~(lower <= self.lower) & ~np.isnan(self.lower)
+        return Leaders(*map(np.where, [wins] * 5, found, self._replace(upper=upper)))
+
+    def worst(self, rtol: float, single: bool) -> outcome.Worst:
+        """The public form. A single run has plain numbers."""
+        with np.errstate(invalid="ignore"):
+            gap = self.upper - self.lower
+            converged = gap <= search.allowed_gap(self.loss, self.lower, self.rounding, rtol)
+        fields = (self.lower, self.upper, self.start, converged)
+        return outcome.Worst(*(field.item() if single else field for field in fields))
+
+
+def check_candidates(samples: int, window: int, burn_in: int) -> None:
+    """Requires a window that starts at or after the burn-in."""
+    windows.check_length(samples, window)
+    if burn_in > samples - window:
+        raise errors.InputError(
+            f"No window starts at or after burn_in = {burn_in:,}: with {samples:,} samples the "
+            f"last starts at {samples - window:,}. Lower burn_in."
+        )

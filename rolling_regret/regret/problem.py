@@ -1,0 +1,123 @@
+"""The comparator's problem on a range of samples, and the bounds that a trial solution gives.
+
+minimise  sum_t loss(W z_t, y_t) + l2 / 2 * |W|^2  over W in the domain
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from rolling_regret import domains
+from rolling_regret.models import losses
+from rolling_regret.regret import design
+
+_EPS = 2.0**-52
+
+
+class Goal(NamedTuple):
+    """A solver stops once its bounds are within `gap`, or its lower bound reaches `enough`."""
+
+    gap: jax.Array
+    enough: jax.Array
+
+
+class Best(NamedTuple):
+    """The best weights and the best dual point so far, with the bounds that they give."""
+
+    weights: jax.Array
+    upper: jax.Array
+    dual: jax.Array
+    lower: jax.Array
+
+    def improved(self, other: "Best") -> "Best":
+        """The better of each. A NaN never wins."""
+        lowers, raises = other.upper < self.upper, other.lower > self.lower
+        return Best(*map(jnp.where, (lowers, lowers, raises, raises), other, self))
+
+    def meets(self, goal: Goal) -> jax.Array:
+        lower = jnp.maximum(self.lower, 0)  # No loss that needs a solver is ever negative.
+        return (self.upper - lower <= goal.gap) | (lower >= goal.enough)
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["rows", "labels", "included", "l2", "domain"],
+    meta_fields=["loss"],
+)
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """`included` picks the samples from rows of a fixed number. `l2` is the whole penalty."""
+
+    loss: losses.Loss
+    rows: design.Design
+    labels: jax.Array
+    included: jax.Array
+    l2: jax.Array
+    domain: domains.Domain | None
+
+    def masked(self, values: jax.Array) -> jax.Array:
+        """Zero for the samples, along the last axis, that are not included."""
+        return jnp.where(jax.lax.broadcast_to_rank(self.included, values.ndim), values, 0)
+
+    def project(self, weights: jax.Array) -> jax.Array:
+        return weights if self.domain is None else self.domain.project(weights)
+
+    def objective(self, weights: jax.Array, scores: jax.Array) -> jax.Array:
+        """An upper bound on the optimum, for feasible weights and their scores."""
+        total = self.masked(self.loss.value(scores, self.labels)).sum()
+        return total + self.l2 / 2 * jnp.sum(weights * weights)
+
+    def pull(self, dual: jax.Array) -> jax.Array:
+        """The gradient, with respect to the weights, of the dual point's linear bound."""
+        return self.rows.correlate(self.masked(self.loss.slope(dual, self.labels)))
+
+    def penalised_pull(self, weights: jax.Array, pull: jax.Array) -> jax.Array:
+        return jnp.sum(weights * (pull + self.l2 / 2 * weights))
+
+    def dual_objective(self, dual: jax.Array, pull: jax.Array) -> jax.Array:
+        """A lower bound on the optimum, for a feasible dual point and its pull."""
+        response = domains.best_response(self.domain, pull, self.l2)
+        total = self.masked(self.loss.dual_value(dual, self.labels)).sum()
+        return total + self.penalised_pull(response, pull)
+
+    def bounds(self, weights: jax.Array, dual: jax.Array) -> Best:
+        """The bounds of any weights and any dual point, once they are made feasible."""
+        weights, dual = self.project(weights), self.loss.feasible(dual)
+        upper = self.objective(weights, self.rows.scores(weights))
+        return Best(weights, upper, dual, self.dual_objective(dual, self.pull(dual)))
+
+
+def certified_optimum(problem: Problem, dual: jax.Array, row_sizes: jax.Array) -> jax.Array:
+    """A float64 lower bound on the optimum, less an allowance for its own rounding.
+
+    `row_sizes` are the rows' L1 norms.
+    """
+    loss, labels = problem.loss, problem.labels
+    dual = loss.feasible(dual.astype(jnp.float64))
+    pull = problem.pull(dual)
+    value = problem.dual_objective(dual, pull)
+    rounding = _EPS * (len(labels) + len(dual) + 8)
+    slopes = jnp.abs(loss.slope(dual, labels)).sum(axis=0) + loss.classifies
+    pull_error = rounding * problem.masked(slopes * row_sizes).sum()
+    reach = (jnp.abs(pull).max() + pull_error) / problem.l2
+    if problem.domain is not None:
+        reach = jnp.fmin(reach, problem.domain.radius)
+    size = problem.masked(jnp.abs(loss.dual_value(dual, labels))).sum() + jnp.abs(value)
+    return jnp.nan_to_num(value - pull_error * reach - rounding * size, nan=-jnp.inf)
+
+
+def certified_losses(problem: Problem, weights: jax.Array, row_sizes: jax.Array) -> jax.Array:
+    """Float64 upper bounds on every row's `f_t(W)`, where the problem's `l2` is one sample's."""
+    weights = weights.astype(jnp.float64)
+    rounding = _EPS * (weights.size + 8)
+    weights = problem.project(weights) * (1 - rounding)
+    scores = problem.rows.scores(weights)
+    values = problem.loss.value(scores, problem.labels) + problem.l2 / 2 * jnp.sum(weights**2)
+    error = rounding * row_sizes * jnp.abs(weights).max()
+    slopes = 2 if problem.loss.classifies else jnp.abs(scores[0] - problem.labels) + error
+    # A window's sum of these is rounded once per term.
+    values = (values + slopes * error) * (1 + _EPS * len(values))
+    return jnp.where(jnp.isnan(values), jnp.inf, values)

@@ -1,0 +1,211 @@
+"""The report's figures for one comparison."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rolling_regret.report import findings, style, terminal, thinning
+from rolling_regret.results import ranking
+
+_MOST_FAMILIES = 8
+_TIGHT_SHARE = 0.25
+_WORST_SHOWN = 100  # Times the winner's loss. Anything above would flatten the rest.
+
+
+class Figure(NamedTuple):
+    """A matplotlib figure, with its file name and the page's words for it."""
+
+    name: str
+    heading: str
+    caption: str
+    drawn: Any
+
+
+class Painter:
+    """Draws a comparison that has a winner. With several seeds, curves are the first seed's."""
+
+    def __init__(
+        self, comparison: ranking.Comparison, data: dict[str, Any], curves: dict[int, thinning.Curve]
+    ) -> None:
+        self._comparison, self._curves = comparison, curves
+        self._classifies = bool(data["classes"])
+        self._best = comparison.best_of_each[:_MOST_FAMILIES]
+        self._winner = self._best[0]
+        self._run = self._winner.runs[0]
+        # Colours follow the sweep's order, so a learner keeps its own whoever wins.
+        ordered = sorted(self._best, key=lambda x: self._first_index(x.family))
+        self._colours = {x.family: colour for x, colour in zip(ordered, style.COLOURS, strict=False)}
+        facts = (data["name"], self._run["loss"], f"window {self._run['window']:,}", comparison.name)
+        self._title = " · ".join(filter(None, facts))
+
+    def all(self) -> Iterator[Figure]:
+        yield self._split()
+        yield self._by_step_size()
+        if findings.baseline_names(self._run, self._classifies):
+            yield self._error()
+        yield self._running_max()
+        if any(np.isfinite(self._steps(each)[1]).any() for each in self._best):
+            yield self._effective_step()
+
+    def _split(self) -> Figure:
+        certified = bool(self._run["worst_regret"])
+        drawn, axes = style.new_figure(self._title, 1 + certified, sharex=True)
+        top, curve = axes[0], self._curve(self._winner)
+        start, loss, colour = curve["start"], curve["window_loss"], self._colour(self._winner)
+        if (curve["count"] > 1).any():
+            top.plot(start, curve["peak"], color=colour, lw=0.5, alpha=0.6, label="nearby peak")
+        self._line(top, self._winner, "window_loss", "window loss")
+        worst = self._run["worst_loss"]
+        top.plot(worst["start"], worst["value"], "v", color="black", label="worst window")
+        for rival in () if certified else self._best[1:]:
+            self._line(top, rival, "window_loss")
+        if certified:
+            self._draw_optimum(top, start, loss - curve["regret_upper"], loss - curve["regret_lower"], loss)
+            self._draw_regret(axes[1])
+        top.set(title=terminal.printable(self._winner.name), ylabel="loss per window")
+        caption = "The winner's loss in each window."
+        if certified:
+            caption += (
+                " The dark band holds the least loss that any fixed weights had there, and the rest"
+                " is regret. Where the band rises, the data got harder; where the rest grows, the"
+                " learner lagged. Below is the certified regret of each learner at its best step."
+            )
+        return self._finished("regret", "Window loss and regret", caption, drawn)
+
+    def _draw_optimum(self, axes: Any, start: Any, low: Any, high: Any, loss: Any) -> None:
+        """Where few windows were solved, the curve joins those alone."""
+        tight = high - low <= _TIGHT_SHARE * np.abs(loss) + 1e-9
+        partial = 2 <= tight.sum() < 0.9 * len(tight)
+        kept = tight if partial else slice(None)
+        start, low, high, loss = (values[kept] for values in (start, low, high, loss))
+        label = "best possible loss" + (" (dots: solved windows)" if partial else " (certified)")
+        high = high if partial or tight.any() else np.minimum(high, np.nanmax(loss) * 1.2)
+        if not partial:
+            shade = {"color": self._colour(self._winner), "alpha": 0.12, "lw": 0}
+            axes.fill_between(start, np.minimum(high, loss), loss, **shade, label="regret")
+        axes.fill_between(start, low, high, color="#444444", alpha=0.55, lw=1, label=label)
+        if partial or len(start) == 1:
+            axes.plot(start, (low + high) / 2, ".", color="#222222", ms=3)
+        if np.nanmin(low) >= 0:
+            axes.set_ylim(bottom=-0.02 * axes.get_ylim()[1])
+
+    def _draw_regret(self, axes: Any) -> None:
+        for each in self._best:
+            curve, colour, worst = self._curve(each), self._colour(each), each.runs[0]["worst_regret"]
+            if not worst:
+                continue
+            start, low, high = curve["start"], curve["regret_lower"], curve["regret_upper"]
+            tight = high - low <= _TIGHT_SHARE * np.abs(curve["window_loss"]) + 1e-9
+            if 2 <= tight.sum() < 0.9 * len(tight):
+                start, low, high = start[tight], low[tight], high[tight]
+                axes.plot(start, (low + high) / 2, ".", color=colour, ms=3)
+            axes.fill_between(start, low, high, color=colour, alpha=0.5, lw=1, label=_label(each))
+            axes.plot(worst["start"], worst["lower"], "v", color=colour, markeredgecolor="black")
+        axes.axhline(0, color=style.GREY, lw=0.6)
+        axes.set(title="Certified regret; triangles mark the worst", ylabel="regret per window")
+
+    def _by_step_size(self) -> Figure:
+        certified = bool(self._run["worst_regret"])
+        drawn, axes = style.new_figure(self._title, 1, 1 + certified)
+        measures = [("worst_loss", "value", "value"), ("worst_regret", "lower", "upper")]
+        for panel, (field, *sides) in zip(axes, measures, strict=False):
+            shown = [self._draw_steps(panel, best, field, sides) for best in self._best]
+            values = np.concatenate(shown)
+            values = values[np.isfinite(values)]
+            panel.set(xscale="log", xlabel="step size", title=field.replace("_", " window ").capitalize())
+            if values.min() > 0:
+                panel.set_yscale("log")
+                if values.max() > _WORST_SHOWN * values.min():
+                    panel.set_ylim(values.min() / 1.2, _WORST_SHOWN * values.min())
+        caption = "Lower is better. A cross at the top marks a run that diverged. Bars span the "
+        caption += "seeds and the certified interval."
+        return self._finished("step_size", "Worst window against step size", caption, drawn)
+
+    def _draw_steps(self, axes: Any, best: ranking.Contender, field: str, sides: list[str]) -> Any:
+        members, colour = self._comparison.steps_of(best.family), self._colour(best)
+        values = np.array([[x.mean(field, side) for side in sides] for x in members]).mean(axis=1)
+        label = terminal.printable(best.family)
+        if best.step_size is None:
+            axes.axhline(values[0], color=colour, ls="--", label=label)
+            return values
+        steps = [each.step_size for each in members]
+        axes.plot(steps, values, "o-", color=colour, ms=4, label=label)
+        low, high = ([np.array(x.values(field, side)) for x in members] for side in sides)
+        axes.vlines(steps, [x.min() for x in low], [x.max() for x in high], color=colour)
+        lost = [each.step_size for each in members if each.status == "diverged"]
+        axes.plot(lost, [0.98] * len(lost), "x", color=colour, transform=axes.get_xaxis_transform())
+        return values
+
+    def _error(self) -> Figure:
+        drawn, (axes,) = style.new_figure(self._title)
+        curve, names = self._curve(self._winner), findings.baseline_names(self._run, self._classifies)
+        for (key, name), dashes in zip(names.items(), ("--", ":"), strict=True):
+            axes.plot(curve["start"], curve[f"{key}_error"], dashes, color=style.GREY, lw=1, label=name)
+        for each in self._best:
+            self._line(axes, each, "error")
+        name = findings.error_name(self._classifies)
+        axes.set(ylabel=f"{name} per window", ylim=(0, None))
+        caption = "Each learner at its best step size, beside baselines that ignore the features."
+        return self._finished("error", f"Rolling {name}", caption, drawn)
+
+    def _running_max(self) -> Figure:
+        drawn, (axes,) = style.new_figure(self._title)
+        limit = _WORST_SHOWN / 10 * self._winner.worst_loss
+        for each in self._comparison.contenders:
+            if each.family in self._colours and each.worst_loss <= abs(limit) and each not in self._best:
+                curve = self._curve(each)
+                axes.plot(curve["start"], curve["running_max"], color=self._colour(each), lw=0.6, alpha=0.35)
+        for each in self._best:
+            self._line(axes, each, "running_max")
+        axes.set(ylabel="worst window loss so far", yscale="log" if axes.dataLim.y0 > 0 else "linear")
+        caption = "The quantity that the paper plots. Thin lines are the other step sizes that "
+        caption += "came within ten times the winner's loss."
+        return self._finished("running_max", "The worst window so far", caption, drawn)
+
+    def _effective_step(self) -> Figure:
+        drawn, (axes,) = style.new_figure(self._title)
+        for each in self._best:
+            if np.isfinite(self._steps(each)[1]).any():
+                axes.plot(*self._steps(each), ".-", color=self._colour(each), label=_label(each))
+        axes.set(xscale="log", yscale="log", xlabel="samples seen", ylabel="effective step size")
+        caption = "The step size over the root of the second moment, for the median weight that has "
+        caption += "had a gradient. If it keeps falling, the learner is losing its ability to adapt."
+        return self._finished("effective_step", "Effective step size", caption, drawn)
+
+    def _finished(self, name: str, heading: str, caption: str, drawn: Any) -> Figure:
+        if not drawn.axes[-1].get_xlabel():
+            drawn.axes[-1].set_xlabel("first sample of the window")
+        entries: dict[str, Any] = {}
+        for axes in drawn.axes:
+            # Not matplotlib's own list, which drops a user's name that begins with an underscore.
+            artists = (*axes.lines, *axes.collections)
+            entries |= {x.get_label(): x for x in artists if not x.get_label().startswith("_child")}
+        columns = max(1, min(len(entries), 120 // (8 + max(map(len, entries)))))
+        labels = [f" {label}" for label in entries]
+        drawn.legend(entries.values(), labels, loc="outside lower left", ncols=columns)
+        return Figure(name, heading, caption, drawn)
+
+    def _line(self, axes: Any, each: ranking.Contender, column: str, label: str = "") -> None:
+        curve = self._curve(each)
+        marker = "o" if len(curve["start"]) == 1 else ""
+        look = {"color": self._colour(each), "marker": marker, "label": label or _label(each)}
+        axes.plot(curve["start"], curve[column], **look)
+
+    def _curve(self, contender: ranking.Contender) -> thinning.Curve:
+        return self._curves[contender.runs[0]["index"]]
+
+    def _colour(self, contender: ranking.Contender) -> str:
+        return self._colours[contender.family]
+
+    def _first_index(self, family: str) -> int:
+        return min(each.runs[0]["index"] for each in self._comparison.steps_of(family))
+
+    def _steps(self, contender: ranking.Contender) -> tuple[list[int], list[float]]:
+        steps = contender.runs[0]["effective_step"]
+        return steps["samples"], [value or math.nan for value in steps["values"]]
+
+
+def _label(contender: ranking.Contender) -> str:
+    return terminal.printable(contender.name)

@@ -1,0 +1,196 @@
+"""The report's words and numbers: the answer, the warnings and the table's cells."""
+
+import math
+import statistics
+from typing import Any
+
+from rolling_regret.results import ranking
+
+_SEPARABLE_SHARE = 1e-3
+
+
+def number(value: float) -> str:
+    """About four significant digits, without an exponent where that stays short."""
+    if not math.isfinite(value):
+        return ""
+    if value and not 1e-3 <= abs(value) < 1e9:
+        return f"{value:.3e}"
+    return f"{value:,.{max(3 - math.floor(math.log10(abs(value) or 1)), 0)}f}"
+
+
+def interval(lower: float, upper: float) -> str:
+    """Rounded outwards, so that it is still true; or one number if it is exact."""
+    if not math.isfinite(lower + upper):
+        return ""
+    size = max(abs(lower), abs(upper))
+    if upper - lower <= 1e-6 * size:
+        return number(upper)
+    unit = 10 ** min(math.floor(math.log10(size)) - 3, 0 if size < 1e9 else math.inf)
+    return f"{number(math.floor(lower / unit) * unit)} to {number(math.ceil(upper / unit) * unit)}"
+
+
+def mean_and_spread(values: list[float]) -> str:
+    if len(values) < 2 or not math.isfinite(sum(values)):
+        return number(statistics.fmean(values))
+    return f"{number(statistics.fmean(values))} ± {number(statistics.stdev(values))}"
+
+
+def error_text(value: float, classifies: bool) -> str:
+    return f"{value:.1%}" if classifies and math.isfinite(value) else number(value)
+
+
+def error_name(classifies: bool) -> str:
+    return "error rate" if classifies else "mean squared error"
+
+
+def baseline_names(run: ranking.Record, classifies: bool) -> dict[str, str]:
+    """The baselines that mean something for this loss."""
+    if run["loss"].startswith("linear"):
+        return {}
+    guess = "the running majority" if classifies else "the running mean"
+    return {"last_label": "repeating the last label", "running_guess": guess}
+
+
+def answer(comparison: ranking.Comparison, classifies: bool) -> list[str]:
+    """Who won, where its worst window was, and by how much."""
+    winner = comparison.winner
+    if winner is None:
+        if any(each.status == "pending" for each in comparison.contenders):
+            return ["There is no result yet: these runs have not seen a whole window."]
+        return ["Every run diverged. Try smaller step_sizes, or scale the data with data.scale."]
+    run, seeds = winner.runs[0], len(winner.runs)
+    start, loss = run["worst_loss"]["start"], mean_and_spread(winner.values("worst_loss", "value"))
+    over = f" (mean and standard deviation over {seeds} seeds)" if seeds > 1 else ""
+    lines = [
+        f"{winner.name} had the best worst window: a loss of {loss}{over}, in samples "
+        f"{start:,} to {start + run['window'] - 1:,}" + (f" for seed {run['seed']}." if over else ".")
+    ]
+    for rival in comparison.best_of_each[1:] or comparison.contenders[1:2]:
+        if rival.status == "ok":
+            lines.append(_margin(winner, rival))
+    if run["worst_regret"]:
+        bounds = interval(*(winner.mean("worst_regret", side) for side in ("lower", "upper")))
+        where = "" if over else f", in the window from sample {run['worst_regret']['start']:,}"
+        lines.append(f"Its worst regret was {bounds}{where}. Comparator: {run['comparator']}.")
+    if names := baseline_names(run, classifies):
+        others = ", and ".join(
+            f"{error_text(winner.mean('baselines', key, 'mean'), classifies)} for {name}"
+            for key, name in names.items()
+        )
+        own = error_text(winner.mean("error", "mean"), classifies)
+        lines.append(f"Its {error_name(classifies)} was {own}, against {others}.")
+    return lines
+
+
+def _margin(winner: ranking.Contender, rival: ranking.Contender) -> str:
+    lead = rival.worst_loss - winner.worst_loss
+    share = f" ({lead / rival.worst_loss:.1%})" if winner.worst_loss > 0 else ""
+    paired = ranking.paired_differences(winner, rival)
+    detail = ""
+    if len(paired) > 1:
+        wins = sum(difference > 0 for difference in paired)
+        detail = f" Paired by seed: {mean_and_spread(paired)}, lower in {wins} of {len(paired)}."
+    return f"That is {number(lead)}{share} less than {rival.name}.{detail}"
+
+
+def warnings(comparison: ranking.Comparison, classifies: bool) -> list[str]:
+    """Reasons to doubt the answer, each with what to do about it."""
+    runs = [run for each in comparison.contenders for run in each.runs]
+    lines = list(dict.fromkeys(run["regret_message"] for run in runs if run.get("regret_message")))
+    lines = [line.replace("max_solves", "regret.max_solves").replace(" rtol", " regret.rtol") for line in lines]
+    winner = comparison.winner
+    if winner is None:
+        return lines
+    run = winner.runs[0]
+    for key, name in baseline_names(run, classifies).items():
+        for measure, where in (("mean", "over the whole stream"), ("worst", "in its worst window")):
+            theirs, ours = winner.mean("baselines", key, measure), winner.mean("error", measure)
+            if theirs < ours:
+                lines.append(
+                    f"A trivial baseline is better: {name} has a lower {error_name(classifies)} "
+                    f"{where}, {error_text(theirs, classifies)} against {error_text(ours, classifies)}."
+                )
+                break
+    lines += _grid_warnings(comparison.steps_of(winner.family), winner)
+    if not run["burn_in"] and run["worst_loss"]["start"] < run["window"] / 2 < run["samples"] / 4:
+        lines.append(
+            "The worst window is only the cold start. To judge the stream after it, set burn_in, "
+            f"such as --config.burn_in={run['window']}."
+        )
+    if _is_separable(run):
+        lines.append(
+            "Fixed weights fit the worst window perfectly, so regret equals window loss there. "
+            "For a comparator that says more, set model.l2 or a longer window."
+        )
+    return lines
+
+
+def _grid_warnings(steps: list[ranking.Contender], winner: ranking.Contender) -> list[str]:
+    place, lines = steps.index(winner), []
+    if len(steps) > 1 and place in (0, len(steps) - 1):
+        side = "larger" if place else "smaller"
+        lines.append(f"The best step size is at the edge of the grid. Try {side} step_sizes.")
+    for neighbour in steps[max(place - 1, 0) : place + 2]:
+        if neighbour.status == "diverged":
+            lines.append(
+                f"The neighbouring step size, {neighbour.step_size:.3g}, diverged. A smaller step "
+                "than the winner's is safer."
+            )
+    return lines
+
+
+def _is_separable(run: ranking.Record) -> bool:
+    loss, regret = run["worst_loss"]["value"], run["worst_regret"]
+    if not regret or run["loss"].startswith("linear") or "l2" in run["loss"]:
+        return False
+    share = _SEPARABLE_SHARE if regret["upper"] < loss * (1 - 1e-9) else 0.01
+    return loss > 0 and regret["lower"] >= loss * (1 - share)
+
+
+def table(comparison: ranking.Comparison, classifies: bool) -> tuple[list[str], list[list[str]]]:
+    """The ranking's headings and rows, without columns that are empty."""
+    rows = [_cells(each, classifies) for each in comparison.contenders]
+    headings = [name for name in max(rows, key=len) if any(row.get(name) for row in rows)]
+    return headings, [[row.get(name, "") for name in headings] for row in rows]
+
+
+def _cells(contender: ranking.Contender, classifies: bool) -> dict[str, str]:
+    step = "" if contender.step_size is None else f"{contender.step_size:.3g}"
+    cells = {"learner": contender.family, "step size": step}
+    if contender.status != "ok":
+        places = [run["diverged_at"] for run in contender.runs if "diverged_at" in run]
+        return cells | {"worst loss": f"diverged at {min(places):,}" if places else "pending"}
+    run: dict[str, Any] = contender.runs[0]
+    single, regret = len(contender.runs) == 1, run["worst_regret"]
+    bounds = interval(*(contender.mean("worst_regret", side) for side in ("lower", "upper")))
+    tight = not regret or all(contender.values("worst_regret", "converged"))
+    scored = baseline_names(run, classifies)
+    return cells | {
+        "worst loss": mean_and_spread(contender.values("worst_loss", "value")),
+        "from": f"{run['worst_loss']['start']:,}" if single else "",
+        "worst regret": bounds + ("" if tight else " (not tight)"),
+        "from ": f"{regret['start']:,}" if single and regret else "",
+        "bound": number(contender.mean("bound")),
+        "mean loss": mean_and_spread(contender.values("mean_loss")),
+        "error": error_text(contender.mean("error", "mean"), classifies) if scored else "",
+    }
+
+
+def status(summary: dict[str, Any]) -> list[str]:
+    """What a reader must know before any result: that it is partial, or skipped some data."""
+    lines = []
+    if not summary["complete"]:
+        samples = max(run["samples"] for run in summary["runs"])
+        lines.append(
+            f"These are the results so far, after {samples:,} samples: the stream has not ended. "
+            "Run the same command to go on."
+        )
+    for data in filter(None, summary["groups"]):
+        lines += [f"{data['name']}: {count:,} {what}." for what, count in data["counts"].items()]
+    return list(dict.fromkeys(lines))
+
+
+def data_of(comparison: ranking.Comparison, summary: dict[str, Any]) -> dict[str, Any]:
+    """The description of a comparison's data; nearly empty if none of it has been read."""
+    groups = (summary["groups"][run["group"]] for each in comparison.contenders for run in each.runs)
+    return next(filter(None, groups), {"name": "", "classes": None})

@@ -1,0 +1,74 @@
+"""The look that all figures share. Text is never parsed as mathematics."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import matplotlib
+from matplotlib import figure, ticker
+
+from rolling_regret.report import terminal
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999933")
+GREY = "#777777"
+_SETTINGS: Any = {
+    "text.parse_math": False,
+    "font.size": 9.5,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+    "legend.fontsize": 8.5,
+    "lines.linewidth": 1.5,
+    "savefig.dpi": 120,
+}
+_LONGEST_TITLE = 110
+
+
+@contextlib.contextmanager
+def applied() -> Iterator[None]:
+    """Figures must be drawn and saved inside this."""
+    with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def new_figure(title: str, rows: int = 1, columns: int = 1, **sharing: Any) -> tuple[Any, Any]:
+    """A figure, and a flat array of its axes."""
+    result = figure.Figure((9, 0.9 + 2.7 * rows), layout="constrained")
+    title = terminal.printable(title)
+    title = title if len(title) <= _LONGEST_TITLE else "…" + title[-_LONGEST_TITLE:]
+    result.suptitle(title, x=0.01, ha="left", fontsize=9.5, color=GREY)
+    return result, result.subplots(rows, columns, squeeze=False, **sharing).ravel()
+
+
+def plain_numbers(axis: Any) -> None:
+    """Ticks as plain text, also on a logarithmic axis, whose default is mathematics."""
+
+    def text(value: float, position: int | None = None) -> str:
+        return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+    axis.set_major_formatter(ticker.FuncFormatter(text))
+    if axis.get_scale() == "log":
+        low, high = axis.get_view_interval()
+        multiples = (1,) if high > 300 * low else (1, 2, 5) if high > 6 * low else None
+        locator = ticker.LogLocator(subs=multiples) if multiples else ticker.MaxNLocator(6)
+        axis.set_major_locator(locator)
+        axis.set_minor_formatter(ticker.NullFormatter())
+
+
+def rendered(drawn: Any, kind: str) -> bytes:
+    """The figure as "png" or "pdf"."""
+    for axes in drawn.axes:
+        plain_numbers(axes.xaxis)
+        plain_numbers(axes.yaxis)
+    buffer = io.BytesIO()
+    drawn.savefig(buffer, format=kind, metadata={"CreationDate": None} if kind == "pdf" else None)
+    drawn.set_layout_engine("none")  # The layout is settled, and is most of the cost.
+    return buffer.getvalue()

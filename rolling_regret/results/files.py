@@ -1,0 +1,150 @@
+"""The workdir's layout, and files that are either whole or as they were."""
+
+import contextlib
+import json
+import math
+import os
+import pathlib
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rolling_regret import errors
+
+FORMAT = 1
+CONFIG, SUMMARY, REPORT = "config.json", "summary.json", "report.html"
+CURVES, FIGURES, MODELS, CHECKPOINT = "curves.parquet", "figures", "models", "checkpoint"
+
+Arrays = dict[str, np.ndarray]
+
+
+def model_path(workdir: pathlib.Path, run: int) -> pathlib.Path:
+    return workdir / MODELS / f"run-{run:03}.safetensors"
+
+
+def checkpoint_path(workdir: pathlib.Path, group: int) -> pathlib.Path:
+    return workdir / CHECKPOINT / f"group-{group:03}.safetensors"
+
+
+@contextlib.contextmanager
+def locked(workdir: pathlib.Path) -> Iterator[None]:
+    """Makes the workdir, and holds it. The system releases the lock if the process dies."""
+    import filelock
+
+    lock = filelock.FileLock(workdir / ".lock", blocking=False)
+    try:
+        workdir.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise errors.InputError(
+            f"Another process is using {workdir}. Wait for it, or choose another --workdir."
+        ) from None
+    except OSError as error:
+        raise errors.InputError(f"{workdir} cannot be a workdir: {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def write(path: pathlib.Path, data: bytes) -> None:
+    """Replaces the file atomically."""
+    temporary = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        raise errors.InputError(
+            f"{path} could not be written: {error.strerror}. What was saved before is intact. Make "
+            "room, and run the same command to go on."
+        ) from error
+
+
+def write_json(path: pathlib.Path, content: dict[str, Any]) -> None:
+    write(path, (json.dumps(_strict({"format": FORMAT} | content), indent=1) + "\n").encode())
+
+
+def read_json(path: pathlib.Path) -> dict[str, Any]:
+    with _reading(path):
+        return _checked_format(path, json.loads(path.read_bytes()))
+
+
+def write_arrays(path: pathlib.Path, about: dict[str, Any], arrays: Arrays) -> None:
+    """A safetensors file, with JSON and a checksum in its metadata."""
+    import safetensors.numpy
+
+    arrays = {name: np.asarray(values, order="C") for name, values in arrays.items()}
+    text = json.dumps(_strict({"format": FORMAT} | about))
+    write(path, safetensors.numpy.save(arrays, {"about": text, "crc32": _checksum(text, arrays)}))
+
+
+def read_arrays(path: pathlib.Path) -> tuple[dict[str, Any], Arrays]:
+    import safetensors
+
+    with _reading(path, safetensors.SafetensorError), safetensors.safe_open(path, "np") as file:
+        metadata = file.metadata()
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _checksum(metadata["about"], arrays) != metadata["crc32"]:
+            raise ValueError("its checksum is wrong")
+        return _checked_format(path, json.loads(metadata["about"])), arrays
+
+
+def under(prefix: str, arrays: Arrays) -> Arrays:
+    """The arrays with their names inside a folder."""
+    return {f"{prefix}/{name}": values for name, values in arrays.items()}
+
+
+def within(prefix: str, arrays: Arrays) -> Arrays:
+    """The inverse of `under`."""
+    inside = (name for name in arrays if name.startswith(f"{prefix}/"))
+    return {name[len(prefix) + 1 :]: arrays[name] for name in inside}
+
+
+@contextlib.contextmanager
+def _reading(path: pathlib.Path, *more: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except errors.InputError:
+        raise
+    except FileNotFoundError:
+        raise errors.InputError(f"There is no {path}: is that the workdir of a run?") from None
+    except (OSError, ValueError, KeyError, TypeError, *more) as error:  # type: ignore[misc]
+        raise errors.InputError(
+            f"{path} is damaged ({error}). Nothing was changed. Restore it from a copy, or delete "
+            "it and run the command again."
+        ) from error
+
+
+def _checked_format(path: pathlib.Path, content: dict[str, Any]) -> dict[str, Any]:
+    if content["format"] > FORMAT:
+        raise errors.InputError(
+            f"{path} has format {content['format']}, from a newer rolling_regret. Upgrade to open it."
+        )
+    return content
+
+
+def _checksum(text: str, arrays: Arrays) -> str:
+    value = zlib.crc32(text.encode())
+    for name, values in sorted(arrays.items()):
+        value = zlib.crc32(f"{name}{values.dtype}{values.shape}".encode(), value)
+        value = zlib.crc32(values.reshape(-1).view(np.uint8).data, value)
+    return str(value)
+
+
+def _strict(value: Any) -> Any:
+    """Plain Python values, with None for those that JSON lacks."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

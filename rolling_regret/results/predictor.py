@@ -1,0 +1,123 @@
+"""A run's final weights, with all that is needed to apply them to raw rows."""
+
+import dataclasses
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from rolling_regret import chunks, errors
+from rolling_regret.results import files
+from rolling_regret.streams import columns as columns_lib
+from rolling_regret.streams import scaling
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictor:
+    """`weights` has the one entry "w", or a network's "w1" and "w2". A true ReLU has no `rho`."""
+
+    weights: files.Arrays
+    columns: columns_lib.Columns
+    scaler: scaling.Scaler
+    classes: list[str] | None
+    rho: float | None = None
+
+    def save(self, path: pathlib.Path) -> None:
+        about = {
+            "columns": dataclasses.asdict(self.columns),
+            "scale": self.scaler.scale,
+            "intercept": self.scaler.intercept,
+            "classes": self.classes,
+            "rho": self.rho,
+        }
+        arrays = files.under("weights", self.weights) | {"scaling": self.scaler.statistics}
+        files.write_arrays(path, about, arrays)
+
+    @classmethod
+    def load(cls, path: pathlib.Path) -> "Predictor":
+        about, arrays = files.read_arrays(path)
+        columns = columns_lib.Columns(**about["columns"])
+        width = columns.num_features
+        scaler = scaling.Scaler(about["scale"], width, about["intercept"], arrays["scaling"])
+        return cls(files.within("weights", arrays), columns, scaler, about["classes"], about["rho"])
+
+    def predict(self, rows: Any) -> np.ndarray:
+        features = self.columns.encode(*_split(rows, self.columns))
+        if self.scaler.scale == "standard":
+            features = chunks.dense(features)
+        features = self.scaler.apply(features)
+        if "w" not in self.weights:
+            hidden = features @ self.weights["w2"].T
+            return (hidden * self.rho if self.rho else np.maximum(hidden, 0)) @ self.weights["w1"]
+        scores = features @ self.weights["w"].T
+        return scores[:, 0] if self.classes is None else _labels(self.classes)[scores.argmax(axis=1)]
+
+
+def _labels(classes: list[str]) -> np.ndarray:
+    """As numbers if that is what they were."""
+    try:
+        numbers = np.array(classes, float)
+        if [columns_lib.number_label(number) for number in numbers] == classes:
+            return numbers.astype(np.int64) if (numbers == numbers.round()).all() else numbers
+    except (ValueError, OverflowError):
+        pass
+    return np.array(classes)
+
+
+def _split(rows: Any, layout: columns_lib.Columns) -> tuple[Any, dict[str, columns_lib.Words]]:
+    """The rows' numbers and words."""
+    named = _by_name(rows)
+    if named is None:
+        table = sparse.csr_array(rows) if sparse.issparse(rows) else np.atleast_2d(rows)
+        width = len(layout.order) if layout.order else layout.width
+        if sparse.issparse(table) and table.shape[1] < width and not layout.order:
+            table = sparse.csr_array((table.data, table.indices, table.indptr), (table.shape[0], width))
+        if table.shape[1:] != (width,):
+            expected = f" ({errors.listing(layout.order)})" if layout.order else ""
+            raise errors.InputError(
+                f"Each row needs {width:,} values{expected}, but the rows have shape {table.shape}."
+            )
+        if not layout.categories:
+            return table.astype(float) if sparse.issparse(table) else _numbers(table), {}
+        named = dict(zip(layout.order or (), chunks.dense(table).T, strict=True))
+    if layout.order is None:
+        raise errors.InputError("This model's columns have no names. Pass an array of rows.")
+    folded = {str(name).strip().casefold(): values for name, values in named.items()}
+    found = {name: named.get(name, folded.get(name.casefold())) for name in layout.order}
+    if absent := [repr(name) for name, values in found.items() if values is None]:
+        raise errors.InputError(f"The rows lack the columns {errors.listing(absent)}.")
+    cells = {name: np.atleast_1d(np.asarray(values)) for name, values in found.items()}
+    empty = np.zeros((len(cells[layout.order[0]]), 0))
+    numbers = np.column_stack([empty, *(_numbers(cells[name]) for name in layout.names or ())])
+    return numbers, {name: _words(cells[name]) for name in layout.categories}
+
+
+def _by_name(rows: Any) -> Mapping[str, Any] | None:
+    if isinstance(rows, Mapping):
+        return None if sparse.issparse(rows) else rows
+    if names := list(getattr(rows, "column_names", getattr(rows, "columns", ()))):
+        return {str(name): rows[name] for name in names}
+    if isinstance(rows, list) and rows and isinstance(rows[0], Mapping):
+        return {name: [row.get(name) for row in rows] for name in {x for row in rows for x in row}}
+    return None
+
+
+def _is_missing(cells: np.ndarray) -> np.ndarray:
+    text = np.strings.lower(np.strings.strip(cells.astype(str)))
+    return np.isin(text, [*columns_lib.MISSING_WORDS, "<na>"]) | np.equal(cells, None)  # type: ignore
+
+
+def _numbers(cells: np.ndarray) -> np.ndarray:
+    try:
+        if cells.dtype.kind in "OUS":
+            cells = np.where(_is_missing(cells), np.nan, cells.astype(object))
+        return cells.astype(float)
+    except ValueError as error:
+        raise errors.InputError(f"A numeric column has a word: {error}.") from error
+
+
+def _words(cells: np.ndarray) -> columns_lib.Words:
+    values, codes = np.unique(cells.astype(str), return_inverse=True)
+    return columns_lib.Words(np.where(_is_missing(cells), -1, codes), [x.strip() for x in values])

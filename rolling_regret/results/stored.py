@@ -1,0 +1,94 @@
+"""A workdir, opened for reading."""
+
+import dataclasses
+import functools
+import os
+import pathlib
+from typing import Any
+
+import numpy as np
+
+from rolling_regret import errors
+from rolling_regret.results import curves, files, predictor, ranking
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredRun:
+    """One run of a workdir. `summary` is its entry in `summary.json`, at `index`."""
+
+    workdir: pathlib.Path
+    index: int
+    summary: dict[str, Any] = dataclasses.field(repr=False)
+    learner: str
+    step_size: float | None
+
+    @property
+    def params(self) -> Any:
+        """The final weights, which apply to scaled features with the intercept last."""
+        return self._predictor.weights.get("w", self._predictor.weights)
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The class names, in the order of the weights' rows. None for a regression."""
+        return self._predictor.classes
+
+    @property
+    def columns(self) -> list[str] | None:
+        """The names of the columns that `predict` takes, if the data had names."""
+        return self._predictor.columns.order
+
+    def predict(self, rows: Any) -> np.ndarray:
+        """The class or number for each raw row, scaled as at the end of the run.
+
+        Args:
+            rows: A data frame, an Arrow table, a dict of columns or a list of dicts, in which
+                other columns are ignored; or an array, sparse matrix or list of rows that has
+                exactly the features' columns.
+        """
+        if self.summary["status"] == "diverged":
+            raise errors.InputError(f"Run {self.index} diverged, so its weights cannot predict.")
+        return self._predictor.predict(rows)
+
+    def curve(self) -> dict[str, np.ndarray]:
+        """This run's columns of `curves.parquet`."""
+        tables = (x.filter(np.asarray(x["run"]) == self.index) for x in curves.parts(self.workdir))
+        parts = [table for table in tables if len(table)]
+        names = ("start", *curves.COLUMNS)
+        return {name: np.concatenate([part[name] for part in parts] or [[]]) for name in names}
+
+    @functools.cached_property
+    def _predictor(self) -> predictor.Predictor:
+        return predictor.Predictor.load(files.model_path(self.workdir, self.index))
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    """The content of `config.json` and `summary.json`, and the runs in the summary's order."""
+
+    workdir: pathlib.Path
+    config: dict[str, Any] = dataclasses.field(repr=False)
+    summary: dict[str, Any] = dataclasses.field(repr=False)
+    runs: list[StoredRun] = dataclasses.field(repr=False)
+
+    @property
+    def best(self) -> StoredRun:
+        """The run with the least worst window loss.
+
+        Seeds are ranked by their mean, and the first is returned. If the sweep varies the problem
+        (data, loss, window or burn-in), this is the best on the first that has a result.
+        """
+        for comparison in ranking.comparisons(self.summary["runs"]):
+            if comparison.winner:
+                return self.runs[comparison.winner.runs[0]["index"]]
+        raise errors.InputError(f"Every run in {self.workdir} diverged or has no window yet.")
+
+
+def load(workdir: str | os.PathLike[str]) -> Results:
+    """Opens the results that the `rolling-regret` command stored, also while it is running."""
+    path = pathlib.Path(workdir).expanduser().resolve()
+    summary = files.read_json(path / files.SUMMARY)
+    runs = [
+        StoredRun(path, index, run, run["learner"], run["step_size"])
+        for index, run in enumerate(summary["runs"])
+    ]
+    return Results(path, files.read_json(path / files.CONFIG), summary, runs)

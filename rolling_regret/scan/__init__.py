@@ -1,0 +1,1 @@
+"""The compiled loop: score a sample, then learn from it."""

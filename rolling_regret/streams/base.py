@@ -1,0 +1,102 @@
+"""A stream: chunks that can be read from any position, and what is known about them."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from rolling_regret import chunks, errors
+from rolling_regret.streams import columns as columns_lib
+from rolling_regret.streams import scaling
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """An iterable of `(features, labels)` chunks, as `rr.run` and `rr.window_regret` take.
+
+    Attributes:
+        name: Where the data comes from.
+        num_features: The width of a row.
+        classes: The sorted class names, which the labels index. None if the labels are numbers.
+        length: The number of samples. None if the stream is endless, or not known to end.
+        chunks_from: Gives the chunks from any sample on.
+        notes: What was left out or looks wrong, as sentences.
+    """
+
+    name: str
+    num_features: int
+    classes: tuple[str, ...] | None
+    length: int | None
+    chunks_from: Callable[[int], Iterator[chunks.Chunk]] = dataclasses.field(repr=False)
+    notes: tuple[str, ...] = ()
+
+    def __iter__(self) -> Iterator[chunks.Chunk]:
+        return self.chunks_from(0)
+
+    def take(self, count: int) -> "Stream":
+        """The first `count` samples, or all if there are fewer."""
+        errors.check_count("count", count)
+
+        def chunks_from(start: int) -> Iterator[chunks.Chunk]:
+            left = count - start
+            for features, labels in self.chunks_from(start) if left > 0 else ():
+                yield (features, labels) if len(labels) <= left else (features[:left], labels[:left])
+                left -= len(labels)
+                if left <= 0:
+                    return
+
+        length = min(count, self.length or count)
+        return dataclasses.replace(self, length=length, chunks_from=chunks_from)
+
+    def scaled(self, scale: str = "maxabs", *, intercept: bool = True) -> "Stream":
+        """Each sample scaled by those up to and including it, with a constant 1 appended.
+
+        Args:
+            scale: "none", "maxabs" or "standard".
+            intercept: Whether to append the constant.
+        """
+        errors.check_choice("scale", scale, scaling.SCALES)
+
+        def chunks_from(start: int) -> Iterator[chunks.Chunk]:
+            scaler = scaling.Scaler(scale, self.num_features, intercept)
+            return skipped(((scaler.update(x), y) for x, y in self), start)
+
+        width = self.num_features + intercept
+        return dataclasses.replace(self, num_features=width, chunks_from=chunks_from)
+
+    def arrays(self) -> chunks.Chunk:
+        """The whole stream in memory. An endless one needs `take` first."""
+        if self.length is None:
+            raise errors.InputError(f"{self.name} has no known end: use take(count).arrays().")
+        features, labels = zip(*self, strict=True)
+        return chunks.concatenate(features), np.concatenate(labels)
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A stream whose missing values are still NaN, with what a launcher reports and stores.
+
+    Attributes:
+        stream: The samples.
+        format: The file format, or "generated".
+        target: The name of the label.
+        columns: How raw rows become features.
+        digest: Identifies the files' content. Empty for other sources.
+        counts: Rows and cells that were passed over, which grow as a one-pass stream is read.
+    """
+
+    stream: Stream
+    format: str
+    target: str
+    columns: columns_lib.Columns
+    digest: str = ""
+    counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+
+def skipped(stream: Iterable[chunks.Chunk], count: int) -> Iterator[chunks.Chunk]:
+    """The chunks without their first `count` samples."""
+    for features, labels in stream:
+        if count < len(labels):
+            yield (features[count:], labels[count:]) if count else (features, labels)
+        count = max(count - len(labels), 0)

@@ -1,0 +1,76 @@
+"""Turns parsed blocks into chunks, once the survey has fixed the columns and classes."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from scipy import sparse
+
+from rolling_regret import chunks, errors
+from rolling_regret.streams import blocks, columns, survey
+
+_CHUNK_NUMBERS = 2**22
+_MOST_CHUNK_ROWS = 2**14
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoder:
+    """`first_index` is the first column's index in a sparse format. `dense` is for the output."""
+
+    columns: columns.Columns
+    classes: tuple[str, ...] | None
+    first_index: int
+    dense: bool
+    counts: collections.Counter[str]
+
+    def encode(self, parsed: Iterable[blocks.Block]) -> Iterator[chunks.Chunk]:
+        """The labelled rows, in chunks of a bounded size."""
+        row_size = chunks.next_power_of_two(self.columns.num_features + 1) if self.dense else 1
+        length = min(max(_CHUNK_NUMBERS // row_size, 1), _MOST_CHUNK_ROWS)
+        self.counts.clear()
+        for block in parsed:
+            features = self.columns.encode(self._numbers(block), block.words)
+            labels, labelled = self._labels(block), survey.is_labelled(block.labels)
+            self.counts["rows skipped for a missing label"] += int((~labelled).sum())
+            for name, known in self.columns.categories.items():
+                unknown = block.words[name].among(known) == -2
+                self.counts["cells with a category not seen at the start"] += int(unknown.sum())
+            if not labelled.all():
+                features, labels = features[labelled], labels[labelled]
+            for first in range(0, len(labels), length):
+                rows = features[first : first + length]
+                rows = chunks.dense(rows) if self.dense else sparse.csr_array(rows)
+                yield rows, labels[first : first + length]
+
+    def _numbers(self, block: blocks.Block) -> chunks.Rows:
+        numbers, width = block.numbers, self.columns.width
+        if not block.schema.indexed:
+            return numbers
+        if numbers.shape[1] > width + self.first_index:
+            entry = int(np.argmax(numbers.indices >= width + self.first_index))
+            row = int(np.searchsorted(numbers.indptr, entry, side="right")) - 1
+            raise errors.InputError(
+                f"{block.place(row)} has the index {numbers.indices[entry]}, but the last feature "
+                f"is {width + self.first_index - 1}. Set data.num_features to the largest index."
+            )
+        entries = (numbers.data, numbers.indices - self.first_index, numbers.indptr)
+        return sparse.csr_array(entries, shape=(numbers.shape[0], width))
+
+    def _labels(self, block: blocks.Block) -> np.ndarray:
+        labels = block.labels
+        if self.classes is None:
+            return np.asarray(labels)
+        if not isinstance(labels, columns.Words):
+            values, codes = np.unique(np.nan_to_num(labels), return_inverse=True)
+            names = [columns.number_label(value) for value in values]
+            labels = columns.Words(np.where(np.isnan(labels), -1, codes), names)
+        places = labels.among(self.classes)
+        if (places == -2).any():
+            row = int(np.argmax(places == -2))
+            raise errors.InputError(
+                f"{block.place(row)} has the class {labels.values[labels.codes[row]]!r}, which is "
+                f"not among {errors.listing(self.classes)}. List all the classes in data.classes, "
+                "or set model.loss to squared if the labels are quantities."
+            )
+        return places.astype(np.int32)

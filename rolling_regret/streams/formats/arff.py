@@ -1,0 +1,208 @@
+"""Weka's ARFF, with dense and sparse rows."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy import sparse
+
+from rolling_regret import errors
+from rolling_regret.streams import blocks, columns, inputs
+from rolling_regret.streams.formats import cells, table, text
+
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.+)", re.IGNORECASE)
+_KINDS = {"numeric": "number", "real": "number", "integer": "number"}
+_KINDS |= {"string": "string", "date": "date"}
+_UNIT = "\x1f"  # Stands in for the commas that separate values.
+
+
+class _Attribute(NamedTuple):
+    name: str
+    kind: str
+    values: tuple[str, ...] = ()
+
+
+class _Cells(NamedTuple):
+    """Every value that is written out, with its row and attribute."""
+
+    rows: np.ndarray
+    attributes: np.ndarray
+    text: Any
+
+    def where(self, chosen: np.ndarray) -> "_Cells":
+        return _Cells(self.rows[chosen], self.attributes[chosen], self.text.filter(chosen))
+
+
+def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.Block]:
+    layout = None
+    for file in files:
+        pieces = text.pieces(file)
+        attributes, rest = _header(pieces, file.name)
+        layout = layout or _Layout(attributes, options)
+        if attributes != layout.attributes:
+            raise errors.InputError(f"{file.name} does not have the first file's attributes.")
+        for piece in itertools.chain([rest], pieces):
+            lines = pc.utf8_trim_whitespace(cells.lines(piece.data))
+            kept = np.flatnonzero(cells.matches(lines, "^[^%]"))
+            if len(kept):
+                yield layout.block(lines.take(kept), _placer(piece, kept))
+
+
+def _placer(piece: text.Piece, lines: np.ndarray) -> Callable[[int], str]:
+    return lambda row: piece.place(int(lines[row]))
+
+
+def _header(pieces: Iterator[text.Piece], name: str) -> tuple[list[_Attribute], text.Piece]:
+    attributes: list[_Attribute] = []
+    for piece in pieces:
+        for number, line in enumerate(map(str.strip, piece.data.decode().split("\n"))):
+            if line.lower().startswith("@data") and attributes:
+                return attributes, piece.after(number + 1)
+            if line and not line.lower().startswith(("%", "@relation")):
+                attributes.append(_attribute(line, piece.place(number)))
+    raise errors.InputError(f"{name} has no @data line.")
+
+
+def _attribute(line: str, place: str) -> _Attribute:
+    if match := _ATTRIBUTE.fullmatch(line):
+        name, kind = _unquoted(pa.array([match[1]]))[0].as_py(), match[2]
+        if kind.startswith("{") and "}" in kind:
+            values = _unquoted(_split(pa.array([kind[1 : kind.rindex("}")]])).flatten())
+            return _Attribute(name, "nominal", tuple(dict.fromkeys(values.to_pylist())))
+        if (word := re.split(r"\W", kind)[0].lower()) in _KINDS:
+            return _Attribute(name, _KINDS[word])
+    raise errors.InputError(
+        f"{place}: {line[:60]!r} is not a numeric, nominal, string or date @attribute."
+    )
+
+
+def _split(lines: Any) -> Any:
+    """Each line's values, as a list. A comma at the end of a line adds none."""
+    lines = pc.utf8_rtrim(lines, " \t")
+    lines = pc.if_else(pc.ends_with(lines, ","), pc.utf8_slice_codeunits(lines, 0, -1), lines)
+    if not cells.matches(lines, "['\"]").any():
+        return pc.split_pattern(lines, ",")
+    ended = pc.binary_join_element_wise(lines, ",", "")
+    marked = pc.replace_substring_regex(ended, rf"((?:\d+\s+|\s*)(?:{_QUOTED})\s*|[^,]*),", rf"\1{_UNIT}")
+    return pc.split_pattern(pc.utf8_slice_codeunits(marked, 0, -1), _UNIT)
+
+
+def _unquoted(values: Any) -> Any:
+    values = pc.utf8_trim_whitespace(values)
+    quoted = pc.or_(pc.starts_with(values, "'"), pc.starts_with(values, '"'))
+    if not pc.any(quoted).as_py():
+        return values
+    inner = pc.replace_substring_regex(pc.utf8_slice_codeunits(values, 1, -1), r"\\(.)", r"\1")
+    return pc.if_else(quoted, inner, values)
+
+
+def _cells(lines: Any, count: int, place: Callable[[int], str]) -> _Cells:
+    if cells.matches(lines, "%").any():
+        lines = pc.replace_substring_regex(lines, rf"""^((?:{_QUOTED}|[^%'"])*?)\s*%.*""", r"\1")
+    braced = cells.matches(lines, r"^\{.*\}$")
+    lists = _split(pc.if_else(braced, pc.utf8_slice_codeunits(lines, 1, -1), lines))
+    lengths, values = np.asarray(pc.list_value_length(lists)), lists.flatten()
+    if (ragged := ~braced & (lengths != count)).any():
+        row = int(ragged.argmax())
+        raise errors.InputError(f"{place(row)} has {lengths[row]} values for {count} attributes.")
+    rows = np.repeat(np.arange(len(lines)), lengths)
+    found = _Cells(rows, np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows], values)
+    if braced.any():
+        found = found.where(~braced[rows] | cells.matches(values, r"\S"))
+        indexed = braced[found.rows]
+        parts = pc.extract_regex(found.text, r"^\s*(?P<index>\d{1,9})\s+(?P<value>.*)")
+        indices = np.asarray(pc.struct_field(parts, "index").fill_null(str(count)).cast(pa.int64()))
+        values = pc.if_else(indexed, pc.struct_field(parts, "value"), found.text)
+        attributes = np.where(indexed, indices, found.attributes)
+        wrong = np.ones(len(attributes), bool)
+        wrong[np.unique(found.rows * (count + 1) + attributes, return_index=True)[1]] = False
+        if (wrong := wrong | (attributes >= count)).any():
+            entry = int(wrong.argmax())
+            raise errors.InputError(
+                f"{place(found.rows[entry])}: {found.text[entry].as_py()[:60].strip()!r} must be "
+                f"an index below {count} that is new in its row, and a value."
+            )
+        found = _Cells(found.rows, attributes, values)
+    return found._replace(text=_unquoted(found.text))
+
+
+class _Layout:
+    """Where each attribute goes: numbers into one matrix, and the others into word columns."""
+
+    def __init__(self, attributes: list[_Attribute], options: blocks.Options) -> None:
+        self.attributes = attributes
+        names = [attribute.name for attribute in attributes]
+        self._target, features = table.roles(names, options)
+        if attributes[self._target].kind == "date":
+            raise errors.InputError(f"The label {names[self._target]!r} is a date. Set data.target.")
+        forced = {table.position(names, name, "data.categorical") for name in options.categorical}
+        kinds = ["string" if i in forced else each.kind for i, each in enumerate(attributes)]
+        numbers = [i for i in features if kinds[i] == "number"]
+        self._words = [i for i in features if kinds[i] in ("nominal", "string")]
+        self._numeric_target = kinds[self._target] == "number"
+        self._columns = np.full(len(names), -1)
+        self._columns[numbers] = np.arange(len(numbers))
+        self._width = len(numbers)
+        self._schema = blocks.Schema(
+            names[self._target],
+            [names[i] for i in numbers],
+            [names[i] for i in sorted(numbers + self._words)],
+            notes=[f"Left out {names[i]!r}: a date." for i in features if kinds[i] == "date"],
+        )
+
+    def block(self, lines: Any, place: Callable[[int], str]) -> blocks.Block:
+        found, count = _cells(lines, len(self.attributes), place), len(lines)
+        numeric = found.where(self._columns[found.attributes] >= 0)
+        entries = (self._numbers(numeric, place), (numeric.rows, self._columns[numeric.attributes]))
+        numbers = sparse.csr_array(entries, shape=(count, self._width))
+        order = np.argsort(found.attributes, kind="stable")
+        bounds = np.searchsorted(found.attributes[order], np.arange(len(self.attributes) + 1))
+
+        def column(attribute: int) -> _Cells:
+            own = order[bounds[attribute] : bounds[attribute + 1]]
+            return _Cells(found.rows[own], found.attributes[own], found.text.take(own))
+
+        def words(attribute: int) -> columns.Words:
+            return self._as_words(self.attributes[attribute], column(attribute), count, place)
+
+        labels: Any = np.zeros(count)
+        if self._numeric_target:
+            labels[column(self._target).rows] = self._numbers(column(self._target), place)
+        return blocks.Block(
+            self._schema,
+            numbers.toarray() if numbers.nnz == count * self._width else numbers,
+            labels if self._numeric_target else words(self._target),
+            {self.attributes[i].name: words(i) for i in self._words},
+            place,
+        )
+
+    def _numbers(self, found: _Cells, place: Callable[[int], str]) -> np.ndarray:
+        def where(entry: int) -> str:
+            name = self.attributes[found.attributes[entry]].name
+            return f"{place(found.rows[entry])}, column {name!r}"
+
+        return cells.numbers(found.text, where)
+
+    def _as_words(
+        self, attribute: _Attribute, found: _Cells, count: int, place: Callable[[int], str]
+    ) -> columns.Words:
+        known = pa.array(attribute.values or ["0"], pa.string())
+        absent = cells.matches(found.text, r"^\??$")
+        if not attribute.values:
+            known = pc.unique(pa.concat_arrays([known, found.text]))
+        places = np.asarray(pc.index_in(found.text, known).fill_null(-1))
+        if (wrong := (places < 0) & cells.cleaned(found.text).is_valid().to_numpy(False)).any():
+            entry = int(wrong.argmax())
+            raise errors.InputError(
+                f"{place(found.rows[entry])}, column {attribute.name!r}: "
+                f"{found.text[entry].as_py()[:60]!r} is not one of its declared values."
+            )
+        codes = np.zeros(count, np.int32)  # A sparse row leaves out a nominal's first value.
+        codes[found.rows] = np.where(absent, -1, places)
+        used, renumbered = np.unique(np.append(codes, -1), return_inverse=True)
+        return columns.Words(renumbered[:-1] - 1, known.take(used[1:]).to_pylist())

@@ -1,0 +1,79 @@
+"""Arrow arrays of text as numbers or words, with no Python work per value."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rolling_regret import errors
+from rolling_regret.streams import columns
+
+_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)$"
+# Anything that a person would call a number, also where it cannot be read as one.
+_NUMBER_LIKE = r"(?i)^[-+−(]?[$€£]? ?[-+]?([\d.,][\d.,'’_ \x{a0}\x{202f}]*(e[+-]?\d+)?|inf) ?[%$€£)-]?$"
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DATE = (
+    r"(?i)^(\d{4}[-/]\d\d?([-/T ]|$)|\d\d?[-/.]\d\d?[-/.](\d\d|\d{4})([T ,]|$)|\d{4}\.\d\d?\.\d\d?$"
+    rf"|\d\d?:\d\d|([a-z]+,? )?(\d\d?[-. ]+{_MONTH}[-., ]+\d|{_MONTH}\.? \d\d?,? \d))"
+)
+
+
+def cleaned(cells: Any) -> Any:
+    """Without padding, and null where a value is missing."""
+    cells = pc.utf8_trim_whitespace(cells)
+    missing = pc.is_in(pc.utf8_lower(cells), pa.array(columns.MISSING_WORDS, cells.type))
+    return pc.if_else(missing, pa.scalar(None, cells.type), cells)
+
+
+def kind(cells: Any) -> str:
+    """What most of the filled cells hold: "number", "date" or "word"."""
+    filled = cleaned(cells[:2000]).drop_null()
+    for name, pattern in (("date", _DATE), ("number", _NUMBER_LIKE)):
+        if len(filled) and 2 * matches(filled, pattern).sum() >= len(filled):
+            return name
+    return "word" if len(filled) else "number"
+
+
+def matches(cells: Any, pattern: str) -> np.ndarray:
+    return np.asarray(pc.match_substring_regex(cells, pattern).fill_null(False))
+
+
+def numbers(cells: Any, place: Callable[[int], str], advice: str = "") -> np.ndarray:
+    """The cells as float64, NaN where missing. Any other word, or an infinity, is an error."""
+    try:
+        values = pc.cast(cells, pa.float64())
+    except pa.ArrowInvalid:
+        cells = pc.replace_substring(cleaned(cells), "−", "-")
+        wrong = ~matches(cells, _NUMBER) & np.asarray(cells.is_valid())
+        if wrong.any():
+            _refuse(cells, wrong, place, f"is not a number.{advice}")
+        values = pc.cast(pc.utf8_ltrim(cells, "+"), pa.float64())
+    return finite(values.to_numpy(zero_copy_only=False), place)
+
+
+def finite(values: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
+    """The values, unless one is infinite. `place` takes an index into the flattened array."""
+    if (infinite := np.isinf(values)).any():
+        where = place(int(infinite.argmax()))
+        raise errors.InputError(f"{where} is infinite (inf). Correct it, or leave it empty.")
+    return values
+
+
+def words(cells: Any) -> columns.Words:
+    """The cells as categories."""
+    if isinstance(cells, pa.ChunkedArray):
+        cells = cells.combine_chunks()
+    encoded = cleaned(cells).dictionary_encode()
+    return columns.Words(np.array(encoded.indices.fill_null(-1)), encoded.dictionary.to_pylist())
+
+
+def lines(data: bytes) -> Any:
+    """The lines of a piece of text."""
+    return pc.split_pattern(pa.array([data[:-1]], pa.string()), "\n").flatten()
+
+
+def _refuse(cells: Any, wrong: np.ndarray, place: Callable[[int], str], why: str) -> NoReturn:
+    index = int(wrong.argmax())
+    raise errors.InputError(f"{place(index)}: {cells[index].as_py()[:60]!r} {why}")

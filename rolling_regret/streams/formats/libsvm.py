@@ -1,0 +1,153 @@
+"""LIBSVM and svmlight: `label [qid:n] index:value ... [# comment]`.
+
+NumPy finds the tokens of a whole piece at once, and Arrow converts them as one column.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy import sparse
+
+from rolling_regret import errors
+from rolling_regret.streams import blocks, columns, inputs
+from rolling_regret.streams.formats import cells, text
+
+_COLON, _SPACE, _LINE_FEED = b": \n"
+_SEPARATORS = bytes([*range(_SPACE + 1), _COLON])
+
+
+class Rows(NamedTuple):
+    """A piece's entries, its labels as text (null where absent), and each row's place."""
+
+    numbers: Any
+    labels: Any
+    place: Callable[[int], str]
+
+
+def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.Block]:
+    options.refuse_column_names()
+    target, words, present = options.target, None, False
+    schema = blocks.Schema("label" if target is None else f"label {target}", indexed=True)
+    for file in files:
+        for piece in text.pieces(file):
+            numbers, labels, place = parse(piece)
+            if not len(labels):
+                continue
+            if target is not None:
+                found = cells.matches(labels, rf"(^|,){re.escape(target)}(,|$)")
+                present |= found.any()
+                yield blocks.Block(schema, numbers, found.astype(np.float64), place=place)
+                continue
+            _check_single(labels, place)
+            words = cells.kind(labels) != "number" if words is None else words
+            values = cells.words(labels) if words else cells.numbers(labels, _label_place(place))
+            yield blocks.Block(schema, numbers, values, place=place)
+    if target is not None and not present:
+        raise errors.InputError(f"data.target: no row of {files[0].name} has the label {target!r}.")
+
+
+def parse(piece: text.Piece) -> Rows:
+    """The rows of a piece; blank lines and comments make none."""
+    data = piece.data
+    if b"#" in data:
+        data = re.sub(rb"#[^\n]*", b"", data)
+    if b"q" in data:
+        data = re.sub(rb"qid:\S*", b"", data)
+    return _parse(piece, b"\n" + data, repaired=False)
+
+
+def _parse(piece: text.Piece, data: bytes, repaired: bool) -> Rows:
+    raw = np.frombuffer(data, np.uint8)
+    is_colon = raw == _COLON
+    between = (raw <= _SPACE) | is_colon
+    edges = np.flatnonzero(between[1:] != between[:-1])
+    before, last = edges[0::2], edges[1::2]
+    is_index, is_value = is_colon[1:].take(last), is_colon.take(before)
+    line_tokens = np.searchsorted(before, np.flatnonzero(raw == _LINE_FEED))
+    lines = np.flatnonzero(np.diff(line_tokens))
+    firsts = line_tokens[lines]
+    labelled = ~(is_index[firsts] | is_value[firsts])
+    pairs = np.count_nonzero(is_index)
+    if not (
+        pairs == np.count_nonzero(is_colon) == np.count_nonzero(is_value)
+        and len(before) == 2 * pairs + np.count_nonzero(labelled)
+        and not (is_index & is_value).any()
+    ):
+        if repaired:
+            raise _malformed(piece, data)
+        # An index with nothing after its colon is a missing value; labels may be "1, 2".
+        data = re.sub(rb", +(?=[^\s:]+\s)", b",", re.sub(rb":(?=\s)", b":nan", data))
+        return _parse(piece, data, repaired=True)
+
+    offsets = np.zeros(len(before) + 1, np.int32)
+    np.cumsum(last - before, out=offsets[1:])
+    buffers = [pa.py_buffer(offsets), pa.py_buffer(data.translate(None, _SEPARATORS))]
+    tokens = pa.Array.from_buffers(pa.string(), len(before), [None, *buffers])
+    in_pair = is_index | is_value
+    validity = pa.py_buffer(np.packbits(in_pair, bitorder="little"))
+    entries = pa.Array.from_buffers(pa.string(), len(before), [validity, *buffers])
+
+    def place(row: int) -> str:
+        return piece.place(int(lines[row]))
+
+    def token_place(token: int) -> str:
+        row = int(np.searchsorted(firsts, token, side="right")) - 1
+        return place(row) + (f", index {tokens[token - 1].as_py()[:20]}" * bool(is_value[token]))
+
+    numbers = cells.numbers(entries, token_place)[in_pair]
+    indptr = np.append(firsts - np.cumsum(labelled) + labelled, 2 * pairs) // 2
+    labels = pc.take(tokens, pa.array(firsts, mask=~labelled))
+    return Rows(matrix(numbers[0::2], numbers[1::2].copy(), indptr, place), labels, place)
+
+
+def matrix(
+    indices: np.ndarray, values: np.ndarray, indptr: np.ndarray, place: Callable[[int], str]
+) -> Any:
+    """A CSR array from indices that are yet to be checked and sorted."""
+
+    def refuse(wrong: np.ndarray, indices: np.ndarray, why: str) -> None:
+        if wrong.any():
+            entry = int(wrong.argmax())
+            row = int(np.searchsorted(indptr, entry, side="right")) - 1
+            raise errors.InputError(f"{place(row)}: the index {indices[entry]:.15g} {why}.")
+
+    with np.errstate(invalid="ignore"):
+        whole = indices.astype(np.int32)
+    width = int(whole.max(initial=0)) + 1
+    if (whole != indices).any() or whole.min(initial=0) < 0 or width > blocks.MOST_FEATURES + 1:
+        limit = f"is above the limit of {blocks.MOST_FEATURES:,} features"
+        refuse(indices > blocks.MOST_FEATURES, indices, limit)
+        refuse((whole != indices) | (whole < 0), indices, "is not a whole number from 0")
+    result = sparse.csr_array((values, whole, indptr.astype(np.int32)), (len(indptr) - 1, width))
+    if not result.has_canonical_format:
+        result.sort_indices()
+        rows = np.repeat(np.arange(result.shape[0]), np.diff(indptr))
+        refuse((np.diff(result.indices) == 0) & (np.diff(rows) == 0), result.indices, "occurs twice")
+    return result
+
+
+def _malformed(piece: text.Piece, data: bytes) -> Exception:
+    for number, line in enumerate(data[1:].split(b"\n")):
+        for position, token in enumerate(re.findall(rb"[^\0- ]+", line)):
+            if not re.fullmatch(rb"[^:]+:[^:]+" if position else rb"[^:]+(:[^:]+)?", token):
+                shown = token[:60].decode(errors="replace")
+                return errors.InputError(f"{piece.place(number)}: {shown!r} is not index:value.")
+    return errors.InputError(f"{piece.place(0)} or a later one is not in LIBSVM format.")
+
+
+def _label_place(place: Callable[[int], str]) -> Callable[[int], str]:
+    return lambda row: f"{place(row)}, label"
+
+
+def _check_single(labels: Any, place: Callable[[int], str]) -> None:
+    if (several := cells.matches(labels, ",")).any():
+        row = int(several.argmax())
+        example = columns.sorted_labels(labels[row].as_py().split(","))[0]
+        raise errors.InputError(
+            f"{place(row)} has several labels, {labels[row].as_py()[:60]}. Pick one to predict, "
+            f"present or absent, with data.target (such as --config.data.target={example[:20]})."
+        )

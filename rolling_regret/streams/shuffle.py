@@ -1,0 +1,64 @@
+"""A seeded shuffle of a stream that need not fit in memory.
+
+Each sample draws a random key, and the result is the samples in the order of their keys. A large
+stream is first dealt into temporary files by ranges of keys, which does not change that order.
+"""
+
+import contextlib
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+import numpy as np
+
+from rolling_regret import chunks, errors
+from rolling_regret.streams import records
+
+PILE_BYTES = 2**26
+_MOST_PILES = 128  # Open files. A pile that is still too large is dealt again.
+_CHUNK_ROWS = 4096
+
+Keyed: TypeAlias = tuple[np.ndarray, chunks.Rows, np.ndarray]
+
+
+def shuffled(stream: Iterable[chunks.Chunk], size: int, seed: int) -> Iterator[chunks.Chunk]:
+    """The samples of a stream of about `size` bytes, in a uniformly random order."""
+    rng = np.random.default_rng(seed)
+    try:
+        yield from _sorted(((rng.random(len(y)), x, y) for x, y in stream), size, 0.0, 1.0)
+    except OSError as error:
+        raise errors.InputError(
+            f"The shuffle needs about {size / 1e9:.1f} GB in {tempfile.gettempdir()}: "
+            f"{error.strerror}. Free some space, or set TMPDIR."
+        ) from error
+
+
+def _sorted(parts: Iterable[Keyed], size: float, low: float, high: float) -> Iterator[chunks.Chunk]:
+    if size <= PILE_BYTES:
+        yield from _sorted_in_memory(list(parts))
+        return
+    count = min(int(size // PILE_BYTES) + 1, _MOST_PILES)
+    edges = np.linspace(low, high, count + 1)
+    with contextlib.ExitStack() as stack:
+        piles = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(count)]
+        for keys, features, labels in parts:
+            places = np.searchsorted(edges[1:-1], keys)
+            for place in np.unique(places):
+                rows = np.flatnonzero(places == place)
+                arrays = {"keys": keys[rows], "labels": labels[rows]}
+                records.write(piles[place], None, arrays | chunks.to_arrays("x", features[rows]))
+        for place, pile in enumerate(piles):
+            dealt = ((a["keys"], chunks.from_arrays("x", a), a["labels"]) for _, a in records.read(pile))
+            yield from _sorted(dealt, size / count, edges[place], edges[place + 1])
+            pile.close()
+
+
+def _sorted_in_memory(parts: list[Keyed]) -> Iterator[chunks.Chunk]:
+    if not parts:
+        return
+    keys, features, labels = map(chunks.concatenate, zip(*parts, strict=True))
+    parts.clear()
+    order = np.argsort(keys, kind="stable")
+    for first in range(0, len(order), _CHUNK_ROWS):
+        rows = order[first : first + _CHUNK_ROWS]
+        yield features[rows], labels[rows]

@@ -1,0 +1,122 @@
+"""The first pass: finds the width, the categories and the classes, and what looks wrong."""
+
+import collections
+import dataclasses
+
+import numpy as np
+from scipy import sparse
+
+from rolling_regret import chunks, errors
+from rolling_regret.streams import blocks, columns
+
+_MOST_GUESSED_CLASSES = 50
+_LEAST_IDENTIFIERS = 20
+_LEAK_ROWS, _LEAK_COLUMNS = 2000, 200
+
+
+@dataclasses.dataclass
+class Survey:
+    """Totals over the blocks that were added."""
+
+    schema: blocks.Schema = dataclasses.field(default_factory=blocks.Schema)
+    rows: int = 0
+    labelled: int = 0
+    entries: int = 0
+    width: int = 0
+    uses_index_zero: bool = False
+    word_labels: bool = False
+    labels: set[str | float] = dataclasses.field(default_factory=set)
+    words: dict[str, set[str]] = dataclasses.field(default_factory=dict)
+    filled: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    def add(self, block: blocks.Block) -> None:
+        numbers, labels = block.numbers, block.labels
+        if not self.rows:
+            self.notes += _leaks(block)
+        self.schema = block.schema
+        self.rows += numbers.shape[0]
+        self.width = max(self.width, numbers.shape[1])
+        self.entries += numbers.size + len(block.words) * numbers.shape[0]
+        if block.schema.indexed:
+            self.uses_index_zero |= bool(numbers.nnz and numbers.indices.min() == 0)
+        for name, words in block.words.items():
+            self.filled[name] += int((words.codes >= 0).sum())
+            if len(seen := self.words.setdefault(name, set())) <= blocks.MOST_CATEGORIES:
+                seen.update(words.values)
+        self.word_labels = isinstance(labels, columns.Words)
+        self.labelled += int(is_labelled(labels).sum())
+        if len(self.labels) <= blocks.MOST_CLASSES:
+            if isinstance(labels, columns.Words):
+                self.labels.update(labels.values)
+            else:
+                self.labels.update(np.unique(labels[~np.isnan(labels)]).tolist())
+
+    def classes(self, classify: bool | None) -> tuple[str, ...] | None:
+        """The sorted class names, or None if the labels are numbers to predict."""
+        target = self.schema.target
+        if self.word_labels and classify is False:
+            examples = errors.listing(sorted(map(str, self.labels)), 3)
+            raise errors.InputError(
+                f"The labels in {target!r} are words ({examples}), which need the hinge or logistic "
+                "loss. If that is the wrong column, set data.target."
+            )
+        if classify is None and not self.word_labels:
+            whole = all(float(label).is_integer() for label in self.labels)
+            classify = whole and len(self.labels) <= _MOST_GUESSED_CLASSES
+        if classify is False:
+            return None
+        if len(self.labels) > blocks.MOST_CLASSES:
+            raise errors.InputError(
+                f"{target!r} has more than {blocks.MOST_CLASSES:,} classes, which is the limit. "
+                "Check data.target, or use the squared loss for numbers."
+            )
+        names = [x if isinstance(x, str) else columns.number_label(x) for x in self.labels]
+        if len({name.casefold() for name in names}) < len(names):
+            self.notes.append("Warning: some classes differ only in upper and lower case.")
+        return columns.sorted_labels(names)
+
+    def categories(self, kept: tuple[str, ...]) -> dict[str, list[str]]:
+        """The categories of each word column, but for those that look like identifiers."""
+        result, asked = {}, {name.strip().casefold() for name in kept}
+        for name, seen in self.words.items():
+            mostly_new = len(seen) >= _LEAST_IDENTIFIERS and len(seen) > self.filled[name] / 2
+            if len(seen) > blocks.MOST_CATEGORIES or (mostly_new and name.casefold() not in asked):
+                count = f"{min(len(seen), blocks.MOST_CATEGORIES):,} different values or more"
+                self.notes.append(f"Left out {name!r}: with {count}, it looks like an identifier.")
+            elif seen:
+                self.notes.append(f"One-hot encoded {name!r}: {len(seen):,} categories.")
+                result[name] = list(columns.sorted_labels(list(seen)))
+        return result
+
+
+def is_labelled(labels: np.ndarray | columns.Words) -> np.ndarray:
+    return labels.codes >= 0 if isinstance(labels, columns.Words) else ~np.isnan(labels)
+
+
+def _leaks(block: blocks.Block) -> list[str]:
+    """Warnings about columns that give the target away, or only count the rows."""
+    names, labels = block.schema.names, block.labels
+    if not names or len(names) > _LEAK_COLUMNS or sparse.issparse(block.numbers):
+        return []
+    table = chunks.dense(block.numbers[:_LEAK_ROWS]).astype(np.float64)
+    notes = [
+        f"Warning: {name!r} only counts the rows. Leave it out with data.ignore."
+        for name, counts in zip(names, (np.diff(table, axis=0) == 1).all(axis=0), strict=True)
+        if counts and len(table) >= _LEAST_IDENTIFIERS
+    ]
+    if isinstance(labels, columns.Words):
+        return notes
+    table = np.column_stack([table, labels[:_LEAK_ROWS]])
+    table = table[(np.abs(table) < 1e100).all(axis=1)]
+    if len(table) < len(names) + 10 or not table[:, -1].std():
+        return notes
+    table = (table - table.mean(axis=0)) / np.where(table.std(axis=0) > 0, table.std(axis=0), 1)
+    weights = np.linalg.lstsq(table[:, :-1], table[:, -1], rcond=None)[0]
+    if np.std(table[:, :-1] @ weights - table[:, -1]) < 1e-6:
+        guilty = errors.listing(repr(names[i]) for i in np.flatnonzero(np.abs(weights) > 1e-5))
+        notes.append(
+            f"Warning: {block.schema.target!r} follows exactly from {guilty}. If they are not "
+            "known before it is, leave them out with data.ignore."
+        )
+    return notes

@@ -1,0 +1,30 @@
+"""Packaging. Tool settings are in pyproject.toml."""
+
+import pathlib
+
+import setuptools
+
+HERE = pathlib.Path(__file__).parent
+CLUSTER = ["distributed>=2025.1"]
+
+setuptools.setup(
+    name="rolling_regret",
+    version="0.1.0",
+    description="Online learning in JAX, judged by the certified regret of every window.",
+    long_description=(HERE / "README.md").read_text("utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=setuptools.find_packages(include=["rolling_regret", "rolling_regret.*"]),
+    package_data={
+        "rolling_regret": ["py.typed"],
+        "rolling_regret.report": ["*.jinja"],
+        "rolling_regret.streams": ["mnist/*"],
+    },
+    install_requires=(HERE / "requirements.txt").read_text("utf-8").split(),
+    extras_require={
+        "cluster": CLUSTER,
+        "bench": ["river", "scikit-learn", "statsmodels", "vowpalwabbit"],
+        "dev": [*CLUSTER, "cvxpy", "flax", "mypy", "pytest", "pytest-xdist", "river", "ruff"],
+    },
+    entry_points={"console_scripts": ["rolling-regret = rolling_regret.launch.main:main"]},
+)
