@@ -14,13 +14,15 @@ from rolling_regret.optimizers import base, ogd
 from rolling_regret.optimizers import convg_adam as adam
 
 # A step on each rung changes a typical sample's loss by about so many times that loss.
-_LADDER = 30 * 3.0 ** -np.arange(9)
+_LADDER = 30 * 3.5 ** -np.arange(8)
 # No expert's log weight falls further behind than this, so any can take the lead again.
 _MOST_LAG = 20.0
 _SCORE_WINDOWS = 0.5
 _SCALE_WINDOWS = 10
 # No sample counts for more than so many typical ones.
 _MOST_SURPRISE = 100
+# A step that leaves less than this share of the loss has only gained margin, as on the hinge.
+_FITTED_SHARE = 0.01
 
 
 class SelfTuningState(NamedTuple):
@@ -50,7 +52,7 @@ class SelfTuningState(NamedTuple):
 def self_tuning(
     window: int = 1000, domain: domains.Domain | None = None
 ) -> optax.GradientTransformationExtraArgs:
-    """Runs OGD and ConvgAdam at nine step sizes each, and plays a weighted mean of their weights.
+    """Runs OGD and ConvgAdam at eight step sizes each, and plays a weighted mean of their weights.
 
     The step sizes follow the scale of the losses and gradients. An expert's share falls
     exponentially with its recent loss, and one that falls far behind restarts from the mixture.
@@ -133,23 +135,26 @@ def _experts_step(
 ) -> tuple[SelfTuningState, jax.Array]:
     """Every expert learns from the sample. Also gives their losses from before."""
 
-    def plain(eta: Any, weights: PyTree) -> tuple[PyTree, jax.Array]:
-        loss, gradient = jax.value_and_grad(value_fn)(weights)
-        # A step that would raise this very loss goes to the bottom of a fitted parabola instead.
-        rise = value_fn(optax.tree.add_scale(weights, -eta, gradient)) - loss
-        fall = eta * optax.tree.norm(gradient, squared=True)
-        rule = ogd.ogd(jnp.where(rise > 0, eta * fall / (2 * (rise + fall)), eta), domain)
-        steps, _ = rule.update(gradient, rule.init(weights), weights)
-        return optax.apply_updates(weights, steps), loss
-
-    def adaptive(eta: Any, weights: PyTree, moments: Any) -> tuple[PyTree, Any, jax.Array]:
+    def learn(rule: Any, weights: PyTree, rule_state: Any) -> tuple[PyTree, Any, jax.Array]:
         loss, gradient = jax.value_and_grad(value_fn)(weights)
         gradient = jax.tree.map(lambda g: jnp.where(jnp.isnan(g), 0, g), gradient)
-        steps, moments = adam.convg_adam(eta, domain=domain).update(gradient, moments, weights)
-        return optax.apply_updates(weights, steps), moments, loss
+        steps, rule_state = rule.update(gradient, rule_state, weights)
+        # A step that overshoots this very sample stops at the bottom of a fitted parabola.
+        after = value_fn(optax.apply_updates(weights, steps))
+        fall = -jax.jvp(value_fn, (weights,), (optax.tree.cast_like(steps, weights),))[1]
+        overshoots = (after > _FITTED_SHARE * loss) & (fall > 0) & (fall > 2 * (loss - after))
+        length = jnp.where(overshoots, fall / (2 * (after - loss + fall)), 1)
+        return optax.tree.add_scale(weights, length, steps), rule_state, loss
+
+    def plain(eta: Any, weights: PyTree) -> tuple[PyTree, Any, jax.Array]:
+        rule = ogd.ogd(eta, domain)
+        return learn(rule, weights, rule.init(weights))
+
+    def adaptive(eta: Any, weights: PyTree, moments: Any) -> tuple[PyTree, Any, jax.Array]:
+        return learn(adam.convg_adam(eta, domain=domain), weights, moments)
 
     plain_steps, adaptive_steps = _step_sizes(state)
-    first, first_losses = jax.vmap(plain)(plain_steps, state.plain)
+    first, _, first_losses = jax.vmap(plain)(plain_steps, state.plain)
     second, moments, losses = jax.vmap(adaptive)(adaptive_steps, state.adaptive, state.moments)
     state = state._replace(plain=first, adaptive=second, moments=moments)
     return state, jnp.concatenate([first_losses, losses]).astype(state.lag.dtype)

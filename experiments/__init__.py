@@ -1,0 +1,1 @@
+"""Programs that reproduce the paper and measure the project. Run them with `python -m`."""

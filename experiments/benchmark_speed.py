@@ -1,0 +1,146 @@
+"""Times learning beside Vowpal Wabbit, scikit-learn, River and a C loop, on the same data.
+
+Every learner must also show that it learnt. This runs unchanged on an accelerator.
+"""
+
+import itertools
+import pathlib
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from absl import app, flags
+from scipy import sparse
+from sklearn import datasets
+
+import rolling_regret as rr
+from experiments import common, peers
+from rolling_regret import chunks
+from rolling_regret.scan import learner, sweep
+
+_PARTS = flags.DEFINE_list("parts", ["dense", "sparse", "sweep", "overhead"], "What to time.")
+_ROUNDS = flags.DEFINE_integer("rounds", 5, "Each time is the least of so many.")
+_RIVER_SAMPLES = 1000
+_SWEEP_STEPS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3)
+
+Ratio = tuple[str, float]
+
+
+def _ours(optimizer: Any, data: chunks.Chunk) -> peers.Peer:
+    model = common.linear_model(data)
+    return lambda: float(np.mean(rr.run(optimizer, model, data).predictions != data[1]))
+
+
+def _race(title: str, entrants: dict[str, peers.Peer], labels: np.ndarray) -> dict[str, float]:
+    """Prints and returns microseconds per sample."""
+    guessing, first, errors = 1 - np.bincount(labels).max() / len(labels), {}, {}
+    for name, entrant in entrants.items():
+        start = time.perf_counter()
+        errors[name], first[name] = entrant(), time.perf_counter() - start
+        assert errors[name] < 0.85 * guessing, f"{name} did not learn: {errors[name]:.0%} wrong"
+    times = common.race(dict(entrants), _ROUNDS.value)
+    each = {x: 1e6 * t / (_RIVER_SAMPLES if x == "River" else len(labels)) for x, t in times.items()}
+    compiling = {x: f"{first[x] - times[x]:.1f}" * x.startswith(("OGD", "Convg")) for x in times}
+    rows = ((x, f"{each[x]:,.2f}", f"{errors[x]:.1%}", compiling[x]) for x in entrants)
+    common.print_table((title, "µs per sample", "error", "compile, s"), rows)
+    return each
+
+
+def _vowpal_pair(data: chunks.Chunk, path: pathlib.Path, sgd_step: str) -> dict[str, peers.Peer]:
+    peers.write_vowpal(path, data)
+    cached = peers.vowpal_arguments(path, int(data[1].max()) + 1, "--cache")
+    return {
+        "Vowpal Wabbit, sgd": peers.vowpal([*cached, "--sgd", "--learning_rate", sgd_step]),
+        "Vowpal Wabbit, adaptive": peers.vowpal(cached),
+    }
+
+
+def _dense(data: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
+    entrants = {"OGD": _ours(rr.ogd(0.003), data), "ConvgAdam": _ours(rr.convg_adam(0.003), data)}
+    entrants |= _vowpal_pair(data, folder / "images.vw", "0.02")
+    entrants["scikit-learn, CSR"] = peers.scikit_learn((sparse.csr_matrix(data[0]), data[1]))
+    entrants["River"] = peers.river((data[0][:_RIVER_SAMPLES], data[1][:_RIVER_SAMPLES]))
+    entrants["C loop"] = peers.c_loop(data, 0.003, folder)
+    each = _race("784 pixels, 10 classes", entrants, data[1])
+    for ours, theirs in (
+        ("OGD", "Vowpal Wabbit, sgd"),
+        ("OGD", "scikit-learn, CSR"),
+        ("ConvgAdam", "Vowpal Wabbit, adaptive"),
+        ("ConvgAdam", "C loop"),
+    ):
+        yield f"{ours} / {theirs}", each[ours] / each[theirs]
+
+
+def _sparse(_: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
+    data = rr.streams.generate("targeting").take(200_000).arrays()
+    wide = rr.streams.generate("targeting", num_features=10**6).take(200_000).arrays()
+    entrants = {"OGD": _ours(rr.ogd(0.01), data), "ConvgAdam": _ours(rr.convg_adam(0.01), data)}
+    entrants |= _vowpal_pair(data, folder / "sparse.vw", "0.1")
+    entrants["OGD, a million features"] = _ours(rr.ogd(0.03), wide)
+    entrants["ConvgAdam, a million features"] = _ours(rr.convg_adam(0.01), wide)
+    each = _race("13,346 features, 64 per row", entrants, data[1])
+    for ours, theirs in (("OGD", "Vowpal Wabbit, sgd"), ("ConvgAdam", "Vowpal Wabbit, adaptive")):
+        yield f"sparse {ours} / {theirs}", each[ours] / each[theirs]
+        yield f"{ours}, a million features / 13,346", each[f"{ours}, a million features"] / each[ours]
+
+
+def _sweep(data: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
+    path, text, counter = folder / "images.svm", folder / "sweep.vw", itertools.count()
+    datasets.dump_svmlight_file(data[0].astype(float).round(4), data[1], str(path), zero_based=False)
+    peers.write_vowpal(text, data)
+    steps = ",".join(map(str, _SWEEP_STEPS))
+    settings = [f"--config.data.path={path}", f"--config.step_sizes={steps}"]
+    settings += ["--config.regret.enabled=False", "--config.data.cache=False"]
+    settings += ["--config.data.num_features=784", "--config.data.classes=0,1,2,3,4,5,6,7,8,9"]
+
+    def ours() -> None:
+        workdir = folder / f"sweep-{next(counter)}"
+        common.measured_process(common.command(workdir, *settings))
+        assert rr.load(workdir).best.summary["error"]["mean"] < 0.3
+
+    def theirs() -> None:
+        kinds = itertools.product((["--sgd"], []), _SWEEP_STEPS)
+        runs = (peers.vowpal_arguments(text, 10, *kind, "-l", str(step)) for kind, step in kinds)
+        assert min(map(peers.vowpal_process, runs)) < 0.3
+
+    times = common.race({"ours": ours, "Vowpal Wabbit": theirs}, rounds=2)
+    common.print_table(("16 runs from text", "seconds"), ((x, f"{t:.1f}") for x, t in times.items()))
+    yield "a sweep / 16 Vowpal Wabbit processes", times["ours"] / times["Vowpal Wabbit"]
+
+
+def _overhead(data: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
+    samples = 1_000_000
+    chunk = next(iter(rr.streams.generate("digits").scaled("none")))
+    model = rr.Linear("hinge", 785, 10, l2=0.01)
+    optimizers = [rule(step) for rule in (rr.ogd, rr.convg_adam) for step in common.STEP_SIZES]
+    runs = sweep.Sweep([(x, model, learner.initial_state(x, model, None, 0)) for x in optimizers])
+    runs.update(chunk)
+    bare = common.seconds(lambda: [runs.update(chunk) for _ in range(samples // len(chunk[1]))])
+    settings = (f"--config.data.limit={samples}", "--config.regret.enabled=False")
+    start, shown = time.perf_counter(), []
+    arguments = common.command(folder / "overhead", *settings)
+    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        shown = [time.perf_counter() - start for x in process.stderr or () if x.startswith(b"Learn")]
+    assert process.returncode == 0
+    whole = time.perf_counter() - start
+    rows = {"bare scans": bare, "the command": whole, "its first progress": shown[0]}
+    title = "20 runs, a million digits"
+    common.print_table((title, "seconds"), ((name, f"{value:.1f}") for name, value in rows.items()))
+    yield "the command / bare scans", whole / bare
+
+
+def main(_: Sequence[str]) -> None:
+    common.print_machine("vowpalwabbit", "scikit-learn", "river")
+    print("Images:", "MNIST" if common.DATA.value else "MNIST8M-like digits")
+    digits = rr.streams.generate("digits").take(60_000)
+    images = common.real_arrays("MNIST") if common.DATA.value else digits.arrays()
+    parts = {"dense": _dense, "sparse": _sparse, "sweep": _sweep, "overhead": _overhead}
+    with common.scratch() as folder:
+        ratios = [ratio for name in _PARTS.value for ratio in parts[name](images, folder)]
+    common.print_table(("times compared", "ratio"), ((x, f"{ratio:.2f}") for x, ratio in ratios))
+
+
+if __name__ == "__main__":
+    app.run(main)

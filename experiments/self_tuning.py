@@ -1,0 +1,55 @@
+"""`self_tuning` beside OGD and ConvgAdam tuned in hindsight, and optax's parameter-free methods."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import optax
+from absl import app, flags
+
+import rolling_regret as rr
+from experiments import common
+from rolling_regret import chunks
+
+_SEED = flags.DEFINE_integer("seed", 7, "For the generated streams.")
+_GENERATED_SAMPLES = 30_000
+
+
+def _streams() -> Iterator[tuple[str, chunks.Chunk, int]]:
+    for name, stream in common.REAL_STREAMS.items() if common.DATA.value else ():
+        yield name, common.real_arrays(name), stream.window
+    yield "digits", rr.streams.generate(seed=_SEED.value).take(3000).arrays(), 1000
+    drifts = [f"{x}_{y}" for x in ("abrupt", "gradual", "recurring") for y in ("classes", "regression")]
+    for name in (*drifts, "heavy_tails"):
+        generated = rr.streams.generate(name, seed=_SEED.value).take(_GENERATED_SAMPLES)
+        yield name, generated.scaled("none").arrays(), 1000
+
+
+def main(_: Sequence[str]) -> None:
+    common.print_machine("optax")
+    rivals = (optax.contrib.cocob(), optax.contrib.dog())
+    ratios, costs = [], []
+
+    def rows() -> Iterator[Sequence[str]]:
+        for name, data, window in _streams():
+            ogd, adam = (common.tuned(rule, data, window)[0] for rule in (rr.ogd, rr.convg_adam))
+            free = [common.worst_loss(x, data, window) for x in (rr.self_tuning(window), *rivals)]
+            ratios.append(np.array(free) / min(ogd, adam))
+            head = chunks.dense(data[0][:4096]), data[1][:4096]
+            timed = {"ours": rr.self_tuning(window), "one": rr.convg_adam(1e-3)}
+            calls = {k: functools.partial(common.worst_loss, x, head, window) for k, x in timed.items()}
+            times = common.race(dict(calls), rounds=2)
+            costs.append(times["ours"] / times["one"])
+            shown = (f"{ratio:.2f}" if ratio < 1e3 else "> 1,000" for ratio in ratios[-1])
+            yield name, f"{ogd:,.0f}", f"{adam:,.0f}", *shown, f"{costs[-1]:.0f}"
+        means = np.exp(np.log(ratios).mean(axis=0))
+        yield "geometric mean", "", "", *(f"{mean:.2f}" for mean in means), ""
+
+    headings = ("stream", "OGD", "ConvgAdam", "self_tuning", "COCOB", "DoG", "cost")
+    common.print_table(headings, rows())
+    print("\nOGD and ConvgAdam: the worst window loss at the best step size. The next three: worst")
+    print("window loss over the better of those. Cost: self_tuning's time in dense ConvgAdam runs.")
+
+
+if __name__ == "__main__":
+    app.run(main)
