@@ -40,7 +40,9 @@ def main(_: Sequence[str]) -> None:
     rows = ((name, f"{w[-1]:+.2f}", f"{regret[-1]:,.0f}") for name, (w, regret) in results.items())
     common.print_table(("learner", "final weight", "regret of the last window"), rows)
     with style.applied():
-        figure, panels = style.new_figure("Adam's counter-example · generated cycle of slopes", 1, 2)
+        figure, panels = style.new_figure(
+            "Adam's counter-example · generated cycle of slopes", 1, 2
+        )
         for (name, curves), colour in zip(results.items(), style.COLOURS, strict=False):
             for axes, curve in zip(panels, curves, strict=True):
                 axes.plot(curve, color=colour, lw=1, label=name)

@@ -24,7 +24,9 @@ _READ = (
 def write_digits(path: pathlib.Path, rows: int) -> None:
     """In MNIST's LIBSVM form: whole numbers from 0 to 255, and indices from 1."""
     pixels, labels = rr.streams.generate("digits").take(rows).arrays()
-    datasets.dump_svmlight_file(np.rint(255 * pixels).astype(int), labels, str(path), zero_based=False)
+    datasets.dump_svmlight_file(
+        np.rint(255 * pixels).astype(int), labels, str(path), zero_based=False
+    )
 
 
 def _reading_rows(path: pathlib.Path) -> Iterator[Sequence[str]]:
@@ -55,7 +57,10 @@ def _length_rows(path: pathlib.Path) -> Iterator[Sequence[str]]:
 
 
 def _full_size_rows(folder: pathlib.Path) -> Iterator[Sequence[str]]:
-    for name, samples, steps in (("mnist8m", 8_100_000, "0.001,0.063"), ("targeting", 1_589_113, "0.0001,0.095")):
+    for name, samples, steps in (
+        ("mnist8m", 8_100_000, "0.001,0.063"),
+        ("targeting", 1_589_113, "0.0001,0.095"),
+    ):
         for limit in (samples // 10, samples):
             workdir = folder / f"{name}-{limit}"
             settings = (f"--config.step_sizes={steps}", f"--config.data.limit={limit}")

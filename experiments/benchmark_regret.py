@@ -24,7 +24,9 @@ def _liblinear(data: chunks.Chunk, l2: float, start: int, regret: rr.Regret) -> 
         multi_class="crammer_singer", C=1 / (_WINDOW * l2), fit_intercept=False, tol=0.01
     )
     seconds = common.seconds(lambda: solver.fit(features, labels))
-    weights = solver.coef_ if len(solver.coef_) > 1 else np.vstack([-solver.coef_, solver.coef_]) / 2
+    weights = (
+        solver.coef_ if len(solver.coef_) > 1 else np.vstack([-solver.coef_, solver.coef_]) / 2
+    )
     window = (features, labels)
     own = rr.comparator_regret(np.zeros(_WINDOW), common.linear_model(data, l2), window, weights)
     assert -own.upper[0] >= (regret.loss[start] - regret.upper[start]) * (1 - 1e-5)
@@ -34,7 +36,10 @@ def _liblinear(data: chunks.Chunk, l2: float, start: int, regret: rr.Regret) -> 
 def _hinge_rows() -> Iterator[Sequence[object]]:
     for name, l2, burn_in in _CASES:
         data = common.real_arrays(name)
-        model, step = common.linear_model(data, l2), common.tuned(rr.convg_adam, data, _WINDOW, l2)[1]
+        model, step = (
+            common.linear_model(data, l2),
+            common.tuned(rr.convg_adam, data, _WINDOW, l2)[1],
+        )
         losses = rr.run(rr.convg_adam(step), model, data).losses
         certify = functools.partial(rr.window_regret, losses, model, data, _WINDOW, burn_in=burn_in)
         first, regret = common.seconds(certify), certify()
@@ -42,7 +47,12 @@ def _hinge_rows() -> Iterator[Sequence[object]]:
         ours, windows = common.seconds(certify, repeats=2), len(regret.loss) - burn_in
         starts = np.linspace(burn_in, len(regret.loss) - 1, _SAMPLED_WINDOWS).astype(int)
         theirs = windows * np.mean([_liblinear(data, l2, start, regret) for start in starts])
-        times = (f"{max(first - ours, 0):.1f}", f"{ours:.2f}", f"{theirs:,.0f}", f"{theirs / ours:,.0f}")
+        times = (
+            f"{max(first - ours, 0):.1f}",
+            f"{ours:.2f}",
+            f"{theirs:,.0f}",
+            f"{theirs / ours:,.0f}",
+        )
         yield name, f"{l2:g}", f"{burn_in:,}", f"{windows:,}", regret.solves, *times
 
 
@@ -66,7 +76,9 @@ def _default_rows() -> Iterator[Sequence[object]]:
     for name, stream in common.REAL_STREAMS.items():
         data = common.real_arrays(name)
         model, rules = common.linear_model(data), (rr.ogd, rr.convg_adam)
-        runs = [rr.run(rule(step), model, data).losses for rule in rules for step in common.STEP_SIZES]
+        runs = [
+            rr.run(rule(step), model, data).losses for rule in rules for step in common.STEP_SIZES
+        ]
         losses = np.array([losses for losses in runs if np.isfinite(losses).all()])
         regret = rr.window_regret(losses, model, data, stream.window)
         yield name, f"{regret.worst.converged.sum()} of {len(losses)}", regret.solves

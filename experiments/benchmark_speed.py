@@ -33,15 +33,19 @@ def _ours(optimizer: Any, data: chunks.Chunk) -> peers.Peer:
     return lambda: float(np.mean(rr.run(optimizer, model, data).predictions != data[1]))
 
 
-def _race(title: str, entrants: dict[str, peers.Peer], labels: np.ndarray) -> dict[str, float]:
-    """Prints and returns microseconds per sample."""
-    guessing, first, errors = 1 - np.bincount(labels).max() / len(labels), {}, {}
+def _race(title: str, entrants: dict[str, peers.Peer], *streams: np.ndarray) -> dict[str, float]:
+    """Prints and returns microseconds per sample. `streams` are the labels, the wide ones last."""
+    first, errors = {}, {}
     for name, entrant in entrants.items():
+        labels = streams[-1 if "million" in name else 0]
+        guessing = 1 - np.bincount(labels).max() / len(labels)
         start = time.perf_counter()
         errors[name], first[name] = entrant(), time.perf_counter() - start
-        assert errors[name] < 0.85 * guessing, f"{name} did not learn: {errors[name]:.0%} wrong"
+        assert errors[name] < guessing - 0.05, f"{name} did not learn: {errors[name]:.0%} wrong"
     times = common.race(dict(entrants), _ROUNDS.value)
-    each = {x: 1e6 * t / (_RIVER_SAMPLES if x == "River" else len(labels)) for x, t in times.items()}
+    each = {
+        x: 1e6 * t / (_RIVER_SAMPLES if x == "River" else len(labels)) for x, t in times.items()
+    }
     compiling = {x: f"{first[x] - times[x]:.1f}" * x.startswith(("OGD", "Convg")) for x in times}
     rows = ((x, f"{each[x]:,.2f}", f"{errors[x]:.1%}", compiling[x]) for x in entrants)
     common.print_table((title, "µs per sample", "error", "compile, s"), rows)
@@ -78,17 +82,22 @@ def _sparse(_: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
     wide = rr.streams.generate("targeting", num_features=10**6).take(200_000).arrays()
     entrants = {"OGD": _ours(rr.ogd(0.01), data), "ConvgAdam": _ours(rr.convg_adam(0.01), data)}
     entrants |= _vowpal_pair(data, folder / "sparse.vw", "0.1")
-    entrants["OGD, a million features"] = _ours(rr.ogd(0.03), wide)
+    entrants["OGD, a million features"] = _ours(rr.ogd(0.01), wide)
     entrants["ConvgAdam, a million features"] = _ours(rr.convg_adam(0.01), wide)
-    each = _race("13,346 features, 64 per row", entrants, data[1])
+    each = _race("13,346 features, 64 per row", entrants, data[1], wide[1])
     for ours, theirs in (("OGD", "Vowpal Wabbit, sgd"), ("ConvgAdam", "Vowpal Wabbit, adaptive")):
         yield f"sparse {ours} / {theirs}", each[ours] / each[theirs]
-        yield f"{ours}, a million features / 13,346", each[f"{ours}, a million features"] / each[ours]
+        yield (
+            f"{ours}, a million features / 13,346",
+            each[f"{ours}, a million features"] / each[ours],
+        )
 
 
 def _sweep(data: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
     path, text, counter = folder / "images.svm", folder / "sweep.vw", itertools.count()
-    datasets.dump_svmlight_file(data[0].astype(float).round(4), data[1], str(path), zero_based=False)
+    datasets.dump_svmlight_file(
+        data[0].astype(float).round(4), data[1], str(path), zero_based=False
+    )
     peers.write_vowpal(text, data)
     steps = ",".join(map(str, _SWEEP_STEPS))
     settings = [f"--config.data.path={path}", f"--config.step_sizes={steps}"]
@@ -106,7 +115,9 @@ def _sweep(data: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
         assert min(map(peers.vowpal_process, runs)) < 0.3
 
     times = common.race({"ours": ours, "Vowpal Wabbit": theirs}, rounds=2)
-    common.print_table(("16 runs from text", "seconds"), ((x, f"{t:.1f}") for x, t in times.items()))
+    common.print_table(
+        ("16 runs from text", "seconds"), ((x, f"{t:.1f}") for x, t in times.items())
+    )
     yield "a sweep / 16 Vowpal Wabbit processes", times["ours"] / times["Vowpal Wabbit"]
 
 
@@ -122,7 +133,9 @@ def _overhead(data: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
     start, shown = time.perf_counter(), []
     arguments = common.command(folder / "overhead", *settings)
     with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
-        shown = [time.perf_counter() - start for x in process.stderr or () if x.startswith(b"Learn")]
+        shown = [
+            time.perf_counter() - start for x in process.stderr or () if x.startswith(b"Learn")
+        ]
     assert process.returncode == 0
     whole = time.perf_counter() - start
     rows = {"bare scans": bare, "the command": whole, "its first progress": shown[0]}

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import logging
 import os
 import pathlib
 import platform
@@ -25,6 +26,7 @@ from rolling_regret.scan import sweep
 OUT = flags.DEFINE_string("out", "out/experiments", "The folder for figures and workdirs.")
 DATA = flags.DEFINE_string("data", None, "The folder of real streams; see docs/benchmarks.md.")
 CONFIGS = pathlib.Path(__file__).parent.parent / "configs"
+logging.getLogger("jax").setLevel(logging.WARNING)  # absl would show its search for a TPU.
 STEP_SIZES = rr.default_config().step_sizes
 
 
@@ -41,7 +43,9 @@ REAL_STREAMS = {
     "Elec2": RealStream("elec2.csv.gz", {}),
     "Elec2, shuffled": RealStream("elec2.csv.gz", {"shuffle": True}),
     "weather": RealStream("weather.csv", {}),
-    "bike": RealStream("bike_hourly.csv", {"ignore": ("instant", "dteday", "casual", "registered")}),
+    "bike": RealStream(
+        "bike_hourly.csv", {"ignore": ("instant", "dteday", "casual", "registered")}
+    ),
     "MSLR": RealStream("mslr_train_5k.txt.xz", {}),
     "RCV1": RealStream("rcv1_1500.svm.bz2", {}),
     "yeast": RealStream("yeast_multilabel.svm.gz", {"target": 1}, window=300),
@@ -127,7 +131,9 @@ def measured_process(arguments: Sequence[str]) -> tuple[float, float]:
     done = subprocess.run([sys.executable, "-c", watcher, *arguments], capture_output=True)
     if done.returncode:
         sys.exit(done.stderr.decode())
-    return time.perf_counter() - start, int(done.stdout) / (1e6 if sys.platform == "darwin" else 1e3)
+    return time.perf_counter() - start, int(done.stdout) / (
+        1e6 if sys.platform == "darwin" else 1e3
+    )
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -42,8 +42,12 @@ def main(_: Sequence[str]) -> None:
             slope = common.slope(config.windows, expected)
             slopes = [common.slope(config.windows, regrets) for regrets in by_seed.T]
             rows.append((name, f"{slope:.2f}", f"{min(slopes):.2f} to {max(slopes):.2f}"))
-            axes.loglog(config.windows, expected, "o-", color=colour, label=f"{name}: slope {slope:.2f}")
-            axes.fill_between(config.windows, by_seed.min(1), by_seed.max(1), color=colour, alpha=0.2)
+            axes.loglog(
+                config.windows, expected, "o-", color=colour, label=f"{name}: slope {slope:.2f}"
+            )
+            axes.fill_between(
+                config.windows, by_seed.min(1), by_seed.max(1), color=colour, alpha=0.2
+            )
         axes.set(xlabel="window", ylabel="worst expected regret")
         axes.legend()
         common.print_table(("learner", "slope of the mean", "slopes of single seeds"), rows)

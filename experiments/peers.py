@@ -50,7 +50,9 @@ def vowpal(arguments: list[str]) -> Peer:
 
 
 def vowpal_process(arguments: list[str]) -> float:
-    done = subprocess.run([sys.executable, "-c", _VOWPAL, *arguments], capture_output=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", _VOWPAL, *arguments], capture_output=True, check=True
+    )
     return float(done.stdout)
 
 
@@ -94,7 +96,9 @@ def c_loop(data: chunks.Chunk, step_size: float, folder: pathlib.Path) -> Peer:
     def run() -> float:
         state = chunks.aligned_empty((4, 10, features.shape[1]), np.float32)
         state[:], losses = 0, np.zeros(len(labels), np.float32)
-        pointers = [array.ctypes.data_as(ctypes.c_void_p) for array in (features, labels, state, losses)]
+        pointers = [
+            array.ctypes.data_as(ctypes.c_void_p) for array in (features, labels, state, losses)
+        ]
         compiled.run(*pointers[:2], *features.shape, 10, ctypes.c_float(step_size), *pointers[2:])
         return float(np.mean(losses >= 1))
 

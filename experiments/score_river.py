@@ -25,9 +25,14 @@ def river_losses(features: np.ndarray, labels: np.ndarray) -> list[float]:
 def main(_: Sequence[str]) -> None:
     data = rr.streams.generate("abrupt_classes").take(12_000).arrays()
     model = rr.Linear("logistic", num_features=10, num_classes=3)
-    losses = {"River": river_losses(*data), "ConvgAdam": rr.run(rr.convg_adam(0.1), model, data).losses}
+    losses = {
+        "River": river_losses(*data),
+        "ConvgAdam": rr.run(rr.convg_adam(0.1), model, data).losses,
+    }
     worst = rr.window_regret(list(losses.values()), model, data, window=1000).worst
-    for name, lower, upper, start in zip(losses, worst.lower, worst.upper, worst.start, strict=True):
+    for name, lower, upper, start in zip(
+        losses, worst.lower, worst.upper, worst.start, strict=True
+    ):
         print(f"{name}: worst regret {lower:.1f} to {upper:.1f}, from sample {start}")
 
 

@@ -43,7 +43,9 @@ class _SweptFile(config_file.ConfigFile):
 class Study:
     """One data set's runs: every step size, and the paper's chosen ones under each variation."""
 
-    def __init__(self, name: str, overrides: keys.Settings, variations: list[keys.Settings]) -> None:
+    def __init__(
+        self, name: str, overrides: keys.Settings, variations: list[keys.Settings]
+    ) -> None:
         path = common.CONFIGS / f"{name}.py"
         sys.path.append(str(path.parent))
         self.chosen = runpy.run_path(str(path))["CHOSEN"]
@@ -92,7 +94,9 @@ class Study:
         return self._plan.settings["step_sizes"]
 
     def by_step(self, learner: str) -> tuple[str, list[Line]]:
-        return f"{_NAMES[learner]}: step sizes", [self.line(f"{x:.2g}", learner, x) for x in self.steps]
+        return f"{_NAMES[learner]}: step sizes", [
+            self.line(f"{x:.2g}", learner, x) for x in self.steps
+        ]
 
     def by_order(self, learner: str) -> tuple[str, list[Line]]:
         lines = [self.line(f"order {x + 1}", learner, seed=x) for x in range(_ORDERS)]
@@ -125,7 +129,9 @@ def _draw(number: int, study: Study, panels: Sequence[tuple[str, list[Line]]]) -
             axes.set(title=f"({letter}) {title}", yscale="log", ylabel="worst window loss so far")
             axes.locator_params(axis="x", nbins=4)
             columns = 4 if max(len(label) for label, _ in lines) < 9 else 2
-            axes.legend(loc="upper left", bbox_to_anchor=(-0.15, -0.12), ncols=columns, fontsize=7.5)
+            axes.legend(
+                loc="upper left", bbox_to_anchor=(-0.15, -0.12), ncols=columns, fontsize=7.5
+            )
         for unused in grid[len(panels) :]:
             unused.remove()
         common.save(figure, f"figure{number}")
@@ -137,7 +143,9 @@ def _report(study: Study, variations: dict[str, keys.Settings]) -> None:
 
     rows = [(f"step {step:.2g}", *both(step)) for step in study.steps]
     variations = {f"window {x:,}": {"window": x} for x in study.windows} | variations
-    rows += [(f"the paper's steps, {name}", *both(**changes)) for name, changes in variations.items()]
+    rows += [
+        (f"the paper's steps, {name}", *both(**changes)) for name, changes in variations.items()
+    ]
     common.print_table((study.title, *_NAMES.values()), rows)
 
 
@@ -165,7 +173,11 @@ def _targeting(overrides: keys.Settings) -> None:
 def _four_panels(name: str, number: int) -> Callable[[keys.Settings], None]:
     def run(overrides: keys.Settings) -> None:
         study = Study(name, overrides, [])
-        _draw(number, study, [*map(study.by_step, _NAMES), study.by_window("convg_adam"), study.duel()])
+        _draw(
+            number,
+            study,
+            [*map(study.by_step, _NAMES), study.by_window("convg_adam"), study.duel()],
+        )
         _report(study, {})
 
     return run

@@ -19,7 +19,9 @@ def _streams() -> Iterator[tuple[str, chunks.Chunk, int]]:
     for name, stream in common.REAL_STREAMS.items() if common.DATA.value else ():
         yield name, common.real_arrays(name), stream.window
     yield "digits", rr.streams.generate(seed=_SEED.value).take(3000).arrays(), 1000
-    drifts = [f"{x}_{y}" for x in ("abrupt", "gradual", "recurring") for y in ("classes", "regression")]
+    drifts = [
+        f"{x}_{y}" for x in ("abrupt", "gradual", "recurring") for y in ("classes", "regression")
+    ]
     for name in (*drifts, "heavy_tails"):
         generated = rr.streams.generate(name, seed=_SEED.value).take(_GENERATED_SAMPLES)
         yield name, generated.scaled("none").arrays(), 1000
@@ -37,7 +39,9 @@ def main(_: Sequence[str]) -> None:
             ratios.append(np.array(free) / min(ogd, adam))
             head = chunks.dense(data[0][:4096]), data[1][:4096]
             timed = {"ours": rr.self_tuning(window), "one": rr.convg_adam(1e-3)}
-            calls = {k: functools.partial(common.worst_loss, x, head, window) for k, x in timed.items()}
+            calls = {
+                k: functools.partial(common.worst_loss, x, head, window) for k, x in timed.items()
+            }
             times = common.race(dict(calls), rounds=2)
             costs.append(times["ours"] / times["one"])
             shown = (f"{ratio:.2f}" if ratio < 1e3 else "> 1,000" for ratio in ratios[-1])

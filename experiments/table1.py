@@ -30,7 +30,10 @@ def measure(config: ml_collections.ConfigDict) -> dict[tuple[str, str, str], lis
     regrets: dict[tuple[str, str, str], list[float]] = {}
     for window in config.windows:
         flipping = rr.streams.generate("flip", period=window**2).take(window**2 + 4 * window)
-        streams = {"standard": rr.streams.generate("alternating").take(window), "streaming": flipping}
+        streams = {
+            "standard": rr.streams.generate("alternating").take(window),
+            "streaming": flipping,
+        }
         steps = {"constant": eta1 / window**0.5, "diminishing": diminishing}
         for setting, step, name in itertools.product(streams, steps, RULES):
             losses = rr.run(RULES[name](steps[step], domain=_BOX), _MODEL, streams[setting]).losses
@@ -40,7 +43,9 @@ def measure(config: ml_collections.ConfigDict) -> dict[tuple[str, str, str], lis
 
 
 def _draw(windows: Sequence[int], regrets: dict[tuple[str, str, str], list[float]]) -> None:
-    figure, panels = style.new_figure("Table 1 · generated linear losses on [-1, 1]", 1, 2, sharey=True)
+    figure, panels = style.new_figure(
+        "Table 1 · generated linear losses on [-1, 1]", 1, 2, sharey=True
+    )
     for (setting, step, name), values in regrets.items():
         panels[int(setting == "streaming")].loglog(
             windows,

@@ -65,6 +65,12 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
     return np.concatenate(parts)
 
 
+def joined(parts: Iterable[Chunk]) -> Chunk:
+    """Consecutive chunks as one."""
+    features, labels = zip(*parts, strict=True)
+    return concatenate(features), concatenate(labels)
+
+
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """`np.empty`, at an address that spares JAX a copy."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize

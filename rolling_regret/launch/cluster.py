@@ -33,7 +33,7 @@ def snapshots(
         ) from None
     groups = [_with_absolute_path(group) for group in groups]
     try:
-        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        client = distributed.Client(address, timeout=_CONNECT_SECONDS)
     except (OSError, ValueError) as error:
         raise errors.InputError(f"There is no Dask scheduler at {address}: {error}") from error
 

@@ -14,6 +14,7 @@ from rolling_regret import chunks, errors
 from rolling_regret.launch import keys, plan
 from rolling_regret.streams import base, blocks, columns, files, generators
 
+_CHUNK_ROWS, _CHUNK_NUMBERS = 2**14, 2**22
 _FILE_KEYS = ("format", "ignore", "categorical", "header", "decimal", "classes")
 _POLL_SECONDS = 0.1
 
@@ -81,6 +82,25 @@ def replayed(stream: base.Stream, count: int, expected: int) -> Iterator[chunks.
             "The piped data does not begin with the samples that this workdir has seen. If it "
             "follows on from them, add --append. Otherwise use another --workdir."
         )
+
+
+def regrouped(stream: Iterator[chunks.Chunk], position: int) -> Iterator[chunks.Chunk]:
+    """Chunks that end at multiples of a power of two, so that the scan's blocks need no padding."""
+    held: list[chunks.Chunk] = []
+    try:
+        for features, labels in stream:
+            row_size = chunks.next_power_of_two(features.size // len(labels) + 1)
+            length = min(max(_CHUNK_NUMBERS // row_size, 1), _CHUNK_ROWS)
+            position += len(labels)
+            whole = len(labels) - position % length
+            if whole > 0:
+                yield chunks.joined([*held, (features[:whole], labels[:whole])])
+                held, features, labels = [], features[whole:], labels[whole:]
+            held += [(features, labels)] * bool(len(labels))
+    except errors.InputError:
+        yield from held  # The rows before a bad one are still learnt.
+        raise
+    yield from held
 
 
 def read_ahead(stream: Iterator[chunks.Chunk]) -> Iterator[chunks.Chunk | None]:

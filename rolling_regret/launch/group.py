@@ -47,7 +47,10 @@ class GroupState:
         ]
         self._learner_of, firsts = _numbered([_learning_key(run) for run in group.runs])
         self._board_of, board_firsts = _numbered(
-            [scoreboard.sharing_key(m, r.settings) for m, r in zip(self._models, group.runs, strict=True)]
+            [
+                scoreboard.sharing_key(m, r.settings)
+                for m, r in zip(self._models, group.runs, strict=True)
+            ]
         )
         self._boards = [
             scoreboard.Scoreboard(
@@ -73,9 +76,14 @@ class GroupState:
         for first in firsts:
             run = runs[first]
             with self._group.file.explained():
-                made = learners.optimizer_of(run.learner, run.step_size, run.settings, own.get(run.learner))
+                made = learners.optimizer_of(
+                    run.learner, run.step_size, run.settings, own.get(run.learner)
+                )
             pairs.append((made, self._models[first]))
-        width, boards = self._source.stream.num_features, zip(self._boards, board_firsts, strict=True)
+        width, boards = (
+            self._source.stream.num_features,
+            zip(self._boards, board_firsts, strict=True),
+        )
         certified = [runs[first].settings["window"] for board, first in boards if board.tracker]
         capacity.check(pairs, certified, 4 * width if width <= _WIDEST_DENSE else _SPARSE_ROW_BYTES)
         return training.Training(
@@ -160,7 +168,9 @@ class GroupState:
         known["comparator"] = _comparator_name(self._boards[self._board_of[place]])
         if (diverged_at := int(self._training.diverged_at[row])) >= 0:
             return known | {"status": "diverged", "diverged_at": diverged_at}
-        bound = bounds.for_run(self._names[place], run.step_size, run.settings, model, self._extremes)
+        bound = bounds.for_run(
+            self._names[place], run.step_size, run.settings, model, self._extremes
+        )
         steps = {"samples": probes[:, 0].astype(int), "values": probes[:, 1 + row]}
         status = "ok" if scores else "pending"
         return known | {"status": status} | scores | {"bound": bound, "effective_step": steps}
@@ -198,7 +208,10 @@ class GroupState:
                 f"{self._source.stream.name} is not the data that this workdir was started with: "
                 "it has changed, or is another file. Nothing was changed. Use another --workdir."
             )
-        self._scaler.statistics, self._scaler.missing = arrays["scaling"].copy(), int(arrays["missing"])
+        self._scaler.statistics, self._scaler.missing = (
+            arrays["scaling"].copy(),
+            int(arrays["missing"]),
+        )
         self._extremes, self.checksum = arrays["extremes"], about["checksum"]
         for name, part in self._parts().items():
             part.restore(files.within(name, arrays))
@@ -230,4 +243,6 @@ def _comparator_name(board: scoreboard.Scoreboard) -> str:
     if board.tracker is None:
         return "none (window loss only)"
     domain = board.tracker.domain
-    return f"{type(domain).__name__.lower()} of radius {domain.radius:g}" if domain else "all weights"
+    return (
+        f"{type(domain).__name__.lower()} of radius {domain.radius:g}" if domain else "all weights"
+    )

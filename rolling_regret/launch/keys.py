@@ -51,7 +51,9 @@ class Key:
         elif isinstance(value, str | numbers.Real) and not isinstance(value, bool):
             with contextlib.suppress(ValueError, OverflowError):
                 number = float(value)  # type: ignore[arg-type]
-                converted = number if self.type is float else int(number) if number % 1 == 0 else None
+                converted = (
+                    number if self.type is float else int(number) if number % 1 == 0 else None
+                )
         if converted is None:
             raise errors.InputError(f"{self.name} must be {_TYPE_NAMES[self.type]}, not {value!r}.")
         if self.choices:

@@ -83,7 +83,9 @@ LEARNERS = {
     ),
     "dnn_gd": Learner(lambda step, domain, s: dnn.dnn_gd(step, s["optimizer.xi"], domain)),
     "dnn_adam": Learner(_dnn_adam),
-    "ogd_diminishing": Learner(lambda step, domain, _: base.from_recipe(_diminishing, step, domain)),
+    "ogd_diminishing": Learner(
+        lambda step, domain, _: base.from_recipe(_diminishing, step, domain)
+    ),
     "adam": _foreign(optax.adam, "optimizer.b1", "optimizer.b2"),
     "amsgrad": _foreign(optax.amsgrad, "optimizer.b1", "optimizer.b2"),
     "adagrad": _foreign(optax.adagrad),
@@ -121,7 +123,7 @@ def optimizer_of(
     domain = domain_of(settings)
     if own is None:
         optimizer = LEARNERS[name].make(step, domain, settings)
-    elif not isinstance(own(step or 0), optax.GradientTransformation):
+    elif not hasattr(own(step or 0), "update"):
         raise errors.InputError(f"learners()[{name!r}] must return an optax transformation.")
     elif _takes_tracers(own):
         optimizer = base.from_recipe(_Projected(own), domain, step)
@@ -167,5 +169,7 @@ def effective_step(name: str | None, step: float | None, opt_state: Any, positio
     for field in _SECOND_MOMENTS:
         for moments in (getattr(node, field) for node in nodes if hasattr(node, field)):
             values = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(moments)])
-            return step / math.sqrt(np.median(values[values > 0])) if (values > 0).any() else math.nan
+            return (
+                step / math.sqrt(np.median(values[values > 0])) if (values > 0).any() else math.nan
+            )
     return step / math.sqrt(position) if name == "ogd_diminishing" else step

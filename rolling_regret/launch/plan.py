@@ -63,7 +63,9 @@ class Plan:
             given = {k: v for k, v in run.settings.items() if v != keys.KEYS[k].default}
             fixed = {key: value for key, value in given.items() if key not in _FREE_KEYS}
             fixed |= {"learners": run.learner, "step_sizes": run.step_size}
-            result.append(fixed | ({"learners()": file.learners_source()} if run.learner in own else {}))
+            result.append(
+                fixed | ({"learners()": file.learners_source()} if run.learner in own else {})
+            )
         return json.loads(json.dumps(result))
 
 

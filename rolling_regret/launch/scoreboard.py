@@ -85,7 +85,8 @@ class Scoreboard:
                 "worst_regret": regret and {k: v[row] for k, v in vars(regret.worst).items()},
                 "error": error(count + row),
                 "baselines": {x: error(2 * count + i) for i, x in enumerate(baselines.NAMES)},
-                "regret_message": regret and (None if regret.worst.converged[row] else regret.message),
+                "regret_message": regret
+                and (None if regret.worst.converged[row] else regret.message),
             }
             for row in range(count)
         ]
@@ -107,9 +108,13 @@ class Scoreboard:
         series, count, old = segment.columns["series"], len(self.runs), self._totals
         # A fixed memory layout fixes the order of additions.
         series = np.ascontiguousarray(series, np.float64)
-        sums = windows.window_sums(series, self._window) if len(series) >= self._window else series[:0]
+        sums = (
+            windows.window_sums(series, self._window) if len(series) >= self._window else series[:0]
+        )
         starts = segment.first + np.arange(len(sums))
-        candidates = np.vstack([old.worst, np.where(starts[:, None] < self._burn_in, -np.inf, sums)])
+        candidates = np.vstack(
+            [old.worst, np.where(starts[:, None] < self._burn_in, -np.inf, sums)]
+        )
         place = candidates.argmax(axis=0)
         running = np.maximum.accumulate(candidates[:, :count])[1:]
         start = np.where(place == 0, old.start, segment.first + place - 1)

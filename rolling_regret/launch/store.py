@@ -67,10 +67,14 @@ class Store:
             return
         difference = f"it has {len(stored)} runs, and this config's learners, step_sizes and sweep "
         difference += f"make {len(self._identity)}"
-        pairs = zip(stored, self._identity, strict=True) if len(stored) == len(self._identity) else ()
+        pairs = (
+            zip(stored, self._identity, strict=True) if len(stored) == len(self._identity) else ()
+        )
         for old, new in pairs:
             # A changed window also changes the stride that follows from it.
-            if changed := sorted((k for k in old | new if old.get(k) != new.get(k)), key="stride".__eq__):
+            if changed := sorted(
+                (k for k in old | new if old.get(k) != new.get(k)), key="stride".__eq__
+            ):
                 was, now = (settings.get(changed[0], "the default") for settings in (old, new))
                 difference = f"{changed[0]} was {was}, and is now {now}"
                 difference = "learners() has changed" if changed[0] == "learners()" else difference

@@ -34,7 +34,9 @@ class Training:
         probes: Rows of a position, followed by each learner's effective step size there.
     """
 
-    def __init__(self, members: Sequence[sweep.Member], labels: Sequence[Label], delay: int) -> None:
+    def __init__(
+        self, members: Sequence[sweep.Member], labels: Sequence[Label], delay: int
+    ) -> None:
         self._members, self._labels, self._delay = list(members), labels, delay
         self._initial = [(model, _unless_zero(model, state.params)) for _, model, state in members]
         self._sweep = sweep.Sweep(members)
@@ -74,8 +76,7 @@ class Training:
         """With a delay, each new sample is scored, and then the one that is due is learnt."""
         if not self._delay:
             return self._sweep.update(chunk)
-        pairs = zip(*filter(None, (self._waiting, chunk)), strict=True)
-        features, labels = map(chunks.concatenate, pairs)
+        features, labels = chunks.joined(filter(None, (self._waiting, chunk)))
         self._waiting = features[-self._delay :].copy(), labels[-self._delay :].copy()
         new = np.arange(len(labels) - len(chunk[1]), len(labels))
         rows = np.column_stack([new, new - self._delay]).ravel()

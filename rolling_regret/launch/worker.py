@@ -70,20 +70,29 @@ def snapshots(
                 state.checksum = data.checksum(chunk, state.checksum) if piped else 0
                 observer.advanced(state.position)
             now = time.monotonic()
-            if state.position > saved_at and (now >= due or state.unsaved_rows > _MOST_UNSAVED_ROWS):
+            if state.position > saved_at and (
+                now >= due or state.unsaved_rows > _MOST_UNSAVED_ROWS
+            ):
                 yield state.snapshot(final=False, complete=False)
                 took = time.monotonic() - now
-                saved_at, due = state.position, now + max(save_seconds, min(took / _SAVING_SHARE, 60 * save_seconds))
+                saved_at, due = (
+                    state.position,
+                    now + max(save_seconds, min(took / _SAVING_SHARE, 60 * save_seconds)),
+                )
     yield state.snapshot(final=True, complete=False)
 
 
 def _rest(
-    group: plan.Group, source: streams.Source, state: group_lib.GroupState, piped: bool, append: bool
+    group: plan.Group,
+    source: streams.Source,
+    state: group_lib.GroupState,
+    piped: bool,
+    append: bool,
 ) -> Iterator[chunks.Chunk]:
     """The samples that are yet to be learnt."""
     stream, limit = source.stream, plan.limit(group.settings)
     if not piped:
-        return stream.chunks_from(state.position)
+        return data.regrouped(stream.chunks_from(state.position), state.position)
     if not append:
         return data.replayed(stream, state.position, state.checksum)
     if limit == state.position:
@@ -91,7 +100,9 @@ def _rest(
     return iter(stream.take(limit - state.position) if limit else stream)
 
 
-def _check_length(group: plan.Group, length: int | None, saved: group_lib.Checkpoint | None) -> None:
+def _check_length(
+    group: plan.Group, length: int | None, saved: group_lib.Checkpoint | None
+) -> None:
     if length is None:
         return
     for run in group.runs:

@@ -148,7 +148,7 @@ def _move(
 ) -> Layers:
     """The update that steps, rescales and projects."""
     params = base.require_params(params, "The rescaling")
-    old1, old2 = params["w1"], params["w2"]
+    old1, old2 = jnp.asarray(params["w1"]), jnp.asarray(params["w2"])
     wide = jnp.promote_types(old1.dtype, jnp.float32)
     w1 = (old1 - eta * direction["w1"]).astype(wide)
     w2 = (old2 - eta * direction["w2"]).astype(wide)

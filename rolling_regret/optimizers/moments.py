@@ -23,7 +23,7 @@ def normalised(m: jax.Array, vhat: jax.Array) -> jax.Array:
     The inner `where` keeps derivatives with respect to hyperparameters finite.
     """
     unseen = vhat == 0
-    return jnp.where(unseen, 0, m / jnp.sqrt(jnp.where(unseen, 1, vhat)))
+    return jnp.where(unseen, 0, m * jax.lax.rsqrt(jnp.where(unseen, 1, vhat)))
 
 
 def _average(moment: jax.Array, value: jax.Array, decay: Any) -> jax.Array:

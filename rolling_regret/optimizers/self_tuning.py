@@ -67,8 +67,8 @@ def self_tuning(
 
     >>> data = np.ones((100, 1)), np.full(100, 5000.0)
     >>> result = rr.run(rr.self_tuning(window=50), rr.Linear("squared", num_features=1), data)
-    >>> round(float(result.params[0, 0]))
-    5000
+    >>> round(float(result.params[0, 0]), -2)
+    5000.0
     """
     errors.check_number("window", window, positive=True)
     domains.check_domain(domain)

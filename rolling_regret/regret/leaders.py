@@ -9,18 +9,21 @@ from rolling_regret.regret import outcome, search, windows
 
 
 class Leaders(NamedTuple):
-    """Per run: bounds on the largest regret, and the start, loss and rounding of its window."""
+    """Per run: bounds on the largest regret, and the start and loss of its window.
+
+    `firm_upper` is the upper bound without the part that is only rounding.
+    """
 
     lower: np.ndarray
-    upper: np.ndarray
     start: np.ndarray
     loss: np.ndarray
-    rounding: np.ndarray
+    upper: np.ndarray
+    firm_upper: np.ndarray
 
     @classmethod
     def empty(cls, runs: int) -> "Leaders":
         none = np.full(runs, -np.inf)
-        return cls(none, none, np.full(runs, -1), np.zeros(runs), np.zeros(runs))
+        return cls(none, np.full(runs, -1), np.zeros(runs), none, none)
 
     def joined(self, more: outcome.Windows, rounding: np.ndarray, burn_in: int) -> "Leaders":
         """With more windows. The first window with a NaN is the worst, for good."""
@@ -28,17 +31,20 @@ class Leaders(NamedTuple):
         if skipped >= more.loss.shape[1]:
             return self
         runs, place = np.arange(len(self.lower)), skipped + more.lower[:, skipped:].argmax(axis=1)
-        lower = more.lower[runs, place]
-        upper = np.maximum(self.upper, more.upper[:, skipped:].max(axis=1))
-        found = Leaders(lower, upper, more.first + place, more.loss[runs, place], rounding[place])
-        wins = ~(lower <= self.lower) & ~np.isnan(self.lower)
-        return Leaders(*map(np.where, [wins] * 5, found, self._replace(upper=upper)))
+        wins = ~(more.lower[runs, place] <= self.lower) & ~np.isnan(self.lower)
+        return Leaders(
+            np.where(wins, more.lower[runs, place], self.lower),
+            np.where(wins, more.first + place, self.start),
+            np.where(wins, more.loss[runs, place], self.loss),
+            np.maximum(self.upper, more.upper[:, skipped:].max(axis=1)),
+            np.maximum(self.firm_upper, (more.upper - rounding)[:, skipped:].max(axis=1)),
+        )
 
     def worst(self, rtol: float, single: bool) -> outcome.Worst:
         """The public form. A single run has plain numbers."""
         with np.errstate(invalid="ignore"):
-            gap = self.upper - self.lower
-            converged = gap <= search.allowed_gap(self.loss, self.lower, self.rounding, rtol)
+            allowed = search.allowed_gap(self.loss, self.lower, np.zeros(1), rtol)
+            converged = self.firm_upper - self.lower <= allowed
         fields = (self.lower, self.upper, self.start, converged)
         return outcome.Worst(*(field.item() if single else field for field in fields))
 

@@ -20,79 +20,112 @@ from rolling_regret.regret import design, windows
 WIDEST = 256
 # With columns scaled to one, a singular value this far below the largest is rounding.
 _RANK_TOLERANCE = 2e-14
+_MOST_MAGNIFICATION = 1e4
+_BACKWARD_ERROR = 4e-15
 _LEAST_PIVOT = 1e-5
 _GROUP_NUMBERS = 2**21
 _RETRY_BATCH = 32
 
 
+class _Group(NamedTuple):
+    """Neighbouring windows. Window k holds the shared rows, and half of the others from row k.
+
+    Attributes:
+        shared: The triangular factor of the shared rows and the penalty.
+        others: The other rows.
+        offset: What was subtracted from every row.
+    """
+
+    shared: jax.Array
+    others: jax.Array
+    offset: jax.Array
+
+
 class _Fit(NamedTuple):
-    """A least-squares fit: `basis` makes the features orthonormal where `spanned`, else zero."""
+    """A least-squares fit: `basis` makes the features orthonormal where `spanned`, else zero.
+
+    `tolerance` is the relative size of rounding, and `error` its effect on the residuals' norm.
+    """
 
     basis: jax.Array
     spanned: jax.Array
     weights: jax.Array
     residual: jax.Array
+    tolerance: jax.Array
+    error: jax.Array
 
 
-def optima(chunk: chunks.Chunk, window: int, l2: float) -> np.ndarray:
-    """The least total loss of each window, over all weights."""
+def optima(chunk: chunks.Chunk, window: int, l2: float) -> tuple[np.ndarray, np.ndarray]:
+    """The least total loss of each window over all weights, and an estimate of its rounding."""
     table = np.column_stack([chunks.dense(chunk[0]), chunk[1]]).astype(np.float64, copy=False)
     count, width = len(table) - window + 1, table.shape[1]
-    group = max(min(window // 4, _GROUP_NUMBERS // width**2, 4096), 1)
+    size = max(min(window // 4, _GROUP_NUMBERS // width**2, 4096), 1)
     # A call takes a fixed number of groups, so the length of the stream is not compiled in.
-    starts = group * max(min(1024, _GROUP_NUMBERS // width**2) // group, 1)
-    ridge = np.sqrt(window * l2)
+    starts = size * max(min(1024, _GROUP_NUMBERS // width**2) // size, 1)
+    table = np.pad(table, ((0, -count % starts), (0, 0)), mode="edge")
     results = []
     with jax.enable_x64(True):
         for first in range(0, count, starts):
-            rows = chunks.padded(table[first : first + starts + window - 1], starts + window - 1)
-            values, shared, others = _by_window_sums(rows, ridge, window, group)
-            values = np.array(values).ravel()[: count - first]
-            doubtful = np.flatnonzero(np.isnan(values))
+            rows = table[first : first + starts + window - 1]
+            found, groups = _by_window_sums(rows, np.sqrt(window * l2), window, size)
+            found = np.array(found).reshape(-1, 2)[: count - first]
+            doubtful = np.flatnonzero(np.isnan(found[:, 0]))
             for begin in range(0, len(doubtful), _RETRY_BATCH):
                 batch = doubtful[begin : begin + _RETRY_BATCH]
-                again = _by_singular_values(shared, others, chunks.padded(batch, _RETRY_BATCH))
-                values[batch] = np.asarray(again)[: len(batch)]
-            results.append(values)
-    return np.maximum(np.concatenate(results), 0) / 2
+                again = _by_singular_values(groups, chunks.padded(batch, _RETRY_BATCH), window)
+                found[batch] = np.asarray(again)[: len(batch)]
+            results.append(found)
+    squares, error = np.concatenate(results).T
+    return squares / 2, error * (np.sqrt(squares) + error)
 
 
-@functools.partial(jax.jit, static_argnames=("window", "group"))
+@functools.partial(jax.jit, static_argnames=("window", "size"))
 def _by_window_sums(
-    rows: jax.Array, ridge: jax.Array, window: int, group: int
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Per group: residual sums of squares, NaN if doubtful; the shared rows' R; the other rows."""
-    penalty = jnp.diag(ridge * (jnp.arange(rows.shape[1]) < rows.shape[1] - 1))
+    rows: jax.Array, ridge: jax.Array, window: int, size: int
+) -> tuple[jax.Array, _Group]:
+    """Each window's residual sum of squares (NaN if in doubt) and error; and the groups."""
+    is_feature = jnp.arange(rows.shape[1]) < rows.shape[1] - 1
 
-    def solve(first: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        span = jax.lax.dynamic_slice_in_dim(rows, first, window + group - 1)
-        shared = jnp.linalg.qr(jnp.concatenate([span[group:window], penalty]), mode="r")
-        others = jnp.concatenate([span[:group], span[window:]])
-        return _group_residuals(_fit(shared), others), shared, others
+    def solve(first: jax.Array) -> tuple[jax.Array, _Group]:
+        span = jax.lax.dynamic_slice_in_dim(rows, first, window + size - 1)
+        # With a free intercept, subtracting a row that all these windows hold changes no optimum.
+        common = span[window - 1]
+        constant = is_feature & (span == common[None]).all(axis=0) & (common != 0)
+        offset = jnp.where(constant.any() & (ridge == 0) & ~constant, common, 0)
+        span -= offset[None]
+        shared = jnp.concatenate([span[size:window], jnp.diag(ridge * is_feature)])
+        others = jnp.concatenate([span[:size], span[window:]])
+        fit = _fit(factor := jnp.linalg.qr(shared, mode="r"), offset, window)
+        found = jnp.column_stack([_group_residuals(fit, others), jnp.full(size, fit.error)])
+        return found, _Group(factor, others, offset)
 
-    firsts = jnp.arange(0, len(rows) - window + 1, group)
+    firsts = jnp.arange(0, len(rows) - window + 1, size)
     return jax.lax.map(solve, firsts) if jax.default_backend() == "cpu" else jax.vmap(solve)(firsts)
 
 
-def _fit(factor: jax.Array) -> _Fit:
+def _fit(factor: jax.Array, offset: jax.Array, window: int) -> _Fit:
     """The fit of the last column to the others, from the rows' triangular factor."""
     features, target = factor[:, :-1], factor[:, -1]
-    norms = jnp.linalg.norm(features, axis=0, keepdims=True)
+    # The data's own rounding is relative to its size before the offset was subtracted.
+    removed = jnp.abs(offset[:-1]) * window**0.5
+    norms = jnp.maximum(jnp.linalg.norm(features, axis=0), _MOST_MAGNIFICATION**-1 * removed)
     scale = 1 / jnp.where(norms > 0, norms, 1)
-    left, values, right = jnp.linalg.svd(features * scale, full_matrices=False)
-    spanned = values > _RANK_TOLERANCE * values[0]
-    basis = (right * scale / jnp.where(spanned, values, 1)[:, None]).T
+    tolerance = _RANK_TOLERANCE * jnp.maximum(jnp.max(removed * scale), 1)
+    left, values, right = jnp.linalg.svd(features * scale[None], full_matrices=False)
+    spanned = values > tolerance * values[0]
+    basis = (right * scale[None] / jnp.where(spanned, values, 1)[:, None]).T
     explained = jnp.where(spanned, design.matmul(target, left), 0)
+    weights = design.matmul(basis, explained)
     residual = jnp.sum(jnp.square(target - design.matmul(left, explained)))
-    return _Fit(basis, spanned, design.matmul(basis, explained), residual)
+    error = _BACKWARD_ERROR * (jnp.sum(jnp.abs(weights) * norms) + jnp.linalg.norm(target))
+    return _Fit(basis, spanned, weights, residual, tolerance, error)
 
 
 def _group_residuals(fit: _Fit, others: jax.Array) -> jax.Array:
-    """Window k of a group holds the shared rows, and half of `others` from row k."""
     features, target = others[:, :-1], others[:, -1]
     whitened = design.matmul(features, fit.basis)
     # In a direction that the shared rows lack, a value as small as its own rounding is zero.
-    noise = _RANK_TOLERANCE * design.matmul(jnp.abs(features), jnp.abs(fit.basis).max(axis=1))
+    noise = fit.tolerance * design.matmul(jnp.abs(features), jnp.abs(fit.basis).max(axis=1))
     whitened = jnp.where(fit.spanned[None] | (jnp.abs(whitened) > noise[:, None]), whitened, 0)
     rows = jnp.column_stack([whitened, target - design.matmul(features, fit.weights)])
     grams = windows.window_sums(rows[:, :, None] * rows[:, None, :], (len(rows) + 1) // 2)
@@ -110,13 +143,14 @@ def _group_residuals(fit: _Fit, others: jax.Array) -> jax.Array:
     return jnp.where(trusted, jnp.where(diagonal[:, -1] == 0, 0, pivots[:, -1]), jnp.nan)
 
 
-@jax.jit
-def _by_singular_values(shared: jax.Array, others: jax.Array, starts: jax.Array) -> jax.Array:
-    extra = (others.shape[1] + 1) // 2
+@functools.partial(jax.jit, static_argnames="window")
+def _by_singular_values(groups: _Group, starts: jax.Array, window: int) -> jax.Array:
+    size = (groups.others.shape[1] + 1) // 2
 
     def solve(start: jax.Array) -> jax.Array:
-        group, place = jnp.divmod(start, extra)
-        own = jax.lax.dynamic_slice_in_dim(others[group], place, extra)
-        return _fit(jnp.linalg.qr(jnp.concatenate([shared[group], own]), mode="r")).residual
+        shared, others, offset = (part[start // size] for part in groups)
+        rows = jnp.concatenate([shared, jax.lax.dynamic_slice_in_dim(others, start % size, size)])
+        fit = _fit(jnp.linalg.qr(rows, mode="r"), offset, window)
+        return jnp.array([fit.residual, fit.error])
 
     return jax.vmap(solve)(starts)

@@ -42,16 +42,16 @@ def without_solver(
 ) -> search.Optima:
     """The exact optima, or else the bounds of zero loss and of zero weights."""
     if isinstance(model.score_loss, losses.Product):
-        values = _linear_optima(domain, window * model.l2, chunk, window)
-        rounding = search.ROUNDING_SHARE * np.abs(values)
+        values, margin = _linear_optima(domain, window * model.l2, chunk, window), 0.0
+    elif _is_least_squares(model, domain):
+        values, margin = least_squares.optima(chunk, window, model.l2)  # type: ignore[assignment]
     else:
         at_zero = windows.window_sums(losses_at_zero(model, chunk[1]), window)
-        rounding = search.ROUNDING_SHARE * at_zero
-        if not _is_least_squares(model, domain):
-            return search.Optima(np.zeros_like(at_zero), at_zero * (1 + 1e-12), rounding)
-        values = least_squares.optima(chunk, window, model.l2)
-    margin = _CLOSED_FORM_MARGIN * np.abs(values) + 1e-9 * rounding
-    return search.Optima(values - margin, values + margin, rounding + 2 * margin)
+        # A label far from zero makes the squared loss of zero weights no guide to what matters.
+        rounding = (1e-9 if model.score_loss.classifies else 1e-14) * at_zero
+        return search.Optima(np.zeros_like(at_zero), at_zero * (1 + 1e-12), rounding)
+    margin = margin + _CLOSED_FORM_MARGIN * np.abs(values)
+    return search.Optima(values - margin, values + margin, 3 * margin)
 
 
 def losses_at_zero(model: linear.Linear, labels: np.ndarray) -> np.ndarray:

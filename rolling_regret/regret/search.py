@@ -14,8 +14,6 @@ from rolling_regret.regret import solver, windows
 
 # Regret near zero is resolved relative to this share of the window's loss.
 LOSS_SHARE = 0.01
-# Below this share of the loss of zero weights, a difference is rounding.
-ROUNDING_SHARE = 1e-9
 _CAUTION = 0.8  # The share of a window's guessed slack that its group may use up.
 _CURVE_BAND = 0.08
 _CURVE_SOLVES = {True: 512, False: 128}  # Per segment, by whether solves are cheap.
@@ -103,7 +101,9 @@ class Search:
             if len(groups) > affordable:
                 groups = [groups[len(groups) * i // affordable] for i in range(affordable)]
             # Weights fitted to all of a group's samples suit all its windows.
-            self._solve_all([self._job(group, band[group].min() / 8, union=True) for group in groups])
+            self._solve_all(
+                [self._job(group, band[group].min() / 8, union=True) for group in groups]
+            )
             if width < self._window:
                 self._solve_all([self._job(g, band[g].min() / 8) for g in too_wide(groups)])
 
@@ -171,7 +171,9 @@ class Search:
         answers = self._solver.solve(jobs, effort)
         self.solves += len(jobs)
         for job, answer in zip(jobs, answers, strict=True):
-            holders = self.optima.lower[max(job.first + job.count - self._window, 0) : job.first + 1]
+            holders = self.optima.lower[
+                max(job.first + job.count - self._window, 0) : job.first + 1
+            ]
             np.maximum(holders, answer.lower, out=holders)
             self._learn_from_weights(job, answer)
         return answers
@@ -185,7 +187,9 @@ class Search:
         likely[fitted] = answer.losses[fitted]
         count = min(len(likely) - self._window + 1, len(self._guess) - answer.offset)
         near = slice(answer.offset, answer.offset + count)
-        totals, guess = (windows.window_sums(x, self._window)[:count] for x in (answer.losses, likely))
+        totals, guess = (
+            windows.window_sums(x, self._window)[:count] for x in (answer.losses, likely)
+        )
         np.minimum(self.optima.upper[near], totals, out=self.optima.upper[near])
         starts = np.arange(near.start, near.stop)
         distance = abs(starts - job.first) + abs(starts + self._window - job.first - job.count)

@@ -27,7 +27,10 @@ class Painter:
     """Draws a comparison that has a winner. With several seeds, curves are the first seed's."""
 
     def __init__(
-        self, comparison: ranking.Comparison, data: dict[str, Any], curves: dict[int, thinning.Curve]
+        self,
+        comparison: ranking.Comparison,
+        data: dict[str, Any],
+        curves: dict[int, thinning.Curve],
     ) -> None:
         self._comparison, self._curves = comparison, curves
         self._classifies = bool(data["classes"])
@@ -36,8 +39,15 @@ class Painter:
         self._run = self._winner.runs[0]
         # Colours follow the sweep's order, so a learner keeps its own whoever wins.
         ordered = sorted(self._best, key=lambda x: self._first_index(x.family))
-        self._colours = {x.family: colour for x, colour in zip(ordered, style.COLOURS, strict=False)}
-        facts = (data["name"], self._run["loss"], f"window {self._run['window']:,}", comparison.name)
+        self._colours = {
+            x.family: colour for x, colour in zip(ordered, style.COLOURS, strict=False)
+        }
+        facts = (
+            data["name"],
+            self._run["loss"],
+            f"window {self._run['window']:,}",
+            comparison.name,
+        )
         self._title = " · ".join(filter(None, facts))
 
     def all(self) -> Iterator[Figure]:
@@ -62,7 +72,9 @@ class Painter:
         for rival in () if certified else self._best[1:]:
             self._line(top, rival, "window_loss")
         if certified:
-            self._draw_optimum(top, start, loss - curve["regret_upper"], loss - curve["regret_lower"], loss)
+            self._draw_optimum(
+                top, start, loss - curve["regret_upper"], loss - curve["regret_lower"], loss
+            )
             self._draw_regret(axes[1])
         top.set(title=terminal.printable(self._winner.name), ylabel="loss per window")
         caption = "The winner's loss in each window."
@@ -93,7 +105,11 @@ class Painter:
 
     def _draw_regret(self, axes: Any) -> None:
         for each in self._best:
-            curve, colour, worst = self._curve(each), self._colour(each), each.runs[0]["worst_regret"]
+            curve, colour, worst = (
+                self._curve(each),
+                self._colour(each),
+                each.runs[0]["worst_regret"],
+            )
             if not worst:
                 continue
             start, low, high = curve["start"], curve["regret_lower"], curve["regret_upper"]
@@ -114,7 +130,9 @@ class Painter:
             shown = [self._draw_steps(panel, best, field, sides) for best in self._best]
             values = np.concatenate(shown)
             values = values[np.isfinite(values)]
-            panel.set(xscale="log", xlabel="step size", title=field.replace("_", " window ").capitalize())
+            panel.set(
+                xscale="log", xlabel="step size", title=field.replace("_", " window ").capitalize()
+            )
             if values.min() > 0:
                 panel.set_yscale("log")
                 if values.max() > _WORST_SHOWN * values.min():
@@ -140,9 +158,14 @@ class Painter:
 
     def _error(self) -> Figure:
         drawn, (axes,) = style.new_figure(self._title)
-        curve, names = self._curve(self._winner), findings.baseline_names(self._run, self._classifies)
+        curve, names = (
+            self._curve(self._winner),
+            findings.baseline_names(self._run, self._classifies),
+        )
         for (key, name), dashes in zip(names.items(), ("--", ":"), strict=True):
-            axes.plot(curve["start"], curve[f"{key}_error"], dashes, color=style.GREY, lw=1, label=name)
+            axes.plot(
+                curve["start"], curve[f"{key}_error"], dashes, color=style.GREY, lw=1, label=name
+            )
         for each in self._best:
             self._line(axes, each, "error")
         name = findings.error_name(self._classifies)
@@ -154,12 +177,24 @@ class Painter:
         drawn, (axes,) = style.new_figure(self._title)
         limit = _WORST_SHOWN / 10 * self._winner.worst_loss
         for each in self._comparison.contenders:
-            if each.family in self._colours and each.worst_loss <= abs(limit) and each not in self._best:
+            if (
+                each.family in self._colours
+                and each.worst_loss <= abs(limit)
+                and each not in self._best
+            ):
                 curve = self._curve(each)
-                axes.plot(curve["start"], curve["running_max"], color=self._colour(each), lw=0.6, alpha=0.35)
+                axes.plot(
+                    curve["start"],
+                    curve["running_max"],
+                    color=self._colour(each),
+                    lw=0.6,
+                    alpha=0.35,
+                )
         for each in self._best:
             self._line(axes, each, "running_max")
-        axes.set(ylabel="worst window loss so far", yscale="log" if axes.dataLim.y0 > 0 else "linear")
+        axes.set(
+            ylabel="worst window loss so far", yscale="log" if axes.dataLim.y0 > 0 else "linear"
+        )
         caption = "The quantity that the paper plots. Thin lines are the other step sizes that "
         caption += "came within ten times the winner's loss."
         return self._finished("running_max", "The worst window so far", caption, drawn)
@@ -170,8 +205,12 @@ class Painter:
             if np.isfinite(self._steps(each)[1]).any():
                 axes.plot(*self._steps(each), ".-", color=self._colour(each), label=_label(each))
         axes.set(xscale="log", yscale="log", xlabel="samples seen", ylabel="effective step size")
-        caption = "The step size over the root of the second moment, for the median weight that has "
-        caption += "had a gradient. If it keeps falling, the learner is losing its ability to adapt."
+        caption = (
+            "The step size over the root of the second moment, for the median weight that has "
+        )
+        caption += (
+            "had a gradient. If it keeps falling, the learner is losing its ability to adapt."
+        )
         return self._finished("effective_step", "Effective step size", caption, drawn)
 
     def _finished(self, name: str, heading: str, caption: str, drawn: Any) -> Figure:

@@ -63,7 +63,8 @@ def answer(comparison: ranking.Comparison, classifies: bool) -> list[str]:
     over = f" (mean and standard deviation over {seeds} seeds)" if seeds > 1 else ""
     lines = [
         f"{winner.name} had the best worst window: a loss of {loss}{over}, in samples "
-        f"{start:,} to {start + run['window'] - 1:,}" + (f" for seed {run['seed']}." if over else ".")
+        f"{start:,} to {start + run['window'] - 1:,}"
+        + (f" for seed {run['seed']}." if over else ".")
     ]
     for rival in comparison.best_of_each[1:] or comparison.contenders[1:2]:
         if rival.status == "ok":
@@ -97,7 +98,10 @@ def warnings(comparison: ranking.Comparison, classifies: bool) -> list[str]:
     """Reasons to doubt the answer, each with what to do about it."""
     runs = [run for each in comparison.contenders for run in each.runs]
     lines = list(dict.fromkeys(run["regret_message"] for run in runs if run.get("regret_message")))
-    lines = [line.replace("max_solves", "regret.max_solves").replace(" rtol", " regret.rtol") for line in lines]
+    lines = [
+        line.replace("max_solves", "regret.max_solves").replace(" rtol", " regret.rtol")
+        for line in lines
+    ]
     winner = comparison.winner
     if winner is None:
         return lines
@@ -192,5 +196,7 @@ def status(summary: dict[str, Any]) -> list[str]:
 
 def data_of(comparison: ranking.Comparison, summary: dict[str, Any]) -> dict[str, Any]:
     """The description of a comparison's data; nearly empty if none of it has been read."""
-    groups = (summary["groups"][run["group"]] for each in comparison.contenders for run in each.runs)
+    groups = (
+        summary["groups"][run["group"]] for each in comparison.contenders for run in each.runs
+    )
     return next(filter(None, groups), {"name": "", "classes": None})

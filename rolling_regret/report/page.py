@@ -41,7 +41,9 @@ def _section(
         for figure in figures.Painter(comparison, data, curves).all() if comparison.winner else ():
             images = {kind: style.rendered(figure.drawn, kind) for kind in ("png", "pdf")}
             for kind, image in images.items():
-                files.write(results.workdir / files.FIGURES / f"{figure.name}{suffix}.{kind}", image)
+                files.write(
+                    results.workdir / files.FIGURES / f"{figure.name}{suffix}.{kind}", image
+                )
             png = base64.b64encode(images["png"]).decode()
             pictures.append({"heading": figure.heading, "caption": figure.caption, "png": png})
     headings, rows = findings.table(comparison, classifies)

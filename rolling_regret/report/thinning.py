@@ -25,7 +25,9 @@ def thinned(results: stored.Results) -> dict[int, Curve]:
             curve |= {"peak": curve["window_loss"], "count": np.ones(len(rows))}
             pieces.setdefault(int(index), []).append(_binned(curve, runs[index]["samples"]))
     return {
-        index: _binned({k: np.concatenate([x[k] for x in parts]) for k in parts[0]}, runs[index]["samples"])
+        index: _binned(
+            {k: np.concatenate([x[k] for x in parts]) for k in parts[0]}, runs[index]["samples"]
+        )
         for index, parts in pieces.items()
     }
 

@@ -52,7 +52,9 @@ class Predictor:
             hidden = features @ self.weights["w2"].T
             return (hidden * self.rho if self.rho else np.maximum(hidden, 0)) @ self.weights["w1"]
         scores = features @ self.weights["w"].T
-        return scores[:, 0] if self.classes is None else _labels(self.classes)[scores.argmax(axis=1)]
+        return (
+            scores[:, 0] if self.classes is None else _labels(self.classes)[scores.argmax(axis=1)]
+        )
 
 
 def _labels(classes: list[str]) -> np.ndarray:
@@ -73,7 +75,9 @@ def _split(rows: Any, layout: columns_lib.Columns) -> tuple[Any, dict[str, colum
         table = sparse.csr_array(rows) if sparse.issparse(rows) else np.atleast_2d(rows)
         width = len(layout.order) if layout.order else layout.width
         if sparse.issparse(table) and table.shape[1] < width and not layout.order:
-            table = sparse.csr_array((table.data, table.indices, table.indptr), (table.shape[0], width))
+            table = sparse.csr_array(
+                (table.data, table.indices, table.indptr), (table.shape[0], width)
+            )
         if table.shape[1:] != (width,):
             expected = f" ({errors.listing(layout.order)})" if layout.order else ""
             raise errors.InputError(

@@ -76,16 +76,20 @@ def scan(
         )
         return [optax.apply_updates(params, updates), opt_state], (loss, prediction)
 
-    def score(learner: list[PyTree], *sample: Any) -> tuple[Any, Any]:
-        return learner, tuple(model.evaluate(learner[0], *sample)[:2])
+    def score(params: PyTree, *sample: Any) -> tuple[Any, ...]:
+        return tuple(model.evaluate(params, *sample)[:2])
 
-    def pad(learner: list[PyTree], *sample: Any) -> tuple[Any, Any]:
-        return learner, jax.tree.map(jnp.zeros_like, score(learner, *sample)[1])
+    def pad(params: PyTree, *sample: Any) -> tuple[Any, ...]:
+        return jax.tree.map(jnp.zeros_like, score(params, *sample))
 
     def step(learner: list[PyTree], row: tuple[Any, ...]) -> tuple[Any, Any]:
         action, *sample = row
-        if branch:
-            return jax.lax.switch(action, (pad, learn, score), learner, *sample)
+
+        def watch(learner: list[PyTree], *sample: Any) -> tuple[Any, Any]:
+            return learner, jax.lax.cond(action == _SCORE, score, pad, learner[0], *sample)
+
+        if branch:  # Not a switch of three, in which XLA copies the whole state at every step.
+            return jax.lax.cond(action == _LEARN, learn, watch, learner, *sample)
         learnt, outputs = learn(learner, *sample)
         return jax.tree.map(lambda *x: jnp.where(action == _LEARN, *x), learnt, learner), outputs
 

@@ -71,7 +71,7 @@ class Learner:
         state: RunState | None = None,
         seed: int = 0,
     ) -> None:
-        if not isinstance(optimizer, optax.GradientTransformation):
+        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise errors.InputError(
                 f"optimizer must be an optax transformation, like ogd(0.1), not {optimizer!r}."
             )
@@ -106,7 +106,7 @@ class Learner:
         if self._can_skip and scipy.sparse.issparse(features):
             return joined(self._update_sparse(chunk, learn))
         if self._table is not None:
-            self._restore(self._caught_up())
+            self._restore(self._caught_up(self.state))
         blocks = dense.blocks(chunk, learn, self._position)
         self._carry, scored = self._scan(dense.scan, self._carry, blocks)
         self._position += int(learn.sum())
@@ -115,7 +115,7 @@ class Learner:
     @property
     def params(self) -> PyTree:
         """A copy of the current weights."""
-        return self._caught_up().params
+        return self._caught_up(self.state).params
 
     @property
     def state(self) -> RunState:
@@ -153,8 +153,7 @@ class Learner:
             lambda leaf: leaf[..., :0] if leaf.ndim == rank else leaf, (params, opt_state, key)
         )
 
-    def _caught_up(self) -> RunState:
-        state = self.state
+    def _caught_up(self, state: RunState) -> RunState:
         if state.idle is None:
             return state
         learner = self._lifted(sparse.catch_up)(self._setup[0], state[:2], state.idle)
@@ -171,7 +170,7 @@ class Learner:
         self._table, scored = self._scan(sparse.scan, self._table, blocks)
         self._position += int(learnt[:end][-1])
         if self._clock == sparse.CLOCK_PERIOD:
-            self._restore(self._caught_up())
+            self._restore(self._caught_up(self.state))
         yield scored
         if end < len(labels):
             yield from self._update_sparse((features[end:], labels[end:]), learn[end:])
@@ -222,7 +221,8 @@ def run(
     """
     learner = Learner(optimizer, model, params=params, state=state, seed=seed)
     scored = joined(learner.update(chunk) for chunk in chunks.iterate(data))
-    return RunResult(*scored, params=learner.params, state=learner.state)
+    state = learner.state
+    return RunResult(*scored, params=learner._caught_up(state).params, state=state)
 
 
 def initial_state(

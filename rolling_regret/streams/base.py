@@ -41,7 +41,9 @@ class Stream:
         def chunks_from(start: int) -> Iterator[chunks.Chunk]:
             left = count - start
             for features, labels in self.chunks_from(start) if left > 0 else ():
-                yield (features, labels) if len(labels) <= left else (features[:left], labels[:left])
+                yield (
+                    (features, labels) if len(labels) <= left else (features[:left], labels[:left])
+                )
                 left -= len(labels)
                 if left <= 0:
                     return
@@ -69,8 +71,7 @@ class Stream:
         """The whole stream in memory. An endless one needs `take` first."""
         if self.length is None:
             raise errors.InputError(f"{self.name} has no known end: use take(count).arrays().")
-        features, labels = zip(*self, strict=True)
-        return chunks.concatenate(features), np.concatenate(labels)
+        return chunks.joined(self)
 
 
 @dataclasses.dataclass(frozen=True)

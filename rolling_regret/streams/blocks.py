@@ -78,8 +78,12 @@ class Block:
 
 def _compact(values: np.ndarray) -> np.ndarray:
     """In float32 where that loses nothing."""
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         narrow = values.astype(np.float32, copy=False)
-    if values.dtype.itemsize <= 2 or narrow is values or ((narrow == values) | np.isnan(narrow)).all():
+    if (
+        values.dtype.itemsize <= 2
+        or narrow is values
+        or ((narrow == values) | np.isnan(narrow)).all()
+    ):
         return narrow
     return values.astype(np.float64, copy=False)

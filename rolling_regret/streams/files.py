@@ -110,7 +110,9 @@ def open_files(
     def chunks_from(start: int) -> Iterator[chunks.Chunk]:
         stream = coder.encode(parser())
         if shuffle_seed is not None:
-            size = 8 * found.rows * coder.columns.num_features if coder.dense else 12 * found.entries
+            size = (
+                8 * found.rows * coder.columns.num_features if coder.dense else 12 * found.entries
+            )
             stream = shuffle_lib.shuffled(stream, size + 24 * found.rows, shuffle_seed)
         return base.skipped(stream, start)
 

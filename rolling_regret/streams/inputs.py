@@ -19,7 +19,11 @@ from typing import Any
 
 from rolling_regret import errors
 
-_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_DECOMPRESSORS: dict[bytes, Any] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _ZIP_DAMAGE = (UnicodeDecodeError, RuntimeError)  # For damaged names, and for encryption.
 _HEAD_BYTES = 2**16

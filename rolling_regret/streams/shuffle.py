@@ -48,7 +48,9 @@ def _sorted(parts: Iterable[Keyed], size: float, low: float, high: float) -> Ite
                 arrays = {"keys": keys[rows], "labels": labels[rows]}
                 records.write(piles[place], None, arrays | chunks.to_arrays("x", features[rows]))
         for place, pile in enumerate(piles):
-            dealt = ((a["keys"], chunks.from_arrays("x", a), a["labels"]) for _, a in records.read(pile))
+            dealt = (
+                (a["keys"], chunks.from_arrays("x", a), a["labels"]) for _, a in records.read(pile)
+            )
             yield from _sorted(dealt, size / count, edges[place], edges[place + 1])
             pile.close()
 

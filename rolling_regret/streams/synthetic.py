@@ -77,7 +77,9 @@ def adversary(seed: int, width: int, period: int, *, kind: str) -> Sampler:
         if kind == "cycle":
             slopes = np.where(times % 21 == 0, 40.0, -1.0)
         else:
-            slopes = np.where(times % 2 == 0 if kind == "alternating" else times < period, 1.0, -1.0)
+            slopes = np.where(
+                times % 2 == 0 if kind == "alternating" else times < period, 1.0, -1.0
+            )
         return np.ones((len(times), width)), slopes
 
     return sample

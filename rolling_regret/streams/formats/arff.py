@@ -88,7 +88,9 @@ def _split(lines: Any) -> Any:
     if not cells.matches(lines, "['\"]").any():
         return pc.split_pattern(lines, ",")
     ended = pc.binary_join_element_wise(lines, ",", "")
-    marked = pc.replace_substring_regex(ended, rf"((?:\d+\s+|\s*)(?:{_QUOTED})\s*|[^,]*),", rf"\1{_UNIT}")
+    marked = pc.replace_substring_regex(
+        ended, rf"((?:\d+\s+|\s*)(?:{_QUOTED})\s*|[^,]*),", rf"\1{_UNIT}"
+    )
     return pc.split_pattern(pc.utf8_slice_codeunits(marked, 0, -1), _UNIT)
 
 
@@ -139,7 +141,9 @@ class _Layout:
         names = [attribute.name for attribute in attributes]
         self._target, features = table.roles(names, options)
         if attributes[self._target].kind == "date":
-            raise errors.InputError(f"The label {names[self._target]!r} is a date. Set data.target.")
+            raise errors.InputError(
+                f"The label {names[self._target]!r} is a date. Set data.target."
+            )
         forced = {table.position(names, name, "data.categorical") for name in options.categorical}
         kinds = ["string" if i in forced else each.kind for i, each in enumerate(attributes)]
         numbers = [i for i in features if kinds[i] == "number"]

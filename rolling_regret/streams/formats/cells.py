@@ -12,7 +12,9 @@ from rolling_regret.streams import columns
 
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)$"
 # Anything that a person would call a number, also where it cannot be read as one.
-_NUMBER_LIKE = r"(?i)^[-+−(]?[$€£]? ?[-+]?([\d.,][\d.,'’_ \x{a0}\x{202f}]*(e[+-]?\d+)?|inf) ?[%$€£)-]?$"
+_NUMBER_LIKE = (
+    r"(?i)^[-+−(]?[$€£]? ?[-+]?([\d.,][\d.,'’_ \x{a0}\x{202f}]*(e[+-]?\d+)?|inf) ?[%$€£)-]?$"
+)
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = (
     r"(?i)^(\d{4}[-/]\d\d?([-/T ]|$)|\d\d?[-/.]\d\d?[-/.](\d\d|\d{4})([T ,]|$)|\d{4}\.\d\d?\.\d\d?$"

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from rolling_regret import errors
@@ -161,7 +160,9 @@ class DecimalMark:
         self._mark = self._mark or self._detect(values, place)
         mark, groups = (",", ".") if self._mark == "," else (".", ",")
         grouped = cells.matches(values, self._GROUPED.format(groups=groups, mark=re.escape(mark)))
-        joined = pc.replace_substring_regex(values, rf"[^-+−\d{mark}]", "") if grouped.any() else values
+        joined = (
+            pc.replace_substring_regex(values, rf"[^-+−\d{mark}]", "") if grouped.any() else values
+        )
         values = pc.if_else(grouped, joined, values)
         if mark == "," and (pointed := cells.matches(values, r"^[-+]?\d*\.\d")).any():
             index = int(pointed.argmax())

@@ -126,7 +126,9 @@ def matrix(
     if not result.has_canonical_format:
         result.sort_indices()
         rows = np.repeat(np.arange(result.shape[0]), np.diff(indptr))
-        refuse((np.diff(result.indices) == 0) & (np.diff(rows) == 0), result.indices, "occurs twice")
+        refuse(
+            (np.diff(result.indices) == 0) & (np.diff(rows) == 0), result.indices, "occurs twice"
+        )
     return result
 
 

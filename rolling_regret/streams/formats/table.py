@@ -63,7 +63,9 @@ class Table:
         self._numbers = [i for i in features if kinds[i] == "number"]
         self._words = [i for i in features if kinds[i] == "word"]
         used = sorted(self._numbers + self._words)
-        notes = notes + [f"Left out {names[i]!r}: a {kinds[i]}." for i in sorted({*features} - {*used})]
+        notes = notes + [
+            f"Left out {names[i]!r}: a {kinds[i]}." for i in sorted({*features} - {*used})
+        ]
         self._unique = _made_unique(names)
         numeric, order = ([self._unique[i] for i in part] for part in (self._numbers, used))
         self._schema = blocks.Schema(names[self._target], numeric, order, notes=notes)
@@ -92,7 +94,9 @@ class Table:
         textual = [k for k, i in enumerate(numeric) if _is_text(arrays[i])]
 
         def where(slots: Sequence[int]) -> Callable[[int], str]:
-            return lambda at: f"{place(at % count)}, column {self._names[numeric[slots[at // count]]]!r}"
+            return lambda at: (
+                f"{place(at % count)}, column {self._names[numeric[slots[at // count]]]!r}"
+            )
 
         if textual and count:
             # One conversion for all columns, so that a wide table costs no more than a long one.
@@ -103,7 +107,9 @@ class Table:
             column = arrays[numeric[k]].cast(pa.float64(), safe=False)
             values[:, k] = cells.finite(column.to_numpy(zero_copy_only=False), where([k]))
         words = {self._unique[i]: cells.words(_as_text(arrays[i])) for i in self._words}
-        labels = cells.words(_as_text(arrays[self._target])) if self._target_is_word else values[:, -1]
+        labels = (
+            cells.words(_as_text(arrays[self._target])) if self._target_is_word else values[:, -1]
+        )
         return blocks.Block(self._schema, values[:, : len(self._numbers)], labels, words, place)
 
 

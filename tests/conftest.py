@@ -1,0 +1,42 @@
+import os
+import pathlib
+
+import jax
+import pytest
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    """Keeps the readers' cache out of the home folder. The tests' processes share compilations."""
+    folder = tmp_path_factory.getbasetemp().parent if "PYTEST_XDIST_WORKER" in os.environ else None
+    folder = folder or tmp_path_factory.getbasetemp()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", str(folder / "compiled"))
+        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        yield
+
+
+@pytest.fixture
+def real_data():
+    """The folder of public data sets that docs/benchmarks.md describes."""
+    folder = pathlib.Path(os.environ.get("ROLLING_REGRET_DATA", "no such folder"))
+    if not folder.is_dir():
+        pytest.skip("ROLLING_REGRET_DATA does not name the folder of real streams")
+    return folder
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one for each XLA compilation."""
+    events = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,64 @@
+import contextlib
+import json
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+from experiments import common
+from tests.launch.test_resume import content, wait_for
+
+distributed = pytest.importorskip("distributed")
+CONFIG = """
+import optax
+def get_config():
+    return {"data": {"generator": "gradual_regression", "limit": 20_000}, "window": 100,
+            "learners": "convg_adam,mine", "step_sizes": 0.01}
+def learners():
+    return {"mine": lambda step: optax.sgd(step, momentum=0.5)}
+def sweep(add):
+    for seed in range(3):
+        add(seed=seed)
+"""
+
+
+@contextlib.contextmanager
+def running(arguments):
+    with subprocess.Popen(arguments) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_results_equal_the_local_ones_though_a_worker_is_killed(command):
+    pathlib.Path("c.py").write_text(CONFIG)
+    dask = [sys.executable, "-m", "dask"]
+    local = ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
+    with contextlib.ExitStack() as stack:
+        card = pathlib.Path("scheduler.json")
+        server = stack.enter_context(
+            running([*dask, "scheduler", *local, "--port=0", f"--scheduler-file={card}"])
+        )
+        wait_for(lambda: card.exists() and card.read_text().endswith("}"), server)
+        address = json.loads(card.read_text())["address"]
+        alone = [*local, "--no-nanny", "--nthreads=1", "--memory-limit=0"]
+        workers = [
+            stack.enter_context(running([*dask, "worker", address, *alone, f"--name={i}"]))
+            for i in range(2)
+        ]
+        client = stack.enter_context(distributed.Client(address))
+        client.wait_for_workers(2, timeout=120)
+        victim = next(
+            k for k, v in client.scheduler_info()["workers"].items() if str(v["name"]) == "0"
+        )
+        flags = ["--config=c.py", f"--scheduler={address}", "--save_seconds=0"]
+        launcher = stack.enter_context(running(common.command("remote", *flags)))
+        summary = pathlib.Path("remote/summary.json")
+        wait_for(lambda: summary.exists() and client.processing()[victim], launcher)
+        workers[0].kill()
+        assert not json.loads(summary.read_text())["complete"]
+        assert launcher.wait(240) == 0
+    command("--config=c.py", workdir="local")
+    assert content("remote") == content("local")

@@ -1,0 +1,93 @@
+import html.parser
+import pathlib
+
+import numpy as np
+import pytest
+
+import rolling_regret as rr
+from rolling_regret.launch import baselines
+from rolling_regret.report import findings, thinning
+
+NAMES = ("<script>", "$x^$", "[red]")
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(pathlib.Path(path).read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_page_is_whole_redrawable_and_shows_names_as_typed(command):
+    rng, name = np.random.default_rng(0), "<b>$x^$[red].csv"
+    rows = (f"{rng.normal()},{NAMES[i // 100 % 3]}\n" for i in range(1500))
+    pathlib.Path(name).write_text("x,\x1b[31mlabel\n" + "".join(rows))
+    settings = {"data__path": name.replace("[", "[[]"), "window": 100, "step_sizes": "1e-4,1e-3"}
+    command(regret__max_solves=0, draw=True, **settings)
+    page = Page("out/report.html")
+    assert all(text in page.text and text in command.err for text in (*NAMES, name))
+    assert not {"script", "b"} & page.tags and "\x1b" not in command.err
+    assert len(page.links) == 6 and all(link.startswith("data:") for link in page.links)
+    for warning in (
+        "repeating the last label has a lower",
+        "edge of the grid",
+        "regret.max_solves",
+    ):
+        assert warning in page.text and warning in command.out
+    assert "(not tight)" in command.out
+    before = {path: path.read_bytes() for path in pathlib.Path("out/figures").iterdir()}
+    assert sorted(path.suffix for path in before) == [".pdf"] * 5 + [".png"] * 5
+    for path in (*before, pathlib.Path(name)):
+        path.unlink()
+    command("--report_only", draw=True)
+    assert all(path.read_bytes() == image for path, image in before.items())
+
+
+def test_the_answer_names_the_winner_and_warns_of_a_cold_start(command):
+    settings = {"data__generator": "teacher", "data__limit": 4000, "step_sizes": "0.001,0.01,0.1"}
+    runs = command(**settings)["runs"]
+    best = min(runs, key=lambda run: run["worst_loss"]["value"])
+    assert f"{best['learner']} at step {best['step_size']} had the best worst window" in command.out
+    assert "only the cold start" in command.out and "regret equals window loss" in command.out
+    assert rr.load("out").best.summary == best
+    command(workdir="later", burn_in=1000, **settings)
+    assert "cold start" not in command.out
+
+
+@pytest.mark.parametrize("settings", [{"step_sizes": 100}, {"step_sizes": 0.01, "window": 1500}])
+def test_a_report_with_no_winner_or_a_single_window(command, settings):
+    command(data__generator="teacher", data__limit=1500, learners="ogd", draw=True, **settings)
+    assert ("Every run diverged" in Page("out/report.html").text) == ("window" not in settings)
+
+
+def test_thinning_keeps_the_peaks(command):
+    command(data__generator="heavy_tails", stride=1, step_sizes=0.01, regret__enabled=False)
+    results = rr.load("out")
+    curve, worst = thinning.thinned(results)[0], results.runs[0].summary["worst_loss"]["value"]
+    assert len(curve["start"]) <= 500 and curve["count"].sum() == 49_001
+    assert curve["peak"].max() == curve["running_max"][-1] == worst
+
+
+def test_intervals_are_rounded_outwards():
+    assert findings.interval(32.8699, 33.0001) == "32.86 to 33.01"
+    assert findings.interval(-12345.5, -12001.5) == "-12,346 to -12,001"
+
+
+@pytest.mark.parametrize("classes", [None, 4])
+def test_baselines_use_only_known_labels(classes):
+    labels, guesser = np.random.default_rng(0).integers(0, 4, 200), baselines.Baselines(classes, 2)
+    last, running = np.hstack([guesser.update(part) for part in np.split(labels, [1, 50])])
+    for t in range(3, 200):
+        known = labels[: t - 2]
+        assert last[t] == known[-1]
+        if classes:
+            assert np.sum(known == running[t]) == np.bincount(known).max()
+        else:
+            assert running[t] == pytest.approx(known.mean())

@@ -1,0 +1,28 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import rolling_regret as rr
+from tests import reference
+
+
+def test_weighted_ball_projection_matches_root_finding():
+    rng, project = np.random.default_rng(0), jax.jit(rr.Ball(1.5).project)
+    for _ in range(200):
+        x, a = rng.normal(size=6) * 10 ** rng.uniform(-1, 3), 10 ** rng.uniform(-4, 4, 6)
+        found = project({"a": x[:2], "b": x[2:]}, {"a": a[:2], "b": a[2:]})
+        expected = reference.weighted_ball_projection(x, a, 1.5)
+        np.testing.assert_allclose(np.append(found["a"], found["b"]), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("weights", [[0.0, 0.0], [0.0, 1.0]])
+def test_zero_weights_still_reach_the_ball(weights):
+    found = rr.Ball(1.0).project(jnp.array([3.0, 4.0]), jnp.array(weights))
+    assert float(jnp.linalg.norm(found)) == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize("radius", [0, -1.0, float("nan"), float("inf"), "1", None])
+def test_bad_radius(radius):
+    with pytest.raises(rr.InputError, match="radius"):
+        rr.Box(radius)
