@@ -1,4 +1,4 @@
-"""Times the LIBSVM reader beside scikit-learn's, and shows that memory does not grow with length."""
+"""Times the LIBSVM reader beside scikit-learn's, and shows that length costs no memory."""
 
 import pathlib
 import shutil
@@ -17,7 +17,8 @@ _FULL_SIZE = flags.DEFINE_bool("full_size", False, "Also run the paper's two lar
 _READ = (
     "import sys, time, rolling_regret as rr; start = time.perf_counter();"
     "rows = sum(len(y) for _, y in rr.streams.read(sys.argv[1], num_features=784,"
-    " classes=range(10), cache=False)); open(sys.argv[2], 'w').write(str(time.perf_counter() - start))"
+    " classes=range(10), cache=False));"
+    "open(sys.argv[2], 'w').write(str(time.perf_counter() - start))"
 )
 
 

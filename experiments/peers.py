@@ -5,6 +5,7 @@ import pathlib
 import subprocess
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -73,7 +74,9 @@ def scikit_learn(data: chunks.Chunk) -> Peer:
 def river(data: chunks.Chunk) -> Peer:
     from river import linear_model, optim
 
-    rows = [{j: x for j, x in enumerate(row) if x} for row in data[0].tolist()]
+    rows: list[dict[Any, float]] = [
+        {j: x for j, x in enumerate(row) if x} for row in data[0].tolist()
+    ]
 
     def run() -> float:
         learner, wrong = linear_model.SoftmaxRegression(optim.AMSGrad(0.003)), 0

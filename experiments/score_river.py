@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from absl import app
@@ -14,7 +15,7 @@ def river_losses(features: np.ndarray, labels: np.ndarray) -> list[float]:
     """River's logistic loss on each sample, from before it learns that sample."""
     learner, losses = linear_model.SoftmaxRegression(optim.SGD(0.1)), []
     for row, label in zip(features, labels.tolist(), strict=True):
-        sample = dict(enumerate(row.tolist()))
+        sample: dict[Any, float] = dict(enumerate(row.tolist()))
         # River gives no probability to a class that it has not met.
         probability = learner.predict_proba_one(sample).get(label, 1 / 3)
         losses.append(-math.log(probability))

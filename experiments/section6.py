@@ -151,7 +151,9 @@ def _report(study: Study, variations: dict[str, keys.Settings]) -> None:
 
 def _targeting(overrides: keys.Settings) -> None:
     orders = {f"order {seed + 1}": {"seed": seed} for seed in range(1, _ORDERS)}
-    labels = {f"label {x}": {"data.target": str(x)} for x in range(2, _LABELS + 1)}
+    labels: dict[str, keys.Settings] = {
+        f"label {x}": {"data.target": str(x)} for x in range(2, _LABELS + 1)
+    }
     windows = [x | {"window": window} for x in labels.values() for window in (100, 10_000)]
     study = Study("targeting", overrides, [*orders.values(), *labels.values(), *windows])
     for number, learner in enumerate(_NAMES, 1):

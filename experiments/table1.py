@@ -1,11 +1,12 @@
 """Table 1 and Theorems 1 and 2, as slopes of the worst regret against the window.
 
 The losses are `s_t * w` on [-1, 1]. The standard setting is one window in which `s` alternates. In
-the streaming one `s` flips once, after N^2 samples: any earlier, and a diminishing step still works.
+the streaming one `s` flips once, after N^2 samples: any earlier, and a diminishing step works.
 """
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import ml_collections
@@ -16,7 +17,7 @@ import rolling_regret as rr
 from experiments import common
 from rolling_regret.report import style
 
-RULES = {"OGD": rr.ogd, "ConvgAdam": rr.convg_adam}
+RULES: dict[str, Any] = {"OGD": rr.ogd, "ConvgAdam": rr.convg_adam}
 _BOX, _MODEL = rr.Box(1.0), rr.Linear("linear", num_features=1)
 
 

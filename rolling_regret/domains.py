@@ -117,5 +117,5 @@ def _shrink_by_weight(point: PyTree, weights: PyTree, radius: float) -> PyTree:
         nu += (norm / radius - 1) / optax.tree.sum(rates)
         return nu, optax.tree.norm(shrunk(nu)), steps + 1
 
-    nu, _, _ = jax.lax.while_loop(outside, newton, (jnp.zeros_like(start), start, jnp.int32(0)))
-    return shrunk(nu)
+    first: tuple[jax.Array, ...] = (jnp.zeros_like(start), start, jnp.int32(0))
+    return shrunk(jax.lax.while_loop(outside, newton, first)[0])

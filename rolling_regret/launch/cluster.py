@@ -29,7 +29,7 @@ def snapshots(
         import distributed
     except ImportError:
         raise errors.InputError(
-            "--scheduler needs Dask. Install the cluster extra: pip install '.[cluster]' in a clone."
+            "--scheduler needs Dask. In a clone, run pip install '.[cluster]'."
         ) from None
     groups = [_with_absolute_path(group) for group in groups]
     try:

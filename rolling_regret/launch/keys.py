@@ -43,7 +43,7 @@ class Key:
         return None if unset and self.default is None else self._one(value)
 
     def _one(self, value: Any) -> Any:
-        converted = None
+        converted: Any = None
         if self.type is bool:
             converted = _BOOLEANS.get(str(value).lower())
         elif self.type is str:

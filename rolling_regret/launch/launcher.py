@@ -17,7 +17,7 @@ def run(
     append: bool = False,
     save_seconds: float = SAVE_SECONDS,
 ) -> None:
-    """Starts or resumes every group, and stores the results. The caller holds the workdir's lock."""
+    """Starts or resumes every group, and stores the results. The caller locks the workdir."""
     stored, observer = store.Store(workdir, planned), console.ConsoleObserver()
 
     def locally() -> Iterator[group.Snapshot]:

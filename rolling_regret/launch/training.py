@@ -38,7 +38,9 @@ class Training:
         self, members: Sequence[sweep.Member], labels: Sequence[Label], delay: int
     ) -> None:
         self._members, self._labels, self._delay = list(members), labels, delay
-        self._initial = [(model, _unless_zero(model, state.params)) for _, model, state in members]
+        self._initial: list[tuple[Any, Any]] = [
+            (model, _unless_zero(model, state.params)) for _, model, state in members
+        ]
         self._sweep = sweep.Sweep(members)
         self._waiting: chunks.Chunk | None = None
         self._totals = np.zeros((2, len(members)))

@@ -13,7 +13,7 @@ from rolling_regret.optimizers import base, moments
 class AdaBoundState(NamedTuple):
     """State of `adabound`: the number of updates, and Adam's two averages."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     m: PyTree
     v: PyTree
 

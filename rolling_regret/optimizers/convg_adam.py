@@ -23,7 +23,7 @@ class ConvgAdamState(NamedTuple):
         block_steps: With a memory, the steps taken in the current block. Otherwise None.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     m: PyTree
     v: PyTree
     vhat: PyTree

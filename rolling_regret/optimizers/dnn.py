@@ -22,13 +22,13 @@ Layers: TypeAlias = dict[str, jax.Array]
 class DnnGDState(NamedTuple):
     """State of `dnn_gd`: the number of updates so far, for schedules."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
 
 
 class DnnAdamState(NamedTuple):
     """State of `dnn_adam`, as ConvgAdam's. `vhat["w2"]` has one entry per feature (step 10)."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     m: Layers
     v: Layers
     vhat: Layers
@@ -197,7 +197,7 @@ def _check_params(
 ) -> None:
     shapes = jax.tree.map(jnp.shape, params)
     named = isinstance(params, Mapping) and set(params) == {"w1", "w2"}
-    w1, w2 = (getattr(params[name], "shape", ()) if named else () for name in ("w1", "w2"))
+    w1, w2 = (list(getattr(params[x], "shape", ())) if named else [] for x in ("w1", "w2"))
     if len(w1) != 1 or len(w2) != 2 or w1[0] != w2[0]:
         raise errors.InputError(
             'The weights must be {"w1": (n,), "w2": (n, d)}, for n hidden units and d features, '

@@ -13,7 +13,7 @@ from rolling_regret.optimizers import base
 class OGDState(NamedTuple):
     """State of `ogd`: the number of updates so far, for schedules."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
 
 
 def ogd(

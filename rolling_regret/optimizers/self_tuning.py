@@ -39,7 +39,7 @@ class SelfTuningState(NamedTuple):
         shares: Each expert's share of the mixture.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     scales: jax.Array
     plain: PyTree
     adaptive: PyTree

@@ -75,7 +75,7 @@ def solve(problem: Problem, goal: Goal, start: Start, most_steps: int) -> tuple[
         )
         found, imbalance = _assess(problem, feasible)
         # The changes fade, so that the method settles.
-        size *= jnp.clip(imbalance**0.25, 0.5, 2) ** (100 / (100 + steps)).astype(size.dtype)
+        size *= jnp.clip(imbalance**0.25, 0.5, 2) ** jnp.asarray(100 / (100 + steps), size.dtype)
         return relaxed, best.improved(found), size, steps + _STEPS_PER_CHECK
 
     weights, dual = problem.project(start.weights), problem.loss.feasible(start.dual)

@@ -108,7 +108,7 @@ class Search:
                 self._solve_all([self._job(g, band[g].min() / 8) for g in too_wide(groups)])
 
     def _advance(self, needed: np.ndarray, tolerance: np.ndarray, enough: np.ndarray) -> bool:
-        """Solves a batch for windows whose lower bound falls short of `needed`, if there are any."""
+        """Solves a batch for windows whose lower bound falls short of `needed`, if any."""
         optima = self.optima
         unsettled = needed > optima.lower
         if not unsettled.any() or self.solves >= self._budget:
@@ -118,7 +118,8 @@ class Search:
         # The tightest spots come first: they may raise the worst regret, which settles others.
         urgency = np.where(unsettled, needed - guess, -np.inf)
         groups: list[slice] = []
-        jobs, effort, apart = [], 0, self._window // 8
+        jobs: list[solver.Job] = []
+        effort, apart = 0, self._window // 8
         while len(jobs) < min(self._solver.batch, self._budget - self.solves):
             top = int(urgency.argmax())
             if urgency[top] == -np.inf or (jobs and self._failures[top] != effort):
@@ -172,7 +173,7 @@ class Search:
         self.solves += len(jobs)
         for job, answer in zip(jobs, answers, strict=True):
             holders = self.optima.lower[
-                max(job.first + job.count - self._window, 0) : job.first + 1
+                max(job.first + job.length - self._window, 0) : job.first + 1
             ]
             np.maximum(holders, answer.lower, out=holders)
             self._learn_from_weights(job, answer)
@@ -180,7 +181,7 @@ class Search:
 
     def _learn_from_weights(self, job: solver.Job, answer: solver.Answer) -> None:
         """Lowers the upper bounds nearby, and revises the guesses."""
-        fitted = slice(job.first - answer.offset, job.first - answer.offset + job.count)
+        fitted = slice(job.first - answer.offset, job.first - answer.offset + job.length)
         with np.errstate(all="ignore"):
             # Refitted weights would do about as well on the other samples as on the fitted ones.
             likely = answer.losses * np.fmin(answer.losses[fitted].mean() / answer.losses.mean(), 1)
@@ -192,7 +193,7 @@ class Search:
         )
         np.minimum(self.optima.upper[near], totals, out=self.optima.upper[near])
         starts = np.arange(near.start, near.stop)
-        distance = abs(starts - job.first) + abs(starts + self._window - job.first - job.count)
+        distance = abs(starts - job.first) + abs(starts + self._window - job.first - job.length)
         closer = (distance <= self._distance[near]) & np.isfinite(guess)
         np.copyto(self._guess[near], guess, where=closer)
         np.copyto(self._distance[near], distance, where=closer)

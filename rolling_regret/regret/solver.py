@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,10 +22,10 @@ _WARM_STARTS = 16
 
 
 class Job(NamedTuple):
-    """A problem on `count` samples from `first`, with a `problem.Goal`."""
+    """A problem on `length` samples from `first`, with a `problem.Goal`."""
 
     first: int
-    count: int
+    length: int
     gap: float
     enough: float
 
@@ -83,7 +84,7 @@ class Solver:
         self._shape = (model.shape[0], rows.shape[1])
         self._methods = _methods(rows, self._shape)
         self.efforts = len(self._methods)
-        self.cheap = self._methods[0].most_steps is None and np.prod(self._shape) <= 64
+        self.cheap = self._methods[0].most_steps is None and math.prod(self._shape) <= 64
         self.batch = (4 if self.cheap else 1) if jax.default_backend() == "cpu" else 32
         self._dual = np.zeros((self._shape[0], length))
         if model.score_loss.classifies:
@@ -96,7 +97,7 @@ class Solver:
         """Solves up to `batch` jobs in one call to the device."""
         method, length = self._methods[effort], self._dual.shape[1]
         span = min(2 * self._window, length)
-        capacity = self._window if max(job.count for job in jobs) <= self._window else span
+        capacity = self._window if max(job.length for job in jobs) <= self._window else span
         padded = [*jobs, *[jobs[0]._replace(gap=np.inf)] * (self.batch - len(jobs))]
         offsets = [min(job.first, length - capacity) for job in padded]
         starts = None
@@ -120,8 +121,8 @@ class Solver:
 
     def _remember(self, job: Job, offset: int, end: primal_dual.Start) -> None:
         if all(np.isfinite(part).all() for part in end):
-            solved = end.dual[:, job.first - offset :][:, : job.count]
-            self._dual[:, job.first : job.first + job.count] = solved
+            solved = end.dual[:, job.first - offset :][:, : job.length]
+            self._dual[:, job.first : job.first + job.length] = solved
             self._recent.append((job.first, end.weights, float(end.size)))
 
 
@@ -152,20 +153,20 @@ class _Plan(NamedTuple):
 @functools.partial(jax.jit, static_argnames="plan")
 def _solve_batch(samples: _Samples, comparator: Any, batch: Any, plan: _Plan) -> Any:
     def solve(item: Any) -> Any:
-        return _solve(samples, *comparator, *item, plan)
+        return _solve(plan, samples, *comparator, *item)
 
     # A CPU gains nothing from lockstep, in which every job waits for the slowest.
     return jax.lax.map(solve, batch) if jax.default_backend() == "cpu" else jax.vmap(solve)(batch)
 
 
 def _solve(
+    plan: _Plan,
     samples: _Samples,
     l2: jax.Array,
     domain: domains.Domain | None,
     job: Job,
     offset: jax.Array,
     start: primal_dual.Start | None,
-    plan: _Plan,
 ) -> tuple[Answer, primal_dual.Start | None]:
     def cut(values: jax.Array, offset: jax.Array, length: int) -> jax.Array:
         return jax.lax.dynamic_slice_in_dim(values, offset, length)
@@ -177,12 +178,12 @@ def _solve(
             plan.loss,
             samples.rows.cut(offset, length, dtype),
             labels if plan.loss.classifies else labels.astype(dtype),
-            (places >= 0) & (places < job.count),
+            (places >= 0) & (places < job.length),
             *jax.tree.map(lambda x: jnp.asarray(x, dtype), (l2, domain)),
         )
 
     # Fewer samples than a window still bear a whole window's penalty.
-    penalty, dtype = l2 * jnp.maximum(job.count, plan.window), plan.method.dtype
+    penalty, dtype = l2 * jnp.maximum(job.length, plan.window), plan.method.dtype
     posed_job = posed(offset, plan.capacity, penalty, dtype)
     goal = problem.Goal(jnp.asarray(job.gap), jnp.asarray(job.enough))
     if start is None:
@@ -197,7 +198,7 @@ def _solve(
         best.dual,
         cut(samples.row_sizes, offset, plan.capacity),
     )
-    around = jnp.clip(job.first - (plan.span - job.count) // 2, 0, len(samples.labels) - plan.span)
+    around = jnp.clip(job.first - (plan.span - job.length) // 2, 0, len(samples.labels) - plan.span)
     bounds = problem.certified_losses(
         posed(around, plan.span, l2, np.float64),
         best.weights,

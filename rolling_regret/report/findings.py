@@ -112,7 +112,8 @@ def warnings(comparison: ranking.Comparison, classifies: bool) -> list[str]:
             if theirs < ours:
                 lines.append(
                     f"A trivial baseline is better: {name} has a lower {error_name(classifies)} "
-                    f"{where}, {error_text(theirs, classifies)} against {error_text(ours, classifies)}."
+                    f"{where}, {error_text(theirs, classifies)} against "
+                    f"{error_text(ours, classifies)}."
                 )
                 break
     lines += _grid_warnings(comparison.steps_of(winner.family), winner)

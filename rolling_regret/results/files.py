@@ -126,7 +126,7 @@ def _reading(path: pathlib.Path, *more: type[Exception]) -> Iterator[None]:
 def _checked_format(path: pathlib.Path, content: dict[str, Any]) -> dict[str, Any]:
     if content["format"] > FORMAT:
         raise errors.InputError(
-            f"{path} has format {content['format']}, from a newer rolling_regret. Upgrade to open it."
+            f"{path} has format {content['format']}, from a newer rolling_regret. Upgrade it."
         )
     return content
 

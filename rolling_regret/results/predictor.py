@@ -72,7 +72,7 @@ def _split(rows: Any, layout: columns_lib.Columns) -> tuple[Any, dict[str, colum
     """The rows' numbers and words."""
     named = _by_name(rows)
     if named is None:
-        table = sparse.csr_array(rows) if sparse.issparse(rows) else np.atleast_2d(rows)
+        table: Any = sparse.csr_array(rows) if sparse.issparse(rows) else np.atleast_2d(rows)
         width = len(layout.order) if layout.order else layout.width
         if sparse.issparse(table) and table.shape[1] < width and not layout.order:
             table = sparse.csr_array(

@@ -61,6 +61,7 @@ class Learner:
     """
 
     _stacked = False
+    _carry: PyTree
 
     def __init__(
         self,
@@ -122,7 +123,7 @@ class Learner:
         """A copy of the run's state."""
         params, opt_state, key = self._carry
         if self._table is None:
-            return RunState(*_copy((params, opt_state)), np.array(key), self._position)
+            return RunState(_copy(params), _copy(opt_state), np.array(key), self._position)
         learner, updated_at = self._lifted(sparse.unpack)(self._table[0], (params, opt_state))
         steps = self._position - self._packed_at
         params, opt_state = jax.tree.map(
@@ -156,8 +157,8 @@ class Learner:
     def _caught_up(self, state: RunState) -> RunState:
         if state.idle is None:
             return state
-        learner = self._lifted(sparse.catch_up)(self._setup[0], state[:2], state.idle)
-        return RunState(*learner, state.key, state.position)  # type: ignore[call-arg]
+        params, opt_state = self._lifted(sparse.catch_up)(self._setup[0], state[:2], state.idle)
+        return RunState(params, opt_state, state.key, state.position)
 
     def _update_sparse(self, chunk: chunks.Chunk, learn: np.ndarray) -> Iterable[Scored]:
         features, labels = chunk

@@ -39,7 +39,9 @@ class RunState(NamedTuple):
         if shapes != {name: values.shape for name, values in arrays.items() if name != "idle"}:
             raise errors.InputError("The saved state is not that of this optimizer and model.")
         leaves = [
-            jax.random.wrap_key_data(arrays[name]) if _is_key(leaf) else arrays[name]
+            jax.random.wrap_key_data(jax.device_put(arrays[name]))
+            if _is_key(leaf)
+            else arrays[name]
             for name, leaf in expected.items()
         ]
         state = jax.tree.unflatten(jax.tree.structure(like._replace(idle=None)), leaves)

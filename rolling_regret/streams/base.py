@@ -4,8 +4,6 @@ import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
-import numpy as np
-
 from rolling_regret import chunks, errors
 from rolling_regret.streams import columns as columns_lib
 from rolling_regret.streams import scaling

@@ -9,6 +9,7 @@ import functools
 import importlib.resources
 import lzma
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -43,7 +44,7 @@ def sampler(seed: int) -> Callable[[np.random.Generator, np.ndarray], chunks.Chu
         result = chunks.aligned_empty((len(times), PIXELS), np.float32)
         for first in range(0, len(times), _BATCH):
             part = slice(first, first + _BATCH)
-            picked = source[part], shift[part]
+            picked: Any = source[part], shift[part]
             pixels = across[picked] * fields[chosen[0, part]]
             pixels += down[picked] * fields[chosen[1, part]]
             pixels >>= _FIELD_BITS

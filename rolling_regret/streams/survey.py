@@ -58,8 +58,8 @@ class Survey:
         if self.word_labels and classify is False:
             examples = errors.listing(sorted(map(str, self.labels)), 3)
             raise errors.InputError(
-                f"The labels in {target!r} are words ({examples}), which need the hinge or logistic "
-                "loss. If that is the wrong column, set data.target."
+                f"The labels in {target!r} are words ({examples}), which need the hinge or "
+                "logistic loss. If that is the wrong column, set data.target."
             )
         if classify is None and not self.word_labels:
             whole = all(float(label).is_integer() for label in self.labels)

@@ -10,7 +10,7 @@ from tests import reference
 
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
-    """Runs the command in this process, and gives the summary. Figures are drawn only on request."""
+    """Runs the command in this process, and gives the summary. Figures only on request."""
     monkeypatch.chdir(tmp_path)
 
     def command(*arguments, workdir="out", status=0, draw=False, **settings):

@@ -186,7 +186,8 @@ def test_predict_takes_raw_rows_in_another_process(command):
     code = (
         "import rolling_regret as rr; best = rr.load('out').best;"
         "print(*best.predict({'Size': [900, 1100, 950], 'colour': ['blue', 'blue', 'red']}),"
-        "*best.predict([['blue', 900]]), *best.predict([{'colour': 'red', 'size': None}]), best.columns)"
+        "*best.predict([['blue', 900]]), *best.predict([{'colour': 'red', 'size': None}]),"
+        "best.columns)"
     )
     shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert shown.stdout == "small big big small big ['colour', 'size']\n"

@@ -39,7 +39,7 @@ def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blo
                 continue
             if target is not None:
                 found = cells.matches(labels, rf"(^|,){re.escape(target)}(,|$)")
-                present |= found.any()
+                present |= bool(found.any())
                 yield blocks.Block(schema, numbers, found.astype(np.float64), place=place)
                 continue
             _check_single(labels, place)

@@ -1,4 +1,4 @@
-"""Named columns to blocks: picks the target, and sorts the rest into numbers, words and left out."""
+"""Named columns to blocks: picks the target, and sorts the rest by what they hold."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
