@@ -3,6 +3,7 @@
 Every learner must also show that it learnt. This runs unchanged on an accelerator.
 """
 
+import functools
 import itertools
 import pathlib
 import subprocess
@@ -75,6 +76,10 @@ def _dense(data: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
         ("ConvgAdam", "C loop"),
     ):
         yield f"{ours} / {theirs}", each[ours] / each[theirs]
+    digits = rr.streams.generate("digits").take(len(data[1]))
+    making = 1e6 * common.seconds(lambda: sum(1 for _ in digits), _ROUNDS.value) / len(data[1])
+    for name in ("OGD", "ConvgAdam"):
+        yield f"making a digit / {name}", making / each[name]
 
 
 def _sparse(_: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
@@ -94,31 +99,34 @@ def _sparse(_: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
 
 
 def _sweep(data: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
-    path, text, counter = folder / "images.svm", folder / "sweep.vw", itertools.count()
-    datasets.dump_svmlight_file(
-        data[0].astype(float).round(4), data[1], str(path), zero_based=False
-    )
+    path, text = folder / "images.svm", folder / "sweep.vw"
+    rounded = data[0].astype(float).round(4)
+    datasets.dump_svmlight_file(rounded, data[1], str(path), zero_based=False)
     peers.write_vowpal(text, data)
-    steps = ",".join(map(str, _SWEEP_STEPS))
-    settings = [f"--config.data.path={path}", f"--config.step_sizes={steps}"]
-    settings += ["--config.regret.enabled=False", "--config.data.cache=False"]
-    settings += ["--config.data.num_features=784", "--config.data.classes=0,1,2,3,4,5,6,7,8,9"]
+    contents, rows = {file: file.read_bytes() for file in (path, text)}, []
+    for copies in (1, 10):
+        for file, content in contents.items():
+            file.write_bytes(content * copies)
+        ours = _our_sweep(path, folder / f"sweep-{copies}")
+        theirs = common.seconds(functools.partial(_their_sweep, text))
+        rows.append((f"{copies * len(data[1]):,}", f"{ours:.1f}", f"{theirs:.1f}"))
+        yield f"a sweep / 16 Vowpal Wabbit processes, {rows[-1][0]} rows", ours / theirs
+    common.print_table(("16 runs from text: rows", "ours, s", "Vowpal Wabbit, s"), rows)
 
-    def ours() -> None:
-        workdir = folder / f"sweep-{next(counter)}"
-        common.measured_process(common.command(workdir, *settings))
-        assert rr.load(workdir).best.summary["error"]["mean"] < 0.3
 
-    def theirs() -> None:
-        kinds = itertools.product((["--sgd"], []), _SWEEP_STEPS)
-        runs = (peers.vowpal_arguments(text, 10, *kind, "-l", str(step)) for kind, step in kinds)
-        assert min(map(peers.vowpal_process, runs)) < 0.3
+def _our_sweep(path: pathlib.Path, workdir: pathlib.Path) -> float:
+    settings = {"data.path": path, "step_sizes": _SWEEP_STEPS, "regret.enabled": False}
+    settings |= {"data.cache": False, "data.num_features": 784, "data.classes": tuple(range(10))}
+    arguments = (f"--config.{key}={value}" for key, value in settings.items())
+    seconds, _ = common.measured_process(common.command(workdir, *arguments))
+    assert rr.load(workdir).best.summary["error"]["mean"] < 0.3
+    return seconds
 
-    times = common.race({"ours": ours, "Vowpal Wabbit": theirs}, rounds=2)
-    common.print_table(
-        ("16 runs from text", "seconds"), ((x, f"{t:.1f}") for x, t in times.items())
-    )
-    yield "a sweep / 16 Vowpal Wabbit processes", times["ours"] / times["Vowpal Wabbit"]
+
+def _their_sweep(path: pathlib.Path) -> None:
+    kinds = itertools.product((["--sgd"], []), _SWEEP_STEPS)
+    runs = (peers.vowpal_arguments(path, 10, *kind, "-l", str(step)) for kind, step in kinds)
+    assert min(map(peers.vowpal_process, runs)) < 0.3
 
 
 def _overhead(data: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:

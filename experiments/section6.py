@@ -5,6 +5,7 @@ an interrupted run resumes.
 """
 
 import dataclasses
+import itertools
 import pathlib
 import runpy
 import sys
@@ -69,7 +70,7 @@ class Study:
         if not results.summary["complete"]:
             sys.exit("Stopped. Run the same command to go on.")
         self._runs, self._curves = results.summary["runs"], thinning.thinned(results)
-        real = "" if _PATHS[name].value else ", a stand-in for the paper's data"
+        real = "" if _PATHS[name].value else ", not the paper's data"
         self.title = pathlib.Path(results.summary["groups"][0]["name"]).name + real
 
     def find(self, learner: str, step: float | None = None, **changes: Any) -> int:
@@ -85,6 +86,9 @@ class Study:
 
     def worst(self, learner: str, step: float | None = None, **changes: Any) -> float:
         return self._runs[self.find(learner, step, **changes)]["worst_loss"]["value"]
+
+    def mean(self, learner: str, step: float | None = None, **changes: Any) -> float:
+        return self._runs[self.find(learner, step, **changes)]["mean_loss"]
 
     def line(self, label: str, learner: str, step: float | None = None, **changes: Any) -> Line:
         return label, self._curves[self.find(learner, step, **changes)]
@@ -121,12 +125,13 @@ class Study:
 
 def _draw(number: int, study: Study, panels: Sequence[tuple[str, list[Line]]]) -> None:
     with style.applied():
-        figure, grid = style.new_figure(f"Figure {number} · {study.title}", -(-len(panels) // 2), 2)
+        figure, grid = style.new_figure(f"Figure {number} · {study.title} · bold: the worst so far", -(-len(panels) // 2), 2)
         for axes, letter, (title, lines) in zip(grid, "abcd", panels, strict=False):
             for place, (label, curve) in enumerate(lines):
                 colour = style.COLOURS[place % len(style.COLOURS)]
                 axes.plot(curve["start"], curve["running_max"], color=colour, label=label)
-            axes.set(title=f"({letter}) {title}", yscale="log", ylabel="worst window loss so far")
+                axes.plot(curve["start"], curve["peak"], color=colour, lw=0.5, alpha=0.4)
+            axes.set(title=f"({letter}) {title}", yscale="log", ylabel="window loss")
             axes.locator_params(axis="x", nbins=4)
             columns = 4 if max(len(label) for label, _ in lines) < 9 else 2
             axes.legend(
@@ -139,14 +144,16 @@ def _draw(number: int, study: Study, panels: Sequence[tuple[str, list[Line]]]) -
 
 def _report(study: Study, variations: dict[str, keys.Settings]) -> None:
     def both(step: float | None = None, **changes: Any) -> list[str]:
-        return [findings.number(study.worst(learner, step, **changes)) for learner in _NAMES]
+        measures = itertools.product((study.worst, study.mean), _NAMES)
+        return [findings.number(measure(x, step, **changes)) for measure, x in measures]
 
     rows = [(f"step {step:.2g}", *both(step)) for step in study.steps]
     variations = {f"window {x:,}": {"window": x} for x in study.windows} | variations
     rows += [
         (f"the paper's steps, {name}", *both(**changes)) for name, changes in variations.items()
     ]
-    common.print_table((study.title, *_NAMES.values()), rows)
+    headings = (f"{name}, {what}" for what in ("worst", "mean") for name in _NAMES.values())
+    common.print_table((study.title, *headings), rows)
 
 
 def _targeting(overrides: keys.Settings) -> None:

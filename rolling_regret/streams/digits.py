@@ -49,8 +49,8 @@ def sampler(seed: int) -> Callable[[np.random.Generator, np.ndarray], chunks.Chu
             pixels += down[picked] * fields[chosen[1, part]]
             pixels >>= _FIELD_BITS
             pixels += images[picked]
-            result[part] = np.clip(pixels, np.int16(0), np.int16(255), out=pixels)
-            result[part] /= np.float32(255)
+            np.clip(pixels, np.int16(0), np.int16(255), out=pixels)
+            np.multiply(pixels, np.float32(1 / 255), out=result[part])
         return result, labels[source]
 
     return sample

@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import unicodedata
+from collections.abc import Iterable
 
 import numpy as np
 from scipy import sparse
@@ -72,8 +74,7 @@ class Survey:
                 "Check data.target, or use the squared loss for numbers."
             )
         names = [x if isinstance(x, str) else columns.number_label(x) for x in self.labels]
-        if len({name.casefold() for name in names}) < len(names):
-            self.notes.append("Warning: some classes differ only in upper and lower case.")
+        self.notes += _lookalikes(target, names)
         return columns.sorted_labels(names)
 
     def categories(self, kept: tuple[str, ...]) -> dict[str, list[str]]:
@@ -86,12 +87,23 @@ class Survey:
                 self.notes.append(f"Left out {name!r}: with {count}, it looks like an identifier.")
             elif seen:
                 self.notes.append(f"One-hot encoded {name!r}: {len(seen):,} categories.")
+                self.notes += _lookalikes(name, seen)
                 result[name] = list(columns.sorted_labels(list(seen)))
         return result
 
 
 def is_labelled(labels: np.ndarray | columns.Words) -> np.ndarray:
     return labels.codes >= 0 if isinstance(labels, columns.Words) else ~np.isnan(labels)
+
+
+def _lookalikes(column: str, values: Iterable[str]) -> list[str]:
+    """A warning if two values differ only in case, Unicode form or a final full stop."""
+    first: dict[str, str] = {}
+    for value in sorted(values):
+        other = first.setdefault(unicodedata.normalize("NFKC", value).casefold().rstrip("."), value)
+        if other != value:
+            return [f"Warning: {column!r} has both {other!r} and {value!r}, taken as different."]
+    return []
 
 
 def _leaks(block: blocks.Block) -> list[str]:

@@ -164,6 +164,11 @@ def test_columns_that_add_up_to_the_target_are_named(read):
     assert "'casual', 'regular'" in note and "temp" not in note
 
 
+def test_values_that_look_alike_get_a_warning(read):
+    notes = read("city,y\nK\u00f6ln,yes\nKo\u0308ln,Yes.\nOslo,no\n")[2].notes
+    assert [note.split()[1] for note in notes if "taken as different" in note] == ["'y'", "'city'"]
+
+
 def test_a_truncated_gzip(read):
     with pytest.raises(rr.InputError, match="cut short"):
         read(gzip.compress((SVM * 99).encode())[:-9])
