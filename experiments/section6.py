@@ -116,26 +116,29 @@ class Study:
             best = self.best_step(learner)
             lines.append(self.line(f"{name} {self.chosen[learner]:.2g}, the paper's", learner))
             if best != self.chosen[learner]:
-                lines.append(self.line(f"{name} {best:.2g}, the grid's best", learner, best))
+                lines.append(self.line(f"{name} {best:.2g}, least mean loss", learner, best))
         return "OGD against ConvgAdam", lines
 
     def best_step(self, learner: str) -> float:
-        return min(self.steps, key=lambda step: self.worst(learner, step))
+        """By mean loss: where the worst window is the cold start, it favours not learning."""
+        return min(self.steps, key=lambda step: self.mean(learner, step))
 
 
 def _draw(number: int, study: Study, panels: Sequence[tuple[str, list[Line]]]) -> None:
     with style.applied():
-        figure, grid = style.new_figure(f"Figure {number} · {study.title} · bold: the worst so far", -(-len(panels) // 2), 2)
+        heading = f"Figure {number} · {study.title} · bold: the worst so far; thin: nearby peaks"
+        figure, grid = style.new_figure(heading, -(-len(panels) // 2), 2)
+        figure.set_figheight(figure.get_figheight() + 1.2)  # For the legends.
         for axes, letter, (title, lines) in zip(grid, "abcd", panels, strict=False):
             for place, (label, curve) in enumerate(lines):
                 colour = style.COLOURS[place % len(style.COLOURS)]
                 axes.plot(curve["start"], curve["running_max"], color=colour, label=label)
                 axes.plot(curve["start"], curve["peak"], color=colour, lw=0.5, alpha=0.4)
             axes.set(title=f"({letter}) {title}", yscale="log", ylabel="window loss")
-            axes.locator_params(axis="x", nbins=4)
+            axes.set(xlabel="first sample of the window")
             columns = 4 if max(len(label) for label, _ in lines) < 9 else 2
             axes.legend(
-                loc="upper left", bbox_to_anchor=(-0.15, -0.12), ncols=columns, fontsize=7.5
+                loc="upper left", bbox_to_anchor=(-0.15, -0.22), ncols=columns, fontsize=7.5
             )
         for unused in grid[len(panels) :]:
             unused.remove()

@@ -18,7 +18,9 @@ from rolling_regret.regret.outcome import Regret
 from rolling_regret.regret.tracker import RegretTracker, window_regret
 from rolling_regret.regret.windows import window_sums
 from rolling_regret.results.stored import load
-from rolling_regret.scan.learner import Learner, RunResult, run
+from rolling_regret.scan.learner import Learner
+from rolling_regret.scan.run import RunResult, run
+from rolling_regret.scan.state import RunState
 
 __all__ = [
     "Ball",
@@ -34,6 +36,7 @@ __all__ = [
     "Regret",
     "RegretTracker",
     "RunResult",
+    "RunState",
     "SelfTuningState",
     "comparator_regret",
     "convg_adam",

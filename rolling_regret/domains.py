@@ -70,11 +70,11 @@ class Ball(Domain):
         wide = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), point)
         if weights is not None:
             wide = _shrink_by_weight(wide, weights, self.radius)
-        factor = self.radius / jnp.maximum(optax.tree.norm(wide), self.radius)
+        factor = self.radius / jnp.maximum(_length(wide), self.radius)
         return jax.tree.map(lambda x, like: (x * factor).astype(like.dtype), wide, point)
 
     def norm(self, point: jax.Array) -> jax.Array:
-        return jnp.sqrt(jnp.sum(point * point))
+        return _length(point)
 
     def best_response(self, slope: jax.Array, l2: jax.Array) -> jax.Array:
         return -slope / _above_zero(jnp.maximum(l2, self.norm(slope) / self.radius))
@@ -95,6 +95,12 @@ def _above_zero(value: jax.Array) -> jax.Array:
     return jnp.where(value > 0, value, 1)
 
 
+def _length(point: PyTree) -> jax.Array:
+    """The Euclidean norm, also where its square would overflow or underflow."""
+    unit = jax.lax.stop_gradient(_above_zero(optax.tree.max(jax.tree.map(jnp.abs, point))))
+    return unit * optax.tree.norm(jax.tree.map(lambda x: x / unit, point))
+
+
 def _shrink_by_weight(point: PyTree, weights: PyTree, radius: float) -> PyTree:
     """`a * x / (a + nu)`, with the least `nu >= 0` that reaches the ball.
 
@@ -102,7 +108,7 @@ def _shrink_by_weight(point: PyTree, weights: PyTree, radius: float) -> PyTree:
     """
     largest = _above_zero(optax.tree.max(weights))
     weights = jax.tree.map(lambda a: jnp.maximum(a / largest, _LEAST_RELATIVE_WEIGHT), weights)
-    start = optax.tree.norm(point)
+    start = _length(point)
 
     def shrunk(nu: jax.Array) -> PyTree:
         return jax.tree.map(lambda x, a: x * (a / (a + nu)), point, weights)
@@ -115,7 +121,7 @@ def _shrink_by_weight(point: PyTree, weights: PyTree, radius: float) -> PyTree:
         nu, norm, steps = carry
         rates = jax.tree.map(lambda w, a: (w / norm) ** 2 / (a + nu), shrunk(nu), weights)
         nu += (norm / radius - 1) / optax.tree.sum(rates)
-        return nu, optax.tree.norm(shrunk(nu)), steps + 1
+        return nu, _length(shrunk(nu)), steps + 1
 
     first: tuple[jax.Array, ...] = (jnp.zeros_like(start), start, jnp.int32(0))
     return shrunk(jax.lax.while_loop(outside, newton, first)[0])

@@ -14,7 +14,7 @@ def check_number(
     name: str, value: object, *, positive: bool = False, below: float = math.inf
 ) -> None:
     """Requires `0 <= value < below`. Tracers and schedules cannot be judged, and pass."""
-    if value is None or isinstance(value, str):
+    if value is None or isinstance(value, str | list | tuple):
         raise InputError(f"{name} must be a number, not {value!r}.")
     if not isinstance(value, numbers.Real):
         return

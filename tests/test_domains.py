@@ -26,3 +26,9 @@ def test_zero_weights_still_reach_the_ball(weights):
 def test_bad_radius(radius):
     with pytest.raises(rr.InputError, match="radius"):
         rr.Box(radius)
+
+
+@pytest.mark.parametrize("weights", [None, np.ones(2, np.float32)])
+def test_a_point_whose_square_overflows_lands_on_the_ball(weights):
+    found = rr.Ball(5.0).project(np.array([3e20, 4e20], np.float32), weights)
+    np.testing.assert_allclose(found, [3, 4], rtol=1e-5)

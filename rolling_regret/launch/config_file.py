@@ -63,9 +63,13 @@ class ConfigFile:
             return dict(self._executed().get("learners", dict)())
 
     def learners_source(self) -> str:
-        """The code of `learners()`, without comments or layout, to notice a change on resuming."""
-        functions = (x for x in ast.parse(self.source).body if isinstance(x, ast.FunctionDef))
-        return "".join(ast.unparse(node) for node in functions if node.name == "learners")
+        """The code that `learners()` depends on in this file, to notice a change on resuming."""
+        body, wanted = ast.parse(self.source).body, {"learners"}
+        kept: list[ast.stmt] = []
+        while kept != (found := [node for node in body if _defined(node) & wanted]):
+            kept = found
+            wanted = wanted.union(*map(_mentioned, kept))
+        return "\n".join(map(ast.unparse, kept))
 
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:
@@ -90,6 +94,21 @@ class ConfigFile:
         finally:
             sys.path.remove(folder)
         return namespace
+
+
+def _mentioned(node: ast.AST) -> set[str]:
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+
+
+def _defined(statement: ast.stmt) -> set[str]:
+    """The names whose value a statement at the top of a file may set."""
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return {statement.name}
+    if isinstance(statement, ast.Assign):
+        return set().union(*map(_mentioned, statement.targets))
+    if isinstance(statement, ast.AnnAssign):
+        return _mentioned(statement.target)
+    return _mentioned(statement)
 
 
 def _set_if_present(config: Any, name: str, value: Any) -> None:

@@ -61,7 +61,7 @@ class ConsoleObserver(worker.Observer):
     def surveyed(self, rows: int) -> None:
         if self.stopping():
             raise KeyboardInterrupt
-        self._show(f"First pass: {rows:,} rows", 0, None)
+        self._show(f"First pass: {rows:,} rows so far", 0, None)
 
     def started(self, description: dict[str, Any], position: int) -> None:
         self.describe(description)

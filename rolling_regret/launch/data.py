@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from rolling_regret import chunks, errors
 from rolling_regret.launch import keys, plan
@@ -17,11 +18,18 @@ from rolling_regret.streams import base, blocks, columns, files, generators
 _CHUNK_ROWS, _CHUNK_NUMBERS = 2**14, 2**22
 _FILE_KEYS = ("format", "ignore", "categorical", "header", "decimal", "classes")
 _POLL_SECONDS = 0.1
+_ODD_NUMBER = 0x9E3779B97F4A7C15
 
 
-def open_source(settings: keys.Settings, progress: Callable[[int], None]) -> base.Source:
-    """The samples, before scaling, up to the limit."""
+def open_source(
+    settings: keys.Settings, progress: Callable[[int], None], before: dict[str, Any] | None = None
+) -> base.Source:
+    """The samples, before scaling, up to the limit. `before` is a resumed pipe's `understood`."""
     data = {key[5:]: value for key, value in settings.items() if key.startswith("data.")}
+    known = files.Known(plan.classifies(settings), data["classes"], data["num_features"])
+    if before:
+        classes, layout = tuple(before["classes"] or ()), columns.Columns(**before["columns"])
+        known = files.Known(bool(classes), classes, data["num_features"], layout)
     if data["path"] is None:
         source = _generated(data, settings["seed"], plan.classifies(settings))
     else:
@@ -29,13 +37,25 @@ def open_source(settings: keys.Settings, progress: Callable[[int], None]) -> bas
             data["path"],
             data["format"],
             blocks.Options(*(data[field.name] for field in dataclasses.fields(blocks.Options))),
-            files.Known(plan.classifies(settings), data["classes"], data["num_features"]),
+            known,
             settings["seed"] if data["shuffle"] else None,
             data["cache"],
             progress,
         )
+    if before:
+        source = dataclasses.replace(source, label_size=before["label_size"])
     limit = plan.limit(settings)
     return dataclasses.replace(source, stream=source.stream.take(limit)) if limit else source
+
+
+def is_piped(source: base.Source) -> bool:
+    return source.format != "generated" and not source.digest
+
+
+def understood(source: base.Source) -> dict[str, Any]:
+    """What the first rows decided, as JSON."""
+    layout = dataclasses.asdict(source.columns)
+    return {"columns": layout, "classes": source.stream.classes, "label_size": source.label_size}
 
 
 def _generated(data: keys.Settings, seed: int, classifies: bool | None) -> base.Source:
@@ -61,9 +81,13 @@ def _generated(data: keys.Settings, seed: int, classifies: bool | None) -> base.
 
 def checksum(chunk: chunks.Chunk, before: int) -> int:
     """Continues a checksum of samples that does not depend on where chunks end."""
-    features = chunk[0].astype(np.float64)
-    totals = np.nansum(features, axis=1) if isinstance(features, np.ndarray) else features.sum(1)
-    return zlib.crc32(np.column_stack([np.nan_to_num(totals), chunk[1]]).tobytes(), before)
+    rows = sparse.csr_array(chunk[0], dtype=np.float64)
+    bits = np.nan_to_num(rows.data + 0.0, nan=np.pi).view(np.uint64)
+    # Each entry is mixed with its column. Integers wrap, so the order of additions does not matter.
+    mixed = (bits ^ (bits >> 32)) * (2 * rows.indices.astype(np.uint64) + _ODD_NUMBER) ** 3
+    totals = np.diff(np.append(np.uint64(0), np.cumsum(mixed ^ (mixed >> 29)))[rows.indptr])
+    labels = chunk[1].astype(np.float64).view(np.uint64)
+    return zlib.crc32(np.column_stack([totals, labels]).tobytes(), before)
 
 
 def replayed(stream: base.Stream, count: int, expected: int) -> Iterator[chunks.Chunk]:

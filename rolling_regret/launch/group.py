@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rolling_regret import chunks, errors
-from rolling_regret.launch import baselines, bounds, capacity, learners, plan, scoreboard, training
+from rolling_regret.launch import (
+    baselines,
+    bounds,
+    capacity,
+    data,
+    learners,
+    plan,
+    scoreboard,
+    training,
+)
 from rolling_regret.models import network
 from rolling_regret.results import curves, files, predictor
 from rolling_regret.streams import base as streams
@@ -42,7 +51,7 @@ class GroupState:
         settings, stream, own = group.settings, source.stream, group.file.learners()
         self._names = [None if run.learner in own else run.learner for run in group.runs]
         self._models = [
-            learners.model_of(name, run.settings, stream)
+            learners.model_of(name, run.settings, source)
             for name, run in zip(self._names, group.runs, strict=True)
         ]
         self._learner_of, firsts = _numbered([_learning_key(run) for run in group.runs])
@@ -125,6 +134,8 @@ class GroupState:
                 "Warning: the seeds give identical runs, as the file is read in its own order from "
                 "zero weights. Set data.shuffle or model.init_scale."
             )
+        units = sorted({getattr(model, "unit", 1) for model in self._models} - {1})
+        notes += [f"The networks predict in units of {unit:g} (model.unit)." for unit in units]
         counts = {**source.counts, "missing feature values, taken as 0": self._scaler.missing}
         return {
             "name": stream.name,
@@ -157,6 +168,7 @@ class GroupState:
         }
         about = {"runs": summaries, "data": self.describe(), "samples": self.position}
         about |= {"complete": complete, "content": self._content(), "checksum": self.checksum}
+        about["pipe"] = data.understood(self._source) if data.is_piped(self._source) else None
         params = self._training.params()
         models = {run.index: self._predictor(place, params) for place, run in enumerate(runs)}
         rows = [rows for _, rows in standings if rows]
@@ -179,7 +191,7 @@ class GroupState:
         model, weights = self._models[place], params[self._learner_of[place]]
         is_network, classes = isinstance(model, network.Network), self._source.stream.classes
         return predictor.Predictor(
-            weights if is_network else {"w": weights},
+            weights | {"w2": model.unit * weights["w2"]} if is_network else {"w": weights},
             self._source.columns,
             self._scaler,
             list(classes) if classes else None,

@@ -97,6 +97,8 @@ KEYS = {key.name: key for key in (
     Key("model.hidden", int, 8, "Hidden units, for dnn_gd and dnn_adam.", positive=True),
     Key("model.activation", str, "scalar", "Their activation.", network.ACTIVATIONS),
     Key("model.rho", float, 0.5, "The probability that it passes.", positive=True),
+    Key("model.unit", float, None, "The networks' output is multiplied by this. Unset: about the "
+        "size of a file's labels, or 1 for a generator.", positive=True),
     Key("domain.kind", str, "none", "The set that holds every learner and the comparator.",
         ("none", "box", "ball")),
     Key("domain.radius", float, 1.0, "Its radius.", positive=True),

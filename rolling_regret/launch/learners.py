@@ -98,8 +98,9 @@ def domain_of(settings: keys.Settings) -> domains.Domain | None:
     return kind(settings["domain.radius"]) if kind else None
 
 
-def model_of(name: str | None, settings: keys.Settings, stream: streams.Stream) -> Any:
+def model_of(name: str | None, settings: keys.Settings, source: streams.Source) -> Any:
     """The model that a named learner trains. None stands for a user's own."""
+    stream = source.stream
     width = stream.num_features + settings["model.intercept"]
     loss = settings["model.loss"] or ("hinge" if stream.classes else "squared")
     if name not in NETWORKS:
@@ -110,10 +111,10 @@ def model_of(name: str | None, settings: keys.Settings, stream: streams.Stream) 
             f"{settings['model.l2']:g}. Give it a file of numbers to predict, or a regression "
             "generator such as data.generator=teacher."
         )
-    shape = (settings["model.hidden"], name, settings["model.activation"], settings["model.rho"])
+    shape = (name, settings["model.hidden"], settings["model.activation"], settings["model.rho"])
     momentum = settings["optimizer.b1"] if name == "dnn_adam" else 0
     radius = math.sqrt((0.5 + settings["optimizer.xi"]) / (1 - momentum))
-    return network.Network(width, *shape, radius)
+    return network.Network(width, *shape, radius, settings["model.unit"] or source.label_size)
 
 
 def optimizer_of(

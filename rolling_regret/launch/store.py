@@ -24,6 +24,8 @@ class Store:
             about, _ = files.read_arrays(path)
             self._check_same_config(about["identity"])
             self._abouts[about["group"]] = about
+        if not self._abouts:
+            files.check_nothing_foreign(workdir)
         if not self._abouts and (workdir / files.SUMMARY).exists():
             self._check_same_config(files.read_json(workdir / files.CONFIG).get("runs", []))
         unfinished = [about for about in self._abouts.values() if not about["complete"]]

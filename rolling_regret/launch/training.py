@@ -49,7 +49,7 @@ class Training:
         self.probes = np.zeros((0, 1 + len(members)))
 
     def update(self, chunk: chunks.Chunk) -> learner.Scored:
-        """Each learner's losses and predictions, which are NaN once it has diverged."""
+        """Each learner's losses and predictions, which are NaN once a loss was not finite."""
         parts, first, (features, labels) = [], self.position, chunk
         while (done := self.position - first) < len(labels):
             probe = _next_probe(self.position)
@@ -60,10 +60,8 @@ class Training:
             if self.position == probe:
                 self.probes = np.vstack([self.probes, self.probe()])
         scored = learner.joined(parts)
-        self._watch(scored.losses, chunk, first)
-        lost = self.diverged_at[:, None]
-        lost = (lost >= 0) & (first + np.arange(len(labels)) >= lost)
-        return jax.tree.map(lambda values: np.where(lost, np.nan, values), scored)
+        broken = self._watch(scored.losses, chunk, first)
+        return jax.tree.map(lambda values: np.where(broken, np.nan, values), scored)
 
     def probe(self) -> list[float]:
         """A row for `probes`, as of now."""
@@ -86,7 +84,8 @@ class Training:
         scored = self._sweep.update((features[rows], labels[rows]), learn)
         return jax.tree.map(lambda values: values[:, ~learn], scored)
 
-    def _watch(self, losses: np.ndarray, chunk: chunks.Chunk, first: int) -> None:
+    def _watch(self, losses: np.ndarray, chunk: chunks.Chunk, first: int) -> np.ndarray:
+        """Updates `diverged_at`, and says where each learner's total loss is not finite."""
         at_start = [
             optimum.losses_at_zero(model, chunk[1])
             if params is None
@@ -97,10 +96,13 @@ class Training:
             steps = np.concatenate([self._totals[..., None], [losses, at_start]], axis=-1)
             totals = np.cumsum(steps, axis=-1)[..., 1:]
             runaway = (totals[0] > _DIVERGENCE_FACTOR * totals[1]) & (totals[1] > 0)
-        self._totals = totals[..., -1]
-        bad = runaway | ~np.isfinite(losses)
-        newly = (self.diverged_at < 0) & bad.any(axis=1)
-        self.diverged_at = np.where(newly, first + bad.argmax(axis=1), self.diverged_at)
+        self._totals, broken = totals[..., -1], ~np.isfinite(totals[0])
+        # The first labels may happen to be tiny, so a run whose total comes back is not lost.
+        bad = runaway | broken
+        since = first + bad.shape[1] - bad[:, ::-1].cumprod(axis=1).sum(axis=1)
+        since = np.where((since == first) & (self.diverged_at >= 0), self.diverged_at, since)
+        self.diverged_at = np.where(bad[:, -1], since, -1)
+        return broken
 
     def to_arrays(self) -> files.Arrays:
         arrays = {"position": np.array(self.position), "totals": self._totals}

@@ -43,8 +43,8 @@ def snapshots(
 
     If the data turns out to be bad, the work up to there is yielded before the error is raised.
     """
-    source = data.open_source(group.settings, observer.surveyed)
-    piped = source.format != "generated" and not source.digest
+    source = data.open_source(group.settings, observer.surveyed, saved and saved.about["pipe"])
+    piped = data.is_piped(source)
     if append and not piped:
         raise errors.InputError("--append is for data that comes through a pipe.")
     _check_length(group, source.stream.length, saved)

@@ -40,6 +40,8 @@ class Linear(base.Model):
         errors.check_choice("loss", self.loss, losses.LOSSES)
         errors.check_count("num_features", self.num_features)
         errors.check_number("l2", self.l2)
+        if not isinstance(self.l2, jax.core.Tracer):  # So that a zero of any type is no penalty.
+            object.__setattr__(self, "l2", float(self.l2))
         if self.score_loss.classifies:
             errors.check_count(f"num_classes, for the {self.loss} loss,", self.num_classes, 2)
         elif self.num_classes not in (None, 1):
@@ -58,7 +60,7 @@ class Linear(base.Model):
     @property
     def penalised(self) -> bool:
         """Whether there is a penalty; known even under jit."""
-        return not isinstance(self.l2, int | float) or self.l2 != 0
+        return not isinstance(self.l2, float) or self.l2 != 0
 
     def init(self, key: jax.Array | None = None) -> jax.Array:
         return jnp.zeros(self.shape)

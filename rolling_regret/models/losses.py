@@ -18,7 +18,6 @@ class Loss(abc.ABC):
     """A convex loss. The methods' defaults suit one whose dual point is its slope."""
 
     classifies = False
-    nonnegative = True
     # Over-relaxation that the dual step tolerates.
     relaxation = 1.7
 
@@ -139,8 +138,6 @@ class Squared(Loss):
 
 class Product(Loss):
     """`y * s`: the linear losses of the theorems' worst cases. They can be negative."""
-
-    nonnegative = False
 
     def value(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
         return scores[0] * labels

@@ -17,7 +17,7 @@ _RADII = {"dnn_gd": 1.5**0.5, "dnn_adam": (1.5 / (1 - 0.8)) ** 0.5}
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["rho", "radius"],
+    data_fields=["rho", "radius", "unit"],
     meta_fields=["num_features", "hidden", "algorithm", "activation"],
 )
 @dataclasses.dataclass(frozen=True)
@@ -30,26 +30,29 @@ class Network(base.Model):
 
     Attributes:
         num_features: The length d of `z`.
-        hidden: The number n of hidden units.
         algorithm: Whose gradient estimate to use. "dnn_gd" differentiates `r1 * r2 / 2`, and
             "dnn_adam" differentiates `r1 * r2` with r1 held fixed. Both are unbiased.
+        hidden: The number n of hidden units.
         activation: "scalar" for one draw shared by all units, "per_unit" for a mask, or "relu" for
             a true ReLU, which has window loss but no certified regret.
         rho: The probability that the activation passes.
         radius: The norm of the initial `w1`. It should be the optimizer's, as the default is for
             the optimizer's defaults: a start far from it stays in DnnAdam's `vhat` for ever.
+        unit: The network's output is multiplied by this, and it learns as if the labels were
+            divided by it. DnnGD is stable only for labels of about 1.
 
-    >>> model = rr.Network(num_features=1, hidden=2, rho=0.5)
+    >>> model = rr.Network(num_features=1, algorithm="dnn_gd", hidden=2, rho=0.5)
     >>> float(model({"w1": jnp.ones(2), "w2": jnp.ones((2, 1))}, jnp.array([3.0]), 1.0))
     2.0
     """
 
     num_features: int
+    algorithm: str
     hidden: int = 8
-    algorithm: str = "dnn_gd"
     activation: str = "scalar"
     rho: float = 0.5
     radius: float | None = None
+    unit: float = 1.0
 
     def __post_init__(self) -> None:
         errors.check_count("num_features", self.num_features)
@@ -58,6 +61,7 @@ class Network(base.Model):
         errors.check_choice("activation", self.activation, ACTIVATIONS)
         if isinstance(self.rho, int | float) and not 0 < self.rho <= 1:
             raise errors.InputError(f"rho must be above 0 and at most 1, not {self.rho}.")
+        errors.check_number("unit", self.unit, positive=True)
         if self.radius is not None:
             errors.check_number("radius", self.radius, positive=True)
 
@@ -83,9 +87,11 @@ class Network(base.Model):
     ) -> base.Evaluation:
         def drawn_loss(params: Any) -> jax.Array:
             if noise is None:
-                return self(params, features, label)
+                return self(params, features, label) / self.unit**2
             outputs = params["w1"] * jnp.matmul(params["w2"], features, precision="highest")
-            first, second = (jnp.where(mask, outputs, 0).sum() - label for mask in noise)
+            first, second = (
+                jnp.where(mask, outputs, 0).sum() - label / self.unit for mask in noise
+            )
             if self.algorithm == "dnn_gd":
                 return first * second / 2
             return jax.lax.stop_gradient(first) * second
@@ -99,4 +105,4 @@ class Network(base.Model):
     def _predict(self, params: Any, features: jax.Array) -> jax.Array:
         inputs = jnp.matmul(params["w2"], features, precision="highest")
         passed = jax.nn.relu(inputs) if self.activation == "relu" else self.rho * inputs
-        return jnp.sum(params["w1"] * passed)
+        return self.unit * jnp.sum(params["w1"] * passed)

@@ -13,6 +13,7 @@ from rolling_regret import domains, errors
 from rolling_regret.domains import PyTree
 
 Skip: TypeAlias = Callable[[PyTree, PyTree, jax.Array], tuple[PyTree, PyTree]]
+Coast: TypeAlias = Callable[[jax.Array], jax.Array]
 Factory: TypeAlias = Callable[..., optax.GradientTransformation]
 
 
@@ -28,7 +29,10 @@ class Recipe:
     args: tuple[Any, ...] = ()
 
     def build(self) -> optax.GradientTransformationExtraArgs:
-        return optax.with_extra_args_support(self.factory(*self.args))
+        made = self.factory(*self.args)
+        if isinstance(made, optax.MultiSteps):  # It passes extra arguments on, but does not say so.
+            return optax.GradientTransformationExtraArgs(made.init, made.update)
+        return optax.with_extra_args_support(made)
 
 
 class Rule(optax.GradientTransformationExtraArgs):
@@ -39,11 +43,13 @@ class Rule(optax.GradientTransformationExtraArgs):
         skip: `skip(params, state, idle)` takes `idle` steps with a zero gradient in closed form,
             weight by weight. A rule that has it acts on each weight alone, and the scalars in its
             state are step counters.
+        coast: `coast(idle)` is how far those steps move the weights, in units of the first.
         elementwise: It uses only arithmetic that XLA can compile into the loop itself.
     """
 
     recipe: Recipe | None = None
     skip: Skip | None = None
+    coast: Coast | None = None
     elementwise: bool = False
 
 
@@ -53,13 +59,15 @@ def rule(
     recipe: Recipe,
     *,
     skip: Skip | None = None,
+    coast: Coast | None = None,
     elementwise: bool = False,
 ) -> Rule:
-    """Makes a `Rule`. A schedule among its arguments rules out both shortcuts."""
+    """Makes a `Rule`. A schedule among its arguments rules out all shortcuts."""
     result = Rule(init, update)
     scheduled = any(callable(arg) for arg in recipe.args)
     result.recipe = Recipe(recipe.factory, tuple(_as_pytree(arg) for arg in recipe.args))
     result.skip = None if scheduled else skip
+    result.coast = coast if result.skip else None
     result.elementwise = elementwise and not scheduled
     return result
 

@@ -100,11 +100,14 @@ def convg_adam(
         steps = base.descend(_direction(state), eta, params, domain, metric)
         return optax.tree.cast_like(steps, updates), state
 
+    def coast(idle: jax.Array) -> jax.Array:
+        return (1 - _power(b1, idle)) / (1 - b1)
+
     def skip(params: PyTree, state: ConvgAdamState, idle: jax.Array) -> tuple[PyTree, PyTree]:
-        m_decay, v_decay = _power(b1, idle), _power(b2, idle)
-        coast = learning_rate * b1 / (1 - b1) * (1 - m_decay)  # type: ignore[operator]
-        params = jax.tree.map(lambda w, x: w - coast * x, params, _direction(state))
-        m, v = optax.tree.scale(m_decay, state.m), optax.tree.scale(v_decay, state.v)
+        length = learning_rate * b1 * coast(idle)  # type: ignore[operator]
+        params = jax.tree.map(lambda w, x: w - length * x, params, _direction(state))
+        m = optax.tree.scale(_power(b1, idle), state.m)
+        v = optax.tree.scale(_power(b2, idle), state.v)
         return params, state._replace(m=m, v=v)
 
     return base.rule(
@@ -112,6 +115,7 @@ def convg_adam(
         update,
         base.Recipe(convg_adam, (learning_rate, b1, b2, domain, memory)),
         skip=skip if domain is None and memory is None else None,
+        coast=coast,
         elementwise=True,
     )
 

@@ -116,7 +116,7 @@ def dnn_adam(
 
     def init(params: Any) -> DnnAdamState:
         _check_params(params, radius, domain, alpha)
-        m, v, vhat = (dict(base.zero_moments(params)) for _ in range(3))
+        m, v, vhat = (base.zero_moments(_layers(params)) for _ in range(3))
         return DnnAdamState(base.new_counter(), m, v, {**vhat, "w2": vhat["w2"][0]})
 
     def update(
@@ -125,8 +125,8 @@ def dnn_adam(
         del extra_args
         k = state.count.astype(state.m["w1"].dtype)
         momentum = {"w1": b11 * gamma1**k, "w2": b12 * gamma2**k}
-        m = jax.tree.map(moments.first, state.m, dict(updates), momentum)
-        v = jax.tree.map(moments.second, state.v, dict(updates), {"w1": b21, "w2": b22})
+        m = jax.tree.map(moments.first, state.m, _layers(updates), momentum)
+        v = jax.tree.map(moments.second, state.v, _layers(updates), {"w1": b21, "w2": b22})
         vhat = jax.tree.map(jnp.maximum, state.vhat, {"w1": v["w1"], "w2": v["w2"].max(axis=0)})
         direction = jax.tree.map(moments.normalised, m, {**vhat, "w2": vhat["w2"][None]})
         eta = base.step_size(learning_rate, state.count)
@@ -135,6 +135,11 @@ def dnn_adam(
 
     args = (learning_rate, b11, b12, b21, b22, gamma1, gamma2, xi, domain, alpha)
     return base.rule(init, update, base.Recipe(dnn_adam, args))
+
+
+def _layers(tree: Mapping[str, Any]) -> Layers:
+    """Without the entries that `optax.masked` has emptied."""
+    return {name: entry for name, entry in tree.items() if jax.tree.leaves(entry)}
 
 
 def _move(
@@ -158,7 +163,7 @@ def _move(
     if domain is not None:
         w2 = _project(w1, w2, domain, alpha, metric)
     steps = {"w1": (w1 - old1).astype(old1.dtype), "w2": (w2 - old2).astype(old2.dtype)}
-    return type(params)(steps)
+    return type(params)({**params, **steps})
 
 
 def _project(
@@ -196,7 +201,7 @@ def _check_params(
     params: Any, radius: float, domain: domains.Domain | None, alpha: float | None
 ) -> None:
     shapes = jax.tree.map(jnp.shape, params)
-    named = isinstance(params, Mapping) and set(params) == {"w1", "w2"}
+    named = isinstance(params, Mapping) and set(_layers(params)) == {"w1", "w2"}
     w1, w2 = (list(getattr(params[x], "shape", ())) if named else [] for x in ("w1", "w2"))
     if len(w1) != 1 or len(w2) != 2 or w1[0] != w2[0]:
         raise errors.InputError(

@@ -74,6 +74,8 @@ def self_tuning(
     domains.check_domain(domain)
 
     def init(params: PyTree) -> SelfTuningState:
+        if any(map(_is_masked, jax.tree.leaves(params, is_leaf=_is_masked))):
+            raise errors.InputError("self_tuning needs all of value_fn's weights: mask none.")
         experts = jax.tree.map(lambda x: jnp.stack([x] * len(_LADDER)), params)
         moments = jax.vmap(adam.scale_by_convg_adam().init)(experts)
         lag = jnp.zeros(2 * len(_LADDER))
@@ -177,6 +179,10 @@ def _reweighted(
     shares = jax.nn.softmax(-lag / spread)
     lag = jnp.minimum(lag, _MOST_LAG * spread)
     return state._replace(lag=lag, variance=variance, shares=shares), lost
+
+
+def _is_masked(node: object) -> bool:
+    return isinstance(node, optax.MaskedNode)
 
 
 def _along(values: jax.Array, experts: jax.Array) -> jax.Array:

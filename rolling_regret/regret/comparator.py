@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from rolling_regret import chunks, errors
@@ -24,6 +25,8 @@ def comparator_regret(
     burn_in: int = 0,
 ) -> outcome.Regret:
     """Every window's loss, less that of the comparator. The lower and upper bounds are equal.
+
+    A model's loss is evaluated in float64, and a loss function in the precision that `run` uses.
 
     Args:
         losses: A learner's loss on each sample: `(n,)`, or `(runs, n)`.
@@ -66,7 +69,8 @@ def sample_losses(
     for begin in range(0, len(labels), length):
         rows = slice(begin, begin + length)
         block = (chunks.padded(x, length) for x in (chunks.dense(features[rows]), labels[rows]))
-        values = _block_losses(model, comparator, first + begin + np.arange(length), *block)
+        with jax.enable_x64(jax.enable_x64.value or not isinstance(model, models.UserLoss)):
+            values = _block_losses(model, comparator, first + begin + np.arange(length), *block)
         parts.append(np.asarray(values)[: len(labels[rows])])
     return np.concatenate(parts)
 
@@ -76,4 +80,7 @@ def sample_losses(
 def _block_losses(
     model: models.Model, comparator: PyTree, index: jax.Array, features: jax.Array, label: jax.Array
 ) -> jax.Array:
-    return model(comparator(index) if callable(comparator) else comparator, features, label)
+    params = comparator(index) if callable(comparator) else comparator
+    if not isinstance(model, models.UserLoss):
+        params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float64), params)
+    return model(params, features, label)

@@ -8,8 +8,12 @@ from rolling_regret import chunks, domains, errors
 from rolling_regret.models import linear, losses, network
 from rolling_regret.regret import least_squares, search, windows
 
-# Closed forms are exact but for float64 rounding, which this relative margin covers.
-_CLOSED_FORM_MARGIN = 2e-10
+# The linear loss's optimum is exact but for float64 rounding, which this relative margin covers.
+_LINEAR_MARGIN = 2e-10
+_WIDEST_RADIUS = 1e60  # The solvers take powers of it.
+# A gap below this share of the loss of zero weights is as good as none. Labels far from zero make
+# that loss huge, so the share for the squared loss is near the square of float64's precision.
+_NEGLIGIBLE_CLASS_GAP, _NEGLIGIBLE_SQUARED_GAP = 1e-9, 1e-24
 
 
 def comparator_class(
@@ -18,9 +22,9 @@ def comparator_class(
     """The linear model whose best weights are the comparator, and the set that they range over."""
     domains.check_domain(domain)
     errors.check_number("radius", radius, positive=True)
+    gain = 1.0
     if isinstance(model, network.Network) and model.activation != "relu":
-        # The expected loss is least squares in rho * theta.
-        domain = domain and type(domain)(domain.radius * model.rho)
+        gain = model.rho * model.unit  # The expected loss is least squares in gain * theta.
         model = linear.Linear("squared", model.num_features)
     if not isinstance(model, linear.Linear):
         raise errors.InputError(
@@ -29,7 +33,9 @@ def comparator_class(
         )
     if domain is None and not model.penalised and not _is_least_squares(model, domain):
         domain = domains.Ball(radius)
-    return model, domain
+    if domain and not 1 / _WIDEST_RADIUS < domain.radius < _WIDEST_RADIUS:
+        raise errors.InputError(f"A comparator's radius must be within 1e±60, not {domain.radius}.")
+    return model, domain and type(domain)(domain.radius * gain)
 
 
 def has_closed_form(model: linear.Linear, domain: domains.Domain | None) -> bool:
@@ -42,16 +48,16 @@ def without_solver(
 ) -> search.Optima:
     """The exact optima, or else the bounds of zero loss and of zero weights."""
     if isinstance(model.score_loss, losses.Product):
-        values, margin = _linear_optima(domain, window * model.l2, chunk, window), 0.0
-    elif _is_least_squares(model, domain):
-        values, margin = least_squares.optima(chunk, window, model.l2)  # type: ignore[assignment]
-    else:
-        at_zero = windows.window_sums(losses_at_zero(model, chunk[1]), window)
-        # A label far from zero makes the squared loss of zero weights no guide to what matters.
-        rounding = (1e-9 if model.score_loss.classifies else 1e-14) * at_zero
-        return search.Optima(np.zeros_like(at_zero), at_zero * (1 + 1e-12), rounding)
-    margin = margin + _CLOSED_FORM_MARGIN * np.abs(values)
-    return search.Optima(values - margin, values + margin, 3 * margin)
+        values = _linear_optima(domain, window * model.l2, chunk, window)
+        margin = _LINEAR_MARGIN * np.abs(values)
+        return search.Optima(values - margin, values + margin, 3 * margin)
+    at_zero = windows.window_sums(losses_at_zero(model, chunk[1]), window)
+    lower, upper = np.zeros_like(at_zero), at_zero * (1 + 1e-12)
+    if _is_least_squares(model, domain):
+        exact = least_squares.optima(chunk, window, model.l2)
+        lower, upper = np.fmax(lower, exact[0]), np.fmin(upper, exact[1])
+    share = _NEGLIGIBLE_CLASS_GAP if model.score_loss.classifies else _NEGLIGIBLE_SQUARED_GAP
+    return search.Optima(lower, upper, share * at_zero)
 
 
 def losses_at_zero(model: linear.Linear, labels: np.ndarray) -> np.ndarray:

@@ -56,7 +56,8 @@ class RegretTracker:
         errors.check_count("window", window)
         errors.check_count("burn_in", burn_in, least=0)
         errors.check_number("rtol", rtol, positive=True, below=1)
-        self._model, self.domain = optimum.comparator_class(model, domain, radius)
+        self._model, self._domain = optimum.comparator_class(model, domain, radius)
+        self.domain = self._domain and (domain or domains.Ball(radius))
         self._segmenter = segments.Segmenter(window)
         if max_solves is None:
             max_solves = _SOLVES_PER_SEGMENT + every_window * 4 * self._segmenter.starts
@@ -107,12 +108,12 @@ class RegretTracker:
     ) -> tuple[outcome.Windows, leaders.Leaders, _Tally]:
         chunk = segment.columns["features"], segment.columns["labels"]
         loss = np.ascontiguousarray(windows.window_sums(segment.columns["losses"], self._window).T)
-        optima = optimum.without_solver(self._model, self.domain, chunk, self._window)
+        optima = optimum.without_solver(self._model, self._domain, chunk, self._window)
         tally = self._tally
-        if not optimum.has_closed_form(self._model, self.domain):
+        if not optimum.has_closed_form(self._model, self._domain):
             work = search.Search(
                 optima,
-                lambda: solver.Solver(self._model, self.domain, chunk, self._window),
+                lambda: solver.Solver(self._model, self._domain, chunk, self._window),
                 self._window,
                 self._max_solves,
             )
@@ -147,7 +148,7 @@ class RegretTracker:
         why = (
             f"{self._max_solves:,} solves per segment were not enough. Raise max_solves, or rtol."
             if tally.exhausted
-            else "the solvers could not close the gap. Scale the features, or raise rtol."
+            else "the gap would not close. Scale the data, remove huge outliers, or raise rtol."
         )
         return f"The regret of {what} is valid but wider than rtol = {self._rtol:g}: {why}"
 
@@ -204,7 +205,7 @@ def window_regret(
             a penalty or the loss is squared (up to 256 features), and else the ball of `radius`.
         burn_in: Windows that start earlier are not candidates for the worst.
         rtol: Stop once `upper - lower <= rtol * max(|lower|, window loss / 100)`.
-        radius: See `domain`.
+        radius: The ball's radius, where neither a domain nor a penalty bounds the comparator.
         max_solves: The most solves per segment of `max(window, 4096)` starts. By default 4096, and
             four more per start with `every_window`.
         every_window: Bring all windows to `rtol`, at up to a solve or two for each.
@@ -251,7 +252,10 @@ def paired(losses: Any, data: chunks.Data) -> Iterator[tuple[np.ndarray, chunks.
 
 def checked_losses(losses: Any, length: int | None = None) -> np.ndarray:
     """The losses in float64, as `(n,)` or `(runs, n)`."""
-    losses = np.asarray(losses, np.float64)
+    try:
+        losses = np.asarray(losses, np.float64)
+    except (TypeError, ValueError) as error:
+        raise errors.InputError(f"losses must be an array, like result.losses: {error}") from error
     if losses.ndim not in (1, 2) or length not in (None, losses.shape[-1]):
         n = "n" if length is None else length
         raise errors.InputError(f"losses must be ({n},) or (runs, {n}), not {losses.shape}.")

@@ -38,14 +38,17 @@ class Painter:
         self._winner = self._best[0]
         self._run = self._winner.runs[0]
         # Colours follow the sweep's order, so a learner keeps its own whoever wins.
-        ordered = sorted(self._best, key=lambda x: self._first_index(x.family))
+        families = {each.family: each for each in reversed(comparison.contenders)}
+        lost = [x for x in families.values() if x.status == "diverged"]
+        self._families = [*self._best, *lost][:_MOST_FAMILIES]
+        ordered = sorted(self._families, key=lambda x: self._first_index(x.family))
         self._colours = {
             x.family: colour for x, colour in zip(ordered, style.COLOURS, strict=False)
         }
         facts = (
             data["name"],
             self._run["loss"],
-            f"window {self._run['window']:,}",
+            "" if "window" in self._run["overrides"] else f"window {self._run['window']:,}",
             comparison.name,
         )
         self._title = " · ".join(filter(None, facts))
@@ -127,7 +130,7 @@ class Painter:
         drawn, axes = style.new_figure(self._title, 1, 1 + certified)
         measures = [("worst_loss", "value", "value"), ("worst_regret", "lower", "upper")]
         for panel, (field, *sides) in zip(axes, measures, strict=False):
-            shown = [self._draw_steps(panel, best, field, sides) for best in self._best]
+            shown = [self._draw_steps(panel, best, field, sides) for best in self._families]
             values = np.concatenate(shown)
             values = values[np.isfinite(values)]
             panel.set(
@@ -135,8 +138,10 @@ class Painter:
             )
             if values.min() > 0:
                 panel.set_yscale("log")
-                if values.max() > _WORST_SHOWN * values.min():
-                    panel.set_ylim(values.min() / 1.2, _WORST_SHOWN * values.min())
+                bests = [np.nanmin(x) for x in shown if np.isfinite(x).any()]
+                top = max(_WORST_SHOWN * values.min(), 2 * max(bests))
+                if values.max() > top:
+                    panel.set_ylim(values.min() / 1.2, top)
         caption = "Lower is better. A cross at the top marks a run that diverged. Bars span the "
         caption += "seeds and the certified interval."
         return self._finished("step_size", "Worst window against step size", caption, drawn)

@@ -45,7 +45,10 @@ def new_figure(title: str, rows: int = 1, columns: int = 1, **sharing: Any) -> t
     title = terminal.printable(title)
     title = title if len(title) <= _LONGEST_TITLE else "…" + title[-_LONGEST_TITLE:]
     result.suptitle(title, x=0.01, ha="left", fontsize=9.5, color=GREY)
-    return result, result.subplots(rows, columns, squeeze=False, **sharing).ravel()
+    grid = result.subplots(rows, columns, squeeze=False, **sharing).ravel()
+    for axes in grid:  # Few enough that positions in the millions do not touch.
+        axes.locator_params(axis="x", nbins=8 // columns)
+    return result, grid
 
 
 def plain_numbers(axis: Any) -> None:

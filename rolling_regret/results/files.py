@@ -49,6 +49,22 @@ def locked(workdir: pathlib.Path) -> Iterator[None]:
         lock.release()
 
 
+def check_nothing_foreign(workdir: pathlib.Path) -> None:
+    """Refuses a folder in which a run would replace files that no run wrote."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        # A run writes its config before anything else.
+        if {"format", "config", "versions", "runs"} <= set(
+            json.loads((workdir / CONFIG).read_bytes())
+        ):
+            return
+    names = (CONFIG, SUMMARY, REPORT, CURVES, FIGURES, MODELS, CHECKPOINT)
+    if taken := [name for name in names if (workdir / name).exists()]:
+        raise errors.InputError(
+            f"{workdir} is not the workdir of a run, and a run would write over its "
+            f"{errors.listing(taken)}. Nothing was changed. Use another --workdir."
+        )
+
+
 def write(path: pathlib.Path, data: bytes) -> None:
     """Replaces the file atomically."""
     temporary = path.with_name(f".{path.name}.partial")

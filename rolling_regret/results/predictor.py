@@ -1,7 +1,9 @@
 """A run's final weights, with all that is needed to apply them to raw rows."""
 
 import dataclasses
+import decimal
 import pathlib
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -58,7 +60,9 @@ class Predictor:
 
 
 def _labels(classes: list[str]) -> np.ndarray:
-    """As numbers if that is what they were."""
+    """As numbers or truth values, if that is what they were."""
+    if [name.lower() for name in classes] == ["false", "true"]:
+        return np.array([False, True])
     try:
         numbers = np.array(classes, float)
         if [columns_lib.number_label(number) for number in numbers] == classes:
@@ -93,9 +97,11 @@ def _split(rows: Any, layout: columns_lib.Columns) -> tuple[Any, dict[str, colum
     if absent := [repr(name) for name, values in found.items() if values is None]:
         raise errors.InputError(f"The rows lack the columns {errors.listing(absent)}.")
     cells = {name: np.atleast_1d(np.asarray(values)) for name, values in found.items()}
+    if len({values.shape for values in cells.values()}) > 1:
+        raise errors.InputError("The columns must all have the same length.")
     empty = np.zeros((len(cells[layout.order[0]]), 0))
     numbers = np.column_stack([empty, *(_numbers(cells[name]) for name in layout.names or ())])
-    return numbers, {name: _words(cells[name]) for name in layout.categories}
+    return numbers, {x: _words(x, cells[x], known) for x, known in layout.categories.items()}
 
 
 def _by_name(rows: Any) -> Mapping[str, Any] | None:
@@ -103,6 +109,8 @@ def _by_name(rows: Any) -> Mapping[str, Any] | None:
         return None if sparse.issparse(rows) else rows
     if names := list(getattr(rows, "column_names", getattr(rows, "columns", ()))):
         return {str(name): rows[name] for name in names}
+    if hasattr(rows, "to_dict") and all(isinstance(name, str) for name in rows.to_dict()):
+        return rows.to_dict()  # One row of a data frame.
     if isinstance(rows, list) and rows and isinstance(rows[0], Mapping):
         return {name: [row.get(name) for row in rows] for name in {x for row in rows for x in row}}
     return None
@@ -117,11 +125,29 @@ def _numbers(cells: np.ndarray) -> np.ndarray:
     try:
         if cells.dtype.kind in "OUS":
             cells = np.where(_is_missing(cells), np.nan, cells.astype(object))
-        return cells.astype(float)
+        values = cells.astype(float)
     except ValueError as error:
         raise errors.InputError(f"A numeric column has a word: {error}.") from error
+    if np.isinf(values).any():
+        raise errors.InputError("A numeric column is infinite (inf).")
+    return values
 
 
-def _words(cells: np.ndarray) -> columns_lib.Words:
-    values, codes = np.unique(cells.astype(str), return_inverse=True)
-    return columns_lib.Words(np.where(_is_missing(cells), -1, codes), [x.strip() for x in values])
+def _words(column: str, cells: np.ndarray, known: list[str]) -> columns_lib.Words:
+    """The cells, spelt as the known categories are: a data frame makes 1.0 of 1, 01 or True."""
+    values, codes = np.unique(np.strings.strip(cells.astype(str)), return_inverse=True)
+    codes = np.where(_is_missing(cells), -1, codes)
+    spelling = {_meaning(name): name for name in known} | {name: name for name in known}
+    names = [spelling.get(x, spelling.get(_meaning(x), x)) for x in values.tolist()]
+    if new := sorted({names[code] for code in np.unique(codes[codes >= 0])} - set(known)):
+        message = f"{column!r} has new categories, taken as none: {errors.listing(map(repr, new))}."
+        warnings.warn(message, stacklevel=2)
+    return columns_lib.Words(codes, names)
+
+
+def _meaning(word: str) -> str | decimal.Decimal:
+    try:
+        number = decimal.Decimal({"false": "0", "true": "1"}.get(word.lower(), word))
+    except decimal.InvalidOperation:
+        return word
+    return number if number.is_finite() else word

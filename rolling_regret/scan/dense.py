@@ -18,7 +18,7 @@ from rolling_regret.optimizers import base as optimizers
 
 _BLOCK_NUMBERS = 2**20  # A block of this many numbers stays in a CPU's cache.
 _MOST_BLOCK_ROWS = 4096
-_PAD, _LEARN, _SCORE = range(3)
+PAD, LEARN, SCORE = range(3)
 
 
 class Block(NamedTuple):
@@ -35,7 +35,7 @@ def blocks(chunk: chunks.Chunk, learn: np.ndarray, position: int) -> Iterator[tu
     features, labels = chunk
     row_size = chunks.next_power_of_two(int(np.prod(features.shape[1:])))
     length = min(max(_BLOCK_NUMBERS // row_size, 1), _MOST_BLOCK_ROWS)
-    action = np.where(learn, _LEARN, _SCORE).astype(np.int32)
+    action = np.where(learn, LEARN, SCORE).astype(np.int32)
     positions = (position + np.cumsum(learn) - learn).astype("<u8").view("<u4").reshape(-1, 2)
     for first in range(0, len(labels), length):
         rows = slice(first, first + length)
@@ -86,12 +86,12 @@ def scan(
         action, *sample = row
 
         def watch(learner: list[PyTree], *sample: Any) -> tuple[Any, Any]:
-            return learner, jax.lax.cond(action == _SCORE, score, pad, learner[0], *sample)
+            return learner, jax.lax.cond(action == SCORE, score, pad, learner[0], *sample)
 
         if branch:  # Not a switch of three, in which XLA copies the whole state at every step.
-            return jax.lax.cond(action == _LEARN, learn, watch, learner, *sample)
+            return jax.lax.cond(action == LEARN, learn, watch, learner, *sample)
         learnt, outputs = learn(learner, *sample)
-        return jax.tree.map(lambda *x: jnp.where(action == _LEARN, *x), learnt, learner), outputs
+        return jax.tree.map(lambda *x: jnp.where(action == LEARN, *x), learnt, learner), outputs
 
     rows = (block.action, block.features, block.labels, jax.vmap(draw)(block.position))
     (params, opt_state), outputs = jax.lax.scan(step, learner, rows)

@@ -13,19 +13,24 @@ def compiled(scan: Callable[..., Any], *, stacked: bool, fuse: bool) -> Callable
     """`scan(recipe, model, carry, block)` under jit, updating its carry in place.
 
     Args:
-        scan: The dense or the sparse scan.
+        scan: The dense, coasting or sparse scan.
         stacked: The first three arguments have a leading axis of runs.
         fuse: The step is plain arithmetic. On a CPU the whole loop then becomes one kernel, where
             XLA would otherwise dispatch each operation of each step.
     """
     on_cpu = jax.default_backend() == "cpu"
-    function: Callable[..., Any] = functools.partial(scan, branch=on_cpu and not stacked)
+    function: Callable[..., Any] = functools.partial(scan, branch=branches(stacked))
     options = _cpu_options() if on_cpu else {}
     if stacked:
         function = jax.vmap(function, in_axes=(0, 0, 0, None))
     elif fuse and options:
         function = _as_one_kernel(function)
     return jax.jit(function, donate_argnums=2, compiler_options=options or None)
+
+
+def branches(stacked: bool) -> bool:
+    """Whether a step can cheaply skip work. Under vmap or on an accelerator it cannot."""
+    return jax.default_backend() == "cpu" and not stacked
 
 
 @functools.cache

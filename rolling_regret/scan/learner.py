@@ -1,7 +1,7 @@
-"""A run in progress, fed chunk by chunk, and `run`, which feeds it a whole stream."""
+"""A run in progress, fed chunk by chunk, which picks the scan that suits each chunk."""
 
-import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -16,11 +16,12 @@ from rolling_regret.domains import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.models import linear
 from rolling_regret.optimizers import base as optimizers
-from rolling_regret.scan import dense, kernels, sparse
+from rolling_regret.scan import coasting, dense, kernels, sparse
 from rolling_regret.scan.state import RunState
 
 # Up to this width, updating every weight costs less than finding the few that change.
 _WIDEST_ALWAYS_DENSE = 1024
+_LEAST_WEIGHTS_TO_COAST = 1024
 _MOST_COUNT = np.iinfo(np.int32).max
 
 
@@ -29,23 +30,6 @@ class Scored(NamedTuple):
 
     losses: np.ndarray
     predictions: np.ndarray | None
-
-
-@dataclasses.dataclass(frozen=True)
-class RunResult:
-    """What `run` returns.
-
-    Attributes:
-        losses: Each sample's loss, from before it was learnt.
-        predictions: Each sample's predicted class or number. None for a loss function.
-        params: The final weights.
-        state: Continues the run when passed as `state=`.
-    """
-
-    losses: np.ndarray
-    predictions: np.ndarray | None
-    params: PyTree
-    state: RunState
 
 
 class Learner:
@@ -82,13 +66,15 @@ class Learner:
         self._setup = (optimizers.recipe_of(optimizer), self._model)
         is_linear = isinstance(self._model, linear.Linear)
         self._fuse = is_linear and getattr(optimizer, "elementwise", False)
-        self._can_skip = skips_idle_steps(optimizer, self._model)
-        state = state or initial_state(optimizer, self._model, params, seed)
-        if state.idle is not None and not self._can_skip:
-            raise errors.InputError(
-                "This state has steps pending from sparse chunks, which only the optimizer and "
-                "model that made it can take. To change either, start from params=result.params."
-            )
+        if state is None:
+            state = initial_state(optimizer, self._model, params, seed)
+        elif not self._stacked:
+            _check_state(optimizer, state)
+        self._can_skip, can_coast = _shortcuts(optimizer, self._model, state.params)
+        self._can_coast = can_coast and kernels.branches(self._stacked)
+        same_rule = _same(state.recipe or self._setup[0], self._setup[0])
+        if not (same_rule and (self._can_skip or self._can_coast)):
+            state = self._caught_up(state)
         self._restore(state)
 
     def update(self, chunk: Any, *, learn: np.ndarray | None = None) -> Scored:
@@ -105,12 +91,10 @@ class Learner:
         if not len(labels):
             return Scored(np.zeros(0, np.float32), None)
         if self._can_skip and scipy.sparse.issparse(features):
-            return joined(self._update_sparse(chunk, learn))
-        if self._table is not None:
-            self._restore(self._caught_up(self.state))
-        blocks = dense.blocks(chunk, learn, self._position)
-        self._carry, scored = self._scan(dense.scan, self._carry, blocks)
-        self._position += int(learn.sum())
+            scored = joined(self._update_sparse(chunk, learn))
+        else:
+            scored = self._update_dense(chunk, learn)
+        _warn_if_spoilt(features, scored.losses)
         return scored
 
     @property
@@ -123,14 +107,19 @@ class Learner:
         """A copy of the run's state."""
         params, opt_state, key = self._carry
         if self._table is None:
-            return RunState(_copy(params), _copy(opt_state), np.array(key), self._position)
+            state = RunState(_copy(params), _copy(opt_state), np.array(key), self._position)
+            return (
+                state._replace(idle=self._all_idle(), recipe=self._setup[0])
+                if self._idle
+                else state
+            )
         learner, updated_at = self._lifted(sparse.unpack)(self._table[0], (params, opt_state))
         steps = self._position - self._packed_at
         params, opt_state = jax.tree.map(
             lambda leaf: _advanced(leaf, steps) if leaf.dtype == jnp.int32 else leaf, learner
         )
         idle = self._clock - np.asarray(updated_at)
-        return RunState(params, opt_state, np.array(key), self._position, idle)
+        return RunState(params, opt_state, np.array(key), self._position, idle, self._setup[0])
 
     @property
     def _clock(self) -> int:
@@ -140,13 +129,19 @@ class Learner:
         self._position = self._packed_at = int(state.position)
         self._carry = self._placed((state.params, state.opt_state, state.key))
         self._table: tuple[jax.Array, jax.Array] | None = None
-        if state.idle is not None:
+        self._idle = 0  # Without a table, the steps that every weight has yet to take.
+        if state.idle is not None and self._can_coast and np.ptp(state.idle) == 0:
+            self._idle = int(state.idle[0])
+        elif state.idle is not None:
             self._pack(state.idle)
+
+    def _all_idle(self) -> np.ndarray:
+        return np.full(self._carry[0][..., 0, :].shape, self._idle, np.float32)
 
     def _pack(self, idle: np.ndarray) -> None:
         """Moves the weights into the sparse table. The carry keeps the scalars and the layout."""
         params, opt_state, key = self._carry
-        self._packed_at = self._position
+        self._packed_at, self._idle = self._position, 0
         table = self._lifted(sparse.pack)((params, opt_state), self._clock - idle)
         self._table = (table, jnp.zeros_like(params[..., 0]))
         rank = params.ndim
@@ -157,13 +152,28 @@ class Learner:
     def _caught_up(self, state: RunState) -> RunState:
         if state.idle is None:
             return state
-        params, opt_state = self._lifted(sparse.catch_up)(self._setup[0], state[:2], state.idle)
+        recipe = state.recipe or self._setup[0]
+        params, opt_state = self._lifted(sparse.catch_up)(recipe, state[:2], state.idle)
         return RunState(params, opt_state, state.key, state.position)
+
+    def _update_dense(self, chunk: chunks.Chunk, learn: np.ndarray) -> Scored:
+        if self._table is not None:
+            self._restore(self._caught_up(self.state))
+        blocks = dense.blocks(chunk, learn, self._position)
+        if self._can_coast:
+            params, opt_state, key = self._carry
+            carry = (params, opt_state, jnp.asarray(self._idle, params.dtype))
+            (params, opt_state, idle), scored = self._scan(coasting.scan, carry, blocks)
+            self._carry, self._idle = (params, opt_state, key), int(idle)
+        else:
+            self._carry, scored = self._scan(dense.scan, self._carry, blocks)
+        self._position += int(learn.sum())
+        return scored
 
     def _update_sparse(self, chunk: chunks.Chunk, learn: np.ndarray) -> Iterable[Scored]:
         features, labels = chunk
         if self._table is None:
-            self._pack(np.zeros(self._carry[0][..., 0, :].shape, np.float32))
+            self._pack(self._all_idle())
         learnt = np.cumsum(learn)
         end = int(np.searchsorted(learnt, sparse.CLOCK_PERIOD - self._clock)) + 1
         now = chunk if end >= len(labels) else (features[:end], labels[:end])
@@ -196,53 +206,27 @@ class Learner:
         return _jitted(function, self._stacked)
 
 
-def run(
-    optimizer: optax.GradientTransformation,
-    model: models.Model | models.LossFunction,
-    data: chunks.Data,
-    *,
-    params: PyTree | None = None,
-    state: RunState | None = None,
-    seed: int = 0,
-) -> RunResult:
-    """Streams data through an optimizer: each sample is scored, and then learnt from.
-
-    Args:
-        optimizer: Any optax transformation. It is also passed `value`, `grad` and `value_fn`.
-        model: A `Linear`, a `Network`, or a function `loss(params, features, label)` of one sample.
-        data: `(features, labels)`, or an iterable of such chunks. Features are a NumPy or JAX array
-            or a SciPy sparse matrix. How the stream is cut into chunks does not affect the result.
-        params: The initial weights. A loss function needs them; a model has its own.
-        state: An earlier result's state, to continue that run.
-        seed: Seeds a `Network`'s initial weights and draws.
-
-    >>> data = np.ones((3, 1)), np.full(3, 4.0)
-    >>> rr.run(rr.ogd(0.5), rr.Linear("squared", num_features=1), data).losses.tolist()
-    [8.0, 2.0, 0.5]
-    """
-    learner = Learner(optimizer, model, params=params, state=state, seed=seed)
-    scored = joined(learner.update(chunk) for chunk in chunks.iterate(data))
-    state = learner.state
-    return RunResult(*scored, params=learner._caught_up(state).params, state=state)
-
-
 def initial_state(
     optimizer: optax.GradientTransformation, model: models.Model, params: PyTree | None, seed: int
 ) -> RunState:
     """The state before the first sample."""
     errors.check_count("seed", seed, least=0)
     init_key, draw_key = jax.random.split(jax.random.key(seed))
-    params = model.init(init_key) if params is None else _copy(params)
+    params = model.init(init_key) if params is None else _copy(jax.tree.map(_floating, params))
     return RunState(params, optimizer.init(params), np.array(jax.random.key_data(draw_key)), 0)
 
 
-def skips_idle_steps(optimizer: optax.GradientTransformation, model: models.Model) -> bool:
-    """Whether sparse chunks take the sparse scan."""
+def _shortcuts(optimizer: Any, model: models.Model, params: PyTree) -> tuple[bool, bool]:
+    """Whether sparse chunks can take the sparse scan, and dense ones the coasting scan."""
+    if not isinstance(model, linear.Linear) or model.penalised:
+        return False, False
+    if jnp.result_type(params).itemsize < 4:  # Idle steps are counted in the weights' type.
+        return False, False
+    wide = model.num_features > _WIDEST_ALWAYS_DENSE
+    worth_coasting = model.loss == "hinge" and np.size(params) >= _LEAST_WEIGHTS_TO_COAST
     return (
-        getattr(optimizer, "skip", None) is not None
-        and isinstance(model, linear.Linear)
-        and not model.penalised
-        and model.num_features > _WIDEST_ALWAYS_DENSE
+        wide and getattr(optimizer, "skip", None) is not None,
+        worth_coasting and getattr(optimizer, "coast", None) is not None,
     )
 
 
@@ -252,6 +236,36 @@ def joined(parts: Iterable[Scored]) -> Scored:
     if not filled:
         return Scored(np.zeros(0, np.float32), None)
     return jax.tree.map(lambda *arrays: np.concatenate(arrays, axis=-1), *filled)
+
+
+def _check_state(optimizer: optax.GradientTransformation, state: RunState) -> None:
+    if not isinstance(state, RunState):
+        raise errors.InputError(f"state must be an earlier result's state, not {type(state)}.")
+    expected: Any = jax.tree.structure(jax.eval_shape(optimizer.init, state.params))
+    if expected != jax.tree.structure(state.opt_state):
+        raise errors.InputError(
+            "This state is that of another kind of optimizer. To go on from its weights, pass "
+            "params=result.params instead."
+        )
+
+
+def _warn_if_spoilt(features: chunks.Rows, losses: np.ndarray) -> None:
+    """Only a warning: a NaN may be meant for `apply_if_finite`, or for a loss function."""
+    if (finite := np.isfinite(np.atleast_2d(losses)).all(axis=0)).all():
+        return
+    row = int(finite.argmin())
+    if not np.isfinite(chunks.dense(features[row : row + 1])).all():
+        message = f"Row {row:,} of the chunk has a feature that is inf or NaN, as its loss now is."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _same(first: PyTree, second: PyTree) -> bool:
+    return jax.tree.flatten(first) == jax.tree.flatten(second)
+
+
+def _floating(leaf: Any) -> Any:
+    """Whole numbers as floats, since every update would be rounded away."""
+    return leaf if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) else jnp.asarray(leaf, float)
 
 
 def _fetched(outputs: tuple[jax.Array, jax.Array | None], kept: Any) -> Scored:

@@ -7,18 +7,20 @@ import numpy as np
 
 from rolling_regret import errors
 from rolling_regret.domains import PyTree
+from rolling_regret.optimizers import base as optimizers
 
 
 class RunState(NamedTuple):
     """Everything needed to continue a run exactly. Pass it back as `state=`.
 
     Attributes:
-        params: The weights. After sparse chunks some are behind by `idle` steps, so to predict,
-            use the `params` of the result or the learner.
+        params: The weights. Some may be behind by `idle` steps, so to predict, use the
+            `params` of the result or the learner.
         opt_state: The optimizer's state.
         key: The data of the run's random key.
         position: The number of samples learnt from, as a Python integer, which cannot overflow.
-        idle: After sparse chunks, the zero-gradient steps that each feature has yet to take.
+        idle: The zero-gradient steps that each feature has yet to take, if any were put off.
+        recipe: The optimizer that is to take them, if it is not simply the one that continues.
     """
 
     params: PyTree
@@ -26,15 +28,18 @@ class RunState(NamedTuple):
     key: np.ndarray
     position: int
     idle: np.ndarray | None = None
+    recipe: optimizers.Recipe | None = None
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The state as named NumPy arrays, for a checkpoint."""
-        return {name: np.asarray(_without_keys(leaf)) for name, leaf in _named(self).items()}
+        named = _named(self._replace(recipe=None))
+        return {name: np.asarray(_without_keys(leaf)) for name, leaf in named.items()}
 
     @staticmethod
     def from_arrays(arrays: dict[str, np.ndarray], like: "RunState") -> "RunState":
         """The inverse of `to_arrays`. `like` is any state of the same optimizer and model."""
-        expected = _named(like._replace(idle=None))
+        like = like._replace(idle=None, recipe=None)
+        expected = _named(like)
         shapes = {name: np.shape(_without_keys(leaf)) for name, leaf in expected.items()}
         if shapes != {name: values.shape for name, values in arrays.items() if name != "idle"}:
             raise errors.InputError("The saved state is not that of this optimizer and model.")
@@ -44,7 +49,7 @@ class RunState(NamedTuple):
             else arrays[name]
             for name, leaf in expected.items()
         ]
-        state = jax.tree.unflatten(jax.tree.structure(like._replace(idle=None)), leaves)
+        state = jax.tree.unflatten(jax.tree.structure(like), leaves)
         return state._replace(position=int(state.position), idle=arrays.get("idle"))
 
 

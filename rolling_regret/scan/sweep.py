@@ -84,7 +84,7 @@ class _Stack(learner.Learner):
         self._sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("runs"))
         members = [*members, *[members[-1]] * (-len(members) % len(devices))]
         optimizer, model, first = members[0]
-        states = _stacked([state for _, _, state in members])
+        states = _stacked([state._replace(recipe=None) for _, _, state in members])
         super().__init__(optimizer, model, state=states._replace(position=first.position))
         setups = [(optimizers.recipe_of(optimizer), model) for optimizer, model, _ in members]
         self._setup = self._placed(_stacked(setups))

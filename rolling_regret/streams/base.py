@@ -82,6 +82,7 @@ class Source:
         target: The name of the label.
         columns: How raw rows become features.
         digest: Identifies the files' content. Empty for other sources.
+        label_size: About how large a file's numeric labels are.
         counts: Rows and cells that were passed over, which grow as a one-pass stream is read.
     """
 
@@ -91,6 +92,7 @@ class Source:
     columns: columns_lib.Columns
     digest: str = ""
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    label_size: float = 1.0
 
 
 def skipped(stream: Iterable[chunks.Chunk], count: int) -> Iterator[chunks.Chunk]:

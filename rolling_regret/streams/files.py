@@ -67,11 +67,15 @@ def read(
 
 @dataclasses.dataclass(frozen=True)
 class Known:
-    """What the user says about the data, in place of the survey's findings. See `read`."""
+    """What the user says about the data, in place of the survey's findings. See `read`.
+
+    A resumed pipe also has the `layout` that it began with, as its next rows may show less.
+    """
 
     classify: bool | None = None
     classes: tuple[str, ...] = ()
     num_features: int | None = None
+    layout: columns.Columns | None = None
 
 
 def open_files(
@@ -124,7 +128,8 @@ def open_files(
         chunks_from,
         (*found.schema.notes, *found.notes),
     )
-    return base.Source(stream, format, found.schema.target, coder.columns, digest, coder.counts)
+    about = (format, found.schema.target, coder.columns, digest, coder.counts, found.label_size())
+    return base.Source(stream, *about)
 
 
 def _survey(
@@ -169,12 +174,27 @@ def _encoder(
     left_out = set(found.words) - set(categories)
     order = schema.order and [column for column in schema.order if column not in left_out]
     layout = columns.Columns(width, schema.names, categories, order)
+    if known.layout:
+        _check_same_columns(name, known.layout, layout, found)
+        layout = known.layout
     if layout.num_features < 1:
         why = " ".join([*schema.notes, *found.notes])
         raise errors.InputError(f"{name} has no features beside its label. {why}".strip())
     full = found.entries >= _DENSE_SHARE * found.rows * layout.num_features
     dense = full or layout.num_features <= _WIDEST_ALWAYS_DENSE
     return encoder.Encoder(layout, classes, first_index, dense, collections.Counter())
+
+
+def _check_same_columns(
+    name: str, before: columns.Columns, now: columns.Columns, found: survey.Survey
+) -> None:
+    same_width = found.schema.indexed or before.width == now.width
+    if before.names != now.names or not same_width or set(before.categories) - set(found.words):
+        was, has = (errors.listing(x.order or [f"{x.width} unnamed"], 20) for x in (before, now))
+        raise errors.InputError(
+            f"{name} has the columns {has}, but began with {was}. Each batch needs the same "
+            "header, and numbers in the same columns."
+        )
 
 
 def _classes(

@@ -10,6 +10,7 @@ import lzma
 import os
 import re
 import select
+import statistics
 import sys
 import time
 import zipfile
@@ -106,7 +107,9 @@ def find(path: str) -> list[Input]:
     """The inputs that a path or glob names, with part-2 before part-10."""
     path = os.path.expanduser(path)
     if os.path.isdir(path):
-        raise errors.InputError(f"{path} is a folder. Give a file, or a glob such as '{path}/*'.")
+        suffixes = [os.path.splitext(name)[1] for _, _, names in os.walk(path) for name in names]
+        pattern = os.path.join(path, "**", f"*{statistics.mode(suffixes or [''])}")
+        raise errors.InputError(f"{path} is a folder. Give a file, or a glob such as '{pattern}'.")
     if path == "-" or os.path.exists(path):
         return [Input(path)]
     matches = [match for match in glob.glob(path, recursive=True) if os.path.isfile(match)]

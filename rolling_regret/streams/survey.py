@@ -2,16 +2,18 @@
 
 import collections
 import dataclasses
+import math
 import unicodedata
 from collections.abc import Iterable
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from rolling_regret import chunks, errors
 from rolling_regret.streams import blocks, columns
 
 _MOST_GUESSED_CLASSES = 50
+_MOST_OBVIOUS_CLASSES = 10
 _LEAST_IDENTIFIERS = 20
 _LEAK_ROWS, _LEAK_COLUMNS = 2000, 200
 
@@ -27,6 +29,7 @@ class Survey:
     width: int = 0
     uses_index_zero: bool = False
     word_labels: bool = False
+    label_norm: float = 0.0
     labels: set[str | float] = dataclasses.field(default_factory=set)
     words: dict[str, set[str]] = dataclasses.field(default_factory=dict)
     filled: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
@@ -48,6 +51,8 @@ class Survey:
                 seen.update(words.values)
         self.word_labels = isinstance(labels, columns.Words)
         self.labelled += int(is_labelled(labels).sum())
+        if not isinstance(labels, columns.Words):
+            self.label_norm = math.hypot(self.label_norm, linalg.norm(np.nan_to_num(labels)))
         if len(self.labels) <= blocks.MOST_CLASSES:
             if isinstance(labels, columns.Words):
                 self.labels.update(labels.values)
@@ -66,6 +71,11 @@ class Survey:
         if classify is None and not self.word_labels:
             whole = all(float(label).is_integer() for label in self.labels)
             classify = whole and len(self.labels) <= _MOST_GUESSED_CLASSES
+            if classify and len(self.labels) > _MOST_OBVIOUS_CLASSES:
+                self.notes.append(
+                    f"Warning: the {len(self.labels)} whole numbers in {target!r} are taken as "
+                    "classes. If they are quantities, set model.loss to squared."
+                )
         if classify is False:
             return None
         if len(self.labels) > blocks.MOST_CLASSES:
@@ -76,6 +86,11 @@ class Survey:
         names = [x if isinstance(x, str) else columns.number_label(x) for x in self.labels]
         self.notes += _lookalikes(target, names)
         return columns.sorted_labels(names)
+
+    def label_size(self) -> float:
+        """The power of two nearest to the numeric labels' root mean square."""
+        size = self.label_norm / math.sqrt(self.labelled)
+        return 2.0 ** round(math.log2(size)) if 0 < size < 1e300 else 1.0
 
     def categories(self, kept: tuple[str, ...]) -> dict[str, list[str]]:
         """The categories of each word column, but for those that look like identifiers."""

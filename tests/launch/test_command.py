@@ -1,11 +1,9 @@
 import pathlib
 import subprocess
-import sys
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from scipy import sparse
 
 import rolling_regret as rr
 from experiments import common
@@ -175,32 +173,8 @@ def test_a_run_that_cannot_fit_is_refused(command, monkeypatch):
     assert "40 x 60,000,001 weights" in command(data__path="wide.svm", window=5, status=2)
 
 
-def test_predict_takes_raw_rows_in_another_process(command):
-    rng = np.random.default_rng(0)
-    rows = zip(1000 + 50 * rng.normal(size=3000), rng.choice(["red", "blue"], 3000), strict=True)
-    lines = (
-        f"2024-01-01,{c},{x},{'big' if x > 1000 or c == 'red' else 'small'}\n" for x, c in rows
-    )
-    pathlib.Path("data.csv").write_text("day,colour,size,y\n" + "".join(lines))
-    command(data__scale="standard", **QUICK)
-    code = (
-        "import rolling_regret as rr; best = rr.load('out').best;"
-        "print(*best.predict({'Size': [900, 1100, 950], 'colour': ['blue', 'blue', 'red']}),"
-        "*best.predict([['blue', 900]]), *best.predict([{'colour': 'red', 'size': None}]),"
-        "best.columns)"
-    )
-    shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert shown.stdout == "small big big small big ['colour', 'size']\n"
-    with pytest.raises(rr.InputError, match="lack the columns 'size'"):
-        rr.load("out").best.predict({"colour": ["red"]})
-
-
-def test_a_sparse_run_stores_the_librarys_weights(command):
-    settings = {"data__generator": "targeting", "data__limit": 3000, "learners": "convg_adam"}
-    command(step_sizes=0.05, regret__enabled=False, **settings)
-    stream, best = rr.streams.generate("targeting").take(3000), rr.load("out").best
-    expected = rr.run(rr.convg_adam(0.05), rr.Linear("hinge", 13_347, 3), stream.scaled("none"))
-    np.testing.assert_array_equal(best.params, expected.params)
-    rows = stream.take(50).arrays()[0]
-    scores = sparse.hstack([rows, np.ones((50, 1))]) @ best.params.T
-    np.testing.assert_array_equal(best.predict(rows), scores.argmax(axis=1))
+def test_tiny_first_labels_are_no_divergence(command):
+    labels = [1e-5, 1e-5, *np.random.default_rng(0).normal(size=200)]
+    np.savez("data.npz", X=np.ones((202, 1)), y=labels)
+    runs = command(data__path="data.npz", learners="convg_adam", step_sizes=0.3, window=50)["runs"]
+    assert runs[0]["status"] == "ok"

@@ -126,6 +126,28 @@ def test_misuse_of_a_workdir_is_explained_and_changes_nothing(command, table):
         assert all_bytes("out") == before | {checkpoint: damaged}
 
 
+@pytest.mark.parametrize("name", ["config.json", "report.html", "models"])
+def test_a_folder_with_other_peoples_files_is_refused(command, name):
+    pathlib.Path(name).write_text('{"format": 1}')
+    assert f"write over its {name}" in command(NO_REGRET, workdir=".", status=2)
+    assert all_bytes(".") == {pathlib.Path(name): b'{"format": 1}'}
+
+
+def test_a_change_to_what_learners_depends_on_is_refused(command, table):
+    def launch(momentum, limit, **options):
+        pathlib.Path("own.py").write_text(
+            f"import optax\nMOMENTUM, LIMIT = {momentum}, 0\nUNTIL = {limit}\n"
+            "def make(step): return optax.sgd(step, MOMENTUM)\n"
+            "def learners(): return {'own': make}\n"
+            "def get_config(): return {'learners': 'own', 'data': {'limit': UNTIL}}\n"
+        )
+        return command("--config=own.py", *FILE, NO_REGRET, **options)
+
+    launch(0.5, 300)
+    assert launch(0.5, 400)["resumed_at"] == 300
+    assert "learners() has changed" in launch(0.9, 500, status=2)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_a_live_stream_with_a_report(command, table, number):
     command(*FILE, NO_REGRET, workdir="whole")
@@ -157,8 +179,26 @@ def test_a_pipe_keeps_its_work_and_resumes_or_appends(command, table, monkeypatc
     assert "standard input, line 3,002" in message and "data.classes" in message
     assert 1000 < samples("out") <= 3000 and not rr.load("out").summary["complete"]
     assert "--append" in piped(rows[1:], status=2)
+    swapped = [",".join((b, a, rest)) for a, b, rest in (row.split(",", 2) for row in rows)]
+    assert "--append" in piped(swapped, status=2)
     piped(rows[:4000])
     piped(rows[4000:], "--append")
+    assert content("out") == content("whole")
+
+
+def test_an_appended_batch_may_lack_a_class_and_a_category(command, monkeypatch):
+    first, second = "1,a,x\n2,b,y\n3,c,z\n" * 100, "2,b,y\n" * 100
+
+    def piped(text, *more, **options):
+        pathlib.Path("pipe").write_text(text)
+        with open("pipe") as file:
+            monkeypatch.setattr(sys, "stdin", file)
+            return command(*BASE, NO_REGRET, "--config.data.path=-", *more, **options)
+
+    piped("n,kind,label\n" + first + second, workdir="whole")
+    piped("n,kind,label\n" + first)
+    assert "the same header" in piped(second, "--append", status=2)
+    piped("n,kind,label\n" + second, "--append")
     assert content("out") == content("whole")
 
 

@@ -41,7 +41,7 @@ def test_every_dual_point_bounds_the_loss(name):
 @pytest.mark.parametrize(("activation", "units"), [("scalar", 1), ("per_unit", 3)])
 def test_lemmas_3_and_4_by_enumeration(algorithm, activation, units):
     rng, rho = np.random.default_rng(2), 0.3
-    model = rr.Network(2, 3, algorithm, activation, rho)
+    model = rr.Network(2, algorithm, 3, activation, rho)
     w1, w2, z, teacher = rng.normal(size=3), rng.normal(size=(3, 2)), *rng.normal(size=(2, 2))
     params, y, error = {"w1": w1, "w2": w2}, rho * teacher @ z, (w1 @ w2 - teacher) @ z
     draws = np.array(list(itertools.product([False, True], repeat=2 * units))).reshape(-1, 2, units)
@@ -57,7 +57,9 @@ def test_lemmas_3_and_4_by_enumeration(algorithm, activation, units):
 
 def test_draws_pass_with_probability_rho_independently():
     keys = jax.random.split(jax.random.key(0), 20_000)
-    draws = np.asarray(jax.vmap(rr.Network(2, 3, activation="per_unit", rho=0.3).draw)(keys))
+    draws = np.asarray(
+        jax.vmap(rr.Network(2, "dnn_gd", 3, activation="per_unit", rho=0.3).draw)(keys)
+    )
     np.testing.assert_allclose(draws.mean(axis=0), 0.3, atol=0.02)
     assert draws.all(axis=1).mean() == pytest.approx(0.09, abs=0.01)
 
@@ -65,7 +67,7 @@ def test_draws_pass_with_probability_rho_independently():
 @pytest.mark.parametrize("name", ["dnn_gd", "dnn_adam"])
 def test_a_true_relu_network_starts_on_the_sphere_and_learns(name):
     features = np.random.default_rng(0).normal(size=(4000, 2))
-    model = rr.Network(2, 16, name, "relu")
+    model = rr.Network(2, name, 16, "relu")
     result = rr.run(getattr(rr, name)(0.01), model, (features, np.abs(features[:, 0])))
     radii = [np.linalg.norm(x["w1"]) for x in (model.init(jax.random.key(1)), result.params)]
     assert radii[0] == pytest.approx(radii[1], rel=1e-5)

@@ -102,6 +102,18 @@ def test_a_zero_gradient_is_a_zero_step(make, dtype):
         np.testing.assert_allclose(np.float32(params[name]), values, rtol=2 * jnp.finfo(dtype).eps)
 
 
+@every_optimizer
+def test_a_masked_leaf_is_left_to_others(make):
+    params = start() | {"bias": jnp.ones(2)}
+    optimizer = optax.masked(make(0.05), {"w1": True, "w2": True, "bias": False})
+    if make is FACTORIES["self_tuning"]:
+        with pytest.raises(rr.InputError, match="mask none"):
+            optimizer.init(params)
+        return
+    updates, _ = optimizer.update(jax.grad(loss)(params), optimizer.init(params), params)
+    assert_close(optax.apply_updates(params, updates), params | descend(make(0.05), steps=1)[0])
+
+
 def test_every_hyperparameter_can_be_injected():
     for factory, more in ((rr.convg_adam, {"memory": 2, "domain": rr.Box(0.9)}), (rr.dnn_adam, {})):
         injected = optax.inject_hyperparams(factory)(learning_rate=0.05, **more)
@@ -113,6 +125,7 @@ def test_every_hyperparameter_can_be_injected():
     [
         (lambda: rr.ogd(-0.1), "learning_rate"),
         (lambda: rr.ogd(0.1, domain=1.0), "domain"),
+        (lambda: rr.Box([1, 2]), "radius"),
         (lambda: rr.convg_adam(0.1, b1=1.0), "b1"),
         (lambda: rr.convg_adam(0.1, memory=0), "memory"),
         (lambda: rr.dnn_adam(0.1, gamma1=2), "gamma1"),

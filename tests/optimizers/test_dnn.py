@@ -22,7 +22,7 @@ def test_matches_the_papers_steps(algorithm):
     b11, b12, b21, b22, gamma1, gamma2 = betas = 0.8, 0.6, 0.85, 0.7, 0.99, 0.9
     adam = algorithm == "dnn_adam"
     optimizer = rr.dnn_adam(eta, *betas, xi) if adam else rr.dnn_gd(eta, xi)
-    model, params = rr.Network(3, 4, algorithm), layers(rng)
+    model, params = rr.Network(3, algorithm, 4), layers(rng)
     (w1, w2), radius = params.values(), np.sqrt((0.5 + xi) / (1 - b12 * adam))
     m1 = m2 = v1 = v2 = vhat1 = vhat2 = 0
 

@@ -25,6 +25,11 @@ def awkward(kind):
     features[:, 0] = 1
     if kind == "timestamp":
         features[:, 1], labels = 1.7e9 + time, labels + time
+    elif kind == "microseconds":
+        features[:, 1], labels = 1.7e15 + time, labels + time
+    elif kind == "sines beside indicators":
+        features[:, 1], features[:, 2] = time % 3 == 0, time % 3 > 0
+        features[:, 3] = np.sin(time * np.pi / 5) + 1e-20 * (time % 5 == 1)
     elif kind == "level shift":
         features[:, 1] += 2**30 * (time > 45)
     elif kind == "unscaled":
@@ -44,9 +49,10 @@ def awkward(kind):
 
 
 KINDS = ["plain", "timestamp", "level shift", "unscaled", "constant, then moving", "dependent"]
+KINDS += ["sines beside indicators", "outliers", "label offset", "zeros"]
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "outliers", "label offset", "zeros"])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("window", "l2"), [(24, 0.0), (24, 0.25), (3, 0.0)])
 def test_every_window_is_exact(kind, window, l2):
     features, labels = data = awkward(kind)
@@ -57,6 +63,29 @@ def test_every_window_is_exact(kind, window, l2):
     assert (regret.lower <= -expected).all() and (-expected <= regret.upper).all()
     for found in (regret.lower, regret.upper):
         np.testing.assert_allclose(-found, expected, rtol=2e-6, atol=1e-7)
+
+
+def test_a_column_that_varies_only_in_its_last_bits():
+    features, labels = data = awkward("microseconds")
+    regret = rr.window_regret(np.zeros(100), rr.Linear("squared", 5), data, 24)
+    expected = [exact_optimum(features[x : x + 24], labels[x : x + 24], 0) for x in range(77)]
+    assert (-regret.upper <= expected).all() and (expected <= -regret.lower).all()
+    assert regret.worst.converged
+
+
+@pytest.mark.parametrize("l2", [0.0, 0.25])
+@pytest.mark.parametrize("fill", [1e12, 1e15, 1e20, 9.97e36, 1e160])
+@pytest.mark.filterwarnings("ignore:The regret of the worst window is valid but wider")
+def test_a_fill_value_widens_its_own_windows_and_none_misses(fill, l2):
+    features, labels = data = awkward("plain")
+    features[50, 1:3] = fill
+    regret = rr.window_regret(np.zeros(100), rr.Linear("squared", 5, l2=l2), data, 24)
+    windows = [slice(start, start + 24) for start in range(77)]
+    expected = np.array([exact_optimum(features[w], labels[w], 24 * l2) for w in windows])
+    assert (regret.lower <= -expected).all() and (-expected <= regret.upper).all()
+    clean = np.r_[:27, 51:77]
+    np.testing.assert_allclose(-regret.upper[clean], expected[clean], rtol=2e-6)
+    assert regret.worst.converged == (regret.worst.upper <= 0.99 * regret.worst.lower)
 
 
 @pytest.mark.parametrize(("count", "window"), [(9, 1), (9, 9), (110_000, 100_000)])

@@ -87,7 +87,7 @@ def test_a_comparator_of_ones_own_fixed_or_moving():
 
 
 def test_a_networks_comparator_is_least_squares_in_the_expected_output():
-    data, model = reference.random_data(2, 40, 3), rr.Network(3, rho=0.5)
+    data, model = reference.random_data(2, 40, 3), rr.Network(3, "dnn_gd", rho=0.5)
     regret = rr.window_regret(np.zeros(40), model, data, 16, domain=rr.Box(0.4), every_window=True)
     optima = reference.optima(rr.Linear("squared", 3), (data[0] / 2, data[1]), 16, rr.Box(0.4))
     np.testing.assert_allclose(-regret.upper, optima, rtol=0.011)
@@ -101,7 +101,7 @@ def test_a_networks_comparator_is_least_squares_in_the_expected_output():
         ({"window": 9001}, "fewer than the window"),
         ({"burn_in": 8801}, "Lower burn_in"),
         ({"rtol": 0}, "rtol"),
-        ({"model": rr.Network(3, activation="relu")}, "comparator_regret"),
+        ({"model": rr.Network(3, "dnn_gd", activation="relu")}, "comparator_regret"),
         (
             {"data": (np.where(np.arange(9000)[:, None] == 7, np.nan, DATA[0]), DATA[1])},
             "Sample 7 ",
@@ -118,3 +118,14 @@ def test_bad_arguments_are_explained(changes, cause):
     }
     with pytest.raises(rr.InputError, match=cause):
         rr.window_regret(**(arguments | changes))
+
+
+def test_a_networks_domain_is_reported_as_given():
+    assert rr.RegretTracker(rr.Network(3, "dnn_gd"), 9, domain=rr.Ball(2.0)).domain == rr.Ball(2.0)
+
+
+def test_a_comparator_is_scored_in_float64():
+    noise = np.random.default_rng(0).normal(size=50)
+    data, weights = (np.ones((50, 1)), 1.7e9 + noise), np.full((1, 1), 1.7e9)
+    regret = rr.comparator_regret(noise**2 / 2, rr.Linear("squared", 1), data, weights, 20)
+    np.testing.assert_allclose(regret.upper, 0, atol=1e-4)

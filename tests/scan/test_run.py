@@ -29,7 +29,7 @@ def test_matches_a_float64_loop(loss, ours, rule):
     np.testing.assert_allclose(result.params, weights, atol=1e-10)
 
 
-@pytest.mark.parametrize("model", [MODEL, rr.Network(5)])
+@pytest.mark.parametrize("model", [MODEL, rr.Network(5, "dnn_adam")])
 def test_chunk_size_and_resuming_change_nothing(model):
     optimizer = rr.convg_adam(0.05)
     whole = rr.run(optimizer, model, DATA).losses
@@ -59,7 +59,13 @@ def test_step_sizes_calls_and_short_chunks_share_one_compilation(compilations):
 
 
 @pytest.mark.parametrize(
-    "optimizer", [optax.polyak_sgd(), optax.MultiSteps(optax.sgd(0.05), 2), rr.self_tuning(100)]
+    "optimizer",
+    [
+        optax.polyak_sgd(),
+        optax.MultiSteps(optax.polyak_sgd(), 1),
+        optax.MultiSteps(optax.sgd(0.05), 2),
+        rr.self_tuning(100),
+    ],
 )
 def test_a_loss_function_over_a_pytree_with_extra_arguments(optimizer):
     features = np.random.default_rng(0).normal(size=(400, 2, 2))
@@ -75,6 +81,24 @@ def test_a_loss_function_over_a_pytree_with_extra_arguments(optimizer):
     assert result.params["b"][0] == pytest.approx(3, abs=0.05)
 
 
+def test_a_feature_that_is_not_a_number_is_pointed_out():
+    features = np.where(np.arange(300)[:, None] == 7, np.nan, DATA[0])
+    with pytest.warns(RuntimeWarning, match="Row 7 "):
+        rr.run(rr.ogd(0.1), MODEL, (features, DATA[1]))
+
+
+def test_whole_numbers_serve_as_initial_weights():
+    found = rr.run(rr.ogd(0.1), MODEL, DATA, params=np.zeros((3, 5), int))
+    np.testing.assert_array_equal(found.losses, rr.run(rr.ogd(0.1), MODEL, DATA).losses)
+
+
+@pytest.mark.parametrize("other", [rr.ogd(0.1), rr.convg_adam(0.1, memory=5)])
+def test_another_optimizers_state_is_refused(other):
+    state = rr.run(rr.convg_adam(0.1), MODEL, DATA).state
+    with pytest.raises(rr.InputError, match="another kind of optimizer"):
+        rr.run(other, MODEL, DATA, state=state)
+
+
 def test_a_line_search_gets_the_samples_loss_function():
     same_sample = np.ones((5, 2)), np.full(5, 700.0)
     losses = rr.run(optax.lbfgs(), rr.Linear("squared", 2), same_sample).losses
@@ -82,7 +106,7 @@ def test_a_line_search_gets_the_samples_loss_function():
 
 
 def test_draws_differ_by_seed_and_stay_distinct_past_2_to_the_32():
-    model, optimizer = rr.Network(5), rr.dnn_gd(0.01)
+    model, optimizer = rr.Network(5, "dnn_gd"), rr.dnn_gd(0.01)
     state = rr.run(optimizer, model, []).state
 
     def losses(position, data=DATA):
@@ -164,6 +188,21 @@ class TestSparse:
         model = rr.Linear("logistic", 1500, 3, l2)
         dense = rr.run(optimizer, model, (self.data[0].toarray(), self.data[1]))
         np.testing.assert_array_equal(rr.run(optimizer, model, self.data).losses, dense.losses)
+
+    @pytest.mark.parametrize("later", [rr.convg_adam(0.1), rr.convg_adam(0.0, domain=rr.Box(9.0))])
+    def test_pending_steps_belong_to_the_optimizer_that_left_them(self, later):
+        def losses(data):
+            state = rr.run(rr.convg_adam(0.02), self.model, data).state
+            return rr.run(later, self.model, data, state=state).losses
+
+        dense = self.data[0].toarray(), self.data[1]
+        with jax.enable_x64(True):
+            np.testing.assert_allclose(losses(self.data), losses(dense), atol=1e-9)
+
+    def test_half_precision_weights(self):
+        params = jnp.zeros((3, 1500), jnp.float16)
+        found = rr.run(rr.ogd(0.1), self.model, self.data, params=params).losses
+        np.testing.assert_allclose(found, rr.run(rr.ogd(0.1), self.model, self.data).losses, 0.03)
 
     def test_rows_that_are_only_scored(self):
         learn = np.arange(240) % 3 > 0

@@ -42,6 +42,7 @@ SAME = {
     "csv carriage returns": CSV.replace("\n", "\r"),
     "csv trailing delimiter": CSV.replace("\n", ",\n"),
     "csv row index": ",a,b,c,y\n0,0.5,0,2,1\n1,0,-1.25,0,0\n2,3,0,0.125,1\n",
+    "csv numbered header and index": ",0,1,2,3\n0,0.5,0,2,1\n1,0,-1.25,0,0\n2,3,0,0.125,1\n",
     "csv missing": "a,b,c,y\n0.5,,2,1\nNA,-1.25,nan,0\n7,7,7,\n3,?,0.125,1\n",
 }
 REFUSED = {
@@ -61,7 +62,9 @@ REFUSED = {
     CSV + "1,2\0,3,1\n": "line 5 has a zero byte",
     'a,y\n"1,234",0\n"2,345",1\n': "line 2, column 'a'.*data.decimal",
     "a;y\n1,5;0\n2,5;1\n3.25;1\n": "line 4, column 'a'.*decimal point",
-    "a,y\n5%,0\n7%,1\n": "line 2, column 'a': '5%'",
+    "a,y\n5%,0\n7%,1\n": "line 2, column 'a': '5%' is not a number. Write it without units",
+    "a;y\n1.677;0\n828;1\n": "line 2, column 'a'.*the point may.*data.decimal",
+    "a,y\n" + "".join(f"{i}.5,0\n-,1\n-,0\n" for i in range(60)): "line 3, column 'a': '-'",
     ARFF + "1,2,3,7\n": "line 7, column 'y': '7' is not one of its declared",
     ARFF + "{0 1, 0 2}\n": "line 7",
     ARFF + "1,2,1\n": "line 7 has 3 values for 4",
@@ -106,6 +109,24 @@ def test_an_index_zero_and_a_class_that_first_appear_on_the_last_line(read, monk
     monkeypatch.setattr(text, "PIECE_BYTES", 64)
     features, labels, _ = read("1 1:5\n3 2:6\n" * 200 + "2 0:7\n")
     assert (features[0], features[-1], labels[-3:]) == ([0, 5, 0], [7, 0, 0], [0, 2, 1])
+
+
+def test_a_narrow_data_frame_with_its_default_names(read):
+    assert read("0,1\n0.5,1.5\n2.0,3.5\n")[:2] == ([[0.5], [2]], [1.5, 3.5])
+
+
+def test_many_whole_labels_are_classes_with_a_warning(read):
+    stream = read("a,y\n" + "".join(f"{i % 3},{i}\n" for i in range(11)))[2]
+    assert len(stream.classes) == 11 and "set model.loss to squared" in stream.notes[0]
+
+
+def test_a_folder_gets_a_glob_that_works(tmp_path):
+    (tmp_path / "year=1").mkdir()
+    for name in ("year=1/a.csv", "year=1/b.csv", "_SUCCESS"):
+        (tmp_path / name).write_text(CSV)
+    with pytest.raises(rr.InputError, match="is a folder") as raised:
+        rr.streams.read(tmp_path)
+    assert rr.streams.read(str(raised.value).split("'")[1]).length == 6
 
 
 def test_multilabel_rows(read):
@@ -159,7 +180,8 @@ def test_a_bad_cell_on_row_900_000(read, cell):
 def test_columns_that_add_up_to_the_target_are_named(read):
     values = np.random.default_rng(0).integers(0, 99, (60, 3))
     (note,) = read(
-        "temp,casual,regular,all\n" + "".join(f"{a},{b},{c},{b + c}\n" for a, b, c in values)
+        "temp,casual,regular,all\n" + "".join(f"{a},{b},{c},{b + c}\n" for a, b, c in values),
+        classify=False,
     )[2].notes
     assert "'casual', 'regular'" in note and "temp" not in note
 

@@ -15,6 +15,7 @@ _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)$"
 _NUMBER_LIKE = (
     r"(?i)^[-+−(]?[$€£]? ?[-+]?([\d.,][\d.,'’_ \x{a0}\x{202f}]*(e[+-]?\d+)?|inf) ?[%$€£)-]?$"
 )
+_MANY_VALUES = 50
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = (
     r"(?i)^(\d{4}[-/]\d\d?([-/T ]|$)|\d\d?[-/.]\d\d?[-/.](\d\d|\d{4})([T ,]|$)|\d{4}\.\d\d?\.\d\d?$"
@@ -32,6 +33,8 @@ def cleaned(cells: Any) -> Any:
 def kind(cells: Any) -> str:
     """What most of the filled cells hold: "number", "date" or "word"."""
     filled = cleaned(cells[:2000]).drop_null()
+    if len(distinct := pc.unique(filled)) >= _MANY_VALUES:
+        filled = distinct  # So that a common placeholder, such as "-", does not outvote numbers.
     for name, pattern in (("date", _DATE), ("number", _NUMBER_LIKE)):
         if len(filled) and 2 * matches(filled, pattern).sum() >= len(filled):
             return name
@@ -50,6 +53,8 @@ def numbers(cells: Any, place: Callable[[int], str], advice: str = "") -> np.nda
         cells = pc.replace_substring(cleaned(cells), "−", "-")
         wrong = ~matches(cells, _NUMBER) & np.asarray(cells.is_valid())
         if wrong.any():
+            decorated = advice and matches(cells, _NUMBER_LIKE)[wrong.argmax()]
+            advice = " Write it without units or signs of currency." if decorated else advice
             _refuse(cells, wrong, place, f"is not a number.{advice}")
         values = pc.cast(pc.utf8_ltrim(cells, "+"), pa.float64())
     return finite(values.to_numpy(zero_copy_only=False), place)

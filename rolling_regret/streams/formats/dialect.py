@@ -124,6 +124,8 @@ def _is_title(row: list[str], fields: int) -> bool:
 def _is_header(first: list[str], body: list[list[str]]) -> bool:
     if not body or len(first) != len(body[0]):
         return not any(map(_NUMBER.fullmatch, first))
+    if _is_numbered(first, body):
+        return True
     for start in (0, 1):  # A data frame's default names, perhaps before a named label.
         if len(first) > 3 and first[:-1] == [str(start + i) for i in range(len(first) - 1)]:
             return not any(row[:-1] == first[:-1] for row in body) and first[-1] not in {
@@ -142,6 +144,17 @@ def _is_header(first: list[str], body: list[list[str]]) -> bool:
     return named > valued or not (valued or recurring)
 
 
+def _is_numbered(first: list[str], body: list[list[str]]) -> bool:
+    """Whether the first row counts the columns, after an index or above a column of fractions."""
+    names = first if first[0] else first[1:]
+    if len(names) < 2 or names != [str(place) for place in range(len(names))]:
+        return False
+    return not first[0] or any(
+        len(column) > 1 and all("." in cell for cell in column)
+        for column in zip(*body, strict=True)
+    )
+
+
 class DecimalMark:
     """Respells numbers with a point and no grouping. The first telling value fixes the mark."""
 
@@ -153,7 +166,8 @@ class DecimalMark:
     def __call__(self, cells_: Any, place: Callable[[int], str]) -> Any:
         data = np.frombuffer(cells_.buffers()[2] or b"", np.uint8)
         plain = not (data <= ord(",")).any() and not (data > 127).any()
-        if plain and self._mark != ",":
+        undecided = self._mark is None and self._delimiter == ";" and (data == ord(".")).any()
+        if plain and self._mark != "," and not undecided:
             self._mark = "." if (data == ord(".")).any() else self._mark
             return cells_
         values = pc.utf8_trim_whitespace(cells_)
@@ -179,12 +193,14 @@ class DecimalMark:
             return ","
         if (points & ~unclear).any() or cells.matches(values, r"\d,\d{3},\d{3}").any():
             return "."
-        if not commas.any():
+        # Semicolons suggest a decimal comma, and so points that separate thousands.
+        european = self._delimiter == ";"
+        if not commas.any() and not (european and points.any()):
             return "." if points.any() else None
-        if self._delimiter == ";" and not points.any():
+        if european and not points.any():
             return ","
-        index = int(commas.argmax())
+        index, sign = (commas.argmax(), "comma") if commas.any() else (points.argmax(), "point")
         raise errors.InputError(
-            f"{place(index)}: in {values[index].as_py()!r} the comma may be a decimal mark or "
-            "separate thousands. Set data.decimal to ',' or '.'."
+            f"{place(int(index))}: in {values[int(index)].as_py()!r} the {sign} may be a decimal "
+            "mark or separate thousands. Set data.decimal to ',' or '.'."
         )

@@ -10,7 +10,7 @@ from rolling_regret import errors
 from rolling_regret.streams import blocks
 from rolling_regret.streams.formats import cells
 
-_ADVICE = " Correct it, or name the column in data.categorical or data.ignore."
+_ADVICE = " Correct it or leave it empty, or name the column in data.categorical or data.ignore."
 
 
 def position(names: Sequence[str], wanted: str, key: str) -> int:
