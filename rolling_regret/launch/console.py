@@ -32,7 +32,7 @@ class ConsoleObserver(worker.Observer):
         self._task = self._bar.add_task("Starting", total=None)
         self._stop = threading.Event()
         self._total: int | None = None
-        self._next_line = 0.0
+        self._next_line = time.monotonic() + 1  # A short first pass needs no line.
         self._said: list[str] = []
 
     @contextlib.contextmanager

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from rolling_regret import chunks, errors
 from rolling_regret.models import base, losses
 
+_MOST_UNROLLED_ROWS = 32
+
 
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Linear(base.Model):
         loss = self.score_loss.value(scores, label)
         gradient = jnp.outer(self.score_loss.gradient(scores, label), features)
         if self.penalised:
-            loss += self.l2 / 2 * jnp.vdot(params, params, precision="highest")
+            loss += self.l2 / 2 * _squared_norm(params)
             gradient += self.l2 * params
         return base.Evaluation(loss, self.score_loss.predict(scores), gradient.astype(params.dtype))
 
@@ -97,3 +99,10 @@ class Linear(base.Model):
         model = cls(*static)
         object.__setattr__(model, "l2", leaves[0] if leaves else 0.0)
         return model
+
+
+def _squared_norm(weights: jax.Array) -> jax.Array:
+    """Row by row, since XLA vectorises a sum of arrays on a CPU, but not a reduction."""
+    if len(weights) > _MOST_UNROLLED_ROWS:
+        return jnp.vdot(weights, weights, precision="highest")
+    return jnp.sum(sum(row * row for row in weights))

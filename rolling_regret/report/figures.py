@@ -158,7 +158,10 @@ class Painter:
         low, high = ([np.array(x.values(field, side)) for x in members] for side in sides)
         axes.vlines(steps, [x.min() for x in low], [x.max() for x in high], color=colour)
         lost = [each.step_size for each in members if each.status == "diverged"]
-        axes.plot(lost, [0.98] * len(lost), "x", color=colour, transform=axes.get_xaxis_transform())
+        height = 0.97 - 0.05 * self._families.index(best)  # So that no cross hides another.
+        axes.plot(
+            lost, [height] * len(lost), "x", color=colour, transform=axes.get_xaxis_transform()
+        )
         return values
 
     def _error(self) -> Figure:

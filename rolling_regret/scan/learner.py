@@ -136,7 +136,8 @@ class Learner:
             self._pack(state.idle)
 
     def _all_idle(self) -> np.ndarray:
-        return np.full(self._carry[0][..., 0, :].shape, self._idle, np.float32)
+        *runs, _, width = self._carry[0].shape
+        return np.full((*runs, width), self._idle, np.float32)
 
     def _pack(self, idle: np.ndarray) -> None:
         """Moves the weights into the sparse table. The carry keeps the scalars and the layout."""

@@ -55,4 +55,5 @@ def run(
     """
     learner = Learner(optimizer, model, params=params, state=state, seed=seed)
     scored = joined(learner.update(chunk) for chunk in chunks.iterate(data))
-    return RunResult(*scored, params=learner.params, state=learner.state)
+    state = learner.state
+    return RunResult(*scored, params=learner._caught_up(state).params, state=state)

@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import itertools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -31,9 +32,10 @@ class Sweep:
             stack = jax.default_backend() != "cpu" or jax.local_device_count() > 1
         teams: dict[Any, list[int]] = collections.defaultdict(list)
         for index, (optimizer, model, state) in enumerate(members):
-            layout = jax.tree.structure((optimizers.recipe_of(optimizer), model, state))
-            teams[layout if stack else index].append(index)
-        self._teams = list(teams.values())
+            teams[jax.tree.structure((optimizers.recipe_of(optimizer), model, state))].append(index)
+        # Alone, the kinds of run take turns, so that the threads compile them side by side.
+        turns = itertools.chain(*itertools.zip_longest(*teams.values()))
+        self._teams = list(teams.values()) if stack else [[x] for x in turns if x is not None]
         self._stack = stack
         self._learners = [
             _Stack([members[index] for index in team]) if stack else _alone(*members[team[0]])
@@ -56,7 +58,7 @@ class Sweep:
 
     def _per_run(self, per_team: list[PyTree]) -> list[PyTree]:
         if not self._stack:
-            return per_team
+            return [per_team[place] for place in np.argsort([team[0] for team in self._teams])]
         runs = {}
         for team, stacked in zip(self._teams, jax.device_get(per_team), strict=True):
             for row, index in enumerate(team):

@@ -60,7 +60,9 @@ def test_the_networks_learn_labels_of_any_size_alike(command):
     errors = []
     for size in (2.0**-14, 2.0**20):
         np.savez("data.npz", X=features, y=size * labels)
-        command(data__path="data.npz", learners="dnn_gd,dnn_adam", step_sizes=0.01, workdir=size)
+        command(
+            data__path="data.npz", learners="dnn_gd,dnn_adam", step_sizes=0.01, workdir=str(size)
+        )
         runs = rr.load(str(size)).runs
         errors.append([run.summary["error"]["mean"] / size**2 for run in runs])
         errors[-1] += [np.mean((run.predict(features) / size - labels) ** 2) for run in runs]
