@@ -1,6 +1,7 @@
 """Progress for a person: a bar on a terminal and plain lines elsewhere; and their Ctrl-C."""
 
 import contextlib
+import os
 import signal
 import sys
 import threading
@@ -43,6 +44,8 @@ class ConsoleObserver(worker.Observer):
             if self._stop.is_set():
                 raise KeyboardInterrupt
             self._stop.set()
+            with contextlib.suppress(OSError):  # Unbuffered, as the handler may interrupt a print.
+                os.write(2, b"\nStopping: finishing this chunk and saving. Repeat to quit now.\n")
 
         with contextlib.ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():

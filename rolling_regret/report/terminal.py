@@ -47,14 +47,16 @@ def show(results: stored.Results) -> None:
     for comparison in ranking.comparisons(results.summary["runs"]):
         classifies = bool(findings.data_of(comparison, results.summary)["classes"])
         headings, rows = findings.table(comparison, classifies)
-        grid = table.Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        grid = table.Table(
+            box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
+        )
         for place, heading in enumerate(headings):
             grid.add_column(heading.strip(), justify="right" if place else "left", overflow="fold")
         for place, row in enumerate(rows):
             grid.add_row(*map(plain, row), style=None if place else "bold")
         if comparison.name:
             out.print(plain(""), plain(comparison.name, "bold"), sep="\n")
-        out.print(grid)
+        out.print("", grid, "")
         for line in findings.answer(comparison, classifies):
             out.print(plain(line), soft_wrap=True)
         for line in findings.warnings(comparison, classifies):

@@ -10,6 +10,7 @@ from scipy import sparse
 from rolling_regret import chunks
 
 MISSING_WORDS = ("", "?", "na", "n/a", "#n/a", "nan", "-nan", "null")
+TOTAL_WORDS = ("total", "totals", "subtotal", "grand total")
 
 
 class Words(NamedTuple):

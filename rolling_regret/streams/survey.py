@@ -96,6 +96,8 @@ class Survey:
         """The categories of each word column, but for those that look like identifiers."""
         result, asked = {}, {name.strip().casefold() for name in kept}
         for name, seen in self.words.items():
+            if totals := sorted(word for word in seen if word.lower() in columns.TOTAL_WORDS):
+                self.notes.append(f"Warning: {name!r} has {totals[0]!r}. Remove any row of totals.")
             mostly_new = len(seen) >= _LEAST_IDENTIFIERS and len(seen) > self.filled[name] / 2
             if len(seen) > blocks.MOST_CATEGORIES or (mostly_new and name.casefold() not in asked):
                 count = f"{min(len(seen), blocks.MOST_CATEGORIES):,} different values or more"

@@ -68,6 +68,7 @@ REFUSED = {
     ARFF + "1,2,3,7\n": "line 7, column 'y': '7' is not one of its declared",
     ARFF + "{0 1, 0 2}\n": "line 7",
     ARFF + "1,2,1\n": "line 7 has 3 values for 4",
+    "day,a,y\n2024-01-01,1,0\n2024-01-02,2,1\nTotal,3,1\n": "line 4: 'Total' marks a row",
     "": "is empty",
     "a,b,y\n": "no rows of data",
     ARFF: "no rows of data",
@@ -127,6 +128,10 @@ def test_a_folder_gets_a_glob_that_works(tmp_path):
     with pytest.raises(rr.InputError, match="is a folder") as raised:
         rr.streams.read(tmp_path)
     assert rr.streams.read(str(raised.value).split("'")[1]).length == 6
+
+
+def test_a_category_named_total_gets_a_warning(read):
+    assert "row of totals" in read("shop,a,y\nx,1,0\nx,2,1\nTOTAL,3,1\n")[2].notes[0]
 
 
 def test_multilabel_rows(read):

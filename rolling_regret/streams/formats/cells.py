@@ -68,6 +68,13 @@ def finite(values: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
     return values
 
 
+def refuse_totals(cells: Any, place: Callable[[int], str]) -> None:
+    """For a column that is left out, where nothing else would notice a spreadsheet's sums."""
+    totals = np.asarray(pc.is_in(pc.utf8_lower(cleaned(cells)), pa.array(columns.TOTAL_WORDS)))
+    if totals.any():
+        _refuse(cells, totals, place, "marks a row of totals, which is no sample. Remove the row.")
+
+
 def words(cells: Any) -> columns.Words:
     """The cells as categories."""
     if isinstance(cells, pa.ChunkedArray):

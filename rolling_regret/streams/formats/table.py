@@ -62,6 +62,7 @@ class Table:
         self._target_is_word = kinds[self._target] == "word"
         self._numbers = [i for i in features if kinds[i] == "number"]
         self._words = [i for i in features if kinds[i] == "word"]
+        self._dates = [i for i in features if kinds[i] == "date"]
         used = sorted(self._numbers + self._words)
         notes = notes + [
             f"Left out {names[i]!r}: a {kinds[i]}." for i in sorted({*features} - {*used})
@@ -89,6 +90,8 @@ class Table:
     ) -> blocks.Block:
         """The rows of these columns. `respell` gives numbers in text their standard form."""
         count = len(arrays[0])
+        for dates in (arrays[i] for i in self._dates if _is_text(arrays[i])):
+            cells.refuse_totals(_as_text(dates), place)
         numeric = self._numbers + ([] if self._target_is_word else [self._target])
         values = np.empty((count, len(numeric)))
         textual = [k for k, i in enumerate(numeric) if _is_text(arrays[i])]
