@@ -23,7 +23,7 @@ from rolling_regret.scan import learner, sweep
 
 _PARTS = flags.DEFINE_list("parts", ["dense", "sparse", "sweep", "overhead"], "What to time.")
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "Each time is the least of so many.")
-_RIVER_SAMPLES = 1000
+_RIVER_SAMPLES, _MILLION = 1000, 1_000_000
 _SWEEP_STEPS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3)
 
 Ratio = tuple[str, float]
@@ -130,26 +130,36 @@ def _their_sweep(path: pathlib.Path) -> None:
 
 
 def _overhead(data: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
-    samples = 1_000_000
+    rows = []
+    for names, steps in ((["convg_adam"], (0.003,)), (["ogd", "convg_adam"], common.STEP_SIZES)):
+        runs = len(names) * len(steps)
+        bare = _bare_scans([getattr(rr, name)(step) for name in names for step in steps])
+        whole, first = _command_times(folder / f"overhead-{runs}", ",".join(names), steps)
+        rows.append((runs, *(f"{seconds:.1f}" for seconds in (bare, whole, first))))
+        yield f"the command / bare scans, {runs} run(s)", whole / bare
+    headings = ("a million digits: runs", "bare scans, s", "the command, s", "first progress, s")
+    common.print_table(headings, rows)
+
+
+def _bare_scans(optimizers: Sequence[Any]) -> float:
+    """The compiled scans alone, over one chunk again and again."""
     chunk = next(iter(rr.streams.generate("digits").scaled("none")))
     model = rr.Linear("hinge", 785, 10, l2=0.01)
-    optimizers = [rule(step) for rule in (rr.ogd, rr.convg_adam) for step in common.STEP_SIZES]
     runs = sweep.Sweep([(x, model, learner.initial_state(x, model, None, 0)) for x in optimizers])
     runs.update(chunk)
-    bare = common.seconds(lambda: [runs.update(chunk) for _ in range(samples // len(chunk[1]))])
-    settings = (f"--config.data.limit={samples}", "--config.regret.enabled=False")
-    start, shown = time.perf_counter(), []
-    arguments = common.command(folder / "overhead", *settings)
+    return common.seconds(lambda: [runs.update(chunk) for _ in range(_MILLION // len(chunk[1]))])
+
+
+def _command_times(workdir: pathlib.Path, names: str, steps: Any) -> tuple[float, float]:
+    """The seconds until the command ends, and until it first shows progress."""
+    settings = {"data.limit": _MILLION, "regret.enabled": False}
+    settings |= {"learners": names, "step_sizes": steps}  # type: ignore[dict-item]
+    arguments = common.command(workdir, *(f"--config.{k}={x}" for k, x in settings.items()))
+    start = time.perf_counter()
     with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
-        shown = [
-            time.perf_counter() - start for x in process.stderr or () if x.startswith(b"Learn")
-        ]
+        shown = [time.perf_counter() for x in process.stderr or () if x.startswith(b"Learning")]
     assert process.returncode == 0
-    whole = time.perf_counter() - start
-    rows = {"bare scans": bare, "the command": whole, "its first progress": shown[0]}
-    title = "20 runs, a million digits"
-    common.print_table((title, "seconds"), ((name, f"{value:.1f}") for name, value in rows.items()))
-    yield "the command / bare scans", whole / bare
+    return time.perf_counter() - start, shown[0] - start
 
 
 def main(_: Sequence[str]) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import optax
@@ -27,32 +28,36 @@ def _streams() -> Iterator[tuple[str, chunks.Chunk, int]]:
         yield name, generated.scaled("none").arrays(), 1000
 
 
+def _costs(data: chunks.Chunk, window: int) -> list[str]:
+    head = chunks.dense(data[0][:4096]), data[1][:4096]
+    every_step: Any = rr.convg_adam(3e-3)
+    every_step.coast = None
+    timed = {"ours": rr.self_tuning(window), "every step": every_step, "usual": rr.convg_adam(3e-3)}
+    calls = {k: functools.partial(common.worst_loss, x, head, window) for k, x in timed.items()}
+    ours, *others = common.race(dict(calls), rounds=4).values()
+    return [f"{ours / other:.0f}" for other in others]
+
+
 def main(_: Sequence[str]) -> None:
     common.print_machine("optax")
     rivals = (optax.contrib.cocob(), optax.contrib.dog())
-    ratios, costs = [], []
+    ratios = []
 
     def rows() -> Iterator[Sequence[str]]:
         for name, data, window in _streams():
             ogd, adam = (common.tuned(rule, data, window)[0] for rule in (rr.ogd, rr.convg_adam))
             free = [common.worst_loss(x, data, window) for x in (rr.self_tuning(window), *rivals)]
             ratios.append(np.array(free) / min(ogd, adam))
-            head = chunks.dense(data[0][:4096]), data[1][:4096]
-            timed = {"ours": rr.self_tuning(window), "one": rr.convg_adam(1e-3)}
-            calls = {
-                k: functools.partial(common.worst_loss, x, head, window) for k, x in timed.items()
-            }
-            times = common.race(dict(calls), rounds=2)
-            costs.append(times["ours"] / times["one"])
             shown = (f"{ratio:.2f}" if ratio < 1e3 else "> 1,000" for ratio in ratios[-1])
-            yield name, f"{ogd:,.0f}", f"{adam:,.0f}", *shown, f"{costs[-1]:.0f}"
+            yield name, f"{ogd:,.0f}", f"{adam:,.0f}", *shown, *_costs(data, window)
         means = np.exp(np.log(ratios).mean(axis=0))
-        yield "geometric mean", "", "", *(f"{mean:.2f}" for mean in means), ""
+        yield "geometric mean", "", "", *(f"{mean:.2f}" for mean in means), "", ""
 
-    headings = ("stream", "OGD", "ConvgAdam", "self_tuning", "COCOB", "DoG", "cost")
+    headings = ("stream", "OGD", "ConvgAdam", "self_tuning", "COCOB", "DoG", "cost", "in practice")
     common.print_table(headings, rows())
     print("\nOGD and ConvgAdam: the worst window loss at the best step size. The next three: worst")
-    print("window loss over the better of those. Cost: self_tuning's time in dense ConvgAdam runs.")
+    print("window loss over the better of those. Cost: self_tuning's time in ConvgAdam runs that")
+    print("take every step. In practice: in runs that put off zero gradients, on dense rows.")
 
 
 if __name__ == "__main__":

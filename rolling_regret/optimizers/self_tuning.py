@@ -102,6 +102,8 @@ def self_tuning(
             jax.tree.map(lambda x, w, bad=bad: jnp.where(_along(bad, x), w[None], x), each, params)
             for each, bad in zip((state.plain, state.adaptive), jnp.split(lost, 2), strict=True)
         )
+        # Without barriers, XLA works out each expert's step again wherever it is used.
+        plain, adaptive = jax.lax.optimization_barrier((plain, adaptive))
         first, second = jnp.split(state.shares, 2)
         mixture = jax.tree.map(lambda x, y: _mixed(first, x) + _mixed(second, y), plain, adaptive)
         return optax.tree.sub(mixture, params), state._replace(plain=plain, adaptive=adaptive)
@@ -141,12 +143,16 @@ def _experts_step(
         loss, gradient = jax.value_and_grad(value_fn)(weights)
         gradient = jax.tree.map(lambda g: jnp.where(jnp.isnan(g), 0, g), gradient)
         steps, rule_state = rule.update(gradient, rule_state, weights)
-        # A step that overshoots this very sample stops at the bottom of a fitted parabola.
-        after = value_fn(optax.apply_updates(weights, steps))
-        fall = -jax.jvp(value_fn, (weights,), (optax.tree.cast_like(steps, weights),))[1]
+        trial = jax.lax.optimization_barrier(optax.apply_updates(weights, steps))
+        # A step that overshoots this very sample stops at the bottom of a fitted parabola. For a
+        # linear model, these two slopes reuse the products that the two losses need anyway.
+        after = value_fn(trial)
+        here, there = (jax.jvp(value_fn, (weights,), (x,))[1] for x in (weights, trial))
+        fall = here - there
         overshoots = (after > _FITTED_SHARE * loss) & (fall > 0) & (fall > 2 * (loss - after))
         length = jnp.where(overshoots, fall / (2 * (after - loss + fall)), 1)
-        return optax.tree.add_scale(weights, length, steps), rule_state, loss
+        moved = optax.tree.add_scale(weights, length, optax.tree.sub(trial, weights))
+        return moved, rule_state, loss
 
     def plain(eta: Any, weights: PyTree) -> tuple[PyTree, Any, jax.Array]:
         rule = ogd.ogd(eta, domain)

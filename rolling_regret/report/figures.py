@@ -90,11 +90,10 @@ class Painter:
         return self._finished("regret", "Window loss and regret", caption, drawn)
 
     def _draw_optimum(self, axes: Any, start: Any, low: Any, high: Any, loss: Any) -> None:
-        """Where few windows were solved, the curve joins those alone."""
+        """Where few windows were solved, only those are drawn, with gaps between."""
         tight = high - low <= _TIGHT_SHARE * np.abs(loss) + 1e-9
         partial = 2 <= tight.sum() < 0.9 * len(tight)
-        kept = tight if partial else slice(None)
-        start, low, high, loss = (values[kept] for values in (start, low, high, loss))
+        low, high = (np.where(tight | (not partial), values, np.nan) for values in (low, high))
         label = "best possible loss" + (" (dots: solved windows)" if partial else " (certified)")
         high = high if partial or tight.any() else np.minimum(high, np.nanmax(loss) * 1.2)
         if not partial:
@@ -118,7 +117,7 @@ class Painter:
             start, low, high = curve["start"], curve["regret_lower"], curve["regret_upper"]
             tight = high - low <= _TIGHT_SHARE * np.abs(curve["window_loss"]) + 1e-9
             if 2 <= tight.sum() < 0.9 * len(tight):
-                start, low, high = start[tight], low[tight], high[tight]
+                low, high = (np.where(tight, values, np.nan) for values in (low, high))
                 axes.plot(start, (low + high) / 2, ".", color=colour, ms=3)
             axes.fill_between(start, low, high, color=colour, alpha=0.5, lw=1, label=_label(each))
             axes.plot(worst["start"], worst["lower"], "v", color=colour, markeredgecolor="black")

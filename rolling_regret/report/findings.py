@@ -85,6 +85,8 @@ def answer(comparison: ranking.Comparison, classifies: bool) -> list[str]:
 
 def _margin(winner: ranking.Contender, rival: ranking.Contender) -> str:
     lead = rival.worst_loss - winner.worst_loss
+    if not lead:
+        return f"That ties with {rival.name}."
     share = f" ({lead / rival.worst_loss:.1%})" if winner.worst_loss > 0 else ""
     paired = ranking.paired_differences(winner, rival)
     detail = ""
