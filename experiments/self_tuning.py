@@ -12,8 +12,8 @@ import rolling_regret as rr
 from experiments import common
 from rolling_regret import chunks
 
-_SEED = flags.DEFINE_integer("seed", 7, "For the generated streams.")
-_GENERATED_SAMPLES = 30_000
+_SEED = flags.DEFINE_integer("seed", 11, "For the generated streams.")
+_GENERATED_SAMPLES = _TIMED_SAMPLES = 30_000
 
 
 def _streams() -> Iterator[tuple[str, chunks.Chunk, int]]:
@@ -29,7 +29,7 @@ def _streams() -> Iterator[tuple[str, chunks.Chunk, int]]:
 
 
 def _costs(data: chunks.Chunk, window: int) -> list[str]:
-    head = chunks.dense(data[0][:4096]), data[1][:4096]
+    head = chunks.dense(data[0][:_TIMED_SAMPLES]), data[1][:_TIMED_SAMPLES]
     every_step: Any = rr.convg_adam(3e-3)
     every_step.coast = None
     timed = {"ours": rr.self_tuning(window), "every step": every_step, "usual": rr.convg_adam(3e-3)}
