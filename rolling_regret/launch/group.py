@@ -152,7 +152,7 @@ class GroupState:
         }
 
     def snapshot(self, *, final: bool, complete: bool) -> Snapshot:
-        """The state and the results so far. Only a final one traces the last segment's curve."""
+        """The state and the results so far. Only a final one settles the last segment."""
         standings = [board.standing(final) for board in self._boards]
         scores = {
             run: summary

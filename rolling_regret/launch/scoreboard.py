@@ -71,7 +71,7 @@ class Scoreboard:
         samples, count = self._segmenter.samples, len(self.runs)
         if samples < self._window + self._burn_in:
             return [{} for _ in self.runs], self._taken([])
-        regret = self.tracker.result(curve=None if final else False) if self.tracker else None
+        regret = self.tracker.result(quick=not final) if self.tracker else None
         rows, totals = self._settle(self._segmenter.held(), regret, None)
 
         def error(series: int) -> dict[str, float]:

@@ -15,7 +15,7 @@ from rolling_regret.regret import solver, windows
 # Regret near zero is resolved relative to this share of the window's loss.
 LOSS_SHARE = 0.01
 _CAUTION = 0.8  # The share of a window's guessed slack that its group may use up.
-_CURVE_BAND = 0.08
+_CURVE_BAND = 0.1
 _CURVE_SOLVES = {True: 512, False: 128}  # Per segment, by whether solves are cheap.
 
 
@@ -95,7 +95,10 @@ class Search:
             excess = self.optima.upper - self.optima.lower - band
             return [group for group in groups if np.median(excess[group]) > 0]
 
-        for width in dict.fromkeys(max(self._window // part, 1) for part in (1, 10, 40, 160)):
+        widths = [max(self._window // (solver.USUAL_EXCESS * 4**level), 1) for level in range(3)]
+        if 2 * count > widths[0] * (allowance - self.solves):  # These could not cover the segment.
+            widths.insert(0, self._window)
+        for width in dict.fromkeys(widths):
             groups = too_wide([slice(a, min(a + width, count)) for a in range(0, count, width)])
             affordable = (allowance - self.solves) // 2
             if len(groups) > affordable:

@@ -17,6 +17,8 @@ from rolling_regret.regret import design, interior_point, primal_dual, problem, 
 # Newton's steps cost the cube of the number of weights.
 _MOST_WEIGHTS_NEWTON_FIRST = 256
 _MOST_WEIGHTS_NEWTON = 1500
+# One compilation serves all jobs that exceed the window by at most a part in this many.
+USUAL_EXCESS = 10
 _FIRST_DUAL_STEP = 0.1
 _WARM_STARTS = 16
 
@@ -97,7 +99,8 @@ class Solver:
         """Solves up to `batch` jobs in one call to the device."""
         method, length = self._methods[effort], self._dual.shape[1]
         span = min(2 * self._window, length)
-        capacity = self._window if max(job.length for job in jobs) <= self._window else span
+        usual = min(self._window + self._window // USUAL_EXCESS, span)
+        capacity = usual if max(job.length for job in jobs) <= usual else span
         padded = [*jobs, *[jobs[0]._replace(gap=np.inf)] * (self.batch - len(jobs))]
         offsets = [min(job.first, length - capacity) for job in padded]
         starts = None

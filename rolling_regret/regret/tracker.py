@@ -1,5 +1,6 @@
 """Certified regret against each window's own optimum: chunk by chunk, or for a whole stream."""
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from rolling_regret.models import base as models
 from rolling_regret.regret import leaders, optimum, outcome, search, segments, solver, windows
 
 _SOLVES_PER_SEGMENT = 4096
+_QUICK_LOOK_WEIGHTS = 8192
 # The curve is traced in this many first segments, and in half as many per doubling after that.
 _TRACED_SEGMENTS = 8
 
@@ -81,30 +83,31 @@ class RegretTracker:
         for segment in self._segmenter.push(
             losses=np.atleast_2d(losses).T, features=features, labels=labels
         ):
-            settled, self._leaders, self._tally = self._settle(segment, self._curve)
+            settled, self._leaders, self._tally = self._settle(segment, quick=False)
             parts.append(settled)
         return self._joined(parts)
 
-    def result(self, *, curve: bool | None = None) -> outcome.Regret:
+    def result(self, *, quick: bool = False) -> outcome.Regret:
         """The verdict so far, with the windows that `update` has not returned yet.
 
-        It changes nothing, so the stream can go on. `curve=False` makes a passing look cheaper.
+        It changes nothing, so the stream can go on. A `quick` look spends few solves on those
+        windows, so its bounds may be wider.
         """
         leaders.check_candidates(self._segmenter.samples, self._window, self._burn_in)
         rest, ahead, tally = self._no_windows(), self._leaders, self._tally
         segment = self._segmenter.held()
         if len(segment.columns["labels"]) >= self._window:
-            rest, ahead, tally = self._settle(segment, self._curve if curve is None else curve)
+            rest, ahead, tally = self._settle(segment, quick)
         return outcome.Regret(
             **vars(self._joined([rest])),
             worst=ahead.worst(self._rtol, single=not self._runs),
             domain=self.domain,
             solves=tally.solves,
-            message=self._message(ahead, tally),
+            message=self._message(ahead, tally, quick),
         )
 
     def _settle(
-        self, segment: segments.Segment, curve: bool
+        self, segment: segments.Segment, quick: bool
     ) -> tuple[outcome.Windows, leaders.Leaders, _Tally]:
         chunk = segment.columns["features"], segment.columns["labels"]
         loss = np.ascontiguousarray(windows.window_sums(segment.columns["losses"], self._window).T)
@@ -115,9 +118,9 @@ class RegretTracker:
                 optima,
                 lambda: solver.Solver(self._model, self._domain, chunk, self._window),
                 self._window,
-                self._max_solves,
+                min(self._max_solves, self._quick_solves()) if quick else self._max_solves,
             )
-            self._search(work, loss, segment.first, curve)
+            self._search(work, loss, segment.first, self._curve and not quick)
             exhausted = tally.exhausted + (work.solves >= self._max_solves)
             tally = tally._replace(solves=tally.solves + work.solves, exhausted=exhausted)
         settled = outcome.Windows(segment.first, loss, loss - optima.upper, loss - optima.lower)
@@ -126,6 +129,10 @@ class RegretTracker:
             loose = (optima.upper - optima.lower > allowed).any(axis=0).sum()
             tally = tally._replace(loose=tally.loose + int(loose))
         return settled, self._leaders.joined(settled, optima.rounding, self._burn_in), tally
+
+    def _quick_solves(self) -> int:
+        """A solve's cost grows with the number of weights."""
+        return max(_QUICK_LOOK_WEIGHTS // math.prod(self._model.shape), 8)
 
     def _search(self, work: search.Search, loss: np.ndarray, first: int, curve: bool) -> None:
         counts = first + np.arange(loss.shape[1]) >= self._burn_in
@@ -140,16 +147,17 @@ class RegretTracker:
             if index % (1 << (index // _TRACED_SEGMENTS).bit_length()) == 0:
                 work.trace_curve(np.nan_to_num(loss[alive], nan=np.inf).min(axis=0))
 
-    def _message(self, ahead: leaders.Leaders, tally: _Tally) -> str | None:
+    def _message(self, ahead: leaders.Leaders, tally: _Tally, quick: bool) -> str | None:
         unsettled = ~ahead.worst(self._rtol, single=False).converged & np.isfinite(ahead.lower)
         if not unsettled.any() and not tally.loose:
             return None
         what = "the worst window" if unsettled.any() else f"{tally.loose:,} windows"
-        why = (
-            f"{self._max_solves:,} solves per segment were not enough. Raise max_solves, or rtol."
-            if tally.exhausted
-            else "the gap would not close. Scale the data, remove huge outliers, or raise rtol."
-        )
+        why = "the gap would not close. Scale the data, remove huge outliers, or raise rtol."
+        if tally.exhausted:
+            why = f"{self._max_solves:,} solves per segment were not enough. "
+            why += "Raise max_solves, or rtol."
+        elif quick:
+            why = "the latest windows have had only a quick look so far."
         return f"The regret of {what} is valid but wider than rtol = {self._rtol:g}: {why}"
 
     def _no_windows(self) -> outcome.Windows:

@@ -129,3 +129,14 @@ def test_a_comparator_is_scored_in_float64():
     data, weights = (np.ones((50, 1)), 1.7e9 + noise), np.full((1, 1), 1.7e9)
     regret = rr.comparator_regret(noise**2 / 2, rr.Linear("squared", 1), data, weights, 20)
     np.testing.assert_allclose(regret.upper, 0, atol=1e-4)
+
+
+def test_a_quick_look_is_wider_and_changes_nothing(monkeypatch):
+    monkeypatch.setattr("rolling_regret.regret.tracker._QUICK_LOOK_WEIGHTS", 0)
+    data, model = reference.random_data(1, 400, 3, 3, 2.0), rr.Linear("hinge", 3, 3, 0.05)
+    tracker = rr.RegretTracker(model, 16)
+    tracker.update(np.ones(400), data)
+    quick, full = tracker.result(quick=True), tracker.result()
+    assert quick.solves == 8 and not quick.worst.converged and "quick look" in quick.message
+    assert quick.worst.lower <= full.worst.upper and full.worst.lower <= quick.worst.upper
+    assert full.worst == rr.window_regret(np.ones(400), model, data, 16).worst
