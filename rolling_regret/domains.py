@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rolling_regret import errors
+from rolling_regret import errors, pytrees
 
 PyTree: TypeAlias = Any
 
@@ -26,7 +26,7 @@ class Domain(abc.ABC):
         errors.check_number("radius", self.radius, positive=True)
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_dataclass(cls, data_fields=["radius"], meta_fields=[])
+        pytrees.traced("radius")(cls)
 
     @abc.abstractmethod
     def project(self, point: PyTree, weights: PyTree | None = None) -> PyTree:

@@ -14,9 +14,21 @@ def private_caches(tmp_path_factory):
     folder = folder or tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
-        patch.setenv("JAX_COMPILATION_CACHE_DIR", str(folder / "compiled"))
-        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        for option, value in (
+            ("jax_compilation_cache_dir", str(folder / "compiled")),
+            ("jax_persistent_cache_min_compile_time_secs", 0),
+        ):
+            patch.setenv(option.upper(), str(value))
+            jax.config.update(option, value)
         yield
+
+
+@pytest.fixture
+def quick_compilation():
+    """For tests of mathematics on tiny problems, which would spend their time optimising code."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture

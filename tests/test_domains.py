@@ -32,3 +32,8 @@ def test_bad_radius(radius):
 def test_a_point_whose_square_overflows_lands_on_the_ball(weights):
     found = rr.Ball(5.0).project(np.array([3e20, 4e20], np.float32), weights)
     np.testing.assert_allclose(found, [3, 4], rtol=1e-5)
+
+
+def test_a_compilation_cache_can_tell_a_box_from_a_ball():
+    box, ball = (jax.tree.structure(kind(1.0)) for kind in (rr.Box, rr.Ball))
+    assert box != ball and box == jax.tree.structure(rr.Box(2.0))

@@ -20,11 +20,12 @@ from rolling_regret.launch import keys
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BASE = {"errors", "chunks", "domains"}
+BASE = {"errors", "chunks", "domains", "pytrees"}
 MAY_IMPORT = {
     "errors": set(),
     "chunks": {"errors"},
-    "domains": {"errors"},
+    "pytrees": set(),
+    "domains": {"errors", "pytrees"},
     "theory": {"errors"},
     "optimizers": BASE,
     "models": BASE,

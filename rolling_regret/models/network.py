@@ -1,13 +1,12 @@
 """The paper's two-layer network, with its probabilistic ReLU or a true one."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from rolling_regret import chunks, errors
+from rolling_regret import chunks, errors, pytrees
 from rolling_regret.models import base
 
 ACTIVATIONS = ("scalar", "per_unit", "relu")
@@ -15,11 +14,7 @@ ACTIVATIONS = ("scalar", "per_unit", "relu")
 _RADII = {"dnn_gd": 1.5**0.5, "dnn_adam": (1.5 / (1 - 0.8)) ** 0.5}
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["rho", "radius", "unit"],
-    meta_fields=["num_features", "hidden", "algorithm", "activation"],
-)
+@pytrees.traced("rho", "radius", "unit")
 @dataclasses.dataclass(frozen=True)
 class Network(base.Model):
     """The regression network `w1 . sigma(w2 z)`, with weights `{"w1": (n,), "w2": (n, d)}`.

@@ -1,7 +1,6 @@
 """What the update rules share: how they describe themselves to the scan, and common steps."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rolling_regret import domains, errors
+from rolling_regret import domains, errors, pytrees
 from rolling_regret.domains import PyTree
 
 Skip: TypeAlias = Callable[[PyTree, PyTree, jax.Array], tuple[PyTree, PyTree]]
@@ -17,7 +16,7 @@ Coast: TypeAlias = Callable[[jax.Array], jax.Array]
 Factory: TypeAlias = Callable[..., optax.GradientTransformation]
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["args"], meta_fields=["factory"])
+@pytrees.traced("args")
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     """A call that makes an optimizer. Under jit its numbers are traced and its factory is not.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks
+from rolling_regret import chunks, pytrees
 
 # Rows that are this narrow, or this full, are quicker as a dense matrix and not much larger.
 _WIDEST_ALWAYS_DENSE = 256
@@ -18,7 +18,7 @@ _DENSE_SHARE = 0.05
 matmul = functools.partial(jnp.matmul, precision="highest")
 
 
-@jax.tree_util.register_dataclass
+@pytrees.traced("matrix")
 @dataclasses.dataclass(frozen=True)
 class DenseRows:
     """A matrix Z with a row per sample."""
@@ -45,11 +45,7 @@ class DenseRows:
         return matmul(slopes, self.matrix)
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["rows", "columns", "values"],
-    meta_fields=["shape", "most_per_window"],
-)
+@pytrees.traced("rows", "columns", "values")
 @dataclasses.dataclass(frozen=True)
 class SparseRows:
     """The same as its entries, in order of rows. Padding has the value zero."""

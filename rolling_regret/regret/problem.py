@@ -4,13 +4,12 @@ minimise  sum_t loss(W z_t, y_t) + l2 / 2 * |W|^2  over W in the domain
 """
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from rolling_regret import domains
+from rolling_regret import domains, pytrees
 from rolling_regret.models import losses
 from rolling_regret.regret import design
 
@@ -42,11 +41,7 @@ class Best(NamedTuple):
         return (self.upper - lower <= goal.gap) | (lower >= goal.enough)
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["rows", "labels", "included", "l2", "domain"],
-    meta_fields=["loss"],
-)
+@pytrees.traced("rows", "labels", "included", "l2", "domain")
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """`included` picks the samples from rows of a fixed number. `l2` is the whole penalty."""

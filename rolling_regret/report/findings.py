@@ -85,15 +85,14 @@ def answer(comparison: ranking.Comparison, classifies: bool) -> list[str]:
 
 def _margin(winner: ranking.Contender, rival: ranking.Contender) -> str:
     lead = rival.worst_loss - winner.worst_loss
-    if not lead:
-        return f"That ties with {rival.name}."
     share = f" ({lead / rival.worst_loss:.1%})" if winner.worst_loss > 0 else ""
     paired = ranking.paired_differences(winner, rival)
     detail = ""
     if len(paired) > 1:
         wins = sum(difference > 0 for difference in paired)
         detail = f" Paired by seed: {mean_and_spread(paired)}, lower in {wins} of {len(paired)}."
-    return f"That is {number(lead)}{share} less than {rival.name}.{detail}"
+    verdict = f"is {number(lead)}{share} less than" if lead else "ties with"
+    return f"That {verdict} {rival.name}.{detail}"
 
 
 def warnings(comparison: ranking.Comparison, classifies: bool) -> list[str]:

@@ -137,7 +137,7 @@ class Learner:
 
     def _all_idle(self) -> np.ndarray:
         *runs, _, width = self._carry[0].shape
-        return np.full((*runs, width), self._idle, np.float32)
+        return np.full((*runs, width), self._idle, self._carry[0].dtype)
 
     def _pack(self, idle: np.ndarray) -> None:
         """Moves the weights into the sparse table. The carry keeps the scalars and the layout."""

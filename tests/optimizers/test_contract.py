@@ -11,6 +11,7 @@ import pytest
 import rolling_regret as rr
 from rolling_regret.optimizers import adabound
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 FACTORIES = {
     "ogd": rr.ogd,
     "convg_adam": rr.convg_adam,

@@ -7,7 +7,10 @@ from scipy import sparse
 import rolling_regret as rr
 from tests import reference
 
-pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Solution may be inaccurate"),
+    pytest.mark.usefixtures("quick_compilation"),
+]
 COMPARATORS = {
     "penalty": (0.05, None),
     "default ball": (0.0, rr.Ball(100.0)),
