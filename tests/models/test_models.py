@@ -9,6 +9,8 @@ import rolling_regret as rr
 from rolling_regret.models import losses
 from tests import reference
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 @pytest.mark.parametrize("loss", ["hinge", "logistic", "squared"])
 def test_linear_losses_and_gradients(loss):

@@ -6,6 +6,8 @@ import pytest
 import rolling_regret as rr
 from tests import reference
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 def layers(rng, scale=1.0):
     return {"w1": scale * rng.normal(size=4), "w2": scale * rng.normal(size=(4, 3))}

@@ -8,6 +8,7 @@ import rolling_regret as rr
 from rolling_regret.optimizers import adabound
 from tests import reference
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 GRADIENTS = np.random.default_rng(0).normal(size=(60, 5)) * np.geomspace(10, 0.1, 60)[:, None]
 
 

@@ -6,6 +6,8 @@ import pytest
 import rolling_regret as rr
 from tests import reference
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 def exact_optimum(features, labels, ridge):
     """By elimination in rational arithmetic."""

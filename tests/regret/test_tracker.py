@@ -9,6 +9,7 @@ import rolling_regret as rr
 from tests import reference
 from tests.scan.test_run import cut
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 MODEL = rr.Linear("hinge", 3, 2, l2=0.01)
 DATA = reference.random_data(0, 9000, 3, classes=2)
 

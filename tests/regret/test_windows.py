@@ -6,6 +6,8 @@ import pytest
 import rolling_regret as rr
 from tests import reference
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 @pytest.mark.parametrize("window", [1, 2, 5, 6, 11, 12])
 def test_matches_direct_sums_also_under_jit_and_vmap(window):
