@@ -158,9 +158,9 @@ class Painter:
         axes.vlines(steps, [x.min() for x in low], [x.max() for x in high], color=colour)
         lost = [each.step_size for each in members if each.status == "diverged"]
         height = 0.97 - 0.05 * self._families.index(best)  # So that no cross hides another.
-        axes.plot(
-            lost, [height] * len(lost), "x", color=colour, transform=axes.get_xaxis_transform()
-        )
+        if lost:
+            look = {"color": colour, "label": f"{label} diverged"}
+            axes.plot(lost, [height] * len(lost), "x", transform=axes.get_xaxis_transform(), **look)
         return values
 
     def _error(self) -> Figure:

@@ -126,7 +126,7 @@ def warnings(comparison: ranking.Comparison, classifies: bool) -> list[str]:
     if _is_separable(run):
         lines.append(
             "Fixed weights fit the worst window perfectly, so regret equals window loss there. "
-            "For a comparator that says more, set model.l2 or a longer window."
+            "For a comparator that says more, set a longer window, or model.l2 for a linear model."
         )
     return lines
 

@@ -27,8 +27,10 @@ def facts(data: dict[str, Any]) -> dict[str, str]:
     classes = data["classes"]
     kind = f"{len(classes):,} classes: {errors.listing(classes, 12)}" if classes else "a number"
     rows = f"{data['rows']:,} rows" if data["rows"] else "rows as they come"
+    generated = data["format"] == "generated"
+    name = data["name"].removeprefix("generated ") if generated else data["name"]
     return {
-        "data": f"{data['name']} ({data['format']}), {rows}, {data['features']:,} features",
+        "data": f"{name} ({data['format']}), {rows}, {data['features']:,} features",
         "target": f"{data['target']}, {kind}",
         "loss": "; ".join(data["loss"]),
         "scaling": data["scale"],
