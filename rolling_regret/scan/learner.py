@@ -63,7 +63,7 @@ class Learner:
         if state is not None and params is not None:
             raise errors.InputError("Pass params= to start a run or state= to go on, not both.")
         self._model = models.as_model(model)
-        self._setup = (optimizers.recipe_of(optimizer), self._model)
+        self._setup = self._setup_of(optimizer)
         is_linear = isinstance(self._model, linear.Linear)
         self._fuse = is_linear and getattr(optimizer, "elementwise", False)
         if state is None:
@@ -72,7 +72,7 @@ class Learner:
             _check_state(optimizer, state)
         self._can_skip, can_coast = _shortcuts(optimizer, self._model, state.params)
         self._can_coast = can_coast and kernels.branches(self._stacked)
-        same_rule = _same(state.recipe or self._setup[0], self._setup[0])
+        same_rule = state.recipe is None or _same(state.recipe, self._setup[0])
         if not (same_rule and (self._can_skip or self._can_coast)):
             state = self._caught_up(state)
         self._restore(state)
@@ -198,6 +198,10 @@ class Learner:
             if len(pending) > 2:  # The host prepares blocks ahead of the device, but not far.
                 done.append(_fetched(*pending.pop(0)))
         return carry, joined(done + [_fetched(*item) for item in pending])
+
+    def _setup_of(self, optimizer: optax.GradientTransformation) -> tuple[Any, Any]:
+        """The recipe and the model, as the kernels take them."""
+        return optimizers.recipe_of(optimizer), self._model
 
     def _placed(self, tree: PyTree) -> PyTree:
         """A copy on the device, which the kernels may overwrite."""

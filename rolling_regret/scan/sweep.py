@@ -87,9 +87,11 @@ class _Stack(learner.Learner):
         members = [*members, *[members[-1]] * (-len(members) % len(devices))]
         optimizer, model, first = members[0]
         states = _stacked([state._replace(recipe=None) for _, _, state in members])
+        self._setups = [(optimizers.recipe_of(optimizer), model) for optimizer, model, _ in members]
         super().__init__(optimizer, model, state=states._replace(position=first.position))
-        setups = [(optimizers.recipe_of(optimizer), model) for optimizer, model, _ in members]
-        self._setup = self._placed(_stacked(setups))
+
+    def _setup_of(self, optimizer: optax.GradientTransformation) -> tuple[Any, Any]:
+        return self._placed(_stacked(self._setups))
 
     def _placed(self, tree: PyTree) -> PyTree:
         return jax.device_put(super()._placed(tree), self._sharding)

@@ -52,6 +52,25 @@ def test_the_other_scans_take_over_its_pending_steps():
     np.testing.assert_allclose(stacked[0], whole[len(first[1]) :], atol=1e-9)
 
 
+def test_a_stack_too_narrow_for_the_sparse_scan_takes_each_runs_pending_steps():
+    model, steps = rr.Linear("hinge", 800, 3), (0.001, 0.002)
+    data, rules = (FEATURES[:, :800], LABELS), [rr.convg_adam(x, 0.9, 0.95) for x in steps]
+    expected = np.array(
+        [
+            reference.run(reference.ConvgAdam(x, 0.9, 0.95), "hinge", (3, 800), *data)[0]
+            for x in steps
+        ]
+    )
+    stop = 150 + np.argmin(expected[:, 149:].sum(axis=0))
+    first, rest = cut(data, stop)
+    with jax.enable_x64(True):
+        members = [(rule, model, rr.run(rule, model, first).state) for rule in rules]
+        assert all(state.idle is not None for *_, state in members)
+        np.testing.assert_allclose(
+            sweep._Stack(members).update(rest).losses, expected[:, stop:], atol=1e-9
+        )
+
+
 def test_rows_that_are_only_scored():
     learn = np.arange(300) % 3 > 0
     found = rr.Learner(OPTIMIZER, MODEL).update(DATA, learn=learn).losses
