@@ -6,7 +6,6 @@ import rolling_regret as rr
 
 ROOT_WINDOW = 1000**0.5
 STEP_SIZES = (0.1, 0.01, 1e-3, 1e-4, 1e-5, 5e-6)
-WINDOWS = (10, 100, 1000, 10_000, 100_000)
 
 
 def section6_config(*chosen_steps: float) -> ml_collections.ConfigDict:

@@ -29,6 +29,7 @@ _ONLY = flags.DEFINE_list("only", [*_PATHS, "real"], "Data sets to run; real is 
 _LIMIT = flags.DEFINE_integer("limit", None, "Stop after so many samples, for a quick look.")
 _NAMES = {"ogd": "OGD", "convg_adam": "ConvgAdam"}
 _ORDERS, _LABELS = 3, 5
+_WINDOWS = (10, 100, 1000, 10_000, 100_000)
 
 Line = tuple[str, thinning.Curve]
 
@@ -54,8 +55,7 @@ class Study:
         length = plan.limit(file.settings(overrides)) or sys.maxsize
         if overrides["data.path"] and name == "learning_to_rank":
             length = min(length, rr.streams.read(overrides["data.path"]).length or 0)
-        windows = runpy.run_path(str(path.with_name("_section6.py")))["WINDOWS"]
-        self.windows = [window for window in windows if window <= length]
+        self.windows = [window for window in _WINDOWS if window <= length]
         # One stride for all windows keeps the curves of a window of 10 small.
         overrides = overrides | {"stride": max(length // 5000, 1)}
         changes = [{"window": window} for window in self.windows] + variations

@@ -120,7 +120,8 @@ def regrouped(stream: Iterator[chunks.Chunk], position: int) -> Iterator[chunks.
             if whole > 0:
                 yield chunks.joined([*held, (features[:whole], labels[:whole])])
                 held, features, labels = [], features[whole:], labels[whole:]
-            held += [(features, labels)] * bool(len(labels))
+            if len(labels):
+                held.append((features, labels))
     except errors.InputError:
         yield from held  # The rows before a bad one are still learnt.
         raise

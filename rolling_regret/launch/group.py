@@ -89,10 +89,8 @@ class GroupState:
                     run.learner, run.step_size, run.settings, own.get(run.learner)
                 )
             pairs.append((made, self._models[first]))
-        width, boards = (
-            self._source.stream.num_features,
-            zip(self._boards, board_firsts, strict=True),
-        )
+        width = self._source.stream.num_features
+        boards = zip(self._boards, board_firsts, strict=True)
         certified = [runs[first].settings["window"] for board, first in boards if board.tracker]
         capacity.check(pairs, certified, 4 * width if width <= _WIDEST_DENSE else _SPARSE_ROW_BYTES)
         return training.Training(
@@ -220,10 +218,8 @@ class GroupState:
                 f"{self._source.stream.name} is not the data that this workdir was started with: "
                 "it has changed, or is another file. Nothing was changed. Use another --workdir."
             )
-        self._scaler.statistics, self._scaler.missing = (
-            arrays["scaling"].copy(),
-            int(arrays["missing"]),
-        )
+        self._scaler.statistics = arrays["scaling"].copy()
+        self._scaler.missing = int(arrays["missing"])
         self._extremes, self.checksum = arrays["extremes"], about["checksum"]
         for name, part in self._parts().items():
             part.restore(files.within(name, arrays))

@@ -75,10 +75,8 @@ def snapshots(
             ):
                 yield state.snapshot(final=False, complete=False)
                 took = time.monotonic() - now
-                saved_at, due = (
-                    state.position,
-                    now + max(save_seconds, min(took / _SAVING_SHARE, 60 * save_seconds)),
-                )
+                saved_at = state.position
+                due = now + max(save_seconds, min(took / _SAVING_SHARE, 60 * save_seconds))
     yield state.snapshot(final=True, complete=False)
 
 

@@ -90,10 +90,7 @@ class Painter:
         return self._finished("regret", "Window loss and regret", caption, drawn)
 
     def _draw_optimum(self, axes: Any, start: Any, low: Any, high: Any, loss: Any) -> None:
-        """Where few windows were solved, only those are drawn, with gaps between."""
-        tight = high - low <= _TIGHT_SHARE * np.abs(loss) + 1e-9
-        partial = 2 <= tight.sum() < 0.9 * len(tight)
-        low, high = (np.where(tight | (not partial), values, np.nan) for values in (low, high))
+        low, high, tight, partial = _band(low, high, loss)
         label = "best possible loss" + (" (dots: solved windows)" if partial else " (certified)")
         high = high if partial or tight.any() else np.minimum(high, np.nanmax(loss) * 1.2)
         if not partial:
@@ -107,17 +104,12 @@ class Painter:
 
     def _draw_regret(self, axes: Any) -> None:
         for each in self._best:
-            curve, colour, worst = (
-                self._curve(each),
-                self._colour(each),
-                each.runs[0]["worst_regret"],
-            )
-            if not worst:
+            if not (worst := each.runs[0]["worst_regret"]):
                 continue
-            start, low, high = curve["start"], curve["regret_lower"], curve["regret_upper"]
-            tight = high - low <= _TIGHT_SHARE * np.abs(curve["window_loss"]) + 1e-9
-            if 2 <= tight.sum() < 0.9 * len(tight):
-                low, high = (np.where(tight, values, np.nan) for values in (low, high))
+            curve, colour = self._curve(each), self._colour(each)
+            start, loss = curve["start"], curve["window_loss"]
+            low, high, _, partial = _band(curve["regret_lower"], curve["regret_upper"], loss)
+            if partial:
                 axes.plot(start, (low + high) / 2, ".", color=colour, ms=3)
             axes.fill_between(start, low, high, color=colour, alpha=0.5, lw=1, label=_label(each))
             axes.plot(worst["start"], worst["lower"], "v", color=colour, markeredgecolor="black")
@@ -165,10 +157,8 @@ class Painter:
 
     def _error(self) -> Figure:
         drawn, (axes,) = style.new_figure(self._title)
-        curve, names = (
-            self._curve(self._winner),
-            findings.baseline_names(self._run, self._classifies),
-        )
+        curve = self._curve(self._winner)
+        names = findings.baseline_names(self._run, self._classifies)
         for (key, name), dashes in zip(names.items(), ("--", ":"), strict=True):
             axes.plot(
                 curve["start"], curve[f"{key}_error"], dashes, color=style.GREY, lw=1, label=name
@@ -214,8 +204,6 @@ class Painter:
         axes.set(xscale="log", yscale="log", xlabel="samples seen", ylabel="effective step size")
         caption = (
             "The step size over the root of the second moment, for the median weight that has "
-        )
-        caption += (
             "had a gradient. If it keeps falling, the learner is losing its ability to adapt."
         )
         return self._finished("effective_step", "Effective step size", caption, drawn)
@@ -251,6 +239,15 @@ class Painter:
     def _steps(self, contender: ranking.Contender) -> tuple[list[int], list[float]]:
         steps = contender.runs[0]["effective_step"]
         return steps["samples"], [value or math.nan for value in steps["values"]]
+
+
+def _band(low: Any, high: Any, loss: Any) -> tuple[Any, Any, np.ndarray, bool]:
+    """The bounds to draw, where they are tight, and whether the rest is left as gaps."""
+    tight = high - low <= _TIGHT_SHARE * np.abs(loss) + 1e-9
+    partial = bool(2 <= tight.sum() < 0.9 * len(tight))
+    if partial:
+        low, high = (np.where(tight, values, np.nan) for values in (low, high))
+    return low, high, tight, partial
 
 
 def _label(contender: ranking.Contender) -> str:

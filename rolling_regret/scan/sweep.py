@@ -27,9 +27,8 @@ class Sweep:
     not depend on the others. Elsewhere, runs are stacked and sharded over the devices.
     """
 
-    def __init__(self, members: Sequence[Member], *, stack: bool | None = None) -> None:
-        if stack is None:
-            stack = jax.default_backend() != "cpu" or jax.local_device_count() > 1
+    def __init__(self, members: Sequence[Member]) -> None:
+        stack = jax.default_backend() != "cpu" or jax.local_device_count() > 1
         teams: dict[Any, list[int]] = collections.defaultdict(list)
         for index, (optimizer, model, state) in enumerate(members):
             teams[jax.tree.structure((optimizers.recipe_of(optimizer), model, state))].append(index)

@@ -37,11 +37,7 @@ def all_bytes(workdir):
 
 def samples(workdir):
     path = pathlib.Path(workdir, "summary.json")
-    return (
-        sum(run["samples"] for run in json.loads(path.read_text())["runs"][:1])
-        if path.exists()
-        else 0
-    )
+    return json.loads(path.read_text())["runs"][0]["samples"] if path.exists() else 0
 
 
 def wait_for(condition, process):
@@ -164,15 +160,23 @@ def test_a_signal_ends_a_live_stream_with_a_report(command, table, number):
     assert content("out") == content("whole")
 
 
-def test_a_pipe_keeps_its_work_and_resumes_or_appends(command, table, monkeypatch):
+@pytest.fixture
+def pipe(command, monkeypatch):
+    def pipe(text, *more, **options):
+        pathlib.Path("pipe").write_text(text)
+        with open("pipe") as file:
+            monkeypatch.setattr(sys, "stdin", file)
+            return command(*BASE, NO_REGRET, "--config.data.path=-", *more, **options)
+
+    return pipe
+
+
+def test_a_pipe_keeps_its_work_and_resumes_or_appends(command, pipe, table, monkeypatch):
     header, *rows = pathlib.Path("data.csv").read_text().splitlines(keepends=True)
     monkeypatch.setattr("rolling_regret.streams.formats.text.PIECE_BYTES", 2**16)
 
     def piped(lines, *more, **options):
-        pathlib.Path("pipe").write_text(header + "".join(lines))
-        with open("pipe") as file:
-            monkeypatch.setattr(sys, "stdin", file)
-            return command(*BASE, NO_REGRET, "--config.data.path=-", *more, **options)
+        return pipe(header + "".join(lines), *more, **options)
 
     command(*FILE, NO_REGRET, workdir="whole")
     message = piped([*rows[:3000], "1,2,3,7\n"], status=2)
@@ -186,19 +190,13 @@ def test_a_pipe_keeps_its_work_and_resumes_or_appends(command, table, monkeypatc
     assert content("out") == content("whole")
 
 
-def test_an_appended_batch_may_lack_a_class_and_a_category(command, monkeypatch):
+def test_an_appended_batch_may_lack_a_class_and_a_category(pipe):
     first, second = "1,a,x\n2,b,y\n3,c,z\n" * 100, "2,b,y\n" * 100
 
-    def piped(text, *more, **options):
-        pathlib.Path("pipe").write_text(text)
-        with open("pipe") as file:
-            monkeypatch.setattr(sys, "stdin", file)
-            return command(*BASE, NO_REGRET, "--config.data.path=-", *more, **options)
-
-    piped("n,kind,label\n" + first + second, workdir="whole")
-    piped("n,kind,label\n" + first)
-    assert "the same header" in piped(second, "--append", status=2)
-    piped("n,kind,label\n" + second, "--append")
+    pipe("n,kind,label\n" + first + second, workdir="whole")
+    pipe("n,kind,label\n" + first)
+    assert "the same header" in pipe(second, "--append", status=2)
+    pipe("n,kind,label\n" + second, "--append")
     assert content("out") == content("whole")
 
 
