@@ -64,7 +64,7 @@ def _full_size_rows(folder: pathlib.Path) -> Iterator[Sequence[str]]:
     ):
         for limit in (samples // 10, samples):
             workdir = folder / f"{name}-{limit}"
-            settings = (f"--config.step_sizes={steps}", f"--config.data.limit={limit}")
+            settings = common.config_flags({"step_sizes": steps, "data.limit": limit})
             config = f"--config={common.CONFIGS / name}.py"
             seconds, peak = common.measured_process(common.command(workdir, config, *settings))
             assert all(run.summary["samples"] == limit for run in rr.load(workdir).runs)

@@ -117,8 +117,7 @@ def _sweep(data: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
 def _our_sweep(path: pathlib.Path, workdir: pathlib.Path) -> float:
     settings = {"data.path": path, "step_sizes": _SWEEP_STEPS, "regret.enabled": False}
     settings |= {"data.cache": False, "data.num_features": 784, "data.classes": tuple(range(10))}
-    arguments = (f"--config.{key}={value}" for key, value in settings.items())
-    seconds, _ = common.measured_process(common.command(workdir, *arguments))
+    seconds, _ = common.measured_process(common.command(workdir, *common.config_flags(settings)))
     assert rr.load(workdir).best.summary["error"]["mean"] < 0.3
     return seconds
 
@@ -152,9 +151,9 @@ def _bare_scans(optimizers: Sequence[Any]) -> float:
 
 def _command_times(workdir: pathlib.Path, names: str, steps: Any) -> tuple[float, float]:
     """The seconds until the command ends, and until it first shows progress."""
-    settings = {"data.limit": _MILLION, "regret.enabled": False}
-    settings |= {"learners": names, "step_sizes": steps}  # type: ignore[dict-item]
-    arguments = common.command(workdir, *(f"--config.{k}={x}" for k, x in settings.items()))
+    runs = {"learners": names, "step_sizes": steps}
+    settings = {"data.limit": _MILLION, "regret.enabled": False, **runs}
+    arguments = common.command(workdir, *common.config_flags(settings))
     start = time.perf_counter()
     with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
         shown = [time.perf_counter() for x in process.stderr or () if x.startswith(b"Learning")]

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -117,6 +117,10 @@ def scratch() -> Iterator[pathlib.Path]:
 
 def command(workdir: pathlib.Path, *arguments: str) -> list[str]:
     return [sys.executable, "-m", "rolling_regret", f"--workdir={workdir}", *arguments]
+
+
+def config_flags(settings: Mapping[str, object]) -> list[str]:
+    return [f"--config.{key}={value}" for key, value in settings.items()]
 
 
 def measured_process(arguments: Sequence[str]) -> tuple[float, float]:

@@ -92,7 +92,7 @@ class Painter:
     def _draw_optimum(self, axes: Any, start: Any, low: Any, high: Any, loss: Any) -> None:
         low, high, tight, partial = _band(low, high, loss)
         label = "best possible loss" + (" (dots: solved windows)" if partial else " (certified)")
-        high = high if partial or tight.any() else np.minimum(high, np.nanmax(loss) * 1.2)
+        high = high if tight.any() else np.minimum(high, np.nanmax(loss) * 1.2)
         if not partial:
             shade = {"color": self._colour(self._winner), "alpha": 0.12, "lw": 0}
             axes.fill_between(start, np.minimum(high, loss), loss, **shade, label="regret")
