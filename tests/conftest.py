@@ -1,8 +1,13 @@
+import json
 import os
 import pathlib
 
 import jax
 import pytest
+from absl.testing import flagsaver
+
+from rolling_regret.launch import main
+from rolling_regret.report import page
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -12,10 +17,11 @@ def private_caches(tmp_path_factory):
     """Keeps the readers' cache out of the home folder. The tests' processes share compilations."""
     folder = tmp_path_factory.getbasetemp().parent if "PYTEST_XDIST_WORKER" in os.environ else None
     folder = folder or tmp_path_factory.getbasetemp()
+    compiled = str(folder / "compiled")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
         for option, value in (
-            ("jax_compilation_cache_dir", str(folder / "compiled")),
+            ("jax_compilation_cache_dir", jax.config.jax_compilation_cache_dir or compiled),
             ("jax_persistent_cache_min_compile_time_secs", 0),
         ):
             patch.setenv(option.upper(), str(value))
@@ -52,3 +58,29 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs the command in this process, and gives the summary. Figures only on request."""
+    monkeypatch.chdir(tmp_path)
+
+    def command(*arguments, workdir="out", status=0, draw=False, **settings):
+        keys = [f"--config.{key.replace('__', '.')}={value}" for key, value in settings.items()]
+        with (
+            flagsaver.flagsaver(),
+            monkeypatch.context() as patch,
+            pytest.raises(SystemExit) as end,
+        ):
+            if not draw:
+                patch.setattr(page, "write", lambda results: None)
+            main.main(["rolling-regret", f"--workdir={workdir}", *keys, *arguments])
+        command.out, command.err = capsys.readouterr()
+        assert (end.value.code or 0) == status, command.err
+        if status:
+            return command.err.splitlines()[-1]
+        return json.loads(
+            (tmp_path / workdir / "summary.json").read_text(), parse_constant=pytest.fail
+        )
+
+    return command

@@ -1,0 +1,73 @@
+"""What was written against a release, or stored by it, keeps working."""
+
+import json
+import pathlib
+import runpy
+import shutil
+
+import numpy as np
+import pytest
+
+import rolling_regret as rr
+from rolling_regret.results import files
+
+RELEASE = pathlib.Path(__file__).parent / "fixtures/release_0_1"
+PROGRAM = runpy.run_path(str(RELEASE / "program.py"))
+CASES = runpy.run_path(str(RELEASE / "config.py"))["CASES"]
+
+
+def recorded(name):
+    return json.loads((RELEASE / name).read_text())
+
+
+def assert_holds(found, expected, rel, place=""):
+    """Everything that was recorded is still there. There may be more."""
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            loose = key == "worst_regret"  # Two valid intervals, each within regret.rtol.
+            assert_holds(found[key], value, 0.02 if loose else rel, f"{place}/{key}")
+    elif isinstance(expected, list):
+        assert len(found) == len(expected), place
+        assert_holds(found, dict(enumerate(expected)), rel, place)
+    else:
+        assert found == (pytest.approx(expected, rel) if type(expected) is float else expected), (
+            place
+        )
+
+
+def test_signatures_only_gain_optional_parameters():
+    now = PROGRAM["interface"]()["names"]
+    for name, before in recorded("interface.json")["names"].items():
+        assert name in now
+        placed = [x for x in before if x[1] != "KEYWORD_ONLY"]
+        assert [x[:2] for x in now[name][: len(placed)]] == [x[:2] for x in placed], name
+        defaults = {x[0]: x[2] for x in now[name]}
+        assert all(x[2] in (None, defaults[x[0]]) for x in before), name
+        assert all(defaults[x] for x in defaults.keys() - {x[0] for x in before}), name
+
+
+def test_config_keys_keep_their_defaults():
+    now = json.loads(json.dumps(PROGRAM["interface"]()["config"]))
+    assert_holds(now, recorded("interface.json")["config"], rel=0)
+
+
+def test_a_program_keeps_its_results():
+    now = PROGRAM["results"]()
+    for name, expected in recorded("results.json").items():
+        np.testing.assert_allclose(now[name], expected, rtol=2e-3, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_half_finished_workdir_goes_on_to_the_releases_own_result(command, case):
+    shutil.copytree(RELEASE / case, "out")
+    assert len(rr.load("out").best.curve()["start"]) == 66
+    summary = command(f"--config={RELEASE}/config.py:{case}", data__limit=260)
+    assert summary["resumed_at"] == 150
+    for found, expected in zip(summary["runs"], recorded(f"{case}.json")["runs"], strict=True):
+        assert_holds(found, expected, rel=1e-3)
+    assert len(rr.load("out").best.curve()["start"]) == 121
+    before, now = (
+        files.read_arrays(files.checkpoint_path(x, 0))[1]
+        for x in (RELEASE / case, pathlib.Path("out"))
+    )
+    assert {x for x in before if not x.endswith("idle")} <= set(now)
