@@ -1,0 +1,1 @@
+"""Ways to judge a learner beside its regret."""
