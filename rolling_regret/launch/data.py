@@ -13,7 +13,8 @@ from scipy import sparse
 
 from rolling_regret import chunks, errors
 from rolling_regret.launch import keys, plan
-from rolling_regret.streams import base, blocks, columns, files, generators
+from rolling_regret.streams import base, blocks, files, generators
+from rolling_regret.streams.features import columns
 
 _CHUNK_ROWS, _CHUNK_NUMBERS = 2**14, 2**22
 _FILE_KEYS = ("format", "ignore", "categorical", "header", "decimal", "classes")

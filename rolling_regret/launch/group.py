@@ -20,7 +20,7 @@ from rolling_regret.launch import (
 from rolling_regret.models import network
 from rolling_regret.results import curves, files, predictor
 from rolling_regret.streams import base as streams
-from rolling_regret.streams import scaling
+from rolling_regret.streams.features import scaling
 
 _SCORING_KEYS = ("window", "burn_in", "stride", "regret.")
 _SPARSE_ROW_BYTES = 2000  # A guess, for data that is too wide to be held dense.
@@ -109,7 +109,8 @@ class GroupState:
 
     def update(self, raw: chunks.Chunk) -> None:
         labels = raw[1]
-        chunk = self._scaler.update(raw[0]), labels
+        self._scaler, features = self._scaler.update(raw[0])
+        chunk = features, labels
         if any(run.settings["domain.kind"] == "box" for run in self._group.runs):
             self._extremes = np.maximum(self._extremes, bounds.extremes(chunk))
         losses, predictions = self._training.update(chunk)
@@ -218,8 +219,9 @@ class GroupState:
                 f"{self._source.stream.name} is not the data that this workdir was started with: "
                 "it has changed, or is another file. Nothing was changed. Use another --workdir."
             )
-        self._scaler.statistics = arrays["scaling"].copy()
-        self._scaler.missing = int(arrays["missing"])
+        self._scaler = dataclasses.replace(
+            self._scaler, statistics=arrays["scaling"], missing=int(arrays["missing"])
+        )
         self._extremes, self.checksum = arrays["extremes"], about["checksum"]
         for name, part in self._parts().items():
             part.restore(files.within(name, arrays))

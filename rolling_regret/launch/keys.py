@@ -11,7 +11,8 @@ import numpy as np
 
 from rolling_regret import errors
 from rolling_regret.models import losses, network
-from rolling_regret.streams import generators, scaling
+from rolling_regret.streams import generators
+from rolling_regret.streams.features import scaling
 
 Settings = dict[str, Any]  # A value for every key, by its dotted name.
 

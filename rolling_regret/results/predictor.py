@@ -12,8 +12,8 @@ from scipy import sparse
 
 from rolling_regret import chunks, errors
 from rolling_regret.results import files
-from rolling_regret.streams import columns as columns_lib
-from rolling_regret.streams import scaling
+from rolling_regret.streams.features import columns as columns_lib
+from rolling_regret.streams.features import scaling
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
 from rolling_regret import chunks, errors
-from rolling_regret.streams import columns as columns_lib
-from rolling_regret.streams import scaling
+from rolling_regret.streams.features import columns as columns_lib
+from rolling_regret.streams.features import scaling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,9 +58,14 @@ class Stream:
         """
         errors.check_choice("scale", scale, scaling.SCALES)
 
-        def chunks_from(start: int) -> Iterator[chunks.Chunk]:
+        def all_chunks() -> Iterator[chunks.Chunk]:
             scaler = scaling.Scaler(scale, self.num_features, intercept)
-            return skipped(((scaler.update(x), y) for x, y in self), start)
+            for features, labels in self:
+                scaler, rows = scaler.update(features)
+                yield rows, labels
+
+        def chunks_from(start: int) -> Iterator[chunks.Chunk]:
+            return skipped(all_chunks(), start)
 
         width = self.num_features + intercept
         return dataclasses.replace(self, num_features=width, chunks_from=chunks_from)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from rolling_regret import chunks, errors
-from rolling_regret.streams.columns import Words
+from rolling_regret.streams.features.columns import Words
 
 MOST_FEATURES = 2**26
 MOST_CLASSES = 2**16

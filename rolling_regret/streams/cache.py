@@ -15,7 +15,7 @@ import numpy as np
 
 from rolling_regret import chunks
 from rolling_regret.streams import blocks, records
-from rolling_regret.streams.columns import Words
+from rolling_regret.streams.features.columns import Words
 
 LEAST_BYTES = 2**22
 _VERSION = 1

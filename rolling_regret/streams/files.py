@@ -8,9 +8,10 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 
 from rolling_regret import chunks, errors
-from rolling_regret.streams import base, blocks, columns, encoder, formats, inputs, survey
+from rolling_regret.streams import base, blocks, formats, inputs, survey
 from rolling_regret.streams import cache as cache_lib
 from rolling_regret.streams import shuffle as shuffle_lib
+from rolling_regret.streams.features import columns, encoder
 
 _WIDEST_ALWAYS_DENSE = 1024
 _DENSE_SHARE = 0.1

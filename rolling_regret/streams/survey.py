@@ -10,7 +10,8 @@ import numpy as np
 from scipy import linalg, sparse
 
 from rolling_regret import chunks, errors
-from rolling_regret.streams import blocks, columns
+from rolling_regret.streams import blocks
+from rolling_regret.streams.features import columns
 
 _MOST_GUESSED_CLASSES = 50
 _MOST_OBVIOUS_CLASSES = 10

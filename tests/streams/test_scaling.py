@@ -3,7 +3,7 @@ import pytest
 from scipy import sparse
 
 from rolling_regret import chunks
-from rolling_regret.streams import scaling
+from rolling_regret.streams.features import scaling
 
 
 def awkward_columns():
@@ -32,10 +32,22 @@ def by_definition(values, scale):
 def test_uses_only_the_past_whatever_the_chunks(scale, form):
     values, results = awkward_columns(), []
     for size in (600, 1, 77):
-        scaler = scaling.Scaler(scale, 5, intercept=True)
-        parts = [scaler.update(form(values[i : i + size])) for i in range(0, 600, size)]
+        scaler, parts = scaling.Scaler(scale, 5, intercept=True), []
+        for first in range(0, 600, size):
+            scaler.statistics.flags.writeable = False  # An update must leave the old scaler alone.
+            scaler, rows = scaler.update(form(values[first : first + size]))
+            parts.append(rows)
         results.append(chunks.dense(chunks.concatenate(parts)))
         assert scaler.missing == np.isnan(values).sum()
         np.testing.assert_array_equal(results[-1], results[0])
     np.testing.assert_allclose(results[0][:, :5], by_definition(values, scale), atol=1e-5)
     assert (results[0][:, 5] == 1).all()
+
+
+@pytest.mark.parametrize("form", [np.array, sparse.csr_array])
+def test_statistics_that_do_not_change_are_not_copied(form):
+    first, _ = scaling.Scaler("maxabs", 2, intercept=False).update(form([[4.0, -2.0]]))
+    second, _ = first.update(form([[-3.0, 2.0]]))
+    third, _ = second.update(form([[1.0, 5.0]]))
+    assert second.statistics is first.statistics
+    assert (first.statistics.tolist(), third.statistics.tolist()) == ([[4, 2]], [[4, 5]])

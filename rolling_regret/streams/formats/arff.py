@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from rolling_regret import errors
-from rolling_regret.streams import blocks, columns, inputs
+from rolling_regret.streams import blocks, inputs
+from rolling_regret.streams.features import columns
 from rolling_regret.streams.formats import cells, table, text
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from rolling_regret import errors
-from rolling_regret.streams import blocks, columns
+from rolling_regret.streams import blocks
+from rolling_regret.streams.features import columns
 
 _BLOCK_NUMBERS = 2**20
 

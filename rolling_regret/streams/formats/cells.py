@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rolling_regret import errors
-from rolling_regret.streams import columns
+from rolling_regret.streams.features import columns
 
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)$"
 # Anything that a person would call a number, also where it cannot be read as one.

@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from rolling_regret import errors
-from rolling_regret.streams import blocks, columns
+from rolling_regret.streams import blocks
+from rolling_regret.streams.features import columns
 from rolling_regret.streams.formats import cells, text
 
 _DELIMITERS = "\t;|, "  # In order of preference: commas and spaces also occur inside values.

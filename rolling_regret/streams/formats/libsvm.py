@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from rolling_regret import errors
-from rolling_regret.streams import blocks, columns, inputs
+from rolling_regret.streams import blocks, inputs
+from rolling_regret.streams.features import columns
 from rolling_regret.streams.formats import cells, text
 
 _COLON, _SPACE, _LINE_FEED = b": \n"

@@ -8,7 +8,8 @@ import numpy as np
 from scipy import sparse
 
 from rolling_regret import chunks, errors
-from rolling_regret.streams import blocks, columns, survey
+from rolling_regret.streams import blocks, survey
+from rolling_regret.streams.features import columns
 
 _CHUNK_NUMBERS = 2**22
 _MOST_CHUNK_ROWS = 2**14

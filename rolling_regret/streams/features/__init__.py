@@ -1,0 +1,1 @@
+"""From parsed rows to features: their columns, their encoding and their scaling."""
