@@ -13,6 +13,7 @@ from rich import console, progress
 
 from rolling_regret.launch import worker
 from rolling_regret.report import terminal
+from rolling_regret.results import codec, records
 
 _LINE_SECONDS = 3.0
 
@@ -77,7 +78,7 @@ class ConsoleObserver(worker.Observer):
 
     def describe(self, description: dict[str, Any]) -> None:
         """Prints what was understood, unless the group before was the same."""
-        lines = terminal.description(description)
+        lines = terminal.description(codec.from_json(records.DataDescription, description))
         for line in lines if lines != self._said else ():
             self.say(line)
         self._said = lines

@@ -142,7 +142,7 @@ class GroupState:
             "rows": stream.length,
             "features": stream.num_features,
             "target": source.target,
-            "classes": stream.classes,
+            "classes": list(stream.classes) if stream.classes else None,
             "loss": list(dict.fromkeys(map(_loss_name, self._models))),
             "scale": settings["data.scale"],
             "comparator": list(dict.fromkeys(map(_comparator_name, self._boards))),

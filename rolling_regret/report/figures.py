@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import matplotlib.figure
 import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 
 from rolling_regret.report import findings, style, terminal, thinning
-from rolling_regret.results import ranking
+from rolling_regret.results import ranking, records
 
 _MOST_FAMILIES = 8
 _TIGHT_SHARE = 0.25
@@ -20,7 +23,7 @@ class Figure(NamedTuple):
     name: str
     heading: str
     caption: str
-    drawn: Any
+    drawn: matplotlib.figure.Figure
 
 
 class Painter:
@@ -29,11 +32,11 @@ class Painter:
     def __init__(
         self,
         comparison: ranking.Comparison,
-        data: dict[str, Any],
+        data: records.DataDescription,
         curves: dict[int, thinning.Curve],
     ) -> None:
         self._comparison, self._curves = comparison, curves
-        self._classifies = bool(data["classes"])
+        self._classifies = bool(data.classes)
         self._best = comparison.best_of_each[:_MOST_FAMILIES]
         self._winner = self._best[0]
         self._run = self._winner.runs[0]
@@ -46,9 +49,9 @@ class Painter:
             x.family: colour for x, colour in zip(ordered, style.COLOURS, strict=False)
         }
         facts = (
-            data["name"],
-            self._run["loss"],
-            "" if "window" in self._run["overrides"] else f"window {self._run['window']:,}",
+            data.name,
+            self._run.loss,
+            "" if "window" in self._run.overrides else f"window {self._run.window:,}",
             comparison.name,
         )
         self._title = " · ".join(filter(None, facts))
@@ -63,15 +66,15 @@ class Painter:
             yield self._effective_step()
 
     def _split(self) -> Figure:
-        certified = bool(self._run["worst_regret"])
+        certified = bool(self._run.scored.worst_regret)
         drawn, axes = style.new_figure(self._title, 1 + certified, sharex=True)
         top, curve = axes[0], self._curve(self._winner)
         start, loss, colour = curve["start"], curve["window_loss"], self._colour(self._winner)
         if (curve["count"] > 1).any():
             top.plot(start, curve["peak"], color=colour, lw=0.5, alpha=0.6, label="nearby peak")
         self._line(top, self._winner, "window_loss", "window loss")
-        worst = self._run["worst_loss"]
-        top.plot(worst["start"], worst["value"], "v", color="black", label="worst window")
+        worst = self._run.scored.worst_loss
+        top.plot(worst.start, worst.value, "v", color="black", label="worst window")
         for rival in () if certified else self._best[1:]:
             self._line(top, rival, "window_loss")
         if certified:
@@ -89,22 +92,24 @@ class Painter:
             )
         return self._finished("regret", "Window loss and regret", caption, drawn)
 
-    def _draw_optimum(self, axes: Any, start: Any, low: Any, high: Any, loss: Any) -> None:
+    def _draw_optimum(
+        self, axes: Axes, start: np.ndarray, low: np.ndarray, high: np.ndarray, loss: np.ndarray
+    ) -> None:
         low, high, tight, partial = _band(low, high, loss)
         label = "best possible loss" + (" (dots: solved windows)" if partial else " (certified)")
         high = high if tight.any() else np.minimum(high, np.nanmax(loss) * 1.2)
         if not partial:
-            shade = {"color": self._colour(self._winner), "alpha": 0.12, "lw": 0}
-            axes.fill_between(start, np.minimum(high, loss), loss, **shade, label="regret")
+            colour, floor = self._colour(self._winner), np.minimum(high, loss)
+            axes.fill_between(start, floor, loss, color=colour, alpha=0.12, lw=0, label="regret")
         axes.fill_between(start, low, high, color="#444444", alpha=0.55, lw=1, label=label)
         if partial or len(start) == 1:
             axes.plot(start, (low + high) / 2, ".", color="#222222", ms=3)
         if np.nanmin(low) >= 0:
             axes.set_ylim(bottom=-0.02 * axes.get_ylim()[1])
 
-    def _draw_regret(self, axes: Any) -> None:
+    def _draw_regret(self, axes: Axes) -> None:
         for each in self._best:
-            if not (worst := each.runs[0]["worst_regret"]):
+            if not (worst := each.runs[0].scored.worst_regret):
                 continue
             curve, colour = self._curve(each), self._colour(each)
             start, loss = curve["start"], curve["window_loss"]
@@ -112,21 +117,22 @@ class Painter:
             if partial:
                 axes.plot(start, (low + high) / 2, ".", color=colour, ms=3)
             axes.fill_between(start, low, high, color=colour, alpha=0.5, lw=1, label=_label(each))
-            axes.plot(worst["start"], worst["lower"], "v", color=colour, markeredgecolor="black")
+            axes.plot(worst.start, worst.lower, "v", color=colour, markeredgecolor="black")
         axes.axhline(0, color=style.GREY, lw=0.6)
         axes.set(title="Certified regret; triangles mark the worst", ylabel="regret per window")
 
     def _by_step_size(self) -> Figure:
-        certified = bool(self._run["worst_regret"])
+        certified = bool(self._run.scored.worst_regret)
         drawn, axes = style.new_figure(self._title, 1, 1 + certified)
-        measures = [("worst_loss", "value", "value"), ("worst_regret", "lower", "upper")]
-        for panel, (field, *sides) in zip(axes, measures, strict=False):
-            shown = [self._draw_steps(panel, best, field, sides) for best in self._families]
+        measures = [
+            ("Worst window loss", ranking.worst_loss, ranking.worst_loss),
+            ("Worst window regret", ranking.regret_lower, ranking.regret_upper),
+        ]
+        for panel, (title, lower, upper) in zip(axes, measures, strict=False):
+            shown = [self._draw_steps(panel, best, lower, upper) for best in self._families]
             values = np.concatenate(shown)
             values = values[np.isfinite(values)]
-            panel.set(
-                xscale="log", xlabel="step size", title=field.replace("_", " window ").capitalize()
-            )
+            panel.set(xscale="log", xlabel="step size", title=title)
             if values.min() > 0:
                 panel.set_yscale("log")
                 bests = [np.nanmin(x) for x in shown if np.isfinite(x).any()]
@@ -137,22 +143,26 @@ class Painter:
         caption += "seeds and the certified interval."
         return self._finished("step_size", "Worst window against step size", caption, drawn)
 
-    def _draw_steps(self, axes: Any, best: ranking.Contender, field: str, sides: list[str]) -> Any:
+    def _draw_steps(
+        self, axes: Axes, best: ranking.Contender, lower: ranking.Measure, upper: ranking.Measure
+    ) -> np.ndarray:
+        """Draws a family, and returns the middle of each member's interval."""
         members, colour = self._comparison.steps_of(best.family), self._colour(best)
-        values = np.array([[x.mean(field, side) for side in sides] for x in members]).mean(axis=1)
+        values = np.array([(x.mean(lower) + x.mean(upper)) / 2 for x in members])
         label = terminal.printable(best.family)
         if best.step_size is None:
             axes.axhline(values[0], color=colour, ls="--", label=label)
             return values
-        steps = [each.step_size for each in members]
+        steps = np.array([each.step_size for each in members])
         axes.plot(steps, values, "o-", color=colour, ms=4, label=label)
-        low, high = ([np.array(x.values(field, side)) for x in members] for side in sides)
-        axes.vlines(steps, [x.min() for x in low], [x.max() for x in high], color=colour)
-        lost = [each.step_size for each in members if each.status == "diverged"]
+        low = [np.min(each.values(lower)) for each in members]
+        high = [np.max(each.values(upper)) for each in members]
+        axes.vlines(steps, low, high, color=colour)
+        lost = steps[[each.status == "diverged" for each in members]]
         height = 0.97 - 0.05 * self._families.index(best)  # So that no cross hides another.
-        if lost:
-            look = {"color": colour, "label": f"{label} diverged"}
-            axes.plot(lost, [height] * len(lost), "x", transform=axes.get_xaxis_transform(), **look)
+        if len(lost):
+            heights, top = [height] * len(lost), axes.get_xaxis_transform()
+            axes.plot(lost, heights, "x", transform=top, color=colour, label=f"{label} diverged")
         return values
 
     def _error(self) -> Figure:
@@ -208,40 +218,44 @@ class Painter:
         )
         return self._finished("effective_step", "Effective step size", caption, drawn)
 
-    def _finished(self, name: str, heading: str, caption: str, drawn: Any) -> Figure:
+    def _finished(
+        self, name: str, heading: str, caption: str, drawn: matplotlib.figure.Figure
+    ) -> Figure:
         if not drawn.axes[-1].get_xlabel():
             drawn.axes[-1].set_xlabel("first sample of the window")
-        entries: dict[str, Any] = {}
+        entries: dict[str, Artist] = {}
         for axes in drawn.axes:
             # Not matplotlib's own list, which drops a user's name that begins with an underscore.
-            artists = (*axes.lines, *axes.collections)
-            entries |= {x.get_label(): x for x in artists if not x.get_label().startswith("_child")}
+            named = {str(x.get_label()): x for x in (*axes.lines, *axes.collections)}
+            entries |= {label: x for label, x in named.items() if not label.startswith("_child")}
         columns = max(1, min(len(entries), 120 // (8 + max(map(len, entries)))))
         labels = [f" {label}" for label in entries]
         drawn.legend(entries.values(), labels, loc="outside lower left", ncols=columns)
         return Figure(name, heading, caption, drawn)
 
-    def _line(self, axes: Any, each: ranking.Contender, column: str, label: str = "") -> None:
+    def _line(self, axes: Axes, each: ranking.Contender, column: str, label: str = "") -> None:
         curve = self._curve(each)
         marker = "o" if len(curve["start"]) == 1 else ""
-        look = {"color": self._colour(each), "marker": marker, "label": label or _label(each)}
-        axes.plot(curve["start"], curve[column], **look)
+        colour, label = self._colour(each), label or _label(each)
+        axes.plot(curve["start"], curve[column], color=colour, marker=marker, label=label)
 
     def _curve(self, contender: ranking.Contender) -> thinning.Curve:
-        return self._curves[contender.runs[0]["index"]]
+        return self._curves[contender.index]
 
     def _colour(self, contender: ranking.Contender) -> str:
         return self._colours[contender.family]
 
     def _first_index(self, family: str) -> int:
-        return min(each.runs[0]["index"] for each in self._comparison.steps_of(family))
+        return min(each.index for each in self._comparison.steps_of(family))
 
     def _steps(self, contender: ranking.Contender) -> tuple[list[int], list[float]]:
-        steps = contender.runs[0]["effective_step"]
-        return steps["samples"], [value or math.nan for value in steps["values"]]
+        steps = contender.runs[0].effective_step or records.EffectiveStep([], [])
+        return steps.samples, [value or math.nan for value in steps.values]
 
 
-def _band(low: Any, high: Any, loss: Any) -> tuple[Any, Any, np.ndarray, bool]:
+def _band(
+    low: np.ndarray, high: np.ndarray, loss: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
     """The bounds to draw, where they are tight, and whether the rest is left as gaps."""
     tight = high - low <= _TIGHT_SHARE * np.abs(loss) + 1e-9
     partial = bool(2 <= tight.sum() < 0.9 * len(tight))

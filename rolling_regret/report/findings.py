@@ -2,9 +2,8 @@
 
 import math
 import statistics
-from typing import Any
 
-from rolling_regret.results import ranking
+from rolling_regret.results import ranking, records
 
 _SEPARABLE_SHARE = 1e-3
 
@@ -43,9 +42,9 @@ def error_name(classifies: bool) -> str:
     return "error rate" if classifies else "mean squared error"
 
 
-def baseline_names(run: ranking.Record, classifies: bool) -> dict[str, str]:
+def baseline_names(run: records.RunSummary, classifies: bool) -> dict[str, str]:
     """The baselines that mean something for this loss."""
-    if run["loss"].startswith("linear"):
+    if not run.predicts:
         return {}
     guess = "the running majority" if classifies else "the running mean"
     return {"last_label": "repeating the last label", "running_guess": guess}
@@ -59,28 +58,31 @@ def answer(comparison: ranking.Comparison, classifies: bool) -> list[str]:
             return ["There is no result yet: these runs have not seen a whole window."]
         return ["Every run diverged. Try smaller step_sizes, or scale the data with data.scale."]
     run, seeds = winner.runs[0], len(winner.runs)
-    start, loss = run["worst_loss"]["start"], mean_and_spread(winner.values("worst_loss", "value"))
+    start, loss = run.scored.worst_loss.start, mean_and_spread(winner.values(ranking.worst_loss))
     over = f" (mean and standard deviation over {seeds} seeds)" if seeds > 1 else ""
     lines = [
         f"{winner.name} had the best worst window: a loss of {loss}{over}, in samples "
-        f"{start:,} to {start + run['window'] - 1:,}"
-        + (f" for seed {run['seed']}." if over else ".")
+        f"{start:,} to {start + run.window - 1:,}" + (f" for seed {run.seed}." if over else ".")
     ]
     for rival in comparison.best_of_each[1:] or comparison.contenders[1:2]:
         if rival.status == "ok":
             lines.append(_margin(winner, rival))
-    if run["worst_regret"]:
-        bounds = interval(*(winner.mean("worst_regret", side) for side in ("lower", "upper")))
-        where = "" if over else f", in the window from sample {run['worst_regret']['start']:,}"
-        lines.append(f"Its worst regret was {bounds}{where}. Comparator: {run['comparator']}.")
+    if regret := run.scored.worst_regret:
+        where = "" if over else f", in the window from sample {regret.start:,}"
+        bounds = _regret_interval(winner)
+        lines.append(f"Its worst regret was {bounds}{where}. Comparator: {run.comparator}.")
     if names := baseline_names(run, classifies):
         others = ", and ".join(
-            f"{error_text(winner.mean('baselines', key, 'mean'), classifies)} for {name}"
+            f"{error_text(winner.error(key).mean, classifies)} for {name}"
             for key, name in names.items()
         )
-        own = error_text(winner.mean("error", "mean"), classifies)
+        own = error_text(winner.error().mean, classifies)
         lines.append(f"Its {error_name(classifies)} was {own}, against {others}.")
     return lines
+
+
+def _regret_interval(contender: ranking.Contender) -> str:
+    return interval(contender.mean(ranking.regret_lower), contender.mean(ranking.regret_upper))
 
 
 def _margin(winner: ranking.Contender, rival: ranking.Contender) -> str:
@@ -97,36 +99,40 @@ def _margin(winner: ranking.Contender, rival: ranking.Contender) -> str:
 
 def warnings(comparison: ranking.Comparison, classifies: bool) -> list[str]:
     """Reasons to doubt the answer, each with what to do about it."""
-    runs = [run for each in comparison.contenders for run in each.runs]
-    lines = list(dict.fromkeys(run["regret_message"] for run in runs if run.get("regret_message")))
-    lines = [
-        line.replace("max_solves", "regret.max_solves").replace(" rtol", " regret.rtol")
-        for line in lines
-    ]
+    scores = [run.scores for each in comparison.contenders for run in each.runs if run.scores]
+    lines = list(dict.fromkeys(each.regret_warning for each in scores if each.regret_warning))
     winner = comparison.winner
     if winner is None:
         return lines
     run = winner.runs[0]
-    for key, name in baseline_names(run, classifies).items():
-        for measure, where in (("mean", "over the whole stream"), ("worst", "in its worst window")):
-            theirs, ours = winner.mean("baselines", key, measure), winner.mean("error", measure)
-            if theirs < ours:
-                lines.append(
-                    f"A trivial baseline is better: {name} has a lower {error_name(classifies)} "
-                    f"{where}, {error_text(theirs, classifies)} against "
-                    f"{error_text(ours, classifies)}."
-                )
-                break
+    lines += _baseline_warnings(winner, classifies)
     lines += _grid_warnings(comparison.steps_of(winner.family), winner)
-    if not run["burn_in"] and run["worst_loss"]["start"] < run["window"] / 2 < run["samples"] / 4:
+    if not run.burn_in and run.scored.worst_loss.start < run.window / 2 < run.samples / 4:
         lines.append(
             "The worst window is only the cold start. To judge the stream after it, set burn_in, "
-            f"such as --config.burn_in={run['window']}."
+            f"such as --config.burn_in={run.window}."
         )
     if _is_separable(run):
         lines.append(
             "Fixed weights fit the worst window perfectly, so regret equals window loss there. "
             "For a comparator that says more, set a longer window, or model.l2 for a linear model."
+        )
+    return lines
+
+
+def _baseline_warnings(winner: ranking.Contender, classifies: bool) -> list[str]:
+    own, lines = winner.error(), []
+    for key, name in baseline_names(winner.runs[0], classifies).items():
+        baseline = winner.error(key)
+        if baseline.mean < own.mean:
+            where, theirs, ours = "over the whole stream", baseline.mean, own.mean
+        elif baseline.worst < own.worst:
+            where, theirs, ours = "in its worst window", baseline.worst, own.worst
+        else:
+            continue
+        lines.append(
+            f"A trivial baseline is better: {name} has a lower {error_name(classifies)} {where}, "
+            f"{error_text(theirs, classifies)} against {error_text(ours, classifies)}."
         )
     return lines
 
@@ -145,12 +151,12 @@ def _grid_warnings(steps: list[ranking.Contender], winner: ranking.Contender) ->
     return lines
 
 
-def _is_separable(run: ranking.Record) -> bool:
-    loss, regret = run["worst_loss"]["value"], run["worst_regret"]
-    if not regret or run["loss"].startswith("linear") or "l2" in run["loss"]:
+def _is_separable(run: records.RunSummary) -> bool:
+    loss, regret = run.scored.worst_loss.value, run.scored.worst_regret
+    if not regret or not run.predicts or run.penalised:
         return False
-    share = _SEPARABLE_SHARE if regret["upper"] < loss * (1 - 1e-9) else 0.01
-    return loss > 0 and regret["lower"] >= loss * (1 - share)
+    share = _SEPARABLE_SHARE if regret.upper < loss * (1 - 1e-9) else 0.01
+    return loss > 0 and regret.lower >= loss * (1 - share)
 
 
 def table(comparison: ranking.Comparison, classifies: bool) -> tuple[list[str], list[list[str]]]:
@@ -164,41 +170,40 @@ def _cells(contender: ranking.Contender, classifies: bool) -> dict[str, str]:
     step = "" if contender.step_size is None else f"{contender.step_size:.3g}"
     cells = {"learner": contender.family, "step size": step}
     if contender.status != "ok":
-        places = [run["diverged_at"] for run in contender.runs if "diverged_at" in run]
+        places = [run.diverged_at for run in contender.runs if run.diverged_at is not None]
         return cells | {"worst loss": f"diverged at {min(places):,}" if places else "pending"}
-    run: dict[str, Any] = contender.runs[0]
-    single, regret = len(contender.runs) == 1, run["worst_regret"]
-    bounds = interval(*(contender.mean("worst_regret", side) for side in ("lower", "upper")))
-    tight = not regret or all(contender.values("worst_regret", "converged"))
-    scored = baseline_names(run, classifies)
+    runs, first = contender.runs, contender.runs[0].scored
+    single, regret = len(runs) == 1, first.worst_regret
+    tight = all(x.scored.worst_regret.converged for x in runs if x.scored.worst_regret)
+    bound = statistics.fmean(math.nan if run.bound is None else run.bound for run in runs)
     return cells | {
-        "worst loss": mean_and_spread(contender.values("worst_loss", "value")),
-        "from": f"{run['worst_loss']['start']:,}" if single else "",
-        "worst regret": bounds + ("" if tight else " (not tight)"),
-        "from ": f"{regret['start']:,}" if single and regret else "",
-        "bound": number(contender.mean("bound")),
-        "mean loss": mean_and_spread(contender.values("mean_loss")),
-        "error": error_text(contender.mean("error", "mean"), classifies) if scored else "",
+        "worst loss": mean_and_spread(contender.values(ranking.worst_loss)),
+        "from": f"{first.worst_loss.start:,}" if single else "",
+        "worst regret": _regret_interval(contender) + ("" if tight else " (not tight)"),
+        "from ": f"{regret.start:,}" if single and regret else "",
+        "bound": number(bound),
+        "mean loss": mean_and_spread(contender.values(lambda scores: scores.mean_loss)),
+        "error": error_text(contender.error().mean, classifies) if runs[0].predicts else "",
     }
 
 
-def status(summary: dict[str, Any]) -> list[str]:
+def status(summary: records.Summary) -> list[str]:
     """What a reader must know before any result: that it is partial, or skipped some data."""
     lines = []
-    if not summary["complete"]:
-        samples = max(run["samples"] for run in summary["runs"])
+    if not summary.complete:
+        samples = max(run.samples for run in summary.runs)
         lines.append(
             f"These are the results so far, after {samples:,} samples: the stream has not ended. "
             "Run the same command to go on."
         )
-    for data in filter(None, summary["groups"]):
-        lines += [f"{data['name']}: {count:,} {what}." for what, count in data["counts"].items()]
+    for data in filter(None, summary.groups):
+        lines += [f"{data.name}: {count:,} {what}." for what, count in data.counts.items()]
     return list(dict.fromkeys(lines))
 
 
-def data_of(comparison: ranking.Comparison, summary: dict[str, Any]) -> dict[str, Any]:
-    """The description of a comparison's data; nearly empty if none of it has been read."""
-    groups = (
-        summary["groups"][run["group"]] for each in comparison.contenders for run in each.runs
-    )
-    return next(filter(None, groups), {"name": "", "classes": None})
+def data_of(
+    comparison: ranking.Comparison, summary: records.Summary
+) -> records.DataDescription | None:
+    """The description of a comparison's data, once some of it has been read."""
+    groups = (summary.groups[run.group] for each in comparison.contenders for run in each.runs)
+    return next(filter(None, groups), None)

@@ -8,6 +8,8 @@ from typing import Any
 
 import matplotlib
 from matplotlib import figure, ticker
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 
 from rolling_regret.report import terminal
 
@@ -39,19 +41,21 @@ def applied() -> Iterator[None]:
         yield
 
 
-def new_figure(title: str, rows: int = 1, columns: int = 1, **sharing: Any) -> tuple[Any, Any]:
-    """A figure, and a flat array of its axes."""
+def new_figure(
+    title: str, rows: int = 1, columns: int = 1, *, sharex: bool = False, sharey: bool = False
+) -> tuple[figure.Figure, list[Axes]]:
+    """A figure, and its axes row by row."""
     result = figure.Figure((9, 0.9 + 2.7 * rows), layout="constrained")
     title = terminal.printable(title)
     title = title if len(title) <= _LONGEST_TITLE else "…" + title[-_LONGEST_TITLE:]
     result.suptitle(title, x=0.01, ha="left", fontsize=9.5, color=GREY)
-    grid = result.subplots(rows, columns, squeeze=False, **sharing).ravel()
+    grid = list(result.subplots(rows, columns, squeeze=False, sharex=sharex, sharey=sharey).flat)
     for axes in grid:  # Few enough that positions in the millions do not touch.
         axes.locator_params(axis="x", nbins=8 // columns)
     return result, grid
 
 
-def plain_numbers(axis: Any) -> None:
+def plain_numbers(axis: Axis) -> None:
     """Ticks as plain text, also on a logarithmic axis, whose default is mathematics."""
 
     def text(value: float, position: int | None = None) -> str:
@@ -66,7 +70,7 @@ def plain_numbers(axis: Any) -> None:
         axis.set_minor_formatter(ticker.NullFormatter())
 
 
-def rendered(drawn: Any, kind: str) -> bytes:
+def rendered(drawn: figure.Figure, kind: str) -> bytes:
     """The figure as "png" or "pdf"."""
     for axes in drawn.axes:
         plain_numbers(axes.xaxis)

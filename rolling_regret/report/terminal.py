@@ -1,13 +1,12 @@
 """The report on a terminal. Text from the data is never taken as markup or control codes."""
 
 import re
-from typing import Any
 
 from rich import box, console, table, text
 
 from rolling_regret import errors
 from rolling_regret.report import findings
-from rolling_regret.results import ranking, stored
+from rolling_regret.results import ranking, records, stored
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _WIDTH_IN_A_FILE = 200
@@ -22,32 +21,31 @@ def plain(line: str, style: str = "") -> text.Text:
     return text.Text(printable(line), style)
 
 
-def facts(data: dict[str, Any]) -> dict[str, str]:
+def facts(data: records.DataDescription) -> dict[str, str]:
     """What was understood of a group's data."""
-    classes = data["classes"]
+    classes = data.classes
     kind = f"{len(classes):,} classes: {errors.listing(classes, 12)}" if classes else "a number"
-    rows = f"{data['rows']:,} rows" if data["rows"] else "rows as they come"
-    generated = data["format"] == "generated"
-    name = data["name"].removeprefix("generated ") if generated else data["name"]
+    rows = f"{data.rows:,} rows" if data.rows else "rows as they come"
     return {
-        "data": f"{name} ({data['format']}), {rows}, {data['features']:,} features",
-        "target": f"{data['target']}, {kind}",
-        "loss": "; ".join(data["loss"]),
-        "scaling": data["scale"],
-        "comparator": "; ".join(data["comparator"]),
+        "data": f"{data.short_name} ({data.format}), {rows}, {data.features:,} features",
+        "target": f"{data.target}, {kind}",
+        "loss": "; ".join(data.loss),
+        "scaling": data.scale,
+        "comparator": "; ".join(data.comparator),
     }
 
 
-def description(data: dict[str, Any]) -> list[str]:
-    return [f"{name:11}{fact}" for name, fact in facts(data).items()] + data["notes"]
+def description(data: records.DataDescription) -> list[str]:
+    return [f"{name:11}{fact}" for name, fact in facts(data).items()] + data.notes
 
 
 def show(results: stored.Results) -> None:
     """Prints each comparison's table, answer and warnings."""
     out = console.Console()
     out = out if out.is_terminal else console.Console(width=_WIDTH_IN_A_FILE)
-    for comparison in ranking.comparisons(results.summary["runs"]):
-        classifies = bool(findings.data_of(comparison, results.summary)["classes"])
+    for comparison in ranking.comparisons(results.record.runs):
+        data = findings.data_of(comparison, results.record)
+        classifies = bool(data and data.classes)
         headings, rows = findings.table(comparison, classifies)
         grid = table.Table(
             box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
@@ -63,5 +61,5 @@ def show(results: stored.Results) -> None:
             out.print(plain(line), soft_wrap=True)
         for line in findings.warnings(comparison, classifies):
             out.print(plain(f"Warning: {line}", "yellow"), soft_wrap=True)
-    for line in findings.status(results.summary):
+    for line in findings.status(results.record):
         out.print(plain(line, "yellow"), soft_wrap=True)

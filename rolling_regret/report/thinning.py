@@ -14,19 +14,20 @@ def thinned(results: stored.Results) -> dict[int, Curve]:
 
     Errors are the bin's means, `running_max` is its last, and `peak` its largest window loss.
     """
-    runs, pieces = results.summary["runs"], {}  # type: ignore[var-annotated]
+    runs = results.record.runs
+    pieces: dict[int, list[Curve]] = {}
     for part in curves.parts(results.workdir):
         columns = {name: np.asarray(part[name]) for name in part.column_names}
         indices, firsts = np.unique(columns.pop("run"), return_index=True)
         for index, rows in zip(indices, np.split(np.arange(len(part)), firsts[1:]), strict=True):
             # A running process may have stored more than its summary tells of yet.
-            rows = rows[columns["start"][rows] <= runs[index]["samples"] - runs[index]["window"]]
+            rows = rows[columns["start"][rows] <= runs[index].samples - runs[index].window]
             curve = {name: values[rows] for name, values in columns.items()}
             curve |= {"peak": curve["window_loss"], "count": np.ones(len(rows))}
-            pieces.setdefault(int(index), []).append(_binned(curve, runs[index]["samples"]))
+            pieces.setdefault(int(index), []).append(_binned(curve, runs[index].samples))
     return {
         index: _binned(
-            {k: np.concatenate([x[k] for x in parts]) for k in parts[0]}, runs[index]["samples"]
+            {k: np.concatenate([x[k] for x in parts]) for k in parts[0]}, runs[index].samples
         )
         for index, parts in pieces.items()
     }

@@ -2,12 +2,15 @@
 
 import pathlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from rolling_regret import errors
 from rolling_regret.results import files
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 COLUMNS = (
     "window_loss",
@@ -28,6 +31,12 @@ class Rows(NamedTuple):
     stride: int
     starts: np.ndarray
     values: np.ndarray
+
+
+def concatenated(parts: Sequence[Rows]) -> Rows:
+    """Consecutive rows of the same runs as one."""
+    starts = np.concatenate([part.starts for part in parts])
+    return parts[0]._replace(starts=starts, values=np.dstack([part.values for part in parts]))
 
 
 def write(workdir: pathlib.Path, rows: Rows) -> None:
@@ -60,12 +69,12 @@ def write(workdir: pathlib.Path, rows: Rows) -> None:
             later.unlink()
 
 
-def parts(workdir: pathlib.Path) -> Iterator[Any]:
+def parts(workdir: pathlib.Path) -> Iterator["pa.Table"]:
     """The parts as Arrow tables, one at a time, each run's in order of time."""
     return map(_read, sorted((workdir / files.CURVES).glob("run-*.parquet")))
 
 
-def _read(path: pathlib.Path) -> Any:
+def _read(path: pathlib.Path) -> "pa.Table":
     import pyarrow as pa
     import pyarrow.parquet as pq
 

@@ -2,16 +2,15 @@
 
 import contextlib
 import json
-import math
 import os
 import pathlib
 import zlib
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from rolling_regret import errors
+from rolling_regret.results import codec
 
 FORMAT = 1
 CONFIG, SUMMARY, REPORT = "config.json", "summary.json", "report.html"
@@ -84,25 +83,31 @@ def write(path: pathlib.Path, data: bytes) -> None:
         ) from error
 
 
-def write_json(path: pathlib.Path, content: dict[str, Any]) -> None:
-    write(path, (json.dumps(_strict({"format": FORMAT} | content), indent=1) + "\n").encode())
+def write_json(path: pathlib.Path, content: codec.Json) -> None:
+    write(path, (json.dumps(codec.to_json({"format": FORMAT} | content), indent=1) + "\n").encode())
 
 
-def read_json(path: pathlib.Path) -> dict[str, Any]:
+def read_json(path: pathlib.Path) -> codec.Json:
     with _reading(path):
         return _checked_format(path, json.loads(path.read_bytes()))
 
 
-def write_arrays(path: pathlib.Path, about: dict[str, Any], arrays: Arrays) -> None:
+def parsed(kind: type[codec.Record], content: codec.Json, path: pathlib.Path) -> codec.Record:
+    """The record in the JSON that was read from `path`."""
+    with _reading(path):
+        return codec.from_json(kind, content)
+
+
+def write_arrays(path: pathlib.Path, about: codec.Json, arrays: Arrays) -> None:
     """A safetensors file, with JSON and a checksum in its metadata."""
     import safetensors.numpy
 
     arrays = {name: np.asarray(values, order="C") for name, values in arrays.items()}
-    text = json.dumps(_strict({"format": FORMAT} | about))
+    text = json.dumps(codec.to_json({"format": FORMAT} | about))
     write(path, safetensors.numpy.save(arrays, {"about": text, "crc32": _checksum(text, arrays)}))
 
 
-def read_arrays(path: pathlib.Path) -> tuple[dict[str, Any], Arrays]:
+def read_arrays(path: pathlib.Path) -> tuple[codec.Json, Arrays]:
     import safetensors
 
     with _reading(path, safetensors.SafetensorError), safetensors.safe_open(path, "np") as file:
@@ -139,7 +144,7 @@ def _reading(path: pathlib.Path, *more: type[Exception]) -> Iterator[None]:
         ) from error
 
 
-def _checked_format(path: pathlib.Path, content: dict[str, Any]) -> dict[str, Any]:
+def _checked_format(path: pathlib.Path, content: codec.Json) -> codec.Json:
     if content["format"] > FORMAT:
         raise errors.InputError(
             f"{path} has format {content['format']}, from a newer rolling_regret. Upgrade it."
@@ -153,14 +158,3 @@ def _checksum(text: str, arrays: Arrays) -> str:
         value = zlib.crc32(f"{name}{values.dtype}{values.shape}".encode(), value)
         value = zlib.crc32(values.reshape(-1).view(np.uint8).data, value)
     return str(value)
-
-
-def _strict(value: Any) -> Any:
-    """Plain Python values, with None for those that JSON lacks."""
-    if isinstance(value, np.generic | np.ndarray):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -3,22 +3,36 @@
 import dataclasses
 import math
 import statistics
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
-Record = dict[str, Any]  # One entry of the summary's runs, with its "index".
+from rolling_regret.results import records
+
+Measure = Callable[[records.Scores], float]
 
 # Runs that differ in any of these solve different problems.
 _PROBLEM_KEYS = ("data.", "model.loss", "model.l2", "window", "burn_in")
 
 
+def worst_loss(scores: records.Scores) -> float:
+    return scores.worst_loss.value
+
+
+def regret_lower(scores: records.Scores) -> float:
+    return scores.worst_regret.lower if scores.worst_regret else math.nan
+
+
+def regret_upper(scores: records.Scores) -> float:
+    return scores.worst_regret.upper if scores.worst_regret else math.nan
+
+
 @dataclasses.dataclass(frozen=True)
 class Contender:
-    """A learner with its settings: runs that differ only in seed."""
+    """A learner with its settings: runs that differ only in seed. The first is at `index`."""
 
     learner: str
     step_size: float | None
-    runs: list[Record]
+    runs: list[records.RunSummary]
+    index: int
 
     @property
     def family(self) -> str:
@@ -30,22 +44,26 @@ class Contender:
         return self.family + ("" if self.step_size is None else f" at step {self.step_size:.3g}")
 
     @property
-    def status(self) -> str:
-        return next((run["status"] for run in self.runs if run["status"] != "ok"), "ok")
+    def status(self) -> records.Status:
+        return next((run.status for run in self.runs if run.status != "ok"), "ok")
 
     @property
     def worst_loss(self) -> float:
-        return self.mean("worst_loss", "value") if self.status == "ok" else math.inf
+        return self.mean(worst_loss) if self.status == "ok" else math.inf
 
-    def values(self, *path: str) -> list[float]:
-        """A field of each run, NaN where it has none."""
-        fields: list[Any] = list(self.runs)
-        for key in path:
-            fields = [(field or {}).get(key) for field in fields]
-        return [math.nan if field is None else field for field in fields]
+    def values(self, measure: Measure) -> list[float]:
+        """The measure of each run, NaN where it has no scores."""
+        return [measure(run.scores) if run.scores else math.nan for run in self.runs]
 
-    def mean(self, *path: str) -> float:
-        return statistics.fmean(self.values(*path))
+    def mean(self, measure: Measure) -> float:
+        return statistics.fmean(self.values(measure))
+
+    def error(self, baseline: str | None = None) -> records.Error:
+        """Its error, or the named baseline's on its data, averaged over the seeds."""
+        found = [x.scored.baselines[baseline] if baseline else x.scored.error for x in self.runs]
+        return records.Error(
+            statistics.fmean(x.mean for x in found), statistics.fmean(x.worst for x in found)
+        )
 
     @property
     def _own_settings(self) -> str:
@@ -78,34 +96,37 @@ class Comparison:
         return sorted(members, key=lambda contender: contender.step_size or 0)
 
 
-def comparisons(runs: Sequence[Record]) -> list[Comparison]:
+def comparisons(runs: Sequence[records.RunSummary]) -> list[Comparison]:
     """The runs grouped by problem, in the sweep's order."""
-    problems: dict[str, dict[Any, list[Record]]] = {}
+    problems: dict[str, dict[tuple[str, float | None, str], list[int]]] = {}
     for index, run in enumerate(runs):
         problem = _described(item for item in _varied(run) if _sets_problem(item[0]))
-        key = (run["learner"], run["step_size"], _described(_varied(run), repr))
-        problems.setdefault(problem, {}).setdefault(key, []).append(run | {"index": index})
+        key = (run.learner, run.step_size, _described(_varied(run), repr))
+        problems.setdefault(problem, {}).setdefault(key, []).append(index)
     result = []
     for name, members in problems.items():
-        contenders = [Contender(key[0], key[1], seeds) for key, seeds in members.items()]
+        contenders = [
+            Contender(learner, step_size, [runs[index] for index in seeds], seeds[0])
+            for (learner, step_size, _), seeds in members.items()
+        ]
         result.append(Comparison(name, sorted(contenders, key=lambda each: each.worst_loss)))
     return result
 
 
 def paired_differences(first: Contender, second: Contender) -> list[float]:
     """The second's worst window loss less the first's, for each seed that both have."""
-    theirs = {run["seed"]: run["worst_loss"]["value"] for run in second.runs}
-    shared = (run for run in first.runs if run["seed"] in theirs)
-    return [theirs[run["seed"]] - run["worst_loss"]["value"] for run in shared]
+    theirs = {run.seed: run.scored.worst_loss.value for run in second.runs}
+    shared = (run for run in first.runs if run.seed in theirs)
+    return [theirs[run.seed] - run.scored.worst_loss.value for run in shared]
 
 
-def _varied(run: Record) -> list[tuple[str, Any]]:
-    return sorted(item for item in run["overrides"].items() if item[0] != "seed")
+def _varied(run: records.RunSummary) -> list[tuple[str, object]]:
+    return sorted(item for item in run.overrides.items() if item[0] != "seed")
 
 
 def _sets_problem(key: str) -> bool:
     return key.startswith(_PROBLEM_KEYS)
 
 
-def _described(settings: Iterable[tuple[str, Any]], show: Any = str) -> str:
+def _described(settings: Iterable[tuple[str, object]], show: Callable[[object], str] = str) -> str:
     return ", ".join(f"{key} = {show(value)}" for key, value in settings)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rolling_regret import errors
-from rolling_regret.results import curves, files, predictor, ranking
+from rolling_regret.results import curves, files, predictor, ranking, records
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +23,7 @@ class StoredRun:
     step_size: float | None
 
     @property
-    def params(self) -> Any:
+    def params(self) -> np.ndarray | files.Arrays:
         """The final weights, which apply to scaled features with the intercept last."""
         return self._predictor.weights.get("w", self._predictor.weights)
 
@@ -70,6 +70,11 @@ class Results:
     summary: dict[str, Any] = dataclasses.field(repr=False)
     runs: list[StoredRun] = dataclasses.field(repr=False)
 
+    @functools.cached_property
+    def record(self) -> records.Summary:
+        """`summary` as a typed record."""
+        return files.parsed(records.Summary, self.summary, self.workdir / files.SUMMARY)
+
     @property
     def best(self) -> StoredRun:
         """The run with the least worst window loss.
@@ -77,9 +82,9 @@ class Results:
         Seeds are ranked by their mean, and the first is returned. If the sweep varies the problem
         (data, loss, window or burn-in), this is the best on the first that has a result.
         """
-        for comparison in ranking.comparisons(self.summary["runs"]):
+        for comparison in ranking.comparisons(self.record.runs):
             if comparison.winner:
-                return self.runs[comparison.winner.runs[0]["index"]]
+                return self.runs[comparison.winner.index]
         raise errors.InputError(f"Every run in {self.workdir} diverged or has no window yet.")
 
 

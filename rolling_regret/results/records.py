@@ -1,0 +1,203 @@
+"""What a run found, as typed records. `codec` stores them, with each field's name as its key."""
+
+import dataclasses
+import re
+from typing import Literal
+
+from rolling_regret.results import codec
+
+Status = Literal["ok", "pending", "diverged"]
+
+WARNING = "Warning: "  # A stream's note begins so if it calls for action.
+
+
+@dataclasses.dataclass(frozen=True)
+class WorstLoss:
+    """The largest total loss of a window after the burn-in, and that window's first sample."""
+
+    value: float
+    start: int
+
+
+@dataclasses.dataclass(frozen=True)
+class WorstRegret:
+    """Bounds on the largest regret of a window, and whether they are as close as was asked."""
+
+    lower: float
+    upper: float
+    start: int
+    converged: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Error:
+    """The error rate, or the mean squared error: over the stream, and in its worst window."""
+
+    mean: float
+    worst: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    """How a run did, once it has seen a whole window.
+
+    Attributes:
+        worst_regret: None if regret is turned off, or the model has no certified comparator.
+        baselines: The errors of the predictors that ignore the features, by name.
+        regret_message: Why the regret is looser than asked for, in the library's words.
+    """
+
+    mean_loss: float
+    worst_loss: WorstLoss
+    worst_regret: WorstRegret | None
+    error: Error
+    baselines: dict[str, Error]
+    regret_message: str | None
+
+    @property
+    def regret_warning(self) -> str | None:
+        """`regret_message`, with the config's keys in place of the library's arguments."""
+        message = self.regret_message
+        return message and re.sub(r"\b(max_solves|rtol)\b", r"regret.\1", message)
+
+
+@dataclasses.dataclass(frozen=True)
+class EffectiveStep:
+    """The median weight's step size after so many samples. NaN where the learner has none."""
+
+    samples: list[int]
+    values: list[float]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Heading:
+    """The part of a run's summary that is known in advance. `overrides` are the sweep's."""
+
+    learner: str
+    step_size: float | None
+    window: int
+    burn_in: int
+    seed: int
+    overrides: dict[str, object]
+    group: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """The part of a run's summary that comes from the data.
+
+    Attributes:
+        scores: None unless the status is "ok".
+        loss: The loss's name, for people.
+        comparator: What regret is measured against, for people.
+        bound: The theorems' bound on every window's regret, if one covers the run.
+        predicts: Whether the model predicts the label, so that errors and baselines apply.
+        penalised: Whether the loss includes a penalty on the weights.
+    """
+
+    scores: Scores | None = dataclasses.field(
+        default=None, metadata=codec.inline("mean_loss", "worst_loss", "worst_regret")
+    )
+    samples: int
+    loss: str = ""
+    comparator: str = ""
+    status: Status
+    diverged_at: int | None = None
+    bound: float | None
+    effective_step: EffectiveStep | None = None
+    predicts: bool
+    penalised: bool
+
+    @staticmethod
+    def upgraded(content: codec.Json) -> codec.Json:
+        """Release 0.1 told of these properties only in the loss's name."""
+        loss = content.get("loss", "")
+        traits = {"predicts": not loss.startswith("linear"), "penalised": " with l2 = " in loss}
+        return traits | {"bound": None} | content
+
+
+NOT_STARTED = Outcome(samples=0, status="pending", bound=None, predicts=True, penalised=False)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunSummary(Outcome, Heading):
+    """One entry of the summary's runs."""
+
+    @property
+    def scored(self) -> Scores:
+        """The scores of a run whose status is "ok"."""
+        if self.scores is None:
+            raise ValueError(f"A run that is {self.status} has no scores.")
+        return self.scores
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataDescription:
+    """What was understood of a group's data, and what is compared with what.
+
+    Attributes:
+        rows: None for a stream whose length is not known.
+        loss: The distinct losses of the group's runs, and likewise `comparator`.
+        notes: What a person should know of the data, as it is printed at the start.
+        counts: How many values or rows were skipped or replaced, by cause.
+    """
+
+    name: str
+    format: str
+    rows: int | None
+    features: int
+    target: str
+    classes: list[str] | None
+    loss: list[str]
+    scale: str
+    comparator: list[str]
+    notes: list[str]
+    counts: dict[str, int]
+
+    @property
+    def short_name(self) -> str:
+        """The name without what the format already says."""
+        return self.name.removeprefix("generated ") if self.format == "generated" else self.name
+
+    @property
+    def warnings(self) -> list[str]:
+        """The notes that call for action."""
+        return [note.removeprefix(WARNING) for note in self.notes if note.startswith(WARNING)]
+
+    @property
+    def remarks(self) -> list[str]:
+        """The other notes."""
+        return [note for note in self.notes if not note.startswith(WARNING)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Summary:
+    """`summary.json`. A group that has not started has no description."""
+
+    resumed_at: int | None
+    complete: bool
+    groups: list[DataDescription | None]
+    runs: list[RunSummary]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class About:
+    """What a group's checkpoint holds beside its arrays.
+
+    Attributes:
+        runs: The outcomes so far, by the runs' places in the plan.
+        content: Identifies the data, and how it was understood.
+        checksum: Of the samples so far, if they came through a pipe.
+        pipe: What a pipe's first rows decided, as they may not come again.
+        identity: Each run's settings in the whole plan, which must be the same to resume.
+    """
+
+    runs: dict[int, Outcome]
+    data: DataDescription
+    samples: int
+    complete: bool
+    content: str
+    checksum: int
+    pipe: codec.Json | None
+    group: int
+    identity: list[codec.Json] | None = None
