@@ -57,8 +57,8 @@ def _unplaced(row: int) -> str:
 
 
 @dataclasses.dataclass
-class Block:
-    """Consecutive parsed rows. A missing number or numeric label is NaN.
+class ParsedRows:
+    """A block of consecutive parsed rows. A missing number or numeric label is NaN.
 
     `place(row)` names a row's file and line. It may be slow, as only errors call it.
     """

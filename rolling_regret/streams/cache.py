@@ -30,8 +30,8 @@ def folder() -> pathlib.Path:
 
 
 def cached(
-    parse: Callable[[], Iterator[blocks.Block]], identity: object, digest: str
-) -> Iterator[blocks.Block]:
+    parse: Callable[[], Iterator[blocks.ParsedRows]], identity: object, digest: str
+) -> Iterator[blocks.ParsedRows]:
     """The blocks of `parse()`, from the cache if it has them for this content.
 
     Each identity (paths and options) has one file, which a change of content replaces. A cache
@@ -50,8 +50,8 @@ def cached(
 
 
 def _storing(
-    parsed: Iterator[blocks.Block], path: pathlib.Path, stamp: object
-) -> Iterator[blocks.Block]:
+    parsed: Iterator[blocks.ParsedRows], path: pathlib.Path, stamp: object
+) -> Iterator[blocks.ParsedRows]:
     file: IO[bytes] | None = None
 
     def discard() -> None:
@@ -95,7 +95,7 @@ def _new_file(place: pathlib.Path) -> IO[bytes]:
     return tempfile.NamedTemporaryFile(dir=place, suffix=".partial", delete=False)
 
 
-def _record(block: blocks.Block) -> tuple[Any, dict[str, np.ndarray]]:
+def _record(block: blocks.ParsedRows) -> tuple[Any, dict[str, np.ndarray]]:
     labels = block.labels
     about = {
         "schema": dataclasses.asdict(block.schema),
@@ -107,9 +107,9 @@ def _record(block: blocks.Block) -> tuple[Any, dict[str, np.ndarray]]:
     return about, arrays | chunks.to_arrays("numbers", block.numbers)
 
 
-def _block(about: Any, arrays: dict[str, np.ndarray]) -> blocks.Block:
+def _block(about: Any, arrays: dict[str, np.ndarray]) -> blocks.ParsedRows:
     labels = arrays["labels"]
-    return blocks.Block(
+    return blocks.ParsedRows(
         blocks.Schema(**about["schema"]),
         chunks.from_arrays("numbers", arrays),
         labels if about["labels"] is None else Words(labels, about["labels"]),

@@ -17,7 +17,7 @@ _WIDEST_ALWAYS_DENSE = 1024
 _DENSE_SHARE = 0.1
 _PIPE_SURVEY_ROWS = 100
 
-Parser = Callable[[], Iterator[blocks.Block]]
+Parser = Callable[[], Iterator[blocks.ParsedRows]]
 
 
 def read(
@@ -81,7 +81,7 @@ class Known:
 
 def open_files(
     path: str,
-    format: str | None,
+    format_name: str | None,
     options: blocks.Options,
     known: Known,
     shuffle_seed: int | None,
@@ -94,23 +94,24 @@ def open_files(
     if once and shuffle_seed is not None:
         raise errors.InputError("A pipe cannot be shuffled, as it may never end. Use a file.")
     _check(options, known)
-    format = format or formats.detect(files[0])
-    reader = formats.reader(format)
-    digest = "" if once else inputs.digest(formats.all_paths(format, files))
+    format_name = format_name or formats.detect(files[0]).names[0]
+    format = formats.named(format_name)
+    companions = [x for file in files for x in format.companions(file.path) if os.path.exists(x)]
+    digest = "" if once else inputs.digest([*(file.path for file in files), *companions])
 
-    def parse() -> Iterator[blocks.Block]:
-        parsed = (block for block in reader.read(files, options) if block.numbers.shape[0])
+    def parse() -> Iterator[blocks.ParsedRows]:
+        parsed = (block for block in format.read(files, options) if block.numbers.shape[0])
         large = not once and sum(os.path.getsize(x.path) for x in files) >= cache_lib.LEAST_BYTES
-        if not (cache and large and format in formats.TEXT):
+        if not (cache and large and format.text):
             return parsed
-        identity = ([os.path.abspath(file.path) for file in files], format, options)
+        identity = ([os.path.abspath(file.path) for file in files], format_name, options)
         return cache_lib.cached(lambda: parsed, identity, digest)
 
     declared = bool(known.num_features and (known.classes or known.classify is False))
-    one_pass = once or (declared and format in formats.INDEXED and shuffle_seed is None)
+    one_pass = once or (declared and format.indexed and shuffle_seed is None)
     name = files[0].name if len(files) == 1 else path
     found, parser = _survey(parse, one_pass, once, progress)
-    coder = _encoder(name, found, known, options, one_pass)
+    coder, notes = _encoder(name, found, known, options, one_pass)
 
     def chunks_from(start: int) -> Iterator[chunks.Chunk]:
         stream = coder.encode(parser())
@@ -127,10 +128,10 @@ def open_files(
         coder.classes,
         None if one_pass else found.labelled,
         chunks_from,
-        (*found.schema.notes, *found.notes),
+        notes,
     )
-    about = (format, found.schema.target, coder.columns, digest, coder.counts, found.label_size())
-    return base.Source(stream, *about)
+    about = (found.schema.target, coder.columns, digest, coder.counts, found.label_size())
+    return base.Source(stream, format_name, *about)
 
 
 def _survey(
@@ -139,7 +140,7 @@ def _survey(
     """The survey of all blocks or just the first few, and a way to read from the start."""
     found, parsed, head = survey.Survey(), parse(), []
     for block in parsed:
-        found.add(block)
+        found = found.including(block)
         progress(found.rows)
         if one_pass:
             head.append(block)
@@ -147,7 +148,7 @@ def _survey(
                 break
     unread = [itertools.chain(head, parsed)] if one_pass else []
 
-    def parser() -> Iterator[blocks.Block]:
+    def parser() -> Iterator[blocks.ParsedRows]:
         if once and not unread:
             raise errors.InputError("A pipe can be read only once. Save it to a file first.")
         return unread.pop() if unread else parse()
@@ -157,12 +158,13 @@ def _survey(
 
 def _encoder(
     name: str, found: survey.Survey, known: Known, options: blocks.Options, one_pass: bool
-) -> encoder.Encoder:
+) -> tuple[encoder.Encoder, tuple[str, ...]]:
+    """The encoder that the survey calls for, and the notes on what was found and decided."""
     schema = found.schema
     if not found.labelled:
         what = f"no row with a label in {schema.target!r}" if found.rows else "no rows of data"
         raise errors.InputError(f"{name} has {what}.")
-    classes = _classes(name, found, known, one_pass)
+    classes, class_notes = _classes(name, found, known, one_pass)
     width, first_index = found.width, 0
     if schema.indexed:
         # Without a first pass, index 0 could still come, so it keeps a column.
@@ -171,7 +173,8 @@ def _encoder(
             from_zero = found.uses_index_zero and not one_pass and width <= known.num_features
             width = known.num_features + (not from_zero)
         width -= first_index
-    categories = found.categories(options.categorical)
+    categories, category_notes = found.categories(options.categorical)
+    notes = (*schema.notes, *found.notes, *class_notes, *category_notes)
     left_out = set(found.words) - set(categories)
     order = schema.order and [column for column in schema.order if column not in left_out]
     layout = columns.Columns(width, schema.names, categories, order)
@@ -179,11 +182,11 @@ def _encoder(
         _check_same_columns(name, known.layout, layout, found)
         layout = known.layout
     if layout.num_features < 1:
-        why = " ".join([*schema.notes, *found.notes])
+        why = " ".join(notes)
         raise errors.InputError(f"{name} has no features beside its label. {why}".strip())
     full = found.entries >= _DENSE_SHARE * found.rows * layout.num_features
     dense = full or layout.num_features <= _WIDEST_ALWAYS_DENSE
-    return encoder.Encoder(layout, classes, first_index, dense, collections.Counter())
+    return encoder.Encoder(layout, classes, first_index, dense, collections.Counter()), notes
 
 
 def _check_same_columns(
@@ -200,7 +203,8 @@ def _check_same_columns(
 
 def _classes(
     name: str, found: survey.Survey, known: Known, one_pass: bool
-) -> tuple[str, ...] | None:
+) -> tuple[tuple[str, ...] | None, list[str]]:
+    notes: list[str] = []
     if known.classes:
         names = [label.strip() for label in known.classes]
         if not found.word_labels:
@@ -208,13 +212,13 @@ def _classes(
                 names = [columns.number_label(float(label)) for label in names]
         classes: tuple[str, ...] | None = columns.sorted_labels(list(set(names)))
     else:
-        classes = found.classes(known.classify)
+        classes, notes = found.classes(known.classify)
     if classes is not None and len(classes) < 2:
         advice = "List them all in data.classes." if one_pass else "Check data.target."
         raise errors.InputError(
             f"{name} has only one class, {classes[0]!r}, in {found.schema.target!r}. {advice}"
         )
-    return classes
+    return classes, notes
 
 
 def _check(options: blocks.Options, known: Known) -> None:

@@ -1,10 +1,9 @@
 """The first pass: finds the width, the categories and the classes, and what looks wrong."""
 
-import collections
 import dataclasses
 import math
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from scipy import linalg, sparse
@@ -19,9 +18,13 @@ _LEAST_IDENTIFIERS = 20
 _LEAK_ROWS, _LEAK_COLUMNS = 2000, 200
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Survey:
-    """Totals over the blocks that were added."""
+    """Totals over some blocks: `functools.reduce(Survey.including, blocks, Survey())`.
+
+    `labels` and `words` hold distinct values, and stop growing once past their limits. `filled`
+    counts each word column's cells that are not missing.
+    """
 
     schema: blocks.Schema = dataclasses.field(default_factory=blocks.Schema)
     rows: int = 0
@@ -31,38 +34,44 @@ class Survey:
     uses_index_zero: bool = False
     word_labels: bool = False
     label_norm: float = 0.0
-    labels: set[str | float] = dataclasses.field(default_factory=set)
-    words: dict[str, set[str]] = dataclasses.field(default_factory=dict)
-    filled: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    notes: list[str] = dataclasses.field(default_factory=list)
+    labels: frozenset[str | float] = frozenset()
+    words: Mapping[str, frozenset[str]] = dataclasses.field(default_factory=dict)
+    filled: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
-    def add(self, block: blocks.Block) -> None:
+    def including(self, block: blocks.ParsedRows) -> "Survey":
+        """The survey of these blocks and one more."""
         numbers, labels = block.numbers, block.labels
-        if not self.rows:
-            self.notes += _leaks(block)
-        self.schema = block.schema
-        self.rows += numbers.shape[0]
-        self.width = max(self.width, numbers.shape[1])
-        self.entries += numbers.size + len(block.words) * numbers.shape[0]
-        if block.schema.indexed:
-            self.uses_index_zero |= bool(numbers.nnz and numbers.indices.min() == 0)
-        for name, words in block.words.items():
-            self.filled[name] += int((words.codes >= 0).sum())
-            if len(seen := self.words.setdefault(name, set())) <= blocks.MOST_CATEGORIES:
-                seen.update(words.values)
-        self.word_labels = isinstance(labels, columns.Words)
-        self.labelled += int(is_labelled(labels).sum())
+        words, filled = dict(self.words), dict(self.filled)
+        for name, column in block.words.items():
+            filled[name] = filled.get(name, 0) + int((column.codes >= 0).sum())
+            seen = words.setdefault(name, frozenset())
+            if len(seen) <= blocks.MOST_CATEGORIES and not seen.issuperset(column.values):
+                words[name] = seen.union(column.values)
+        label_norm, distinct = self.label_norm, self.labels
         if not isinstance(labels, columns.Words):
-            self.label_norm = math.hypot(self.label_norm, linalg.norm(np.nan_to_num(labels)))
-        if len(self.labels) <= blocks.MOST_CLASSES:
-            if isinstance(labels, columns.Words):
-                self.labels.update(labels.values)
-            else:
-                self.labels.update(np.unique(labels[~np.isnan(labels)]).tolist())
+            label_norm = math.hypot(label_norm, linalg.norm(np.nan_to_num(labels)))
+        if len(distinct) <= blocks.MOST_CLASSES:
+            distinct = distinct.union(_distinct(labels))
+        index_zero = block.schema.indexed and bool(numbers.nnz and numbers.indices.min() == 0)
+        return Survey(
+            schema=block.schema,
+            rows=self.rows + numbers.shape[0],
+            labelled=self.labelled + int(is_labelled(labels).sum()),
+            entries=self.entries + numbers.size + len(block.words) * numbers.shape[0],
+            width=max(self.width, numbers.shape[1]),
+            uses_index_zero=self.uses_index_zero or index_zero,
+            word_labels=isinstance(labels, columns.Words),
+            label_norm=label_norm,
+            labels=distinct,
+            words=words,
+            filled=filled,
+            notes=self.notes if self.rows else tuple(_leaks(block)),
+        )
 
-    def classes(self, classify: bool | None) -> tuple[str, ...] | None:
-        """The sorted class names, or None if the labels are numbers to predict."""
-        target = self.schema.target
+    def classes(self, classify: bool | None) -> tuple[tuple[str, ...] | None, list[str]]:
+        """The sorted class names, or None if the labels are numbers to predict; and warnings."""
+        target, notes = self.schema.target, []
         if self.word_labels and classify is False:
             examples = errors.listing(sorted(map(str, self.labels)), 3)
             raise errors.InputError(
@@ -73,45 +82,50 @@ class Survey:
             whole = all(float(label).is_integer() for label in self.labels)
             classify = whole and len(self.labels) <= _MOST_GUESSED_CLASSES
             if classify and len(self.labels) > _MOST_OBVIOUS_CLASSES:
-                self.notes.append(
+                notes.append(
                     f"Warning: the {len(self.labels)} whole numbers in {target!r} are taken as "
                     "classes. If they are quantities, set model.loss to squared."
                 )
         if classify is False:
-            return None
+            return None, notes
         if len(self.labels) > blocks.MOST_CLASSES:
             raise errors.InputError(
                 f"{target!r} has more than {blocks.MOST_CLASSES:,} classes, which is the limit. "
                 "Check data.target, or use the squared loss for numbers."
             )
         names = [x if isinstance(x, str) else columns.number_label(x) for x in self.labels]
-        self.notes += _lookalikes(target, names)
-        return columns.sorted_labels(names)
+        return columns.sorted_labels(names), notes + _lookalikes(target, names)
 
     def label_size(self) -> float:
         """The power of two nearest to the numeric labels' root mean square."""
         size = self.label_norm / math.sqrt(self.labelled)
         return 2.0 ** round(math.log2(size)) if 0 < size < 1e300 else 1.0
 
-    def categories(self, kept: tuple[str, ...]) -> dict[str, list[str]]:
-        """The categories of each word column, but for those that look like identifiers."""
-        result, asked = {}, {name.strip().casefold() for name in kept}
+    def categories(self, kept: tuple[str, ...]) -> tuple[dict[str, list[str]], list[str]]:
+        """The categories of each word column, but for those like identifiers; and notes on them."""
+        result, notes, asked = {}, [], {name.strip().casefold() for name in kept}
         for name, seen in self.words.items():
             if totals := sorted(word for word in seen if word.lower() in columns.TOTAL_WORDS):
-                self.notes.append(f"Warning: {name!r} has {totals[0]!r}. Remove any row of totals.")
+                notes.append(f"Warning: {name!r} has {totals[0]!r}. Remove any row of totals.")
             mostly_new = len(seen) >= _LEAST_IDENTIFIERS and len(seen) > self.filled[name] / 2
             if len(seen) > blocks.MOST_CATEGORIES or (mostly_new and name.casefold() not in asked):
                 count = f"{min(len(seen), blocks.MOST_CATEGORIES):,} different values or more"
-                self.notes.append(f"Left out {name!r}: with {count}, it looks like an identifier.")
+                notes.append(f"Left out {name!r}: with {count}, it looks like an identifier.")
             elif seen:
-                self.notes.append(f"One-hot encoded {name!r}: {len(seen):,} categories.")
-                self.notes += _lookalikes(name, seen)
+                notes.append(f"One-hot encoded {name!r}: {len(seen):,} categories.")
+                notes += _lookalikes(name, seen)
                 result[name] = list(columns.sorted_labels(list(seen)))
-        return result
+        return result, notes
 
 
 def is_labelled(labels: np.ndarray | columns.Words) -> np.ndarray:
     return labels.codes >= 0 if isinstance(labels, columns.Words) else ~np.isnan(labels)
+
+
+def _distinct(labels: np.ndarray | columns.Words) -> Iterable[str | float]:
+    if isinstance(labels, columns.Words):
+        return labels.values
+    return np.unique(labels[~np.isnan(labels)]).tolist()
 
 
 def _lookalikes(column: str, values: Iterable[str]) -> list[str]:
@@ -124,7 +138,7 @@ def _lookalikes(column: str, values: Iterable[str]) -> list[str]:
     return []
 
 
-def _leaks(block: blocks.Block) -> list[str]:
+def _leaks(block: blocks.ParsedRows) -> list[str]:
     """Warnings about columns that give the target away, or only count the rows."""
     names, labels = block.schema.names, block.labels
     if not names or len(names) > _LEAK_COLUMNS or sparse.issparse(block.numbers):

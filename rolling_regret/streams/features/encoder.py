@@ -25,7 +25,7 @@ class Encoder:
     dense: bool
     counts: collections.Counter[str]
 
-    def encode(self, parsed: Iterable[blocks.Block]) -> Iterator[chunks.Chunk]:
+    def encode(self, parsed: Iterable[blocks.ParsedRows]) -> Iterator[chunks.Chunk]:
         """The labelled rows, in chunks of a bounded size."""
         row_size = chunks.next_power_of_two(self.columns.num_features + 1) if self.dense else 1
         length = min(max(_CHUNK_NUMBERS // row_size, 1), _MOST_CHUNK_ROWS)
@@ -44,7 +44,7 @@ class Encoder:
                 rows = chunks.dense(rows) if self.dense else sparse.csr_array(rows)
                 yield rows, labels[first : first + length]
 
-    def _numbers(self, block: blocks.Block) -> chunks.Rows:
+    def _numbers(self, block: blocks.ParsedRows) -> chunks.Rows:
         numbers, width = block.numbers, self.columns.width
         if not block.schema.indexed:
             return numbers
@@ -58,7 +58,7 @@ class Encoder:
         entries = (numbers.data, numbers.indices - self.first_index, numbers.indptr)
         return sparse.csr_array(entries, shape=(numbers.shape[0], width))
 
-    def _labels(self, block: blocks.Block) -> np.ndarray:
+    def _labels(self, block: blocks.ParsedRows) -> np.ndarray:
         labels = block.labels
         if self.classes is None:
             return np.asarray(labels)

@@ -13,7 +13,7 @@ from scipy import sparse
 from rolling_regret import errors
 from rolling_regret.streams import blocks, inputs
 from rolling_regret.streams.features import columns
-from rolling_regret.streams.formats import cells, table, text
+from rolling_regret.streams.formats import base, cells, table, text
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.+)", re.IGNORECASE)
@@ -39,7 +39,7 @@ class _Cells(NamedTuple):
         return _Cells(self.rows[chosen], self.attributes[chosen], self.text.filter(chosen))
 
 
-def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.Block]:
+def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.ParsedRows]:
     layout = None
     for file in files:
         pieces = text.pieces(file)
@@ -160,7 +160,7 @@ class _Layout:
             notes=[f"Left out {names[i]!r}: a date." for i in features if kinds[i] == "date"],
         )
 
-    def block(self, lines: Any, place: Callable[[int], str]) -> blocks.Block:
+    def block(self, lines: Any, place: Callable[[int], str]) -> blocks.ParsedRows:
         found, count = _cells(lines, len(self.attributes), place), len(lines)
         numeric = found.where(self._columns[found.attributes] >= 0)
         entries = (self._numbers(numeric, place), (numeric.rows, self._columns[numeric.attributes]))
@@ -178,7 +178,7 @@ class _Layout:
         labels: Any = np.zeros(count)
         if self._numeric_target:
             labels[column(self._target).rows] = self._numbers(column(self._target), place)
-        return blocks.Block(
+        return blocks.ParsedRows(
             self._schema,
             numbers.toarray() if numbers.nnz == count * self._width else numbers,
             labels if self._numeric_target else words(self._target),
@@ -211,3 +211,10 @@ class _Layout:
         codes[found.rows] = np.where(absent, -1, places)
         used, renumbered = np.unique(np.append(codes, -1), return_inverse=True)
         return columns.Words(renumbered[:-1] - 1, known.take(used[1:]).to_pylist())
+
+
+def _recognises(preview: base.Preview) -> bool:
+    return any(x.lstrip().lower().startswith(("@relation", "@attribute")) for x in preview.lines)
+
+
+FORMAT = base.Format(("arff",), _recognises, read, text=True)

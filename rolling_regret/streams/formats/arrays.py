@@ -42,7 +42,7 @@ def block_length(name: str, features: tuple[int, ...], labels: tuple[int, ...]) 
 
 def as_blocks(
     name: str, target: str, features: Iterator[np.ndarray], labels: Iterator[np.ndarray]
-) -> Iterator[blocks.Block]:
+) -> Iterator[blocks.ParsedRows]:
     seen = 0
     for numbers, column in zip(features, labels, strict=True):
         place, column = functools.partial(place_of_row, name, seen), column.ravel()
@@ -51,11 +51,11 @@ def as_blocks(
                 what = f"column {infinite[0, 1]}" if values is numbers else "label"
                 raise errors.InputError(f"{place(infinite[0, 0])}, {what} is infinite (inf).")
         parsed: Any = _words(column) if column.dtype.kind in "US" else column.astype(np.float64)
-        yield blocks.Block(blocks.Schema(target), numbers, parsed, place=place)
+        yield blocks.ParsedRows(blocks.Schema(target), numbers, parsed, place=place)
         seen += len(column)
 
 
-def same_width(parsed: Iterator[blocks.Block]) -> Iterator[blocks.Block]:
+def same_width(parsed: Iterator[blocks.ParsedRows]) -> Iterator[blocks.ParsedRows]:
     """The blocks of several files, which must agree in width and in the kind of label."""
     first = None
     for block in parsed:

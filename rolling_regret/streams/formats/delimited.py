@@ -11,15 +11,15 @@ import pyarrow.csv
 
 from rolling_regret import errors
 from rolling_regret.streams import blocks, inputs
+from rolling_regret.streams.formats import base, text
 from rolling_regret.streams.formats import dialect as dialect_lib
 from rolling_regret.streams.formats import table as table_lib
-from rolling_regret.streams.formats import text
 
 _LEAST_LINES_TO_SNIFF = 20
 _LONGEST_QUOTED_CELL = 2**26
 
 
-def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.Block]:
+def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.ParsedRows]:
     table = None
     for file in files:
         pieces = text.pieces(file)
@@ -106,3 +106,6 @@ def _place(piece: text.Piece, dialect: dialect_lib.Dialect, row: int) -> str:
     found = dialect_lib.records(piece.data, dialect.delimiter)
     lines = (record.begin for record in found if len(record.cells) == dialect.fields)
     return piece.place(next(itertools.islice(lines, row, None), 0))
+
+
+FORMAT = base.Format(("csv", "tsv"), lambda preview: True, read, text=True)

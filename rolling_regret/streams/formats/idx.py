@@ -10,29 +10,29 @@ import numpy as np
 
 from rolling_regret import errors
 from rolling_regret.streams import blocks, inputs
-from rolling_regret.streams.formats import arrays
+from rolling_regret.streams.formats import arrays, base
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
-def is_idx(head: bytes) -> bool:
+def _is_idx(head: bytes) -> bool:
     return len(head) >= 4 and head[:2] == b"\0\0" and head[2] in _TYPES and head[3] > 0
 
 
-def labels_path(path: str) -> str | None:
+def _companions(path: str) -> list[str]:
     """`train-labels-idx1-ubyte` for `train-images-idx3-ubyte`."""
     folder, name = os.path.split(path)
     labels = re.sub(r"idx\d", "idx1", name.replace("images", "labels"))
-    return os.path.join(folder, labels) if "images" in name and "idx" in name else None
+    return [os.path.join(folder, labels)] if "images" in name and "idx" in name else []
 
 
-def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.Block]:
+def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.ParsedRows]:
     options.refuse_column_names()
     return arrays.same_width(block for file in files for block in _read(file))
 
 
-def _read(file: inputs.Input) -> Iterator[blocks.Block]:
-    path = labels_path(file.path)
+def _read(file: inputs.Input) -> Iterator[blocks.ParsedRows]:
+    path = next(iter(_companions(file.path)), None)
     if path is None or not os.path.isfile(path):
         raise errors.InputError(
             f"{file.name} needs its labels beside it, in {path or 'a second file'}. Give the path "
@@ -55,6 +55,13 @@ def _rows(file: inputs.Input, length: int) -> Iterator[np.ndarray]:
 
 def _header(stream: Any) -> tuple[tuple[int, ...], np.dtype]:
     magic = stream.read(4)
-    if not is_idx(magic) or len(sizes := stream.read(4 * magic[3])) < 4 * magic[3]:
+    if not _is_idx(magic) or len(sizes := stream.read(4 * magic[3])) < 4 * magic[3]:
         raise EOFError("it has no IDX header")
     return struct.unpack(f">{magic[3]}I", sizes), np.dtype(_TYPES[magic[2]])
+
+
+def _recognises(preview: base.Preview) -> bool:
+    return _is_idx(preview.head)
+
+
+FORMAT = base.Format(("idx",), _recognises, read, companions=_companions)

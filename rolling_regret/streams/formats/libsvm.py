@@ -15,13 +15,14 @@ from scipy import sparse
 from rolling_regret import errors
 from rolling_regret.streams import blocks, inputs
 from rolling_regret.streams.features import columns
-from rolling_regret.streams.formats import cells, text
+from rolling_regret.streams.formats import base, cells, text
 
 _COLON, _SPACE, _LINE_FEED = b": \n"
 _SEPARATORS = bytes([*range(_SPACE + 1), _COLON])
+_PAIRS = re.compile(r"(\S+\s+)?(qid:\S+\s+)?\d+:[^\s:,;]*(\s+\d+:[^\s:,;]*)*")
 
 
-class Rows(NamedTuple):
+class SparseLines(NamedTuple):
     """A piece's entries, its labels as text (null where absent), and each row's place."""
 
     numbers: Any
@@ -29,7 +30,7 @@ class Rows(NamedTuple):
     place: Callable[[int], str]
 
 
-def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.Block]:
+def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.ParsedRows]:
     options.refuse_column_names()
     target, words, present = options.target, None, False
     schema = blocks.Schema("label" if target is None else f"label {target}", indexed=True)
@@ -41,17 +42,17 @@ def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blo
             if target is not None:
                 found = cells.matches(labels, rf"(^|,){re.escape(target)}(,|$)")
                 present |= bool(found.any())
-                yield blocks.Block(schema, numbers, found.astype(np.float64), place=place)
+                yield blocks.ParsedRows(schema, numbers, found.astype(np.float64), place=place)
                 continue
             _check_single(labels, place)
             words = cells.kind(labels) != "number" if words is None else words
             values = cells.words(labels) if words else cells.numbers(labels, _label_place(place))
-            yield blocks.Block(schema, numbers, values, place=place)
+            yield blocks.ParsedRows(schema, numbers, values, place=place)
     if target is not None and not present:
         raise errors.InputError(f"data.target: no row of {files[0].name} has the label {target!r}.")
 
 
-def parse(piece: text.Piece) -> Rows:
+def parse(piece: text.Piece) -> SparseLines:
     """The rows of a piece; blank lines and comments make none."""
     data = piece.data
     if b"#" in data:
@@ -61,7 +62,7 @@ def parse(piece: text.Piece) -> Rows:
     return _parse(piece, b"\n" + data, repaired=False)
 
 
-def _parse(piece: text.Piece, data: bytes, repaired: bool) -> Rows:
+def _parse(piece: text.Piece, data: bytes, repaired: bool) -> SparseLines:
     raw = np.frombuffer(data, np.uint8)
     is_colon = raw == _COLON
     between = (raw <= _SPACE) | is_colon
@@ -102,7 +103,7 @@ def _parse(piece: text.Piece, data: bytes, repaired: bool) -> Rows:
     numbers = cells.numbers(entries, token_place)[in_pair]
     indptr = np.append(firsts - np.cumsum(labelled) + labelled, 2 * pairs) // 2
     labels = pc.take(tokens, pa.array(firsts, mask=~labelled))
-    return Rows(matrix(numbers[0::2], numbers[1::2].copy(), indptr, place), labels, place)
+    return SparseLines(matrix(numbers[0::2], numbers[1::2].copy(), indptr, place), labels, place)
 
 
 def matrix(
@@ -154,3 +155,15 @@ def _check_single(labels: Any, place: Callable[[int], str]) -> None:
             f"{place(row)} has several labels, {labels[row].as_py()[:60]}. Pick one to predict, "
             f"present or absent, with data.target (such as --config.data.target={example[:20]})."
         )
+
+
+def has_pairs(rows: Sequence[str]) -> bool:
+    """Whether any of the rows is made of `index:value` pairs."""
+    return any(_PAIRS.fullmatch(row.strip()) for row in rows)
+
+
+def _recognises(preview: base.Preview) -> bool:
+    return has_pairs(preview.rows) or bool(re.search(r"\.(lib)?svm(light)?\b", preview.file.path))
+
+
+FORMAT = base.Format(("libsvm", "svmlight"), _recognises, read, text=True, indexed=True)

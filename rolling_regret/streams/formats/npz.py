@@ -9,18 +9,18 @@ import numpy as np
 
 from rolling_regret import errors
 from rolling_regret.streams import blocks, inputs
-from rolling_regret.streams.formats import arrays, table
+from rolling_regret.streams.formats import arrays, base, table
 
 _FEATURES = ("x", "features", "data", "inputs", "images", "x_train")
 _LABELS = ("y", "labels", "label", "target", "targets", "y_train")
 
 
-def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.Block]:
+def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.ParsedRows]:
     options.refuse_column_names()
     return arrays.same_width(block for file in files for block in _read(file, options.target))
 
 
-def _read(file: inputs.Input, target: str | None) -> Iterator[blocks.Block]:
+def _read(file: inputs.Input, target: str | None) -> Iterator[blocks.ParsedRows]:
     if file.once:
         raise errors.InputError("An .npz file cannot be read from a pipe. Give the file's path.")
     damage = (ValueError, SyntaxError, tokenize.TokenError)
@@ -72,3 +72,10 @@ def _rows(
     # In Fortran order a row is spread over the whole file.
     whole = np.frombuffer(stream.read(), dtype).reshape(shape, order="F").reshape(shape[0], -1)
     return (whole[first : first + length] for first in range(0, len(whole), length))
+
+
+def _recognises(preview: base.Preview) -> bool:
+    return any(name.endswith(".npy") for name in preview.members)
+
+
+FORMAT = base.Format(("npz",), _recognises, read)

@@ -4,17 +4,18 @@ import functools
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
-import pyarrow.parquet
 
 from rolling_regret import errors
 from rolling_regret.streams import blocks, inputs
-from rolling_regret.streams.formats import arrays
+from rolling_regret.streams.formats import arrays, base
 from rolling_regret.streams.formats import table as table_lib
 
 _BATCH_CELLS = 2**20
 
 
-def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.Block]:
+def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.ParsedRows]:
+    import pyarrow.parquet  # It is large, and other formats do without it.
+
     table = None
     for file in files:
         if file.once:
@@ -34,3 +35,10 @@ def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blo
                 place = functools.partial(arrays.place_of_row, file.name, seen)
                 yield table.block([batch.column(i) for i in order], place)
                 seen += len(batch)
+
+
+def _recognises(preview: base.Preview) -> bool:
+    return preview.head.startswith(b"PAR1")
+
+
+FORMAT = base.Format(("parquet",), _recognises, read)

@@ -87,7 +87,7 @@ class Table:
         arrays: Sequence[Any],
         place: Callable[[int], str],
         respell: Callable[[Any, Callable[[int], str]], Any] = lambda text, place: text,
-    ) -> blocks.Block:
+    ) -> blocks.ParsedRows:
         """The rows of these columns. `respell` gives numbers in text their standard form."""
         count = len(arrays[0])
         for dates in (arrays[i] for i in self._dates if _is_text(arrays[i])):
@@ -113,7 +113,9 @@ class Table:
         labels = (
             cells.words(_as_text(arrays[self._target])) if self._target_is_word else values[:, -1]
         )
-        return blocks.Block(self._schema, values[:, : len(self._numbers)], labels, words, place)
+        return blocks.ParsedRows(
+            self._schema, values[:, : len(self._numbers)], labels, words, place
+        )
 
 
 def _kind(array: Any) -> str:

@@ -3,18 +3,20 @@
 A label's sign is +1 or -1, and its absence is a third class, 0.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 
 import pyarrow.compute as pc
 
 from rolling_regret import errors
 from rolling_regret.streams import blocks, inputs
-from rolling_regret.streams.formats import cells, libsvm, text
+from rolling_regret.streams.formats import base, cells, libsvm, text
 
 _LINE = r"^[^\t]*(\t *(\d+:[+-]?1(\.0*)?( +|\s*$))*\s*)?$"
+_WITH_LABELS = re.compile(r"[^\t]*\t *\d+:[+-]?1( +\d+:[+-]?1)*\s*")
 
 
-def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.Block]:
+def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.ParsedRows]:
     options.refuse_column_names()
     if not (options.target or "").isdecimal():
         raise errors.InputError(
@@ -38,4 +40,13 @@ def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blo
             )
             data = rows.buffers()[2].to_pybytes()[: pc.sum(pc.binary_length(rows)).as_py()]
             numbers, labels, place = libsvm.parse(piece._replace(data=data))
-            yield blocks.Block(schema, numbers, cells.numbers(labels, place), place=place)
+            yield blocks.ParsedRows(schema, numbers, cells.numbers(labels, place), place=place)
+
+
+def _recognises(preview: base.Preview) -> bool:
+    rows = preview.rows
+    no_label_in_front = all(":" in row.split()[0] for row in rows)
+    return libsvm.has_pairs(rows) and no_label_in_front and any(map(_WITH_LABELS.fullmatch, rows))
+
+
+FORMAT = base.Format(("yahoo",), _recognises, read, text=True, indexed=True)
