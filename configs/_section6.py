@@ -1,11 +1,15 @@
 """What the configs for the paper's section 6 share."""
 
+import sys
+from collections.abc import Callable, Mapping, Sequence
+
 import ml_collections
 
 import rolling_regret as rr
 
 ROOT_WINDOW = 1000**0.5
 STEP_SIZES = (0.1, 0.01, 1e-3, 1e-4, 1e-5, 5e-6)
+WINDOWS = (10, 100, 1000, 10_000, 100_000)
 
 
 def section6_config(*chosen_steps: float) -> ml_collections.ConfigDict:
@@ -17,3 +21,19 @@ def section6_config(*chosen_steps: float) -> ml_collections.ConfigDict:
     config.step_sizes = tuple(sorted({*STEP_SIZES, *chosen_steps}))
     config.regret.enabled = False
     return config
+
+
+def sweep_figures(
+    add: Callable[..., None],
+    config: ml_collections.ConfigDict,
+    chosen: Mapping[str, float],
+    variations: Sequence[Mapping[str, int]] = (),
+) -> None:
+    """Every step size; then the chosen ones at each window that fits, and in each variation."""
+    # One stride for all windows keeps the curves of a window of 10 small.
+    stride = config.stride or (max(config.data.limit // 5000, 1) if config.data.limit else None)
+    add(stride=stride)
+    for change in [*({"window": window} for window in WINDOWS), *variations]:
+        if change.get("window", 0) <= (config.data.limit or sys.maxsize):
+            for learner, step in chosen.items():
+                add(change, learners=learner, step_sizes=step, stride=stride)

@@ -20,7 +20,9 @@ from absl import flags
 
 import rolling_regret as rr
 from rolling_regret import chunks
+from rolling_regret.launch import flags as command_flags
 from rolling_regret.report import style
+from rolling_regret.results import stored
 from rolling_regret.scan import sweep
 
 OUT = flags.DEFINE_string("out", "out/experiments", "The folder for figures and workdirs.")
@@ -50,6 +52,35 @@ REAL_STREAMS = {
     "RCV1": RealStream("rcv1_1500.svm.bz2", {}),
     "yeast": RealStream("yeast_multilabel.svm.gz", {"target": 1}, window=300),
 }
+
+
+def run_program(main: Callable[[str | None, dict[str, Any]], None]) -> None:
+    """Calls `main` with the values of `--config` and `--config.KEY`, as the command reads them."""
+
+    def program(given: command_flags.ConfigFlags) -> None:
+        try:
+            main(given.file_name, given.overrides)
+        except rr.InputError as error:
+            raise rr.InputError(str(error).replace("--workdir", "--out")) from error
+
+    command_flags.run(program, sys.argv)
+
+
+def workdir(name: str) -> pathlib.Path:
+    return pathlib.Path(OUT.value, name)
+
+
+def check_one_step_size(results: stored.Results) -> None:
+    """For figures with one line per learner."""
+    if len(results.config["config"]["step_sizes"]) > 1:
+        raise rr.InputError(f"This figure shows one step size. {results.workdir} has them all.")
+
+
+def setting(results: stored.Results, run: stored.StoredRun, key: str) -> Any:
+    """The value that a dotted key had in one run: the sweep's, or else the config's."""
+    section, _, name = key.rpartition(".")
+    config = results.config["config"]
+    return run.summary["overrides"].get(key, (config[section] if section else config)[name])
 
 
 def real_stream(name: str) -> rr.streams.Stream:

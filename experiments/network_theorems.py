@@ -1,53 +1,65 @@
 """Theorems 3 and 4, as slopes of the worst expected regret against the window.
 
 The expectation is a mean over seeds of the initial weights and the draws, on one teacher's stream.
+configs/theorems/network.py describes the runs.
 """
 
-from collections.abc import Sequence
+import pathlib
 from typing import Any
 
-import ml_collections
 import numpy as np
-from absl import app
-from ml_collections import config_flags
+import pyarrow.parquet
 
 import rolling_regret as rr
 from experiments import common
 from rolling_regret.report import style
+from rolling_regret.results import stored
 
-RULES: dict[str, Any] = {"dnn_gd": rr.dnn_gd, "dnn_adam": rr.dnn_adam}
-
-
-def measure(config: ml_collections.ConfigDict, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """At each window: the worst of the mean regret, and each seed's own worst."""
-    expected, by_seed = [], []
-    for window in config.windows:
-        data = rr.streams.generate("teacher").take(config.windows_per_stream * window).arrays()
-        model = rr.Network(data[0].shape[1], algorithm=name)
-        optimizer = RULES[name](config.eta1[name] / window**0.5)
-        losses = [rr.run(optimizer, model, data, seed=seed).losses for seed in range(config.seeds)]
-        regret = rr.window_regret(losses, model, data, window)
-        expected.append(regret.upper.mean(axis=0).max())
-        by_seed.append(regret.worst.upper)
-    return np.array(expected), np.array(by_seed)
+CONFIG = common.CONFIGS / "theorems/network.py"
+_SAVED_SAMPLES = 2**20
 
 
-def main(_: Sequence[str]) -> None:
-    config, rows = _CONFIG.value, []
+def run(
+    config: str | pathlib.Path, overrides: dict[str, Any], folder: pathlib.Path
+) -> stored.Results:
+    """Runs the config on one teacher's saved stream, so that the seeds all see the same samples."""
+    path = folder / "teacher.npz"
+    features, labels = rr.streams.generate("teacher").take(_SAVED_SAMPLES).arrays()
+    folder.mkdir(parents=True, exist_ok=True)
+    np.savez(path, X=features, y=labels)
+    return rr.run_config(config, folder / "runs", overrides={"data.path": path} | overrides)
+
+
+def measure(results: stored.Results, learner: str) -> tuple[list[int], np.ndarray, np.ndarray]:
+    """The windows; the worst of the mean regret, `(windows,)`; each seed's, `(windows, seeds)`."""
+    by_window: dict[int, list[int]] = {}
+    for each in results.runs:
+        if each.learner == learner:
+            by_window.setdefault(each.summary["window"], []).append(each.index)
+    curves = pyarrow.parquet.read_table(
+        results.workdir / "curves.parquet", columns=["run", "regret_upper"]
+    )
+    runs, upper = (np.asarray(column) for column in curves.columns)
+    regrets = [np.stack([upper[runs == index] for index in seeds]) for seeds in by_window.values()]
+    expected = np.array([regret.mean(axis=0).max() for regret in regrets])
+    return list(by_window), expected, np.array([regret.max(axis=1) for regret in regrets])
+
+
+def main(config: str | None, overrides: dict[str, Any]) -> None:
+    results, rows = run(config or CONFIG, overrides, common.workdir("network_theorems")), []
+    common.check_one_step_size(results)
+    seeds = len({each.summary["seed"] for each in results.runs})
+    learners = dict.fromkeys(each.learner for each in results.runs)
     with style.applied():
-        title = f"Theorems 3 and 4 · generated teacher network · bands span {config.seeds} seeds"
+        title = f"Theorems 3 and 4 · generated teacher network · bands span {seeds} seeds"
         figure, (axes,) = style.new_figure(title)
-        for name, colour in zip(RULES, style.COLOURS, strict=False):
-            expected, by_seed = measure(config, name)
-            slope = common.slope(config.windows, expected)
-            slopes = [common.slope(config.windows, regrets) for regrets in by_seed.T]
+        for name, colour in zip(learners, style.COLOURS, strict=False):
+            windows, expected, by_seed = measure(results, name)
+            slope = common.slope(windows, expected)
+            slopes = [common.slope(windows, regrets) for regrets in by_seed.T]
             rows.append((name, f"{slope:.2f}", f"{min(slopes):.2f} to {max(slopes):.2f}"))
-            axes.loglog(
-                config.windows, expected, "o-", color=colour, label=f"{name}: slope {slope:.2f}"
-            )
-            axes.fill_between(
-                config.windows, by_seed.min(1), by_seed.max(1), color=colour, alpha=0.2
-            )
+            axes.loglog(windows, expected, "o-", color=colour, label=f"{name}: slope {slope:.2f}")
+            axes.fill_between(windows, by_seed.min(1), by_seed.max(1), color=colour, alpha=0.2)
         axes.set(xlabel="window", ylabel="worst expected regret")
         axes.legend()
         common.print_table(("learner", "slope of the mean", "slopes of single seeds"), rows)
@@ -55,5 +67,4 @@ def main(_: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    _CONFIG = config_flags.DEFINE_config_file("config", str(common.CONFIGS / "theorems/network.py"))
-    app.run(main)
+    common.run_program(main)

@@ -1,25 +1,26 @@
 """Figures 1 to 5 of the paper: the worst window loss so far, on its three data sets.
 
 Each data set is its real file if a flag names one, and otherwise a stand-in. Workdirs are kept, so
-an interrupted run resumes.
+an interrupted run resumes. The runs are described by the files in `_CONFIGS`.
 """
 
-import dataclasses
 import itertools
 import pathlib
-import runpy
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from absl import app, flags
+from absl import flags
 
 import rolling_regret as rr
 from experiments import common
-from rolling_regret.launch import config_file, keys, launcher, plan
 from rolling_regret.report import findings, style, thinning
-from rolling_regret.results import files
+from rolling_regret.results import stored
 
+_CONFIGS = {
+    "targeting": "figures_1_to_3.py",
+    "learning_to_rank": "figure_4.py",
+    "mnist8m": "figure_5.py",
+}
 _PATHS = {
     "targeting": flags.DEFINE_string("targeting", None, "Yahoo's user-targeting file."),
     "learning_to_rank": flags.DEFINE_string("learning_to_rank", None, "Yahoo's set1.train.txt."),
@@ -28,60 +29,41 @@ _PATHS = {
 _ONLY = flags.DEFINE_list("only", [*_PATHS, "real"], "Data sets to run; real is those in --data.")
 _LIMIT = flags.DEFINE_integer("limit", None, "Stop after so many samples, for a quick look.")
 _NAMES = {"ogd": "OGD", "convg_adam": "ConvgAdam"}
-_ORDERS, _LABELS = 3, 5
-_WINDOWS = (10, 100, 1000, 10_000, 100_000)
+_VARIED = ("window", "seed", "data.target")
 
 Line = tuple[str, thinning.Curve]
-
-
-@dataclasses.dataclass(frozen=True)
-class _SweptFile(config_file.ConfigFile):
-    points: tuple[keys.Settings, ...] = ()
-
-    def sweep(self) -> list[keys.Settings]:
-        return [keys.parsed(point) for point in self.points]
 
 
 class Study:
     """One data set's runs: every step size, and the paper's chosen ones under each variation."""
 
-    def __init__(
-        self, name: str, overrides: keys.Settings, variations: list[keys.Settings]
-    ) -> None:
-        path = common.CONFIGS / f"{name}.py"
-        sys.path.append(str(path.parent))
-        self.chosen = runpy.run_path(str(path))["CHOSEN"]
-        file = config_file.ConfigFile.read(str(path))
-        length = plan.limit(file.settings(overrides)) or sys.maxsize
-        if overrides["data.path"] and name == "learning_to_rank":
-            length = min(length, rr.streams.read(overrides["data.path"]).length or 0)
-        self.windows = [window for window in _WINDOWS if window <= length]
-        # One stride for all windows keeps the curves of a window of 10 small.
-        overrides = overrides | {"stride": max(length // 5000, 1)}
-        changes = [{"window": window} for window in self.windows] + variations
-        changes = [change for change in changes if change.get("window", 0) <= length]
-        pairs = [{"learners": x, "step_sizes": step} for x, step in self.chosen.items()]
-        points = ({}, *(pair | change for change in changes for pair in pairs))
-        workdir = pathlib.Path(common.OUT.value, name)
-        self._plan = plan.make(_SweptFile(file.path, file.source, points=points), overrides)
-        with files.locked(workdir):
-            launcher.run(self._plan, workdir)
-        results = rr.load(workdir)
-        if not results.summary["complete"]:
-            sys.exit("Stopped. Run the same command to go on.")
-        self._runs, self._curves = results.summary["runs"], thinning.thinned(results)
-        real = "" if _PATHS[name].value else ", not the paper's data"
-        self.title = pathlib.Path(results.summary["groups"][0]["name"]).name + real
+    def __init__(self, results: stored.Results, stand_in: bool) -> None:
+        self._results, self._curves = results, thinning.thinned(results)
+        self._runs = results.summary["runs"]
+        self.chosen = {
+            x.learner: x.step_size for x in results.runs if "window" in x.summary["overrides"]
+        }
+        if set(self.chosen) != set(_NAMES):
+            raise rr.InputError("The config must sweep the window for both ogd and convg_adam.")
+        self.windows, self.seeds = sorted(self.values("window")), self.values("seed")
+        self.steps: Sequence[float] = results.config["config"]["step_sizes"]
+        name = pathlib.Path(results.summary["groups"][0]["name"]).name
+        self.title = name + ", not the paper's data" * stand_in
+
+    def values(self, key: str) -> list[Any]:
+        """The values that a key takes, from that of the first run on."""
+        return list(
+            dict.fromkeys(common.setting(self._results, x, key) for x in self._results.runs)
+        )
 
     def find(self, learner: str, step: float | None = None, **changes: Any) -> int:
         """The index of the run at that step size, or at the paper's choice."""
-        wanted = self._plan.settings | {"window": 1000} | changes
-        varied = ("window", "seed", "data.target")
+        wanted = {key: self.values(key)[0] for key in _VARIED} | changes
         return next(
             run.index
-            for run in self._plan.runs
+            for run in self._results.runs
             if (run.learner, run.step_size) == (learner, step or self.chosen[learner])
-            and all(run.settings[key] == wanted[key] for key in varied)
+            and all(common.setting(self._results, run, key) == wanted[key] for key in _VARIED)
         )
 
     def worst(self, learner: str, step: float | None = None, **changes: Any) -> float:
@@ -93,17 +75,13 @@ class Study:
     def line(self, label: str, learner: str, step: float | None = None, **changes: Any) -> Line:
         return label, self._curves[self.find(learner, step, **changes)]
 
-    @property
-    def steps(self) -> Sequence[float]:
-        return self._plan.settings["step_sizes"]
-
     def by_step(self, learner: str) -> tuple[str, list[Line]]:
         return f"{_NAMES[learner]}: step sizes", [
             self.line(f"{x:.2g}", learner, x) for x in self.steps
         ]
 
     def by_order(self, learner: str) -> tuple[str, list[Line]]:
-        lines = [self.line(f"order {x + 1}", learner, seed=x) for x in range(_ORDERS)]
+        lines = [self.line(f"order {x + 1}", learner, seed=x) for x in self.seeds]
         return f"{_NAMES[learner]}: orders", lines
 
     def by_window(self, learner: str) -> tuple[str, list[Line]]:
@@ -145,7 +123,7 @@ def _draw(number: int, study: Study, panels: Sequence[tuple[str, list[Line]]]) -
         common.save(figure, f"figure{number}")
 
 
-def _report(study: Study, variations: dict[str, keys.Settings]) -> None:
+def _report(study: Study, variations: dict[str, dict[str, Any]]) -> None:
     def both(step: float | None = None, **changes: Any) -> list[str]:
         measures = itertools.product((study.worst, study.mean), _NAMES)
         return [findings.number(measure(x, step, **changes)) for measure, x in measures]
@@ -159,13 +137,9 @@ def _report(study: Study, variations: dict[str, keys.Settings]) -> None:
     common.print_table((study.title, *headings), rows)
 
 
-def _targeting(overrides: keys.Settings) -> None:
-    orders = {f"order {seed + 1}": {"seed": seed} for seed in range(1, _ORDERS)}
-    labels: dict[str, keys.Settings] = {
-        f"label {x}": {"data.target": str(x)} for x in range(2, _LABELS + 1)
-    }
-    windows = [x | {"window": window} for x in labels.values() for window in (100, 10_000)]
-    study = Study("targeting", overrides, [*orders.values(), *labels.values(), *windows])
+def _targeting(study: Study) -> None:
+    orders = {f"order {seed + 1}": {"seed": seed} for seed in study.seeds[1:]}
+    labels = {f"label {x}": {"data.target": x} for x in study.values("data.target")[1:]}
     for number, learner in enumerate(_NAMES, 1):
         panels = [study.by_step(learner), study.by_order(learner), study.by_window(learner)]
         _draw(number, study, panels + [study.duel()] * (learner == "convg_adam"))
@@ -182,17 +156,23 @@ def _targeting(overrides: keys.Settings) -> None:
     _report(study, {**orders, **labels})
 
 
-def _four_panels(name: str, number: int) -> Callable[[keys.Settings], None]:
-    def run(overrides: keys.Settings) -> None:
-        study = Study(name, overrides, [])
-        _draw(
-            number,
-            study,
-            [*map(study.by_step, _NAMES), study.by_window("convg_adam"), study.duel()],
-        )
-        _report(study, {})
+def _four_panels(number: int, study: Study) -> None:
+    _draw(number, study, [*map(study.by_step, _NAMES), study.by_window("convg_adam"), study.duel()])
+    _report(study, {})
 
-    return run
+
+def _data_settings(name: str, overrides: dict[str, Any]) -> dict[str, Any]:
+    """The overrides, with the path and the limit that this program's own flags give."""
+    given = {"data.path": _PATHS[name].value, "data.limit": _LIMIT.value}
+    settings: dict[str, Any] = {key: value for key, value in given.items() if value} | overrides
+    if name == "learning_to_rank":
+        if common.DATA.value:
+            sample = pathlib.Path(common.DATA.value, common.REAL_STREAMS["MSLR"].file)
+            settings.setdefault("data.path", sample)
+        if "data.path" in settings:  # The sweep leaves out the windows that exceed the limit.
+            length = rr.streams.read(settings["data.path"]).length or 0
+            settings["data.limit"] = min(length, settings.get("data.limit") or length)
+    return settings
 
 
 def _real_rows() -> Iterator[Sequence[str]]:
@@ -203,20 +183,25 @@ def _real_rows() -> Iterator[Sequence[str]]:
         yield name, *cells, "OGD" if best[0] < best[1] else "ConvgAdam"
 
 
-def main(_: Sequence[str]) -> None:
-    programs = {"targeting": _targeting, "learning_to_rank": _four_panels("learning_to_rank", 4)}
-    programs["mnist8m"] = _four_panels("mnist8m", 5)
-    for name in (name for name in programs if name in _ONLY.value):
-        overrides: keys.Settings = {"data.path": _PATHS[name].value}
-        if name == "learning_to_rank" and not overrides["data.path"]:
-            if not common.DATA.value:
-                print("Figure 4 needs --learning_to_rank, or --data for the MSLR sample.")
-                continue
-            overrides["data.path"] = f"{common.DATA.value}/{common.REAL_STREAMS['MSLR'].file}"
-        programs[name](overrides | ({"data.limit": _LIMIT.value} if _LIMIT.value else {}))
+def main(config: str | None, overrides: dict[str, Any]) -> None:
+    names = [name for name in _CONFIGS if name in _ONLY.value]
+    if (config or "data.path" in overrides) and len(names) != 1:
+        raise rr.InputError("A config or a path is for one data set. Name it with --only.")
+    for name in names:
+        settings = _data_settings(name, overrides)
+        if name == "learning_to_rank" and not (config or "data.path" in settings):
+            print("Figure 4 needs --learning_to_rank, or --data for the MSLR sample.")
+            continue
+        file = config or common.CONFIGS / _CONFIGS[name]
+        results = rr.run_config(file, common.workdir(name), overrides=settings)
+        study = Study(results, stand_in=not _PATHS[name].value)
+        if name == "targeting":
+            _targeting(study)
+        else:
+            _four_panels(4 if name == "learning_to_rank" else 5, study)
     if "real" in _ONLY.value and common.DATA.value:
         common.print_table(("stream", *_NAMES.values(), "winner"), _real_rows())
 
 
 if __name__ == "__main__":
-    app.run(main)
+    common.run_program(main)

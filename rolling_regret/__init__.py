@@ -7,6 +7,7 @@ from rolling_regret import streams, theory
 from rolling_regret.domains import Ball, Box
 from rolling_regret.errors import InputError
 from rolling_regret.launch.keys import default_config
+from rolling_regret.launch.launcher import run_config
 from rolling_regret.models.linear import Linear
 from rolling_regret.models.network import Network
 from rolling_regret.optimizers.convg_adam import ConvgAdamState, convg_adam, scale_by_convg_adam
@@ -46,6 +47,7 @@ __all__ = [
     "load",
     "ogd",
     "run",
+    "run_config",
     "scale_by_convg_adam",
     "self_tuning",
     "streams",

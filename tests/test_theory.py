@@ -1,11 +1,10 @@
-import ml_collections
 import numpy as np
 import pytest
 
 import rolling_regret as rr
 from experiments import adam_counterexample, common, network_theorems, table1
 from rolling_regret import theory
-from rolling_regret.launch import config_file
+from rolling_regret.report import page
 
 
 def test_measured_regret_stays_under_the_bounds():
@@ -53,27 +52,34 @@ def test_conditions():
     assert holding(theory.theorem_4_conditions(xi=47, b11=0.9, **fourth)).count(False) == 2
 
 
-def config_of(name):
-    file = config_file.ConfigFile.read(str(common.CONFIGS / "theorems" / name))
-    config = file._executed()["get_config"]()
-    assert isinstance(config, ml_collections.ConfigDict)
-    return config
+@pytest.fixture
+def workdir(tmp_path, monkeypatch):
+    """A folder for runs whose report is not drawn."""
+    monkeypatch.setattr(page, "write", lambda results: None)
+    return tmp_path / "out"
 
 
-def test_table_1():
-    config = config_of("table1.py")
-    for (setting, step, _), regrets in table1.measure(config).items():
-        slope = common.slope(config.windows, regrets)
+def test_table_1(workdir):
+    regrets = table1.measure(rr.run_config(table1.CONFIG, workdir))
+    assert [list(by_window) for by_window in regrets.values()] == [[32, 64, 128, 256, 512]] * 8
+    for (setting, step, _), by_window in regrets.items():
+        slope = table1.slope(by_window)
         assert slope >= 0.85 if (setting, step) == ("streaming", "diminishing") else slope <= 0.6
 
 
-@pytest.mark.parametrize("name", network_theorems.RULES)
-def test_theorems_3_and_4(name):
-    config = config_of("network.py")
-    config.windows, config.seeds = (256, 4096), 4
-    assert common.slope(config.windows, network_theorems.measure(config, name)[0]) <= 0.6
+@pytest.mark.parametrize("name", ["dnn_gd", "dnn_adam"])
+def test_theorems_3_and_4(name, workdir, tmp_path):
+    fewer_seeds = tmp_path / "config.py"
+    fewer_seeds.write_text(
+        f"{network_theorems.CONFIG.read_text()}\n"
+        "import functools\nsweep = functools.partial(sweep, seeds=4)\n"
+    )
+    results = network_theorems.run(fewer_seeds, {"window": 4096, "learners": name}, workdir)
+    windows, expected, by_seed = network_theorems.measure(results, name)
+    assert (windows, by_seed.shape) == ([256, 1024, 4096], (3, 4))
+    assert common.slope(windows, expected) <= 0.6
 
 
-def test_adams_counterexample():
-    results = adam_counterexample.measure(config_of("counterexample.py"))
+def test_adams_counterexample(workdir):
+    results = adam_counterexample.measure(rr.run_config(adam_counterexample.CONFIG, workdir))
     assert results["Adam"][0][-1] > 0.9 and results["ConvgAdam"][0][-1] < -0.9

@@ -1,9 +1,25 @@
-"""For experiments/adam_counterexample.py."""
+"""Adam against ConvgAdam on a cycle of slopes. experiments/adam_counterexample.py draws it."""
+
+from collections.abc import Callable
 
 import ml_collections
 
+import rolling_regret as rr
+
 
 def get_config() -> ml_collections.ConfigDict:
-    return ml_collections.ConfigDict(
-        {"samples": 21_000, "window": 2100, "step_size": 0.01, "b1": 0.8, "b2": 0.81}
-    )
+    config = rr.default_config()
+    config.data.generator = "cycle"
+    config.data.limit = 21_000
+    config.model.intercept = False
+    config.domain.kind = "box"
+    config.learners = ("adam", "convg_adam")
+    config.step_sizes = (0.01,)
+    config.window = 2100
+    config.stride = 1
+    return config
+
+
+def sweep(add: Callable[..., None]) -> None:
+    add()
+    add({"regret.enabled": False}, window=1)  # Each sample's loss, which shows the weight.

@@ -1,8 +1,10 @@
-"""Loads a config file: `get_config()`, and optionally `sweep(add)` and `learners()`."""
+"""Loads a config file: `get_config()`, and optionally `sweep(add[, config])` and `learners()`."""
 
 import ast
 import contextlib
+import copy
 import dataclasses
+import inspect
 import pathlib
 import sys
 import traceback
@@ -34,6 +36,11 @@ class ConfigFile:
             raise errors.InputError(f"{path} defines none of get_config, sweep and learners.")
         return file
 
+    @property
+    def name(self) -> str:
+        """What `read` takes to give this file."""
+        return self.path if self.argument is None else f"{self.path}:{self.argument}"
+
     def settings(self, overrides: keys.Settings) -> keys.Settings:
         """The defaults, then the file's values, then the overrides."""
         get_config = self._executed().get("get_config", dict)
@@ -41,19 +48,19 @@ class ConfigFile:
             config = get_config() if self.argument is None else get_config(self.argument)
             if not hasattr(config, "items"):
                 raise TypeError(f"get_config() must return a ConfigDict, not {config!r}")
-            for name, value in overrides.items():
-                _set_if_present(config, name, value)
-            return keys.defaults() | keys.parsed(config) | overrides
+            return keys.defaults() | overridden(config, overrides)
 
-    def sweep(self) -> list[keys.Settings]:
+    def sweep(self, overrides: keys.Settings) -> list[keys.Settings]:
         """The changes of each call to `add`; a single empty one without a sweep."""
         points: list[keys.Settings] = []
 
         def add(changes: Mapping[str, Any] | None = None, /, **more: Any) -> None:
             points.append(keys.parsed({**(changes or {}), **more}))
 
+        sweep = self._executed().get("sweep", lambda add: add())
+        config = keys.as_config(self.settings(overrides)) if _needs_config(sweep) else None
         with self.explained():
-            self._executed().get("sweep", lambda add: add())(add)
+            sweep(add) if config is None else sweep(add, config)
         if not points:
             raise errors.InputError(f"{self.path}: sweep(add) never calls add.")
         return points
@@ -94,6 +101,20 @@ class ConfigFile:
         finally:
             sys.path.remove(folder)
         return namespace
+
+
+def overridden(config: Any, overrides: keys.Settings) -> keys.Settings:
+    """The checked values of a ConfigDict or dict after the overrides. It is left as it was."""
+    config = copy.deepcopy(dict(config) if isinstance(config, Mapping) else config)
+    for name, value in overrides.items():
+        _set_if_present(config, name, value)
+    return keys.parsed(config) | overrides
+
+
+def _needs_config(sweep: object) -> bool:
+    """Whether it is `sweep(add, config)`. A second argument with a default is the file's own."""
+    parameters = inspect.signature(sweep).parameters.values() if callable(sweep) else ()
+    return sum(x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD for x in parameters) == 2
 
 
 def _mentioned(node: ast.AST) -> set[str]:

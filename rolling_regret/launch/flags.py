@@ -3,13 +3,14 @@
 import os
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from absl import flags
+from absl import app, flags
 
 from rolling_regret import errors
 from rolling_regret.launch import config_file, keys, learners
+from rolling_regret.report import terminal
 
 USAGE = """\
 Streams data through online learners, and reports each one's worst window.
@@ -20,6 +21,7 @@ Streams data through online learners, and reports each one's worst window.
 
 Run the same command again to resume. Ctrl-C saves and writes the report.
 """
+_MISTAKE, _INTERRUPTED = 2, 130
 
 
 class ConfigFlags(NamedTuple):
@@ -28,6 +30,27 @@ class ConfigFlags(NamedTuple):
     file: config_file.ConfigFile
     overrides: keys.Settings
     rest: list[str]
+
+    @property
+    def file_name(self) -> str | None:
+        """The value of `--config`, if it was given."""
+        return self.file.name if self.file.source else None
+
+
+def run(program: Callable[[ConfigFlags], None], argv: Sequence[str]) -> None:
+    """Parses the flags, calls the program, and exits. A user's mistake becomes one line."""
+    try:
+        given = split(argv)
+        app.run(lambda _: program(given), given.rest, flags_parser=parse_rest)
+    except errors.InputError as error:
+        print(f"rolling-regret: {terminal.printable(str(error))}", file=sys.stderr)
+        sys.exit(_MISTAKE)
+    except MemoryError:
+        print("rolling-regret: out of memory. Use fewer runs or a smaller window.", file=sys.stderr)
+        sys.exit(_MISTAKE)
+    except KeyboardInterrupt:
+        print("rolling-regret: interrupted. Run the same command to go on.", file=sys.stderr)
+        sys.exit(_INTERRUPTED)
 
 
 def split(argv: Sequence[str]) -> ConfigFlags:

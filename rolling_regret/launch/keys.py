@@ -138,15 +138,20 @@ def default_config() -> Any:
     >>> config.window
     1000
     """
+    return as_config(defaults())
+
+
+def as_config(settings: Settings) -> Any:
+    """The settings as a nested, locked `ml_collections.ConfigDict`."""
     import ml_collections
 
     # Not type-safe: `Key.parse` checks values, and takes 1e6 for a count and a list for a tuple.
     config = ml_collections.ConfigDict(type_safe=False)
-    for key in KEYS.values():
-        section, _, name = key.name.rpartition(".")
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
         if section and section not in config:
             config[section] = ml_collections.ConfigDict(type_safe=False)
-        (config[section] if section else config)[name] = key.default
+        (config[section] if section else config)[name] = value
     return config.lock()
 
 

@@ -1,35 +1,96 @@
-"""Runs a plan in a workdir."""
+"""Runs a config in a workdir, for the command and for the library alike."""
 
+import os
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
-from rolling_regret.launch import cluster, console, group, plan, store, worker
-from rolling_regret.results import files
+from rolling_regret import errors
+from rolling_regret.launch import cluster, config_file, group, keys, plan, store, worker
+from rolling_regret.results import files, stored
+
+if TYPE_CHECKING:
+    import ml_collections
 
 SAVE_SECONDS = 5.0
 
 
-def run(
+class Launch(NamedTuple):
+    """The workdir's results, and whether a signal ended the launch early."""
+
+    results: stored.Results
+    interrupted: bool
+
+
+def run_config(
+    config: "ml_collections.ConfigDict | Mapping[str, object] | str | os.PathLike[str]",
+    workdir: str | os.PathLike[str],
+    *,
+    overrides: Mapping[str, object] | None = None,
+) -> stored.Results:
+    """Does what the `rolling-regret` command does: runs or resumes, and writes the report.
+
+    Progress goes to standard error. On the main thread, Ctrl-C or SIGTERM saves, writes the report
+    and then raises `KeyboardInterrupt`; the same call goes on from there.
+
+    Args:
+        config: A `ConfigDict` such as `default_config()`, or a dict of nested or dotted keys;
+            neither is changed. Or the path of a config file, whose `sweep` and `learners` then
+            apply. `FILE.py:TEXT` calls its `get_config(TEXT)`.
+        workdir: The folder for results and checkpoints.
+        overrides: Values by dotted key, like the command's `--config.KEY=VALUE`.
+
+    Returns:
+        What `load(workdir)` gives.
+
+    >>> config = {"data": {"generator": "teacher", "limit": 300}, "window": 100}
+    >>> results = rr.run_config(config, "out", overrides={"learners": "ogd", "step_sizes": 0.1})
+    >>> results.best.learner, results.best.summary["samples"]
+    ('ogd', 300)
+    """
+    changes = keys.parsed(overrides or {})
+    if isinstance(config, str | os.PathLike):
+        planned = plan.make(config_file.ConfigFile.read(os.fspath(config)), changes)
+    elif hasattr(config, "items"):
+        planned = plan.make(config_file.ConfigFile(), config_file.overridden(config, changes))
+    else:
+        raise errors.InputError(
+            f"config must be a ConfigDict, a dict or a config file's path, not {config!r}."
+        )
+    results, interrupted = launch(planned, pathlib.Path(workdir).expanduser())
+    if interrupted:
+        raise KeyboardInterrupt
+    return results
+
+
+def launch(
     planned: plan.Plan,
     workdir: pathlib.Path,
     *,
     scheduler: str | None = None,
     append: bool = False,
     save_seconds: float = SAVE_SECONDS,
-) -> None:
-    """Starts or resumes every group, and stores the results. The caller locks the workdir."""
-    stored, observer = store.Store(workdir, planned), console.ConsoleObserver()
+    show: Callable[[stored.Results], None] = lambda results: None,
+) -> Launch:
+    """Locks the workdir, starts or resumes every group, and writes the report.
+
+    `show` gets the results before the report is drawn, which takes a while. A signal that comes
+    before anything is saved raises `KeyboardInterrupt`.
+    """
+    # Imported late, as importing the package must not load rich.
+    from rolling_regret.launch import console
+    from rolling_regret.report import page
 
     def locally() -> Iterator[group.Snapshot]:
         for each in planned.groups:
             if not observer.stopping():
-                saved = stored.checkpoint(each.index)
+                saved = kept.checkpoint(each.index)
                 yield from worker.snapshots(
                     each, saved, observer, save_seconds=save_seconds, append=append
                 )
 
     def remotely(address: str) -> Iterator[group.Snapshot]:
-        saved = {x.index: found for x in planned.groups if (found := stored.checkpoint(x.index))}
+        saved = {x.index: found for x in planned.groups if (found := kept.checkpoint(x.index))}
         observer.say(f"Sending {len(planned.groups)} group(s) of runs to {address}.")
         for snapshot in cluster.snapshots(address, planned.groups, saved, observer, save_seconds):
             about = snapshot.checkpoint.about
@@ -37,8 +98,14 @@ def run(
             observer.say(f"Group {snapshot.group}: {about['samples']:,} samples")
             yield snapshot
 
-    with observer.watching():
-        for snapshot in remotely(scheduler) if scheduler else locally():
-            stored.save(snapshot)
-    if observer.stopping() and not (workdir / files.SUMMARY).exists():
-        raise KeyboardInterrupt
+    with files.locked(workdir):
+        kept, observer = store.Store(workdir, planned), console.ConsoleObserver()
+        with observer.watching():
+            for snapshot in remotely(scheduler) if scheduler else locally():
+                kept.save(snapshot)
+        if observer.stopping() and not (workdir / files.SUMMARY).exists():
+            raise KeyboardInterrupt
+        results = stored.load(workdir)
+        show(results)
+        page.write(results)
+    return Launch(results, observer.stopping())

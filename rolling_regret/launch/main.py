@@ -4,7 +4,7 @@ import pathlib
 import sys
 from collections.abc import Sequence
 
-from absl import app, flags, logging
+from absl import flags, logging
 
 from rolling_regret import errors
 from rolling_regret.launch import flags as config_flags
@@ -22,8 +22,6 @@ _SAVE_SECONDS = flags.DEFINE_float(
     "save_seconds", launcher.SAVE_SECONDS, "The least time between checkpoints.", lower_bound=0
 )
 
-_MISTAKE, _INTERRUPTED = 2, 130
-
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the command, and exits."""
@@ -31,18 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if {"--help", "-help", "-h", "--helpshort"} & set(argv):
         print(config_flags.help_text(__name__))
         return
-    try:
-        given = config_flags.split(argv)
-        app.run(lambda _: _launch(given), given.rest, flags_parser=config_flags.parse_rest)
-    except errors.InputError as error:
-        print(f"rolling-regret: {terminal.printable(str(error))}", file=sys.stderr)
-        sys.exit(_MISTAKE)
-    except MemoryError:
-        print("rolling-regret: out of memory. Use fewer runs or a smaller window.", file=sys.stderr)
-        sys.exit(_MISTAKE)
-    except KeyboardInterrupt:
-        print("rolling-regret: interrupted. Run the same command to go on.", file=sys.stderr)
-        sys.exit(_INTERRUPTED)
+    config_flags.run(_launch, argv)
 
 
 def _launch(given: config_flags.ConfigFlags) -> None:
@@ -52,22 +39,16 @@ def _launch(given: config_flags.ConfigFlags) -> None:
         raise errors.InputError("Name a folder for the results, as in --workdir=out. See --help.")
     workdir = pathlib.Path(_WORKDIR.value).expanduser()
     if _REPORT_ONLY.value:
-        _report(workdir)
-        return
-    planned = plan.make(given.file, given.overrides)
-    with files.locked(workdir):
-        launcher.run(
-            planned,
+        results = stored.load(workdir)
+        terminal.show(results)
+        page.write(results)
+    else:
+        launcher.launch(
+            plan.make(given.file, given.overrides),
             workdir,
             scheduler=_SCHEDULER.value,
             append=_APPEND.value,
             save_seconds=_SAVE_SECONDS.value,
+            show=terminal.show,
         )
-        _report(workdir)
-
-
-def _report(workdir: pathlib.Path) -> None:
-    results = stored.load(workdir)
-    terminal.show(results)
-    page.write(results)
     print(f"Report: {terminal.printable(str(workdir / files.REPORT))}")

@@ -73,7 +73,7 @@ def make(file: config_file.ConfigFile, overrides: keys.Settings) -> Plan:
     """The plan of a config file and the flags. A sweep's values win over both."""
     runs: dict[str, Run] = {}
     own = file.learners()
-    for point in file.sweep():
+    for point in file.sweep(overrides):
         settings = _completed(file.settings(overrides | point), own)
         varied = {k: v for k, v in point.items() if k not in ("learners", "step_sizes")}
         shared = {k: v for k, v in settings.items() if k not in ("learners", "step_sizes")}

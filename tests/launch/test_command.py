@@ -7,7 +7,7 @@ import pytest
 
 import rolling_regret as rr
 from experiments import common
-from rolling_regret.launch import capacity, config_file, keys, learners, plan
+from rolling_regret.launch import capacity, keys, learners
 from tests import reference
 
 QUICK = {"data__path": "data.csv", "window": 200, "step_sizes": 0.1, "regret__enabled": False}
@@ -82,14 +82,6 @@ def test_help_lists_every_key():
         common.command("unused", "--help"), capture_output=True, text=True, check=True
     )
     assert all(f"--config.{name} " in shown.stdout for name in keys.KEYS)
-
-
-@pytest.mark.parametrize(
-    "path", sorted(common.CONFIGS.glob("[!_]*.py")), ids=lambda path: path.name
-)
-def test_every_config_loads(path):
-    planned = plan.make(config_file.ConfigFile.read(str(path)), {})
-    assert {run.learner for run in planned.runs} & {"ogd", "dnn_gd"}
 
 
 def test_a_broken_config_names_its_line(command):

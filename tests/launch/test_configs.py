@@ -1,0 +1,140 @@
+"""Every file in configs/ plans the runs that it says, and the quick ones run."""
+
+import collections
+import itertools
+import math
+
+import pytest
+
+import rolling_regret as rr
+from experiments import common
+from rolling_regret.launch import config_file, keys, plan
+from rolling_regret.report import page
+
+PAIR = ("ogd", "convg_adam")
+ROOT = 1000**0.5
+PAPER_STEPS = (5e-6, 1e-5, 1e-4, 1e-3, 0.01, 0.1)
+WINDOWS = [{"window": x} for x in (10, 100, 10_000, 100_000)]
+
+
+def runs(learners, steps, *settings):
+    """Every learner at every step, under each of the settings."""
+    return list(itertools.product(learners, steps, settings))
+
+
+def section6(settings, ogd_step, adam_step, changes=()):
+    paper = {"model.loss": "hinge", "model.intercept": False, "regret.enabled": False} | settings
+    varied = [paper | change for change in changes]
+    return (
+        runs(PAIR, {*PAPER_STEPS, ogd_step, adam_step}, paper)
+        + runs(["ogd"], [ogd_step], *varied)
+        + runs(["convg_adam"], [adam_step], *varied)
+    )
+
+
+def table1(window):
+    box = {"model.loss": "linear", "model.intercept": False, "domain.kind": "box"}
+    box |= {"window": window, "stride": window // 10}
+    flip = {"data.generator": "flip", "data.period": window**2, "data.limit": window * (window + 4)}
+    both = (box | {"data.generator": "alternating", "data.limit": window}, box | flip)
+    diminishing = ("ogd_diminishing", "convg_adam_diminishing")
+    return runs(PAIR, [1 / window**0.5], *both) + runs(diminishing, [1.0], *both)
+
+
+def network_theorems(window):
+    settings = TEACHER | {"data.limit": 2 * window, "window": window, "stride": 1, "model.unit": 1}
+    seeds = [settings | {"seed": seed} for seed in range(16)]
+    step = 1 / window**0.5
+    return runs(["dnn_gd"], [step], *seeds) + runs(["dnn_adam"], [step / 4], *seeds)
+
+
+TEACHER = {"data.generator": "teacher", "model.loss": "squared", "model.intercept": False}
+DRIFT = {"data.generator": "abrupt_classes", "data.limit": 20_000, "model.loss": "logistic"}
+CYCLE = {"data.generator": "cycle", "data.limit": 21_000, "model.loss": "linear", "stride": 1}
+CYCLE |= {"model.intercept": False, "domain.kind": "box"}
+TARGETING = {"data.generator": "targeting", "data.limit": 1_589_113, "data.num_features": 13_346}
+TARGETING |= {"data.target": "1", "data.shuffle": True}
+RANKING = {"data.path": "set1.train.txt", "data.shuffle": True, "data.scale": "maxabs"}
+MNIST = {"data.limit": 8_100_000, "data.num_features": 784}
+LABELS = [{"data.target": x, "window": n} for x in "2345" for n in (100, 1000, 10_000)]
+EXPECTED = {
+    "digits.py": runs(
+        PAIR,
+        (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0),
+        {"data.limit": 10_000, "model.loss": "hinge", "model.l2": 0.01},
+    ),
+    "network.py": runs(
+        ("dnn_gd", "dnn_adam"),
+        (0.003, 0.01, 0.03, 0.1, 0.3),
+        *(TEACHER | {"data.limit": 10_000, "seed": seed} for seed in range(8)),
+    ),
+    "own_optimizer.py": runs(
+        (*PAIR, "clipped_momentum", "rmsprop"),
+        (0.003, 0.01, 0.03, 0.1, 0.3, 1.0),
+        *(DRIFT | {"seed": seed} for seed in range(3)),
+    )
+    + runs(["self_tuning"], [None], *(DRIFT | {"seed": seed} for seed in range(3))),
+    "targeting.py": section6(TARGETING, 1e-4, 3 / ROOT),
+    "learning_to_rank.py": section6(RANKING, 2 / ROOT, 3 / ROOT),
+    "mnist8m.py": section6(MNIST, 1e-3, 2 / ROOT),
+    "figures_1_to_3.py": section6(
+        TARGETING | {"stride": 317}, 1e-4, 3 / ROOT, [*WINDOWS, {"seed": 1}, {"seed": 2}, *LABELS]
+    ),
+    "figure_4.py": section6(
+        RANKING, 2 / ROOT, 3 / ROOT, [x | {"stride": x["window"] // 10} for x in WINDOWS]
+    ),
+    "figure_5.py": section6(MNIST | {"stride": 1620}, 1e-3, 2 / ROOT, WINDOWS),
+    "theorems/table1.py": [run for n in (32, 64, 128, 256, 512) for run in table1(n)],
+    "theorems/network.py": [
+        run for n in (256, 1024, 4096, 16_384, 65_536) for run in network_theorems(n)
+    ],
+    "theorems/counterexample.py": runs(
+        ("adam", "convg_adam"),
+        [0.01],
+        CYCLE | {"window": 2100},
+        CYCLE | {"window": 1, "regret.enabled": False},
+    ),
+}
+# What a run has where the tables above say nothing.
+USUAL = keys.defaults() | {"data.scale": "none", "model.l2": 0.0, "stride": 100}
+
+
+def counted(triples):
+    """Learner, step and the settings that are not the usual ones, regardless of the runs' order."""
+    return collections.Counter(
+        (learner, step, frozenset(settings.items() - USUAL.items()))
+        for learner, step, settings in triples
+    )
+
+
+def test_no_config_is_left_out():
+    found = common.CONFIGS.rglob("[!_]*.py")
+    assert {path.relative_to(common.CONFIGS).as_posix() for path in found} == set(EXPECTED)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_config_plans_exactly_its_runs(name):
+    planned = plan.make(config_file.ConfigFile.read(str(common.CONFIGS / name)), {})
+    found = [(run.learner, run.step_size, run.settings) for run in planned.runs]
+    assert counted(found) == counted(EXPECTED[name])
+
+
+def test_a_limit_takes_the_longer_windows_out_of_a_figure():
+    file = config_file.ConfigFile.read(str(common.CONFIGS / "figures_1_to_3.py"))
+    planned = plan.make(file, {"data.limit": 5000})
+    assert {run.settings["window"] for run in planned.runs} == {10, 100, 1000}
+
+
+# tests/test_theory.py runs those of the theorems.
+@pytest.mark.usefixtures("quick_compilation")
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("digits.py", 2), ("network.py", 16), ("own_optimizer.py", 15), ("targeting.py", 2)],
+)
+def test_a_config_runs(name, count, tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "write", lambda results: None)
+    few = {"data.limit": 40, "window": 20, "step_sizes": 0.01, "regret.enabled": False}
+    results = rr.run_config(common.CONFIGS / name, tmp_path / "out", overrides=few)
+    summaries = [run.summary for run in results.runs]
+    assert [(x["status"], x["samples"]) for x in summaries] == [("ok", 40)] * count
+    assert all(0 < x["mean_loss"] < math.inf for x in summaries)
