@@ -1,7 +1,7 @@
 """Figures 1 to 5 of the paper: the worst window loss so far, on its three data sets.
 
 Each data set is its real file if a flag names one, and otherwise a stand-in. Workdirs are kept, so
-an interrupted run resumes. The runs are described by the files in `_CONFIGS`.
+an interrupted run resumes. The files configs/figure*.py describe the runs.
 """
 
 import itertools
