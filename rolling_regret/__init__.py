@@ -8,25 +8,28 @@ from rolling_regret.domains import Ball, Box
 from rolling_regret.errors import InputError
 from rolling_regret.launch.keys import default_config
 from rolling_regret.launch.launcher import run_config
+from rolling_regret.models.custom import Custom
 from rolling_regret.models.linear import Linear
 from rolling_regret.models.network import Network
 from rolling_regret.optimizers.convg_adam import ConvgAdamState, convg_adam, scale_by_convg_adam
 from rolling_regret.optimizers.dnn import DnnAdamState, DnnGDState, dnn_adam, dnn_gd
 from rolling_regret.optimizers.ogd import OGDState, ogd
 from rolling_regret.optimizers.self_tuning import SelfTuningState, self_tuning
-from rolling_regret.regret.comparator import comparator_regret
+from rolling_regret.regret.given_weights import comparator_regret
+from rolling_regret.regret.optima import window_optima
 from rolling_regret.regret.outcome import Regret
 from rolling_regret.regret.tracker import RegretTracker, window_regret
 from rolling_regret.regret.windows import window_sums
 from rolling_regret.results.stored import load
-from rolling_regret.scan.learner import Learner
-from rolling_regret.scan.run import RunResult, run
+from rolling_regret.scan.learner import Learner, RunResult, run
+from rolling_regret.scan.pure import init_state, scan_stream
 from rolling_regret.scan.state import RunState
 
 __all__ = [
     "Ball",
     "Box",
     "ConvgAdamState",
+    "Custom",
     "DnnAdamState",
     "DnnGDState",
     "InputError",
@@ -44,14 +47,17 @@ __all__ = [
     "default_config",
     "dnn_adam",
     "dnn_gd",
+    "init_state",
     "load",
     "ogd",
     "run",
     "run_config",
     "scale_by_convg_adam",
+    "scan_stream",
     "self_tuning",
     "streams",
     "theory",
+    "window_optima",
     "window_regret",
     "window_sums",
 ]

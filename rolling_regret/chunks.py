@@ -28,11 +28,16 @@ def _is_pair(item: object) -> bool:
     return isinstance(item, tuple | list) and len(item) == 2 and not np.isscalar(item[0])
 
 
-def checked(chunk: Any) -> Chunk:
-    """The chunk as host arrays, with as many labels as rows."""
+def as_pair(chunk: Any) -> tuple[Any, Any]:
+    """The chunk's features and labels, as they are."""
     if not _is_pair(chunk):
         raise errors.InputError("A chunk must be a pair of arrays, (features, labels).")
-    features, labels = chunk
+    return chunk[0], chunk[1]
+
+
+def checked(chunk: Any) -> Chunk:
+    """The chunk as host arrays, with as many labels as rows."""
+    features, labels = as_pair(chunk)
     labels = np.asarray(labels)
     if sparse.issparse(features):
         features = sparse.csr_array(features)
@@ -54,6 +59,15 @@ def checked(chunk: Any) -> Chunk:
 def dense(rows: Rows) -> np.ndarray:
     """The rows as a NumPy array."""
     return rows.toarray() if sparse.issparse(rows) else rows
+
+
+def without_empty_columns(rows: Rows) -> Rows:
+    """Sparse rows in the columns that they use, and enough others to make a power of two."""
+    if not sparse.issparse(rows):
+        return rows
+    used, columns = np.unique(rows.indices, return_inverse=True)
+    shape = (rows.shape[0], next_power_of_two(len(used)))
+    return sparse.csr_array((rows.data, columns, rows.indptr), shape=shape)
 
 
 def concatenate(parts: Sequence[Rows]) -> Rows:

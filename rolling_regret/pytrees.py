@@ -1,4 +1,4 @@
-"""Frozen dataclasses as pytrees.
+"""Frozen dataclasses as pytrees, and what several parts do with pytrees.
 
 `jax.tree_util.register_dataclass` will not do. In JAX 0.10 to 0.12 it makes the structures of two
 classes equal if their fields are, so jit's cache now and then runs the code of a ball for a box.
@@ -6,10 +6,12 @@ classes equal if their fields are, so jit's cache now and then runs the code of 
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
+import jax.numpy as jnp
 
+PyTree: TypeAlias = Any
 Class = TypeVar("Class", bound=type)
 
 
@@ -31,3 +33,23 @@ def traced(*names: str) -> Callable[[Class], Class]:
         return cls
 
     return register
+
+
+def is_traced(tree: PyTree) -> bool:
+    """Whether any leaf's value is unknown, as under jit, vmap or grad."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def length(samples: PyTree) -> int:
+    """The number of samples in a pytree whose leaves have them on the first axis."""
+    return jax.tree.leaves(samples)[0].shape[0]
+
+
+def take(samples: PyTree, rows: Any) -> PyTree:
+    """Those rows of every leaf."""
+    return jax.tree.map(lambda leaf: leaf[rows], samples)
+
+
+def copy(tree: PyTree) -> PyTree:
+    """A copy on the device. Weak types become strong, as a first step would make them."""
+    return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), tree)

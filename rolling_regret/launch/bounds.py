@@ -7,7 +7,7 @@ from scipy import sparse
 
 from rolling_regret import chunks, theory
 from rolling_regret.launch import keys
-from rolling_regret.models import linear
+from rolling_regret.models import base as models
 
 _BOUNDS = {"ogd": theory.ogd_bound, "convg_adam": theory.convg_adam_bound}
 
@@ -20,15 +20,22 @@ def extremes(chunk: chunks.Chunk) -> np.ndarray:
 
 
 def for_run(
-    name: str | None, step: float | None, settings: keys.Settings, model: object, seen: np.ndarray
+    name: str | None,
+    step: float | None,
+    settings: keys.Settings,
+    model: models.Model,
+    seen: np.ndarray,
 ) -> float | None:
     """The bound on every window's regret, if a theorem covers the run."""
     plain = not (settings["optimizer.clip"] or settings["data.label_delay"])
     if not (plain and settings["domain.kind"] == "box" and name in _BOUNDS and step):
         return None
-    assert isinstance(model, linear.Linear)
+    if (convex := model.comparator()) is None:
+        return None
+    model = convex.linear
+    constant, per_score, per_label = model.score_loss.slope_growth
     radius = settings["domain.radius"]
-    slope = {"squared": radius * seen[1] + seen[2], "linear": seen[2]}.get(model.loss, seen[0])
+    slope = constant * seen[0] + per_score * radius * seen[1] + per_label * seen[2]
     setting = theory.Setting(
         settings["window"],
         math.prod(model.shape),

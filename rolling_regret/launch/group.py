@@ -113,7 +113,7 @@ class GroupState:
         chunk = features, labels
         if any(run.settings["domain.kind"] == "box" for run in self._group.runs):
             self._extremes = np.maximum(self._extremes, bounds.extremes(chunk))
-        losses, predictions = self._training.update(chunk)
+        losses, predictions, _ = self._training.update(chunk)
         with np.errstate(over="ignore", invalid="ignore"):
             misses = np.square(np.vstack([predictions, self._baselines.update(labels)]) - labels)  # type: ignore[list-item]
         misses = np.minimum(misses, 1) if self._source.stream.classes else misses

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rolling_regret import errors
-from rolling_regret.models import losses, network
+from rolling_regret import domains, errors, losses
+from rolling_regret.models import network
 from rolling_regret.streams import generators
 from rolling_regret.streams.features import scaling
 
@@ -101,7 +101,7 @@ KEYS = {key.name: key for key in (
     Key("model.unit", float, None, "The networks' output is multiplied by this. Unset: about the "
         "size of a file's labels, or 1 for a generator.", positive=True),
     Key("domain.kind", str, "none", "The set that holds every learner and the comparator.",
-        ("none", "box", "ball")),
+        ("none", *domains.DOMAINS)),
     Key("domain.radius", float, 1.0, "Its radius.", positive=True),
     Key("learners", str, ("ogd", "convg_adam"), "Each runs at every step size."),
     Key("step_sizes", float, _STEP_SIZES, "The eta of each update rule.", positive=True),

@@ -22,7 +22,7 @@ NETWORKS = ("dnn_gd", "dnn_adam")
 _SECOND_MOMENTS = ("vhat", "nu_max", "nu", "sum_of_squares")
 
 
-class Learner(NamedTuple):
+class NamedLearner(NamedTuple):
     """`make(step_size, domain, settings)` gives the optimizer."""
 
     make: Callable[[Any, Any, keys.Settings], optax.GradientTransformation]
@@ -54,11 +54,11 @@ class _Clipped:
         return optax.chain(optax.clip_by_global_norm(norm), self.factory(*args))
 
 
-def _foreign(factory: base.Factory, *key_names: str) -> Learner:
+def _foreign(factory: base.Factory, *key_names: str) -> NamedLearner:
     def make(step: float, domain: Any, settings: keys.Settings) -> optax.GradientTransformation:
         return base.from_recipe(_Projected(factory), domain, step, *map(settings.get, key_names))
 
-    return Learner(make)
+    return NamedLearner(make)
 
 
 def _betas(settings: keys.Settings) -> tuple[float, float]:
@@ -71,19 +71,19 @@ def _dnn_adam(step: float, domain: Any, settings: keys.Settings) -> optax.Gradie
 
 
 LEARNERS = {
-    "ogd": Learner(lambda step, domain, _: ogd.ogd(step, domain)),
-    "convg_adam": Learner(
+    "ogd": NamedLearner(lambda step, domain, _: ogd.ogd(step, domain)),
+    "convg_adam": NamedLearner(
         lambda step, domain, settings: convg_adam.convg_adam(
             step, *_betas(settings), domain, settings["optimizer.memory"]
         )
     ),
-    "self_tuning": Learner(
+    "self_tuning": NamedLearner(
         lambda _, domain, settings: self_tuning.self_tuning(settings["window"], domain),
         has_step_size=False,
     ),
-    "dnn_gd": Learner(lambda step, domain, s: dnn.dnn_gd(step, s["optimizer.xi"], domain)),
-    "dnn_adam": Learner(_dnn_adam),
-    "ogd_diminishing": Learner(
+    "dnn_gd": NamedLearner(lambda step, domain, s: dnn.dnn_gd(step, s["optimizer.xi"], domain)),
+    "dnn_adam": NamedLearner(_dnn_adam),
+    "ogd_diminishing": NamedLearner(
         lambda step, domain, _: base.from_recipe(_diminishing, step, domain)
     ),
     "adam": _foreign(optax.adam, "optimizer.b1", "optimizer.b2"),
@@ -94,7 +94,7 @@ LEARNERS = {
 
 
 def domain_of(settings: keys.Settings) -> domains.Domain | None:
-    kind = {"none": None, "box": domains.Box, "ball": domains.Ball}[settings["domain.kind"]]
+    kind = domains.DOMAINS.get(settings["domain.kind"])
     return kind(settings["domain.radius"]) if kind else None
 
 
@@ -154,7 +154,7 @@ def _takes_tracers(factory: Callable[[float], Any]) -> bool:
 def started(optimizer: Any, model: Any, settings: keys.Settings) -> sweep.Member:
     """The optimizer and the model, with their state before the first sample."""
     params, scale = None, settings["model.init_scale"]
-    if scale and isinstance(model, linear.Linear):
+    if scale and not model.is_random:
         params = scale * jax.random.normal(jax.random.key(settings["seed"]), model.shape)
         params = domain.project(params) if (domain := domain_of(settings)) else params
     return optimizer, model, learner_lib.initial_state(optimizer, model, params, settings["seed"])

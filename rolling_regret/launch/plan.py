@@ -5,9 +5,8 @@ import itertools
 import json
 from typing import Any
 
-from rolling_regret import errors
+from rolling_regret import errors, losses
 from rolling_regret.launch import config_file, keys, learners
-from rolling_regret.models import losses
 from rolling_regret.streams import generators
 
 _DEFAULT_DIGITS, _DEFAULT_GENERATED = 10_000, 50_000

@@ -7,7 +7,7 @@ import numpy as np
 
 from rolling_regret import chunks
 from rolling_regret.launch import baselines, keys, learners
-from rolling_regret.regret import optimum, outcome, segments, tracker, windows
+from rolling_regret.regret import comparators, outcome, segments, tracker, windows
 from rolling_regret.results import curves, files
 
 _REGRET_KEYS = ("rtol", "radius", "max_solves", "every_window", "curve")
@@ -24,7 +24,7 @@ class _Totals(NamedTuple):
 def sharing_key(model: Any, settings: keys.Settings) -> str:
     """Runs with the same key can share a scoreboard."""
     names = ("window", "burn_in", "stride", *(f"regret.{name}" for name in _REGRET_KEYS))
-    comparator = _has_regret(model, settings) and optimum.comparator_class(
+    comparator = _has_regret(model, settings) and comparators.choose(
         model, learners.domain_of(settings), settings["regret.radius"]
     )
     return repr((comparator, [settings[name] for name in names]))
@@ -41,7 +41,7 @@ class Scoreboard:
         self.runs = list(runs)
         self._window, self._burn_in = settings["window"], settings["burn_in"]
         self._stride = settings["stride"]
-        self._segmenter = segments.Segmenter(self._window)
+        self._segmenter = segments.Buffer()
         count = 2 * len(runs) + len(baselines.NAMES)
         self._totals = _Totals(np.zeros(count), np.full(count, -np.inf), np.full(count, -1))
         self._unsaved: list[curves.Rows] = []
@@ -62,8 +62,12 @@ class Scoreboard:
     def update(self, losses: np.ndarray, errors: np.ndarray, chunk: chunks.Chunk) -> None:
         """Takes a row of losses per run, and a row of errors per run and baseline."""
         regret = self.tracker.update(losses, chunk) if self.tracker else None
-        for segment in self._segmenter.push(series=np.vstack([losses, errors]).T):
-            rows, self._totals = self._settle(segment, regret, self._segmenter.starts)
+        series = np.vstack([losses, errors]).T
+        self._segmenter, whole = segments.push(self._segmenter, self._window, series=series)
+        for segment in whole:
+            rows, self._totals = self._settle(
+                segment, regret, segments.starts_per_segment(self._window)
+            )
             self._unsaved.append(rows)
 
     def standing(self, final: bool) -> tuple[list[dict[str, Any]], curves.Rows | None]:
@@ -135,7 +139,7 @@ class Scoreboard:
         return self._segmenter.to_arrays() | self._totals._asdict() | regret
 
     def restore(self, arrays: files.Arrays) -> None:
-        self._segmenter.restore(arrays)
+        self._segmenter = segments.Buffer.from_arrays(arrays, self._segmenter)
         self._totals = _Totals(*(arrays[name] for name in _Totals._fields))
         if self.tracker:
             self.tracker.restore(files.within("regret", arrays))

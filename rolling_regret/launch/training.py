@@ -8,11 +8,10 @@ import numpy as np
 
 from rolling_regret import chunks
 from rolling_regret.launch import learners
-from rolling_regret.models import linear
-from rolling_regret.regret import comparator, optimum
 from rolling_regret.results import files
-from rolling_regret.scan import learner, sweep
+from rolling_regret.scan import driver, sweep
 from rolling_regret.scan.state import RunState
+from rolling_regret.scan.step import Outputs
 
 _DIVERGENCE_FACTOR = 1e6
 _FIRST_PROBE = 128
@@ -39,7 +38,7 @@ class Training:
     ) -> None:
         self._members, self._labels, self._delay = list(members), labels, delay
         self._initial: list[tuple[Any, Any]] = [
-            (model, _unless_zero(model, state.params)) for _, model, state in members
+            (model, state.params) for _, model, state in members
         ]
         self._sweep = sweep.Sweep(members)
         self._waiting: chunks.Chunk | None = None
@@ -48,7 +47,7 @@ class Training:
         self.diverged_at = np.full(len(members), -1)
         self.probes = np.zeros((0, 1 + len(members)))
 
-    def update(self, chunk: chunks.Chunk) -> learner.Scored:
+    def update(self, chunk: chunks.Chunk) -> Outputs:
         """Each learner's losses and predictions, which are NaN once a loss was not finite."""
         parts, first, (features, labels) = [], self.position, chunk
         while (done := self.position - first) < len(labels):
@@ -59,7 +58,7 @@ class Training:
             self.position = min(probe, first + len(labels))
             if self.position == probe:
                 self.probes = np.vstack([self.probes, self.probe()])
-        scored = learner.joined(parts)
+        scored = driver.concatenated(parts, 1)
         broken = self._watch(scored.losses, chunk, first)
         return jax.tree.map(lambda values: np.where(broken, np.nan, values), scored)
 
@@ -72,7 +71,7 @@ class Training:
     def params(self) -> list[Any]:
         return jax.device_get(self._sweep.params())
 
-    def _scored(self, chunk: chunks.Chunk) -> learner.Scored:
+    def _scored(self, chunk: chunks.Chunk) -> Outputs:
         """With a delay, each new sample is scored, and then the one that is due is learnt."""
         if not self._delay:
             return self._sweep.update(chunk)
@@ -86,12 +85,7 @@ class Training:
 
     def _watch(self, losses: np.ndarray, chunk: chunks.Chunk, first: int) -> np.ndarray:
         """Updates `diverged_at`, and says where each learner's total loss is not finite."""
-        at_start = [
-            optimum.losses_at_zero(model, chunk[1])
-            if params is None
-            else comparator.sample_losses(model, params, chunk)
-            for model, params in self._initial
-        ]
+        at_start = [model.losses_of(params, chunk) for model, params in self._initial]
         with np.errstate(invalid="ignore", over="ignore"):
             steps = np.concatenate([self._totals[..., None], [losses, at_start]], axis=-1)
             totals = np.cumsum(steps, axis=-1)[..., 1:]
@@ -124,10 +118,6 @@ class Training:
                 for index, (optimizer, model, like) in enumerate(self._members)
             ]
         )
-
-
-def _unless_zero(model: Any, params: Any) -> Any:
-    return None if isinstance(model, linear.Linear) and not np.any(params) else params
 
 
 def _next_probe(position: int) -> int:

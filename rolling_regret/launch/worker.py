@@ -8,7 +8,7 @@ from typing import Any
 from rolling_regret import chunks, errors
 from rolling_regret.launch import data, plan
 from rolling_regret.launch import group as group_lib
-from rolling_regret.regret import leaders
+from rolling_regret.regret import windows
 from rolling_regret.streams import base as streams
 
 _SAVING_SHARE = 0.05  # Saves are spaced so that they take no more of the time.
@@ -104,7 +104,7 @@ def _check_length(
     if length is None:
         return
     for run in group.runs:
-        leaders.check_candidates(length, run.settings["window"], run.settings["burn_in"])
+        windows.check_candidates(length, run.settings["window"], run.settings["burn_in"])
     limit = plan.limit(group.settings)
     if saved and limit and saved.about["samples"] > limit:
         raise errors.InputError(

@@ -1,30 +1,53 @@
-"""What the scan needs of a model, and the adapter for a user's own loss function."""
+"""What the scan, the regret and the command need of a model."""
 
 import abc
-import dataclasses
+import functools
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import chunks, errors
-from rolling_regret.domains import PyTree
+from rolling_regret import chunks, losses, pytrees
+from rolling_regret.pytrees import PyTree
 
-LossFunction: TypeAlias = Callable[[PyTree, jax.Array, jax.Array], jax.Array]
+if TYPE_CHECKING:
+    from rolling_regret.models.linear import Linear
+
+_BLOCK_NUMBERS, _MOST_BLOCK_ROWS = 2**20, 1024
 
 
 class Evaluation(NamedTuple):
-    """One sample's loss, the prediction if the model makes one, and the gradient to learn from."""
+    """One sample's loss, its prediction if the model makes one, the gradient, and any metrics."""
 
     loss: jax.Array
     prediction: jax.Array | None
     gradient: PyTree
+    aux: PyTree = None
+
+
+class Comparator(NamedTuple):
+    """The convex problem that a model is judged against: `linear`, with weights `gain * theta`.
+
+    Here theta is what the user's domain constrains.
+    """
+
+    linear: "Linear"
+    gain: float = 1.0
 
 
 class Model(abc.ABC):
-    """A loss of one sample. Models are pytrees, so that their numbers are traced under jit."""
+    """A loss of one sample. Models are pytrees, so that their numbers are traced under jit.
+
+    Attributes:
+        is_random: Its initial weights or its steps depend on the seed.
+        takes_float64: It can be evaluated in float64, whatever JAX's setting is.
+    """
+
+    is_random: ClassVar[bool] = True
+    takes_float64: ClassVar[bool] = True
 
     @abc.abstractmethod
     def init(self, key: jax.Array) -> PyTree:
@@ -40,71 +63,72 @@ class Model(abc.ABC):
     ) -> Evaluation:
         """Scores one sample and differentiates its loss, given `draw`'s noise."""
 
+    @abc.abstractmethod
+    def checked(self, chunk: Any) -> chunks.Chunk:
+        """The chunk on the host, or an error that says why this model cannot take it."""
+
+    @abc.abstractmethod
+    def check_shapes(self, features: PyTree, labels: PyTree) -> None:
+        """The part of `checked` that needs no values, and so also works under jit."""
+
+    @property
+    @abc.abstractmethod
+    def loss_name(self) -> str:
+        """The loss in words, for a report."""
+
     def draw(self, key: jax.Array) -> Any:
         """One sample's random draws, made ahead of the scan. None for most models."""
         del key
 
-    def checked(self, chunk: Any) -> chunks.Chunk:
-        """The chunk as host arrays, or an error that says why this model cannot take it."""
-        return chunks.checked(chunk)
+    def objective(self, features: PyTree, label: PyTree, noise: Any) -> Callable[..., jax.Array]:
+        """One sample's loss as a function of the weights, under `draw`'s noise."""
+        return lambda params: self(params, features, label)
+
+    def comparator(self) -> Comparator | None:
+        """What certified regret is measured against. None if there is no such convex problem."""
+        return None
+
+    def separable_loss(self) -> losses.Loss | None:
+        """The loss of the scores, if the gradient is just its slope times the features.
+
+        A weight's gradient is then zero wherever its feature is, so steps can be put off.
+        """
+        return None
+
+    def export(self, params: PyTree) -> tuple[dict[str, np.ndarray], float | None]:
+        """The weights as a stored predictor takes them, and its `rho`."""
+        raise NotImplementedError
+
+    def notes(self) -> list[str]:
+        """What a reader of the results must know about this model."""
+        return []
+
+    def losses_of(self, params: PyTree, chunk: chunks.Chunk, first: int = 0) -> np.ndarray:
+        """The loss of fixed weights on each sample of a chunk, `(n,)`, in float64 if possible.
+
+        `params` may be a function of the sample's index, of which `first` is the first.
+        """
+        features, labels = chunk = self.checked(chunk)
+        params = jax.tree_util.Partial(params) if callable(params) else params
+        row_size = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(features))
+        length = min(max(_BLOCK_NUMBERS // max(row_size, 1), 1), _MOST_BLOCK_ROWS)
+        parts, count = [np.zeros(0)], pytrees.length(chunk)
+        for begin in range(0, count, length):
+            rows = pytrees.take((features, labels), slice(begin, begin + length))
+            block = jax.tree.map(lambda x: chunks.padded(chunks.dense(x), length), rows)
+            with jax.enable_x64(jax.enable_x64.value or self.takes_float64):
+                values = _block_losses(self, params, first + begin + np.arange(length), *block)
+            parts.append(np.asarray(values)[: count - begin])
+        return np.concatenate(parts)
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class UserLoss(Model):
-    """A function `loss(params, features, label)`, differentiated by JAX."""
-
-    function: LossFunction
-
-    def init(self, key: jax.Array) -> PyTree:
-        raise errors.InputError("A loss function has no initial weights: pass params=.")
-
-    def __call__(self, params: PyTree, features: jax.Array, label: jax.Array) -> jax.Array:
-        loss = self.function(params, features, label)
-        if jnp.shape(loss):
-            raise errors.InputError(
-                f"The loss function gets one sample and must return a scalar, not {loss.shape}."
-            )
-        return loss
-
-    def evaluate(
-        self, params: PyTree, features: jax.Array, label: jax.Array, noise: Any
-    ) -> Evaluation:
-        loss, gradient = jax.value_and_grad(self)(params, features, label)
-        return Evaluation(loss, None, gradient)
-
-
-def as_model(model: Model | LossFunction) -> Model:
-    """The model itself, or a loss function as a model."""
-    if not callable(model):
-        raise errors.InputError(
-            f"model must be a Linear, a Network or a function loss(params, features, label), "
-            f"not {model!r}."
-        )
-    return model if isinstance(model, Model) else UserLoss(model)
-
-
-def checked_table(chunk: Any, num_features: int, num_classes: int | None) -> chunks.Chunk:
-    """A chunk of float rows of the right width, with class numbers or float labels."""
-    features, labels = chunks.checked(chunk)
-    if features.shape[1:] != (num_features,) or labels.ndim != 1:
-        raise errors.InputError(
-            f"The model takes features of shape (n, {num_features}) and labels of shape (n,), "
-            f"not {features.shape} and {labels.shape}."
-        )
-    if features.dtype not in (np.float32, np.float64):
-        features = features.astype(np.float32 if features.dtype.itemsize <= 2 else np.float64)
-    if labels.dtype.kind in "OUS":
-        raise errors.InputError(
-            "labels must be numbers. np.unique(labels, return_inverse=True) numbers classes."
-        )
-    if num_classes is None:
-        return features, labels.astype(np.float64, copy=False)
-    wrong = ~((labels >= 0) & (labels < num_classes) & (labels == np.floor(labels)))
-    if wrong.any():
-        row = int(wrong.argmax())
-        raise errors.InputError(
-            f"labels must be class numbers from 0 to {num_classes - 1}, but row {row} of the "
-            f"chunk has {labels[row]}."
-        )
-    return features, labels.astype(np.int32, copy=False)
+@jax.jit
+@functools.partial(jax.vmap, in_axes=(None, None, 0, 0, 0))
+def _block_losses(
+    model: Model, params: PyTree, index: jax.Array, features: PyTree, label: PyTree
+) -> jax.Array:
+    params = params(index) if callable(params) else params
+    if model.takes_float64:
+        params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float64), params)
+    noise = model.draw(jax.random.fold_in(jax.random.key(0), index))
+    return model.objective(features, label, noise)(params)

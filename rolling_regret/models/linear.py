@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from rolling_regret import chunks, errors
-from rolling_regret.models import base, losses
+from rolling_regret import chunks, errors, losses, pytrees, shapes
+from rolling_regret.models import base, tables
 
 _MOST_UNROLLED_ROWS = 32
 
@@ -37,12 +38,13 @@ class Linear(base.Model):
     num_features: int
     num_classes: int | None = None
     l2: float = 0.0
+    is_random = False
 
     def __post_init__(self) -> None:
         errors.check_choice("loss", self.loss, losses.LOSSES)
         errors.check_count("num_features", self.num_features)
         errors.check_number("l2", self.l2)
-        if not isinstance(self.l2, jax.core.Tracer):  # So that a zero of any type is no penalty.
+        if not pytrees.is_traced(self.l2):  # So that a zero of any type is no penalty.
             object.__setattr__(self, "l2", float(self.l2))
         if self.score_loss.classifies:
             errors.check_count(f"num_classes, for the {self.loss} loss,", self.num_classes, 2)
@@ -73,11 +75,9 @@ class Linear(base.Model):
     def evaluate(
         self, params: jax.Array, features: jax.Array, label: jax.Array, noise: Any
     ) -> base.Evaluation:
-        if jnp.shape(params) != self.shape:
-            raise errors.InputError(
-                f"The weights must have the shape {self.shape}, not {jnp.shape(params)}."
-            )
+        shapes.check("The weights", params, self.shape)
         features, label = jnp.asarray(features, params.dtype), jnp.asarray(label)
+        shapes.check_alike("One sample", (features, label), (params[0], 0))
         scores = jnp.matmul(params, features, precision="highest")
         loss = self.score_loss.value(scores, label)
         gradient = jnp.outer(self.score_loss.gradient(scores, label), features)
@@ -88,7 +88,36 @@ class Linear(base.Model):
 
     def checked(self, chunk: Any) -> chunks.Chunk:
         classes = self.num_classes if self.score_loss.classifies else None
-        return base.checked_table(chunk, self.num_features, classes)
+        return tables.checked(chunk, self.num_features, classes)
+
+    def check_shapes(self, features: jax.Array, labels: jax.Array) -> None:
+        tables.check_shapes(features, labels, self.num_features)
+
+    @property
+    def loss_name(self) -> str:
+        return self.loss + (f" with l2 = {self.l2:g}" if self.l2 else "")
+
+    def comparator(self) -> base.Comparator:
+        return base.Comparator(self)
+
+    def separable_loss(self) -> losses.Loss | None:
+        return None if self.penalised else self.score_loss
+
+    def export(self, params: jax.Array) -> tuple[dict[str, np.ndarray], None]:
+        return {"w": np.asarray(params)}, None
+
+    def losses_of(self, params: Any, chunk: chunks.Chunk, first: int = 0) -> np.ndarray:
+        if callable(params) or np.shape(params) != self.shape or np.any(params):
+            return super().losses_of(params, chunk, first)
+        # Zero weights, which most runs start from, need no pass over the features.
+        labels = self.checked(chunk)[1]
+        padded = chunks.padded(labels, max(chunks.next_power_of_two(len(labels)), 2**14))
+        with jax.enable_x64(True):
+            return np.asarray(jax.jit(Linear.losses_at_zero)(self, padded))[: len(labels)]
+
+    def losses_at_zero(self, labels: jax.Array) -> jax.Array:
+        """Each sample's loss at zero weights, `(n,)`."""
+        return self.score_loss.value(jnp.zeros((self.shape[0], len(labels))), labels)
 
     def tree_flatten(self) -> tuple[list[float], tuple[Any, ...]]:
         # A zero penalty is left out of the compiled code, not multiplied by.

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from rolling_regret import chunks, errors, pytrees
-from rolling_regret.models import base
+from rolling_regret import chunks, errors, pytrees, shapes
+from rolling_regret.models import base, linear, tables
 
 ACTIVATIONS = ("scalar", "per_unit", "relu")
 # The radius of w1 under each algorithm's default settings.
@@ -95,9 +96,32 @@ class Network(base.Model):
         return base.Evaluation(loss, prediction, jax.grad(drawn_loss)(params))
 
     def checked(self, chunk: Any) -> chunks.Chunk:
-        return base.checked_table(chunk, self.num_features, None)
+        return tables.checked(chunk, self.num_features, None)
+
+    def check_shapes(self, features: jax.Array, labels: jax.Array) -> None:
+        tables.check_shapes(features, labels, self.num_features)
+
+    @property
+    def loss_name(self) -> str:
+        return "squared" if self.activation == "relu" else "expected squared"
+
+    def comparator(self) -> base.Comparator | None:
+        if self.activation == "relu":
+            return None
+        # The expected loss is least squares in `rho * unit * w2^T w1`.
+        return base.Comparator(linear.Linear("squared", self.num_features), self.rho * self.unit)
+
+    def export(self, params: Any) -> tuple[dict[str, np.ndarray], float | None]:
+        weights = {"w1": np.asarray(params["w1"]), "w2": self.unit * np.asarray(params["w2"])}
+        return weights, None if self.activation == "relu" else self.rho
+
+    def notes(self) -> list[str]:
+        note = f"The networks predict in units of {self.unit:g} (model.unit)."
+        return [] if self.unit == 1 else [note]
 
     def _predict(self, params: Any, features: jax.Array) -> jax.Array:
+        shapes.check("w1", params["w1"], (None,))
+        shapes.check("w2", params["w2"], (len(params["w1"]), self.num_features))
         inputs = jnp.matmul(params["w2"], features, precision="highest")
         passed = jax.nn.relu(inputs) if self.activation == "relu" else self.rho * inputs
         return self.unit * jnp.sum(params["w1"] * passed)

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rolling_regret.domains import PyTree
+from rolling_regret import numerics
 from rolling_regret.optimizers import base, moments
+from rolling_regret.pytrees import PyTree
 
 
 class AdaBoundState(NamedTuple):
@@ -37,13 +38,14 @@ def adabound(
         updates: PyTree, state: AdaBoundState, params: PyTree | None = None, **extra_args: Any
     ) -> tuple[PyTree, AdaBoundState]:
         del params, extra_args
+        base.check_gradient(updates, state.m)
         count = jnp.asarray(optax.safe_increment(state.count))
         m = jax.tree.map(lambda m, g: moments.first(m, g, b1), state.m, updates)
         v = jax.tree.map(lambda v, g: moments.second(v, g, b2), state.v, updates)
 
         def step(m: jax.Array, v: jax.Array) -> jax.Array:
             t = count.astype(m.dtype)
-            rate = learning_rate * jnp.sqrt(1 - b2**t) / (1 - b1**t) / (jnp.sqrt(v) + 1e-8)
+            rate = learning_rate * jnp.sqrt(1 - b2**t) / (1 - b1**t) / (numerics.sqrt(v) + 1e-8)
             least, most = 1 - 1 / (gamma * t + 1), 1 + 1 / (gamma * t)
             return -jnp.clip(rate, final_rate * least, final_rate * most) * m
 

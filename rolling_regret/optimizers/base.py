@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rolling_regret import domains, errors, pytrees
-from rolling_regret.domains import PyTree
+from rolling_regret import domains, errors, pytrees, shapes
+from rolling_regret.pytrees import PyTree
 
 Skip: TypeAlias = Callable[[PyTree, PyTree, jax.Array], tuple[PyTree, PyTree]]
 Coast: TypeAlias = Callable[[jax.Array], jax.Array]
@@ -43,13 +43,11 @@ class Rule(optax.GradientTransformationExtraArgs):
             weight by weight. A rule that has it acts on each weight alone, and the scalars in its
             state are step counters.
         coast: `coast(idle)` is how far those steps move the weights, in units of the first.
-        elementwise: It uses only arithmetic that XLA can compile into the loop itself.
     """
 
     recipe: Recipe | None = None
     skip: Skip | None = None
     coast: Coast | None = None
-    elementwise: bool = False
 
 
 def rule(
@@ -59,7 +57,6 @@ def rule(
     *,
     skip: Skip | None = None,
     coast: Coast | None = None,
-    elementwise: bool = False,
 ) -> Rule:
     """Makes a `Rule`. A schedule among its arguments rules out all shortcuts."""
     result = Rule(init, update)
@@ -67,7 +64,6 @@ def rule(
     result.recipe = Recipe(recipe.factory, tuple(_as_pytree(arg) for arg in recipe.args))
     result.skip = None if scheduled else skip
     result.coast = coast if result.skip else None
-    result.elementwise = elementwise and not scheduled
     return result
 
 
@@ -112,6 +108,20 @@ def zero_moments(params: PyTree) -> PyTree:
     return jax.tree.map(
         lambda x: jnp.zeros_like(x, jnp.promote_types(jnp.result_type(x), jnp.float32)), params
     )
+
+
+def check_optimizer(optimizer: object) -> None:
+    """Requires `init` and `update`."""
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise errors.InputError(
+            f"optimizer must be an optax transformation, like ogd(0.1), not {optimizer!r}."
+        )
+
+
+def check_gradient(gradient: PyTree, like: PyTree | None) -> None:
+    """Requires the shapes of `like`, the weights or a moment, where those are known."""
+    if jax.tree.structure(gradient) == jax.tree.structure(like):  # type: ignore[operator]
+        shapes.check_alike("The gradient", gradient, like)
 
 
 def require_params(params: PyTree | None, why: str) -> PyTree:

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rolling_regret import domains, errors
-from rolling_regret.domains import PyTree
+from rolling_regret import domains, errors, numerics
 from rolling_regret.optimizers import base, moments
+from rolling_regret.pytrees import PyTree
 
 
 class ConvgAdamState(NamedTuple):
@@ -96,7 +96,7 @@ def convg_adam(
         del extra_args
         eta = base.step_size(learning_rate, state.count)
         state = _observe(updates, state, b1, b2, memory)
-        metric = jax.tree.map(jnp.sqrt, state.vhat) if domain else None
+        metric = jax.tree.map(numerics.sqrt, state.vhat) if domain else None
         steps = base.descend(_direction(state), eta, params, domain, metric)
         return optax.tree.cast_like(steps, updates), state
 
@@ -116,7 +116,6 @@ def convg_adam(
         base.Recipe(convg_adam, (learning_rate, b1, b2, domain, memory)),
         skip=skip if domain is None and memory is None else None,
         coast=coast,
-        elementwise=True,
     )
 
 
@@ -139,6 +138,7 @@ def _observe(
     gradient: PyTree, state: ConvgAdamState, b1: float, b2: float, memory: int | None
 ) -> ConvgAdamState:
     """Steps 5 to 7."""
+    base.check_gradient(gradient, state.m)
     m = jax.tree.map(lambda m, g: moments.first(m, g, b1), state.m, gradient)
     v = jax.tree.map(lambda v, g: moments.second(v, g, b2), state.v, gradient)
     count = jnp.asarray(optax.safe_increment(state.count))

@@ -4,7 +4,6 @@ Both train a two-layer network `{"w1": (n,), "w2": (n, d)}`, whose function stay
 `w1` is multiplied and `w2` divided by one positive number.
 """
 
-import math
 import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -13,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rolling_regret import domains, errors
+from rolling_regret import domains, errors, numerics
 from rolling_regret.optimizers import base, moments
 
 Layers: TypeAlias = dict[str, jax.Array]
@@ -123,6 +122,7 @@ def dnn_adam(
         updates: Layers, state: DnnAdamState, params: Layers | None = None, **extra_args: Any
     ) -> tuple[Layers, DnnAdamState]:
         del extra_args
+        base.check_gradient(_layers(updates), state.m)
         k = state.count.astype(state.m["w1"].dtype)
         momentum = {"w1": b11 * gamma1**k, "w2": b12 * gamma2**k}
         m = jax.tree.map(moments.first, state.m, _layers(updates), momentum)
@@ -130,7 +130,7 @@ def dnn_adam(
         vhat = jax.tree.map(jnp.maximum, state.vhat, {"w1": v["w1"], "w2": v["w2"].max(axis=0)})
         direction = jax.tree.map(moments.normalised, m, {**vhat, "w2": vhat["w2"][None]})
         eta = base.step_size(learning_rate, state.count)
-        steps = _move(params, direction, eta, radius, domain, alpha, metric=jnp.sqrt(vhat["w2"]))
+        steps = _move(params, direction, eta, radius, domain, alpha, numerics.sqrt(vhat["w2"]))
         return steps, DnnAdamState(jnp.asarray(optax.safe_increment(state.count)), m, v, vhat)
 
     args = (learning_rate, b11, b12, b21, b22, gamma1, gamma2, xi, domain, alpha)
@@ -153,11 +153,12 @@ def _move(
 ) -> Layers:
     """The update that steps, rescales and projects."""
     params = base.require_params(params, "The rescaling")
+    base.check_gradient(_layers(direction), _layers(params))
     old1, old2 = jnp.asarray(params["w1"]), jnp.asarray(params["w2"])
     wide = jnp.promote_types(old1.dtype, jnp.float32)
     w1 = (old1 - eta * direction["w1"]).astype(wide)
     w2 = (old2 - eta * direction["w2"]).astype(wide)
-    factor = jnp.linalg.norm(w1) / radius
+    factor = numerics.norm(w1) / radius
     # At w1 = 0 the network computes zero, which the old w1 and w2 = 0 do too.
     w1, w2 = jnp.where(factor == 0, old1, w1 / jnp.where(factor == 0, 1, factor)), w2 * factor
     if domain is not None:
@@ -180,9 +181,9 @@ def _project(
     along, across = jnp.outer(lift, domain.project(theta, metric)), w2 - jnp.outer(lift, theta)
     if alpha is None:
         return along + across
-    room = jnp.sqrt(jnp.maximum(alpha**2 - jnp.sum(along * along), 0))
-    excess = jnp.linalg.norm(across)
-    return along + across * jnp.where(excess > room, room / excess, 1)
+    room = numerics.sqrt(jnp.maximum(alpha**2 - jnp.sum(along * along), 0))
+    excess = numerics.norm(across)
+    return along + across * jnp.where(excess > room, room / numerics.above_zero(excess), 1)
 
 
 def _check_settings(
@@ -211,7 +212,7 @@ def _check_params(
     if domain is None or alpha is None:
         return
     if all(isinstance(x, numbers.Real) for x in (radius, alpha, domain.radius)):
-        reach = domain.radius * (math.sqrt(w2[1]) if isinstance(domain, domains.Box) else 1)
+        reach = domain.reach(w2[1])
         if reach > alpha * radius:
             raise errors.InputError(
                 f"{domain} reaches {reach:.4g} from zero, but with alpha = {alpha:g} theta can "

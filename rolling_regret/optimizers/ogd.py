@@ -6,8 +6,8 @@ import jax
 import optax
 
 from rolling_regret import domains, errors
-from rolling_regret.domains import PyTree
 from rolling_regret.optimizers import base
+from rolling_regret.pytrees import PyTree
 
 
 class OGDState(NamedTuple):
@@ -42,6 +42,7 @@ def ogd(
         updates: PyTree, state: OGDState, params: PyTree | None = None, **extra_args: Any
     ) -> tuple[PyTree, OGDState]:
         del extra_args
+        base.check_gradient(updates, params)
         eta = base.step_size(learning_rate, state.count)
         count = optax.safe_increment(state.count)
         return base.descend(updates, eta, params, domain), OGDState(count)
@@ -51,4 +52,4 @@ def ogd(
         return params, state
 
     recipe = base.Recipe(ogd, (learning_rate, domain))
-    return base.rule(init, update, recipe, skip=None if domain else skip, elementwise=True)
+    return base.rule(init, update, recipe, skip=None if domain else skip)

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rolling_regret import domains, errors
-from rolling_regret.domains import PyTree
+from rolling_regret import domains, errors, numerics
 from rolling_regret.optimizers import base, ogd
 from rolling_regret.optimizers import convg_adam as adam
+from rolling_regret.pytrees import PyTree
 
 # A step on each rung changes a typical sample's loss by about so many times that loss.
 _LADDER = 30 * 3.5 ** -np.arange(8)
@@ -20,7 +20,7 @@ _MOST_LAG = 20.0
 _SCORE_WINDOWS = 0.5
 _SCALE_WINDOWS = 10
 # No sample counts for more than so many typical ones.
-_MOST_SURPRISE = 100
+_OUTLIER_CLIP = 100
 # A step that leaves less than this share of the loss has only gained margin, as on the hinge.
 _FITTED_SHARE = 0.01
 
@@ -93,6 +93,7 @@ def self_tuning(
     ) -> tuple[PyTree, SelfTuningState]:
         del extra_args
         params = base.require_params(params, "self_tuning")
+        base.check_gradient(updates, params)
         if value_fn is None:
             raise errors.InputError("self_tuning needs update(..., value_fn=this_samples_loss).")
         state = _rescaled(state, value_fn(params) if value is None else value, updates, window)
@@ -108,7 +109,7 @@ def self_tuning(
         mixture = jax.tree.map(lambda x, y: _mixed(first, x) + _mixed(second, y), plain, adaptive)
         return optax.tree.sub(mixture, params), state._replace(plain=plain, adaptive=adaptive)
 
-    return base.rule(init, update, base.Recipe(self_tuning, (window, domain)), elementwise=True)
+    return base.rule(init, update, base.Recipe(self_tuning, (window, domain)))
 
 
 def effective_step(state: SelfTuningState) -> float:
@@ -129,8 +130,8 @@ def _rescaled(state: SelfTuningState, loss: Any, gradient: PyTree, window: int) 
     count = jnp.asarray(optax.safe_increment(state.count))
     span = jnp.minimum(count.astype(seen.dtype), _SCALE_WINDOWS * window)
     # Early on, a large value is more likely the true scale than an outlier.
-    settled = (state.scales > 0) & (count > _MOST_SURPRISE)
-    seen = jnp.where(settled, jnp.minimum(seen, _MOST_SURPRISE * state.scales), seen)
+    settled = (state.scales > 0) & (count > _OUTLIER_CLIP)
+    seen = jnp.where(settled, jnp.minimum(seen, _OUTLIER_CLIP * state.scales), seen)
     return state._replace(count=count, scales=state.scales + (seen - state.scales) / span)
 
 
@@ -150,7 +151,9 @@ def _experts_step(
         here, there = (jax.jvp(value_fn, (weights,), (x,))[1] for x in (weights, trial))
         fall = here - there
         overshoots = (after > _FITTED_SHARE * loss) & (fall > 0) & (fall > 2 * (loss - after))
-        length = jnp.where(overshoots, fall / (2 * (after - loss + fall)), 1)
+        length = jnp.where(
+            overshoots, fall / jnp.where(overshoots, 2 * (after - loss + fall), 1), 1
+        )
         moved = optax.tree.add_scale(weights, length, optax.tree.sub(trial, weights))
         return moved, rule_state, loss
 
@@ -174,11 +177,11 @@ def _reweighted(
     """Exponential weights, at a rate of one over the losses' spread. Also gives who restarts."""
     unit, broken = jnp.where(state.scales[0] > 0, state.scales[0], 1), ~jnp.isfinite(losses)
     least = jnp.min(jnp.where(broken, jnp.inf, losses))
-    excess = jnp.fmin(jnp.where(broken, jnp.inf, losses - least), _MOST_SURPRISE * unit)
+    excess = jnp.fmin(jnp.where(broken, jnp.inf, losses - least), _OUTLIER_CLIP * unit)
     deviation = excess - jnp.sum(state.shares * excess)
     discount = 1 - 1 / jnp.maximum(_SCORE_WINDOWS * window, 2)
     variance = discount * state.variance + jnp.sum(state.shares * deviation**2)
-    spread = jnp.sqrt(variance) + 1e-6 * unit
+    spread = numerics.sqrt(variance) + 1e-6 * unit
     lag = discount * state.lag + excess
     lag -= lag.min()
     lost = broken | (lag > 2 * _MOST_LAG * spread)

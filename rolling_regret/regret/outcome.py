@@ -1,6 +1,7 @@
 """What the regret functions return."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -57,3 +58,9 @@ class Regret(Windows):
     domain: domains.Domain | None
     solves: int
     message: str | None
+
+
+def concatenated(parts: Sequence[Windows]) -> Windows:
+    """Consecutive windows as one."""
+    fields = zip(*((part.loss, part.lower, part.upper) for part in parts), strict=True)
+    return Windows(parts[0].first, *(np.concatenate(field, axis=-1) for field in fields))

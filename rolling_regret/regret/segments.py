@@ -4,20 +4,51 @@ Segments lie at fixed places in the stream, so results do not depend on how it w
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from rolling_regret import chunks
+from rolling_regret import chunks, pytrees, serialise
+
+Columns: TypeAlias = dict[str, chunks.Rows]
 
 _LEAST_STARTS = 4096
+_MOST_PARTS = 32
 
 
 class Segment(NamedTuple):
     """The samples of the windows that start at `first` and after, as named columns."""
 
     first: int
-    columns: dict[str, chunks.Rows]
+    columns: Columns
+
+
+class Buffer(NamedTuple):
+    """The samples from `first` on, which do not make a whole segment yet, in consecutive parts."""
+
+    first: int = 0
+    parts: tuple[Columns, ...] = ()
+
+    @property
+    def samples(self) -> int:
+        """The number of samples pushed so far."""
+        return self.first + sum(map(pytrees.length, self.parts))
+
+    def held(self) -> Segment:
+        """The unfinished segment, which may lack a whole window."""
+        return Segment(self.first, _rows(self.parts, 0, self.samples - self.first))
+
+    def to_arrays(self) -> serialise.Arrays:
+        held = {f"held.{name}": rows for name, rows in self.held().columns.items()}
+        place = np.array([self.first, self.samples - self.first])
+        return serialise.to_arrays({"place": place} | held)
+
+    @staticmethod
+    def from_arrays(arrays: serialise.Arrays, like: "Buffer") -> "Buffer":
+        names = {name.split(".")[1] for name in arrays if name.startswith("held.")}
+        held = {name: serialise.from_arrays(arrays, None, f"held.{name}") for name in names}
+        place = serialise.from_arrays(arrays, np.zeros(2), "place")
+        return Buffer(int(place[0]), (held,) if held else ())
 
 
 def starts_per_segment(window: int) -> int:
@@ -25,60 +56,39 @@ def starts_per_segment(window: int) -> int:
     return max(_LEAST_STARTS, window)
 
 
-class Segmenter:
-    """Holds the samples that are not yet part of a whole segment."""
+def capacity(samples: int, window: int) -> int:
+    """The length to pad a segment of so many samples to. There are few, so few are compiled."""
+    starts = max(chunks.next_power_of_two(samples - window + 1), _LEAST_STARTS)
+    return window - 1 + min(starts, starts_per_segment(window))
 
-    def __init__(self, window: int) -> None:
-        self.window = window
-        self.starts = starts_per_segment(window)
-        self.first = 0
-        self._held = 0
-        self._parts: dict[str, list[chunks.Rows]] = {}
 
-    @property
-    def samples(self) -> int:
-        """The number of samples pushed so far."""
-        return self.first + self._held
+def push(buffer: Buffer, window: int, **columns: chunks.Rows) -> tuple[Buffer, Iterator[Segment]]:
+    """The buffer with more samples, and the segments that they complete, each cut on demand."""
+    parts, starts = (*buffer.parts, columns), starts_per_segment(window)
+    length = buffer.samples - buffer.first + pytrees.length(columns)
+    used = max(length - window + 1, 0) // starts * starts
+    segments = (
+        Segment(buffer.first + begin, _rows(parts, begin, begin + starts + window - 1))
+        for begin in range(0, used, starts)
+    )
+    # The caller may reuse its arrays, so what outlives this call is copied.
+    if used or len(parts) > _MOST_PARTS:
+        return Buffer(buffer.first + used, (_copied(_rows(parts, used, length)),)), segments
+    return Buffer(buffer.first, (*buffer.parts, _copied(columns))), segments
 
-    def push(self, **columns: chunks.Rows) -> Iterator[Segment]:
-        """Adds samples, and yields the segments that they complete."""
-        length = next(iter(columns.values())).shape[0]
-        taken = 0
-        while taken < length:
-            count = min(length - taken, self.starts + self.window - 1 - self._held)
-            self._held += count
-            whole = self._held == self.starts + self.window - 1
-            for name, rows in columns.items():
-                part = rows[taken : taken + count]
-                # The caller may reuse its buffer, so what outlives this call is copied.
-                self._parts.setdefault(name, []).append(part if whole else part.copy())
-            taken += count
-            if whole:
-                segment = Segment(self.first, self._joined())
-                self._parts = {
-                    name: [rows[self.starts :].copy()] for name, rows in segment.columns.items()
-                }
-                self.first += self.starts
-                self._held -= self.starts
-                yield segment
 
-    def held(self) -> Segment:
-        """The unfinished segment, which may lack a whole window. It stays, to be completed."""
-        return Segment(self.first, self._joined())
+def _rows(parts: tuple[Columns, ...], begin: int, end: int) -> Columns:
+    pieces = []
+    for part in parts:
+        length = pytrees.length(part)
+        if begin < length and end > 0:
+            whole = begin <= 0 and end >= length
+            pieces.append(part if whole else pytrees.take(part, slice(max(begin, 0), end)))
+        begin, end = begin - length, end - length
+    pieces = pieces or [pytrees.take(part, slice(0)) for part in parts[-1:]]
+    names = pieces[0] if pieces else ()
+    return {name: chunks.concatenate([piece[name] for piece in pieces]) for name in names}
 
-    def to_arrays(self) -> dict[str, np.ndarray]:
-        """The state, for a checkpoint."""
-        arrays = {"place": np.array([self.first, self._held])}
-        for name, rows in self._joined().items():
-            arrays |= chunks.to_arrays(f"held.{name}", rows)
-        return arrays
 
-    def restore(self, arrays: dict[str, np.ndarray]) -> None:
-        """The inverse of `to_arrays`."""
-        self.first, self._held = map(int, arrays["place"])
-        names = {name.split(".")[1] for name in arrays if name.startswith("held.")}
-        self._parts = {name: [chunks.from_arrays(f"held.{name}", arrays)] for name in names}
-
-    def _joined(self) -> dict[str, chunks.Rows]:
-        self._parts = {name: [chunks.concatenate(parts)] for name, parts in self._parts.items()}
-        return {name: parts[0] for name, parts in self._parts.items()}
+def _copied(columns: Columns) -> Columns:
+    return {name: rows.copy() for name, rows in columns.items()}

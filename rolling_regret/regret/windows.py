@@ -1,41 +1,58 @@
 """Sums over every window of a sequence."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import errors
+from rolling_regret import chunks, errors, hardware
 
 
-def window_sums(values: Any, window: int) -> Any:
-    """Sums `window` consecutive values along the first axis: `(n, ...) -> (n - window + 1, ...)`.
+def window_sums(values: Any, window: int, axis: int = 0) -> Any:
+    """Sums `window` consecutive values along an axis, whose length n becomes `n - window + 1`.
 
     The values are cut into blocks of `window`, and each sum is a suffix of one block plus a prefix
     of the next. Nothing is subtracted, so the error does not grow along the stream, and an inf or
     NaN touches only the windows that contain it.
 
-    A JAX array gives a JAX array, also under jit and vmap with a static `window`. Anything else
-    gives a NumPy array, so float64 stays float64. Half precision is summed as float32.
+    A JAX array gives a JAX array, also under jit, vmap and grad with a static `window`. Anything
+    else gives a NumPy array, so float64 stays float64. Half precision is summed as float32.
 
     >>> rr.window_sums([1.0, 2.0, 3.0, 4.0], window=2)
     array([3., 5., 7.])
+    >>> rr.window_sums(jnp.ones((2, 4)), window=3, axis=1).shape
+    (2, 2)
     """
     xp: Any = jnp if isinstance(values, jax.Array) else np
     values = xp.asarray(values)
     errors.check_count("window", window)
-    length = len(values) if values.ndim else 0
-    check_length(length, window)
+    if values.ndim and axis not in range(-values.ndim, values.ndim):
+        raise errors.InputError(f"Values of the shape {values.shape} have no axis {axis!r}.")
+    check_length(values.shape[axis] if values.ndim else 0, window)
     if values.dtype.itemsize < 4:
         values = values.astype(np.int32 if values.dtype.kind in "biu" else np.float32)
-    rest, count = values.shape[1:], length // window + 1
+    values = xp.moveaxis(values, axis, 0)
+    length, rest, count = len(values), values.shape[1:], len(values) // window + 1
     padding = xp.zeros((count * window - length, *rest), values.dtype)
     blocks = xp.concatenate([values, padding]).reshape(count, window, *rest)
     with np.errstate(invalid="ignore", over="ignore"):
         suffixes = xp.flip(_cumsum(xp.flip(blocks[:-1], 1)), 1)
         prefixes = _cumsum(xp.concatenate([xp.zeros_like(blocks[1:, :1]), blocks[1:, :-1]], 1))
-        return (suffixes + prefixes).reshape((count - 1) * window, *rest)[: length - window + 1]
+        sums = (suffixes + prefixes).reshape((count - 1) * window, *rest)
+    return xp.moveaxis(sums[: length - window + 1], 0, axis)
+
+
+def device_window_sums(values: np.ndarray, window: int, capacity: int) -> np.ndarray:
+    """The `window_sums` of a host array, in float64, worked out on the device.
+
+    The values are padded to `capacity`, so that their number is not compiled in.
+    """
+    check_length(len(values), window)
+    with jax.enable_x64(True):
+        sums = _compiled_sums(chunks.padded(np.asarray(values, np.float64), capacity), window)
+    return np.asarray(sums)[: len(values) - window + 1]
 
 
 def check_length(length: int, window: int) -> None:
@@ -46,7 +63,23 @@ def check_length(length: int, window: int) -> None:
         )
 
 
+def check_candidates(samples: int, window: int, burn_in: int) -> None:
+    """Requires a window that starts at or after the burn-in."""
+    check_length(samples, window)
+    if burn_in > samples - window:
+        raise errors.InputError(
+            f"No window starts at or after burn_in = {burn_in:,}: with {samples:,} samples the "
+            f"last starts at {samples - window:,}. Lower burn_in."
+        )
+
+
+_compiled_sums = functools.partial(jax.jit, static_argnames="window")(window_sums)
+
+
 def _cumsum(blocks: Any) -> Any:
-    if isinstance(blocks, jax.Array):
-        return jax.lax.associative_scan(jnp.add, blocks, axis=1)
-    return np.cumsum(blocks, axis=1)
+    if not isinstance(blocks, jax.Array):
+        return np.cumsum(blocks, axis=1)
+    if blocks.dtype.itemsize < 8 or not hardware.current().sequential:
+        return jax.lax.cumsum(blocks, axis=1)  # A tree of additions, which float32 needs.
+    zeros, columns = jnp.zeros_like(blocks[:, 0]), blocks.swapaxes(0, 1)
+    return jax.lax.scan(lambda total, x: (total + x,) * 2, zeros, columns)[1].swapaxes(0, 1)

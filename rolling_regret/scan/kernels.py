@@ -1,36 +1,35 @@
-"""Compiles a scan for the hardware at hand."""
+"""Compiles an engine's scan for the hardware at hand."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.experimental import xla_metadata
+
+from rolling_regret import hardware
+from rolling_regret.scan import fusion
+from rolling_regret.scan.engines import base
 
 
 @functools.cache
-def compiled(scan: Callable[..., Any], *, stacked: bool, fuse: bool) -> Callable[..., Any]:
-    """`scan(recipe, model, carry, block)` under jit, updating its carry in place.
+def compiled(engine: base.Engine, device: hardware.Hardware, stacked: bool) -> Callable[..., Any]:
+    """`engine.scan(recipe, model, carry, block)` under jit, updating its carry in place.
 
-    Args:
-        scan: The dense, coasting or sparse scan.
-        stacked: The first three arguments have a leading axis of runs.
-        fuse: The step is plain arithmetic. On a CPU the whole loop then becomes one kernel, where
-            XLA would otherwise dispatch each operation of each step.
+    If `stacked`, the first three arguments have a leading axis of runs.
     """
-    on_cpu = jax.default_backend() == "cpu"
-    function: Callable[..., Any] = functools.partial(scan, branch=branches(stacked))
-    options = _cpu_options() if on_cpu else {}
+    options = _cpu_options() if device.sequential else {}
+    loop = base.Loop(
+        fusion.scan if options and not stacked else jax.lax.scan, branches(device, stacked)
+    )
+    function: Callable[..., Any] = functools.partial(engine.scan, loop=loop)
     if stacked:
         function = jax.vmap(function, in_axes=(0, 0, 0, None))
-    elif fuse and options:
-        function = _as_one_kernel(function)
     return jax.jit(function, donate_argnums=2, compiler_options=options or None)
 
 
-def branches(stacked: bool) -> bool:
+def branches(device: hardware.Hardware, stacked: bool) -> bool:
     """Whether a step can cheaply skip work. Under vmap or on an accelerator it cannot."""
-    return jax.default_backend() == "cpu" and not stacked
+    return device.sequential and not stacked
 
 
 @functools.cache
@@ -42,13 +41,3 @@ def _cpu_options() -> dict[str, Any]:
     except jax.errors.JaxRuntimeError:
         return {}
     return options
-
-
-def _as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Marks the call as XLA itself marks small loops. A version that ignores it is only slower."""
-
-    def marked(*args: Any) -> Any:
-        result = jax.jit(function)(*args)
-        return xla_metadata.set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
-
-    return marked

@@ -5,62 +5,55 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from rolling_regret import errors
-from rolling_regret.domains import PyTree
+from rolling_regret import errors, serialise
 from rolling_regret.optimizers import base as optimizers
+from rolling_regret.pytrees import PyTree
 
 
 class RunState(NamedTuple):
-    """Everything needed to continue a run exactly. Pass it back as `state=`.
+    """Everything needed to continue a run exactly. Pass it back as `state=`, or to `scan_stream`.
 
     Attributes:
-        params: The weights. Some may be behind by `idle` steps, so to predict, use the
-            `params` of the result or the learner.
+        params: The weights. From `init_state` and `scan_stream` they are current. From `run` or a
+            `Learner`, some may be behind by `idle` steps, so use the result's or learner's own.
         opt_state: The optimizer's state.
         key: The data of the run's random key.
-        position: The number of samples learnt from, as a Python integer, which cannot overflow.
+        position: The number of samples learnt from, which sets their random draws. `run` counts in
+            a Python integer. `init_state` gives a uint32, so its draws repeat after 2^32 samples.
         idle: The zero-gradient steps that each feature has yet to take, if any were put off.
         recipe: The optimizer that is to take them, if it is not simply the one that continues.
     """
 
     params: PyTree
     opt_state: PyTree
-    key: np.ndarray
-    position: int
-    idle: np.ndarray | None = None
+    key: Any
+    position: Any
+    idle: Any = None
     recipe: optimizers.Recipe | None = None
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The state as named NumPy arrays, for a checkpoint."""
-        named = _named(self._replace(recipe=None))
-        return {name: np.asarray(_without_keys(leaf)) for name, leaf in named.items()}
+        return serialise.to_arrays(self._replace(recipe=None)._asdict())
 
     @staticmethod
     def from_arrays(arrays: dict[str, np.ndarray], like: "RunState") -> "RunState":
         """The inverse of `to_arrays`. `like` is any state of the same optimizer and model."""
         like = like._replace(idle=None, recipe=None)
-        expected = _named(like)
-        shapes = {name: np.shape(_without_keys(leaf)) for name, leaf in expected.items()}
+        shapes = {name: values.shape for name, values in like.to_arrays().items()}
         if shapes != {name: values.shape for name, values in arrays.items() if name != "idle"}:
             raise errors.InputError("The saved state is not that of this optimizer and model.")
-        leaves = [
-            jax.random.wrap_key_data(jax.device_put(arrays[name]))
-            if _is_key(leaf)
-            else arrays[name]
-            for name, leaf in expected.items()
-        ]
-        state = jax.tree.unflatten(jax.tree.structure(like), leaves)
-        return state._replace(position=int(state.position), idle=arrays.get("idle"))
+        return RunState(**serialise.from_arrays(arrays, like._asdict()))
 
 
-def _named(state: RunState) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(state)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+def caught_up(state: RunState, recipe: optimizers.Recipe) -> RunState:
+    """The state with no steps put off. `recipe` takes them, unless the state names its own."""
+    if state.idle is None:
+        return state
+    params, opt_state = _skip(state.recipe or recipe, state.params, state.opt_state, state.idle)
+    return RunState(params, opt_state, state.key, state.position)
 
 
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def _without_keys(leaf: Any) -> Any:
-    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+@jax.jit
+def _skip(recipe: optimizers.Recipe, params: PyTree, opt_state: PyTree, idle: jax.Array) -> PyTree:
+    rule: Any = recipe.build()
+    return rule.skip(params, opt_state, idle[None])

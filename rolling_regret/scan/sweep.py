@@ -5,64 +5,81 @@ import concurrent.futures
 import itertools
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rolling_regret.domains import PyTree
+from rolling_regret import chunks, hardware, pytrees
 from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
-from rolling_regret.scan import learner
+from rolling_regret.pytrees import PyTree
+from rolling_regret.scan import driver, step
 from rolling_regret.scan.state import RunState
 
 Member = tuple[optax.GradientTransformation, models.Model, RunState]
+
+
+class _Team(NamedTuple):
+    """The runs that one compiled scan drives, by their places in the sweep."""
+
+    places: list[int]
+    model: models.Model
+    setup: driver.Setup
+    progress: driver.Progress
 
 
 class Sweep:
     """Runs that see the same chunks. Those that differ only in numbers share a compilation.
 
     On one CPU each run is scanned alone, so its weights stay in a core's cache and its result does
-    not depend on the others. Elsewhere, runs are stacked and sharded over the devices.
+    not depend on the others. Elsewhere, runs are stacked and sharded over the devices. The states
+    are overwritten in place, so after a failed `update` go back to a checkpoint.
     """
 
     def __init__(self, members: Sequence[Member]) -> None:
-        stack = jax.default_backend() != "cpu" or jax.local_device_count() > 1
-        teams: dict[Any, list[int]] = collections.defaultdict(list)
-        for index, (optimizer, model, state) in enumerate(members):
-            teams[jax.tree.structure((optimizers.recipe_of(optimizer), model, state))].append(index)
-        # Alone, the kinds of run take turns, so that the threads compile them side by side.
-        turns = itertools.chain(*itertools.zip_longest(*teams.values()))
-        self._teams = list(teams.values()) if stack else [[x] for x in turns if x is not None]
-        self._stack = stack
-        self._learners = [
-            _Stack([members[index] for index in team]) if stack else _alone(*members[team[0]])
-            for team in self._teams
-        ]
+        kinds: dict[object, list[int]] = collections.defaultdict(list)
+        for place, (optimizer, model, state) in enumerate(members):
+            kinds[jax.tree.structure((optimizers.recipe_of(optimizer), model, state))].append(place)
+        stack = hardware.current().stacks_runs
+        if stack:
+            self._teams = [_stacked_team(places, members) for places in kinds.values()]
+        else:
+            # The kinds of run take turns, so that the threads compile them side by side.
+            turns = itertools.chain(*itertools.zip_longest(*kinds.values()))
+            self._teams = [_alone(place, *members[place]) for place in turns if place is not None]
         self._pool = concurrent.futures.ThreadPoolExecutor(1 if stack else usable_cores())
 
-    def update(self, chunk: Any, learn: np.ndarray | None = None) -> learner.Scored:
-        """As `Learner.update`, with a row of results per run."""
-        scored = self._pool.map(lambda one: one.update(chunk, learn=learn), self._learners)
-        return jax.tree.map(lambda *rows: np.stack(rows), *self._per_run(list(scored)))
+    def update(self, chunk: chunks.Chunk, learn: np.ndarray | None = None) -> step.Outputs:
+        """As `Learner.update`, with a row of outputs per run."""
+        flags = np.ones(pytrees.length(chunk), bool) if learn is None else learn
+
+        def advance(team: _Team) -> tuple[_Team, step.Outputs]:
+            rows = team.model.checked(chunk)
+            progress, outputs = driver.advance(team.setup, team.progress, rows, flags)
+            return team._replace(progress=progress), outputs
+
+        teams, outputs = zip(*self._pool.map(advance, self._teams), strict=True)
+        self._teams = list(teams)
+        return _stacked(self._per_run(outputs))
 
     def states(self) -> list[RunState]:
         """Each run's state."""
-        return self._per_run([one.state for one in self._learners])
+        return self._per_run([driver.state_of(x.setup, x.progress) for x in self._teams])
 
     def params(self) -> list[PyTree]:
         """Each run's weights."""
-        return self._per_run([one.params for one in self._learners])
+        states = ((x.setup, driver.state_of(x.setup, x.progress)) for x in self._teams)
+        return self._per_run([driver.params_of(*pair) for pair in states])
 
-    def _per_run(self, per_team: list[PyTree]) -> list[PyTree]:
-        if not self._stack:
-            return [per_team[place] for place in np.argsort([team[0] for team in self._teams])]
-        runs = {}
-        for team, stacked in zip(self._teams, jax.device_get(per_team), strict=True):
-            for row, index in enumerate(team):
-                runs[index] = jax.tree.map(lambda x, row=row: x[row] if np.ndim(x) else x, stacked)
-        return [runs[index] for index in range(len(runs))]
+    def _per_run(self, per_team: Sequence[PyTree]) -> list[PyTree]:
+        runs: dict[int, PyTree] = {}
+        for team, found in zip(self._teams, per_team, strict=True):
+            rows = _unstacked(found, len(team.places)) if team.setup.stacked else [found]
+            runs.update(zip(team.places, rows, strict=True))
+        return [runs[place] for place in range(len(runs))]
 
 
 def usable_cores() -> int:
@@ -70,31 +87,32 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _alone(optimizer: Any, model: models.Model, state: RunState) -> learner.Learner:
-    return learner.Learner(optimizer, model, state=state)
+def _alone(
+    place: int, optimizer: optax.GradientTransformation, model: models.Model, state: RunState
+) -> _Team:
+    setup = driver.setup_of(optimizer, model, state.params)
+    return _Team([place], model, setup, driver.start(setup, state))
 
 
-class _Stack(learner.Learner):
-    """Runs of one structure as a single learner, with a leading axis sharded over the devices."""
-
-    _stacked = True
-
-    def __init__(self, members: Sequence[Member]) -> None:
-        devices = jax.local_devices()[: len(members)]
-        mesh = jax.sharding.Mesh(np.array(devices), ("runs",))
-        self._sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("runs"))
-        members = [*members, *[members[-1]] * (-len(members) % len(devices))]
-        optimizer, model, first = members[0]
-        states = _stacked([state._replace(recipe=None) for _, _, state in members])
-        self._setups = [(optimizers.recipe_of(optimizer), model) for optimizer, model, _ in members]
-        super().__init__(optimizer, model, state=states._replace(position=first.position))
-
-    def _setup_of(self, optimizer: optax.GradientTransformation) -> tuple[Any, Any]:
-        return self._placed(_stacked(self._setups))
-
-    def _placed(self, tree: PyTree) -> PyTree:
-        return jax.device_put(super()._placed(tree), self._sharding)
+def _stacked_team(places: list[int], members: Sequence[Member]) -> _Team:
+    """Runs of one structure, with a leading axis that is sharded over the devices."""
+    devices = jax.local_devices()[: len(places)]
+    mesh = jax.sharding.Mesh(np.array(devices), ("runs",))
+    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("runs"))
+    runs = [_alone(x, *members[x]) for x in places + places[-1:] * (-len(places) % len(devices))]
+    parts = [(run.setup.recipe, run.model, run.progress.carry) for run in runs]
+    recipe, model, carry = jax.device_put(jax.tree.map(lambda *x: jnp.stack(x), *parts), sharding)
+    optimizer, first, state = members[places[0]]
+    setup = driver.setup_of(optimizer, first, state.params, stacked=True)
+    progress = runs[0].progress._replace(carry=carry)
+    return _Team(places, first, setup._replace(recipe=recipe, model=model), progress)
 
 
 def _stacked(trees: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def _unstacked(tree: PyTree, count: int) -> list[PyTree]:
+    """A position, which all the runs share, has no axis for them."""
+    tree = jax.device_get(tree)
+    return [jax.tree.map(lambda x, i=i: x[i] if np.ndim(x) else x, tree) for i in range(count)]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rolling_regret as rr
-from rolling_regret.models import losses
+from rolling_regret import losses
 from tests import reference
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

@@ -9,9 +9,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rolling_regret import domains, pytrees
-from rolling_regret.models import losses
-from rolling_regret.regret import design
+from rolling_regret import domains, losses, pytrees
+from rolling_regret.regret.solvers import design
 
 _EPS = 2.0**-52
 
@@ -65,24 +64,25 @@ class Problem:
         total = self.masked(self.loss.value(scores, self.labels)).sum()
         return total + self.l2 / 2 * jnp.sum(weights * weights)
 
-    def pull(self, dual: jax.Array) -> jax.Array:
+    def dual_gradient(self, dual: jax.Array) -> jax.Array:
         """The gradient, with respect to the weights, of the dual point's linear bound."""
         return self.rows.correlate(self.masked(self.loss.slope(dual, self.labels)))
 
-    def penalised_pull(self, weights: jax.Array, pull: jax.Array) -> jax.Array:
-        return jnp.sum(weights * (pull + self.l2 / 2 * weights))
+    def linearised(self, weights: jax.Array, gradient: jax.Array) -> jax.Array:
+        """The part of a dual point's bound on the objective that depends on the weights."""
+        return jnp.sum(weights * (gradient + self.l2 / 2 * weights))
 
-    def dual_objective(self, dual: jax.Array, pull: jax.Array) -> jax.Array:
-        """A lower bound on the optimum, for a feasible dual point and its pull."""
-        response = domains.best_response(self.domain, pull, self.l2)
+    def dual_objective(self, dual: jax.Array, gradient: jax.Array) -> jax.Array:
+        """A lower bound on the optimum, for a feasible dual point and its `dual_gradient`."""
+        response = domains.best_response(self.domain, gradient, self.l2)
         total = self.masked(self.loss.dual_value(dual, self.labels)).sum()
-        return total + self.penalised_pull(response, pull)
+        return total + self.linearised(response, gradient)
 
     def bounds(self, weights: jax.Array, dual: jax.Array) -> Best:
         """The bounds of any weights and any dual point, once they are made feasible."""
         weights, dual = self.project(weights), self.loss.feasible(dual)
         upper = self.objective(weights, self.rows.scores(weights))
-        return Best(weights, upper, dual, self.dual_objective(dual, self.pull(dual)))
+        return Best(weights, upper, dual, self.dual_objective(dual, self.dual_gradient(dual)))
 
 
 def certified_optimum(problem: Problem, dual: jax.Array, row_sizes: jax.Array) -> jax.Array:
@@ -92,16 +92,16 @@ def certified_optimum(problem: Problem, dual: jax.Array, row_sizes: jax.Array) -
     """
     loss, labels = problem.loss, problem.labels
     dual = loss.feasible(dual.astype(jnp.float64))
-    pull = problem.pull(dual)
-    value = problem.dual_objective(dual, pull)
+    gradient = problem.dual_gradient(dual)
+    value = problem.dual_objective(dual, gradient)
     rounding = _EPS * (len(labels) + len(dual) + 8)
-    slopes = jnp.abs(loss.slope(dual, labels)).sum(axis=0) + loss.classifies
-    pull_error = rounding * problem.masked(slopes * row_sizes).sum()
-    reach = (jnp.abs(pull).max() + pull_error) / problem.l2
+    slopes = loss.slope_size(dual, labels)
+    gradient_error = rounding * problem.masked(slopes * row_sizes).sum()
+    reach = (jnp.abs(gradient).max() + gradient_error) / problem.l2
     if problem.domain is not None:
         reach = jnp.fmin(reach, problem.domain.radius)
     size = problem.masked(jnp.abs(loss.dual_value(dual, labels))).sum() + jnp.abs(value)
-    return jnp.nan_to_num(value - pull_error * reach - rounding * size, nan=-jnp.inf)
+    return jnp.nan_to_num(value - gradient_error * reach - rounding * size, nan=-jnp.inf)
 
 
 def certified_losses(problem: Problem, weights: jax.Array, row_sizes: jax.Array) -> jax.Array:
@@ -112,7 +112,7 @@ def certified_losses(problem: Problem, weights: jax.Array, row_sizes: jax.Array)
     scores = problem.rows.scores(weights)
     values = problem.loss.value(scores, problem.labels) + problem.l2 / 2 * jnp.sum(weights**2)
     error = rounding * row_sizes * jnp.abs(weights).max()
-    slopes = 2 if problem.loss.classifies else jnp.abs(scores[0] - problem.labels) + error
+    slopes = problem.loss.steepest(scores, problem.labels, error)
     # A window's sum of these is rounded once per term.
     values = (values + slopes * error) * (1 + _EPS * len(values))
     return jnp.where(jnp.isnan(values), jnp.inf, values)

@@ -7,14 +7,15 @@ window whose Cholesky factor still shows cancellation is solved again, by singul
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import chunks
-from rolling_regret.regret import design, rank, windows
+from rolling_regret import hardware, pytrees
+from rolling_regret.regret import windows
+from rolling_regret.regret.solvers import design, rank
 
 # The cost per window is the cube of the width.
 WIDEST = 256
@@ -58,44 +59,81 @@ class _Fit(NamedTuple):
     error: jax.Array
 
 
-def optima(chunk: chunks.Chunk, window: int, l2: float) -> tuple[np.ndarray, np.ndarray]:
+class _Solved(NamedTuple):
+    """Per window: the residual sum of squares (NaN if in doubt), `_Fit.error`, and the rank."""
+
+    squares: jax.Array
+    error: jax.Array
+    rank: jax.Array
+
+
+def optima(
+    features: Any, labels: Any, window: int, l2: Any, count: int
+) -> tuple[jax.Array, jax.Array]:
     """Lower and upper bounds on each window's least total loss, which differ only by rounding.
 
-    The lower one is 0 where rounding hid a direction that the window's rows do span.
+    The lower one is 0 where rounding hid a direction that the window's rows do span. The result is
+    padded to `count`. This needs x64, and can be traced.
     """
-    table = np.column_stack([chunks.dense(chunk[0]), chunk[1]]).astype(np.float64, copy=False)
-    count, width = len(table) - window + 1, table.shape[1]
+    traced = pytrees.is_traced((features, labels, l2))
+    xp: Any = jnp if traced else np
+    table = xp.column_stack([features, labels]).astype(np.float64)
+    own, width = len(table) - window + 1, table.shape[1]
     size = max(min(window // 4, _GROUP_NUMBERS // width**2, 4096), 1)
-    # A call takes a fixed number of groups, so the length of the stream is not compiled in.
+    # A block has a fixed number of groups, so the length of the stream is not compiled in.
     starts = size * max(min(1024, _GROUP_NUMBERS // width**2) // size, 1)
-    padded, ridge = np.pad(table, ((0, -count % starts), (0, 0)), "edge"), np.sqrt(window * l2)
-    results = []
-    with jax.enable_x64(True):
-        for first in range(0, count, starts):
-            rows = padded[first : first + starts + window - 1]
-            found, groups = _by_window_sums(rows, ridge, window, size)
-            found = np.array(found).reshape(-1, 3)[: count - first]
-            doubtful = np.flatnonzero(np.isnan(found[:, 0]))
-            for begin in range(0, len(doubtful), _RETRY_BATCH):
-                batch = doubtful[begin : begin + _RETRY_BATCH]
-                again = _by_singular_values(groups, chunks.padded(batch, _RETRY_BATCH), window)
-                found[batch] = np.asarray(again)[: len(batch)]
-            results.append(found)
-    squares, error, ranks = np.concatenate(results).T
-    with np.errstate(over="ignore", invalid="ignore"):
-        margin = error * (np.sqrt(squares) + error) + _RELATIVE_MARGIN * squares
-        lower, upper = squares / 2 - margin, squares / 2 + margin
-    return np.where(rank.understated(table[:, :-1], ridge, window, ranks), 0, lower), upper
+    table, ridge = xp.pad(table, ((0, -own % starts), (0, 0)), "edge"), xp.sqrt(window * l2)
+    length, firsts = starts + window - 1, np.arange(0, own, starts)
+
+    def solve(rows: jax.Array, first: Any) -> jax.Array:
+        return _block(rows, ridge, xp.arange(starts) < own - first, window, size)
+
+    if traced:
+        found = jax.lax.map(
+            lambda x: solve(jax.lax.dynamic_slice_in_dim(table, x, length), x), firsts
+        )
+    else:
+        found = np.array([solve(table[first : first + length], first) for first in firsts])
+    lower, upper = xp.pad(found.reshape(-1, 2)[:own], ((0, count - own), (0, 0))).T
+    return lower, upper
 
 
-@functools.partial(jax.jit, static_argnames=("window", "size"))
+def _block(rows: jax.Array, ridge: Any, wanted: jax.Array, window: int, size: int) -> jax.Array:
+    """The bounds of a block's windows, `(windows, 2)`. The rare steps compile only if needed."""
+    solved, groups, (doubtful, suspect, bounds) = _by_window_sums(
+        rows, ridge, wanted, window, size, hardware.current()
+    )
+    if pytrees.is_traced(doubtful) or doubtful:
+        solved, (_, suspect, bounds) = _by_singular_values(rows, ridge, wanted, solved, groups)
+    if pytrees.is_traced(suspect) or suspect:
+        hidden = rank.understated(rows[:, :-1], ridge, solved.rank, window)
+        bounds = bounds.at[:, 0].set(jnp.where(hidden, 0, bounds[:, 0]))
+    return bounds
+
+
+def _assessed(
+    rows: jax.Array, ridge: jax.Array, wanted: jax.Array, solved: _Solved
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Whether any window is in doubt, whether any rank is suspect, and the bounds."""
+    squares, error, ranks = solved
+    margin = error * (jnp.sqrt(squares) + error) + _RELATIVE_MARGIN * squares
+    suspect = rank.suspect(rows[:, :-1], ridge, ranks, len(rows) - len(ranks) + 1)
+    bounds = jnp.column_stack([squares / 2 - margin, squares / 2 + margin])
+    return (wanted & jnp.isnan(squares)).any(), (wanted & suspect).any(), bounds
+
+
+@functools.partial(jax.jit, static_argnames=("window", "size", "device"))
 def _by_window_sums(
-    rows: jax.Array, ridge: jax.Array, window: int, size: int
-) -> tuple[jax.Array, _Group]:
-    """Each window's residual sum of squares (NaN if in doubt), error and rank; and the groups."""
+    rows: jax.Array,
+    ridge: jax.Array,
+    wanted: jax.Array,
+    window: int,
+    size: int,
+    device: hardware.Hardware,
+) -> tuple[_Solved, _Group, tuple[jax.Array, ...]]:
     is_feature = jnp.arange(rows.shape[1]) < rows.shape[1] - 1
 
-    def solve(first: jax.Array) -> tuple[jax.Array, _Group]:
+    def solve(first: jax.Array) -> tuple[_Solved, _Group]:
         span = jax.lax.dynamic_slice_in_dim(rows, first, window + size - 1)
         # With a free intercept, subtracting a row that all these windows hold changes no optimum.
         common = span[window - 1]
@@ -106,11 +144,11 @@ def _by_window_sums(
         others = jnp.concatenate([span[:size], span[window:]])
         fit = _fit(factor := jnp.linalg.qr(shared, mode="r"), offset, window)
         residuals, ranks = _group_residuals(fit, others)
-        found = jnp.column_stack([residuals, jnp.full(size, fit.error), ranks])
-        return found, _Group(factor, others, offset)
+        return _Solved(residuals, jnp.full(size, fit.error), ranks), _Group(factor, others, offset)
 
-    firsts = jnp.arange(0, len(rows) - window + 1, size)
-    return jax.lax.map(solve, firsts) if jax.default_backend() == "cpu" else jax.vmap(solve)(firsts)
+    solved, groups = device.map(solve, jnp.arange(0, len(wanted), size))
+    solved = jax.tree.map(jnp.ravel, solved)
+    return solved, groups, _assessed(rows, ridge, wanted, solved)
 
 
 def _fit(factor: jax.Array, offset: jax.Array, window: int) -> _Fit:
@@ -153,14 +191,25 @@ def _group_residuals(fit: _Fit, others: jax.Array) -> tuple[jax.Array, jax.Array
     return jnp.where(trusted, residuals, jnp.nan), (diagonal[:, :-1] > 0).sum(axis=1)
 
 
-@functools.partial(jax.jit, static_argnames="window")
-def _by_singular_values(groups: _Group, starts: jax.Array, window: int) -> jax.Array:
-    size = (groups.others.shape[1] + 1) // 2
+@jax.jit
+def _by_singular_values(
+    rows: jax.Array, ridge: jax.Array, wanted: jax.Array, solved: _Solved, groups: _Group
+) -> tuple[_Solved, tuple[jax.Array, ...]]:
+    """Solves again, a batch at a time, the windows that are in doubt."""
+    size, window = (groups.others.shape[1] + 1) // 2, len(rows) - len(wanted) + 1
+    doubtful = wanted & jnp.isnan(solved.squares)
+    (queue,) = jnp.nonzero(doubtful, size=len(wanted) + _RETRY_BATCH, fill_value=len(wanted))
 
-    def solve(start: jax.Array) -> jax.Array:
+    def solve(start: jax.Array) -> _Solved:
         shared, others, offset = (part[start // size] for part in groups)
-        rows = jnp.concatenate([shared, jax.lax.dynamic_slice_in_dim(others, start % size, size)])
-        fit = _fit(jnp.linalg.qr(rows, mode="r"), offset, window)
-        return jnp.array([fit.residual, fit.error, fit.spanned.sum()])
+        own = jnp.concatenate([shared, jax.lax.dynamic_slice_in_dim(others, start % size, size)])
+        fit = _fit(jnp.linalg.qr(own, mode="r"), offset, window)
+        return _Solved(fit.residual, fit.error, fit.spanned.sum())
 
-    return jax.vmap(solve)(starts)
+    def retry(batch: jax.Array, solved: _Solved) -> _Solved:
+        starts = jax.lax.dynamic_slice_in_dim(queue, batch * _RETRY_BATCH, _RETRY_BATCH)
+        again = jax.vmap(solve)(starts)
+        return jax.tree.map(lambda old, new: old.at[starts].set(new, mode="drop"), solved, again)
+
+    solved = jax.lax.fori_loop(0, -(-doubtful.sum() // _RETRY_BATCH), retry, solved)
+    return solved, _assessed(rows, ridge, wanted, solved)

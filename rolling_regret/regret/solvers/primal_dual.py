@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from rolling_regret import domains
-from rolling_regret.regret import design
-from rolling_regret.regret.problem import Best, Goal, Problem
+from rolling_regret.regret.solvers import design
+from rolling_regret.regret.solvers.problem import Best, Goal, Problem
 
 _STEPS_PER_CHECK = 8
 _WIDEST_EXACT_METRIC = 256
@@ -29,7 +29,7 @@ class Start(NamedTuple):
 
 
 class _Metric(NamedTuple):
-    """`values` along the rows of `basis`, and `rest` across them. A box has a diagonal `rest`."""
+    """`values` along the rows of `basis`, and `rest` across them. `rest` may be a diagonal."""
 
     basis: jax.Array
     values: jax.Array
@@ -49,7 +49,7 @@ class _Iterate(NamedTuple):
     weights: jax.Array
     scores: jax.Array
     dual: jax.Array
-    pull: jax.Array
+    gradient: jax.Array
 
 
 def solve(problem: Problem, goal: Goal, start: Start, most_steps: int) -> tuple[Best, jax.Array]:
@@ -61,7 +61,7 @@ def solve(problem: Problem, goal: Goal, start: Start, most_steps: int) -> tuple[
         weights = _weights_step(problem, metric, old, size)
         scores = problem.rows.scores(weights)
         dual = problem.loss.dual_step(old.dual, 2 * scores - old.scores, problem.labels, size)
-        new = _Iterate(weights, scores, dual, problem.pull(dual))
+        new = _Iterate(weights, scores, dual, problem.dual_gradient(dual))
         return jax.tree.map(lambda x, y: x + problem.loss.relaxation * (y - x), old, new), new
 
     def unfinished(carry: tuple[_Iterate, Best, jax.Array, int]) -> jax.Array:
@@ -79,18 +79,18 @@ def solve(problem: Problem, goal: Goal, start: Start, most_steps: int) -> tuple[
         return relaxed, best.improved(found), size, steps + _STEPS_PER_CHECK
 
     weights, dual = problem.project(start.weights), problem.loss.feasible(start.dual)
-    first = _Iterate(weights, problem.rows.scores(weights), dual, problem.pull(dual))
+    first = _Iterate(weights, problem.rows.scores(weights), dual, problem.dual_gradient(dual))
     carry = (first, _assess(problem, first)[0], start.size, jnp.int32(0))
     _, best, size, _ = jax.lax.while_loop(unfinished, stretch, carry)  # type: ignore[arg-type]
     return best, size
 
 
 def _weights_step(problem: Problem, metric: _Metric, old: _Iterate, size: jax.Array) -> jax.Array:
-    """Minimises `<pull, W> + l2/2 |W|^2 + size/2 |W - old|_M^2` over the domain."""
+    """Minimises `<gradient, W> + l2/2 |W|^2 + size/2 |W - old|_M^2` over the domain."""
     stiffness = (size * metric.values[None] + problem.l2, size * metric.rest + problem.l2)
-    gradient = old.pull + problem.l2 * old.weights
-    if isinstance(problem.domain, domains.Box):
-        return problem.domain.project(old.weights - gradient / stiffness[1])
+    gradient = old.gradient + problem.l2 * old.weights
+    if problem.domain and not problem.domain.round:
+        return problem.domain.project(old.weights - gradient / stiffness[1], stiffness[1])
     (along, across), (slope_along, slope_across) = metric.split(old.weights), metric.split(gradient)
     along, across = along - slope_along / stiffness[0], across - slope_across / stiffness[1]
     if problem.domain is not None:
@@ -103,10 +103,10 @@ def _weights_step(problem: Problem, metric: _Metric, old: _Iterate, size: jax.Ar
 def _assess(problem: Problem, point: _Iterate) -> tuple[Best, jax.Array]:
     """The point's bounds, and the ratio of the gap's part in the losses to that in the weights."""
     upper = problem.objective(point.weights, point.scores)
-    lower = problem.dual_objective(point.dual, point.pull)
-    response = domains.best_response(problem.domain, point.pull, problem.l2)
-    in_weights = problem.penalised_pull(point.weights, point.pull)
-    in_weights -= problem.penalised_pull(response, point.pull)
+    lower = problem.dual_objective(point.dual, point.gradient)
+    response = domains.best_response(problem.domain, point.gradient, problem.l2)
+    in_weights = problem.linearised(point.weights, point.gradient)
+    in_weights -= problem.linearised(response, point.gradient)
     floor = 1e-6 * jnp.abs(upper - lower) + 1e-30
     imbalance = jnp.maximum(upper - lower - in_weights, floor) / jnp.maximum(in_weights, floor)
     best = Best(point.weights, upper, point.dual, lower)
@@ -132,7 +132,7 @@ def _metric(problem: Problem) -> _Metric:
     def random(count: int) -> jax.Array:
         return jax.random.normal(jax.random.key(0), (count, width), dtype)
 
-    if isinstance(problem.domain, domains.Box):
+    if problem.domain and not problem.domain.round:
         diagonal = floored(rows.squared().correlate(problem.included[None].astype(dtype)))
         metric = _Metric(jnp.zeros((0, width), dtype), jnp.zeros(0, dtype), diagonal)
     elif dense and width <= _WIDEST_EXACT_METRIC:

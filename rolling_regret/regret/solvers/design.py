@@ -93,15 +93,15 @@ def on_device(features: chunks.Rows, length: int, window: int) -> Design:
 
 
 def _sparse_on_device(features: Any, length: int, window: int) -> SparseRows:
-    used, columns = np.unique(features.indices, return_inverse=True)
+    features = chunks.without_empty_columns(features)
     size = chunks.next_power_of_two(features.nnz)
     rows = np.full(size, length - 1, np.int32)
     rows[: features.nnz] = np.repeat(np.arange(features.shape[0]), np.diff(features.indptr))
     most = np.max(features.indptr[window:] - features.indptr[:-window])
     return SparseRows(
         jnp.asarray(rows),
-        jnp.asarray(chunks.padded(columns.astype(np.int32), size)),
+        jnp.asarray(chunks.padded(features.indices.astype(np.int32), size)),
         jnp.asarray(chunks.padded(features.data, size)),
-        shape=(length, chunks.next_power_of_two(len(used))),
+        shape=(length, features.shape[1]),
         most_per_window=(window, chunks.next_power_of_two(most)),
     )

@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rolling_regret import errors
-from rolling_regret.regret import outcome, search, windows
+from rolling_regret.regret import outcome
+
+# Regret near zero is resolved relative to this share of the window's loss.
+LOSS_SHARE = 0.01
 
 
-class Leaders(NamedTuple):
+class WorstSoFar(NamedTuple):
     """Per run: bounds on the largest regret, and the start and loss of its window.
 
     `firm_upper` is the upper bound without the part that is only rounding.
@@ -21,18 +23,18 @@ class Leaders(NamedTuple):
     firm_upper: np.ndarray
 
     @classmethod
-    def empty(cls, runs: int) -> "Leaders":
+    def empty(cls, runs: int) -> "WorstSoFar":
         none = np.full(runs, -np.inf)
         return cls(none, np.full(runs, -1), np.zeros(runs), none, none)
 
-    def joined(self, more: outcome.Windows, rounding: np.ndarray, burn_in: int) -> "Leaders":
+    def including(self, more: outcome.Windows, rounding: np.ndarray, burn_in: int) -> "WorstSoFar":
         """With more windows. The first window with a NaN is the worst, for good."""
         skipped = max(burn_in - more.first, 0)
         if skipped >= more.loss.shape[1]:
             return self
         runs, place = np.arange(len(self.lower)), skipped + more.lower[:, skipped:].argmax(axis=1)
         wins = ~(more.lower[runs, place] <= self.lower) & ~np.isnan(self.lower)
-        return Leaders(
+        return WorstSoFar(
             np.where(wins, more.lower[runs, place], self.lower),
             np.where(wins, more.first + place, self.start),
             np.where(wins, more.loss[runs, place], self.loss),
@@ -40,20 +42,17 @@ class Leaders(NamedTuple):
             np.maximum(self.firm_upper, (more.upper - rounding)[:, skipped:].max(axis=1)),
         )
 
-    def worst(self, rtol: float, single: bool) -> outcome.Worst:
+    def verdict(self, rtol: float, single: bool) -> outcome.Worst:
         """The public form. A single run has plain numbers."""
         with np.errstate(invalid="ignore"):
-            allowed = search.allowed_gap(self.loss, self.lower, np.zeros(1), rtol)
+            allowed = allowed_gap(self.loss, self.lower, np.zeros(1), rtol)
             converged = self.firm_upper - self.lower <= allowed
         fields = (self.lower, self.upper, self.start, converged)
         return outcome.Worst(*(field.item() if single else field for field in fields))
 
 
-def check_candidates(samples: int, window: int, burn_in: int) -> None:
-    """Requires a window that starts at or after the burn-in."""
-    windows.check_length(samples, window)
-    if burn_in > samples - window:
-        raise errors.InputError(
-            f"No window starts at or after burn_in = {burn_in:,}: with {samples:,} samples the "
-            f"last starts at {samples - window:,}. Lower burn_in."
-        )
+def allowed_gap(
+    loss: np.ndarray, regret: np.ndarray, rounding: np.ndarray, rtol: float
+) -> np.ndarray:
+    """The widest interval that counts as converged."""
+    return np.maximum(rtol * np.maximum(np.abs(regret), LOSS_SHARE * loss), rounding)

@@ -5,17 +5,15 @@ constraints per sample, and the domain adds its own; both are eliminated, which 
 system in the weights. Smooth losses enter through their curvature and a backtracking search.
 """
 
-import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from rolling_regret import domains
-from rolling_regret.models import losses
-from rolling_regret.regret import design
-from rolling_regret.regret.problem import Best, Goal, Problem
+from rolling_regret.losses.base import Grams
+from rolling_regret.regret.solvers import design
+from rolling_regret.regret.solvers.problem import Best, Goal, Problem
 
 _MOST_STEPS = 80
 _TO_BOUNDARY = 0.99
@@ -32,7 +30,7 @@ class _Point(NamedTuple):
     """An iterate or a direction. Either kind of constraint may be absent."""
 
     weights: jax.Array
-    hinge: _Pairs | None
+    margins: _Pairs | None
     domain: _Pairs | None
 
 
@@ -59,41 +57,24 @@ def solve(problem: Problem, goal: Goal, shape: tuple[int, int]) -> Best:
 def _start(problem: Problem, shape: tuple[int, int]) -> _Point:
     weights = jnp.zeros(shape)
     scores = problem.rows.scores(weights)
-    hinge = domain = None
-    if isinstance(problem.loss, losses.Hinge):
+    margins = domain = None
+    if problem.loss.piecewise_linear:
         slack = 2 - problem.loss.margins(scores, problem.labels)
-        hinge = _Pairs(slack, jnp.full_like(slack, 1 / len(slack)))
+        margins = _Pairs(slack, jnp.full_like(slack, 1 / len(slack)))
     if problem.domain is not None:
-        slack = -_constraints(problem.domain, weights)
+        slack = -problem.domain.constraints(weights)
         size = problem.objective(weights, scores) / max(slack.size, 10)
         domain = _Pairs(slack, jnp.full_like(slack, size + 1e-12))
-    return _Point(weights, hinge, domain)
+    return _Point(weights, margins, domain)
 
 
 def _dual(problem: Problem, point: _Point) -> jax.Array:
-    if point.hinge is not None:
-        return point.hinge.multiplier
+    if point.margins is not None:
+        return point.margins.multiplier
     return problem.loss.dual_at(problem.rows.scores(point.weights), problem.labels)
 
 
-def _constraints(domain: Any, weights: jax.Array) -> jax.Array:
-    """The domain as values that must be at most zero. They are -1 at its centre."""
-    unit = weights / domain.radius
-    if isinstance(domain, domains.Box):
-        return jnp.stack([unit, -unit]) - 1
-    return jnp.sum(unit * unit) - 1
-
-
-def _domain_curvature(domain: Any, weights: jax.Array, pairs: _Pairs) -> jax.Array:
-    stiffness = pairs.multiplier / pairs.slack
-    if isinstance(domain, domains.Box):
-        return jnp.diag(stiffness.sum(axis=0).ravel()) / domain.radius**2
-    normal = 2 * weights.ravel() / domain.radius**2
-    bending = 2 * pairs.multiplier / domain.radius**2 * jnp.eye(weights.size)
-    return stiffness * jnp.outer(normal, normal) + bending
-
-
-def _grams(problem: Problem) -> Any:
+def _grams(problem: Problem) -> Grams:
     """The function `c -> [Z^T diag(c_i) Z]`, for a stack of sample weights."""
     assert isinstance(problem.rows, design.DenseRows)
     columns = problem.rows.matrix.T
@@ -104,28 +85,19 @@ def _grams(problem: Problem) -> Any:
     return lambda stack: jax.lax.map(gram, problem.masked(stack), batch_size=16)
 
 
-def _loss_curvature(grams: Any, stiffness: jax.Array) -> jax.Array:
-    """`sum_t (diag(c) - c c^T / sum(c)) (x) z z^T`, built pair by pair so that nothing cancels."""
-    classes = len(stiffness)
-    first, second = np.array(list(itertools.combinations(range(classes), 2))).T
-    differences = np.eye(classes)[first] - np.eye(classes)[second]
-    per_pair = grams(stiffness[first] * stiffness[second] / stiffness.sum(axis=0, keepdims=True))
-    pattern = differences[:, :, None] * differences[:, None, :]
-    blocks = jnp.einsum("pkl,pij->kilj", pattern, per_pair, precision="highest")
-    return blocks.reshape(classes * per_pair.shape[1], -1)
-
-
-def _newton_solver(problem: Problem, grams: Any, point: _Point, dual: jax.Array) -> Any:
-    if point.hinge is not None:
-        hessian = _loss_curvature(grams, dual / point.hinge.slack)
-    elif problem.loss.classifies:
-        hessian = _loss_curvature(grams, dual)
+def _newton_solver(
+    problem: Problem, grams: Grams, point: _Point
+) -> Callable[[jax.Array], jax.Array]:
+    if point.margins is not None:
+        curvature = point.margins.multiplier / point.margins.slack
     else:
-        hessian = grams(jnp.ones_like(dual))[0]
+        curvature = problem.loss.curvature(problem.rows.scores(point.weights), problem.labels)
+    hessian = problem.loss.hessian(curvature, grams)
     identity = jnp.eye(len(hessian))
     hessian += problem.l2 * identity
-    if point.domain is not None:
-        hessian += _domain_curvature(problem.domain, point.weights, point.domain)
+    if problem.domain and point.domain:
+        slack, multiplier = point.domain
+        hessian += problem.domain.barrier_hessian(point.weights, multiplier, slack)
     scale = jax.lax.rsqrt(jnp.diag(hessian))
     factor = jnp.linalg.cholesky(hessian * jnp.outer(scale, scale) + 1e-14 * identity)
     return lambda right: (
@@ -138,8 +110,8 @@ def _direction(
 ) -> _Point:
     """The Newton direction in which each product of a pair changes by its entry of `wanted`."""
 
-    def hinge_change(score_change: Any) -> _Pairs:
-        slack, multiplier = point.hinge  # type: ignore[misc]
+    def margin_change(score_change: Any) -> _Pairs:
+        slack, multiplier = point.margins  # type: ignore[misc]
         stiffness = multiplier / slack
         push = wanted[0] / slack + stiffness * score_change
         level = push.sum(axis=0, keepdims=True) / stiffness.sum(axis=0, keepdims=True)
@@ -151,26 +123,26 @@ def _direction(
         return _Pairs(change, (wanted[1] - multiplier * change) / slack)
 
     gradient = problem.l2 * point.weights
-    gradient += problem.pull(dual + hinge_change(0).multiplier if point.hinge else dual)
-    if point.domain:
-        constraints, along = jax.linearize(lambda w: _constraints(problem.domain, w), point.weights)
+    gradient += problem.dual_gradient(dual + margin_change(0).multiplier if point.margins else dual)
+    if problem.domain and point.domain:
+        constraints, along = jax.linearize(problem.domain.constraints, point.weights)
         multiplier = point.domain.multiplier + domain_change(0).multiplier
         gradient += jax.linear_transpose(along, point.weights)(multiplier)[0]
     change = -solve_newton(gradient)
     return _Point(
         change,
-        hinge_change(problem.masked(problem.rows.scores(change))) if point.hinge else None,
+        margin_change(problem.masked(problem.rows.scores(change))) if point.margins else None,
         domain_change(along(change)) if point.domain else None,
     )
 
 
-def _step(problem: Problem, grams: Any, point: _Point) -> _Point:
+def _step(problem: Problem, grams: Grams, point: _Point) -> _Point:
     dual = _dual(problem, point)
-    solve_newton = _newton_solver(problem, grams, point, dual)
+    solve_newton = _newton_solver(problem, grams, point)
 
     def products(point: _Point) -> list[Any]:
-        hinge, domain = (pairs.slack * pairs.multiplier if pairs else None for pairs in point[1:])
-        return [None if hinge is None else problem.masked(hinge), domain]
+        margins, domain = (pairs.slack * pairs.multiplier if pairs else None for pairs in point[1:])
+        return [None if margins is None else problem.masked(margins), domain]
 
     def total(point: _Point) -> Any:
         return sum(part.sum() for part in jax.tree.leaves(products(point)))
@@ -178,13 +150,13 @@ def _step(problem: Problem, grams: Any, point: _Point) -> _Point:
     wanted = jax.tree.map(jnp.negative, products(point))
     direction = _direction(problem, point, dual, solve_newton, wanted)
     target = 0.0
-    if point.hinge or point.domain:
+    if point.margins or point.domain:
         predicted = _moved(point, direction, _longest_step(point, direction))
         ones = jax.tree.map(jnp.ones_like, point)
         centring = jnp.clip((total(predicted) / total(point)) ** 3, 1e-3, 1)
         # The ball weighs as several constraints: near its curved edge, steps would be short.
         shares = products(ones)
-        if isinstance(problem.domain, domains.Ball):
+        if problem.domain and problem.domain.round:
             shares[1] += (total(ones) - 1) / 20
         target = centring * total(point) / sum(x.sum() for x in jax.tree.leaves(shares))
         wanted = jax.tree.map(
@@ -195,7 +167,7 @@ def _step(problem: Problem, grams: Any, point: _Point) -> _Point:
         )
         direction = _direction(problem, point, dual, solve_newton, wanted)
     length = _longest_step(point, direction)
-    if isinstance(problem.loss, losses.Logistic):
+    if not (problem.loss.piecewise_linear or problem.loss.quadratic):
         length = _backtracked(problem, point, direction, length)
     return _moved(point, direction, length)
 

@@ -4,16 +4,20 @@ While the gradient stays zero, momentum carries the weights along one line. Scor
 takes two products and writes nothing. The idle steps are taken in closed form at the next mistake.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from rolling_regret.domains import PyTree
-from rolling_regret.models import linear
+from rolling_regret import pytrees
+from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
-from rolling_regret.scan import dense
+from rolling_regret.pytrees import PyTree
+from rolling_regret.scan.engines import base, dense
+from rolling_regret.scan.state import RunState, caught_up
+from rolling_regret.scan.step import Outputs
 
 _MOST_IDLE = 2**22  # Floats count them, so they are taken well before 2^24.
 
@@ -28,18 +32,34 @@ class _Carry(NamedTuple):
     known: jax.Array
 
 
-def scan(
-    recipe: optimizers.Recipe,
-    model: linear.Linear,
-    carry: tuple[jax.Array, PyTree, jax.Array],
-    block: dense.Block,
-    *,
-    branch: bool,
-) -> tuple[tuple[jax.Array, PyTree, jax.Array], tuple[jax.Array, jax.Array]]:
-    """Runs one block from `(params, opt_state, idle)`, and returns its losses and predictions."""
-    assert branch, "Coasting saves nothing where both sides of a branch are computed."
-    optimizer: Any = recipe.build()
-    loss, zeros = model.score_loss, jnp.zeros_like(carry[0])
+@dataclasses.dataclass(frozen=True)
+class Coasting(dense.Dense):
+    """The carry is the state, with one number of idle steps for all the weights."""
+
+    def pack(self, recipe: optimizers.Recipe, state: RunState) -> RunState:
+        if state.idle is not None and (state.idle == state.idle[0]).all():
+            return state._replace(idle=state.idle[0])
+        return caught_up(state, recipe)._replace(idle=jnp.zeros((), state.params.dtype))
+
+    def unpack(self, carry: RunState) -> RunState:
+        return pytrees.copy(carry._replace(idle=jnp.full(carry.params.shape[-1], carry.idle)))
+
+    def scan(
+        self,
+        recipe: optimizers.Recipe,
+        model: models.Model,
+        carry: RunState,
+        block: dense.Block,
+        loop: base.Loop,
+    ) -> tuple[RunState, Outputs]:
+        assert loop.branches, "Coasting saves nothing where both sides of a branch are computed."
+        return _scan(recipe.build(), model.separable_loss(), carry, block, loop)
+
+
+def _scan(
+    optimizer: Any, loss: Any, state: RunState, block: dense.Block, loop: base.Loop
+) -> tuple[RunState, Outputs]:
+    zeros = jnp.zeros_like(state.params)
 
     def with_drift(now: _Carry) -> _Carry:
         drift, _ = optimizer.skip(zeros, now.opt_state, jnp.ones_like(now.idle))
@@ -57,7 +77,7 @@ def scan(
 
         return now._replace(opt_state=jax.tree.map(tick, now.opt_state), idle=now.idle + counts)
 
-    def step(now: _Carry, row: dense.Block) -> tuple[_Carry, tuple[jax.Array, jax.Array]]:
+    def step(now: _Carry, row: dense.Block) -> tuple[_Carry, Outputs]:
         features, real = row.features.astype(zeros.dtype), row.action != dense.PAD
 
         def product(wanted: jax.Array, weights: jax.Array) -> jax.Array:
@@ -75,7 +95,8 @@ def scan(
         now = jax.lax.cond(
             due, lambda now: learn(now, slope, features), lambda now: wait(now, counts), now
         )
-        return now, (loss.value(scores, row.labels), loss.predict(scores))
+        return now, Outputs(loss.value(scores, row.labels), loss.predict(scores))
 
-    end, outputs = jax.lax.scan(step, _Carry(*carry, zeros, jnp.array(False)), block)
-    return (end.params, end.opt_state, end.idle), outputs
+    first = _Carry(state.params, state.opt_state, state.idle, zeros, jnp.array(False))
+    end, outputs = loop.scan(step, first, block)
+    return state._replace(params=end.params, opt_state=end.opt_state, idle=end.idle), outputs

@@ -1,0 +1,41 @@
+"""Everything that is done differently on a CPU and on an accelerator."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+
+from rolling_regret.pytrees import PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """How to use a kind of device. It is a static argument of whatever it changes under jit.
+
+    Attributes:
+        sequential: Loops and branches are cheap, so work that is not needed is skipped. An
+            accelerator must ask the host which way to go, so it does all the work, in lockstep.
+        stacks_runs: A sweep's runs go under vmap, sharded over the devices, and not into threads.
+        cheap_solves: How many problems of a millisecond go into one call.
+        costly_solves: The same for larger problems.
+    """
+
+    sequential: bool
+    stacks_runs: bool
+    cheap_solves: int
+    costly_solves: int
+
+    def map(self, function: Callable[[PyTree], PyTree], items: PyTree) -> PyTree:
+        """The function of each item along the first axis: one after another, or all at once."""
+        return jax.lax.map(function, items) if self.sequential else jax.vmap(function)(items)
+
+
+CPU = Hardware(sequential=True, stacks_runs=False, cheap_solves=4, costly_solves=1)
+ACCELERATOR = Hardware(sequential=False, stacks_runs=True, cheap_solves=32, costly_solves=32)
+
+
+def current() -> Hardware:
+    """What suits JAX's default devices."""
+    if jax.default_backend() != "cpu":
+        return ACCELERATOR
+    return dataclasses.replace(CPU, stacks_runs=jax.local_device_count() > 1)

@@ -1,0 +1,35 @@
+"""The multiclass logistic loss."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from rolling_regret.losses import classes
+
+
+@dataclasses.dataclass(frozen=True)
+class Logistic(classes.ClassLoss):
+    """`logsumexp(s) - s_y`."""
+
+    relaxation = 1.0  # The step takes logarithms, so the dual must stay positive.
+
+    def value(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
+        return jax.nn.logsumexp(classes.relative(scores, labels), axis=0)
+
+    def dual_at(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
+        return jax.nn.softmax(scores, axis=0)
+
+    def dual_value(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
+        return jax.scipy.special.entr(dual).sum(axis=0)
+
+    def dual_step(
+        self, dual: jax.Array, scores: jax.Array, labels: jax.Array, size: jax.Array
+    ) -> jax.Array:
+        # In relative entropy the step has a closed form. That distance is at least twice the
+        # Euclidean one on the simplex, so the step may be twice as long.
+        logits = jnp.log(jnp.maximum(dual, 1e-30)) + 2 * size * scores
+        return jax.nn.softmax(logits / (1 + 2 * size), axis=0)
+
+    def curvature(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
+        return self.dual_at(scores, labels)

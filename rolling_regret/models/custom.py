@@ -1,0 +1,126 @@
+"""A model of the user's own."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse
+
+from rolling_regret import chunks, errors, shapes
+from rolling_regret.models import base
+from rolling_regret.pytrees import PyTree
+
+LossFunction: TypeAlias = Callable[[PyTree, PyTree, PyTree], Any]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, init=False)
+class Custom(base.Model):
+    """Any weights and any loss of one sample, which JAX differentiates.
+
+    Args:
+        init: `init(key)` gives the initial weights, as any pytree.
+        loss: `loss(params, features, label, key)` gives a scalar, or `(scalar, metrics)`. Features
+            and labels may be pytrees. The key is new for each sample. The metrics, such as a dict
+            of numbers, come back as `aux`, with a value per sample.
+
+    >>> def loss(weight, features, label, key):
+    ...     error = weight * features["x"] - label
+    ...     return error**2 / 2, {"size": jnp.abs(error)}
+    >>> model = rr.Custom(lambda key: 0.0, loss)
+    >>> rr.run(rr.ogd(0.5), model, ({"x": np.ones(3)}, np.full(3, 4.0))).aux["size"].tolist()
+    [4.0, 2.0, 1.0]
+    """
+
+    _init: Callable[[jax.Array], PyTree]
+    _loss: Callable[..., Any]
+    takes_float64 = False
+    loss_name = "custom"
+
+    def __init__(self, init: Callable[[jax.Array], PyTree], loss: Callable[..., Any]) -> None:
+        if not (callable(init) and callable(loss)):
+            raise errors.InputError(
+                "Custom needs two functions: init(key), and loss(params, features, label, key)."
+            )
+        vars(self).update(_init=init, _loss=loss)
+
+    def init(self, key: jax.Array) -> PyTree:
+        return self._init(key)
+
+    def __call__(self, params: PyTree, features: PyTree, label: PyTree) -> jax.Array:
+        return self.objective(features, label, jax.random.key(0))(params)
+
+    def draw(self, key: jax.Array) -> jax.Array:
+        return key
+
+    def objective(self, features: PyTree, label: PyTree, noise: Any) -> Callable[..., jax.Array]:
+        return lambda params: self._with_metrics(params, features, label, noise)[0]
+
+    def evaluate(
+        self, params: PyTree, features: PyTree, label: PyTree, noise: jax.Array
+    ) -> base.Evaluation:
+        differentiated = jax.value_and_grad(self._with_metrics, has_aux=True)
+        (loss, metrics), gradient = differentiated(params, features, label, noise)
+        return base.Evaluation(loss, None, gradient, jax.tree.map(jnp.asarray, metrics))
+
+    def checked(self, chunk: Any) -> chunks.Chunk:
+        features, labels = chunks.as_pair(chunk)
+        if _is_array(features, labels) and _is_array(labels, features):
+            return chunks.checked(chunk)
+        features, labels = (
+            jax.tree.map(_on_host, part, is_leaf=lambda node: _is_array(node, other))  # noqa: B023
+            for part, other in ((features, labels), (labels, features))
+        )
+        self.check_shapes(features, labels)
+        return features, labels
+
+    def check_shapes(self, features: PyTree, labels: PyTree) -> None:
+        shapes.check_samples("The data", (features, labels))
+
+    def _with_metrics(self, *arguments: PyTree) -> tuple[jax.Array, PyTree]:
+        result = self._loss(*arguments)
+        loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+        shapes.check("The loss of one sample, a scalar,", loss, ())
+        return loss, metrics
+
+
+def as_model(model: base.Model | LossFunction) -> base.Model:
+    """The model itself, or a function `loss(params, features, label)` as a model."""
+    if not callable(model):
+        raise errors.InputError(
+            "model must be a Linear, a Network, a Custom or a function loss(params, features, "
+            f"label), not {model!r}."
+        )
+    return model if isinstance(model, base.Model) else Custom(_no_weights, _WithoutKey(model))
+
+
+@dataclasses.dataclass(frozen=True)
+class _WithoutKey:
+    """Equal for equal functions, as a closure is not, so that they share a compilation."""
+
+    loss: LossFunction
+
+    def __call__(self, params: PyTree, features: PyTree, label: PyTree, key: jax.Array) -> Any:
+        return self.loss(params, features, label)
+
+
+def _no_weights(key: jax.Array) -> PyTree:
+    raise errors.InputError("A loss function has no initial weights: pass params=.")
+
+
+def _is_array(node: PyTree, other: PyTree) -> bool:
+    """A list is an array of rows, and so is a tuple with an entry for each of `other`'s rows."""
+    if type(node) is tuple:
+        counted = other if isinstance(other, list | tuple) or hasattr(other, "shape") else ()
+        return len(node) == len(counted)
+    return isinstance(node, list) or jax.tree_util.all_leaves([node])
+
+
+def _on_host(leaf: Any) -> chunks.Rows:
+    values = sparse.csr_array(leaf) if sparse.issparse(leaf) else np.asarray(leaf)
+    if values.dtype.kind in "OUS":
+        raise errors.InputError(f"Features and labels must be numbers, not {values.dtype}.")
+    return values

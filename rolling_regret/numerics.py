@@ -1,0 +1,32 @@
+"""Functions whose derivatives stay finite at zero, where the plain ones give NaN."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from rolling_regret.pytrees import PyTree
+
+
+@jax.custom_jvp
+def sqrt(value: jax.Array) -> jax.Array:
+    """The square root, whose slope at 0 is taken to be 0."""
+    return jnp.sqrt(value)
+
+
+sqrt.defjvps(lambda change, root, _: change * jnp.where(root > 0, 0.5 / above_zero(root), 0))
+
+
+def above_zero(value: jax.Array) -> jax.Array:
+    """A divisor: the value where it is positive, and 1 elsewhere."""
+    return jnp.where(value > 0, value, 1)
+
+
+def norm(tree: PyTree) -> jax.Array:
+    """The Euclidean norm over all leaves."""
+    return sqrt(optax.tree.norm(tree, squared=True))
+
+
+def scaled_norm(tree: PyTree) -> jax.Array:
+    """`norm`, also where its square would overflow or underflow."""
+    unit = jax.lax.stop_gradient(above_zero(optax.tree.max(jax.tree.map(jnp.abs, tree))))
+    return unit * norm(jax.tree.map(lambda leaf: leaf / unit, tree))

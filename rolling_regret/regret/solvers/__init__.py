@@ -1,0 +1,1 @@
+"""Methods that bound the least loss of fixed weights on a range of samples."""

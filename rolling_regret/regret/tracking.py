@@ -1,0 +1,219 @@
+"""Certified regret along a stream, as functions from state to state."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from rolling_regret import chunks, domains, errors, pytrees, serialise
+from rolling_regret.models import base as models
+from rolling_regret.regret import bounds, comparators, outcome, search, segments, windows
+from rolling_regret.regret.worst import WorstSoFar, allowed_gap
+
+_SOLVES_PER_SEGMENT = 4096
+_QUICK_LOOK_WEIGHTS = 8192
+# The curve is traced in this many first segments, and in half as many per doubling after that.
+_TRACED_SEGMENTS = 8
+
+
+class Plan(NamedTuple):
+    """What to certify, and how tightly. The fields are `window_regret`'s arguments, checked."""
+
+    comparator: comparators.ComparatorClass
+    window: int
+    burn_in: int
+    rtol: float
+    max_solves: int
+    every_window: bool
+    curve: bool
+
+    @property
+    def domain(self) -> domains.Domain | None:
+        """The set that the comparator ranges over. None is all weights."""
+        return self.comparator.stated
+
+
+class Tally(NamedTuple):
+    """Solves so far; segments that used up their budget; windows that `every_window` left loose."""
+
+    solves: int = 0
+    exhausted: int = 0
+    loose: int = 0
+
+    def to_arrays(self) -> serialise.Arrays:
+        return {"tally": np.array(self)}
+
+    @staticmethod
+    def from_arrays(arrays: serialise.Arrays, like: "Tally") -> "Tally":
+        return Tally(*serialise.from_arrays(arrays, np.array(like), "tally").tolist())
+
+
+@serialise.names(buffer="", worst="", tally="")
+class TrackerState(NamedTuple):
+    """All that is kept of a stream. `runs` is the losses' shape before their last axis."""
+
+    buffer: segments.Buffer = segments.Buffer()
+    worst: WorstSoFar = WorstSoFar.empty(0)
+    tally: Tally = Tally()
+    runs: np.ndarray | None = None
+
+
+def plan(
+    model: models.Model,
+    window: int,
+    *,
+    domain: domains.Domain | None = None,
+    burn_in: int = 0,
+    rtol: float = 0.01,
+    radius: float = 100.0,
+    max_solves: int | None = None,
+    every_window: bool = False,
+    curve: bool = False,
+) -> Plan:
+    """Checks `window_regret`'s arguments, and fills in those that are left open."""
+    errors.check_count("window", window)
+    errors.check_count("burn_in", burn_in, least=0)
+    errors.check_number("rtol", rtol, positive=True, below=1)
+    if max_solves is None:
+        max_solves = _SOLVES_PER_SEGMENT + every_window * 4 * segments.starts_per_segment(window)
+    errors.check_count("max_solves", max_solves, least=0)
+    comparator = comparators.choose(model, domain, radius)
+    return Plan(comparator, window, burn_in, rtol, max_solves, every_window, curve)
+
+
+def update(
+    plan: Plan, state: TrackerState, losses: Any, chunk: Any
+) -> tuple[TrackerState, outcome.Windows]:
+    """Takes the next samples and their losses, and also gives the windows that are now settled."""
+    features, labels = checked_samples(plan.comparator, chunk, state.buffer.samples)
+    losses = checked_losses(losses, len(labels))
+    if state.runs is None:
+        runs = np.array(losses.shape[:-1], np.int64)
+        state = state._replace(runs=runs, worst=WorstSoFar.empty(int(runs.prod())))
+    elif losses.shape[:-1] != tuple(state.runs):
+        raise errors.InputError("Every chunk needs losses for the same number of runs.")
+    parts = [_no_windows(state)]
+    buffer, whole = segments.push(
+        state.buffer, plan.window, losses=np.atleast_2d(losses).T, features=features, labels=labels
+    )
+    for segment in whole:
+        state, settled = settle(plan, state, segment)
+        parts.append(settled)
+    return state._replace(buffer=buffer), _as_given(state, parts)
+
+
+def result(plan: Plan, state: TrackerState, *, quick: bool = False) -> outcome.Regret:
+    """The verdict so far, with the windows that `update` has not given yet."""
+    windows.check_candidates(state.buffer.samples, plan.window, plan.burn_in)
+    rest = _no_windows(state)
+    if state.buffer.samples - state.buffer.first >= plan.window:
+        state, rest = settle(plan, state, state.buffer.held(), quick=quick)
+    return outcome.Regret(
+        **vars(_as_given(state, [rest])),
+        worst=state.worst.verdict(plan.rtol, single=not np.size(state.runs)),
+        domain=plan.domain,
+        solves=state.tally.solves,
+        message=_message(plan, state, quick),
+    )
+
+
+def settle(
+    plan: Plan, state: TrackerState, segment: segments.Segment, *, quick: bool = False
+) -> tuple[TrackerState, outcome.Windows]:
+    """The state after one segment, and that segment's windows, `(runs, starts)`."""
+    losses, features, labels = (segment.columns[x] for x in ("losses", "features", "labels"))
+    capacity = segments.capacity(len(labels), plan.window)
+    loss = np.ascontiguousarray(windows.device_window_sums(losses, plan.window, capacity).T)
+
+    def allowed(optima: bounds.Bounds) -> np.ndarray:
+        gaps = allowed_gap(loss, loss - optima.upper, optima.rounding, plan.rtol)
+        return np.where(np.isfinite(loss), gaps, np.inf).min(axis=0)
+
+    counts = segment.first + np.arange(loss.shape[1]) >= plan.burn_in
+    # Once a run has a window whose loss is not finite, its worst window is known.
+    alive = (np.isfinite(loss) | ~counts).all(axis=1) & (state.worst.lower < np.inf)
+    candidates = np.where(alive[:, None] & counts, loss, -np.inf)
+    budget = min(plan.max_solves, _quick_solves(plan)) if quick else plan.max_solves
+    work = search.start(plan.comparator, (features, labels), plan.window, budget)
+    work = search.settle_worst(work, candidates, state.worst.lower, plan.rtol)
+    if plan.every_window:
+        work = search.settle_all(work, allowed)
+    elif not quick and alive.any() and work.budget and _has_curve(plan, segment):
+        work = search.trace_curve(work, np.nan_to_num(loss[alive], nan=np.inf).min(axis=0))
+
+    optima = work.optima
+    settled = outcome.Windows(segment.first, loss, loss - optima.upper, loss - optima.lower)
+    exhausted = not plan.comparator.closed_form and work.solves >= plan.max_solves
+    loose = np.sum(optima.upper - optima.lower > allowed(optima)) if plan.every_window else 0
+    tally = Tally(*np.add(state.tally, (work.solves, exhausted, loose)).tolist())
+    worst = state.worst.including(settled, np.asarray(optima.rounding), plan.burn_in)
+    return state._replace(worst=worst, tally=tally), settled
+
+
+def checked_samples(comparator: comparators.ComparatorClass, chunk: Any, seen: int) -> chunks.Chunk:
+    """The chunk, which follows `seen` samples, if all its windows have an optimum."""
+    features, labels = comparator.model.checked(chunk)
+    values = features.data if sparse.issparse(features) else features
+    if not (np.isfinite(values).all() and np.isfinite(labels).all()):
+        row = int(np.argmin(np.isfinite(abs(features).sum(axis=1)) & np.isfinite(labels)))
+        raise errors.InputError(
+            f"Sample {seen + row:,} has a feature or label that is inf or NaN, so its windows "
+            "have no optimum."
+        )
+    return features, labels
+
+
+def checked_losses(losses: Any, length: int | None = None) -> np.ndarray:
+    """The losses in float64, as `(n,)` or `(runs, n)`."""
+    if pytrees.is_traced(losses):
+        raise errors.InputError(
+            "This searches from the host, so it cannot be traced. Under jit, vmap or grad, use "
+            "window_sums(losses, window) - window_optima(model, data, window).lower."
+        )
+    try:
+        losses = np.asarray(losses, np.float64)
+    except (TypeError, ValueError) as error:
+        raise errors.InputError(f"losses must be an array, like result.losses: {error}") from error
+    if losses.ndim not in (1, 2) or length not in (None, losses.shape[-1]):
+        n = "n" if length is None else length
+        raise errors.InputError(f"losses must be ({n},) or (runs, {n}), not {losses.shape}.")
+    return losses
+
+
+def _quick_solves(plan: Plan) -> int:
+    """A solve's cost grows with the number of weights."""
+    return max(_QUICK_LOOK_WEIGHTS // math.prod(plan.comparator.model.shape), 8)
+
+
+def _has_curve(plan: Plan, segment: segments.Segment) -> bool:
+    index = segment.first // segments.starts_per_segment(plan.window)
+    return plan.curve and index % (1 << (index // _TRACED_SEGMENTS).bit_length()) == 0
+
+
+def _message(plan: Plan, state: TrackerState, quick: bool) -> str | None:
+    converged = state.worst.verdict(plan.rtol, single=False).converged
+    unsettled = (~converged & np.isfinite(state.worst.lower)).any()
+    if not unsettled and not state.tally.loose:
+        return None
+    what = "the worst window" if unsettled else f"{state.tally.loose:,} windows"
+    why = "the gap would not close. Scale the data, remove huge outliers, or raise rtol."
+    if state.tally.exhausted:
+        why = f"{plan.max_solves:,} solves per segment were not enough. Raise max_solves, or rtol."
+    elif quick:
+        why = "the latest windows have had only a quick look so far."
+    return f"The regret of {what} is valid but wider than rtol = {plan.rtol:g}: {why}"
+
+
+def _no_windows(state: TrackerState) -> outcome.Windows:
+    empty = np.zeros((len(state.worst.lower), 0))
+    return outcome.Windows(state.buffer.first, empty, empty, empty)
+
+
+def _as_given(state: TrackerState, parts: Sequence[outcome.Windows]) -> outcome.Windows:
+    """The windows as one, without an axis of runs if the losses had none."""
+    whole = outcome.concatenated(parts)
+    if np.size(state.runs):
+        return whole
+    return outcome.Windows(whole.first, whole.loss[0], whole.lower[0], whole.upper[0])

@@ -1,0 +1,144 @@
+"""Drives the compiled scans over chunks of any size, as functions from progress to progress."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from scipy import sparse
+
+from rolling_regret import chunks, hardware, pytrees
+from rolling_regret.models import base as models
+from rolling_regret.optimizers import base as optimizers
+from rolling_regret.pytrees import PyTree
+from rolling_regret.scan import engines, kernels, step
+from rolling_regret.scan.engines.base import Engine
+from rolling_regret.scan.state import RunState, caught_up
+
+_BLOCKS_AHEAD = 2  # The host prepares blocks ahead of the device, but not far.
+
+
+class Setup(NamedTuple):
+    """What stays the same along a run. If `stacked`, the leaves have a leading axis of runs."""
+
+    recipe: optimizers.Recipe
+    model: models.Model
+    for_dense_rows: Engine
+    for_sparse_rows: Engine
+    device: hardware.Hardware
+    stacked: bool = False
+
+    def lifted(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A function of one run, for all the runs."""
+        return jax.vmap(function) if self.stacked else function
+
+
+class Progress(NamedTuple):
+    """A run's state in an engine's layout, or as a `RunState` before any engine has had it."""
+
+    engine: Engine | None
+    carry: PyTree
+    position: int
+
+
+def setup_of(
+    optimizer: optax.GradientTransformation,
+    model: models.Model,
+    params: PyTree,
+    *,
+    stacked: bool = False,
+) -> Setup:
+    """Picks the engines for one run, or for each of a stack of runs like it."""
+    device = hardware.current()
+    branches = kernels.branches(device, stacked)
+    for_dense, for_sparse = (
+        engines.choose(optimizer, model, params, sparse_rows=sparse_rows, branches=branches)
+        for sparse_rows in (False, True)
+    )
+    return Setup(optimizers.recipe_of(optimizer), model, for_dense, for_sparse, device, stacked)
+
+
+def start(setup: Setup, state: RunState) -> Progress:
+    """A copy of one run's state, after any steps that another optimizer had put off."""
+    if state.recipe is not None and not _same(state.recipe, setup.recipe):
+        state = caught_up(state, state.recipe)
+    carry = pytrees.copy(state._replace(position=None, recipe=None))
+    return Progress(None, carry, int(state.position))
+
+
+def advance(
+    setup: Setup, progress: Progress, chunk: chunks.Chunk, learn: np.ndarray
+) -> tuple[Progress, step.Outputs]:
+    """The progress after a checked chunk, and the chunk's outputs on the host.
+
+    The memory of the old progress is reused, so it cannot be used again.
+    """
+    engine = setup.for_sparse_rows if sparse.issparse(chunk[0]) else setup.for_dense_rows
+    parts = []
+    while len(learn):
+        if progress.engine != engine:
+            carry = setup.lifted(engine.pack)(setup.recipe, _unpacked(setup, progress))
+            progress = Progress(engine, carry, progress.position)
+        left = engine.period - progress.position % engine.period if engine.period else np.inf
+        count = int(np.searchsorted(np.cumsum(learn), left)) + 1
+        now = chunk if count >= len(learn) else pytrees.take(chunk, slice(count))
+        blocks = engine.blocks(now, learn[:count], progress.position)
+        carry, outputs = _scanned(setup, engine, progress.carry, blocks)
+        learnt = int(learn[:count].sum())
+        progress = Progress(engine, carry, progress.position + learnt)
+        if learnt == left:
+            state = setup.lifted(caught_up)(_unpacked(setup, progress), setup.recipe)
+            progress = Progress(None, state, progress.position)
+        parts += outputs
+        learn = learn[count:]
+        chunk = pytrees.take(chunk, slice(count, None)) if len(learn) else chunk
+    return progress, concatenated(parts, axis=int(setup.stacked))
+
+
+def state_of(setup: Setup, progress: Progress) -> RunState:
+    """A copy of the state, with its steps still put off."""
+    state = _unpacked(setup, progress) if progress.engine else pytrees.copy(progress.carry)
+    state = state._replace(key=np.array(state.key), position=progress.position)
+    if state.idle is None or not np.any(state.idle):
+        return state._replace(idle=None)
+    return state._replace(idle=np.array(state.idle), recipe=setup.recipe)
+
+
+def params_of(setup: Setup, state: RunState) -> PyTree:
+    """The current weights of a state from `state_of`."""
+    return setup.lifted(caught_up)(state._replace(position=None), setup.recipe).params
+
+
+def concatenated(parts: Sequence[step.Outputs], axis: int = 0) -> step.Outputs:
+    """Consecutive outputs as one."""
+    filled = [part for part in parts if part.losses.size]
+    if not filled:
+        return step.Outputs(np.zeros(0, np.float32), None)
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays, axis), *filled)
+
+
+def _unpacked(setup: Setup, progress: Progress) -> RunState:
+    return (
+        setup.lifted(progress.engine.unpack)(progress.carry) if progress.engine else progress.carry
+    )
+
+
+def _scanned(
+    setup: Setup, engine: Engine, carry: PyTree, blocks: Iterable[tuple[PyTree, Any]]
+) -> tuple[PyTree, list[step.Outputs]]:
+    def fetched(outputs: step.Outputs, kept: Any) -> step.Outputs:
+        rows = (slice(None), kept) if setup.stacked else kept
+        return jax.tree.map(lambda values: np.asarray(values)[rows], outputs)
+
+    kernel, done, pending = kernels.compiled(engine, setup.device, setup.stacked), [], []
+    for block, kept in blocks:
+        carry, outputs = kernel(setup.recipe, setup.model, carry, block)
+        pending.append((outputs, kept))
+        if len(pending) > _BLOCKS_AHEAD:
+            done.append(fetched(*pending.pop(0)))
+    return carry, done + [fetched(*item) for item in pending]
+
+
+def _same(first: PyTree, second: PyTree) -> bool:
+    return jax.tree.flatten(first) == jax.tree.flatten(second)

@@ -1,0 +1,28 @@
+"""The dense, coasting and sparse scans, and the choice among them."""
+
+import jax.numpy as jnp
+
+from rolling_regret.models import base as models
+from rolling_regret.optimizers import base as optimizers
+from rolling_regret.pytrees import PyTree
+from rolling_regret.scan.engines import base, coasting, dense, sparse
+
+# Up to this size, updating every weight costs less than finding the few that change.
+_WIDEST_ALWAYS_DENSE = 1024
+_LEAST_WEIGHTS_TO_COAST = 1024
+
+
+def choose(
+    optimizer: object, model: models.Model, params: PyTree, *, sparse_rows: bool, branches: bool
+) -> base.Engine:
+    """The quickest engine that takes exactly the optimizer's steps."""
+    loss = model.separable_loss()
+    if loss is None or not isinstance(optimizer, optimizers.Rule) or optimizer.skip is None:
+        return dense.Dense()
+    if jnp.result_type(params).itemsize < 4:  # Idle steps are counted in the weights' type.
+        return dense.Dense()
+    if sparse_rows and params.shape[-1] > _WIDEST_ALWAYS_DENSE:
+        return sparse.Sparse()
+    if branches and optimizer.coast and loss.often_flat and params.size >= _LEAST_WEIGHTS_TO_COAST:
+        return coasting.Coasting()
+    return dense.Dense()

@@ -1,0 +1,89 @@
+"""The scan over dense rows, for any optimizer and model.
+
+Chunks are cut into blocks of one fixed length, so every chunk size runs the same compiled code.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rolling_regret import chunks, pytrees
+from rolling_regret.models import base as models
+from rolling_regret.optimizers import base as optimizers
+from rolling_regret.pytrees import PyTree
+from rolling_regret.scan import step
+from rolling_regret.scan.engines import base
+from rolling_regret.scan.state import RunState, caught_up
+
+_BLOCK_NUMBERS = 2**20  # A block of this many numbers stays in a CPU's cache.
+_MOST_BLOCK_ROWS = 4096
+PAD, LEARN, SCORE = range(3)
+
+
+class Block(NamedTuple):
+    """Samples, what to do with each, and each one's place in the stream as two 32-bit halves."""
+
+    features: PyTree
+    labels: PyTree
+    action: Any
+    position: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Dense(base.Engine):
+    """Takes `step.learn` on every sample. The carry is the state itself."""
+
+    def pack(self, recipe: optimizers.Recipe, state: RunState) -> PyTree:
+        return caught_up(state, recipe)
+
+    def unpack(self, carry: PyTree) -> RunState:
+        return pytrees.copy(carry)
+
+    def blocks(
+        self, chunk: chunks.Chunk, learn: np.ndarray, position: int
+    ) -> Iterator[tuple[Block, slice]]:
+        row_size = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(chunk[0]))
+        length = min(max(_BLOCK_NUMBERS // chunks.next_power_of_two(row_size), 1), _MOST_BLOCK_ROWS)
+        action = np.where(learn, LEARN, SCORE).astype(np.int32)
+        positions = (position + np.cumsum(learn) - learn).astype("<u8").view("<u4").reshape(-1, 2)
+        whole = Block(*chunk, action, positions)
+        for first in range(0, len(learn), length):
+            rows = pytrees.take(whole, slice(first, first + length))
+            block = jax.tree.map(lambda leaf: chunks.padded(chunks.dense(leaf), length), rows)
+            yield block, slice(len(rows.action))
+
+    def scan(
+        self,
+        recipe: optimizers.Recipe,
+        model: models.Model,
+        carry: PyTree,
+        block: Block,
+        loop: base.Loop,
+    ) -> tuple[PyTree, step.Outputs]:
+        learn = functools.partial(step.learn, recipe.build(), model)
+        score = functools.partial(step.score, model)
+
+        def pad(params: PyTree, sample: step.Sample) -> step.Outputs:
+            return jax.tree.map(jnp.zeros_like, score(params, sample))
+
+        def act(learner: PyTree, row: tuple[jax.Array, step.Sample]) -> tuple[PyTree, step.Outputs]:
+            action, sample = row
+
+            def watch(learner: PyTree, sample: step.Sample) -> tuple[PyTree, step.Outputs]:
+                return learner, jax.lax.cond(action == SCORE, score, pad, learner[0], sample)
+
+            if loop.branches:  # Not a switch of three, in which XLA copies the state at each step.
+                return jax.lax.cond(action == LEARN, learn, watch, learner, sample)
+            learnt, outputs = learn(learner, sample)
+            return jax.tree.map(lambda *x: jnp.where(action == LEARN, *x), learnt, learner), outputs
+
+        noise = step.draws(model, carry.key, block.position[:, 0], block.position[:, 1])
+        rows = (block.action, step.Sample(block.features, block.labels, noise))
+        (params, opt_state), outputs = loop.scan(act, (carry.params, carry.opt_state), rows)
+        return carry._replace(params=params, opt_state=opt_state), outputs

@@ -1,0 +1,132 @@
+"""A whole stream as one pure function of pytrees, for jit, vmap and grad."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from rolling_regret import chunks, errors, pytrees, shapes
+from rolling_regret.models import base as models
+from rolling_regret.models import custom
+from rolling_regret.optimizers import base as optimizers
+from rolling_regret.pytrees import PyTree
+from rolling_regret.scan import step
+from rolling_regret.scan.state import RunState, caught_up
+
+
+def init_state(
+    optimizer: optax.GradientTransformation,
+    model: models.Model | custom.LossFunction,
+    params: PyTree | None = None,
+    key: jax.Array | None = None,
+) -> RunState:
+    """The state before the first sample, for `scan_stream`. It is a pytree of arrays.
+
+    Args:
+        optimizer: Any optax transformation.
+        model: A `Linear`, a `Network`, a `Custom`, or a function `loss(params, features, label)`.
+        params: The initial weights. By default the model's own, drawn from the key.
+        key: A random key, for those weights and the model's draws. By default that of seed 0.
+
+    >>> rr.init_state(rr.ogd(0.1), rr.Linear("hinge", num_features=4, num_classes=3)).params.shape
+    (3, 4)
+    """
+    optimizers.check_optimizer(optimizer)
+    init_key, draw_key = jax.random.split(_typed(jax.random.key(0) if key is None else key))
+    params = custom.as_model(model).init(init_key) if params is None else params
+    params = pytrees.copy(jax.tree.map(_floating, params))
+    return RunState(params, optimizer.init(params), jax.random.key_data(draw_key), jnp.uint32(0))
+
+
+def scan_stream(
+    optimizer: optax.GradientTransformation,
+    model: models.Model | custom.LossFunction,
+    state: RunState,
+    data: tuple[PyTree, PyTree],
+) -> tuple[RunState, step.Outputs]:
+    """Scores each sample and then learns from it, in one `lax.scan`.
+
+    This is pure, so it goes under `jax.jit`, `jax.vmap` and `jax.grad`, also with traced numbers
+    in the optimizer or the model. It takes the same steps as `run`. It checks shapes, but cannot
+    check values, such as that labels are class numbers.
+
+    Args:
+        optimizer: Any optax transformation. It is also passed `value`, `grad` and `value_fn`.
+        model: As for `init_state`.
+        state: From `init_state`, an earlier call, or `run`.
+        data: `(features, labels)`: dense arrays, or pytrees of them, with n samples on axis 0.
+
+    Returns:
+        The state after the last sample, whose `params` are current; and the outputs, which have
+        `losses` and `predictions` of the shape `(n,)`, and a `Custom` loss's metrics as `aux`.
+
+    >>> model, data = rr.Linear("squared", 1), (jnp.ones((3, 1)), jnp.full(3, 4.0))
+    >>> def losses(step_size):
+    ...     optimizer = rr.ogd(step_size)
+    ...     return rr.scan_stream(optimizer, model, rr.init_state(optimizer, model), data)[1].losses
+    >>> jax.jit(jax.vmap(losses))(jnp.array([0.5, 1.0])).tolist()
+    [[8.0, 2.0, 0.5], [8.0, 0.0, 0.0]]
+    """
+    model, recipe = custom.as_model(model), optimizers.recipe_of(optimizer)
+    check_state(optimizer, state)
+    features, labels = jax.tree.map(_on_device, chunks.as_pair(data))
+    model.check_shapes(features, labels)
+    count, state = pytrees.length((features, labels)), caught_up(state, recipe)
+    noise = step.draws(model, state.key, *_halves(state.position, count))
+    (params, opt_state), outputs = jax.lax.scan(
+        functools.partial(step.learn, recipe.build(), model),
+        (state.params, state.opt_state),
+        step.Sample(features, labels, noise),
+    )
+    return RunState(params, opt_state, state.key, state.position + count), outputs
+
+
+def check_state(optimizer: optax.GradientTransformation, state: RunState) -> None:
+    """Requires a state that this optimizer can go on from."""
+    optimizers.check_optimizer(optimizer)
+    if not isinstance(state, RunState):
+        raise errors.InputError(f"state must be an earlier result's state, not {type(state)}.")
+    expected = jax.eval_shape(optimizer.init, state.params)
+    if jax.tree.structure(expected) != jax.tree.structure(state.opt_state):  # type: ignore[operator]
+        raise errors.InputError(
+            "This state is that of another kind of optimizer. To go on from its weights, pass "
+            "params=result.params instead."
+        )
+
+
+def _halves(position: Any, count: int) -> tuple[jax.Array, jax.Array]:
+    high, low = divmod(position, 2**32) if isinstance(position, int) else (0, position)
+    lows = jnp.uint32(low) + jnp.arange(count, dtype=jnp.uint32)
+    return lows, jnp.uint32(high) + (lows < jnp.uint32(low))
+
+
+def _typed(key: Any) -> jax.Array:
+    """A key of JAX's default kind, from any key, old or new."""
+    if not isinstance(key, jax.Array | np.ndarray):
+        raise errors.InputError(f"key must be a random key, like jax.random.key(0), not {key!r}.")
+    key = key if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) else _wrapped(key)
+    shapes.check("key", key, ())
+    usual = jax.random.key(0)
+    return key if key.dtype == usual.dtype else jax.random.key(jax.random.bits(key))
+
+
+def _wrapped(key: Any) -> jax.Array:
+    shapes.check("key", key, jax.random.key_data(jax.random.key(0)).shape)
+    return jax.random.wrap_key_data(key)
+
+
+def _floating(leaf: Any) -> Any:
+    """Whole numbers as floats, since every update would be rounded away."""
+    return leaf if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) else jnp.asarray(leaf, float)
+
+
+def _on_device(leaf: Any) -> jax.Array:
+    if not isinstance(leaf, jax.Array | np.ndarray) or leaf.dtype == object:
+        raise errors.InputError(
+            f"scan_stream takes dense arrays of numbers, not {type(leaf).__name__}. For lists, "
+            "sparse rows or chunks, use run."
+        )
+    return jnp.asarray(leaf)

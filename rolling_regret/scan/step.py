@@ -1,0 +1,65 @@
+"""One step of online learning: score a sample, then learn from it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+from rolling_regret.models import base as models
+from rolling_regret.pytrees import PyTree
+
+
+class Outputs(NamedTuple):
+    """What is known of each sample, from before it was learnt.
+
+    Attributes:
+        losses: Its loss, `(n,)`.
+        predictions: Its predicted class or number, `(n,)`. None for a model of one's own.
+        aux: The metrics of a `Custom` loss, each with a first axis of n. Otherwise None.
+    """
+
+    losses: Any
+    predictions: Any
+    aux: PyTree = None
+
+
+class Sample(NamedTuple):
+    """One sample, with the model's random draws for it."""
+
+    features: PyTree
+    label: PyTree
+    noise: PyTree
+
+
+def score(model: models.Model, params: PyTree, sample: Sample) -> Outputs:
+    """The sample's outputs. Under jit, the gradient is never computed."""
+    found = model.evaluate(params, *sample)
+    return Outputs(found.loss, found.prediction, found.aux)
+
+
+def learn(
+    optimizer: optax.GradientTransformationExtraArgs,
+    model: models.Model,
+    learner: tuple[PyTree, PyTree],
+    sample: Sample,
+) -> tuple[tuple[PyTree, PyTree], Outputs]:
+    """`(params, opt_state)` after the sample, and the sample's outputs from before."""
+    params, opt_state = learner
+    loss, prediction, gradient, aux = model.evaluate(params, *sample)
+    updates, opt_state = optimizer.update(
+        gradient, opt_state, params, value=loss, grad=gradient, value_fn=model.objective(*sample)
+    )
+    return (optax.apply_updates(params, updates), opt_state), Outputs(loss, prediction, aux)
+
+
+def draws(model: models.Model, key: jax.Array, low: jax.Array, high: jax.Array) -> PyTree:
+    """The model's noise at these positions in the stream, given as their two 32-bit halves.
+
+    A sample's noise depends on nothing else, so it does not matter where chunks end.
+    """
+
+    def draw(low: jax.Array, high: jax.Array) -> PyTree:
+        era = jax.random.fold_in(jax.random.wrap_key_data(key), high)
+        return model.draw(jax.random.fold_in(era, low))
+
+    return jax.vmap(draw)(low, high)

@@ -1,0 +1,90 @@
+"""Any state as named NumPy arrays, and back. Nothing is pickled.
+
+A leaf's name is its path in the pytree, such as "opt_state/m". Sparse rows and random keys are
+leaves too, and None is left out. Stored names never change, so a state whose layout differs from
+them says so: with `names`, or with methods `to_arrays()` and `from_arrays(arrays, like)`.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+from scipy import sparse
+
+from rolling_regret import chunks, errors
+from rolling_regret.pytrees import Class, PyTree
+
+Arrays: TypeAlias = dict[str, np.ndarray]
+State = TypeVar("State")
+
+_STORED_NAMES: dict[type, dict[str, str]] = {}
+
+
+def names(**stored: str) -> Callable[[Class], Class]:
+    """Stores these fields of a class under other names. With "", its parts lie beside the rest."""
+
+    def register(cls: Class) -> Class:
+        _STORED_NAMES[cls] = stored
+        return cls
+
+    return register
+
+
+def to_arrays(tree: PyTree, name: str = "") -> Arrays:
+    """The leaves of a pytree by their names, which begin with `name`."""
+    if hasattr(tree, "to_arrays"):
+        return {_within(name, part): values for part, values in tree.to_arrays().items()}
+    if sparse.issparse(tree):
+        return chunks.to_arrays(name, tree)
+    if _is_leaf(tree):
+        return {name: np.asarray(jax.random.key_data(tree) if _is_key(tree) else tree)}
+    parts = (to_arrays(child, path) for path, child in _children(tree, name)[0])
+    return {path: values for part in parts for path, values in part.items()}
+
+
+def from_arrays(arrays: Arrays, like: State, name: str = "") -> State:
+    """The inverse of `to_arrays`.
+
+    `like` gives the structure, and the types of plain numbers and keys. Shapes may differ from
+    its own. Where it has None, the result has whatever was stored under that name, or None.
+    """
+    return _restored(arrays, like, name)
+
+
+def _restored(arrays: Arrays, like: Any, name: str) -> Any:
+    if hasattr(like, "from_arrays"):
+        prefix = _within(name, "")
+        inside = {x.removeprefix(prefix): arrays[x] for x in arrays if x.startswith(prefix)}
+        return like.from_arrays(inside, like)
+    if like is not None and not _is_leaf(like):
+        children, structure = _children(like, name)
+        return structure.unflatten([_restored(arrays, child, path) for path, child in children])
+    if name not in arrays and f"{name}.indptr" not in arrays:
+        if like is not None:
+            raise errors.InputError(f"The saved state is of another kind: it has no {name!r}.")
+        return None
+    values = chunks.from_arrays(name, arrays)
+    if _is_key(like):
+        return jax.random.wrap_key_data(jax.device_put(values), impl=jax.random.key_impl(like))
+    return values.item() if type(like) in (bool, int, float) else values
+
+
+def _children(node: PyTree, name: str) -> tuple[list[tuple[str, PyTree]], Any]:
+    found, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    fields = [(jax.tree_util.keystr(path, simple=True), child) for path, child in found]
+    stored = _STORED_NAMES.get(type(node), {})
+    paths = [(stored.get(field, field), child) for field, child in fields]
+    return [(_within(name, path) if path else name, child) for path, child in paths], structure
+
+
+def _within(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+def _is_leaf(node: PyTree) -> bool:
+    return jax.tree_util.all_leaves([node])
+
+
+def _is_key(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
