@@ -1,9 +1,9 @@
 """Learning from streams that never end, judged by the certified regret of every window.
 
-The public interface is what `__all__` lists here, in `streams` and in `theory`.
+The public interface is what `__all__` lists here, in `evaluation`, in `streams` and in `theory`.
 """
 
-from rolling_regret import streams, theory
+from rolling_regret import evaluation, streams, theory
 from rolling_regret.domains import Ball, Box
 from rolling_regret.errors import InputError
 from rolling_regret.launch.keys import default_config
@@ -47,6 +47,7 @@ __all__ = [
     "default_config",
     "dnn_adam",
     "dnn_gd",
+    "evaluation",
     "init_state",
     "load",
     "ogd",

@@ -32,7 +32,8 @@ MAY_IMPORT = {
     "streams": {"errors", "chunks"},
     "scan": BASE | {"optimizers", "models"},
     "regret": BASE | {"models"},
-    "results": {"errors", "chunks", "streams"},
+    "results": {"errors", "chunks", "serialise", "streams"},
+    "evaluation": BASE | {"serialise", "models", "regret", "results"},
     "report": {"errors", "results"},
 }
 

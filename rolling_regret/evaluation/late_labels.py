@@ -10,7 +10,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from rolling_regret import chunks, errors
+from rolling_regret import chunks, errors, pytrees
 
 Samples = TypeVar("Samples")  # A pytree of arrays or CSR arrays, with samples on the first axis.
 
@@ -35,19 +35,12 @@ def interleave(
     known = chunk
     if waiting is not None:
         known = jax.tree.map(lambda *parts: chunks.concatenate(parts), waiting, chunk)
-    count = _length(known)
-    scored = np.arange(count - _length(chunk), count)
+    count = pytrees.length(known)
+    scored = np.arange(count - pytrees.length(chunk), count)
     order = np.column_stack([scored, scored - delay]).ravel()
     learn = np.tile([False, True], len(scored))
     exists = order >= 0  # No label arrives during the stream's first `delay` samples.
     unlabelled = np.arange(max(count - delay, 0), count)
-    return _take(known, unlabelled) if delay else None, _take(known, order[exists]), learn[exists]
-
-
-def _length(samples: object) -> int:
-    return jax.tree.leaves(samples)[0].shape[0]
-
-
-def _take(samples: Samples, rows: np.ndarray) -> Samples:
-    """A copy, so that a source may reuse its buffers."""
-    return jax.tree.map(lambda leaf: leaf[rows], samples)
+    # Indexing by an array copies, so a source may reuse its buffers.
+    waiting = pytrees.take(known, unlabelled) if delay else None
+    return waiting, pytrees.take(known, order[exists]), learn[exists]

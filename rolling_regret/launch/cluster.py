@@ -7,7 +7,6 @@ writes files, so workers need no access to the workdir, and losing one loses a s
 import dataclasses
 import os
 from collections.abc import Iterator
-from typing import Any
 
 from rolling_regret import errors
 from rolling_regret.launch import group as group_lib
@@ -37,7 +36,7 @@ def snapshots(
     except (OSError, ValueError) as error:
         raise errors.InputError(f"There is no Dask scheduler at {address}: {error}") from error
 
-    def submit(index: int, checkpoint: group_lib.Checkpoint | None) -> Any:
+    def submit(index: int, checkpoint: group_lib.Checkpoint | None) -> distributed.Future:
         task = _Task(groups[index], checkpoint, _SAVES_PER_TASK * save_seconds)
         return client.submit(_work, task, pure=False)
 
@@ -56,8 +55,8 @@ def snapshots(
                         f"The cluster lost a task: {error} Run the same command to go on."
                     ) from error
                 yield snapshot
-                if not snapshot.checkpoint.about["complete"]:
-                    running.add(submit(snapshot.group, snapshot.checkpoint))
+                if not (about := snapshot.checkpoint.about).complete:
+                    running.add(submit(about.group, snapshot.checkpoint))
 
 
 class _Task:

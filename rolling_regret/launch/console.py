@@ -7,13 +7,12 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from rich import console, progress
 
 from rolling_regret.launch import worker
 from rolling_regret.report import terminal
-from rolling_regret.results import codec, records
+from rolling_regret.results import records
 
 _LINE_SECONDS = 3.0
 
@@ -67,18 +66,18 @@ class ConsoleObserver(worker.Observer):
             raise KeyboardInterrupt
         self._show(f"First pass: {rows:,} rows so far", 0, None)
 
-    def started(self, description: dict[str, Any], position: int) -> None:
+    def started(self, description: records.DataDescription, position: int) -> None:
         self.describe(description)
-        self._total, self._next_line = description["rows"], 0.0
+        self._total, self._next_line = description.rows, 0.0
         if position:
             self.say(f"Resuming from sample {position:,}.")
         self._bar.remove_task(self._task)
         self._task = self._bar.add_task("Compiling", total=self._total, completed=position)
         self._show_samples(position)
 
-    def describe(self, description: dict[str, Any]) -> None:
+    def describe(self, description: records.DataDescription) -> None:
         """Prints what was understood, unless the group before was the same."""
-        lines = terminal.description(codec.from_json(records.DataDescription, description))
+        lines = terminal.description(description)
         for line in lines if lines != self._said else ():
             self.say(line)
         self._said = lines

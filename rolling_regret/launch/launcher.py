@@ -94,8 +94,8 @@ def launch(
         observer.say(f"Sending {len(planned.groups)} group(s) of runs to {address}.")
         for snapshot in cluster.snapshots(address, planned.groups, saved, observer, save_seconds):
             about = snapshot.checkpoint.about
-            observer.describe(about["data"])
-            observer.say(f"Group {snapshot.group}: {about['samples']:,} samples")
+            observer.describe(about.data)
+            observer.say(f"Group {about.group}: {about.samples:,} samples")
             yield snapshot
 
     with files.locked(workdir):

@@ -25,12 +25,6 @@ class Run:
     settings: keys.Settings
     overrides: keys.Settings
 
-    def heading(self) -> dict[str, Any]:
-        """The part of its summary that is known in advance."""
-        chosen = {key: self.settings[key] for key in ("window", "burn_in", "seed")}
-        named = {"learner": self.learner, "step_size": self.step_size}
-        return named | chosen | {"overrides": self.overrides}
-
 
 @dataclasses.dataclass(frozen=True)
 class Group:

@@ -1,17 +1,15 @@
 """Keeps a workdir in step with a plan: finds what was saved, and saves snapshots."""
 
+import dataclasses
 import importlib.metadata
 import pathlib
 import platform
-from typing import Any
 
 from rolling_regret import errors
 from rolling_regret.launch import group, plan
-from rolling_regret.results import curves, files
+from rolling_regret.results import codec, curves, files, records
 
 _LIBRARIES = ("rolling_regret", "jax", "jaxlib", "optax", "numpy", "scipy", "pyarrow")
-_PENDING = {"samples": 0, "status": "pending"}
-_NO_SCORES = {"mean_loss": None, "worst_loss": None, "worst_regret": None}
 
 
 class Store:
@@ -19,23 +17,23 @@ class Store:
 
     def __init__(self, workdir: pathlib.Path, planned: plan.Plan) -> None:
         self._workdir, self._plan, self._identity = workdir, planned, planned.identity()
-        self._abouts: dict[int, dict[str, Any]] = {}
+        self._abouts: dict[int, records.About] = {}
         for path in sorted((workdir / files.CHECKPOINT).glob("group-*")):
-            about, _ = files.read_arrays(path)
-            self._check_same_config(about["identity"])
-            self._abouts[about["group"]] = about
+            about = _read_checkpoint(path).about
+            self._check_same_config(about.identity or [])
+            self._abouts[about.group] = about
         if not self._abouts:
             files.check_nothing_foreign(workdir)
         if not self._abouts and (workdir / files.SUMMARY).exists():
             self._check_same_config(files.read_json(workdir / files.CONFIG).get("runs", []))
-        unfinished = [about for about in self._abouts.values() if not about["complete"]]
+        unfinished = [about for about in self._abouts.values() if not about.complete]
         resumed = unfinished or list(self._abouts.values())
-        self._resumed_at = resumed[0]["samples"] if resumed else None
+        self._resumed_at = resumed[0].samples if resumed else None
 
     def checkpoint(self, index: int) -> group.Checkpoint | None:
         if index not in self._abouts:
             return None
-        return group.Checkpoint(*files.read_arrays(files.checkpoint_path(self._workdir, index)))
+        return _read_checkpoint(files.checkpoint_path(self._workdir, index))
 
     def save(self, snapshot: group.Snapshot) -> None:
         """The checkpoint follows the curves that it relies on. A resumed run rewrites the rest."""
@@ -44,27 +42,29 @@ class Store:
         files.write_json(workdir / files.CONFIG, config | {"runs": self._identity})
         for rows in snapshot.curves:
             curves.write(workdir, rows)
-        about = about | {"identity": self._identity, "group": snapshot.group}
-        files.write_arrays(files.checkpoint_path(workdir, snapshot.group), about, arrays)
-        self._abouts[snapshot.group] = about
+        about = dataclasses.replace(about, identity=self._identity)
+        files.write_arrays(
+            files.checkpoint_path(workdir, about.group), codec.to_json(about), arrays
+        )
+        self._abouts[about.group] = about
         for run, model in snapshot.models.items():
             model.save(files.model_path(workdir, run))
-        files.write_json(workdir / files.SUMMARY, self._summary())
+        files.write_json(workdir / files.SUMMARY, codec.to_json(self._summary()))
 
-    def _summary(self) -> dict[str, Any]:
-        runs, abouts = {}, [self._abouts.get(each.index, {}) for each in self._plan.groups]
+    def _summary(self) -> records.Summary:
+        runs, abouts = {}, [self._abouts.get(each.index) for each in self._plan.groups]
         for each, about in zip(self._plan.groups, abouts, strict=True):
             for run in each.runs:
-                scores = about.get("runs", {}).get(str(run.index), _PENDING)
-                runs[run.index] = run.heading() | {"group": each.index} | _NO_SCORES | scores
-        return {
-            "resumed_at": self._resumed_at,
-            "complete": all(about.get("complete") for about in abouts),
-            "groups": [about.get("data") for about in abouts],
-            "runs": [runs[index] for index in sorted(runs)],
-        }
+                outcome = about.runs[run.index] if about else records.NOT_STARTED
+                runs[run.index] = _run_summary(run, each.index, outcome)
+        return records.Summary(
+            resumed_at=self._resumed_at,
+            complete=all(about and about.complete for about in abouts),
+            groups=[about.data if about else None for about in abouts],
+            runs=[runs[index] for index in sorted(runs)],
+        )
 
-    def _check_same_config(self, stored: list[dict[str, Any]]) -> None:
+    def _check_same_config(self, stored: list[codec.Json]) -> None:
         if stored == self._identity:
             return
         difference = f"it has {len(stored)} runs, and this config's learners, step_sizes and sweep "
@@ -87,8 +87,26 @@ class Store:
         )
 
 
-def _nested(settings: dict[str, Any]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
+def _read_checkpoint(path: pathlib.Path) -> group.Checkpoint:
+    about, arrays = files.read_arrays(path)
+    return group.Checkpoint(files.parsed(records.About, about, path), arrays)
+
+
+def _run_summary(run: plan.Run, group: int, outcome: records.Outcome) -> records.RunSummary:
+    return records.RunSummary(
+        learner=run.learner,
+        step_size=run.step_size,
+        window=run.settings["window"],
+        burn_in=run.settings["burn_in"],
+        seed=run.settings["seed"],
+        overrides=run.overrides,
+        group=group,
+        **vars(outcome),
+    )
+
+
+def _nested(settings: codec.Json) -> codec.Json:
+    result: codec.Json = {}
     for key, value in settings.items():
         section, _, name = key.rpartition(".")
         (result.setdefault(section, {}) if section else result)[name] = value

@@ -11,12 +11,11 @@ import numpy as np
 
 from rolling_regret import errors
 from rolling_regret.results import codec
+from rolling_regret.serialise import Arrays
 
 FORMAT = 1
 CONFIG, SUMMARY, REPORT = "config.json", "summary.json", "report.html"
 CURVES, FIGURES, MODELS, CHECKPOINT = "curves.parquet", "figures", "models", "checkpoint"
-
-Arrays = dict[str, np.ndarray]
 
 
 def model_path(workdir: pathlib.Path, run: int) -> pathlib.Path:
@@ -116,17 +115,6 @@ def read_arrays(path: pathlib.Path) -> tuple[codec.Json, Arrays]:
         if _checksum(metadata["about"], arrays) != metadata["crc32"]:
             raise ValueError("its checksum is wrong")
         return _checked_format(path, json.loads(metadata["about"])), arrays
-
-
-def under(prefix: str, arrays: Arrays) -> Arrays:
-    """The arrays with their names inside a folder."""
-    return {f"{prefix}/{name}": values for name, values in arrays.items()}
-
-
-def within(prefix: str, arrays: Arrays) -> Arrays:
-    """The inverse of `under`."""
-    inside = (name for name in arrays if name.startswith(f"{prefix}/"))
-    return {name[len(prefix) + 1 :]: arrays[name] for name in inside}
 
 
 @contextlib.contextmanager

@@ -10,40 +10,49 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks, errors
-from rolling_regret.results import files
+from rolling_regret import chunks, errors, serialise
+from rolling_regret.results import codec, files
 from rolling_regret.streams.features import columns as columns_lib
 from rolling_regret.streams.features import scaling
+
+
+@dataclasses.dataclass(frozen=True)
+class _About:
+    """What a model's file holds beside its arrays."""
+
+    columns: codec.Json
+    scale: str
+    intercept: bool
+    classes: list[str] | None
+    rho: float | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Predictor:
     """`weights` has the one entry "w", or a network's "w1" and "w2". A true ReLU has no `rho`."""
 
-    weights: files.Arrays
+    weights: serialise.Arrays
     columns: columns_lib.Columns
     scaler: scaling.Scaler
     classes: list[str] | None
     rho: float | None = None
 
     def save(self, path: pathlib.Path) -> None:
-        about = {
-            "columns": dataclasses.asdict(self.columns),
-            "scale": self.scaler.scale,
-            "intercept": self.scaler.intercept,
-            "classes": self.classes,
-            "rho": self.rho,
-        }
-        arrays = files.under("weights", self.weights) | {"scaling": self.scaler.statistics}
-        files.write_arrays(path, about, arrays)
+        columns = dataclasses.asdict(self.columns)
+        about = _About(columns, self.scaler.scale, self.scaler.intercept, self.classes, self.rho)
+        arrays = serialise.to_arrays({"weights": self.weights, "scaling": self.scaler.statistics})
+        files.write_arrays(path, codec.to_json(about), arrays)
 
     @classmethod
     def load(cls, path: pathlib.Path) -> "Predictor":
-        about, arrays = files.read_arrays(path)
-        columns = columns_lib.Columns(**about["columns"])
+        content, arrays = files.read_arrays(path)
+        about = files.parsed(_About, content, path)
+        columns = columns_lib.Columns(**about.columns)
         width = columns.num_features
-        scaler = scaling.Scaler(about["scale"], width, about["intercept"], arrays["scaling"])
-        return cls(files.within("weights", arrays), columns, scaler, about["classes"], about["rho"])
+        scaler = scaling.Scaler(about.scale, width, about.intercept, arrays["scaling"])
+        stored = serialise.from_arrays(arrays, dict.fromkeys(("w", "w1", "w2")), "weights")
+        weights = {name: values for name, values in stored.items() if values is not None}
+        return cls(weights, columns, scaler, about.classes, about.rho)
 
     def predict(self, rows: Any) -> np.ndarray:
         features = self.columns.encode(*_split(rows, self.columns))

@@ -23,7 +23,7 @@ class StoredRun:
     step_size: float | None
 
     @property
-    def params(self) -> np.ndarray | files.Arrays:
+    def params(self) -> np.ndarray | dict[str, np.ndarray]:
         """The final weights, which apply to scaled features with the intercept last."""
         return self._predictor.weights.get("w", self._predictor.weights)
 

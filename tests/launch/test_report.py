@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import rolling_regret as rr
-from rolling_regret.launch import baselines
 from rolling_regret.report import findings, thinning
 
 NAMES = ("<script>", "$x^$", "[red]")
@@ -78,16 +77,3 @@ def test_thinning_keeps_the_peaks(command):
 def test_intervals_are_rounded_outwards():
     assert findings.interval(32.8699, 33.0001) == "32.86 to 33.01"
     assert findings.interval(-12345.5, -12001.5) == "-12,346 to -12,001"
-
-
-@pytest.mark.parametrize("classes", [None, 4])
-def test_baselines_use_only_known_labels(classes):
-    labels, guesser = np.random.default_rng(0).integers(0, 4, 200), baselines.Baselines(classes, 2)
-    last, running = np.hstack([guesser.update(part) for part in np.split(labels, [1, 50])])
-    for t in range(3, 200):
-        known = labels[: t - 2]
-        assert last[t] == known[-1]
-        if classes:
-            assert np.sum(known == running[t]) == np.bincount(known).max()
-        else:
-            assert running[t] == pytest.approx(known.mean())

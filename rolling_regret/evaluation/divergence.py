@@ -1,0 +1,103 @@
+"""Tells when a learner has run away.
+
+A run is out of bounds while its total loss is not finite, or is over a million times what its
+initial weights would have lost on the same samples. The first labels may happen to be tiny, so a
+run that comes back within bounds is forgiven. It has diverged if it is out of bounds now, and it
+did so at the first sample of that unbroken stretch.
+"""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rolling_regret import chunks
+from rolling_regret.models import base as models
+from rolling_regret.models import custom
+from rolling_regret.pytrees import PyTree
+from rolling_regret.regret import tracker, tracking
+
+NEVER = -1
+_RUNAWAY_FACTOR = 1e6
+
+
+class DivergenceState(NamedTuple):
+    """What is carried from one chunk to the next.
+
+    Attributes:
+        totals: `(2, runs)`: each run's total loss, and that of its initial weights.
+        diverged_at: `(runs,)`: the sample since which a run is out of bounds, or `NEVER`.
+    """
+
+    totals: np.ndarray
+    diverged_at: np.ndarray
+
+
+def diverged_at(
+    losses: ArrayLike,
+    model: models.Model | custom.LossFunction,
+    data: chunks.Data,
+    params: PyTree | None = None,
+) -> int | list[int | None] | None:
+    """The sample at which a run diverged, by the rule that the command uses, or None.
+
+    From that sample to the last, the run's total loss is not finite, or is over a million times
+    the total of its initial weights.
+
+    Args:
+        losses: A learner's loss on each sample: `(n,)`, or `(runs, n)` for a list of answers.
+        model: A model, or a function `loss(params, features, label)`.
+        data: `(features, labels)`, or an iterable of such chunks.
+        params: The initial weights. By default, those that the model draws from seed 0.
+
+    >>> model, data = rr.Linear("squared", num_features=1), (np.ones((30, 1)), np.ones(30))
+    >>> losses = [rr.run(rr.ogd(step), model, data).losses for step in (0.5, 11.0)]
+    >>> rr.evaluation.diverged_at(losses, model, data)
+    [None, 4]
+    """
+    model, losses = custom.as_model(model), tracking.checked_losses(losses)
+    params = model.init(jax.random.key(0)) if params is None else params
+    state, first = init(len(np.atleast_2d(losses))), 0
+    for own, chunk in tracker.paired(np.atleast_2d(losses), data, model):
+        initial = np.broadcast_to(model.losses_of(params, chunk, first), own.shape)
+        state, _ = update(state, own, initial, first)
+        first += own.shape[1]
+    found = [None if sample == NEVER else sample for sample in state.diverged_at.tolist()]
+    return found if losses.ndim == 2 else found[0]
+
+
+def init(runs: int) -> DivergenceState:
+    """The state before any sample."""
+    return DivergenceState(np.zeros((2, runs)), np.full(runs, NEVER))
+
+
+def update(
+    state: DivergenceState, losses: np.ndarray, initial_losses: np.ndarray, first: int
+) -> tuple[DivergenceState, np.ndarray]:
+    """Takes the runs' `(runs, n)` losses from sample `first` on, and their initial weights'.
+
+    Returns:
+        The new state, and `(runs, n)` flags that say where a run's total is no longer finite.
+    """
+    total = _running_totals(state.totals[0], losses)
+    initial_total = _running_totals(state.totals[1], initial_losses)
+    overflowed = ~np.isfinite(total)
+    if not losses.shape[1]:
+        return state, overflowed
+    with np.errstate(over="ignore"):
+        runaway = (total > _RUNAWAY_FACTOR * initial_total) & (initial_total > 0)
+    within_bounds = ~(runaway | overflowed)
+
+    samples = first + np.arange(losses.shape[1])
+    out_before = np.where(state.diverged_at == NEVER, first, state.diverged_at)
+    last_within = np.where(within_bounds, samples, NEVER).max(axis=1)
+    out_since = np.where(within_bounds.any(axis=1), last_within + 1, out_before)
+    totals = np.stack([total[:, -1], initial_total[:, -1]])
+    return DivergenceState(totals, np.where(within_bounds[:, -1], NEVER, out_since)), overflowed
+
+
+def _running_totals(before: np.ndarray, losses: np.ndarray) -> np.ndarray:
+    """Added in the stream's order, so that they do not depend on where chunks end."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.cumsum(np.column_stack([before, losses]), axis=1)[:, 1:]

@@ -1,0 +1,124 @@
+"""What stays fixed while a group runs: its learners, its scoreboards, and which run has which.
+
+Runs that differ only in how they are scored share a learner. Runs with one window and one
+comparator share a scoreboard.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rolling_regret.evaluation import scoreboard
+from rolling_regret.launch import capacity, learners, plan
+from rolling_regret.models import base as models
+from rolling_regret.regret import comparators, tracking
+from rolling_regret.scan import sweep
+from rolling_regret.streams import base as streams
+
+_SCORING_KEYS = ("window", "burn_in", "stride", "regret.")
+_REGRET_OPTIONS = ("rtol", "radius", "max_solves", "every_window", "curve")
+_SPARSE_ROW_BYTES = 2000  # A guess, for data that is too wide to be held dense.
+_WIDEST_DENSE = 10_000
+
+
+class Entry(NamedTuple):
+    """A run, with its model and the numbers of its learner and its scoreboard.
+
+    `name` is the learner's in the table of learners, and None for one from a config file.
+    """
+
+    run: plan.Run
+    name: str | None
+    model: models.Model
+    learner: int
+    board: int
+
+
+class Setup(NamedTuple):
+    """`members` are the distinct learners, in their initial states."""
+
+    group: plan.Group
+    source: streams.Source
+    entries: list[Entry]
+    members: list[sweep.Member]
+    boards: list[scoreboard.Plan]
+
+    def entry_of(self, learner: int) -> Entry:
+        """The first of the runs that share a learner."""
+        return next(entry for entry in self.entries if entry.learner == learner)
+
+    def learners_on(self, board: int) -> list[int]:
+        """The learner of each of a scoreboard's runs."""
+        return [entry.learner for entry in self.entries if entry.board == board]
+
+
+def make(group: plan.Group, source: streams.Source) -> Setup:
+    """Builds the learners, or refuses a group that cannot fit in memory."""
+    runs, own = group.runs, group.file.learners()
+    names = [None if run.learner in own else run.learner for run in runs]
+    made = [learners.model_of(x, run.settings, source) for x, run in zip(names, runs, strict=True)]
+    learner_of, learner_firsts = _numbered([_learning_key(run) for run in runs])
+    board_of, board_firsts = _numbered(list(map(_scoring_key, runs, made)))
+    entries = list(map(Entry, runs, names, made, learner_of, board_of))
+    boards = [
+        _board([entry for entry in entries if entry.board == board])
+        for board in range(len(board_firsts))
+    ]
+    members = _members(group, source, [entries[first] for first in learner_firsts], boards)
+    return Setup(group, source, entries, members, boards)
+
+
+def _members(
+    group: plan.Group,
+    source: streams.Source,
+    entries: Sequence[Entry],
+    boards: Sequence[scoreboard.Plan],
+) -> list[sweep.Member]:
+    own, runs = group.file.learners(), [entry.run for entry in entries]
+    with group.file.explained():
+        optimizers = [
+            learners.optimizer_of(run.learner, run.step_size, run.settings, own.get(run.learner))
+            for run in runs
+        ]
+    pairs = list(zip(optimizers, (entry.model for entry in entries), strict=True))
+    width = source.stream.num_features
+    row_bytes = 4 * width if width <= _WIDEST_DENSE else _SPARSE_ROW_BYTES
+    capacity.check(pairs, [board.window for board in boards if board.regret], row_bytes)
+    return [learners.started(*pair, run.settings) for pair, run in zip(pairs, runs, strict=True)]
+
+
+def _board(entries: Sequence[Entry]) -> scoreboard.Plan:
+    run, model = entries[0].run, entries[0].model
+    settings, regret = run.settings, None
+    window, burn_in = settings["window"], settings["burn_in"]
+    if _has_regret(run, model):
+        options = {name: settings[f"regret.{name}"] for name in _REGRET_OPTIONS}
+        domain = learners.domain_of(settings)
+        regret = tracking.plan(model, window, domain=domain, burn_in=burn_in, **options)
+    runs = tuple(entry.run.index for entry in entries)
+    return scoreboard.Plan(runs, window, burn_in, settings["stride"], regret)
+
+
+def _has_regret(run: plan.Run, model: models.Model) -> bool:
+    return run.settings["regret.enabled"] and model.comparator() is not None
+
+
+def _learning_key(run: plan.Run) -> str:
+    learning = [value for key, value in run.settings.items() if not key.startswith(_SCORING_KEYS)]
+    # A learner without a step size tunes itself to the window.
+    return repr((run.learner, run.step_size or run.settings["window"], learning))
+
+
+def _scoring_key(run: plan.Run, model: models.Model) -> str:
+    settings = run.settings
+    names = ("window", "burn_in", "stride", *(f"regret.{name}" for name in _REGRET_OPTIONS))
+    problem = None
+    if _has_regret(run, model):
+        chosen = comparators.choose(model, learners.domain_of(settings), settings["regret.radius"])
+        problem = chosen.model, chosen.domain
+    return repr((problem, [settings[name] for name in names]))
+
+
+def _numbered(keys: list[str]) -> tuple[list[int], list[int]]:
+    """Each key's number among the distinct keys, and the first place of each of those."""
+    distinct = list(dict.fromkeys(keys))
+    return [distinct.index(key) for key in keys], [keys.index(key) for key in distinct]
