@@ -2,6 +2,7 @@ import json
 import os
 import pathlib
 
+import chex
 import jax
 import pytest
 from absl.testing import flagsaver
@@ -27,6 +28,11 @@ def private_caches(tmp_path_factory):
             patch.setenv(option.upper(), str(value))
             jax.config.update(option, value)
         yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_trace_counts():
+    chex.clear_trace_counter()
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """The Euclidean ball."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -87,5 +89,5 @@ def _multiplier(point: PyTree, weights: PyTree, radius: float) -> jax.Array:
 def _multiplier_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
     """By the implicit function theorem, a root moves as one more Newton step from it does."""
     root = _multiplier(*primals)
-    _, change = jax.jvp(lambda *problem: _newton_step(*problem, root), primals, tangents)
+    _, change = jax.jvp(functools.partial(_newton_step, multiplier=root), primals, tangents)
     return root, jnp.where(root > 0, change, 0)

@@ -1,7 +1,7 @@
 """Bounds on all of a segment's optima, on the device, and how a solve tightens them."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ _LINEAR_MARGIN = 2e-10
 
 
 class Bounds(NamedTuple):
-    """A value per window, in float64.
+    """A value per window, in float64: on the device, or from `on_host`.
 
     Attributes:
         lower: The optimum is at least this.
@@ -27,11 +27,11 @@ class Bounds(NamedTuple):
         distance: By how many samples that solve differed from the window.
     """
 
-    lower: jax.Array
-    upper: jax.Array
-    rounding: jax.Array
-    guess: jax.Array
-    distance: jax.Array
+    lower: Any
+    upper: Any
+    rounding: Any
+    guess: Any
+    distance: Any
 
 
 def initial(comparator: comparators.ComparatorClass, chunk: chunks.Chunk, window: int) -> Bounds:

@@ -59,6 +59,11 @@ class TrackerState(NamedTuple):
     tally: Tally = Tally()
     runs: np.ndarray | None = None
 
+    @property
+    def single(self) -> bool:
+        """Whether the losses came without an axis of runs."""
+        return self.runs is not None and not self.runs.size
+
 
 def plan(
     model: models.Model,
@@ -112,7 +117,7 @@ def result(plan: Plan, state: TrackerState, *, quick: bool = False) -> outcome.R
         state, rest = settle(plan, state, state.buffer.held(), quick=quick)
     return outcome.Regret(
         **vars(_as_given(state, [rest])),
-        worst=state.worst.verdict(plan.rtol, single=not np.size(state.runs)),
+        worst=state.worst.verdict(plan.rtol, single=state.single),
         domain=plan.domain,
         solves=state.tally.solves,
         message=_message(plan, state, quick),
@@ -214,6 +219,6 @@ def _no_windows(state: TrackerState) -> outcome.Windows:
 def _as_given(state: TrackerState, parts: Sequence[outcome.Windows]) -> outcome.Windows:
     """The windows as one, without an axis of runs if the losses had none."""
     whole = outcome.concatenated(parts)
-    if np.size(state.runs):
+    if not state.single:
         return whole
     return outcome.Windows(whole.first, whole.loss[0], whole.lower[0], whole.upper[0])

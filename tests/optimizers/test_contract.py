@@ -12,6 +12,12 @@ import rolling_regret as rr
 from rolling_regret.optimizers import adabound
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+
+def window_of(learning_rate):
+    return 0.2 / learning_rate
+
+
 FACTORIES = {
     "ogd": rr.ogd,
     "convg_adam": rr.convg_adam,
@@ -22,7 +28,8 @@ FACTORIES = {
     ),
     "dnn_gd": rr.dnn_gd,
     "dnn_adam": lambda learning_rate: rr.dnn_adam(learning_rate, xi=0.0, b12=2 / 3),
-    "self_tuning": lambda learning_rate: rr.self_tuning(20),
+    # It has no step size, so its window takes the number that is injected, scheduled or batched.
+    "self_tuning": lambda learning_rate: rr.self_tuning(window_of(learning_rate)),
     "adabound": adabound.adabound,
 }
 every_optimizer = pytest.mark.parametrize("make", FACTORIES.values(), ids=FACTORIES)
@@ -37,7 +44,7 @@ def loss(params):
     return jnp.sum((start()["w1"] @ params["w2"] - jnp.array([1.0, -1.0])) ** 2)
 
 
-def descend(optimizer, steps=6, dtype=jnp.float32, loss=loss):
+def descend(optimizer, steps=6, dtype=jnp.float32, loss=loss, resume=None):
     optimizer = optax.with_extra_args_support(optimizer)
 
     def step(carry, _):
@@ -47,7 +54,9 @@ def descend(optimizer, steps=6, dtype=jnp.float32, loss=loss):
         return (optax.apply_updates(params, updates), state), None
 
     # A scan refuses a state whose structure, shapes or dtypes change.
-    return jax.lax.scan(step, (start(dtype), optimizer.init(start(dtype))), length=steps)[0]
+    return jax.lax.scan(step, resume or (start(dtype), optimizer.init(start(dtype))), length=steps)[
+        0
+    ]
 
 
 def assert_close(first, second):
@@ -82,15 +91,35 @@ def test_wrappers_and_vmap_change_nothing(make):
         optax.masked(make(0.05), {"w1": True, "w2": True}),
         optax.chain(optax.clip_by_global_norm(1e9), make(0.05)),
     ]
-    if make is not adabound.adabound:
-        wrapped.append(make(optax.constant_schedule(0.05)))
     for found in jax.jit(lambda: [descend(optimizer)[0] for optimizer in wrapped])():
         assert_close(found, expected)
     in_pairs = optax.MultiSteps(make(0.05), 2)
     in_pairs = optax.GradientTransformationExtraArgs(in_pairs.init, in_pairs.update)
     assert_close(descend(in_pairs, steps=12)[0], expected)
     batched = jax.vmap(lambda eta: descend(make(eta))[0])(jnp.array([0.01, 0.05]))
-    assert_close(jax.tree.map(lambda x: x[1], batched), expected)
+    for row, wanted in enumerate([descend(make(0.01))[0], expected]):
+        assert_close(jax.tree.map(lambda x, row=row: x[row], batched), wanted)
+    assert np.abs(batched["w2"][0] - batched["w2"][1]).max() > 1e-3
+
+
+@every_optimizer
+def test_a_schedule_is_followed(make):
+    def schedule(count):
+        return jnp.where(count < 2, 0.01, 0.05)
+
+    params, state = descend(make(0.01), steps=2)
+    expected = descend(make(0.05), steps=4, resume=(params, state))[0]
+    assert np.abs(expected["w2"] - descend(make(0.01))[0]["w2"]).max() > 1e-3
+    assert_close(descend(optax.inject_hyperparams(make)(learning_rate=schedule))[0], expected)
+    if make not in (adabound.adabound, FACTORIES["self_tuning"]):  # These take only numbers.
+        assert_close(descend(make(schedule))[0], expected)
+
+
+@every_optimizer
+def test_a_gradient_of_another_shape_is_refused(make):
+    optimizer, gradient = make(0.05), start() | {"w1": jnp.ones((3, 1))}
+    with pytest.raises(rr.InputError, match=r"The gradient must have .*\(3, 1\)"):
+        optimizer.update(gradient, optimizer.init(start()), start(), value_fn=loss)
 
 
 @every_optimizer

@@ -90,16 +90,19 @@ def test_wide_data_dense_and_sparse(loss, l2, domain, density):
     assert_certified(regret, losses, optima, 24, 0.01, starts)
 
 
-@pytest.mark.parametrize("offset", [1e7, 1.7e9])
+@pytest.mark.parametrize(("offset", "converges"), [(1e3, True), (1e7, False), (1.7e9, False)])
 @pytest.mark.filterwarnings("ignore:The regret of the worst window is valid but wider")
-def test_labels_far_from_zero_do_not_pass_a_wide_interval_as_converged(offset):
+def test_labels_far_from_zero_do_not_pass_a_wide_interval_as_converged(offset, converges):
     features, labels = reference.random_data(5, 40, 3)
     features[:, 0], model = 1, rr.Linear("squared", 3)
     box, losses = rr.Box(2 * offset), np.full(40, 2.0)
     worst = rr.window_regret(losses, model, (features, labels + offset), 16, domain=box).worst
     truth = 32 - reference.optima(model, (features, labels), 16, None).min()
     assert worst.lower - 1e-4 <= truth <= worst.upper + 1e-4
-    assert worst.converged == (worst.upper - worst.lower <= 0.01 * abs(worst.lower))
+    # The truth is from the centred labels. Only an interval that pins it down may say so.
+    error = max(truth - worst.lower, worst.upper - truth)
+    assert error <= 0.0101 * abs(truth) if worst.converged else error > 0.005 * abs(truth)
+    assert worst.converged == converges
 
 
 @pytest.mark.parametrize("zero", [0, np.float32(0), np.int64(0)])

@@ -76,9 +76,12 @@ def test_a_column_that_varies_only_in_its_last_bits():
 
 
 @pytest.mark.parametrize("l2", [0.0, 0.25])
-@pytest.mark.parametrize("fill", [1e12, 1e15, 1e20, 9.97e36, 1e160])
+@pytest.mark.parametrize(
+    ("fill", "converges"),
+    [(1e6, True), (1e12, True), (1e15, False), (1e20, False), (9.97e36, False), (1e160, False)],
+)
 @pytest.mark.filterwarnings("ignore:The regret of the worst window is valid but wider")
-def test_a_fill_value_widens_its_own_windows_and_none_misses(fill, l2):
+def test_a_fill_value_widens_its_own_windows_and_none_misses(fill, converges, l2):
     features, labels = data = awkward("plain")
     features[50, 1:3] = fill
     regret = rr.window_regret(np.zeros(100), rr.Linear("squared", 5, l2=l2), data, 24)
@@ -87,7 +90,11 @@ def test_a_fill_value_widens_its_own_windows_and_none_misses(fill, l2):
     assert (regret.lower <= -expected).all() and (-expected <= regret.upper).all()
     clean = np.r_[:27, 51:77]
     np.testing.assert_allclose(-regret.upper[clean], expected[clean], rtol=2e-6)
-    assert regret.worst.converged == (regret.worst.upper <= 0.99 * regret.worst.lower)
+    assert regret.worst.converged == converges
+    if converges:
+        assert regret.worst.lower == pytest.approx(-expected.min(), rel=0.01)
+    else:
+        assert "remove huge outliers" in regret.message
 
 
 @pytest.mark.parametrize(("count", "window"), [(9, 1), (9, 9), (110_000, 100_000)])

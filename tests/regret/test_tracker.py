@@ -133,7 +133,7 @@ def test_a_comparator_is_scored_in_float64():
 
 
 def test_a_quick_look_is_wider_and_changes_nothing(monkeypatch):
-    monkeypatch.setattr("rolling_regret.regret.tracker._QUICK_LOOK_WEIGHTS", 0)
+    monkeypatch.setattr("rolling_regret.regret.tracking._QUICK_LOOK_WEIGHTS", 0)
     data, model = reference.random_data(1, 400, 3, 3, 2.0), rr.Linear("hinge", 3, 3, 0.05)
     tracker = rr.RegretTracker(model, 16)
     tracker.update(np.ones(400), data)

@@ -26,7 +26,10 @@ def check_on_three_devices():
             [(x, model, s) for x, s in zip(optimizers, runs.states(), strict=True)]
         )
         losses = np.hstack([before, resumed.update(second).losses])
-        assert [len(team.params.sharding.device_set) for team in resumed._learners] == [3, 1]
+        assert [len(team.setup.recipe.args[0].sharding.device_set) for team in resumed._teams] == [
+            3,
+            1,
+        ]
         assert not np.isfinite(losses[3]).all()
         for index in (0, 1, 2, 4):
             alone = rr.run(optimizers[index], model, data)

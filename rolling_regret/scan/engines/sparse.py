@@ -140,8 +140,8 @@ def _pack(state: RunState) -> _Carry:
     params = state.params
     updated_at = jnp.zeros_like(params[0]) if state.idle is None else -state.idle
     table = jnp.pad(_fields((params, state.opt_state), updated_at[None]).T, ((0, 1), (0, 0)))
-    hollow = jax.tree.map(lambda x: x[:, :0] if x.ndim else x, (params, state.opt_state))
-    rest = RunState(*hollow, state.key, None)
+    hollow, counters = jax.tree.map(lambda x: x[:, :0] if x.ndim else x, (params, state.opt_state))
+    rest = RunState(hollow, counters, state.key, None)
     return _Carry(table, jnp.zeros_like(params[:, 0]), jnp.zeros((), table.dtype), rest)
 
 

@@ -1,0 +1,69 @@
+"""What composes, and which steps become one kernel. XLA's optimisations are on."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import rolling_regret as rr
+from rolling_regret.scan import fusion
+from tests.scan.test_run import DATA, MODEL, cut
+
+
+def plain_loop(optimizer, data):
+    optimizer = optax.with_extra_args_support(optimizer)
+
+    @jax.jit
+    def step(params, state, features, label):
+        loss, gradient = jax.value_and_grad(MODEL)(params, features, label)
+        updates, state = optimizer.update(gradient, state, params, value=loss)
+        return optax.apply_updates(params, updates), state, loss
+
+    params, losses = jnp.zeros(MODEL.shape), []
+    state = optimizer.init(params)
+    for sample in zip(*data, strict=True):
+        params, state, loss = step(params, state, *sample)
+        losses.append(loss)
+    return losses
+
+
+def before_ours(function):
+    return optax.chain(optax.stateless(lambda g, _: function(g)), rr.convg_adam(0.05))
+
+
+def on_the_host(gradient):
+    return jax.pure_callback(np.tanh, jax.ShapeDtypeStruct(gradient.shape, "float32"), gradient)
+
+
+CHAINS = {
+    "clipped": (True, optax.chain(optax.clip_by_global_norm(1.0), rr.convg_adam(0.05))),
+    "adamw": (True, optax.adamw(optax.cosine_decay_schedule(0.1, 30))),
+    "noise": (True, optax.chain(optax.add_noise(0.1, 0.5, key=0), rr.ogd(0.1, rr.Ball(1.0)))),
+    "after ours": (True, optax.chain(rr.convg_adam(0.05), optax.ema(0.5), optax.clip(0.02))),
+    "sort": (False, before_ours(lambda g: jnp.where(abs(g) > jnp.median(abs(g)), g, 0))),
+    "scatter": (False, before_ours(lambda g: g.at[jnp.argsort(g[0]) % 3].mul(0.5))),
+    "top_k": (False, before_ours(lambda g: g * jax.lax.top_k(g, 2)[0][:, 1:])),
+    "svd": (False, before_ours(lambda g: g / (1 + jnp.linalg.norm(g, 2)))),
+    "callback": (False, before_ours(on_the_host)),
+    "empty": (False, before_ours(lambda g: g + g[:0].sum())),
+}
+
+
+@pytest.mark.parametrize(("fused", "optimizer"), CHAINS.values(), ids=CHAINS)
+def test_a_chain_takes_optaxs_own_steps_fused_or_not(fused, optimizer, monkeypatch):
+    verdicts, judge, data = [], fusion.is_fusible, cut(DATA, 30)[0]
+    monkeypatch.setattr(fusion, "is_fusible", lambda x: verdicts.append(judge(x)) or verdicts[-1])
+    found = rr.run(optimizer, MODEL, data).losses
+    np.testing.assert_allclose(found, plain_loop(optimizer, data), rtol=1e-4, atol=1e-5)
+    assert jax.default_backend() != "cpu" or verdicts[-1] == fused
+
+
+def test_a_sort_in_a_domain_of_our_own_rule_falls_back():
+    class Sorted(rr.Box):
+        def project(self, point, weights=None):
+            return jnp.clip(point, max=jnp.sort(point.ravel())[-2])
+
+    optimizer, data = rr.ogd(0.1, Sorted(1.0)), cut(DATA, 30)[0]
+    found = rr.run(optimizer, MODEL, data).losses
+    np.testing.assert_allclose(found, plain_loop(optimizer, data), rtol=1e-4)

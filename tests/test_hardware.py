@@ -1,0 +1,50 @@
+"""The accelerator's code paths, on whatever device is at hand, with XLA's optimisations on."""
+
+import numpy as np
+import pytest
+
+import rolling_regret as rr
+from rolling_regret import hardware
+from rolling_regret.scan import learner, sweep
+from tests import reference
+from tests.regret.test_certificates import assert_certified
+from tests.scan.test_run import DATA, MODEL, uneven_rows
+
+pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
+
+
+@pytest.fixture(params=["ACCELERATOR", "CPU"])
+def either(request, monkeypatch):
+    monkeypatch.setattr(hardware, "current", lambda: getattr(hardware, request.param))
+
+
+@pytest.mark.parametrize("rows", ["dense", "sparse"])
+def test_the_accelerators_scan_alone_and_stacked(rows, monkeypatch):
+    monkeypatch.setattr(hardware, "current", lambda: hardware.ACCELERATOR)
+    wide = rr.Linear("logistic", 1500, 3), uneven_rows(40)
+    model, data = (MODEL, DATA) if rows == "dense" else wide
+    dense = data[0] if rows == "dense" else data[0].toarray()
+
+    def expected(step, delay):
+        rule = reference.ConvgAdam(step)
+        return reference.run(rule, "logistic", model.shape, dense, data[1], model.l2, delay)[0]
+
+    alone = rr.run(rr.convg_adam(0.01), model, data, label_delay=2)
+    np.testing.assert_allclose(alone.losses, expected(0.01, 2), atol=1e-4)
+    rules = [rr.convg_adam(0.01), rr.convg_adam(0.03)]
+    runs = sweep.Sweep([(x, model, learner.initial_state(x, model, None, 0)) for x in rules])
+    found = runs.update(data).losses
+    np.testing.assert_allclose(found, [expected(0.01, 0), expected(0.03, 0)], atol=1e-4)
+
+
+@pytest.mark.usefixtures("either")
+@pytest.mark.parametrize(
+    ("loss", "width", "l2"), [("hinge", 3, 0.05), ("squared", 3, 0.0), ("logistic", 520, 0.05)]
+)
+def test_certificates_hold(loss, width, l2):
+    classes = None if loss == "squared" else 3
+    model, data = rr.Linear(loss, width, classes, l2), reference.random_data(7, 40, width, classes)
+    regret = rr.window_regret(np.ones(40), model, data, 16, every_window=True)
+    starts = [0, 9, 17, 24]
+    optima = reference.optima(model, data, 16, None, starts)
+    assert_certified(regret, np.ones(40), optima, 16, 0.01, starts)
