@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import optax
 from absl import app, flags
 from scipy import sparse
 from sklearn import datasets
@@ -21,7 +22,9 @@ from experiments import common, peers
 from rolling_regret import chunks
 from rolling_regret.scan import learner, sweep
 
-_PARTS = flags.DEFINE_list("parts", ["dense", "sparse", "sweep", "overhead"], "What to time.")
+_PARTS = flags.DEFINE_list(
+    "parts", ["dense", "chain", "sparse", "sweep", "overhead"], "What to time."
+)
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "Each time is the least of so many.")
 _RIVER_SAMPLES, _MILLION = 1000, 1_000_000
 _SWEEP_STEPS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3)
@@ -29,8 +32,8 @@ _SWEEP_STEPS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3)
 Ratio = tuple[str, float]
 
 
-def _ours(optimizer: Any, data: chunks.Chunk) -> peers.Peer:
-    model = common.linear_model(data)
+def _ours(optimizer: Any, data: chunks.Chunk, model: rr.Linear | None = None) -> peers.Peer:
+    model = model or common.linear_model(data)
     return lambda: float(np.mean(rr.run(optimizer, model, data).predictions != data[1]))
 
 
@@ -80,6 +83,17 @@ def _dense(data: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
     making = 1e6 * common.seconds(lambda: sum(1 for _ in digits), _ROUNDS.value) / len(data[1])
     for name in ("OGD", "ConvgAdam"):
         yield f"making a digit / {name}", making / each[name]
+
+
+def _chain(data: chunks.Chunk, _: pathlib.Path) -> Iterator[Ratio]:
+    model, rule = rr.Linear("logistic", data[0].shape[1], 10), rr.convg_adam(0.003)
+    optimizers = {
+        "ConvgAdam": rule,
+        "ConvgAdam, clipped": optax.chain(optax.clip_by_global_norm(10.0), rule),
+    }
+    entrants = {name: _ours(optimizer, data, model) for name, optimizer in optimizers.items()}
+    bare, chained = _race("the logistic loss", entrants, data[1]).values()
+    yield "chain(clip_by_global_norm, convg_adam) / convg_adam", chained / bare
 
 
 def _sparse(_: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
@@ -166,7 +180,13 @@ def main(_: Sequence[str]) -> None:
     print("Images:", "MNIST" if common.DATA.value else "MNIST8M-like digits")
     digits = rr.streams.generate("digits").take(60_000)
     images = common.real_arrays("MNIST") if common.DATA.value else digits.arrays()
-    parts = {"dense": _dense, "sparse": _sparse, "sweep": _sweep, "overhead": _overhead}
+    parts = {
+        "dense": _dense,
+        "chain": _chain,
+        "sparse": _sparse,
+        "sweep": _sweep,
+        "overhead": _overhead,
+    }
     with common.scratch() as folder:
         ratios = [ratio for name in _PARTS.value for ratio in parts[name](images, folder)]
     common.print_table(("times compared", "ratio"), ((x, f"{ratio:.2f}") for x, ratio in ratios))

@@ -20,20 +20,26 @@ from rolling_regret.launch import keys
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BASE = {"errors", "chunks", "domains", "pytrees"}
+PLAIN = {"errors", "chunks"}
+BASE = PLAIN | {"pytrees", "shapes", "numerics", "serialise", "hardware", "domains", "losses"}
 MAY_IMPORT = {
     "errors": set(),
     "chunks": {"errors"},
     "pytrees": set(),
-    "domains": {"errors", "pytrees"},
+    "shapes": {"errors", "pytrees"},
+    "numerics": {"pytrees"},
+    "hardware": {"pytrees"},
+    "serialise": PLAIN | {"pytrees"},
+    "domains": {"errors", "pytrees", "numerics"},
+    "losses": {"errors"},
     "theory": {"errors"},
-    "optimizers": BASE,
+    "optimizers": BASE - {"losses"},
     "models": BASE,
-    "streams": {"errors", "chunks"},
+    "streams": PLAIN,
     "scan": BASE | {"optimizers", "models"},
     "regret": BASE | {"models"},
-    "results": {"errors", "chunks", "serialise", "streams"},
-    "evaluation": BASE | {"serialise", "models", "regret", "results"},
+    "results": PLAIN | {"serialise", "streams"},
+    "evaluation": BASE | {"models", "regret", "results"},
     "report": {"errors", "results"},
 }
 

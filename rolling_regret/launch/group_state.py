@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from rolling_regret import chunks, pytrees, serialise
-from rolling_regret.evaluation import baseline, divergence, late_labels, probes, scoreboard
+from rolling_regret.evaluation import baseline, divergence, probes, scoreboard
 from rolling_regret.launch import bounds, learners
 from rolling_regret.launch.group_setup import Setup
 from rolling_regret.results import curves
+from rolling_regret.scan import late_labels
 from rolling_regret.scan.sweep import Sweep
 from rolling_regret.streams.features import scaling
 

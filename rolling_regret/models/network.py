@@ -81,16 +81,17 @@ class Network(base.Model):
     def evaluate(
         self, params: Any, features: jax.Array, label: jax.Array, noise: jax.Array | None
     ) -> base.Evaluation:
-        def drawn_loss(params: Any) -> jax.Array:
-            if noise is None:
-                return self(params, features, label) / self.unit**2
+        def residual(params: Any, mask: jax.Array) -> jax.Array:
             outputs = params["w1"] * jnp.matmul(params["w2"], features, precision="highest")
-            first, second = (
-                jnp.where(mask, outputs, 0).sum() - label / self.unit for mask in noise
-            )
+            return jnp.where(mask, outputs, 0).sum() - label / self.unit
+
+        def drawn_loss(varied: Any) -> jax.Array:
+            if noise is None:
+                return self(varied, features, label) / self.unit**2
             if self.algorithm == "dnn_gd":
-                return first * second / 2
-            return jax.lax.stop_gradient(first) * second
+                return residual(varied, noise[0]) * residual(varied, noise[1]) / 2
+            # Not stop_gradient, which would also hide r1 from a derivative of the whole run.
+            return residual(params, noise[0]) * residual(varied, noise[1])
 
         loss, prediction = self(params, features, label), self._predict(params, features)
         return base.Evaluation(loss, prediction, jax.grad(drawn_loss)(params))

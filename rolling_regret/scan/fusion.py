@@ -20,10 +20,10 @@ _PLAIN = frozenset(
     """
     abs add add_any and argmax argmin atan2 bitcast_convert_type broadcast_in_dim cbrt ceil clamp
     concatenate convert_element_type copy cos div dynamic_slice dynamic_update_slice eq erf erf_inv
-    exp exp2 expm1 floor gather ge gt integer_pow iota is_finite le log log1p logistic lt max min mul
-    ne neg not optimization_barrier or pad pow reduce_and reduce_max reduce_min reduce_or reduce_prod
-    reduce_sum rem reshape rev round rsqrt select_n shift_left shift_right_logical sign sin slice
-    split sqrt square squeeze stack stop_gradient sub tanh tile transpose unstack xor
+    exp exp2 expm1 floor gather ge gt integer_pow iota is_finite le log log1p logistic lt max min
+    mul ne neg not optimization_barrier or pad pow reduce_and reduce_max reduce_min reduce_or
+    reduce_prod reduce_sum rem reshape rev round rsqrt select_n shift_left shift_right_logical sign
+    sin slice split sqrt square squeeze stack stop_gradient sub tanh tile transpose unstack xor
     random_bits random_fold_in random_seed random_split random_unwrap random_wrap
     closed_call cond custom_jvp_call custom_vjp_call jit scan while
     """.split()  # noqa: SIM905

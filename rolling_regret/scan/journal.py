@@ -19,7 +19,7 @@ _CALL_BYTES = 2**20  # A call takes as long as copying this much, however small 
 
 
 class Journal(NamedTuple):
-    """`latest` is `backup` after the `entries`, and may be overwritten only if there is a backup."""
+    """`latest` is `backup` after the `entries`, and is overwritten only if there is a backup."""
 
     latest: driver.Progress
     backup: driver.Progress | None = None

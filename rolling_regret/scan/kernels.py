@@ -34,8 +34,13 @@ def branches(device: hardware.Hardware, stacked: bool) -> bool:
 
 @functools.cache
 def _cpu_options() -> dict[str, Any]:
-    """Wide vectors, and no library calls, which one kernel cannot hold; if XLA knows of both."""
-    options = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_experimental_ynn_fusion_type": ""}
+    """What makes a small step quick, if XLA knows of it all."""
+    options = {
+        "xla_cpu_prefer_vector_width": 512,
+        "xla_cpu_experimental_ynn_fusion_type": "",  # One kernel cannot hold library calls.
+        # This pass turns a sum, such as a gradient's norm, into a form that is not vectorised.
+        "xla_disable_hlo_passes": "tree_reduction_rewriter",
+    }
     try:
         jax.jit(lambda: 0, compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:

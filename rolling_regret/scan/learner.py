@@ -9,12 +9,11 @@ import numpy as np
 import optax
 
 from rolling_regret import chunks, errors, pytrees
-from rolling_regret.evaluation import late_labels
 from rolling_regret.models import base as models
 from rolling_regret.models import custom
 from rolling_regret.optimizers import base as optimizers
 from rolling_regret.pytrees import PyTree
-from rolling_regret.scan import driver, journal, pure, step
+from rolling_regret.scan import driver, journal, late_labels, pure, step
 from rolling_regret.scan.state import RunState
 
 

@@ -55,10 +55,12 @@ class Sweep:
     def update(self, chunk: chunks.Chunk, learn: np.ndarray | None = None) -> step.Outputs:
         """As `Learner.update`, with a row of outputs per run."""
         flags = np.ones(pytrees.length(chunk), bool) if learn is None else learn
+        x64 = jax.enable_x64.value  # Another thread would not see it.
 
         def advance(team: _Team) -> tuple[_Team, step.Outputs]:
             rows = team.model.checked(chunk)
-            progress, outputs = driver.advance(team.setup, team.progress, rows, flags)
+            with jax.enable_x64(x64):
+                progress, outputs = driver.advance(team.setup, team.progress, rows, flags)
             return team._replace(progress=progress), outputs
 
         teams, outputs = zip(*self._pool.map(advance, self._teams), strict=True)

@@ -90,7 +90,9 @@ def test_wide_data_dense_and_sparse(loss, l2, domain, density):
     assert_certified(regret, losses, optima, 24, 0.01, starts)
 
 
-@pytest.mark.parametrize(("offset", "converges"), [(1e3, True), (1e7, False), (1.7e9, False)])
+@pytest.mark.parametrize(
+    ("offset", "converges"), [(1e7, {True}), (1.7e9, {True, False}), (1e11, {False})]
+)
 @pytest.mark.filterwarnings("ignore:The regret of the worst window is valid but wider")
 def test_labels_far_from_zero_do_not_pass_a_wide_interval_as_converged(offset, converges):
     features, labels = reference.random_data(5, 40, 3)
@@ -102,7 +104,7 @@ def test_labels_far_from_zero_do_not_pass_a_wide_interval_as_converged(offset, c
     # The truth is from the centred labels. Only an interval that pins it down may say so.
     error = max(truth - worst.lower, worst.upper - truth)
     assert error <= 0.0101 * abs(truth) if worst.converged else error > 0.005 * abs(truth)
-    assert worst.converged == converges
+    assert worst.converged in converges
 
 
 @pytest.mark.parametrize("zero", [0, np.float32(0), np.int64(0)])

@@ -43,7 +43,7 @@ class Pieces(NamedTuple):
 
 
 class _Carry(NamedTuple):
-    """`clock` counts the samples since `pack`. `rest` is the state then, less what the table has."""
+    """`clock` counts the samples since `pack`. `rest` is the state then, without its arrays."""
 
     table: jax.Array
     scores: jax.Array

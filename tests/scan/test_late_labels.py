@@ -3,7 +3,7 @@ import pytest
 from scipy import sparse
 
 from rolling_regret import chunks, errors
-from rolling_regret.evaluation import late_labels
+from rolling_regret.scan import late_labels
 
 
 @pytest.mark.parametrize("delay", [0, 1, 4, 30])
