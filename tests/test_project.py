@@ -39,7 +39,7 @@ MAY_IMPORT = {
     "scan": BASE | {"optimizers", "models"},
     "regret": BASE | {"models"},
     "results": PLAIN | {"serialise", "streams"},
-    "evaluation": BASE | {"models", "regret", "results"},
+    "evaluation": BASE | {"models", "regret", "results", "streams"},
     "report": {"errors", "results"},
 }
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rolling_regret import chunks, pytrees, serialise
-from rolling_regret.evaluation import baseline, divergence, probes, scoreboard
+from rolling_regret.evaluation import baseline, divergence, probes, scoreboard, watch
 from rolling_regret.launch import bounds, learners
 from rolling_regret.launch.group_setup import Setup
 from rolling_regret.results import curves
@@ -43,6 +43,7 @@ class GroupState(NamedTuple):
         scaling: The scaler's statistics, and `missing` its count of missing values.
         boards: The scoreboards in order, under their stored names.
         extremes: The sizes of the data that the theorems' bounds need.
+        scaling_block: The raw rows that the scaler has yet to learn from.
     """
 
     scaling: np.ndarray
@@ -51,6 +52,8 @@ class GroupState(NamedTuple):
     baselines: baseline.BaselineState
     boards: dict[str, scoreboard.ScoreboardState]
     extremes: np.ndarray
+    scaling_block: chunks.Rows | None = None
+    watched: watch.WatchState = watch.WatchState()
 
     def board(self, index: int) -> scoreboard.ScoreboardState:
         return self.boards[_board_name(index)]
@@ -92,13 +95,27 @@ def update(
             board, state.board(index), losses[own], errors[with_baselines], chunk
         )
         rows.append(settled)
-    state = GroupState(scaler.statistics, scaler.missing, training, baselines, boards, extremes)
-    return state, rows
+    return GroupState(
+        scaling=scaler.statistics,
+        missing=scaler.missing,
+        training=training,
+        baselines=baselines,
+        boards=boards,
+        extremes=extremes,
+        scaling_block=scaler.block,
+        watched=watch.update(state.watched, raw, features, scaler.scale, state.training.position),
+    ), rows
 
 
 def scaler_of(setup: Setup, state: GroupState) -> scaling.Scaler:
     """The scaler as it stands."""
-    return dataclasses.replace(_new_scaler(setup), statistics=state.scaling, missing=state.missing)
+    return dataclasses.replace(
+        _new_scaler(setup),
+        statistics=state.scaling,
+        missing=state.missing,
+        position=state.training.position,
+        block=state.scaling_block,
+    )
 
 
 def probed(setup: Setup, sweep: Sweep, state: TrainingState) -> TrainingState:

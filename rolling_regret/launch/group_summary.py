@@ -3,9 +3,10 @@
 import dataclasses
 import hashlib
 
+import jax
 import numpy as np
 
-from rolling_regret.evaluation import divergence, scoreboard
+from rolling_regret.evaluation import divergence, scoreboard, watch
 from rolling_regret.launch import bounds, group_state
 from rolling_regret.launch.group_setup import Entry, Setup
 from rolling_regret.launch.group_state import GroupState
@@ -23,6 +24,7 @@ def description(setup: Setup, state: GroupState) -> records.DataDescription:
     """What was understood of the data, and what is compared with what."""
     source, stream = setup.source, setup.source.stream
     counts = {**source.counts, "missing feature values, taken as 0": state.missing}
+    scaler = group_state.scaler_of(setup, state)
     return records.DataDescription(
         name=stream.name,
         format=source.format,
@@ -35,6 +37,8 @@ def description(setup: Setup, state: GroupState) -> records.DataDescription:
         comparator=list(dict.fromkeys(map(_comparator_name, setup.boards))),
         notes=_notes(setup),
         counts={what: count for what, count in counts.items() if count},
+        column_warnings=watch.column_warnings(state.watched, scaler, source.columns) or None,
+        label_warning=watch.label_warning(state.watched, _learning_dtype()),
     )
 
 
@@ -54,6 +58,12 @@ def outcome(
     )
     if (diverged_at := int(training.divergence.diverged_at[entry.learner])) != divergence.NEVER:
         return dataclasses.replace(known, status="diverged", diverged_at=diverged_at)
+    if scores and scores.worst_regret and watch.underflows(state.watched, _learning_dtype()):
+        scores = dataclasses.replace(
+            scores,
+            worst_regret=dataclasses.replace(scores.worst_regret, converged=False),
+            regret_message=watch.label_warning(state.watched, _learning_dtype()),
+        )
     samples, steps = training.probes[:, 0].astype(np.int64), training.probes[:, 1 + entry.learner]
     return dataclasses.replace(
         known,
@@ -78,6 +88,10 @@ def content(source: streams.Source) -> str:
     """Identifies the data, and how it was understood."""
     layout = dataclasses.astuple(source.columns), source.stream.classes
     return f"{source.digest}/{hashlib.sha256(repr(layout).encode()).hexdigest()}"
+
+
+def _learning_dtype() -> np.dtype:
+    return np.dtype(jax.dtypes.canonicalize_dtype(float))
 
 
 def _notes(setup: Setup) -> list[str]:

@@ -140,6 +140,8 @@ class DataDescription:
         loss: The distinct losses of the group's runs, and likewise `comparator`.
         notes: What a person should know of the data, as it is printed at the start.
         counts: How many values or rows were skipped or replaced, by cause.
+        column_warnings: Of features that the scaling has served badly so far.
+        label_warning: Names the labels' size, if it makes the losses underflow or overflow.
     """
 
     name: str
@@ -153,6 +155,8 @@ class DataDescription:
     comparator: list[str]
     notes: list[str]
     counts: dict[str, int]
+    column_warnings: list[str] | None = None
+    label_warning: str | None = None
 
     @property
     def short_name(self) -> str:

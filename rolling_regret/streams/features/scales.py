@@ -94,15 +94,22 @@ def standard_dense(
         terms = (present, shifted, np.square(shifted))
         totals = [np.cumsum(np.vstack(x), axis=0)[1:] for x in zip(totals, terms, strict=True)]
         statistics = np.stack([origin, *(total[-1] for total in totals)])
-    mean, mean_square = (total / np.maximum(totals[0], 1) for total in totals[1:])
-    deviation = np.sqrt(np.maximum(mean_square - mean * mean, 0))
+    mean, deviation = moments(*totals)
     out[:] = np.where(present, shifted - mean, 0) / np.where(deviation > 0, deviation, np.inf)
     return statistics
+
+
+def moments(
+    count: np.ndarray, total: np.ndarray, squares: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the standard deviation, from the sums of the values and of their squares."""
+    mean, mean_square = total / np.maximum(count, 1), squares / np.maximum(count, 1)
+    return mean, np.sqrt(np.maximum(mean_square - mean * mean, 0))
 
 
 def standard_sparse(
     statistics: np.ndarray, values: np.ndarray, indices: np.ndarray, learn: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     raise errors.InputError(
-        "Standard scaling would make these wide, sparse rows dense. Use maxabs or none."
+        "Standard scaling would make these wide, sparse rows dense. Use maxabs, robust or none."
     )

@@ -1,0 +1,119 @@
+"""The robust scale: each feature's usual range is mapped into [-1, 1], and the rest is clipped.
+
+The stream is cut into blocks of 256 rows. After each, a feature's range in the block is measured,
+without its most extreme twentieth on either side, so that rare wild values count for nothing. The
+usual range widens at once to hold the block's, and narrows towards it slowly, or at once if it is
+far too wide. The first block is also measured while it fills. Between those fixed places the
+ranges stand still, so it does not matter where chunks end.
+
+A zero always stays zero, and only a range that lies far from zero is centred. Indicators thus stay
+0 and 1, sparse rows stay sparse, and dense rows give the same values as sparse ones.
+
+The statistics are the two ends of each feature's usual range. See `scaling.Scale`.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from rolling_regret import chunks
+
+BLOCK = 256
+_BOUND = 2.0
+_TRIMMED_SHARE = 0.05
+_FORGETTING = 1 / 32  # Of the way to a block's range, which is a half-life of 5,600 rows.
+_FAR_TOO_WIDE = 50  # Above 1 / _FORGETTING, which a steady trend reaches.
+_FEWEST_TO_TRIM = 3
+
+
+class Ranges(NamedTuple):
+    """For the `columns` that have any value but 0: how many they have, and their trimmed range."""
+
+    columns: np.ndarray
+    counts: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def trimmed_ranges(rows: chunks.Rows) -> Ranges:
+    """Each column's range without its extremes. Missing values are NaN.
+
+    Zeros are counted apart, so that the few other values of a sparse column are not all trimmed.
+    The range holds 0 if there are more zeros than would be trimmed.
+    """
+    entries = sparse.coo_array(rows)
+    absent = np.isnan(entries.data)
+    kept = ~absent & (entries.data != 0)
+    indices, values = entries.col[kept], entries.data[kept].astype(np.float64)
+    values = values[np.lexsort((values, indices))]
+    columns, counts = np.unique(indices, return_counts=True)
+    firsts = np.cumsum(counts) - counts
+    trimmed = np.where(counts < _FEWEST_TO_TRIM, 0, np.ceil(_TRIMMED_SHARE * counts)).astype(int)
+    low, high = values[firsts + trimmed], values[firsts + counts - 1 - trimmed]
+    gaps = np.sort(entries.col[absent])
+    missing = np.searchsorted(gaps, columns, "right") - np.searchsorted(gaps, columns)
+    holds_zero = rows.shape[0] - counts - missing > trimmed
+    low = np.where(holds_zero, np.minimum(low, 0), low)
+    high = np.where(holds_zero, np.maximum(high, 0), high)
+    return Ranges(columns, counts, low, high)
+
+
+def next_refresh(position: int) -> int:
+    """The first place after `position` at which the ranges are measured."""
+    return min(chunks.next_power_of_two(position + 1), position - position % BLOCK + BLOCK)
+
+
+def refresh(statistics: np.ndarray, block: chunks.Rows, position: int) -> None:
+    """Updates `statistics` in place, from the block that ends after `position` samples."""
+    columns, counts, *found = trimmed_ranges(block)
+    recent = np.array(found)
+    if position <= BLOCK:
+        recent[0, (recent == 1).all(axis=0)] = 0  # An indicator that has been on so far.
+        statistics[:, columns] = recent
+        return
+    usual = statistics[:, columns]
+    centre, spread = _centre_and_spread(usual)
+    # Too few values to tell a wild one by: they can widen the range only step by step.
+    reach = np.where((counts < _FEWEST_TO_TRIM) & (spread > 0), _BOUND * spread, np.inf)
+    recent = np.clip(recent, centre - reach, centre + reach)
+    width = recent[1] - recent[0]
+    # A constant stretch says nothing of how far a feature moves.
+    usual = usual + np.where(width > 0, _FORGETTING, 0) * (recent - usual)
+    low, high = np.minimum(usual[0], recent[0]), np.maximum(usual[1], recent[1])
+    outdated = (width > 0) & (high - low > _FAR_TOO_WIDE * width)
+    statistics[:, columns] = np.where(outdated, recent, [low, high])
+
+
+def scale_dense(
+    statistics: np.ndarray,
+    values: np.ndarray,
+    absent: np.ndarray | None,
+    learn: bool,
+    out: np.ndarray,
+) -> np.ndarray:
+    out[:] = _scaled(statistics, values)
+    return statistics
+
+
+def scale_sparse(
+    statistics: np.ndarray, values: np.ndarray, indices: np.ndarray, learn: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    return statistics, _scaled(statistics[:, indices], values)
+
+
+def _scaled(ranges: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """A feature that has not moved yet has no unit, so any move counts as one."""
+    centre, spread = _centre_and_spread(ranges)
+    moves = np.where(values == 0, 0, values - centre)
+    with np.errstate(over="ignore"):
+        scaled = np.divide(moves, spread, out=np.sign(moves), where=spread > 0)
+    return np.clip(scaled, -_BOUND, _BOUND)
+
+
+def _centre_and_spread(ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The centre glides from 0 to the range's middle, as the range gets farther from 0."""
+    low, high = ranges
+    middle, gap = (low + high) / 2, np.abs(np.clip(0, low, high))
+    centre = np.sign(middle) * np.clip(2 * gap - (high - low), 0, np.abs(middle))
+    return centre, np.maximum(high - centre, centre - low)
