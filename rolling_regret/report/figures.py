@@ -62,8 +62,8 @@ class Painter:
         if findings.baseline_names(self._run, self._classifies):
             yield self._error()
         yield self._running_max()
-        if any(np.isfinite(self._steps(each)[1]).any() for each in self._best):
-            yield self._effective_step()
+        if stepping := [each for each in self._best if np.isfinite(self._steps(each)[1]).any()]:
+            yield self._effective_step(stepping)
 
     def _split(self) -> Figure:
         certified = bool(self._run.scored.worst_regret)
@@ -72,7 +72,7 @@ class Painter:
         start, loss, colour = curve["start"], curve["window_loss"], self._colour(self._winner)
         if (curve["count"] > 1).any():
             top.plot(start, curve["peak"], color=colour, lw=0.5, alpha=0.6, label="nearby peak")
-        self._line(top, self._winner, "window_loss", "window loss")
+        self._line(top, self._winner, "window_loss", "window loss" if certified else "")
         worst = self._run.scored.worst_loss
         top.plot(worst.start, worst.value, "v", color="black", label="worst window")
         for rival in () if certified else self._best[1:]:
@@ -82,7 +82,7 @@ class Painter:
                 top, start, loss - curve["regret_upper"], loss - curve["regret_lower"], loss
             )
             self._draw_regret(axes[1])
-        top.set(title=terminal.printable(self._winner.name), ylabel="loss per window")
+        top.set(title=style.shortened(_label(self._winner)), ylabel="loss per window")
         caption = "The winner's loss in each window."
         if certified:
             caption += (
@@ -90,21 +90,22 @@ class Painter:
                 " is regret. Where the band rises, the data got harder; where the rest grows, the"
                 " learner lagged. Below is the certified regret of each learner at its best step."
             )
-        return self._finished("regret", "Window loss and regret", caption, drawn)
+        shown = [x for x in self._best if x.runs[0].scored.worst_regret or not certified]
+        return self._finished("regret", "Window loss and regret", caption, drawn, shown)
 
     def _draw_optimum(
         self, axes: Axes, start: np.ndarray, low: np.ndarray, high: np.ndarray, loss: np.ndarray
     ) -> None:
         low, high, tight, partial = _band(low, high, loss)
         label = "best possible loss" + (" (dots: solved windows)" if partial else " (certified)")
-        high = high if tight.any() else np.minimum(high, np.nanmax(loss) * 1.2)
+        high = high if tight.any() else np.minimum(high, loss.max() + 0.2 * np.abs(loss).max())
         if not partial:
             colour, floor = self._colour(self._winner), np.minimum(high, loss)
             axes.fill_between(start, floor, loss, color=colour, alpha=0.12, lw=0, label="regret")
         axes.fill_between(start, low, high, color="#444444", alpha=0.55, lw=1, label=label)
         if partial or len(start) == 1:
             axes.plot(start, (low + high) / 2, ".", color="#222222", ms=3)
-        if np.nanmin(low) >= 0:
+        if not (np.fmin(low, loss) < 0).any():
             axes.set_ylim(bottom=-0.02 * axes.get_ylim()[1])
 
     def _draw_regret(self, axes: Axes) -> None:
@@ -124,24 +125,46 @@ class Painter:
     def _by_step_size(self) -> Figure:
         certified = bool(self._run.scored.worst_regret)
         drawn, axes = style.new_figure(self._title, 1, 1 + certified)
+        stepped = any(each.step_size is not None for each in self._families)
         measures = [
             ("Worst window loss", ranking.worst_loss, ranking.worst_loss),
             ("Worst window regret", ranking.regret_lower, ranking.regret_upper),
         ]
         for panel, (title, lower, upper) in zip(axes, measures, strict=False):
             shown = [self._draw_steps(panel, best, lower, upper) for best in self._families]
-            values = np.concatenate(shown)
-            values = values[np.isfinite(values)]
             panel.set(xscale="log", xlabel="step size", title=title)
-            if values.min() > 0:
-                panel.set_yscale("log")
-                bests = [np.nanmin(x) for x in shown if np.isfinite(x).any()]
-                top = max(_WORST_SHOWN * values.min(), 2 * max(bests))
-                if values.max() > top:
-                    panel.set_ylim(values.min() / 1.2, top)
-        caption = "Lower is better. A cross at the top marks a run that diverged. Bars span the "
-        caption += "seeds and the certified interval."
-        return self._finished("step_size", "Worst window against step size", caption, drawn)
+            self._zoom(panel, shown)
+            if not stepped:
+                panel.set(xscale="linear", xticks=[], xlabel="no step size to choose")
+        caption = (
+            "Lower is better. At the top, a cross marks a step that diverged on some seed, and a "
+            "triangle one that is off the scale. Bars span the seeds and the certified interval."
+        )
+        heading = "Worst window against step size"
+        return self._finished("step_size", heading, caption, drawn, self._families)
+
+    def _zoom(self, axes: Axes, shown: list[np.ndarray]) -> None:
+        """Keeps each family's best in view, and marks the steps that are then above it."""
+        finite = [values[np.isfinite(values)] for values in shown if np.isfinite(values).any()]
+        if not finite or (least := min(map(np.min, finite))) <= 0:
+            return
+        axes.set_yscale("log")
+        top = max(_WORST_SHOWN * least, 2 * max(map(np.min, finite)))
+        if max(map(np.max, finite)) > top:
+            axes.set_ylim(least / 1.2, top)
+            for best, values in zip(self._families, shown, strict=True):
+                steps = np.array([x.step_size for x in self._comparison.steps_of(best.family)])
+                self._mark_top(axes, best, steps[values > top], "^")
+
+    def _mark_top(
+        self, axes: Axes, best: ranking.Contender, steps: np.ndarray, marker: str, label: str = ""
+    ) -> None:
+        if len(steps):
+            height = 0.97 - 0.05 * self._families.index(best)  # So that no mark hides another.
+            top, colour = axes.get_xaxis_transform(), self._colour(best)
+            axes.plot(steps, [height] * len(steps), marker, transform=top, c=colour, label=label)
+            # Marks in these coordinates do not widen the axes by themselves.
+            axes.update_datalim([(step, 1) for step in steps], updatey=False)
 
     def _draw_steps(
         self, axes: Axes, best: ranking.Contender, lower: ranking.Measure, upper: ranking.Measure
@@ -151,7 +174,11 @@ class Painter:
         values = np.array([(x.mean(lower) + x.mean(upper)) / 2 for x in members])
         label = terminal.printable(best.family)
         if best.step_size is None:
-            axes.axhline(values[0], color=colour, ls="--", label=label)
+            if np.isfinite(values[0]):
+                axes.axhline(values[0], color=colour, ls="--", label=label)
+                axes.update_datalim([(1, values[0])], updatex=False)
+            elif best.status == "diverged":
+                axes.plot([], [], "x", color=colour, label=f"{label} diverged")
             return values
         steps = np.array([each.step_size for each in members])
         axes.plot(steps, values, "o-", color=colour, ms=4, label=label)
@@ -159,10 +186,7 @@ class Painter:
         high = [np.max(each.values(upper)) for each in members]
         axes.vlines(steps, low, high, color=colour)
         lost = steps[[each.status == "diverged" for each in members]]
-        height = 0.97 - 0.05 * self._families.index(best)  # So that no cross hides another.
-        if len(lost):
-            heights, top = [height] * len(lost), axes.get_xaxis_transform()
-            axes.plot(lost, heights, "x", transform=top, color=colour, label=f"{label} diverged")
+        self._mark_top(axes, best, lost, "x", f"{label} diverged")
         return values
 
     def _error(self) -> Figure:
@@ -178,7 +202,7 @@ class Painter:
         name = findings.error_name(self._classifies)
         axes.set(ylabel=f"{name} per window", ylim=(0, None))
         caption = "Each learner at its best step size, beside baselines that ignore the features."
-        return self._finished("error", f"Rolling {name}", caption, drawn)
+        return self._finished("error", f"Rolling {name}", caption, drawn, self._best)
 
     def _running_max(self) -> Figure:
         drawn, (axes,) = style.new_figure(self._title)
@@ -199,39 +223,67 @@ class Painter:
                 )
         for each in self._best:
             self._line(axes, each, "running_max")
-        axes.set(
-            ylabel="worst window loss so far", yscale="log" if axes.dataLim.y0 > 0 else "linear"
-        )
+            # The stored windows may end before the worst one, or even within the burn-in.
+            run = each.runs[0]
+            last = run.samples - run.window, run.scored.worst_loss.value
+            axes.plot(*last, ".", color=self._colour(each))
+        positive = 0 < axes.dataLim.y0 < math.inf
+        axes.set(ylabel="worst window loss so far", yscale="log" if positive else "linear")
         caption = "The quantity that the paper plots. Thin lines are the other step sizes that "
         caption += "came within ten times the winner's loss."
-        return self._finished("running_max", "The worst window so far", caption, drawn)
+        return self._finished("running_max", "The worst window so far", caption, drawn, self._best)
 
-    def _effective_step(self) -> Figure:
+    def _effective_step(self, shown: list[ranking.Contender]) -> Figure:
         drawn, (axes,) = style.new_figure(self._title)
-        for each in self._best:
-            if np.isfinite(self._steps(each)[1]).any():
-                axes.plot(*self._steps(each), ".-", color=self._colour(each), label=_label(each))
+        for each in shown:
+            axes.plot(*self._steps(each), ".-", color=self._colour(each), label=_label(each))
         axes.set(xscale="log", yscale="log", xlabel="samples seen", ylabel="effective step size")
         caption = (
             "The step size over the root of the second moment, for the median weight that has "
             "had a gradient. If it keeps falling, the learner is losing its ability to adapt."
         )
-        return self._finished("effective_step", "Effective step size", caption, drawn)
+        return self._finished("effective_step", "Effective step size", caption, drawn, shown)
 
     def _finished(
-        self, name: str, heading: str, caption: str, drawn: matplotlib.figure.Figure
+        self,
+        name: str,
+        heading: str,
+        caption: str,
+        drawn: matplotlib.figure.Figure,
+        shown: list[ranking.Contender],
     ) -> Figure:
+        if len(self._winner.runs) > 1 and name != "step_size":
+            caption += " Curves are those of the first seed."
         if not drawn.axes[-1].get_xlabel():
             drawn.axes[-1].set_xlabel("first sample of the window")
         entries: dict[str, Artist] = {}
         for axes in drawn.axes:
             # Not matplotlib's own list, which drops a user's name that begins with an underscore.
             named = {str(x.get_label()): x for x in (*axes.lines, *axes.collections)}
-            entries |= {label: x for label, x in named.items() if not label.startswith("_child")}
-        columns = max(1, min(len(entries), 120 // (8 + max(map(len, entries)))))
-        labels = [f" {label}" for label in entries]
+            entries |= {
+                label: x for label, x in named.items() if label and not label.startswith("_child")
+            }
+        columns = max(1, min(len(entries), 120 // (8 + max(map(len, entries), default=0))))
+        labels = [f" {style.shortened(label)}" for label in entries]
+        # The legend gets room of its own, so that a long one cannot squeeze the axes away.
+        drawn.set_figheight(drawn.get_figheight() + 0.2 * ((len(entries) - 1) // columns))
         drawn.legend(entries.values(), labels, loc="outside lower left", ncols=columns)
-        return Figure(name, heading, caption, drawn)
+        return Figure(name, heading, caption + self._left_out(shown), drawn)
+
+    def _left_out(self, shown: list[ranking.Contender]) -> str:
+        """Sentences that name each family that a figure lacks, by cause."""
+        causes: dict[str, list[str]] = {}
+        for family in self._comparison.families:
+            if all(each.family != family for each in shown):
+                statuses = {each.status for each in self._comparison.steps_of(family)}
+                if "ok" not in statuses:
+                    cause = "with no result yet" if "pending" in statuses else "having diverged"
+                elif family in self._colours:
+                    cause = "having no such measure"
+                else:
+                    cause = f"ranking below the best {_MOST_FAMILIES}"
+                causes.setdefault(cause, []).append(family)
+        return "".join(f" Left out, {cause}: {'; '.join(x)}." for cause, x in causes.items())
 
     def _line(self, axes: Axes, each: ranking.Contender, column: str, label: str = "") -> None:
         curve = self._curve(each)
@@ -257,7 +309,7 @@ def _band(
     low: np.ndarray, high: np.ndarray, loss: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
     """The bounds to draw, where they are tight, and whether the rest is left as gaps."""
-    tight = high - low <= _TIGHT_SHARE * np.abs(loss) + 1e-9
+    tight = high - low <= _TIGHT_SHARE * np.abs(loss) + 1e-9 * np.abs(loss).max()
     partial = bool(2 <= tight.sum() < 0.9 * len(tight))
     if partial:
         low, high = (np.where(tight, values, np.nan) for values in (low, high))

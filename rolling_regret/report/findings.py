@@ -6,6 +6,7 @@ import statistics
 from rolling_regret.results import ranking, records
 
 _SEPARABLE_SHARE = 1e-3
+_NEAR_TIE = 0.05  # Of a baseline's error. Its first few guesses alone can cost that much.
 
 
 def number(value: float) -> str:
@@ -20,7 +21,7 @@ def number(value: float) -> str:
 def interval(lower: float, upper: float) -> str:
     """Rounded outwards, so that it is still true; or one number if it is exact."""
     if not math.isfinite(lower + upper):
-        return ""
+        return f"at least {number(lower - 1e-3 * abs(lower))}" if math.isfinite(lower) else ""
     size = max(abs(lower), abs(upper))
     if upper - lower <= 1e-6 * size:
         return number(upper)
@@ -50,13 +51,11 @@ def baseline_names(run: records.RunSummary, classifies: bool) -> dict[str, str]:
     return {"last_label": "repeating the last label", "running_guess": guess}
 
 
-def answer(comparison: ranking.Comparison, classifies: bool) -> list[str]:
+def answer(comparison: ranking.Comparison, data: records.DataDescription | None) -> list[str]:
     """Who won, where its worst window was, and by how much."""
-    winner = comparison.winner
+    winner, classifies = comparison.winner, bool(data and data.classes)
     if winner is None:
-        if any(each.status == "pending" for each in comparison.contenders):
-            return ["There is no result yet: these runs have not seen a whole window."]
-        return ["Every run diverged. Try smaller step_sizes, or scale the data with data.scale."]
+        return [_no_winner(comparison, data)]
     run, seeds = winner.runs[0], len(winner.runs)
     start, loss = run.scored.worst_loss.start, mean_and_spread(winner.values(ranking.worst_loss))
     over = f" (mean and standard deviation over {seeds} seeds)" if seeds > 1 else ""
@@ -67,9 +66,8 @@ def answer(comparison: ranking.Comparison, classifies: bool) -> list[str]:
     for rival in comparison.best_of_each[1:] or comparison.contenders[1:2]:
         if rival.status == "ok":
             lines.append(_margin(winner, rival))
-    if regret := run.scored.worst_regret:
+    if (regret := run.scored.worst_regret) and (bounds := _regret_interval(winner)):
         where = "" if over else f", in the window from sample {regret.start:,}"
-        bounds = _regret_interval(winner)
         lines.append(f"Its worst regret was {bounds}{where}. Comparator: {run.comparator}.")
     if names := baseline_names(run, classifies):
         others = ", and ".join(
@@ -79,6 +77,21 @@ def answer(comparison: ranking.Comparison, classifies: bool) -> list[str]:
         own = error_text(winner.error().mean, classifies)
         lines.append(f"Its {error_name(classifies)} was {own}, against {others}.")
     return lines
+
+
+def _no_winner(comparison: ranking.Comparison, data: records.DataDescription | None) -> str:
+    if any(each.status == "pending" for each in comparison.contenders):
+        return "There is no result yet: these runs have not seen a whole window."
+    runs = [run for each in comparison.contenders for run in each.runs]
+    lost = sum(run.status == "diverged" for run in runs)
+    what = "Every run diverged."
+    if lost < len(runs):
+        what = f"No learner got through all its seeds: {lost:,} of {len(runs):,} runs diverged."
+    if data and data.label_warning:
+        return f"{what} See the warning about the labels' size."
+    cures = ["smaller step_sizes"] if any(run.step_size for run in runs) else []
+    cures += [] if data and data.scale == "robust" else ["data.scale=robust"]
+    return f"{what} Try {', or '.join(cures)}." if cures else what
 
 
 def _regret_interval(contender: ranking.Contender) -> str:
@@ -97,16 +110,18 @@ def _margin(winner: ranking.Contender, rival: ranking.Contender) -> str:
     return f"That {verdict} {rival.name}.{detail}"
 
 
-def warnings(comparison: ranking.Comparison, classifies: bool) -> list[str]:
+def warnings(comparison: ranking.Comparison, data: records.DataDescription | None) -> list[str]:
     """Reasons to doubt the answer, each with what to do about it."""
     scores = [run.scores for each in comparison.contenders for run in each.runs if run.scores]
-    lines = list(dict.fromkeys(each.regret_warning for each in scores if each.regret_warning))
+    of_data = [data.label_warning, *(data.column_warnings or ())] if data else []
+    lines = list(dict.fromkeys(filter(None, [*of_data, *(x.regret_warning for x in scores)])))
     winner = comparison.winner
     if winner is None:
         return lines
     run = winner.runs[0]
-    lines += _baseline_warnings(winner, classifies)
-    lines += _grid_warnings(comparison.steps_of(winner.family), winner)
+    lines += _baseline_warnings(winner, bool(data and data.classes))
+    lines += _edge_warnings(comparison)
+    lines += _neighbour_warnings(comparison.steps_of(winner.family), winner)
     if not run.burn_in and run.scored.worst_loss.start < run.window / 2 < run.samples / 4:
         lines.append(
             "The worst window is only the cold start. To judge the stream after it, set burn_in, "
@@ -121,34 +136,50 @@ def warnings(comparison: ranking.Comparison, classifies: bool) -> list[str]:
 
 
 def _baseline_warnings(winner: ranking.Contender, classifies: bool) -> list[str]:
-    own, lines = winner.error(), []
+    own, measure, lines = winner.error(), error_name(classifies), []
     for key, name in baseline_names(winner.runs[0], classifies).items():
         baseline = winner.error(key)
-        if baseline.mean < own.mean:
-            where, theirs, ours = "over the whole stream", baseline.mean, own.mean
-        elif baseline.worst < own.worst:
+        verdict = f"is better: {name} has a lower {measure}"
+        where, theirs, ours = "over the whole stream", baseline.mean, own.mean
+        if theirs >= ours >= (1 - _NEAR_TIE) * theirs:
+            verdict = f"is about as good: {name} has much the same {measure}"
+        elif ours < theirs and baseline.worst < own.worst:
             where, theirs, ours = "in its worst window", baseline.worst, own.worst
-        else:
+        elif not theirs < ours:
             continue
         lines.append(
-            f"A trivial baseline is better: {name} has a lower {error_name(classifies)} {where}, "
+            f"A trivial baseline {verdict} {where}, "
             f"{error_text(theirs, classifies)} against {error_text(ours, classifies)}."
         )
     return lines
 
 
-def _grid_warnings(steps: list[ranking.Contender], winner: ranking.Contender) -> list[str]:
-    place, lines = steps.index(winner), []
-    if len(steps) > 1 and place in (0, len(steps) - 1):
-        side = "larger" if place else "smaller"
-        lines.append(f"The best step size is at the edge of the grid. Try {side} step_sizes.")
-    for neighbour in steps[max(place - 1, 0) : place + 2]:
-        if neighbour.status == "diverged":
+def _edge_warnings(comparison: ranking.Comparison) -> list[str]:
+    """A rival that is badly tuned makes the winner's lead too large, so every family counts."""
+    grids = [(best, comparison.steps_of(best.family)) for best in comparison.best_of_each]
+    lines = []
+    for side, end in (("smaller", 0), ("larger", -1)):
+        if names := [best.name for best, steps in grids if len(steps) > 1 and steps[end] is best]:
             lines.append(
-                f"The neighbouring step size, {neighbour.step_size:.3g}, diverged. A smaller step "
-                "than the winner's is safer."
+                f"The best step size is at the edge of the grid for {'; '.join(names)}. "
+                f"Try {side} step_sizes" + (" before you compare learners." if grids[1:] else ".")
             )
     return lines
+
+
+def _neighbour_warnings(steps: list[ranking.Contender], winner: ranking.Contender) -> list[str]:
+    place = steps.index(winner)
+    return [
+        f"The neighbouring step size, {neighbour.step_size:.3g}, diverged"
+        + (f" on {_share_of_seeds(neighbour)} seeds" if len(neighbour.runs) > 1 else "")
+        + ". A smaller step than the winner's is safer."
+        for neighbour in steps[max(place - 1, 0) : place + 2]
+        if neighbour.status == "diverged"
+    ]
+
+
+def _share_of_seeds(contender: ranking.Contender) -> str:
+    return f"{len(contender.diverged_runs)} of {len(contender.runs)}"
 
 
 def _is_separable(run: records.RunSummary) -> bool:
@@ -169,9 +200,12 @@ def table(comparison: ranking.Comparison, classifies: bool) -> tuple[list[str], 
 def _cells(contender: ranking.Contender, classifies: bool) -> dict[str, str]:
     step = "" if contender.step_size is None else f"{contender.step_size:.3g}"
     cells = {"learner": contender.family, "step size": step}
-    if contender.status != "ok":
-        places = [run.diverged_at for run in contender.runs if run.diverged_at is not None]
-        return cells | {"worst loss": f"diverged at {min(places):,}" if places else "pending"}
+    if contender.status == "pending":
+        return cells | {"worst loss": "pending"}
+    if contender.status == "diverged":
+        if len(contender.runs) > 1:
+            return cells | {"worst loss": f"{_share_of_seeds(contender)} diverged"}
+        return cells | {"worst loss": f"diverged at {contender.runs[0].diverged_at:,}"}
     runs, first = contender.runs, contender.runs[0].scored
     single, regret = len(runs) == 1, first.worst_regret
     tight = all(x.scored.worst_regret.converged for x in runs if x.scored.worst_regret)

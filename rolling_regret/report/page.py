@@ -3,11 +3,19 @@
 import base64
 import importlib.resources
 import json
-import pathlib
-from typing import NamedTuple
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 from rolling_regret.report import findings, terminal, thinning
-from rolling_regret.results import files, ranking, records, stored
+from rolling_regret.results import codec, files, ranking, records, stored
+
+if TYPE_CHECKING:
+    import matplotlib.figure
+
+Save = Callable[[str, "matplotlib.figure.Figure"], bytes]
+
+_FIGURE_FILE = re.compile(r"(regret|step_size|error|running_max|effective_step)(-\d+)?\.(png|pdf)")
 
 
 class _Picture(NamedTuple):
@@ -32,42 +40,67 @@ class _Section(NamedTuple):
 
 def write(results: stored.Results) -> None:
     """Draws the report into the workdir."""
+    folder, saved = results.workdir / files.FIGURES, set()
+
+    def save(name: str, drawn: "matplotlib.figure.Figure") -> bytes:
+        from rolling_regret.report import style
+
+        images = {kind: style.rendered(drawn, kind) for kind in ("png", "pdf")}
+        for kind, image in images.items():
+            files.write(folder / f"{name}.{kind}", image)
+        saved.add(name)
+        return images["png"]
+
+    page = html(results.record, results.config, thinning.thinned(results), save)
+    files.write(results.workdir / files.REPORT, page.encode())
+    # Those of an earlier report may show a winner that has since diverged.
+    for path in folder.glob("*"):
+        if _FIGURE_FILE.fullmatch(path.name) and path.stem not in saved:
+            path.unlink()
+
+
+def html(
+    summary: records.Summary, config: codec.Json, curves: dict[int, thinning.Curve], save: Save
+) -> str:
+    """The page. Each figure is handed to `save` with its name, which returns it as a PNG."""
     import jinja2
 
-    summary, curves = results.record, thinning.thinned(results)
     comparisons = ranking.comparisons(summary.runs)
     sections = [
-        _section(results, comparison, curves, f"-{place + 1}" if len(comparisons) > 1 else "")
+        _section(summary, comparison, curves, save, f"-{place + 1}" if comparisons[1:] else "")
         for place, comparison in enumerate(comparisons)
     ]
     source = importlib.resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    html = environment.from_string(source).render(
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=jinja2.pass_context(lambda _, value: terminal.printable(str(value))),
+    )
+    return environment.from_string(source).render(
         sections=sections,
         status=findings.status(summary),
-        config=json.dumps(results.config["config"], indent=2, ensure_ascii=False),
-        versions=", ".join(f"{name} {x}" for name, x in results.config["versions"].items() if x),
+        config=json.dumps(config["config"], indent=2, ensure_ascii=False).split("\n"),
+        versions=", ".join(f"{name} {x}" for name, x in config["versions"].items() if x),
     )
-    files.write(results.workdir / files.REPORT, html.encode(errors="backslashreplace"))
 
 
 def _section(
-    results: stored.Results,
+    summary: records.Summary,
     comparison: ranking.Comparison,
     curves: dict[int, thinning.Curve],
+    save: Save,
     suffix: str,
 ) -> _Section:
-    data = findings.data_of(comparison, results.record)
-    classifies, folder = bool(data and data.classes), results.workdir / files.FIGURES
-    headings, rows = findings.table(comparison, classifies)
+    data = findings.data_of(comparison, summary)
+    headings, rows = findings.table(comparison, bool(data and data.classes))
     return _Section(
         name=comparison.name,
         data=data.name if data else "",
-        answer=findings.answer(comparison, classifies),
-        warnings=findings.warnings(comparison, classifies) + (data.warnings if data else []),
+        answer=findings.answer(comparison, data),
+        warnings=findings.warnings(comparison, data) + (data.warnings if data else []),
         facts=terminal.facts(data) if data else {},
         notes=data.remarks if data else [],
-        figures=_saved_figures(comparison, data, curves, folder, suffix) if data else [],
+        figures=_saved_figures(comparison, data, curves, save, suffix) if data else [],
         headings=headings,
         rows=rows,
     )
@@ -77,7 +110,7 @@ def _saved_figures(
     comparison: ranking.Comparison,
     data: records.DataDescription,
     curves: dict[int, thinning.Curve],
-    folder: pathlib.Path,
+    save: Save,
     suffix: str,
 ) -> list[_Picture]:
     from rolling_regret.report import figures, style
@@ -85,9 +118,6 @@ def _saved_figures(
     pictures = []
     with style.applied():
         for figure in figures.Painter(comparison, data, curves).all() if comparison.winner else ():
-            images = {kind: style.rendered(figure.drawn, kind) for kind in ("png", "pdf")}
-            for kind, image in images.items():
-                files.write(folder / f"{figure.name}{suffix}.{kind}", image)
-            png = base64.b64encode(images["png"]).decode()
+            png = base64.b64encode(save(figure.name + suffix, figure.drawn)).decode()
             pictures.append(_Picture(figure.heading, figure.caption, png))
     return pictures

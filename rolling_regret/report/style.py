@@ -30,7 +30,7 @@ _SETTINGS: Any = {
     "lines.linewidth": 1.5,
     "savefig.dpi": 120,
 }
-_LONGEST_TITLE = 110
+_LONGEST_TEXT = 110
 
 
 @contextlib.contextmanager
@@ -46,13 +46,18 @@ def new_figure(
 ) -> tuple[figure.Figure, list[Axes]]:
     """A figure, and its axes row by row."""
     result = figure.Figure((9, 0.9 + 2.7 * rows), layout="constrained")
-    title = terminal.printable(title)
-    title = title if len(title) <= _LONGEST_TITLE else "…" + title[-_LONGEST_TITLE:]
+    title = shortened(terminal.printable(title))
     result.suptitle(title, x=0.01, ha="left", fontsize=9.5, color=GREY)
     grid = list(result.subplots(rows, columns, squeeze=False, sharex=sharex, sharey=sharey).flat)
     for axes in grid:  # Few enough that positions in the millions do not touch.
         axes.locator_params(axis="x", nbins=8 // columns)
     return result, grid
+
+
+def shortened(text: str) -> str:
+    """Without its middle, if it would be wider than a figure."""
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}…{text[-half:]}"
 
 
 def plain_numbers(axis: Axis) -> None:

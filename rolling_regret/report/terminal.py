@@ -8,13 +8,23 @@ from rolling_regret import errors
 from rolling_regret.report import findings
 from rolling_regret.results import ranking, records, stored
 
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNPRINTABLE = re.compile(
+    r"""
+    (?P<flag> \U0001f3f4 [\U000e0030-\U000e007a]{3,7} \U000e007f )  # An emoji, spelt in tags.
+    | [\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]  # Controls, line breaks and surrogates.
+    | [\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]  # Controls of direction.
+    | [\xad\u180e\u200b\u2060-\u2065\u206a-\u206f\ufeff\ufff9-\ufffb]  # Invisible.
+    | [\U00013430-\U0001343f\U0001bca0-\U0001bca3\U0001d173-\U0001d17a\U000e0000-\U000e007f]
+    | (?<![^\x00-\u05ff\u200c\u200d]) [\u200c\u200d]  # Only emoji and later scripts use joiners.
+    """,
+    re.VERBOSE,
+)
 _WIDTH_IN_A_FILE = 200
 
 
 def printable(line: str) -> str:
-    """With control characters spelt out."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], line)
+    """With the characters that are unseen, or that steer the text around them, spelt out."""
+    return _UNPRINTABLE.sub(lambda match: match["flag"] or ascii(match[0])[1:-1], line)
 
 
 def plain(line: str, style: str = "") -> text.Text:
@@ -45,8 +55,7 @@ def show(results: stored.Results) -> None:
     out = out if out.is_terminal else console.Console(width=_WIDTH_IN_A_FILE)
     for comparison in ranking.comparisons(results.record.runs):
         data = findings.data_of(comparison, results.record)
-        classifies = bool(data and data.classes)
-        headings, rows = findings.table(comparison, classifies)
+        headings, rows = findings.table(comparison, bool(data and data.classes))
         grid = table.Table(
             box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
         )
@@ -57,9 +66,9 @@ def show(results: stored.Results) -> None:
         if comparison.name:
             out.print(plain(""), plain(comparison.name, "bold"), sep="\n")
         out.print("", grid, "")
-        for line in findings.answer(comparison, classifies):
+        for line in findings.answer(comparison, data):
             out.print(plain(line), soft_wrap=True)
-        for line in findings.warnings(comparison, classifies):
+        for line in findings.warnings(comparison, data):
             out.print(plain(f"Warning: {line}", "yellow"), soft_wrap=True)
     for line in findings.status(results.record):
         out.print(plain(line, "yellow"), soft_wrap=True)

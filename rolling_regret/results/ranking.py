@@ -45,7 +45,13 @@ class Contender:
 
     @property
     def status(self) -> records.Status:
-        return next((run.status for run in self.runs if run.status != "ok"), "ok")
+        if self.diverged_runs:
+            return "diverged"
+        return "ok" if all(run.status == "ok" for run in self.runs) else "pending"
+
+    @property
+    def diverged_runs(self) -> list[records.RunSummary]:
+        return [run for run in self.runs if run.status == "diverged"]
 
     @property
     def worst_loss(self) -> float:
@@ -89,6 +95,11 @@ class Comparison:
             if contender.status == "ok":
                 best.setdefault(contender.family, contender)
         return list(best.values())
+
+    @property
+    def families(self) -> list[str]:
+        """Every family's name, best first."""
+        return list(dict.fromkeys(each.family for each in self.contenders))
 
     def steps_of(self, family: str) -> list[Contender]:
         """A family's contenders, by step size."""

@@ -1,0 +1,127 @@
+"""Whatever the results, the report is made, and it shows or names every contender."""
+
+import html
+import itertools
+import math
+import re
+import types
+import unicodedata
+
+import numpy as np
+import pytest
+
+from rolling_regret.launch import learners
+from rolling_regret.report import page, style, terminal
+from rolling_regret.results import ranking
+from tests.report import made_up
+
+MANY = [f"rule{letter}" for letter in "ABCDEFGHIJKLMNO"] + ["self_tuning"]
+CASES = {
+    **{name: {"names": [name], "steps": 2} for name in learners.LEARNERS},
+    "all diverged": {"names": list(learners.LEARNERS), "statuses": ["diverged"]},
+    "some seeds diverged": {"seeds": 3, "statuses": ["ok"] * 5 + ["diverged"]},
+    "all pending": {"statuses": ["pending"]},
+    "one run": {"names": ["ogd"], "steps": 1},
+    "16 learners": {"names": MANY, "steps": 1},
+    "60 runs": {"names": MANY[:10], "steps": 6, "statuses": ["ok", "ok", "diverged", "pending"]},
+    "no regret": {"gaps": [None]},
+    "loose regret": {"gaps": [None, 5, math.inf]},
+    "unbounded regret": {"gaps": [math.inf]},
+    "zero losses": {"sizes": [0.0]},
+    "negative losses": {"sizes": [-3.0, -1e4, 0.0, 2.0], "predicts": False},
+    "extreme losses": {"sizes": [1e-40, 1e38]},
+    "one window": {"samples": made_up.WINDOW},
+    "one window after the burn-in": {"samples": made_up.WINDOW + 30, "burn_in": 30},
+}
+RASTERISED = ("self_tuning", "zero losses", "one window")
+
+
+def made_runs(
+    rng,
+    names=("ogd", "adabound", "self_tuning"),
+    steps=3,
+    seeds=1,
+    statuses=("ok",),
+    sizes=(1.0, 500.0),
+    gaps=(0.001,),
+    **changes,
+):
+    runs = []
+    for name in names:
+        named, gap = learners.LEARNERS.get(name), gaps[rng.integers(len(gaps))]
+        grid = [None] if named and not named.has_step_size else [10.0**-x for x in range(steps)]
+        for step, seed in itertools.product(grid, range(seeds)):
+            loss, status = float(rng.choice(sizes) * rng.uniform(1, 2)), str(rng.choice(statuses))
+            runs.append(made_up.run(name, step, loss, status=status, gap=gap, seed=seed, **changes))
+    return runs
+
+
+def reported(summary, capsys, rasterise=False):
+    """The terminal's text, the page, and the text that is drawn in each figure."""
+    rng, drawn_texts = np.random.default_rng(0), []
+    curves = {i: made_up.curve(run, rng) for i, run in enumerate(summary.runs) if run.scores}
+
+    def save(name, drawn):
+        for axes in drawn.axes:
+            assert np.isfinite([axes.get_xlim(), axes.get_ylim()]).all()
+        texts = [*drawn.texts, *drawn.legends[0].texts]
+        drawn_texts.append("\n".join(text.get_text() for text in texts))
+        return style.rendered(drawn, "png") if rasterise else b""
+
+    terminal.show(types.SimpleNamespace(record=summary))
+    config = {"config": {"data.path": summary.groups[0].name}, "versions": {}}
+    return capsys.readouterr().out, page.html(summary, config, curves, save), drawn_texts
+
+
+@pytest.mark.parametrize(("seed", "case"), list(enumerate(CASES)))
+def test_every_contender_is_shown_or_named_as_left_out(seed, case, capsys):
+    runs = made_runs(np.random.default_rng(seed), **CASES[case])
+    shown, source, figures = reported(made_up.summary(runs), capsys, case in RASTERISED)
+    for run in runs:
+        step = "" if run.step_size is None else f"{run.step_size:g}"
+        assert re.search(rf"^{run.learner} +{step} *\S", shown, re.MULTILINE)
+        assert f"<td>{run.learner}</td>" + (step and f"<td>{step}</td>") in source
+    assert not re.search(r"\b(nan|inf|None)\b|was \.", shown + html.unescape(source))
+    captions = re.findall(r'<p class="small">(.*)</p>\n<img', source)
+    assert bool(figures) == bool(ranking.comparisons(runs)[0].winner)
+    for caption, drawn in zip(captions, figures, strict=True):
+        left_out = caption.partition("Left out")[2]
+        for name in {run.learner for run in runs}:
+            assert (name in re.findall(r"\w+", drawn)) != (name in re.findall(r"\w+", left_out))
+
+
+def test_a_learner_without_steps_that_diverged_beside_a_winner(capsys):
+    runs = [made_up.run("ogd", 0.1), made_up.run("self_tuning", None, status="diverged")]
+    _, source, figures = reported(made_up.summary(runs), capsys, rasterise=True)
+    assert "self_tuning diverged" in figures[1]
+    assert "Left out, having diverged: self_tuning." in source
+
+
+def test_a_control_of_direction_is_spelt_out_everywhere(capsys):
+    name = "a\u202eb"
+    runs = [made_up.run(name, 0.1)]
+    summary = made_up.summary(runs, name=name, target=name, classes=[name, "c"], notes=[name])
+    shown, source, figures = reported(summary, capsys)
+    for text in (shown, source, *figures):
+        assert "\u202e" not in text and r"a\u202eb" in text
+
+
+def test_every_invisible_format_character_is_spelt_out():
+    controls = [chr(x) for x in range(0xF0000) if unicodedata.category(chr(x)) == "Cf"]
+    kept = [x for x in controls if x in terminal.printable(f"a{x}b")]
+    # These are signs that one can see, such as the Arabic number sign.
+    assert all(re.match("ARABIC|SYRIAC|KAITHI", unicodedata.name(x)) for x in kept)
+    assert "\u061c" not in kept
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\u05de\u05d7\u05d9\u05e8 \u0627\u0644\u0633\u0639\u0631",
+        "\u0645\u06cc\u200c\u0631\u0648\u0645",
+        "\U0001f469\u200d\U0001f52c \u2764\ufe0f\u200d\U0001f525",
+        "\U0001f3f4\U000e0067\U000e0062\U000e0077\U000e006c\U000e0073\U000e007f",
+    ],
+)
+def test_right_to_left_text_and_emoji_stay(text):
+    assert terminal.printable(text) == text
