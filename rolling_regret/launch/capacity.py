@@ -1,55 +1,98 @@
-"""Refuses, before anything is allocated, a group that cannot fit in memory."""
+"""Estimates a group's peak memory, and refuses one that cannot fit before it takes any."""
 
-import contextlib
-import math
-import os
-import pathlib
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
+import optax
+from scipy import sparse
 
-from rolling_regret import errors
+from rolling_regret import chunks, errors
+from rolling_regret.launch import memory
+from rolling_regret.models import base as models
+from rolling_regret.pytrees import PyTree
 from rolling_regret.regret import segments
 
-_STATE_COPIES = 4  # The initial state, the live one, and a checkpoint's two.
-_SEGMENT_COPIES = 3
+_FIXED_BYTES = 4e8  # Compiled code, the chunks that are read ahead, and the report.
+_STATE_COPIES = 4.5  # The live state, a checkpoint's, two as it is encoded, and some scratch.
+_WEIGHT_COPIES = 2  # The initial weights, and those for the models' files.
+_BYTES_PER_FEATURE = 150  # The scaler's statistics, and each sparse run's times.
+_SEGMENT_COPIES = 8
 _DUAL_COPIES = 12
+_SOLVER_WEIGHT_COPIES = 40  # The warm starts, and a solve's iterates.
 
 
-def check(learners: Sequence[tuple[Any, Any]], windows: Sequence[int], row_bytes: float) -> None:
-    """Takes each `(optimizer, model)`, and the window of each scoreboard that certifies regret."""
+class Budget(NamedTuple):
+    """The bytes that were free before a group was made, and the sizes that decide its needs.
 
-    def state(optimizer: Any, model: Any) -> Any:
+    Attributes:
+        state_bytes: Of all the learners' weights and optimizers; `weight_bytes` of the former.
+        windows: That of each scoreboard that certifies regret.
+    """
+
+    available: float
+    learners: int
+    classes: int
+    features: int
+    state_bytes: int
+    weight_bytes: int
+    windows: Sequence[int]
+
+
+def budget(
+    learners: Sequence[tuple[optax.GradientTransformation, models.Model]], windows: Sequence[int]
+) -> Budget:
+    """Takes each `(optimizer, model)`, and allocates nothing."""
+
+    def start(optimizer: optax.GradientTransformation, model: models.Model) -> PyTree:
         params = model.init(jax.random.key(0))
         return params, optimizer.init(params)
 
-    leaves = jax.tree.leaves([jax.eval_shape(lambda pair=pair: state(*pair)) for pair in learners])
-    weights = _STATE_COPIES * sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+    def size(tree: PyTree) -> int:
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+    states = [jax.eval_shape(lambda pair=pair: start(*pair)) for pair in learners]
     model = learners[0][1]
-    classes = getattr(model, "num_classes", None) or 1
-    rows = sum(segments.starts_per_segment(window) + window for window in windows)
-    regret = rows * (_SEGMENT_COPIES * row_bytes + _DUAL_COPIES * 8 * classes)
-    if weights + regret <= (memory := available_bytes()):
+    shape = getattr(model, "num_classes", None) or 1, model.num_features
+    sizes = size(states), size([params for params, _ in states])
+    return Budget(memory.available_bytes(), len(learners), *shape, *sizes, windows)
+
+
+def needs(budget: Budget, rows: chunks.Rows | None = None) -> tuple[float, float]:
+    """The bytes for learning, and for the regret on rows like these or, without, on the least."""
+    learning = _STATE_COPIES * budget.state_bytes + _WEIGHT_COPIES * budget.weight_bytes
+    learning += _BYTES_PER_FEATURE * budget.features + _FIXED_BYTES
+    # Numbers per row, and those that a solve holds for them: per class, if the rows are sparse.
+    entries, per_entry = 1.0, 4 * _SEGMENT_COPIES
+    if rows is not None:
+        entries = rows.size / rows.shape[0]
+        per_entry += (4 * _SEGMENT_COPIES + 16 * budget.classes) * sparse.issparse(rows)
+    regret = 0.0
+    for window in budget.windows:
+        samples = segments.starts_per_segment(window) + window
+        used_features = min(budget.features, samples * entries)
+        regret += samples * (entries * per_entry + 8 * _DUAL_COPIES * budget.classes)
+        regret += 8 * _SOLVER_WEIGHT_COPIES * budget.classes * used_features
+    return learning, regret
+
+
+def check(budget: Budget, rows: chunks.Rows | None = None) -> None:
+    """Refuses a group whose `needs` exceed what is available."""
+    learning, regret = needs(budget, rows)
+    if learning + regret <= budget.available:
         return
-    cause = (
-        f"{len(learners)} learners of {classes:,} x {model.num_features:,} weights each. Use fewer "
-        "step sizes or learners, or check the data's largest index and its classes"
-        if weights > regret
-        else f"regret over windows of {max(windows):,} samples of {model.num_features:,} features. "
-        "Lower window, or set regret.enabled to False"
-    )
+    cause = "compiled code and buffers, which any run needs. Raise the limit on memory"
+    if regret > max(learning - _FIXED_BYTES, _FIXED_BYTES):
+        cause = (
+            f"regret over windows of {max(budget.windows):,} samples of {budget.features:,} "
+            "features. Lower window, or set regret.enabled to False"
+        )
+    elif learning > 2 * _FIXED_BYTES:
+        cause = (
+            f"{budget.learners} learners of {budget.classes:,} x {budget.features:,} weights each. "
+            "Use fewer step sizes or learners, or check the data's largest index and its classes"
+        )
     raise errors.InputError(
-        f"This needs about {(weights + regret) / 1e9:,.1f} GB, and the machine has "
-        f"{memory / 1e9:,.1f} GB. Most of it is for {cause}."
+        f"This needs about {(learning + regret) / 1e9:,.1f} GB more, and the machine and its "
+        f"limits leave {budget.available / 1e9:,.1f} GB. Most of it is for {cause}."
     )
-
-
-def available_bytes() -> float:
-    """The machine's memory, or its container's."""
-    limits = [math.inf]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with contextlib.suppress(ValueError, OSError):
-        limits.append(int(pathlib.Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)

@@ -4,6 +4,7 @@ A task takes a checkpoint, works for a while, and returns the next one. Only the
 writes files, so workers need no access to the workdir, and losing one loses a single task.
 """
 
+import concurrent.futures
 import dataclasses
 import os
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from rolling_regret.launch import plan, worker
 
 _CONNECT_SECONDS = 15
 _SAVES_PER_TASK = 4  # A task must first find its place in the data, so it should not be short.
+_PATH_KEYS = ("data.path", "data.labels")
 
 
 def snapshots(
@@ -30,7 +32,7 @@ def snapshots(
         raise errors.InputError(
             "--scheduler needs Dask. In a clone, run pip install '.[cluster]'."
         ) from None
-    groups = [_with_absolute_path(group) for group in groups]
+    groups = [_with_absolute_paths(group) for group in groups]
     try:
         client = distributed.Client(address, timeout=_CONNECT_SECONDS)
     except (OSError, ValueError) as error:
@@ -40,23 +42,31 @@ def snapshots(
         task = _Task(groups[index], checkpoint, _SAVES_PER_TASK * save_seconds)
         return client.submit(_work, task, pure=False)
 
-    with client:
-        running = {submit(group.index, saved.get(group.index)) for group in groups}
-        while running and not observer.stopping():
-            try:
-                finished, running = distributed.wait(running, 0.5, return_when="FIRST_COMPLETED")
-            except TimeoutError:
-                continue
-            for future in finished:
+    losses = (
+        OSError,
+        concurrent.futures.CancelledError,
+        distributed.KilledWorker,
+        distributed.client.ClosedClientError,
+    )
+    try:
+        with client:
+            running = {submit(group.index, saved.get(group.index)) for group in groups}
+            while running and not observer.stopping():
+                if client.status != "running":
+                    raise ConnectionError("the scheduler no longer answers")
                 try:
-                    snapshot = future.result()
-                except (distributed.KilledWorker, distributed.CancelledError) as error:
-                    raise errors.InputError(
-                        f"The cluster lost a task: {error} Run the same command to go on."
-                    ) from error
-                yield snapshot
-                if not (about := snapshot.checkpoint.about).complete:
-                    running.add(submit(about.group, snapshot.checkpoint))
+                    finished, running = distributed.wait(running, 0.5, "FIRST_COMPLETED")
+                except TimeoutError:
+                    continue
+                for future in finished:
+                    yield (snapshot := future.result())
+                    if not (about := snapshot.checkpoint.about).complete:
+                        running.add(submit(about.group, snapshot.checkpoint))
+    except losses as error:
+        raise errors.InputError(
+            f"The cluster at {address} was lost, or lost a task ({' '.join(str(error).split())}). "
+            "What was saved is intact. Run the same command to go on."
+        ) from error
 
 
 class _Task:
@@ -73,12 +83,16 @@ def _work(task: _Task) -> group_lib.Snapshot:
     return next(worker.snapshots(task.group, task.checkpoint, silent, save_seconds=task.seconds))
 
 
-def _with_absolute_path(group: plan.Group) -> plan.Group:
-    path = group.settings["data.path"]
-    if path is None:
-        return group
-    if path == "-":
+def _with_absolute_paths(group: plan.Group) -> plan.Group:
+    """A worker may start in any folder, and the config may import its neighbours."""
+    paths = {key: path for key in _PATH_KEYS if (path := group.settings.get(key))}
+    if "-" in paths.values():
         raise errors.InputError("Standard input cannot be sent to a cluster. Use a file.")
-    change = {"data.path": os.path.abspath(os.path.expanduser(path))}
+    change = {key: _absolute(path) for key, path in paths.items()}
+    file = dataclasses.replace(group.file, path=_absolute(group.file.path))
     runs = [dataclasses.replace(run, settings=run.settings | change) for run in group.runs]
-    return dataclasses.replace(group, runs=runs)
+    return dataclasses.replace(group, runs=runs, file=file)
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))

@@ -14,6 +14,8 @@ from typing import Any
 from rolling_regret import errors
 from rolling_regret.launch import keys
 
+_ALWAYS_USED = frozenset({"learners", "*"})  # A star may import any name.
+
 
 @dataclasses.dataclass(frozen=True)
 class ConfigFile:
@@ -71,12 +73,21 @@ class ConfigFile:
 
     def learners_source(self) -> str:
         """The code that `learners()` depends on in this file, to notice a change on resuming."""
-        body, wanted = ast.parse(self.source).body, {"learners"}
-        kept: list[ast.stmt] = []
-        while kept != (found := [node for node in body if _defined(node) & wanted]):
-            kept = found
-            wanted = wanted.union(*map(_mentioned, kept))
-        return "\n".join(map(ast.unparse, kept))
+        return "\n".join(map(ast.unparse, _needed(ast.parse(self.source).body, _defined)))
+
+    def learners_imports(self) -> str:
+        """What `learners_source` leaves out: where the names that it uses are imported from."""
+        body = ast.parse(self.source).body
+        needed = _needed(body, lambda statement: _defined(statement) | set(_imported(statement)))
+        used, covered = _ALWAYS_USED.union(*map(_mentioned, needed)), _needed(body, _defined)
+        lines = []
+        for statement in needed:
+            if isinstance(statement, ast.Import | ast.ImportFrom):
+                lines += [f"{x} = {y}" for x, y in _imported(statement).items() if x in used]
+            elif statement not in covered:
+                lines.append(ast.unparse(statement))
+        # Only the order of a name's own imports matters.
+        return "\n".join(sorted(dict.fromkeys(lines), key=lambda line: line.split(" = ")[0]))
 
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:
@@ -93,7 +104,7 @@ class ConfigFile:
     def _executed(self) -> dict[str, Any]:
         """A fresh namespace each time, so that nothing leaks from one file into the next."""
         namespace = {"__name__": __name__, "__file__": self.path}
-        folder = str(pathlib.Path(self.path).resolve().parent)
+        folder = str(pathlib.Path(self.path).expanduser().resolve().parent)
         sys.path.append(folder)  # A config may import its neighbours.
         try:
             with self.explained():
@@ -115,6 +126,29 @@ def _needs_config(sweep: object) -> bool:
     """Whether it is `sweep(add, config)`. A second argument with a default is the file's own."""
     parameters = inspect.signature(sweep).parameters.values() if callable(sweep) else ()
     return sum(x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD for x in parameters) == 2
+
+
+def _needed(body: list[ast.stmt], defined: Callable[[ast.stmt], set[str]]) -> list[ast.stmt]:
+    """The statements that define `learners`, or in turn a name that such a statement mentions."""
+    wanted = _ALWAYS_USED
+    kept: list[ast.stmt] = []
+    while kept != (found := [node for node in body if defined(node) & wanted]):
+        kept = found
+        wanted = wanted.union(*map(_mentioned, kept))
+    return kept
+
+
+def _imported(statement: ast.stmt) -> dict[str, str]:
+    """The names that a statement at the top of a file imports, and what each stands for."""
+    names = {}
+    for node in () if isinstance(statement, ast.FunctionDef) else ast.walk(statement):
+        if isinstance(node, ast.ImportFrom):
+            names |= {x.asname or x.name: f"{node.module}.{x.name}" for x in node.names}
+        elif isinstance(node, ast.Import):
+            for alias in node.names:
+                module = alias.name if alias.asname else alias.name.partition(".")[0]
+                names[alias.asname or module] = module
+    return names
 
 
 def _mentioned(node: ast.AST) -> set[str]:

@@ -1,6 +1,7 @@
 """Progress for a person: a bar on a terminal and plain lines elsewhere; and their Ctrl-C."""
 
 import contextlib
+import math
 import os
 import signal
 import sys
@@ -15,6 +16,7 @@ from rolling_regret.report import terminal
 from rolling_regret.results import records
 
 _LINE_SECONDS = 3.0
+_GRACE_SECONDS = 1.0  # For so long after a signal, solves may still finish.
 
 
 class ConsoleObserver(worker.Observer):
@@ -31,7 +33,8 @@ class ConsoleObserver(worker.Observer):
             disable=not sys.stderr.isatty(),
         )
         self._task = self._bar.add_task("Starting", total=None)
-        self._stop = threading.Event()
+        self._stopped_at = math.inf
+        self._position = 0
         self._total: int | None = None
         self._next_line = time.monotonic() + 1  # A short first pass needs no line.
         self._said: list[str] = []
@@ -41,11 +44,11 @@ class ConsoleObserver(worker.Observer):
         """Shows the bar. A first Ctrl-C or SIGTERM asks to stop, and a second does so at once."""
 
         def on_signal(number: int, frame: object) -> None:
-            if self._stop.is_set():
+            if self.stopping():
                 raise KeyboardInterrupt
-            self._stop.set()
+            self._stopped_at = time.monotonic()
             with contextlib.suppress(OSError):  # Unbuffered, as the handler may interrupt a print.
-                os.write(2, b"\nStopping: finishing this chunk and saving. Repeat to quit now.\n")
+                os.write(2, b"\nStopping: saving what is done. Repeat to quit now.\n")
 
         with contextlib.ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
@@ -59,11 +62,12 @@ class ConsoleObserver(worker.Observer):
         self._console.print(terminal.plain(line), soft_wrap=True)
 
     def stopping(self) -> bool:
-        return self._stop.is_set()
+        return self._stopped_at < math.inf
+
+    def out_of_time(self) -> bool:
+        return time.monotonic() > self._stopped_at + _GRACE_SECONDS
 
     def surveyed(self, rows: int) -> None:
-        if self.stopping():
-            raise KeyboardInterrupt
         self._show(f"First pass: {rows:,} rows so far", 0, None)
 
     def started(self, description: records.DataDescription, position: int) -> None:
@@ -85,7 +89,11 @@ class ConsoleObserver(worker.Observer):
     def advanced(self, position: int) -> None:
         self._show_samples(position)
 
+    def solved(self, solves: int) -> None:
+        self._show(f"Certifying regret: {solves:,} solves", self._position, self._total)
+
     def _show_samples(self, position: int) -> None:
+        self._position = position
         of = f" of {self._total:,}" if self._total else ""
         self._show(f"Learning: {position:,}{of} samples", position, self._total)
 

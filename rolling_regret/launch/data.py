@@ -5,8 +5,8 @@ import dataclasses
 import queue
 import threading
 import zlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy import sparse
@@ -20,6 +20,8 @@ _CHUNK_ROWS, _CHUNK_NUMBERS = 2**14, 2**22
 _FILE_KEYS = ("format", "ignore", "categorical", "header", "decimal", "classes")
 _POLL_SECONDS = 0.1
 _ODD_NUMBER = 0x9E3779B97F4A7C15
+
+Item = TypeVar("Item")
 
 
 def open_source(
@@ -129,8 +131,8 @@ def regrouped(stream: Iterator[chunks.Chunk], position: int) -> Iterator[chunks.
     yield from held
 
 
-def read_ahead(stream: Iterator[chunks.Chunk]) -> Iterator[chunks.Chunk | None]:
-    """The chunks, read by a second thread. None, now and then, says that it is still waiting."""
+def read_ahead(stream: Iterator[Item]) -> Generator[Item | None, None, None]:
+    """The items, read by a second thread. None, now and then, says that it is still waiting."""
     ready: queue.Queue[Any] = queue.Queue(maxsize=2)
     closed = threading.Event()
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from absl import app, flags
 
 from rolling_regret import errors
-from rolling_regret.launch import config_file, keys, learners
+from rolling_regret.launch import config_file, keys, learners, memory
 from rolling_regret.report import terminal
 
 USAGE = """\
@@ -22,6 +22,10 @@ Streams data through online learners, and reports each one's worst window.
 Run the same command again to resume. Ctrl-C saves and writes the report.
 """
 _MISTAKE, _INTERRUPTED = 2, 130
+_OUT_OF_MEMORY = (
+    "out of memory, or of threads. What was saved is intact. Raise the limit, or use fewer runs or "
+    "a smaller window."
+)
 
 
 class ConfigFlags(NamedTuple):
@@ -42,11 +46,14 @@ def run(program: Callable[[ConfigFlags], None], argv: Sequence[str]) -> None:
     try:
         given = split(argv)
         app.run(lambda _: program(given), given.rest, flags_parser=parse_rest)
-    except errors.InputError as error:
-        print(f"rolling-regret: {terminal.printable(str(error))}", file=sys.stderr)
-        sys.exit(_MISTAKE)
-    except MemoryError:
-        print("rolling-regret: out of memory. Use fewer runs or a smaller window.", file=sys.stderr)
+    except Exception as error:
+        if memory.ran_out(error):
+            message = _OUT_OF_MEMORY
+        elif isinstance(error, errors.InputError):
+            message = terminal.printable(str(error))
+        else:
+            raise
+        print(f"rolling-regret: {message}", file=sys.stderr)
         sys.exit(_MISTAKE)
     except KeyboardInterrupt:
         print("rolling-regret: interrupted. Run the same command to go on.", file=sys.stderr)
@@ -55,7 +62,7 @@ def run(program: Callable[[ConfigFlags], None], argv: Sequence[str]) -> None:
 
 def split(argv: Sequence[str]) -> ConfigFlags:
     """Takes the config's flags out of the arguments."""
-    file, overrides, rest, waiting = config_file.ConfigFile(), {}, [], list(argv)
+    file, overrides, rest, waiting = config_file.ConfigFile(), {}, [], _with_flagfiles(argv)
     while waiting:
         argument = waiting.pop(0)
         name, has_value, value = argument.lstrip("-").partition("=")
@@ -75,6 +82,15 @@ def split(argv: Sequence[str]) -> ConfigFlags:
         else:
             file = config_file.ConfigFile.read(value)
     return ConfigFlags(file, overrides, rest)
+
+
+def _with_flagfiles(argv: Sequence[str]) -> list[str]:
+    """The arguments, with each `--flagfile` replaced by its lines."""
+    try:
+        return flags.FLAGS.read_flags_from_files(list(argv), force_gnu=True)
+    except (flags.Error, UnicodeDecodeError) as error:
+        cause = str(error).removeprefix("ERROR:: ")
+        raise errors.InputError(f"A --flagfile cannot be read: {cause}.") from None
 
 
 def parse_rest(argv: Sequence[str]) -> list[str]:

@@ -1,17 +1,38 @@
 """A group while it runs: a shell around its state and its sweep. It writes no file."""
 
-from typing import NamedTuple
+import dataclasses
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 
 from rolling_regret import chunks, errors, serialise
 from rolling_regret.evaluation import scoreboard
-from rolling_regret.launch import data, group_setup, group_state, group_summary, plan
+from rolling_regret.launch import (
+    appending,
+    capacity,
+    data,
+    group_setup,
+    group_state,
+    group_summary,
+    plan,
+)
+from rolling_regret.regret import segments
 from rolling_regret.results import curves, predictor, records
 from rolling_regret.scan import sweep
+from rolling_regret.scan.state import RunState
 from rolling_regret.streams import base as streams
 
 _LEARNERS_FOLDER = "training"
+_UNSOLVED = (
+    "The regret's interval is valid but wide, as the run was stopped before its latest windows "
+    "were solved. Run the same command to go on."
+)
+
+Look: TypeAlias = Literal["full", "quick", "unsolved"]  # How hard to try on the last segment.
+
+
+class Abandoned(BaseException):
+    """Ends the work in hand, from a callback. Like Ctrl-C, it is no error for others to catch."""
 
 
 class Checkpoint(NamedTuple):
@@ -34,16 +55,23 @@ class RunningGroup:
 
     Attributes:
         checksum: Of the samples so far, if they come through a pipe.
+        earlier_batches: How those that were piped before this launch began.
     """
 
     def __init__(self, group: plan.Group, source: streams.Source, saved: Checkpoint | None) -> None:
-        self._setup = setup = group_setup.make(group, source)
+        setup = group_setup.make(group, source)
         self._state, members = group_state.init(setup), setup.members
         if saved:
             self._state, members = _restored(setup, self._state, saved)
         self._sweep = sweep.Sweep(members)
+        # Of the initial states, only the weights are needed from here on.
+        lean = [(x, y, start._replace(opt_state=None)) for x, y, start in setup.members]
+        self._setup = setup._replace(members=lean)
         self._unsaved: list[list[curves.Rows]] = [[] for _ in setup.boards]
+        self._started_at = self.position
         self.checksum = saved.about.checksum if saved else 0
+        self.earlier_batches = appending.earlier(saved.about) if saved else []
+        self._batch: appending.Marks = {}
 
     @property
     def position(self) -> int:
@@ -56,9 +84,24 @@ class RunningGroup:
         return sum(rows.values[0].size for board in self._unsaved for rows in board)
 
     def update(self, raw: chunks.Chunk) -> None:
-        """Takes the next samples. After an error, only the last checkpoint can be gone on from."""
-        state, settled = group_state.update(self._setup, self._sweep, self._state, raw)
-        checksum = data.checksum(raw, self.checksum) if data.is_piped(self._setup.source) else 0
+        """Takes the next samples. If the solves are `Abandoned`, the group is as it was.
+
+        After any other error, only the last checkpoint can be gone on from.
+        """
+        if self.position == self._started_at:  # Only now is the size of a row known.
+            capacity.check(self._setup.budget, raw[0])
+        # The learners go first and are overwritten, so they are copied if solves may follow.
+        before = self._sweep.states() if self._reaches_solves(len(raw[1])) else []
+        try:
+            state, settled = group_state.update(self._setup, self._sweep, self._state, raw)
+        except Abandoned:
+            del self._sweep  # Its memory is needed for the next.
+            self._sweep = sweep.Sweep(_with_states(self._setup, before))
+            raise
+        checksum = 0
+        if data.is_piped(self._setup.source):
+            checksum = data.checksum(raw, self.checksum)
+            self._batch = appending.extended(self._batch, raw)
         unsaved = [old + new for old, new in zip(self._unsaved, settled, strict=True)]
         self._state, self._unsaved, self.checksum = state, unsaved, checksum
 
@@ -66,28 +109,37 @@ class RunningGroup:
         """What was understood of the data, and what is compared with what."""
         return group_summary.description(self._setup, self._state)
 
-    def snapshot(self, *, final: bool, complete: bool) -> Snapshot:
-        """The state and the results so far. Only a final one settles the last segment in full."""
+    def snapshot(self, look: Look, *, complete: bool) -> Snapshot:
+        """The state and the results so far. If it is `Abandoned`, nothing has changed."""
         setup, state = self._setup, self._state
-        scores, rows = self._standings(quick=not final)
+        scores, rows = self._standings(look)
+        about = self._about(scores, complete)
+        params = jax.device_get(self._sweep.params())
         arrays = serialise.to_arrays(state)
         arrays |= serialise.to_arrays(self._sweep.states(), _LEARNERS_FOLDER)
-        params = jax.device_get(self._sweep.params())
         models = {
             entry.run.index: group_summary.predictor_of(setup, state, entry, params[entry.learner])
             for entry in setup.entries
         }
-        snapshot = Snapshot(Checkpoint(self._about(scores, complete), arrays), rows, models)
         self._unsaved = [[] for _ in setup.boards]
-        return snapshot
+        return Snapshot(Checkpoint(about, arrays), rows, models)
 
-    def _standings(self, quick: bool) -> tuple[dict[int, records.Scores], list[curves.Rows]]:
+    def _reaches_solves(self, count: int) -> bool:
+        """Whether so many more samples complete a segment whose regret may need solves."""
+        return any(
+            self.position + count - self._state.board(index).buffer.first
+            >= segments.starts_per_segment(board.window) + board.window - 1
+            for index, board in enumerate(self._setup.boards)
+            if board.regret and not board.regret.comparator.closed_form
+        )
+
+    def _standings(self, look: Look) -> tuple[dict[int, records.Scores], list[curves.Rows]]:
         """The scores of the runs that have any, and each scoreboard's unsaved rows."""
         scores: dict[int, records.Scores] = {}
         rows = []
         for index, board in enumerate(self._setup.boards):
             parts = self._unsaved[index]
-            if standing := scoreboard.standing(board, self._state.board(index), quick=quick):
+            if standing := _standing(board, self._state.board(index), look):
                 found, unfinished = standing
                 scores |= zip(board.runs, found, strict=True)
                 parts = [*parts, unfinished]
@@ -96,6 +148,7 @@ class RunningGroup:
 
     def _about(self, scores: dict[int, records.Scores], complete: bool) -> records.About:
         setup, state, source = self._setup, self._state, self._setup.source
+        batches = [marks for marks in (*self.earlier_batches, self._batch) if marks]
         if self.position and self.position not in state.training.probes[:, 0]:
             # Only for the summary, so that the stored probes do not depend on when saves were.
             state = state._replace(training=group_state.probed(setup, self._sweep, state.training))
@@ -111,7 +164,27 @@ class RunningGroup:
             checksum=self.checksum,
             pipe=data.understood(source) if data.is_piped(source) else None,
             group=setup.group.index,
+            batches=batches if data.is_piped(source) else None,
         )
+
+
+def _standing(
+    board: scoreboard.Plan, state: scoreboard.ScoreboardState, look: Look
+) -> tuple[list[records.Scores], curves.Rows] | None:
+    if look != "unsolved" or not board.regret or board.regret.comparator.closed_form:
+        return scoreboard.standing(board, state, quick=look == "quick")
+    board = board._replace(regret=board.regret._replace(max_solves=0))
+    if not (standing := scoreboard.standing(board, state, quick=True)):
+        return None
+    scores, rows = standing
+    return [
+        dataclasses.replace(x, regret_message=x.regret_message and _UNSOLVED) for x in scores
+    ], rows
+
+
+def _with_states(setup: group_setup.Setup, states: list[RunState]) -> list[sweep.Member]:
+    pairs = zip(setup.members, states, strict=True)
+    return [(optimizer, model, state) for (optimizer, model, _), state in pairs]
 
 
 def _restored(
@@ -122,7 +195,6 @@ def _restored(
             f"{setup.source.stream.name} is not the data that this workdir was started with: "
             "it has changed, or is another file. Nothing was changed. Use another --workdir."
         )
-    optimizers, models, initial = zip(*setup.members, strict=True)
-    states = serialise.from_arrays(saved.arrays, initial, _LEARNERS_FOLDER)
-    members = list(zip(optimizers, models, states, strict=True))
+    initial = [state for _, _, state in setup.members]
+    members = _with_states(setup, serialise.from_arrays(saved.arrays, initial, _LEARNERS_FOLDER))
     return serialise.from_arrays(saved.arrays, like), members

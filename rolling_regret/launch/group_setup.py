@@ -16,8 +16,6 @@ from rolling_regret.streams import base as streams
 
 _SCORING_KEYS = ("window", "burn_in", "stride", "regret.")
 _REGRET_OPTIONS = ("rtol", "radius", "max_solves", "every_window", "curve")
-_SPARSE_ROW_BYTES = 2000  # A guess, for data that is too wide to be held dense.
-_WIDEST_DENSE = 10_000
 
 
 class Entry(NamedTuple):
@@ -41,6 +39,7 @@ class Setup(NamedTuple):
     entries: list[Entry]
     members: list[sweep.Member]
     boards: list[scoreboard.Plan]
+    budget: capacity.Budget
 
     def entry_of(self, learner: int) -> Entry:
         """The first of the runs that share a learner."""
@@ -63,16 +62,15 @@ def make(group: plan.Group, source: streams.Source) -> Setup:
         _board([entry for entry in entries if entry.board == board])
         for board in range(len(board_firsts))
     ]
-    members = _members(group, source, [entries[first] for first in learner_firsts], boards)
-    return Setup(group, source, entries, members, boards)
+    members, budget = _members(group, [entries[first] for first in learner_firsts], boards)
+    return Setup(group, source, entries, members, boards, budget)
 
 
 def _members(
     group: plan.Group,
-    source: streams.Source,
     entries: Sequence[Entry],
     boards: Sequence[scoreboard.Plan],
-) -> list[sweep.Member]:
+) -> tuple[list[sweep.Member], capacity.Budget]:
     own, runs = group.file.learners(), [entry.run for entry in entries]
     with group.file.explained():
         optimizers = [
@@ -80,10 +78,10 @@ def _members(
             for run in runs
         ]
     pairs = list(zip(optimizers, (entry.model for entry in entries), strict=True))
-    width = source.stream.num_features
-    row_bytes = 4 * width if width <= _WIDEST_DENSE else _SPARSE_ROW_BYTES
-    capacity.check(pairs, [board.window for board in boards if board.regret], row_bytes)
-    return [learners.started(*pair, run.settings) for pair, run in zip(pairs, runs, strict=True)]
+    budget = capacity.budget(pairs, [board.window for board in boards if board.regret])
+    capacity.check(budget)
+    members = [learners.started(*pair, run.settings) for pair, run in zip(pairs, runs, strict=True)]
+    return members, budget
 
 
 def _board(entries: Sequence[Entry]) -> scoreboard.Plan:

@@ -84,9 +84,12 @@ def launch(
     def locally() -> Iterator[group.Snapshot]:
         for each in planned.groups:
             if not observer.stopping():
-                saved = kept.checkpoint(each.index)
                 yield from worker.snapshots(
-                    each, saved, observer, save_seconds=save_seconds, append=append
+                    each,
+                    kept.checkpoint(each.index),
+                    observer,
+                    save_seconds=save_seconds,
+                    append=append,
                 )
 
     def remotely(address: str) -> Iterator[group.Snapshot]:
@@ -103,6 +106,7 @@ def launch(
         with observer.watching():
             for snapshot in remotely(scheduler) if scheduler else locally():
                 kept.save(snapshot)
+                del snapshot  # It would still be held while the next is made.
         if observer.stopping() and not (workdir / files.SUMMARY).exists():
             raise KeyboardInterrupt
         results = stored.load(workdir)

@@ -4,6 +4,7 @@ import pathlib
 import sys
 from collections.abc import Sequence
 
+import threadpoolctl
 from absl import flags, logging
 
 from rolling_regret import errors
@@ -29,7 +30,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if {"--help", "-help", "-h", "--helpshort"} & set(argv):
         print(config_flags.help_text(__name__))
         return
-    config_flags.run(_launch, argv)
+    # BLAS threads spin while they wait, which starves them and all else on a busy machine.
+    with threadpoolctl.threadpool_limits(1, user_api="blas"):
+        config_flags.run(_launch, argv)
 
 
 def _launch(given: config_flags.ConfigFlags) -> None:
@@ -40,6 +43,7 @@ def _launch(given: config_flags.ConfigFlags) -> None:
     workdir = pathlib.Path(_WORKDIR.value).expanduser()
     if _REPORT_ONLY.value:
         results = stored.load(workdir)
+        results.check_curves()
         terminal.show(results)
         page.write(results)
     else:

@@ -9,6 +9,7 @@ from rolling_regret import errors, losses
 from rolling_regret.launch import config_file, keys, learners
 from rolling_regret.streams import generators
 
+IMPORTS = "imports"  # The part of a run's identity that release 0.1 did not store.
 _DEFAULT_DIGITS, _DEFAULT_GENERATED = 10_000, 50_000
 _DIGITS_L2 = 0.01
 # These may change between launches. The content of the data is checked instead of its path.
@@ -52,13 +53,12 @@ class Plan:
         """What must be the same to resume. Defaults are left out, so new keys can be added."""
         file, result = self.groups[0].file, []
         own = file.learners()
+        code = {"learners()": file.learners_source(), IMPORTS: file.learners_imports()}
         for run in self.runs:
             given = {k: v for k, v in run.settings.items() if v != keys.KEYS[k].default}
             fixed = {key: value for key, value in given.items() if key not in _FREE_KEYS}
             fixed |= {"learners": run.learner, "step_sizes": run.step_size}
-            result.append(
-                fixed | ({"learners()": file.learners_source()} if run.learner in own else {})
-            )
+            result.append(fixed | (code if run.learner in own else {}))
         return json.loads(json.dumps(result))
 
 

@@ -13,7 +13,7 @@ _LIBRARIES = ("rolling_regret", "jax", "jaxlib", "optax", "numpy", "scipy", "pya
 
 
 class Store:
-    """Opening one reads and checks every checkpoint, and writes nothing."""
+    """Opening one reads and checks every checkpoint and the curves, and writes nothing."""
 
     def __init__(self, workdir: pathlib.Path, planned: plan.Plan) -> None:
         self._workdir, self._plan, self._identity = workdir, planned, planned.identity()
@@ -26,6 +26,7 @@ class Store:
             files.check_nothing_foreign(workdir)
         if not self._abouts and (workdir / files.SUMMARY).exists():
             self._check_same_config(files.read_json(workdir / files.CONFIG).get("runs", []))
+        self._check_curves()
         unfinished = [about for about in self._abouts.values() if not about.complete]
         resumed = unfinished or list(self._abouts.values())
         self._resumed_at = resumed[0].samples if resumed else None
@@ -64,14 +65,24 @@ class Store:
             runs=[runs[index] for index in sorted(runs)],
         )
 
+    def _check_curves(self) -> None:
+        due = {}
+        for about in self._abouts.values():
+            for run in self._plan.groups[about.group].runs:
+                spacing = (run.settings[key] for key in ("window", "burn_in", "stride"))
+                due[run.index] = curves.due_starts(about.samples, *spacing)
+        if due:
+            curves.check(self._workdir, due)
+
     def _check_same_config(self, stored: list[codec.Json]) -> None:
-        if stored == self._identity:
+        identity = self._identity
+        if not any(plan.IMPORTS in run for run in stored):
+            identity = [{k: v for k, v in run.items() if k != plan.IMPORTS} for run in identity]
+        if stored == identity:
             return
         difference = f"it has {len(stored)} runs, and this config's learners, step_sizes and sweep "
         difference += f"make {len(self._identity)}"
-        pairs = (
-            zip(stored, self._identity, strict=True) if len(stored) == len(self._identity) else ()
-        )
+        pairs = zip(stored, identity, strict=True) if len(stored) == len(identity) else ()
         for old, new in pairs:
             # A changed window also changes the stride that follows from it.
             if changed := sorted(
@@ -79,7 +90,8 @@ class Store:
             ):
                 was, now = (settings.get(changed[0], "the default") for settings in (old, new))
                 difference = f"{changed[0]} was {was}, and is now {now}"
-                difference = "learners() has changed" if changed[0] == "learners()" else difference
+                if changed[0] in ("learners()", plan.IMPORTS):
+                    difference = "learners() has changed, or what it imports"
                 break
         raise errors.InputError(
             f"{self._workdir} holds a run with a different config: {difference}. Nothing was "

@@ -1,13 +1,14 @@
 """Takes one group through its stream, and says when to save."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Iterator
 
 from rolling_regret import chunks, errors
-from rolling_regret.launch import data, plan
+from rolling_regret.launch import appending, data, plan
 from rolling_regret.launch import group as group_lib
-from rolling_regret.regret import windows
+from rolling_regret.regret import progress, windows
 from rolling_regret.results import records
 from rolling_regret.streams import base as streams
 
@@ -21,6 +22,10 @@ class Observer:
     def stopping(self) -> bool:
         return False
 
+    def out_of_time(self) -> bool:
+        """Whether a stop can no longer wait for solves."""
+        return False
+
     def surveyed(self, rows: int) -> None:
         """The first pass has read so many rows."""
 
@@ -29,6 +34,9 @@ class Observer:
 
     def advanced(self, position: int) -> None:
         """So many samples are learnt."""
+
+    def solved(self, solves: int) -> None:
+        """The search in one segment has made so many solves."""
 
 
 def snapshots(
@@ -43,59 +51,95 @@ def snapshots(
 
     If the data turns out to be bad, the work up to there is yielded before the error is raised.
     """
-    source = data.open_source(
-        group.settings, observer.surveyed, saved.about.pipe if saved else None
-    )
-    piped = data.is_piped(source)
-    if append and not piped:
+    source = _opened(group, saved.about if saved else None, observer)
+    if source is None:
+        return
+    if append and not data.is_piped(source):
         raise errors.InputError("--append is for data that comes through a pipe.")
     _check_length(group, source.stream.length, saved)
     running = group_lib.RunningGroup(group, source, saved)
+    del saved  # As large as all the learners.
     observer.started(running.describe(), running.position)
     saved_at, due = running.position, time.monotonic() + save_seconds
-    with contextlib.closing(
-        data.read_ahead(_rest(group, source, running, piped, append))
-    ) as stream:  # type: ignore[type-var]
+
+    def solved(solves: int) -> None:
+        if observer.out_of_time():
+            raise group_lib.Abandoned
+        observer.solved(solves)
+
+    def snapshot(look: group_lib.Look, complete: bool = False) -> group_lib.Snapshot:
+        with progress.watched(solved):
+            return running.snapshot(look, complete=complete)
+
+    try:
+        with contextlib.closing(data.read_ahead(_rest(group, source, running, append))) as stream:
+            while not observer.stopping():
+                try:
+                    chunk = next(stream)
+                except StopIteration:
+                    _check_length(group, running.position, None)
+                    yield snapshot("full", complete=True)
+                    return
+                except errors.InputError:
+                    if running.position > saved_at:
+                        yield snapshot("quick")
+                    raise
+                if chunk is not None:
+                    with progress.watched(solved):
+                        running.update(chunk)
+                    observer.advanced(running.position)
+                now = time.monotonic()
+                is_due = now >= due or running.unsaved_rows > _MOST_UNSAVED_ROWS
+                if running.position > saved_at and is_due and not observer.stopping():
+                    yield snapshot("quick")
+                    took = time.monotonic() - now
+                    saved_at = running.position
+                    due = now + max(save_seconds, min(took / _SAVING_SHARE, 60 * save_seconds))
+        if not observer.out_of_time():
+            yield snapshot("full")
+            return
+    except group_lib.Abandoned:
+        pass
+    if running.position > saved_at:
+        yield snapshot("unsolved")
+
+
+def _opened(
+    group: plan.Group, before: records.About | None, observer: Observer
+) -> streams.Source | None:
+    """The source, or None after a stop. Another thread opens it, as a pipe may stay silent."""
+
+    def surveyed(rows: int) -> None:
+        if observer.stopping():
+            raise group_lib.Abandoned
+        observer.surveyed(rows)
+
+    def opening() -> Iterator[streams.Source]:
+        yield data.open_source(group.settings, surveyed, before.pipe if before else None)
+
+    with (
+        contextlib.closing(data.read_ahead(opening())) as waiting,
+        contextlib.suppress(group_lib.Abandoned),
+    ):
         while not observer.stopping():
-            try:
-                chunk = next(stream)
-            except StopIteration:
-                _check_length(group, running.position, None)
-                yield running.snapshot(final=True, complete=True)
-                return
-            except errors.InputError:
-                if running.position > saved_at:
-                    yield running.snapshot(final=False, complete=False)
-                raise
-            if chunk is not None:
-                running.update(chunk)
-                observer.advanced(running.position)
-            now = time.monotonic()
-            if running.position > saved_at and (
-                now >= due or running.unsaved_rows > _MOST_UNSAVED_ROWS
-            ):
-                yield running.snapshot(final=False, complete=False)
-                took = time.monotonic() - now
-                saved_at = running.position
-                due = now + max(save_seconds, min(took / _SAVING_SHARE, 60 * save_seconds))
-    yield running.snapshot(final=True, complete=False)
+            if source := next(waiting):
+                return source
+    return None
 
 
 def _rest(
-    group: plan.Group,
-    source: streams.Source,
-    running: group_lib.RunningGroup,
-    piped: bool,
-    append: bool,
+    group: plan.Group, source: streams.Source, running: group_lib.RunningGroup, append: bool
 ) -> Iterator[chunks.Chunk]:
     """The samples that are yet to be learnt."""
     stream, limit = source.stream, plan.limit(group.settings)
-    if not piped:
+    if not data.is_piped(source):
         return data.regrouped(stream.chunks_from(running.position), running.position)
     if not append:
         return data.replayed(stream, running.position, running.checksum)
     if limit == running.position:
         return iter(())
+    new = appending.unless_repeated(iter(stream), running.earlier_batches)
+    stream = dataclasses.replace(stream, chunks_from=lambda start: new)
     return iter(stream.take(limit - running.position) if limit else stream)
 
 

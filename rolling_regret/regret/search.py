@@ -17,7 +17,7 @@ import numpy as np
 
 from rolling_regret import chunks
 from rolling_regret.regret import bounds as bounds_lib
-from rolling_regret.regret import comparators, worst
+from rolling_regret.regret import comparators, progress, worst
 from rolling_regret.regret.solvers import batches
 
 _CAUTION = 0.8  # The share of a window's guessed slack that its group may use up.
@@ -232,5 +232,6 @@ def _solve(search: Search, jobs: list[batches.Job], effort: int) -> tuple[Search
     with jax.enable_x64(True):
         batch, answers, warm = batches.solve(search.solver(), search.warm, jobs, effort)
         bounds = bounds_lib.folded(search.bounds, batch, answers, search.window)
-    solves = search.solves + len(jobs)
-    return search._replace(bounds=bounds, warm=warm, solves=solves), np.asarray(answers.met)
+    solves, met = search.solves + len(jobs), np.asarray(answers.met)
+    progress.report(solves)
+    return search._replace(bounds=bounds, warm=warm, solves=solves), met

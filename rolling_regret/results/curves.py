@@ -1,7 +1,8 @@
 """`curves.parquet`: a folder of parts, each a fixed range of windows of runs that share them."""
 
 import pathlib
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ COLUMNS = (
     "running_guess_error",
 )
 _WINDOWS_PER_PART = 4096
+# A part's metadata holds the checksum of the whole file, taken with this in the checksum's place.
+_UNSEALED = b"crc32 00000000"
 
 
 class Rows(NamedTuple):
@@ -46,7 +49,6 @@ def write(workdir: pathlib.Path, rows: Rows) -> None:
     """
     import pyarrow as pa
     import pyarrow.compute as pc
-    import pyarrow.parquet as pq
 
     if not len(rows.starts):
         return
@@ -61,9 +63,7 @@ def write(workdir: pathlib.Path, rows: Rows) -> None:
         if starts[0] % (rows.stride * _WINDOWS_PER_PART):
             table = pa.concat_tables([_read(path).filter(pc.field("start") < starts[0]), table])
         table = table.sort_by([("run", "ascending"), ("start", "ascending")])
-        sink = pa.BufferOutputStream()
-        pq.write_table(table.replace_schema_metadata({"format": str(files.FORMAT)}), sink)
-        files.write(path, sink.getvalue())
+        files.write(path, _sealed(table))
     for later in folder.glob(f"{prefix}-*.parquet"):
         if later.name > path.name:
             later.unlink()
@@ -74,14 +74,70 @@ def parts(workdir: pathlib.Path) -> Iterator["pa.Table"]:
     return map(_read, sorted((workdir / files.CURVES).glob("run-*.parquet")))
 
 
+def due_starts(samples: int, window: int, burn_in: int, stride: int) -> range:
+    """The windows that are stored for certain once so many samples are saved."""
+    return range(0, samples - window + 1 if samples >= window + burn_in else 0, stride)
+
+
+def check(workdir: pathlib.Path, due: Mapping[int, range]) -> None:
+    """Reads every part, and requires each run's `due_starts`."""
+    found = dict.fromkeys(due, 0)
+    for part in parts(workdir):
+        runs, starts = np.asarray(part["run"]), np.asarray(part["start"])
+        for run in due.keys() & set(np.unique(runs).tolist()):
+            found[run] += int(np.sum(starts[runs == run] < due[run].stop))
+    for run, count in found.items():
+        check_count(workdir, run, count, due[run])
+
+
+def check_count(workdir: pathlib.Path, run: int, count: int, due: range) -> None:
+    """Requires that a run's `count` stored windows before `due.stop` are all that are due."""
+    if count != len(due):
+        raise errors.InputError(
+            f"{workdir / files.CURVES} is damaged: run {run} has {count:,} windows in it, and "
+            f"should have {len(due):,}. Restore its parts from a copy, or use a new workdir."
+        )
+
+
+def _sealed(table: "pa.Table") -> bytes:
+    """A Parquet file with a checksum. Parquet's own would cover the pages, but not the footer."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    sink, table = (
+        pa.BufferOutputStream(),
+        table.replace_schema_metadata({"format": str(files.FORMAT)}),
+    )
+    with pq.ParquetWriter(sink, table.schema) as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata({"checksum": _UNSEALED})
+    content = sink.getvalue().to_pybytes()
+    return _replaced_last(content, _UNSEALED, _seal(content))
+
+
+def _seal(unsealed: bytes) -> bytes:
+    return b"crc32 %08x" % zlib.crc32(unsealed)
+
+
+def _replaced_last(content: bytes, old: bytes, new: bytes) -> bytes:
+    return new.join(content.rsplit(old, 1))
+
+
 def _read(path: pathlib.Path) -> "pa.Table":
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        with pq.ParquetFile(path) as file:
-            return file.read(use_threads=False)
-    except (OSError, pa.ArrowException) as error:
+        content = path.read_bytes()
+        with pq.ParquetFile(pa.BufferReader(content)) as file:
+            metadata = file.metadata.metadata or {}
+            # Release 0.1 wrote no checksum.
+            for seal in (metadata[key] for key in metadata.keys() - {b"format", b"ARROW:schema"}):
+                if seal != _seal(_replaced_last(content, seal, _UNSEALED)):
+                    raise ValueError("its checksum is wrong")
+            table = file.read(use_threads=False)
+        return table.select(["run", "start", *COLUMNS])
+    except (OSError, ValueError, KeyError, pa.ArrowException) as error:
         raise errors.InputError(
             f"{path} is damaged or missing. Restore it from a copy, or use a new workdir."
         ) from error

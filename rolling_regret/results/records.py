@@ -194,6 +194,7 @@ class About:
         checksum: Of the samples so far, if they came through a pipe.
         pipe: What a pipe's first rows decided, as they may not come again.
         identity: Each run's settings in the whole plan, which must be the same to resume.
+        batches: For each batch that was piped, the checksums of its first so many rows.
     """
 
     runs: dict[int, Outcome]
@@ -205,3 +206,4 @@ class About:
     pipe: codec.Json | None
     group: int
     identity: list[codec.Json] | None = None
+    batches: list[dict[int, int]] | None = None

@@ -54,7 +54,10 @@ class StoredRun:
         tables = (x.filter(np.asarray(x["run"]) == self.index) for x in curves.parts(self.workdir))
         parts = [table for table in tables if len(table)]
         names = ("start", *curves.COLUMNS)
-        return {name: np.concatenate([part[name] for part in parts] or [[]]) for name in names}
+        curve = {name: np.concatenate([part[name] for part in parts] or [[]]) for name in names}
+        due = _due_starts(self, files.read_json(self.workdir / files.CONFIG))
+        curves.check_count(self.workdir, self.index, int(np.sum(curve["start"] < due.stop)), due)
+        return curve
 
     @functools.cached_property
     def _predictor(self) -> predictor.Predictor:
@@ -86,6 +89,15 @@ class Results:
             if comparison.winner:
                 return self.runs[comparison.winner.index]
         raise errors.InputError(f"Every run in {self.workdir} diverged or has no window yet.")
+
+    def check_curves(self) -> None:
+        """Raises an `InputError` if a part of `curves.parquet` is damaged or missing."""
+        curves.check(self.workdir, {run.index: _due_starts(run, self.config) for run in self.runs})
+
+
+def _due_starts(run: StoredRun, config: dict[str, Any]) -> range:
+    samples, window, burn_in = (run.summary[key] for key in ("samples", "window", "burn_in"))
+    return curves.due_starts(samples, window, burn_in, config["runs"][run.index]["stride"])
 
 
 def load(workdir: str | os.PathLike[str]) -> Results:

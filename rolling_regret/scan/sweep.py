@@ -116,5 +116,13 @@ def _stacked(trees: Sequence[PyTree]) -> PyTree:
 
 def _unstacked(tree: PyTree, count: int) -> list[PyTree]:
     """A position, which all the runs share, has no axis for them."""
-    tree = jax.device_get(tree)
+    tree = jax.tree.map(_on_host, tree)
     return [jax.tree.map(lambda x, i=i: x[i] if np.ndim(x) else x, tree) for i in range(count)]
+
+
+def _on_host(leaf: PyTree) -> PyTree:
+    """NumPy cannot hold a typed random key, so that goes to one device."""
+    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        data = jnp.asarray(np.asarray(jax.random.key_data(leaf)))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+    return jax.device_get(leaf)

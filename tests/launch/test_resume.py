@@ -114,6 +114,10 @@ def test_misuse_of_a_workdir_is_explained_and_changes_nothing(command, table):
     data.write_text(data.read_text().replace("1", "2", 1))
     assert "has changed" in command(*flags, status=2)
     assert all_bytes("out") == before
+    (part := next(pathlib.Path("out/curves.parquet").iterdir())).unlink()
+    for how in (flags, ["--report_only"]):
+        assert "curves.parquet is damaged" in command(*how, status=2)
+    part.write_bytes(before[part])
     checkpoint = files.checkpoint_path(pathlib.Path("out"), 0)
     whole = before[checkpoint]
     for damaged in (b"", whole[:-100], whole[:-1] + bytes([whole[-1] ^ 1])):
@@ -130,10 +134,10 @@ def test_a_folder_with_other_peoples_files_is_refused(command, name):
 
 
 def test_a_change_to_what_learners_depends_on_is_refused(command, table):
-    def launch(momentum, limit, **options):
+    def launch(momentum, limit, rule="sgd", **options):
         pathlib.Path("own.py").write_text(
-            f"import optax\nMOMENTUM, LIMIT = {momentum}, 0\nUNTIL = {limit}\n"
-            "def make(step): return optax.sgd(step, MOMENTUM)\n"
+            f"from optax import {rule} as rule\nMOMENTUM, LIMIT = {momentum}, 0\nUNTIL = {limit}\n"
+            "def make(step): return rule(step, MOMENTUM)\n"
             "def learners(): return {'own': make}\n"
             "def get_config(): return {'learners': 'own', 'data': {'limit': UNTIL}}\n"
         )
@@ -142,6 +146,7 @@ def test_a_change_to_what_learners_depends_on_is_refused(command, table):
     launch(0.5, 300)
     assert launch(0.5, 400)["resumed_at"] == 300
     assert "learners() has changed" in launch(0.9, 500, status=2)
+    assert "what it imports" in launch(0.5, 500, "adam", status=2)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -187,6 +192,8 @@ def test_a_pipe_keeps_its_work_and_resumes_or_appends(command, pipe, table, monk
     assert "--append" in piped(swapped, status=2)
     piped(rows[:4000])
     piped(rows[4000:], "--append")
+    for again in (rows[:4000], rows[4000:]):
+        assert "learnt before" in piped(again, "--append", status=2)
     assert content("out") == content("whole")
 
 
