@@ -1,4 +1,8 @@
-"""DnnGD and DnnAdam on a teacher network: expected regret, averaged over seeds."""
+"""DnnGD and DnnAdam on eight teacher networks, one per seed.
+
+The report averages each seed's worst window. Equation 3 is the worst window of the average, on one
+stream, which `experiments/network_theorems.py` measures.
+"""
 
 from collections.abc import Callable
 

@@ -1,10 +1,13 @@
 """Everything that is done differently on a CPU and on an accelerator."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
+from rolling_regret import pytrees
 from rolling_regret.pytrees import PyTree
 
 
@@ -39,3 +42,44 @@ def current() -> Hardware:
     if jax.default_backend() != "cpu":
         return ACCELERATOR
     return dataclasses.replace(CPU, stacks_runs=jax.local_device_count() > 1)
+
+
+@functools.cache
+def cpu_options(**options: Any) -> dict[str, Any] | None:
+    """These compiler options, if the device is a CPU and XLA knows of them all."""
+    if jax.default_backend() != "cpu":
+        return None
+    try:
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return None
+    return options
+
+
+def certifying_jit(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`jax.jit` for a bound that must hold, with these static arguments.
+
+    jaxlib 0.10.2 can get a product followed by a reduction wrong when it hands both to a library
+    (jax-ml/jax#39103), so only lone products go there. A caller's own jit sets its own options.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        inner = jax.jit(function, static_argnames=static)
+
+        @functools.cache
+        def outermost() -> Callable[..., Any]:
+            options = cpu_options(
+                xla_cpu_experimental_ynn_fusion_type="LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+            )
+            return jax.jit(function, static_argnames=static, compiler_options=options)
+
+        @functools.wraps(function)
+        def call(*args: Any) -> Any:
+            if pytrees.is_traced(args):
+                return inner(*args)
+            with jax.core.eval_context():
+                return outermost()(*args)
+
+        return call
+
+    return decorate

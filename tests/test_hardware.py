@@ -1,5 +1,7 @@
 """The accelerator's code paths, on whatever device is at hand, with XLA's optimisations on."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -48,3 +50,14 @@ def test_certificates_hold(loss, width, l2):
     starts = [0, 9, 17, 24]
     optima = reference.optima(model, data, 16, None, starts)
     assert_certified(regret, np.ones(40), optima, 16, 0.01, starts)
+
+
+def test_a_certificates_product_and_reduction_are_compiled_rightly():
+    @hardware.certifying_jit()
+    @jax.vmap
+    def squared_lengths(row):
+        return jnp.sum((jnp.diag(jnp.arange(1.0, 4)) @ row) ** 2)
+
+    rows = np.random.default_rng(0).normal(size=(16_385, 3))
+    with jax.enable_x64(True):
+        np.testing.assert_allclose(squared_lengths(rows), np.square(rows) @ [1, 4, 9], rtol=1e-12)

@@ -13,7 +13,7 @@ import optax
 from rolling_regret import domains, errors
 from rolling_regret.launch import keys
 from rolling_regret.models import linear, network
-from rolling_regret.optimizers import adabound, base, convg_adam, dnn, ogd, self_tuning
+from rolling_regret.optimizers import adabound, base, convg_adam, dnn, ogd, protocol, self_tuning
 from rolling_regret.scan import learner as learner_lib
 from rolling_regret.scan import sweep
 from rolling_regret.streams import base as streams
@@ -43,7 +43,7 @@ class _Projected:
         if domain is None:
             return self.factory(*args)
         project = optax.stateless(lambda steps, params: base.descend(steps, -1, params, domain))
-        return optax.chain(self.factory(*args), project)
+        return optax.chain(protocol.with_extras(self.factory(*args)), project)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,9 @@ class _Clipped:
     factory: base.Factory
 
     def __call__(self, norm: float, *args: Any) -> optax.GradientTransformation:
-        return optax.chain(optax.clip_by_global_norm(norm), self.factory(*args))
+        return optax.chain(
+            optax.clip_by_global_norm(norm), protocol.with_extras(self.factory(*args))
+        )
 
 
 def _foreign(factory: base.Factory, *key_names: str) -> NamedLearner:
@@ -140,9 +142,10 @@ def _takes_tracers(factory: Callable[[float], Any]) -> bool:
     """Whether all its step sizes can share one compilation."""
 
     def try_step(step: Any, weights: jax.Array) -> Any:
-        optimizer = optax.with_extra_args_support(factory(step))
-        extras = {"value": weights.sum(), "grad": weights, "value_fn": jnp.sum}
-        return optimizer.update(weights, optimizer.init(weights), weights, **extras)[0]
+        optimizer = protocol.with_extras(factory(step))
+        protocol.check_state(state := optimizer.init(weights))
+        extras = protocol.extras_of(weights.sum(), weights, jnp.sum)
+        return protocol.update(optimizer, weights, state, weights, extras)[0]
 
     try:
         jax.eval_shape(try_step, 0.1, np.zeros((2, 2), np.float32))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import chunks, losses, pytrees
+from rolling_regret import chunks, errors, hardware, losses, pytrees
 from rolling_regret.pytrees import PyTree
 
 if TYPE_CHECKING:
@@ -88,6 +88,16 @@ class Model(abc.ABC):
         """What certified regret is measured against. None if there is no such convex problem."""
         return None
 
+    def _check_loss_is_that_of(self, owner: type) -> None:
+        """A subclass with another loss would otherwise get a certificate for its parent's."""
+        methods = ("__call__", "evaluate", "objective", "score_loss", "_predict")
+        for name in methods:
+            if getattr(type(self), name, None) is not getattr(owner, name, None):
+                raise errors.InputError(
+                    f"{type(self).__name__} has its own {name}, so the optima of {owner.__name__} "
+                    "say nothing about it. Use comparator_regret with weights of your choice."
+                )
+
     def separable_loss(self) -> losses.Loss | None:
         """The loss of the scores, if the gradient is just its slope times the features.
 
@@ -122,7 +132,7 @@ class Model(abc.ABC):
         return np.concatenate(parts)
 
 
-@jax.jit
+@hardware.certifying_jit()
 @functools.partial(jax.vmap, in_axes=(None, None, 0, 0, 0))
 def _block_losses(
     model: Model, params: PyTree, index: jax.Array, features: PyTree, label: PyTree

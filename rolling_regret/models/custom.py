@@ -94,7 +94,10 @@ def as_model(model: base.Model | LossFunction) -> base.Model:
             "model must be a Linear, a Network, a Custom or a function loss(params, features, "
             f"label), not {model!r}."
         )
-    return model if isinstance(model, base.Model) else Custom(_no_weights, _WithoutKey(model))
+    if not isinstance(model, base.Model):
+        return Custom(_no_weights, _WithoutKey(model))
+    # A user's subclass is no pytree, and its own `__call__` is the loss.
+    return Custom(model.init, _WithoutKey(model)) if jax.tree_util.all_leaves([model]) else model
 
 
 @dataclasses.dataclass(frozen=True)

@@ -98,7 +98,9 @@ class Linear(base.Model):
         return self.loss + (f" with l2 = {self.l2:g}" if self.l2 else "")
 
     def comparator(self) -> base.Comparator:
-        return base.Comparator(self)
+        self._check_loss_is_that_of(Linear)
+        fields = dataclasses.fields(Linear)
+        return base.Comparator(Linear(*(getattr(self, field.name) for field in fields)))
 
     def separable_loss(self) -> losses.Loss | None:
         return None if self.penalised else self.score_loss

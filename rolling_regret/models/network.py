@@ -109,6 +109,7 @@ class Network(base.Model):
     def comparator(self) -> base.Comparator | None:
         if self.activation == "relu":
             return None
+        self._check_loss_is_that_of(Network)
         # The expected loss is least squares in `rho * unit * w2^T w1`.
         return base.Comparator(linear.Linear("squared", self.num_features), self.rho * self.unit)
 

@@ -30,6 +30,8 @@ def adabound(
 
     At update t, from 1, the band is `final_rate * [1 - 1 / (gamma t + 1), 1 + 1 / (gamma t)]`.
     """
+    base.check_decay("b1", b1)
+    base.check_decay("b2", b2)
 
     def init(params: PyTree) -> AdaBoundState:
         return AdaBoundState(base.new_counter(), *(base.zero_moments(params) for _ in range(2)))

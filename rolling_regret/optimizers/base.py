@@ -6,9 +6,11 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from rolling_regret import domains, errors, pytrees, shapes
+from rolling_regret.optimizers import protocol
 from rolling_regret.pytrees import PyTree
 
 Skip: TypeAlias = Callable[[PyTree, PyTree, jax.Array], tuple[PyTree, PyTree]]
@@ -28,10 +30,7 @@ class Recipe:
     args: tuple[Any, ...] = ()
 
     def build(self) -> optax.GradientTransformationExtraArgs:
-        made = self.factory(*self.args)
-        if isinstance(made, optax.MultiSteps):  # It passes extra arguments on, but does not say so.
-            return optax.GradientTransformationExtraArgs(made.init, made.update)
-        return optax.with_extra_args_support(made)
+        return protocol.with_extras(self.factory(*self.args))
 
 
 class Rule(optax.GradientTransformationExtraArgs):
@@ -115,6 +114,20 @@ def check_optimizer(optimizer: object) -> None:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise errors.InputError(
             f"optimizer must be an optax transformation, like ogd(0.1), not {optimizer!r}."
+        )
+
+
+def check_decay(name: str, decay: Any) -> None:
+    """Requires `0 <= decay < 1`, also of a known value that `inject_hyperparams` has rounded."""
+    errors.check_number(name, decay, below=1)
+    if (
+        isinstance(decay, jax.Array)
+        and not pytrees.is_traced(decay)
+        and np.max(np.asarray(decay)) >= 1
+    ):
+        raise errors.InputError(
+            f"{name} must be below 1, but is {decay} in {decay.dtype}. If it was rounded by "
+            "inject_hyperparams, pass that hyperparam_dtype=jnp.float32."
         )
 
 

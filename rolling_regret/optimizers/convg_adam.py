@@ -120,8 +120,8 @@ def convg_adam(
 
 
 def _check(b1: float, b2: float, memory: int | None) -> None:
-    errors.check_number("b1", b1, below=1)
-    errors.check_number("b2", b2, below=1)
+    base.check_decay("b1", b1)
+    base.check_decay("b2", b2)
     if memory is not None and not isinstance(memory, jax.Array):
         errors.check_count("memory", memory)
         errors.check_number("memory", memory, below=2**31)

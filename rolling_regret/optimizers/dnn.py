@@ -108,9 +108,10 @@ def dnn_adam(
     """
     _check_settings(learning_rate, xi, domain, alpha)
     for name, decay in {"b11": b11, "b12": b12, "b21": b21, "b22": b22}.items():
-        errors.check_number(name, decay, below=1)
+        base.check_decay(name, decay)
     for name, fade in {"gamma1": gamma1, "gamma2": gamma2}.items():
-        errors.check_number(name, fade, positive=True, below=1)
+        errors.check_number(name, fade, positive=True)
+        base.check_decay(name, fade)
     radius = ((0.5 + xi) / (1 - b12)) ** 0.5
 
     def init(params: Any) -> DnnAdamState:

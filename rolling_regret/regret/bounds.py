@@ -1,19 +1,19 @@
 """Bounds on all of a segment's optima, on the device, and how a solve tightens them."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import chunks, domains, losses
+from rolling_regret import chunks, domains, hardware, losses
 from rolling_regret.models import linear
 from rolling_regret.regret import comparators, segments, windows
 from rolling_regret.regret.solvers import batches, least_squares
 
 # The linear loss's optimum is exact but for float64 rounding, which this relative margin covers.
 _LINEAR_MARGIN = 2e-10
+_LEAST_VISIBLE = 1e-3
 
 
 class Bounds(NamedTuple):
@@ -61,7 +61,7 @@ def without_solves(
     return _trivial(model, labels, exact, window)
 
 
-@functools.partial(jax.jit, static_argnames="window")
+@hardware.certifying_jit("window")
 def folded(bounds: Bounds, jobs: batches.Job, answers: batches.Answer, window: int) -> Bounds:
     """The bounds with what a batch of solves proves about every window."""
 
@@ -106,7 +106,7 @@ def _unsolved(lower: jax.Array, upper: jax.Array, rounding: jax.Array) -> Bounds
     return Bounds(lower, upper, rounding, upper, jnp.full_like(upper, jnp.inf))
 
 
-@functools.partial(jax.jit, static_argnames="window")
+@hardware.certifying_jit("window")
 def _trivial(
     model: linear.Linear, labels: jax.Array, exact: tuple[jax.Array, jax.Array] | None, window: int
 ) -> Bounds:
@@ -117,7 +117,7 @@ def _trivial(
     return _unsolved(lower, upper, model.score_loss.negligible * at_zero)
 
 
-@functools.partial(jax.jit, static_argnames="window")
+@hardware.certifying_jit("window")
 def _linear(
     domain: domains.Domain | None,
     l2: jax.Array,
@@ -125,8 +125,17 @@ def _linear(
     labels: jax.Array,
     window: int,
 ) -> Bounds:
-    slopes = windows.window_sums(features.astype(jnp.float64) * labels[:, None], window)
-    weights = jax.vmap(lambda slope: domains.best_response(domain, slope, window * l2))(slopes)
-    values = jnp.sum(weights * (slopes + window * l2 / 2 * weights), axis=1)
+    terms, l2 = features.astype(jnp.float64) * labels[:, None], window * l2
+    slopes, sizes = (windows.window_sums(x, window) for x in (terms, jnp.abs(terms)))
+    weights = jax.vmap(lambda slope: domains.best_response(domain, slope, l2))(slopes)
+    values = jnp.sum(weights * (slopes + l2 / 2 * weights), axis=1)
     margin = _LINEAR_MARGIN * jnp.abs(values)
-    return _unsolved(values - margin, values + margin, 3 * margin)
+    # Terms may cancel, so a slope's error is relative to their sizes, and not to its own.
+    slope_errors = jnp.finfo(jnp.float64).eps * (window + 2) * sizes
+    reach = jnp.fmin((jnp.abs(slopes) + slope_errors) / l2, domain.radius if domain else jnp.inf)
+    error = jnp.sum(jnp.where(sizes > 0, slope_errors * reach, 0), axis=1)
+    # That counts as no gap only while it cannot hide even the smallest term.
+    smallest = jnp.abs(terms).min(where=terms != 0, initial=jnp.inf)
+    harmless = slope_errors.max(axis=1) < _LEAST_VISIBLE * smallest
+    rounding = 3 * (margin + jnp.where(harmless, error, 0))
+    return _unsolved(values - margin - error, values + margin + error, rounding)

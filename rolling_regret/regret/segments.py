@@ -34,6 +34,11 @@ class Buffer(NamedTuple):
         """The number of samples pushed so far."""
         return self.first + sum(map(pytrees.length, self.parts))
 
+    def suits(self, window: int) -> bool:
+        """Whether `push` with this window could have left it."""
+        starts, extra = starts_per_segment(window), self.samples - self.first - window + 1
+        return self.first % starts == 0 and extra < starts and (extra >= 0 or not self.first)
+
     def held(self) -> Segment:
         """The unfinished segment, which may lack a whole window."""
         return Segment(self.first, _rows(self.parts, 0, self.samples - self.first))

@@ -72,11 +72,28 @@ class RegretTracker:
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The tracker's state as named arrays, for a checkpoint."""
-        return serialise.to_arrays(self._state)
+        return serialise.to_arrays(self._state) | {
+            "problem": np.frombuffer(self._problem, np.uint8)
+        }
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
         """Continues from the `to_arrays` of a tracker that had the same arguments."""
-        self._state = serialise.from_arrays(arrays, tracking.TrackerState())
+        state = serialise.from_arrays(arrays, tracking.TrackerState())
+        saved = arrays["problem"].tobytes() if "problem" in arrays else self._problem
+        if saved != self._problem or not state.buffer.suits(self._plan.window):
+            before = saved.decode(errors="replace") if saved != self._problem else "another window"
+            raise errors.InputError(
+                f"This state is that of a tracker for {before}, not for {self._problem.decode()}."
+            )
+        self._state = state
+
+    @property
+    def _problem(self) -> bytes:
+        """The arguments on which the meaning of a state depends."""
+        (model, domain, _), window, burn_in = self._plan[:3]
+        within = domain.describe() if domain else "all weights"
+        text = f"window {window}, burn_in {burn_in}, {model.loss_name} on {model.shape}, {within}"
+        return text.encode()
 
 
 def window_regret(

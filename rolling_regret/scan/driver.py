@@ -102,7 +102,8 @@ def state_of(setup: Setup, progress: Progress) -> RunState:
     state = state._replace(key=np.array(state.key), position=progress.position)
     if state.idle is None or not np.any(state.idle):
         return state._replace(idle=None)
-    return state._replace(idle=np.array(state.idle), recipe=setup.recipe)
+    # A stack rounds its recipes' numbers, so those would no longer match their own runs.
+    return state._replace(idle=np.array(state.idle), recipe=None if setup.stacked else setup.recipe)
 
 
 def params_of(setup: Setup, state: RunState) -> PyTree:

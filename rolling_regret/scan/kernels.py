@@ -17,14 +17,14 @@ def compiled(engine: base.Engine, device: hardware.Hardware, stacked: bool) -> C
 
     If `stacked`, the first three arguments have a leading axis of runs.
     """
-    options = _cpu_options() if device.sequential else {}
+    options = _cpu_options() if device.sequential else None
     loop = base.Loop(
         fusion.scan if options and not stacked else jax.lax.scan, branches(device, stacked)
     )
     function: Callable[..., Any] = functools.partial(engine.scan, loop=loop)
     if stacked:
         function = jax.vmap(function, in_axes=(0, 0, 0, None))
-    return jax.jit(function, donate_argnums=2, compiler_options=options or None)
+    return jax.jit(function, donate_argnums=2, compiler_options=options)
 
 
 def branches(device: hardware.Hardware, stacked: bool) -> bool:
@@ -32,17 +32,10 @@ def branches(device: hardware.Hardware, stacked: bool) -> bool:
     return device.sequential and not stacked
 
 
-@functools.cache
-def _cpu_options() -> dict[str, Any]:
-    """What makes a small step quick, if XLA knows of it all."""
-    options = {
-        "xla_cpu_prefer_vector_width": 512,
-        "xla_cpu_experimental_ynn_fusion_type": "",  # One kernel cannot hold library calls.
+def _cpu_options() -> dict[str, Any] | None:
+    return hardware.cpu_options(
+        xla_cpu_prefer_vector_width=512,
+        xla_cpu_experimental_ynn_fusion_type="",  # One kernel cannot hold library calls.
         # This pass turns a sum, such as a gradient's norm, into a form that is not vectorised.
-        "xla_disable_hlo_passes": "tree_reduction_rewriter",
-    }
-    try:
-        jax.jit(lambda: 0, compiler_options=options).lower().compile()
-    except jax.errors.JaxRuntimeError:
-        return {}
-    return options
+        xla_disable_hlo_passes="tree_reduction_rewriter",
+    )

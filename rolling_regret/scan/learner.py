@@ -133,7 +133,7 @@ class Learner:
         if learn.shape != (count,):
             raise errors.InputError(f"learn needs {count} flags, not {learn.shape}.")
         after, outputs = journal.advance(self._setup, self._journal, chunk, learn)
-        _warn_if_spoilt(chunk, outputs)
+        _warn_if_spoilt(chunk, outputs, learn)
         scored = Scored(outputs.losses, outputs.predictions)
         scored.aux = outputs.aux
         self._journal = after
@@ -190,12 +190,20 @@ def _refuse_tracers(tree: PyTree) -> None:
         )
 
 
-def _warn_if_spoilt(chunk: chunks.Chunk, outputs: step.Outputs) -> None:
+def _warn_if_spoilt(
+    chunk: chunks.Chunk, outputs: step.Outputs, learn: np.ndarray | None = None
+) -> None:
     """Only a warning: a NaN may be meant for `apply_if_finite`, or for a loss function."""
-    if (finite := np.isfinite(outputs.losses)).all():
+    if (finite := np.isfinite(outputs.losses) | (False if learn is None else ~learn)).all():
         return
     row = int(finite.argmin())
-    values = jax.tree.leaves(pytrees.take(chunk[0], slice(row, row + 1)))
-    if not all(np.isfinite(chunks.dense(leaf)).all() for leaf in values):
-        message = f"Row {row:,} of the chunk has a feature that is inf or NaN, as its loss now is."
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    for kind, part in zip(
+        ("feature", "label"), pytrees.take(chunk, slice(row, row + 1)), strict=True
+    ):
+        if not all(np.isfinite(chunks.dense(leaf)).all() for leaf in jax.tree.leaves(part)):
+            message = (
+                f"Row {row:,} of the chunk has a {kind} that is inf or NaN, as its loss now is. "
+                "Weights that learn it stay so. Skip such rows: drop them, give them False in "
+                "Learner.update's learn=, or wrap the optimizer in optax.apply_if_finite."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -12,6 +12,7 @@ from rolling_regret import chunks, errors, pytrees, shapes
 from rolling_regret.models import base as models
 from rolling_regret.models import custom
 from rolling_regret.optimizers import base as optimizers
+from rolling_regret.optimizers import protocol
 from rolling_regret.pytrees import PyTree
 from rolling_regret.scan import step
 from rolling_regret.scan.state import RunState, caught_up
@@ -38,7 +39,8 @@ def init_state(
     init_key, draw_key = jax.random.split(_typed(jax.random.key(0) if key is None else key))
     params = custom.as_model(model).init(init_key) if params is None else params
     params = pytrees.copy(jax.tree.map(_floating, params))
-    return RunState(params, optimizer.init(params), jax.random.key_data(draw_key), jnp.uint32(0))
+    protocol.check_state(opt_state := optimizer.init(params))
+    return RunState(params, opt_state, jax.random.key_data(draw_key), jnp.uint32(0))
 
 
 def scan_stream(

@@ -7,7 +7,14 @@ import numpy as np
 
 from rolling_regret import errors, serialise
 from rolling_regret.optimizers import base as optimizers
+from rolling_regret.optimizers import convg_adam, ogd
 from rolling_regret.pytrees import PyTree
+
+# The rules whose steps can be put off, under the names that their numbers are stored by.
+_SKIPPING: dict[str, optimizers.Factory] = {
+    "recipe/ogd": ogd.ogd,
+    "recipe/convg_adam": convg_adam.convg_adam,
+}
 
 
 class RunState(NamedTuple):
@@ -33,16 +40,22 @@ class RunState(NamedTuple):
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The state as named NumPy arrays, for a checkpoint."""
-        return serialise.to_arrays(self._replace(recipe=None)._asdict())
+        arrays = serialise.to_arrays(self._replace(recipe=None)._asdict())
+        if self.recipe is not None:
+            numbers = np.array(jax.tree.leaves(self.recipe), np.float64)
+            arrays[f"recipe/{self.recipe.factory.__name__}"] = numbers
+        return arrays
 
     @staticmethod
     def from_arrays(arrays: dict[str, np.ndarray], like: "RunState") -> "RunState":
         """The inverse of `to_arrays`. `like` is any state of the same optimizer and model."""
         like = like._replace(idle=None, recipe=None)
         shapes = {name: values.shape for name, values in like.to_arrays().items()}
-        if shapes != {name: values.shape for name, values in arrays.items() if name != "idle"}:
+        if shapes != {x: arrays[x].shape for x in arrays if x not in ("idle", *_SKIPPING)}:
             raise errors.InputError("The saved state is not that of this optimizer and model.")
-        return RunState(**serialise.from_arrays(arrays, like._asdict()))
+        rules: Any = [_SKIPPING[x](*arrays[x].tolist()) for x in arrays if x in _SKIPPING]
+        state = RunState(**serialise.from_arrays(arrays, like._asdict()))
+        return state._replace(recipe=rules[0].recipe if rules else None)
 
 
 def caught_up(state: RunState, recipe: optimizers.Recipe) -> RunState:
@@ -56,4 +69,9 @@ def caught_up(state: RunState, recipe: optimizers.Recipe) -> RunState:
 @jax.jit
 def _skip(recipe: optimizers.Recipe, params: PyTree, opt_state: PyTree, idle: jax.Array) -> PyTree:
     rule: Any = recipe.build()
+    if getattr(rule, "skip", None) is None:
+        raise errors.InputError(
+            "This state has steps that were put off, and does not say by which optimizer. Open it "
+            "once with the optimizer that made it, and save it again."
+        )
     return rule.skip(params, opt_state, idle[None])

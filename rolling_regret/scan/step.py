@@ -6,6 +6,7 @@ import jax
 import optax
 
 from rolling_regret.models import base as models
+from rolling_regret.optimizers import protocol
 from rolling_regret.pytrees import PyTree
 
 
@@ -46,9 +47,8 @@ def learn(
     """`(params, opt_state)` after the sample, and the sample's outputs from before."""
     params, opt_state = learner
     loss, prediction, gradient, aux = model.evaluate(params, *sample)
-    updates, opt_state = optimizer.update(
-        gradient, opt_state, params, value=loss, grad=gradient, value_fn=model.objective(*sample)
-    )
+    extras = protocol.extras_of(loss, gradient, model.objective(*sample))
+    updates, opt_state = protocol.update(optimizer, gradient, opt_state, params, extras)
     return (optax.apply_updates(params, updates), opt_state), Outputs(loss, prediction, aux)
 
 

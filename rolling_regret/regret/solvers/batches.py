@@ -1,6 +1,5 @@
 """Solves batches of problems on one segment's samples, and certifies the results."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -196,7 +195,7 @@ class _Plan(NamedTuple):
     device: hardware.Hardware
 
 
-@functools.partial(jax.jit, static_argnames="plan")
+@hardware.certifying_jit("plan")
 def _solve_batch(samples: _Samples, comparator: Any, batch: Any, plan: _Plan) -> Any:
     def solve(item: Any) -> Any:
         return _solve(plan, samples, *comparator, *item)

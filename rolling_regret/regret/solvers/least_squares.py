@@ -6,7 +6,6 @@ which they are orthonormal and fitted, and only the few other samples go through
 window whose Cholesky factor still shows cancellation is solved again, by singular values.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -122,7 +121,7 @@ def _assessed(
     return (wanted & jnp.isnan(squares)).any(), (wanted & suspect).any(), bounds
 
 
-@functools.partial(jax.jit, static_argnames=("window", "size", "device"))
+@hardware.certifying_jit("window", "size", "device")
 def _by_window_sums(
     rows: jax.Array,
     ridge: jax.Array,
@@ -191,7 +190,7 @@ def _group_residuals(fit: _Fit, others: jax.Array) -> tuple[jax.Array, jax.Array
     return jnp.where(trusted, residuals, jnp.nan), (diagonal[:, :-1] > 0).sum(axis=1)
 
 
-@jax.jit
+@hardware.certifying_jit()
 def _by_singular_values(
     rows: jax.Array, ridge: jax.Array, wanted: jax.Array, solved: _Solved, groups: _Group
 ) -> tuple[_Solved, tuple[jax.Array, ...]]:

@@ -4,10 +4,10 @@ A fill value of 1e20 in two columns of one row makes them parallel to float64 pr
 not depend on how rows and columns are scaled, so a better scaling can prove that they are not.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
+
+from rolling_regret import hardware
 
 _SAFE_RANGE = 1e10  # Between the largest and the smallest magnitude in a column.
 _CLEARLY_SPANNED = 1e-9
@@ -20,7 +20,7 @@ def suspect(features: jax.Array, ridge: jax.Array, ranks: jax.Array, window: int
     return lopsided & (ranks < jnp.where(ridge > 0, width, min(width, window)))
 
 
-@functools.partial(jax.jit, static_argnames="window")
+@hardware.certifying_jit("window")
 def understated(features: jax.Array, ridge: jax.Array, ranks: jax.Array, window: int) -> jax.Array:
     """For each window, whether its rows and the penalty's span more than `ranks` directions."""
     penalty = ridge * jnp.eye(features.shape[1])
