@@ -13,8 +13,8 @@ from rolling_regret.models import base as models
 from rolling_regret.pytrees import PyTree
 from rolling_regret.regret import segments
 
-_FIXED_BYTES = 4e8  # Compiled code, the chunks that are read ahead, and the report.
-_STATE_COPIES = 4.5  # The live state, a checkpoint's, two as it is encoded, and some scratch.
+_FIXED_BYTES = 5e8  # Compiled code, the chunks that are read ahead, and the report.
+_STATE_COPIES = 4.5  # The live state, a checkpoint's, scratch, and what the allocator keeps back.
 _WEIGHT_COPIES = 2  # The initial weights, and those for the models' files.
 _BYTES_PER_FEATURE = 150  # The scaler's statistics, and each sparse run's times.
 _SEGMENT_COPIES = 8

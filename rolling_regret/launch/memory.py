@@ -12,7 +12,7 @@ from rolling_regret import errors
 from rolling_regret.scan import sweep
 
 # Threads' stacks and the allocator's arenas take addresses, but next to no memory.
-_RESERVED_BYTES, _RESERVED_BYTES_PER_CORE = 4e8, 1.5e8
+_RESERVED_BYTES, _RESERVED_BYTES_PER_CORE = 5e8, 2e8
 # These come with no exception of their own: from XLA, Python, Arrow and the dynamic loader.
 _SIGNS_OF_EXHAUSTION = (
     "RESOURCE_EXHAUSTED",
@@ -30,6 +30,9 @@ def available_bytes(root: pathlib.Path = pathlib.Path("/")) -> float:
         return math.inf
     import resource
 
+    import pyarrow
+
+    pyarrow.allocate_buffer(1)  # Its allocator's first call maps a gigabyte, which must be counted.
     page = os.sysconf("SC_PAGE_SIZE")
     pages = _text(root / "proc/self/statm").split() or ["0"] * 7
     mapped, resident, _, _, _, writable, _ = (int(count) * page for count in pages)

@@ -1,11 +1,12 @@
 """The workdir's layout, and files that are either whole or as they were."""
 
 import contextlib
+import errno
 import json
 import os
 import pathlib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -65,12 +66,15 @@ def check_nothing_foreign(workdir: pathlib.Path) -> None:
 
 def write(path: pathlib.Path, data: bytes) -> None:
     """Replaces the file atomically."""
+    _replace(path, lambda temporary: temporary.write_bytes(data))
+
+
+def _replace(path: pathlib.Path, fill: Callable[[pathlib.Path], object]) -> None:
     temporary = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with temporary.open("wb") as file:
-            file.write(data)
-            file.flush()
+        fill(temporary)
+        with temporary.open("r+b") as file:
             os.fsync(file.fileno())
         temporary.replace(path)
     except OSError as error:
@@ -103,7 +107,22 @@ def write_arrays(path: pathlib.Path, about: codec.Json, arrays: Arrays) -> None:
 
     arrays = {name: np.asarray(values, order="C") for name, values in arrays.items()}
     text = json.dumps(codec.to_json({"format": FORMAT} | about))
-    write(path, safetensors.numpy.save(arrays, {"about": text, "crc32": _checksum(text, arrays)}))
+    metadata = {"about": text, "crc32": _checksum(text, arrays)}
+
+    def fill(temporary: pathlib.Path) -> None:
+        # `save` would hold two more copies. `save_file` goes through a private file of its own,
+        # which a kill leaves behind.
+        for left in temporary.parent.glob(".tmp??????"):
+            left.unlink()
+        temporary.touch()
+        mode = temporary.stat().st_mode
+        try:
+            safetensors.numpy.save_file(arrays, temporary, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(errno.EIO, str(error)) from error
+        temporary.chmod(mode)
+
+    _replace(path, fill)
 
 
 def read_arrays(path: pathlib.Path) -> tuple[codec.Json, Arrays]:
