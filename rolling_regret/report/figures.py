@@ -82,10 +82,12 @@ class Painter:
                 top, start, loss - curve["regret_upper"], loss - curve["regret_lower"], loss
             )
             self._draw_regret(axes[1])
-        top.set(title=style.shortened(_label(self._winner)), ylabel="loss per window")
-        caption = "The winner's loss in each window."
+        title = style.shortened(_label(self._winner)) if certified else ""
+        top.set(title=title, ylabel="loss per window")
+        caption = "Each learner's loss in each window, at its best step size."
         if certified:
-            caption += (
+            caption = (
+                "The winner's loss in each window."
                 " The dark band holds the least loss that any fixed weights had there, and the rest"
                 " is regret. Where the band rises, the data got harder; where the rest grows, the"
                 " learner lagged. Below is the certified regret of each learner at its best step."

@@ -116,7 +116,7 @@ def warnings(comparison: ranking.Comparison, data: records.DataDescription | Non
     of_data = [data.label_warning, *(data.column_warnings or ())] if data else []
     lines = list(dict.fromkeys(filter(None, [*of_data, *(x.regret_warning for x in scores)])))
     winner = comparison.winner
-    if winner is None:
+    if winner is None or (data and data.label_warning):  # Such losses support no other advice.
         return lines
     run = winner.runs[0]
     lines += _baseline_warnings(winner, bool(data and data.classes))

@@ -77,3 +77,13 @@ def test_thinning_keeps_the_peaks(command):
 def test_intervals_are_rounded_outwards():
     assert findings.interval(32.8699, 33.0001) == "32.86 to 33.01"
     assert findings.interval(-12345.5, -12001.5) == "-12,346 to -12,001"
+
+
+def test_the_figures_of_a_winner_that_is_gone_are_removed(command):
+    stale, own = (pathlib.Path("out/figures", name) for name in ("regret.png", "mine.png"))
+    command(data__generator="teacher", data__limit=1500, learners="ogd", step_sizes=100)
+    stale.parent.mkdir(exist_ok=True)
+    stale.touch()
+    own.touch()
+    command("--report_only", draw=True)
+    assert own.exists() and not stale.exists()

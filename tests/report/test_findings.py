@@ -51,3 +51,5 @@ def test_the_advice_fits_what_diverged():
     assert "Try" not in said([tuned], scale="robust")
     text = said([stepped], label_warning="The labels reach 1e19.")
     assert "1e19" in text and "data.scale" not in text
+    grid = [made_up.run("ogd", step, 0.0) for step in (0.1, 1)]
+    assert "edge" in said(grid) and "edge" not in said(grid, label_warning="They are tiny.")

@@ -71,6 +71,12 @@ def test_a_range_that_is_somewhat_too_wide_is_forgotten():
     assert found[1300:2000].std() < 0.1 and found[-2000:].std() > 0.45
 
 
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.float16, np.float32])
+def test_the_type_of_the_values_does_not_matter(dtype):
+    values = np.random.default_rng(0).integers(0, 200, (600, 2)).astype(dtype)
+    np.testing.assert_array_equal(scaled(values), scaled(values.astype(float)))
+
+
 def test_indicators_stay_as_they_are():
     rng = np.random.default_rng(0)
     runs = np.arange(3000) // 700

@@ -42,10 +42,10 @@ def trimmed_ranges(rows: chunks.Rows) -> Ranges:
     Zeros are counted apart, so that the few other values of a sparse column are not all trimmed.
     The range holds 0 if there are more zeros than would be trimmed.
     """
-    entries = sparse.coo_array(rows)
+    entries = sparse.coo_array(rows.astype(np.float64))
     absent = np.isnan(entries.data)
     kept = ~absent & (entries.data != 0)
-    indices, values = entries.col[kept], entries.data[kept].astype(np.float64)
+    indices, values = entries.col[kept], entries.data[kept]
     values = values[np.lexsort((values, indices))]
     columns, counts = np.unique(indices, return_counts=True)
     firsts = np.cumsum(counts) - counts
