@@ -24,7 +24,17 @@ setuptools.setup(
     extras_require={
         "cluster": CLUSTER,
         "bench": ["river", "scikit-learn", "statsmodels", "vowpalwabbit"],
-        "dev": [*CLUSTER, "cvxpy", "flax", "mypy", "pytest", "pytest-xdist", "river", "ruff"],
+        "dev": [
+            *CLUSTER,
+            "cvxpy",
+            "flax",
+            "mypy",
+            "pandas",
+            "pytest",
+            "pytest-xdist",
+            "river",
+            "ruff",
+        ],
     },
     entry_points={"console_scripts": ["rolling-regret = rolling_regret.launch.main:main"]},
 )

@@ -13,11 +13,16 @@ from scipy import sparse
 
 from rolling_regret import chunks, errors
 from rolling_regret.launch import keys, plan
+from rolling_regret.results import records
 from rolling_regret.streams import base, blocks, files, generators
 from rolling_regret.streams.features import columns
 
 _CHUNK_ROWS, _CHUNK_NUMBERS = 2**14, 2**22
-_FILE_KEYS = ("format", "ignore", "categorical", "header", "decimal", "classes")
+_OPTION_KEYS = (
+    *("ignore", "categorical", "header", "decimal", "classes"),
+    *("encoding", "skip_rows", "missing", "labels"),
+)
+_FILE_KEYS = ("format", *_OPTION_KEYS)
 _POLL_SECONDS = 0.1
 _ODD_NUMBER = 0x9E3779B97F4A7C15
 
@@ -25,9 +30,10 @@ Item = TypeVar("Item")
 
 
 def open_source(
-    settings: keys.Settings, progress: Callable[[int], None], before: dict[str, Any] | None = None
+    settings: keys.Settings, progress: Callable[[int], None], saved: records.About | None = None
 ) -> base.Source:
-    """The samples, before scaling, up to the limit. `before` is a resumed pipe's `understood`."""
+    """The samples, before scaling, up to the limit. A resumed run reads them as `saved` did."""
+    before, reading = (saved.pipe, saved.reading) if saved else (None, base.READING)
     data = {key[5:]: value for key, value in settings.items() if key.startswith("data.")}
     known = files.Known(plan.classifies(settings), data["classes"], data["num_features"])
     if before:
@@ -36,19 +42,32 @@ def open_source(
     if data["path"] is None:
         source = _generated(data, settings["seed"], plan.classifies(settings))
     else:
+        options = blocks.Options(
+            target=data["target"],
+            classify=plan.classifies(settings),
+            legacy=reading == base.LEGACY_READING,
+            **{key: data[key] for key in _OPTION_KEYS},
+        )
         source = files.open_files(
             data["path"],
-            data["format"],
-            blocks.Options(*(data[field.name] for field in dataclasses.fields(blocks.Options))),
+            data["format"] or _format_of(saved),
+            options,
             known,
             settings["seed"] if data["shuffle"] else None,
             data["cache"],
             progress,
         )
+    source = dataclasses.replace(source, reading=reading)
     if before:
         source = dataclasses.replace(source, label_size=before["label_size"])
     limit = plan.limit(settings)
     return dataclasses.replace(source, stream=source.stream.take(limit)) if limit else source
+
+
+def _format_of(saved: records.About | None) -> str | None:
+    """The format that an earlier release detected, as detection has changed since."""
+    older = saved and saved.reading < base.READING and saved.data.format != "generated"
+    return saved.data.format if saved and older else None
 
 
 def is_piped(source: base.Source) -> bool:

@@ -165,6 +165,7 @@ class RunningGroup:
             pipe=data.understood(source) if data.is_piped(source) else None,
             group=setup.group.index,
             batches=batches if data.is_piped(source) else None,
+            reading=source.reading,
         )
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import numbers
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from rolling_regret.streams.features import scaling
 Settings = dict[str, Any]  # A value for every key, by its dotted name.
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_WHOLE = r"""(?<!\w)'[^']*'|(?<!\w)"[^"]*"|\([^()]*\)|\[[^\[\]]*\]"""  # No comma splits these.
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
 
 
@@ -36,7 +38,7 @@ class Key:
         """The checked value, from a flag's text or a config file's object."""
         if isinstance(self.default, tuple):
             if isinstance(value, str):
-                value = [x.strip(" '\"") for x in value.strip("()[]").split(",") if x.strip()]
+                value = _items(value)
             listed = isinstance(value, list | tuple | np.ndarray | range)
             return tuple(dict.fromkeys(map(self._one, value if listed else [value])))
         unset = value is None or (isinstance(value, str) and value in ("None", ""))
@@ -64,11 +66,19 @@ class Key:
         return converted
 
 
+def _items(text: str) -> list[str]:
+    """The items of `a,b`, `[a, b]` or `('a', 'b')`. An item's own brackets and quotes stay."""
+    wrapped = re.fullmatch(rf"[(\[]((?:{_WHOLE}|[^()\[\]])*+)[)\]]", text.strip())
+    items = re.findall(rf"\s*((?:{_WHOLE}|[^,])++)", wrapped[1] if wrapped else text)
+    return [re.sub(r"""^(['"])(.*)\1$""", r"\2", x.strip()) for x in items if x.strip()]
+
+
 _STEP_SIZES = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 
 # fmt: off
 KEYS = {key.name: key for key in (
-    Key("data.path", str, None, "A file, a glob, or - for standard input. Unset: data.generator."),
+    Key("data.path", str, None, "A file, a folder, a glob, or - for standard input. Unset: "
+        "data.generator."),
     Key("data.generator", str, "digits", "The endless stream to use without a path.",
         generators.GENERATORS),
     Key("data.format", str, None, "csv, tsv, libsvm, yahoo, arff, parquet, npz or idx. Unset: "
@@ -79,6 +89,11 @@ KEYS = {key.name: key for key in (
     Key("data.categorical", str, (), "Columns to treat as categories, whatever they look like."),
     Key("data.header", bool, None, "Whether a CSV file has a header. Unset: detected."),
     Key("data.decimal", str, None, "A CSV file's decimal mark. Unset: detected.", (".", ",")),
+    Key("data.encoding", str, None, "A text file's encoding, such as cp1252. Unset: detected."),
+    Key("data.skip_rows", int, 0, "Lines at the top of a text file that are no data."),
+    Key("data.missing", str, (), "The words or numbers for a missing value. Unset: NA, ?, null and "
+        "the like."),
+    Key("data.labels", str, None, "A second file that holds the labels, one for each row."),
     Key("data.limit", int, None, "Stop after so many samples; 0 for no limit. Unset: the whole "
         "file, 10,000 digits, or 50,000 samples of another generator."),
     Key("data.shuffle", bool, False, "Read a file in a random order, drawn from seed."),

@@ -115,7 +115,7 @@ def _opened(
         observer.surveyed(rows)
 
     def opening() -> Iterator[streams.Source]:
-        yield data.open_source(group.settings, surveyed, before.pipe if before else None)
+        yield data.open_source(group.settings, surveyed, before)
 
     with (
         contextlib.closing(data.read_ahead(opening())) as waiting,

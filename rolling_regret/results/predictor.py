@@ -145,7 +145,7 @@ def _numbers(cells: np.ndarray) -> np.ndarray:
 def _words(column: str, cells: np.ndarray, known: list[str]) -> columns_lib.Words:
     """The cells, spelt as the known categories are: a data frame makes 1.0 of 1, 01 or True."""
     values, codes = np.unique(np.strings.strip(cells.astype(str)), return_inverse=True)
-    codes = np.where(_is_missing(cells), -1, codes)
+    codes = np.where(_is_missing(cells) & ~np.isin(values, known)[codes], -1, codes)
     spelling = {_meaning(name): name for name in known} | {name: name for name in known}
     names = [spelling.get(x, spelling.get(_meaning(x), x)) for x in values.tolist()]
     if new := sorted({names[code] for code in np.unique(codes[codes >= 0])} - set(known)):

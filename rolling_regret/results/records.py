@@ -195,6 +195,7 @@ class About:
         pipe: What a pipe's first rows decided, as they may not come again.
         identity: Each run's settings in the whole plan, which must be the same to resume.
         batches: For each batch that was piped, the checksums of its first so many rows.
+        reading: The version of the rules by which its files are read.
     """
 
     runs: dict[int, Outcome]
@@ -207,3 +208,4 @@ class About:
     group: int
     identity: list[codec.Json] | None = None
     batches: list[dict[int, int]] | None = None
+    reading: int = 1

@@ -8,6 +8,8 @@ from rolling_regret import chunks, errors
 from rolling_regret.streams.features import columns as columns_lib
 from rolling_regret.streams.features import scaling
 
+LEGACY_READING, READING = 1, 2
+
 
 @dataclasses.dataclass(frozen=True)
 class Stream:
@@ -89,6 +91,7 @@ class Source:
         digest: Identifies the files' content. Empty for other sources.
         label_size: About how large a file's numeric labels are.
         counts: Rows and cells that were passed over, which grow as a one-pass stream is read.
+        reading: The version of the rules by which files are read, which a workdir keeps.
     """
 
     stream: Stream
@@ -98,6 +101,7 @@ class Source:
     digest: str = ""
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     label_size: float = 1.0
+    reading: int = READING
 
 
 def skipped(stream: Iterable[chunks.Chunk], count: int) -> Iterator[chunks.Chunk]:

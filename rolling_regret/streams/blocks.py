@@ -7,23 +7,53 @@ import numpy as np
 from scipy import sparse
 
 from rolling_regret import chunks, errors
-from rolling_regret.streams.features.columns import Words
+from rolling_regret.streams.features.columns import MISSING_WORDS, Words
 
 MOST_FEATURES = 2**26
 MOST_CLASSES = 2**16
 MOST_CATEGORIES = 10_000
-LONGEST_LINE = 2**28
+LONGEST_LINE = 2**27
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The user's choices that affect parsing. See `read`."""
+    """What is settled before parsing. See `read` for the user's choices.
+
+    Attributes:
+        is_label_file: The file is the one that `labels` names.
+        late_kinds: What the columns that begin empty turned out to hold, by position.
+        legacy: Read as release 0.1 did, for a workdir that it began: the file's declarations
+            count for less than guesses, and guesses are not checked.
+    """
 
     target: str | None = None
     ignore: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     header: bool | None = None
     decimal: str | None = None
+    encoding: str | None = None
+    skip_rows: int = 0
+    missing: tuple[str, ...] = ()
+    labels: str | None = None
+    classify: bool | None = None
+    classes: tuple[str, ...] = ()
+    is_label_file: bool = False
+    late_kinds: tuple[tuple[int, str], ...] = ()
+    legacy: bool = False
+
+    @property
+    def has_target(self) -> bool:
+        """Whether the file holds the labels."""
+        return self.labels is None or self.is_label_file
+
+    def missing_words(self, *, label: bool = False, has_nulls: bool = False) -> tuple[str, ...]:
+        """The words for a missing value, in lower case. None is guessed if a format has nulls."""
+        if self.legacy:
+            return MISSING_WORDS
+        guessed = () if has_nulls else MISSING_WORDS
+        words = ("", *(word.strip().lower() for word in self.missing)) if self.missing else guessed
+        classes = {name.strip().lower() for name in self.classes if label}
+        return tuple(word for word in words if word not in classes)
 
     def refuse_column_names(self) -> None:
         """For formats that have none, where these choices would otherwise be silently dropped."""
@@ -31,6 +61,14 @@ class Options:
             raise errors.InputError(
                 "data.ignore and data.categorical need named columns, which this format lacks."
             )
+
+
+class LateKindError(errors.InputError):
+    """A column that began empty holds no numbers. A file can be read again, but not a pipe."""
+
+    def __init__(self, message: str, column: int = 0, kind: str = "word") -> None:
+        super().__init__(message)
+        self.column, self.kind = column, kind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +81,9 @@ class Schema:
         order: The names of the numeric and word columns together, in the file's order.
         indexed: Columns are a sparse format's indices, so their range is not known in advance.
         notes: What the reader left out, as sentences.
+        asked: The word columns that the user calls categories.
+        declared: Those that the file does.
+        quantity: The file declares that the label is a quantity.
     """
 
     target: str = "label"
@@ -50,6 +91,9 @@ class Schema:
     order: list[str] | None = None
     indexed: bool = False
     notes: list[str] = dataclasses.field(default_factory=list)
+    asked: list[str] = dataclasses.field(default_factory=list)
+    declared: list[str] = dataclasses.field(default_factory=list)
+    quantity: bool = False
 
 
 def _unplaced(row: int) -> str:

@@ -18,7 +18,7 @@ from rolling_regret.streams import blocks, records
 from rolling_regret.streams.features.columns import Words
 
 LEAST_BYTES = 2**22
-_VERSION = 1
+_VERSION = 2
 _END = "end"
 _ABANDONED_SECONDS = 24 * 3600
 

@@ -1,5 +1,6 @@
 """Files as streams: finds them, parses them, surveys them and encodes them."""
 
+import codecs
 import collections
 import contextlib
 import dataclasses
@@ -8,7 +9,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 
 from rolling_regret import chunks, errors
-from rolling_regret.streams import base, blocks, formats, inputs, survey
+from rolling_regret.streams import amendments, base, blocks, checks, formats, inputs, survey
 from rolling_regret.streams import cache as cache_lib
 from rolling_regret.streams import shuffle as shuffle_lib
 from rolling_regret.streams.features import columns, encoder
@@ -29,6 +30,10 @@ def read(
     categorical: Sequence[str] = (),
     header: bool | None = None,
     decimal: str | None = None,
+    encoding: str | None = None,
+    skip_rows: int = 0,
+    missing: Sequence[str] = (),
+    labels: str | os.PathLike[str] | None = None,
     classify: bool | None = None,
     classes: Sequence[str] = (),
     num_features: int | None = None,
@@ -39,7 +44,7 @@ def read(
     """A file as a stream, in memory that does not depend on its length. Missing features are 0.
 
     Args:
-        path: A file, a glob of files that make one stream, or "-" for standard input.
+        path: A file, a folder or glob of files that make one stream, or "-" for standard input.
         format: "csv", "libsvm", "yahoo", "arff", "parquet", "npz" or "idx". By default, detected.
         target: The label's column, by name or by position from 0; by default the last. In a
             multilabel or Yahoo file, the label to predict.
@@ -47,6 +52,10 @@ def read(
         categorical: Columns to treat as categories, whatever they look like.
         header: Whether a CSV file has a header. By default, detected.
         decimal: A CSV file's decimal mark, "." or ",". By default, detected.
+        encoding: A text file's encoding, by Python's name for it. By default, detected.
+        skip_rows: The lines at the top of a text file that are no data.
+        missing: The words or numbers for a missing value, in place of "NA", "?" and the like.
+        labels: A second file that holds the labels, one for each row.
         classify: Whether the labels are classes. By default, words and up to 50 whole numbers are.
         classes: All the classes. With `num_features`, this spares a sparse file its first pass.
         num_features: The largest index of a sparse format.
@@ -59,9 +68,20 @@ def read(
     >>> stream.classes, stream.arrays()[0].tolist()
     (('cat', 'dog'), [[4.0, 1.0, 0.0], [30.0, 0.0, 1.0]])
     """
-    name = None if target is None else str(target)
-    options = blocks.Options(name, _names(ignore), _names(categorical), header, decimal)
-    known = Known(classify, _names(classes), num_features)
+    options = blocks.Options(
+        target=None if target is None else str(target),
+        ignore=_names(ignore),
+        categorical=_names(categorical),
+        header=header,
+        decimal=decimal,
+        encoding=encoding,
+        skip_rows=skip_rows,
+        missing=_names(missing),
+        labels=None if labels is None else os.fspath(labels),
+        classify=classify,
+        classes=_names(classes),
+    )
+    known = Known(classify, options.classes, num_features)
     source = open_files(os.fspath(path), format, options, known, seed if shuffle else None, cache)
     return source.stream.scaled("none", intercept=False)
 
@@ -94,13 +114,15 @@ def open_files(
     if once and shuffle_seed is not None:
         raise errors.InputError("A pipe cannot be shuffled, as it may never end. Use a file.")
     _check(options, known)
-    format_name = format_name or formats.detect(files[0]).names[0]
+    format_name = format_name or formats.detect(files[0], options).names[0]
     format = formats.named(format_name)
+    label_files = _label_files(format, options)
     companions = [x for file in files for x in format.companions(file.path) if os.path.exists(x)]
+    companions = [file.path for file in label_files] or companions
     digest = "" if once else inputs.digest([*(file.path for file in files), *companions])
 
     def parse() -> Iterator[blocks.ParsedRows]:
-        parsed = (block for block in format.read(files, options) if block.numbers.shape[0])
+        parsed = _parsed(format, files, label_files, options)
         large = not once and sum(os.path.getsize(x.path) for x in files) >= cache_lib.LEAST_BYTES
         if not (cache and large and format.text):
             return parsed
@@ -110,8 +132,21 @@ def open_files(
     declared = bool(known.num_features and (known.classes or known.classify is False))
     one_pass = once or (declared and format.indexed and shuffle_seed is None)
     name = files[0].name if len(files) == 1 else path
-    found, parser = _survey(parse, one_pass, once, progress)
+    while True:
+        try:
+            found, parser = _survey(parse, one_pass, once, progress)
+            break
+        except blocks.LateKindError as late:
+            if once or late.column in dict(options.late_kinds):
+                raise
+            kinds = (*options.late_kinds, (late.column, late.kind))
+            options = dataclasses.replace(options, late_kinds=kinds)
     coder, notes = _encoder(name, found, known, options, one_pass)
+    if found.schema.target in files[0].partition and shuffle_seed is None:
+        notes += (
+            f"Warning: the label {found.schema.target!r} names the folders, so the rows come "
+            "sorted by it. Set data.shuffle, or check data.target.",
+        )
 
     def chunks_from(start: int) -> Iterator[chunks.Chunk]:
         stream = coder.encode(parser())
@@ -132,6 +167,36 @@ def open_files(
     )
     about = (found.schema.target, coder.columns, digest, coder.counts, found.label_size())
     return base.Source(stream, format_name, *about)
+
+
+def _label_files(format: formats.base.Format, options: blocks.Options) -> list[inputs.Input]:
+    if options.labels is None:
+        return []
+    if not format.takes_labels:
+        raise errors.InputError(f"data.labels does not apply to {format.names[0]} files.")
+    files = inputs.find(options.labels)
+    if files[0].once:
+        raise errors.InputError("data.labels must be a file, and not a pipe.")
+    return files
+
+
+def _parsed(
+    format: formats.base.Format,
+    files: list[inputs.Input],
+    label_files: list[inputs.Input],
+    options: blocks.Options,
+) -> Iterator[blocks.ParsedRows]:
+    parsed: Iterator[blocks.ParsedRows]
+    parsed = (block for block in format.read(files, options) if block.numbers.shape[0])
+    if label_files and "idx" not in format.names:  # Which always reads two files.
+        own = dataclasses.replace(
+            options, ignore=(), categorical=(), skip_rows=0, late_kinds=(), is_label_file=True
+        )
+        labelled = formats.detect(label_files[0], own).read(label_files, own)
+        parsed = amendments.joined(parsed, labelled, label_files[0].name)
+    if options.missing:
+        return (amendments.without_placeholders(block, options.missing) for block in parsed)
+    return parsed
 
 
 def _survey(
@@ -173,8 +238,11 @@ def _encoder(
             from_zero = found.uses_index_zero and not one_pass and width <= known.num_features
             width = known.num_features + (not from_zero)
         width -= first_index
-    categories, category_notes = found.categories(options.categorical)
-    notes = (*schema.notes, *found.notes, *class_notes, *category_notes)
+    categories, category_notes = found.categories(options)
+    guessed = found.word_labels and not (known.classify or options.legacy)
+    seen = () if known.classes else classes or ()
+    doubts = checks.of_totals(name, schema.target, found.rows, found.labelled, seen, guessed)
+    notes = (*schema.notes, *found.notes, *class_notes, *category_notes, *doubts)
     left_out = set(found.words) - set(categories)
     order = schema.order and [column for column in schema.order if column not in left_out]
     layout = columns.Columns(width, schema.names, categories, order)
@@ -224,6 +292,13 @@ def _classes(
 def _check(options: blocks.Options, known: Known) -> None:
     if options.decimal is not None:
         errors.check_choice("data.decimal", options.decimal, ".,")
+    errors.check_count("data.skip_rows", options.skip_rows, least=0)
+    try:
+        "".encode(codecs.lookup(options.encoding or "utf-8").name)
+    except LookupError as error:
+        raise errors.InputError(
+            f"data.encoding cannot be {options.encoding!r}. Use a name such as utf-8 or cp1252."
+        ) from error
     if known.num_features is not None:
         errors.check_count("data.num_features", known.num_features)
         errors.check_number("data.num_features", known.num_features, below=blocks.MOST_FEATURES + 1)

@@ -1,18 +1,16 @@
-"""Paths to bytes: globs, standard input and compression."""
+"""Paths to bytes: folders, globs, standard input and compression."""
 
-import bz2
 import contextlib
 import dataclasses
 import glob
-import gzip
 import hashlib
 import lzma
 import os
 import re
 import select
-import statistics
 import sys
 import time
+import urllib.parse
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -20,11 +18,13 @@ from typing import Any
 
 from rolling_regret import errors
 
-_DECOMPRESSORS: dict[bytes, Any] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
+_ARROW_CODECS = {
+    b"\x1f\x8b": "gzip",
+    b"BZh": "bz2",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\x04\x22\x4d\x18": "lz4",
 }
+_XZ = b"\xfd7zXZ"
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _ZIP_DAMAGE = (UnicodeDecodeError, RuntimeError)  # For damaged names, and for encryption.
 _HEAD_BYTES = 2**16
@@ -33,9 +33,15 @@ _GATHER_SECONDS = 0.5
 
 @dataclasses.dataclass
 class Input:
-    """A file, or a pipe, which can be read only once."""
+    """A file, or a pipe, which can be read only once.
+
+    `partition` holds what the `name=value` folders above it say of all its rows. They are columns
+    like any other if it was found `in_folder`, and not by a glob.
+    """
 
     path: str
+    partition: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    in_folder: bool = False
     _pipe: Any = None
 
     @property
@@ -74,10 +80,12 @@ class Input:
             archive = stack.enter_context(zipfile.ZipFile(stream))
             return stack.enter_context(archive.open(self._only_member(archive)))
         stream = _Rejoined(magic, stream, wait=True)
-        for prefix, decompress in _DECOMPRESSORS.items():
+        for prefix, codec in _ARROW_CODECS.items():
             if magic.startswith(prefix):
-                return decompress(stream)
-        return stream
+                import pyarrow as pa
+
+                return pa.input_stream(pa.PythonFile(stream, "r"), compression=codec)
+        return lzma.LZMAFile(stream) if magic.startswith(_XZ) else stream
 
     def _only_member(self, archive: zipfile.ZipFile) -> str:
         names = [x for x in archive.namelist() if not re.search(r"/$|(^|/)(\.|__MACOSX)", x)]
@@ -104,19 +112,48 @@ def explained(name: str, *more: type[Exception]) -> Iterator[None]:
 
 
 def find(path: str) -> list[Input]:
-    """The inputs that a path or glob names, with part-2 before part-10."""
+    """The inputs that a file, folder or glob names, with part-2 before part-10."""
     path = os.path.expanduser(path)
-    if os.path.isdir(path):
-        suffixes = [os.path.splitext(name)[1] for _, _, names in os.walk(path) for name in names]
-        pattern = os.path.join(path, "**", f"*{statistics.mode(suffixes or [''])}")
-        raise errors.InputError(f"{path} is a folder. Give a file, or a glob such as '{pattern}'.")
-    if path == "-" or os.path.exists(path):
+    if in_folder := os.path.isdir(path):
+        root, matches = path, _files_in(path)
+    elif path == "-" or os.path.exists(path):
         return [Input(path)]
-    matches = [match for match in glob.glob(path, recursive=True) if os.path.isfile(match)]
+    else:
+        root = os.path.dirname(re.split(r"[*?[]", path)[0])
+        matches = [match for match in glob.glob(path, recursive=True) if os.path.isfile(match)]
     if not matches:
-        raise errors.InputError(f"There is no file {path}.")
+        raise errors.InputError(f"There is no file {'in ' * in_folder}{path}.")
     matches.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
-    return [Input(match) for match in matches]
+    return [Input(x, _partition(os.path.relpath(x, root or ".")), in_folder) for x in matches]
+
+
+def _files_in(folder: str) -> list[str]:
+    """Without empty files, and those that begin with _ or a dot, such as Spark's _SUCCESS."""
+    import pyarrow as pa
+    import pyarrow.dataset
+
+    with explained(folder, pa.ArrowException):
+        paths = pyarrow.dataset.dataset(folder, schema=pa.schema([])).files
+    paths = [path for path in paths if os.path.getsize(path)]
+    if len(suffixes := sorted({os.path.splitext(path)[1] for path in paths})) > 1:
+        raise errors.InputError(
+            f"{folder} holds several kinds of file ({errors.listing(map(repr, suffixes))}). Give "
+            f"one file, or a glob such as '{os.path.join(folder, '**', '*' + suffixes[-1])}'."
+        )
+    return paths
+
+
+def _partition(path: str) -> dict[str, str | None]:
+    if not (names := re.findall(r"([^/=]+)=[^/]*/", path)):
+        return {}
+    import pyarrow as pa
+    from pyarrow import dataset
+
+    names = list(dict.fromkeys(map(urllib.parse.unquote, names)))
+    with explained(path, pa.ArrowException):
+        hive = dataset.HivePartitioning(pa.schema(dict.fromkeys(names, pa.string())))
+        values = dataset.get_partition_keys(hive.parse(path))
+    return {name: values.get(name) for name in names}
 
 
 def digest(paths: list[str]) -> str:
@@ -149,7 +186,9 @@ class _Pipe:
 
 
 class _Rejoined:
-    """A stream with bytes put back in front of it."""
+    """A stream with bytes put back in front of it. Whoever opened the stream closes it."""
+
+    closed = False
 
     def __init__(self, front: bytes, rest: Any, *, wait: bool) -> None:
         self._front, self._rest, self._wait = front, rest, wait
@@ -159,3 +198,6 @@ class _Rejoined:
         if len(front) == size or (front and not self._wait):
             return front
         return front + self._rest.read(size - len(front))
+
+    def close(self) -> None:
+        pass

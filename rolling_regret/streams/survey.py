@@ -6,16 +6,15 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import linalg
 
-from rolling_regret import chunks, errors
-from rolling_regret.streams import blocks
+from rolling_regret import errors
+from rolling_regret.streams import blocks, checks
 from rolling_regret.streams.features import columns
 
 _MOST_GUESSED_CLASSES = 50
 _MOST_OBVIOUS_CLASSES = 10
 _LEAST_IDENTIFIERS = 20
-_LEAK_ROWS, _LEAK_COLUMNS = 2000, 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +65,7 @@ class Survey:
             labels=distinct,
             words=words,
             filled=filled,
-            notes=self.notes if self.rows else tuple(_leaks(block)),
+            notes=self.notes if self.rows else tuple(checks.of_first_rows(block)),
         )
 
     def classes(self, classify: bool | None) -> tuple[tuple[str, ...] | None, list[str]]:
@@ -80,7 +79,8 @@ class Survey:
             )
         if classify is None and not self.word_labels:
             whole = all(float(label).is_integer() for label in self.labels)
-            classify = whole and len(self.labels) <= _MOST_GUESSED_CLASSES
+            most = 2 if self.schema.quantity else _MOST_GUESSED_CLASSES
+            classify = whole and len(self.labels) <= most
             if classify and len(self.labels) > _MOST_OBVIOUS_CLASSES:
                 notes.append(
                     f"Warning: the {len(self.labels)} whole numbers in {target!r} are taken as "
@@ -101,12 +101,23 @@ class Survey:
         size = self.label_norm / math.sqrt(self.labelled)
         return 2.0 ** round(math.log2(size)) if 0 < size < 1e300 else 1.0
 
-    def categories(self, kept: tuple[str, ...]) -> tuple[dict[str, list[str]], list[str]]:
+    def categories(self, options: blocks.Options) -> tuple[dict[str, list[str]], list[str]]:
         """The categories of each word column, but for those like identifiers; and notes on them."""
-        result, notes, asked = {}, [], {name.strip().casefold() for name in kept}
+        result, notes, asked = {}, [], {name.strip().casefold() for name in options.categorical}
+        if not options.legacy:
+            asked = {name.casefold() for name in (*self.schema.asked, *self.schema.declared)}
         for name, seen in self.words.items():
             if totals := sorted(word for word in seen if word.lower() in columns.TOTAL_WORDS):
                 notes.append(f"Warning: {name!r} has {totals[0]!r}. Remove any row of totals.")
+            if (
+                len(seen) > blocks.MOST_CATEGORIES
+                and name in self.schema.asked
+                and not options.legacy
+            ):
+                raise errors.InputError(
+                    f"data.categorical: {name!r} has more than {blocks.MOST_CATEGORIES:,} values, "
+                    "which is the limit. Merge its rare values, or name it in data.ignore."
+                )
             mostly_new = len(seen) >= _LEAST_IDENTIFIERS and len(seen) > self.filled[name] / 2
             if len(seen) > blocks.MOST_CATEGORIES or (mostly_new and name.casefold() not in asked):
                 count = f"{min(len(seen), blocks.MOST_CATEGORIES):,} different values or more"
@@ -136,31 +147,3 @@ def _lookalikes(column: str, values: Iterable[str]) -> list[str]:
         if other != value:
             return [f"Warning: {column!r} has both {other!r} and {value!r}, taken as different."]
     return []
-
-
-def _leaks(block: blocks.ParsedRows) -> list[str]:
-    """Warnings about columns that give the target away, or only count the rows."""
-    names, labels = block.schema.names, block.labels
-    if not names or len(names) > _LEAK_COLUMNS or sparse.issparse(block.numbers):
-        return []
-    table = chunks.dense(block.numbers[:_LEAK_ROWS]).astype(np.float64)
-    notes = [
-        f"Warning: {name!r} only counts the rows. Leave it out with data.ignore."
-        for name, counts in zip(names, (np.diff(table, axis=0) == 1).all(axis=0), strict=True)
-        if counts and len(table) >= _LEAST_IDENTIFIERS
-    ]
-    if isinstance(labels, columns.Words):
-        return notes
-    table = np.column_stack([table, labels[:_LEAK_ROWS]])
-    table = table[(np.abs(table) < 1e100).all(axis=1)]
-    if len(table) < len(names) + 10 or not table[:, -1].std():
-        return notes
-    table = (table - table.mean(axis=0)) / np.where(table.std(axis=0) > 0, table.std(axis=0), 1)
-    weights = np.linalg.lstsq(table[:, :-1], table[:, -1], rcond=None)[0]
-    if np.std(table[:, :-1] @ weights - table[:, -1]) < 1e-6:
-        guilty = errors.listing(repr(names[i]) for i in np.flatnonzero(np.abs(weights) > 1e-5))
-        notes.append(
-            f"Warning: {block.schema.target!r} follows exactly from {guilty}. If they are not "
-            "known before it is, leave them out with data.ignore."
-        )
-    return notes

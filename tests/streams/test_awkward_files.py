@@ -121,13 +121,13 @@ def test_many_whole_labels_are_classes_with_a_warning(read):
     assert len(stream.classes) == 11 and "set model.loss to squared" in stream.notes[0]
 
 
-def test_a_folder_gets_a_glob_that_works(tmp_path):
+def test_a_folder_of_mixed_files_gets_a_glob_that_works(tmp_path):
     (tmp_path / "year=1").mkdir()
-    for name in ("year=1/a.csv", "year=1/b.csv", "_SUCCESS"):
+    for name in ("year=1/a.txt", "year=1/b.txt", "_SUCCESS", "README.md"):
         (tmp_path / name).write_text(CSV)
-    with pytest.raises(rr.InputError, match="is a folder") as raised:
+    with pytest.raises(rr.InputError, match="several kinds of file") as raised:
         rr.streams.read(tmp_path)
-    assert rr.streams.read(str(raised.value).split("'")[1]).length == 6
+    assert rr.streams.read(str(raised.value).split("'")[-2]).length == 6
 
 
 def test_a_category_named_total_gets_a_warning(read):

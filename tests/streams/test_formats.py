@@ -163,7 +163,7 @@ def test_the_cache_is_used_noticed_to_be_stale_and_survives_damage(tmp_path, mon
     monkeypatch.setattr(cache, "LEAST_BYTES", 0)
     monkeypatch.setattr(text, "PIECE_BYTES", 100)
     path, parsed, parse = tmp_path / "data.svm", [], libsvm.parse
-    monkeypatch.setattr(libsvm, "parse", lambda piece: parsed.append(1) or parse(piece))
+    monkeypatch.setattr(libsvm, "parse", lambda *given: parsed.append(1) or parse(*given))
 
     def total(**options):
         parsed.clear()

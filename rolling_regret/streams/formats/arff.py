@@ -13,13 +13,16 @@ from scipy import sparse
 from rolling_regret import errors
 from rolling_regret.streams import blocks, inputs
 from rolling_regret.streams.features import columns
-from rolling_regret.streams.formats import base, cells, table, text
+from rolling_regret.streams.formats import base, cells, table, text, times
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.+)", re.IGNORECASE)
 _KINDS = {"numeric": "number", "real": "number", "integer": "number"}
 _KINDS |= {"string": "string", "date": "date"}
 _UNIT = "\x1f"  # Stands in for the commas that separate values.
+_WEIGHT = r"([^\s,])[\s,]*\{\s*[\d.eE+-]+\s*\}$"
+_WEIGHTS_NOTE = "Left out the rows' weights in braces: every row counts once."
+_ESCAPES = {"t": "\t", "n": "\n", "r": "\r"}
 
 
 class _Attribute(NamedTuple):
@@ -42,8 +45,8 @@ class _Cells(NamedTuple):
 def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.ParsedRows]:
     layout = None
     for file in files:
-        pieces = text.pieces(file)
-        attributes, rest = _header(pieces, file.name)
+        pieces = text.pieces(file, options)
+        attributes, rest = _header(pieces, file.name, options.legacy)
         layout = layout or _Layout(attributes, options)
         if attributes != layout.attributes:
             raise errors.InputError(f"{file.name} does not have the first file's attributes.")
@@ -58,22 +61,30 @@ def _placer(piece: text.Piece, lines: np.ndarray) -> Callable[[int], str]:
     return lambda row: piece.place(int(lines[row]))
 
 
-def _header(pieces: Iterator[text.Piece], name: str) -> tuple[list[_Attribute], text.Piece]:
-    attributes: list[_Attribute] = []
+def _header(
+    pieces: Iterator[text.Piece], name: str, legacy: bool
+) -> tuple[list[_Attribute], text.Piece]:
+    declarations: list[tuple[str, list[str]]] = []
     for piece in pieces:
         for number, line in enumerate(map(str.strip, piece.data.decode().split("\n"))):
-            if line.lower().startswith("@data") and attributes:
-                return attributes, piece.after(number + 1)
-            if line and not line.lower().startswith(("%", "@relation")):
-                attributes.append(_attribute(line, piece.place(number)))
+            if line.lower().startswith("@data") and declarations:
+                found = [_attribute(" ".join(x), place, legacy) for place, x in declarations]
+                return found, piece.after(number + 1)
+            if not line or line.lower().startswith(("%", "@relation")):
+                continue
+            if line.startswith("@") or not declarations:
+                declarations.append((piece.place(number), []))
+            declarations[-1][1].append(line)
     raise errors.InputError(f"{name} has no @data line.")
 
 
-def _attribute(line: str, place: str) -> _Attribute:
+def _attribute(line: str, place: str, legacy: bool) -> _Attribute:
     if match := _ATTRIBUTE.fullmatch(line):
-        name, kind = _unquoted(pa.array([match[1]]))[0].as_py(), match[2]
+        name, kind = _unquoted(pa.array([match[1]]), legacy)[0].as_py(), match[2]
         if kind.startswith("{") and "}" in kind:
-            values = _unquoted(_split(pa.array([kind[1 : kind.rindex("}")]])).flatten())
+            listed = pa.array([kind[1 : kind.rindex("}")]])
+            listed = listed if "," in kind or legacy else _with_commas(listed)
+            values = _unquoted(_split(listed).flatten(), legacy)
             return _Attribute(name, "nominal", tuple(dict.fromkeys(values.to_pylist())))
         if (word := re.split(r"\W", kind)[0].lower()) in _KINDS:
             return _Attribute(name, _KINDS[word])
@@ -95,20 +106,29 @@ def _split(lines: Any) -> Any:
     return pc.split_pattern(pc.utf8_slice_codeunits(marked, 0, -1), _UNIT)
 
 
-def _unquoted(values: Any) -> Any:
+def _with_commas(lines: Any) -> Any:
+    """With a comma after each value, where spaces or tabs may have stood."""
+    return pc.replace_substring_regex(lines, rf"[\s,]*({_QUOTED}|[^\s,]+)[\s,]*", r"\1,")
+
+
+def _unquoted(values: Any, legacy: bool) -> Any:
     values = pc.utf8_trim_whitespace(values)
     quoted = pc.or_(pc.starts_with(values, "'"), pc.starts_with(values, '"'))
     if not pc.any(quoted).as_py():
         return values
-    inner = pc.replace_substring_regex(pc.utf8_slice_codeunits(values, 1, -1), r"\\(.)", r"\1")
+    inner = pc.replace_substring(pc.utf8_slice_codeunits(values, 1, -1), "\\\\", _UNIT)
+    for letter, character in () if legacy else _ESCAPES.items():
+        inner = pc.replace_substring(inner, f"\\{letter}", character)
+    inner = pc.replace_substring(pc.replace_substring_regex(inner, r"\\(.)", r"\1"), _UNIT, "\\")
     return pc.if_else(quoted, inner, values)
 
 
-def _cells(lines: Any, count: int, place: Callable[[int], str]) -> _Cells:
-    if cells.matches(lines, "%").any():
-        lines = pc.replace_substring_regex(lines, rf"""^((?:{_QUOTED}|[^%'"])*?)\s*%.*""", r"\1")
+def _cells(lines: Any, count: int, place: Callable[[int], str], legacy: bool) -> _Cells:
     braced = cells.matches(lines, r"^\{.*\}$")
-    lists = _split(pc.if_else(braced, pc.utf8_slice_codeunits(lines, 1, -1), lines))
+    lines = pc.if_else(braced, pc.utf8_slice_codeunits(lines, 1, -1), lines)
+    lists = _split(lines)
+    if (spaced := ~braced & (np.asarray(pc.list_value_length(lists)) < count)).any():
+        lists = _split(pc.if_else(spaced, _with_commas(lines), lines))
     lengths, values = np.asarray(pc.list_value_length(lists)), lists.flatten()
     if (ragged := ~braced & (lengths != count)).any():
         row = int(ragged.argmax())
@@ -131,21 +151,22 @@ def _cells(lines: Any, count: int, place: Callable[[int], str]) -> _Cells:
                 f"an index below {count} that is new in its row, and a value."
             )
         found = _Cells(found.rows, attributes, values)
-    return found._replace(text=_unquoted(found.text))
+    values = pc.utf8_trim_whitespace(found.text)
+    unknown = pc.equal(values, "?")  # Only without quotes.
+    return found._replace(text=pc.if_else(unknown, "", _unquoted(values, legacy)))
 
 
 class _Layout:
     """Where each attribute goes: numbers into one matrix, and the others into word columns."""
 
     def __init__(self, attributes: list[_Attribute], options: blocks.Options) -> None:
-        self.attributes = attributes
+        self.attributes, self._options = attributes, options
         names = [attribute.name for attribute in attributes]
-        self._target, features = table.roles(names, options)
+        self._target, features, forced = table.roles(names, options)
         if attributes[self._target].kind == "date":
             raise errors.InputError(
                 f"The label {names[self._target]!r} is a date. Set data.target."
             )
-        forced = {table.position(names, name, "data.categorical") for name in options.categorical}
         kinds = ["string" if i in forced else each.kind for i, each in enumerate(attributes)]
         numbers = [i for i in features if kinds[i] == "number"]
         self._words = [i for i in features if kinds[i] in ("nominal", "string")]
@@ -158,10 +179,21 @@ class _Layout:
             [names[i] for i in numbers],
             [names[i] for i in sorted(numbers + self._words)],
             notes=[f"Left out {names[i]!r}: a date." for i in features if kinds[i] == "date"],
+            asked=[names[i] for i in self._words if i in forced],
+            quantity=self._numeric_target and not options.legacy,
         )
+        self._unchecked_dates = [i for i in features if kinds[i] == "date"]
 
     def block(self, lines: Any, place: Callable[[int], str]) -> blocks.ParsedRows:
-        found, count = _cells(lines, len(self.attributes), place), len(lines)
+        if cells.matches(lines, "%").any():
+            lines = pc.replace_substring_regex(
+                lines, rf"""^((?:{_QUOTED}|[^%'"])*?)\s*%.*""", r"\1"
+            )
+        if pc.any(pc.ends_with(lines, "}")).as_py() and cells.matches(lines, _WEIGHT).any():
+            lines = pc.replace_substring_regex(lines, _WEIGHT, r"\1")
+            if _WEIGHTS_NOTE not in self._schema.notes:
+                self._schema.notes.append(_WEIGHTS_NOTE)
+        found, count = _cells(lines, len(self.attributes), place, self._options.legacy), len(lines)
         numeric = found.where(self._columns[found.attributes] >= 0)
         entries = (self._numbers(numeric, place), (numeric.rows, self._columns[numeric.attributes]))
         numbers = sparse.csr_array(entries, shape=(count, self._width))
@@ -175,6 +207,11 @@ class _Layout:
         def words(attribute: int) -> columns.Words:
             return self._as_words(self.attributes[attribute], column(attribute), count, place)
 
+        while self._unchecked_dates:
+            dates = self._unchecked_dates.pop()
+            self._schema.notes.extend(
+                times.order_notes(self.attributes[dates].name, column(dates).text)
+            )
         labels: Any = np.zeros(count)
         if self._numeric_target:
             labels[column(self._target).rows] = self._numbers(column(self._target), place)
@@ -191,17 +228,21 @@ class _Layout:
             name = self.attributes[found.attributes[entry]].name
             return f"{place(found.rows[entry])}, column {name!r}"
 
-        return cells.numbers(found.text, where)
+        return cells.numbers(found.text, where, self._options.missing_words())
 
     def _as_words(
         self, attribute: _Attribute, found: _Cells, count: int, place: Callable[[int], str]
     ) -> columns.Words:
         known = pa.array(attribute.values or ["0"], pa.string())
-        absent = cells.matches(found.text, r"^\??$")
+        absent = cells.matches(found.text, r"^\??$" if self._options.legacy else "^$")
+        if self._options.missing:
+            absent |= np.asarray(cells.cleaned(found.text, self._options.missing_words()).is_null())
         if not attribute.values:
             known = pc.unique(pa.concat_arrays([known, found.text]))
         places = np.asarray(pc.index_in(found.text, known).fill_null(-1))
-        if (wrong := (places < 0) & cells.cleaned(found.text).is_valid().to_numpy(False)).any():
+        if (
+            wrong := (places < 0) & ~absent & np.asarray(cells.cleaned(found.text).is_valid())
+        ).any():
             entry = int(wrong.argmax())
             raise errors.InputError(
                 f"{place(found.rows[entry])}, column {attribute.name!r}: "

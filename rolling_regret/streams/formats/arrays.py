@@ -41,16 +41,22 @@ def block_length(name: str, features: tuple[int, ...], labels: tuple[int, ...]) 
 
 
 def as_blocks(
-    name: str, target: str, features: Iterator[np.ndarray], labels: Iterator[np.ndarray]
+    name: str,
+    target: str,
+    features: Iterator[np.ndarray],
+    labels: Iterator[np.ndarray],
+    options: blocks.Options,
 ) -> Iterator[blocks.ParsedRows]:
-    seen = 0
+    seen, missing = 0, options.missing_words(label=True)
     for numbers, column in zip(features, labels, strict=True):
         place, column = functools.partial(place_of_row, name, seen), column.ravel()
         for values in (numbers, column[:, None]):
             if values.dtype.kind == "f" and (infinite := np.argwhere(np.isinf(values))).size:
                 what = f"column {infinite[0, 1]}" if values is numbers else "label"
                 raise errors.InputError(f"{place(infinite[0, 0])}, {what} is infinite (inf).")
-        parsed: Any = _words(column) if column.dtype.kind in "US" else column.astype(np.float64)
+        parsed: Any = (
+            _words(column, missing) if column.dtype.kind in "US" else column.astype(np.float64)
+        )
         yield blocks.ParsedRows(blocks.Schema(target), numbers, parsed, place=place)
         seen += len(column)
 
@@ -73,8 +79,8 @@ def place_of_row(name: str, before: int, row: int) -> str:
     return f"{name}, row {before + row + 1:,}"
 
 
-def _words(column: np.ndarray) -> columns.Words:
+def _words(column: np.ndarray, missing: tuple[str, ...]) -> columns.Words:
     text = np.strings.strip(np.strings.decode(column) if column.dtype.kind == "S" else column)
-    present = ~np.isin(np.strings.lower(text), columns.MISSING_WORDS)
+    present = ~np.isin(np.strings.lower(text), missing)
     values = np.unique(text[present])
     return columns.Words(np.where(present, np.searchsorted(values, text), -1), values.tolist())

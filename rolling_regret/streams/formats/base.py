@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 
@@ -16,6 +17,13 @@ class Preview:
     """Views of a file's beginning. Each is read when it is first asked for."""
 
     file: inputs.Input
+    options: blocks.Options
+
+    @property
+    def extension(self) -> str:
+        """What the file's name says that it is, in lower case and under any compression."""
+        name = re.sub(r"\.(gz|bz2|xz|zst|lz4|zip)$", "", self.file.path.lower())
+        return name.rpartition(".")[2]
 
     @functools.cached_property
     def members(self) -> list[str]:
@@ -33,8 +41,9 @@ class Preview:
     @functools.cached_property
     def lines(self) -> list[str]:
         """The head as lines of text."""
-        encoding = text.wide_encoding(self.head) or "utf-8-sig"
-        return self.head.decode(encoding, "replace").splitlines()
+        encoding = self.options.encoding or text.guess_encoding(self.head) or "ascii"
+        lines = self.head.decode(encoding, "replace").removeprefix("\ufeff").splitlines()
+        return lines[self.options.skip_rows :]
 
     @functools.cached_property
     def rows(self) -> list[str]:
@@ -54,6 +63,7 @@ class Format:
         indexed: Whether rows name their columns by index, so that `data.num_features` and the
             classes can stand in for a first pass.
         companions: The paths of the other files that belong to a file, whether or not they exist.
+        takes_labels: Whether `data.labels` may name a second file for the labels.
     """
 
     names: tuple[str, ...]
@@ -62,3 +72,4 @@ class Format:
     text: bool = False
     indexed: bool = False
     companions: Callable[[str], list[str]] = lambda path: []
+    takes_labels: bool = False

@@ -1,6 +1,6 @@
 """Arrow arrays of text as numbers or words, with no Python work per value."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,6 +16,8 @@ _NUMBER_LIKE = (
     r"(?i)^[-+−(]?[$€£]? ?[-+]?([\d.,][\d.,'’_ \x{a0}\x{202f}]*(e[+-]?\d+)?|inf) ?[%$€£)-]?$"
 )
 _MANY_VALUES = 50
+_DOTTED = r"^\d+(\.\d+){2,}$"  # An address or a version, unless it is one of these:
+_DOTTED_AMOUNT_OR_DATE = r"^(\d{1,3}(\.\d{3})+|\d\d\.\d\d\.\d\d|\d{4}\.\d\d?\.\d\d?|.*\.\d{4})$"
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = (
     r"(?i)^(\d{4}[-/]\d\d?([-/T ]|$)|\d\d?[-/.]\d\d?[-/.](\d\d|\d{4})([T ,]|$)|\d{4}\.\d\d?\.\d\d?$"
@@ -23,34 +25,42 @@ _DATE = (
 )
 
 
-def cleaned(cells: Any) -> Any:
-    """Without padding, and null where a value is missing."""
+def cleaned(cells: Any, missing: Sequence[str] = columns.MISSING_WORDS) -> Any:
+    """Without padding, and null where a value is one of the `missing` words."""
     cells = pc.utf8_trim_whitespace(cells)
-    missing = pc.is_in(pc.utf8_lower(cells), pa.array(columns.MISSING_WORDS, cells.type))
-    return pc.if_else(missing, pa.scalar(None, cells.type), cells)
+    absent = pc.is_in(pc.utf8_lower(cells), pa.array(missing, cells.type))
+    return pc.if_else(absent, pa.scalar(None, cells.type), cells)
 
 
-def kind(cells: Any) -> str:
-    """What most of the filled cells hold: "number", "date" or "word"."""
-    filled = cleaned(cells[:2000]).drop_null()
-    if len(distinct := pc.unique(filled)) >= _MANY_VALUES:
+def kind(cells: Any, missing: Sequence[str], legacy: bool = False) -> str:
+    """What most of the first filled cells hold: "number", "date" or "word"; or else "empty"."""
+    filled = cleaned(cells[:2000], missing).drop_null()
+    if not len(filled) and not len(filled := cleaned(cells, missing).drop_null()[:2000]):
+        return "empty"
+    if many := len(distinct := pc.unique(filled)) >= _MANY_VALUES:
         filled = distinct  # So that a common placeholder, such as "-", does not outvote numbers.
-    for name, pattern in (("date", _DATE), ("number", _NUMBER_LIKE)):
-        if len(filled) and 2 * matches(filled, pattern).sum() >= len(filled):
-            return name
-    return "word" if len(filled) else "number"
+    code = matches(filled, _DOTTED) & ~matches(filled, _DOTTED_AMOUNT_OR_DATE) & (not legacy)
+    # 1.2.10 may be a day, but days are many and versions are few.
+    if 2 * (matches(filled, _DATE) & (many | ~code)).sum() >= len(filled):
+        return "date"
+    return "number" if 2 * (matches(filled, _NUMBER_LIKE) & ~code).sum() >= len(filled) else "word"
 
 
 def matches(cells: Any, pattern: str) -> np.ndarray:
     return np.asarray(pc.match_substring_regex(cells, pattern).fill_null(False))
 
 
-def numbers(cells: Any, place: Callable[[int], str], advice: str = "") -> np.ndarray:
+def numbers(
+    cells: Any,
+    place: Callable[[int], str],
+    missing: Sequence[str] = columns.MISSING_WORDS,
+    advice: str = "",
+) -> np.ndarray:
     """The cells as float64, NaN where missing. Any other word, or an infinity, is an error."""
     try:
         values = pc.cast(cells, pa.float64())
     except pa.ArrowInvalid:
-        cells = pc.replace_substring(cleaned(cells), "−", "-")
+        cells = pc.replace_substring(cleaned(cells, [*missing, "nan"]), "−", "-")
         wrong = ~matches(cells, _NUMBER) & np.asarray(cells.is_valid())
         if wrong.any():
             decorated = advice and matches(cells, _NUMBER_LIKE)[wrong.argmax()]
@@ -75,11 +85,11 @@ def refuse_totals(cells: Any, place: Callable[[int], str]) -> None:
         _refuse(cells, totals, place, "marks a row of totals, which is no sample. Remove the row.")
 
 
-def words(cells: Any) -> columns.Words:
+def words(cells: Any, missing: Sequence[str]) -> columns.Words:
     """The cells as categories."""
     if isinstance(cells, pa.ChunkedArray):
         cells = cells.combine_chunks()
-    encoded = cleaned(cells).dictionary_encode()
+    encoded = cleaned(cells, missing).dictionary_encode()
     return columns.Words(np.array(encoded.indices.fill_null(-1)), encoded.dictionary.to_pylist())
 
 

@@ -1,5 +1,6 @@
 """CSV and TSV."""
 
+import dataclasses
 import functools
 import itertools
 import re
@@ -16,52 +17,107 @@ from rolling_regret.streams.formats import dialect as dialect_lib
 from rolling_regret.streams.formats import table as table_lib
 
 _LEAST_LINES_TO_SNIFF = 20
+_LONGEST_LINE = 2**24
 _LONGEST_QUOTED_CELL = 2**26
+_LINES_TO_JUDGE_A_QUOTE = 20
+_QUOTED = re.compile(rb'"(?:[^"]++|"")*+"')
 
 
 def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.ParsedRows]:
     table = None
     for file in files:
-        pieces = text.pieces(file)
-        first = next(pieces)
-        while first.data.count(b"\n") < _LEAST_LINES_TO_SNIFF and (more := next(pieces, None)):
-            first = first._replace(data=first.data + more.data)
-        dialect = dialect_lib.sniff(first, options.header)
-        names = dialect.names or [str(place) for place in range(dialect.used)]
+        dialect, pieces = _opened(file, options)
+        own = dialect.names or [str(place) for place in range(dialect.used)]
+        added = list(table_lib.partition_columns(file, own, 0, options))
+        names, declared = own + added, table_lib.Declarations(table_lib.set_aside(file, added))
         respell = dialect_lib.DecimalMark(options.decimal, dialect.delimiter)
         order = table.aligned(names, file.name) if table else range(len(names))
-        for piece in _whole_rows(itertools.chain([first.after(dialect.skip)], pieces), dialect):
-            if arrays := _parse(piece, dialect):
-                table = table or table_lib.Table(names, arrays, options, dialect.notes)
+        for piece in _whole_rows(pieces, dialect, options.legacy):
+            if arrays := _parse(piece, dialect, options):
+                arrays += table_lib.partition_columns(file, own, len(arrays[0]), options).values()
+                table = table or table_lib.Table(names, arrays, options, dialect.notes, declared)
                 place = functools.partial(_place, piece, dialect)
                 yield table.block([arrays[i] for i in order], place, respell)
 
 
-def _whole_rows(pieces: Iterator[text.Piece], dialect: dialect_lib.Dialect) -> Iterator[text.Piece]:
+def _opened(
+    file: inputs.Input, options: blocks.Options
+) -> tuple[dialect_lib.Dialect, Iterator[text.Piece]]:
+    """The file's dialect, and its text from the first row of data."""
+    pieces = text.pieces(file, dataclasses.replace(options, skip_rows=0), _LONGEST_LINE)
+    first, least = next(pieces), options.skip_rows + _LEAST_LINES_TO_SNIFF
+    while first.data.count(b"\n") < least and (more := next(pieces, None)):
+        first = first._replace(data=first.data + more.data)
+    lines = [x for x in first.data.split(b"\n", least)[options.skip_rows : -1] if x]
+    if not options.legacy and all(x.endswith(b";") and x.count(b";") == 1 for x in lines):
+        pieces = (
+            x._replace(data=x.data.replace(b";\n", b"\n")) for x in itertools.chain([first], pieces)
+        )
+        first = next(pieces)
+    dialect = dialect_lib.sniff(first, options)
+    return dialect, itertools.chain([first.after(dialect.skip)], pieces)
+
+
+def _whole_rows(
+    pieces: Iterator[text.Piece], dialect: dialect_lib.Dialect, legacy: bool
+) -> Iterator[text.Piece]:
     """Joins pieces that were cut inside a quoted cell."""
-    mark = re.escape(dialect.delimiter.encode())
-    # A quote opens a cell only at its start; elsewhere it is a character, as in 12".
-    closed = re.compile(rb'(?:[^"]++|(?<![\n%b])(?<!^)"|"(?:[^"]++|"")*+")*+' % mark)
     held = None
     for piece in pieces:
         held = held._replace(data=held.data + piece.data) if held else piece
         data = dialect_lib.normalised(held.data, dialect.delimiter)
-        end = closed.match(data).end() if b'"' in data else len(data)  # type: ignore[union-attr]
-        if end == len(data):
+        data, end = _closed(held._replace(data=data), dialect, legacy)
+        if end is None:
             yield held._replace(data=data)
             held = None
-        elif len(data) - end > _LONGEST_QUOTED_CELL:
+        elif len(held.data) - end > _LONGEST_QUOTED_CELL:
             break
     if held:
         place = held.place(data.count(b"\n", 0, end))
         raise errors.InputError(f"{place} opens a quote that is never closed.")
 
 
-def _parse(piece: text.Piece, dialect: dialect_lib.Dialect) -> list[Any]:
+def _closed(
+    piece: text.Piece, dialect: dialect_lib.Dialect, legacy: bool
+) -> tuple[bytes, int | None]:
+    """The text, and where in it a quote opens that is not closed.
+
+    A quote that would swallow whole rows is a character between tabs, and otherwise an error.
+    """
+    data, mark = piece.data, dialect.delimiter.encode()
+    # A quote opens a cell only at its start; elsewhere it is a character, as in 12".
+    within_lines = re.compile(
+        rb'(?:[^"]++|(?<![\n%b])(?<!^)"|"(?:[^"\n]++|"")*+")*+' % re.escape(mark)
+    )
+    parts, copied, at = [], 0, 0 if b'"' in data else len(data)
+    while (at := within_lines.match(data, at).end()) < len(data):  # type: ignore[union-attr]
+        cell, begin = _QUOTED.match(data, at), data.rfind(b"\n", 0, at) + 1
+        end = data.find(b"\n", cell.end()) if cell else len(data) - 1
+        lines = data[begin:end].split(b"\n", _LINES_TO_JUDGE_A_QUOTE)
+        stray = not legacy and dialect_lib.are_rows(lines[: max(len(lines) - 1, 2)], dialect)
+        if stray and mark == b"\t":
+            quoted = (b'"%b"' % x.replace(b'"', b'""') for x in lines[0].split(mark))
+            parts += [data[copied:begin], mark.join(quoted)]
+            at = copied = begin + len(lines[0])
+        elif not cell:
+            return data, at
+        elif stray:
+            first, last = (data.count(b"\n", 0, place) for place in (at, end))
+            raise errors.InputError(
+                f"{piece.place(first)} has a stray quote, which would make one cell of the rows "
+                f'up to line {piece.line + last:,}. Remove it, or write it as "" inside quotes.'
+            )
+        else:
+            at = cell.end()
+    return b"".join([*parts, data[copied:]]), None
+
+
+def _parse(piece: text.Piece, dialect: dialect_lib.Dialect, options: blocks.Options) -> list[Any]:
     """The columns as text, or nothing if there are no rows."""
     if not piece.data.strip():
         return []
     names = [str(place) for place in range(dialect.fields)]
+    missing = options.missing_words(label=True)
 
     def skip_filler(row: Any) -> str:
         return "skip" if dialect_lib.is_filler(row.text.split(dialect.delimiter)) else "error"
@@ -79,7 +135,7 @@ def _parse(piece: text.Piece, dialect: dialect_lib.Dialect) -> list[Any]:
             ),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()),
-                null_values=["", "?", "NA"],
+                null_values=[x for x in ("", "?", "NA") if x.lower() in missing],
                 strings_can_be_null=True,
             ),
         )
@@ -108,4 +164,4 @@ def _place(piece: text.Piece, dialect: dialect_lib.Dialect, row: int) -> str:
     return piece.place(next(itertools.islice(lines, row, None), 0))
 
 
-FORMAT = base.Format(("csv", "tsv"), lambda preview: True, read, text=True)
+FORMAT = base.Format(("csv", "tsv"), lambda preview: True, read, text=True, takes_labels=True)

@@ -18,6 +18,7 @@ from rolling_regret.streams.formats import cells, text
 
 _DELIMITERS = "\t;|, "  # In order of preference: commas and spaces also occur inside values.
 _SAMPLE_ROWS = 200
+_MOST_COLUMNS = 2**20
 _NUMBER = re.compile(r"[-+−]?[\d.,]*\d[\d.,]*([eE][-+]?\d+)?|[-+]?inf")
 
 
@@ -68,18 +69,49 @@ def is_filler(row: list[str]) -> bool:
     return not any(map(str.strip, row)) or (len(row) == 1 and row[0].startswith("#"))
 
 
-def sniff(piece: text.Piece, header: bool | None) -> Dialect:
-    """The dialect of a file that begins with `piece`."""
-    sample = b"\n".join(piece.data.split(b"\n", 5 * _SAMPLE_ROWS)[:-1]) + b"\n"
-    delimiter, fields, rows = _best_split(sample)
-    if fields < 2:
+def are_rows(lines: list[bytes], dialect: Dialect) -> bool:
+    """Whether the lines that one quoted cell spans are each a row, so that its quote is stray."""
+    rows = [line.decode().split(dialect.delimiter) for line in lines]
+    if len(rows) < 2 or any(len(row) != dialect.fields for row in rows):
+        return False
+    numeric = [x for x in zip(*rows, strict=True) if _NUMBER.fullmatch(x[0].strip())]
+    alike = all(
+        _NUMBER.fullmatch(cell.strip()) or cell.strip().lower() in columns.MISSING_WORDS
+        for column in numeric
+        for cell in column
+    )
+    return alike and (bool(numeric) or len(rows) > 2 or dialect.delimiter == "\t")
+
+
+def sniff(piece: text.Piece, options: blocks.Options) -> Dialect:
+    """The dialect of a file that begins with `piece`, whose `options.skip_rows` lines are no data.
+
+    If no header follows those lines, it is the first of them that names every column.
+    """
+    skip, header = options.skip_rows, options.header
+    lines = piece.data.split(b"\n", skip + 5 * _SAMPLE_ROWS)[:-1]
+    # A label may have a space in it, and a file of labels needs no delimiter.
+    delimiters = _DELIMITERS.strip(" ") if options.is_label_file else _DELIMITERS
+    delimiter, fields, rows = _best_split(b"\n".join([b""] * skip + lines[skip:]), delimiters)
+    if fields < (1 if options.labels else 2):
         what = "only one column: it needs features and a label" if rows else "no rows of data"
         raise errors.InputError(f"{piece.name} has {what}.")
-    titles = list(itertools.takewhile(lambda row: _is_title(row.cells, fields), rows))
+    if fields > _MOST_COLUMNS:
+        raise errors.InputError(
+            f"{piece.name} has {fields:,} columns, and the limit is {_MOST_COLUMNS:,}."
+        )
+    titles = list(itertools.takewhile(lambda x: fields > 1 and _is_title(x.cells, fields), rows))
     rows = rows[len(titles) :] or rows
     notes = [f"Skipped {len(titles)} title line(s) at the top of {piece.name}."] if titles else []
     first = [cell.strip() for cell in rows[0].cells]
     body = [[cell.strip() for cell in row.cells] for row in rows[1:] if len(row.cells) == fields]
+    start = rows[0].end
+    if skip and header is not False and not _is_header(first, body):
+        above = records(normalised(b"\n".join(lines[:skip]), delimiter), delimiter)
+        for row in ([cell.strip() for cell in row.cells] for row in above):
+            if len(row) == fields and all(row[1:]) and _is_header(row, body):
+                first, header, start = row, True, rows[0].begin
+                break
     if header is None:
         header = _is_header(first, body)
         if not header:
@@ -96,12 +128,12 @@ def sniff(piece: text.Piece, header: bool | None) -> Dialect:
             f"{piece.place(rows[0].begin)} names {len(first)} columns, but the rows have {used}."
         )
     names = [first[0].lstrip("# "), *first[1:used]]
-    return Dialect(delimiter, fields, used, names, rows[0].end, notes)
+    return Dialect(delimiter, fields, used, names, start, notes)
 
 
-def _best_split(sample: bytes) -> tuple[str, int, list[Record]]:
+def _best_split(sample: bytes, delimiters: str) -> tuple[str, int, list[Record]]:
     options = []
-    for delimiter in _DELIMITERS:
+    for delimiter in delimiters:
         found = records(normalised(sample, delimiter), delimiter)
         rows = [row for row in itertools.islice(found, _SAMPLE_ROWS) if not is_filler(row.cells)]
         # Later rows count for more, so that title lines do not outvote a short table.

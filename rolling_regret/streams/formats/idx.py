@@ -22,25 +22,26 @@ def _is_idx(head: bytes) -> bool:
 def _companions(path: str) -> list[str]:
     """`train-labels-idx1-ubyte` for `train-images-idx3-ubyte`."""
     folder, name = os.path.split(path)
-    labels = re.sub(r"idx\d", "idx1", name.replace("images", "labels"))
-    return [os.path.join(folder, labels)] if "images" in name and "idx" in name else []
+    labels, renamed = re.subn("images|patterns", "labels", re.sub(r"idx\d", "idx1", name))
+    return [os.path.join(folder, labels)] if renamed and "idx" in name else []
 
 
 def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.ParsedRows]:
     options.refuse_column_names()
-    return arrays.same_width(block for file in files for block in _read(file))
+    return arrays.same_width(block for file in files for block in _read(file, options))
 
 
-def _read(file: inputs.Input) -> Iterator[blocks.ParsedRows]:
-    path = next(iter(_companions(file.path)), None)
+def _read(file: inputs.Input, options: blocks.Options) -> Iterator[blocks.ParsedRows]:
+    path = options.labels or next(iter(_companions(file.path)), None)
     if path is None or not os.path.isfile(path):
         raise errors.InputError(
             f"{file.name} needs its labels beside it, in {path or 'a second file'}. Give the path "
-            "of the images, named like train-images-idx3-ubyte beside train-labels-idx1-ubyte."
+            "of the images, named like train-images-idx3-ubyte beside train-labels-idx1-ubyte, "
+            "or name the labels' file in data.labels."
         )
     labels = inputs.Input(path)
     length = arrays.block_length(file.name, *(_shape(each) for each in (file, labels)))
-    return arrays.as_blocks(file.name, "label", _rows(file, length), _rows(labels, length))
+    return arrays.as_blocks(file.name, "label", _rows(file, length), _rows(labels, length), options)
 
 
 def _shape(file: inputs.Input) -> tuple[int, ...]:
@@ -64,4 +65,4 @@ def _recognises(preview: base.Preview) -> bool:
     return _is_idx(preview.head)
 
 
-FORMAT = base.Format(("idx",), _recognises, read, companions=_companions)
+FORMAT = base.Format(("idx",), _recognises, read, companions=_companions, takes_labels=True)

@@ -20,6 +20,9 @@ from rolling_regret.streams.formats import base, cells, text
 _COLON, _SPACE, _LINE_FEED = b": \n"
 _SEPARATORS = bytes([*range(_SPACE + 1), _COLON])
 _PAIRS = re.compile(r"(\S+\s+)?(qid:\S+\s+)?\d+:[^\s:,;]*(\s+\d+:[^\s:,;]*)*")
+_ENDS_IN_TIME = re.compile(r"(\S+\s+)?\d\d?:[0-5]\d\S*")
+_COUNTS = re.compile(rb"\d+ \d+ \d+ *\n")
+_WITH_AMOUNT = r"^([^;]+);[-+\d.eE]+$"
 
 
 class SparseLines(NamedTuple):
@@ -34,35 +37,48 @@ def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blo
     options.refuse_column_names()
     target, words, present = options.target, None, False
     schema = blocks.Schema("label" if target is None else f"label {target}", indexed=True)
+    missing, missing_labels = options.missing_words(), options.missing_words(label=True)
     for file in files:
-        for piece in text.pieces(file):
-            numbers, labels, place = parse(piece)
+        for piece in text.pieces(file, options):
+            if piece.line == 1 and _COUNTS.match(piece.data):  # Of rows, features and labels.
+                piece = piece.after(1)
+            numbers, labels, place = parse(piece, missing)
             if not len(labels):
                 continue
-            if target is not None:
+            if target is not None and options.has_target:
                 found = cells.matches(labels, rf"(^|,){re.escape(target)}(,|$)")
                 present |= bool(found.any())
                 yield blocks.ParsedRows(schema, numbers, found.astype(np.float64), place=place)
                 continue
             _check_single(labels, place)
-            words = cells.kind(labels) != "number" if words is None else words
-            values = cells.words(labels) if words else cells.numbers(labels, _label_place(place))
+            if words is None and cells.matches(labels, _WITH_AMOUNT).all() and not options.legacy:
+                schema.notes.append("Left out the number after each label's semicolon.")
+            if schema.notes:
+                labels = pc.replace_substring_regex(labels, _WITH_AMOUNT, r"\1")
+            words = (
+                cells.kind(labels, missing_labels) in ("word", "date") if words is None else words
+            )
+            values = (
+                cells.words(labels, missing_labels)
+                if words
+                else cells.numbers(labels, _label_place(place), missing_labels)
+            )
             yield blocks.ParsedRows(schema, numbers, values, place=place)
-    if target is not None and not present:
+    if target is not None and options.has_target and not present:
         raise errors.InputError(f"data.target: no row of {files[0].name} has the label {target!r}.")
 
 
-def parse(piece: text.Piece) -> SparseLines:
+def parse(piece: text.Piece, missing: Sequence[str]) -> SparseLines:
     """The rows of a piece; blank lines and comments make none."""
     data = piece.data
     if b"#" in data:
         data = re.sub(rb"#[^\n]*", b"", data)
     if b"q" in data:
         data = re.sub(rb"qid:\S*", b"", data)
-    return _parse(piece, b"\n" + data, repaired=False)
+    return _parse(piece, b"\n" + data, missing, repaired=False)
 
 
-def _parse(piece: text.Piece, data: bytes, repaired: bool) -> SparseLines:
+def _parse(piece: text.Piece, data: bytes, missing: Sequence[str], repaired: bool) -> SparseLines:
     raw = np.frombuffer(data, np.uint8)
     is_colon = raw == _COLON
     between = (raw <= _SPACE) | is_colon
@@ -83,7 +99,7 @@ def _parse(piece: text.Piece, data: bytes, repaired: bool) -> SparseLines:
             raise _malformed(piece, data)
         # An index with nothing after its colon is a missing value; labels may be "1, 2".
         data = re.sub(rb", +(?=[^\s:]+\s)", b",", re.sub(rb":(?=\s)", b":nan", data))
-        return _parse(piece, data, repaired=True)
+        return _parse(piece, data, missing, repaired=True)
 
     offsets = np.zeros(len(before) + 1, np.int32)
     np.cumsum(last - before, out=offsets[1:])
@@ -100,7 +116,7 @@ def _parse(piece: text.Piece, data: bytes, repaired: bool) -> SparseLines:
         row = int(np.searchsorted(firsts, token, side="right")) - 1
         return place(row) + (f", index {tokens[token - 1].as_py()[:20]}" * bool(is_value[token]))
 
-    numbers = cells.numbers(entries, token_place)[in_pair]
+    numbers = cells.numbers(entries, token_place, missing)[in_pair]
     indptr = np.append(firsts - np.cumsum(labelled) + labelled, 2 * pairs) // 2
     labels = pc.take(tokens, pa.array(firsts, mask=~labelled))
     return SparseLines(matrix(numbers[0::2], numbers[1::2].copy(), indptr, place), labels, place)
@@ -157,13 +173,19 @@ def _check_single(labels: Any, place: Callable[[int], str]) -> None:
         )
 
 
-def has_pairs(rows: Sequence[str]) -> bool:
-    """Whether any of the rows is made of `index:value` pairs."""
-    return any(_PAIRS.fullmatch(row.strip()) for row in rows)
+def has_pairs(preview: base.Preview) -> bool:
+    """Whether rows are made of `index:value` pairs, and are not a table that ends in a time."""
+    rows = [row.strip() for row in preview.rows]
+    paired = [row for row in rows if _PAIRS.fullmatch(row)]
+    if preview.extension in ("csv", "tsv"):
+        return 2 * len(paired) > len(rows) and not all(map(_ENDS_IN_TIME.fullmatch, paired))
+    return any(not (_ENDS_IN_TIME.fullmatch(x) and re.search(r"[,;|/]|\d-\d", x)) for x in paired)
 
 
 def _recognises(preview: base.Preview) -> bool:
-    return has_pairs(preview.rows) or bool(re.search(r"\.(lib)?svm(light)?\b", preview.file.path))
+    return has_pairs(preview) or bool(re.search(r"\.(lib)?svm(light)?\b", preview.file.path))
 
 
-FORMAT = base.Format(("libsvm", "svmlight"), _recognises, read, text=True, indexed=True)
+FORMAT = base.Format(
+    ("libsvm", "svmlight"), _recognises, read, text=True, indexed=True, takes_labels=True
+)

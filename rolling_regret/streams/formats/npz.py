@@ -17,22 +17,27 @@ _LABELS = ("y", "labels", "label", "target", "targets", "y_train")
 
 def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.ParsedRows]:
     options.refuse_column_names()
-    return arrays.same_width(block for file in files for block in _read(file, options.target))
+    return arrays.same_width(block for file in files for block in _read(file, options))
 
 
-def _read(file: inputs.Input, target: str | None) -> Iterator[blocks.ParsedRows]:
+def _read(file: inputs.Input, options: blocks.Options) -> Iterator[blocks.ParsedRows]:
     if file.once:
         raise errors.InputError("An .npz file cannot be read from a pipe. Give the file's path.")
     damage = (ValueError, SyntaxError, tokenize.TokenError)
     with inputs.explained(file.name, *damage), zipfile.ZipFile(file.path) as archive:
         names = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
-        features, labels = _choose(file.name, names, target)
+        if {"format", "shape", "data"} <= set(names):
+            raise errors.InputError(
+                f"{file.name} is a sparse matrix from scipy.sparse.save_npz, and has no labels. "
+                "Write both as LIBSVM, with sklearn.datasets.dump_svmlight_file."
+            )
+        features, labels = _choose(file.name, names, options.target)
         with archive.open(f"{features}.npy") as first, archive.open(f"{labels}.npy") as second:
             x = _header(first, f"{file.name}: {features!r}", "biuf")
             y = _header(second, f"{file.name}: {labels!r}", "biufUS")
             length = arrays.block_length(file.name, x[0], y[0])
             yield from arrays.as_blocks(
-                file.name, labels, _rows(first, *x, length), _rows(second, *y, length)
+                file.name, labels, _rows(first, *x, length), _rows(second, *y, length), options
             )
 
 

@@ -1,16 +1,24 @@
 """Named columns to blocks: picks the target, and sorts the rest by what they hold."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from rolling_regret import errors
-from rolling_regret.streams import blocks
-from rolling_regret.streams.formats import cells
+from rolling_regret.streams import blocks, inputs
+from rolling_regret.streams.features import columns
+from rolling_regret.streams.formats import cells, times
 
-_ADVICE = " Correct it or leave it empty, or name the column in data.categorical or data.ignore."
+_UNNAMED = re.compile(r"(Unnamed: \d+)?")
+_ADVICE = (
+    " Correct it or leave it empty, or name the column in data.categorical or data.ignore. A word "
+    "for no value goes in data.missing, and lines above the data in data.skip_rows."
+)
 
 
 def position(names: Sequence[str], wanted: str, key: str) -> int:
@@ -29,47 +37,134 @@ def position(names: Sequence[str], wanted: str, key: str) -> int:
     )
 
 
-def roles(names: Sequence[str], options: blocks.Options) -> tuple[int, list[int]]:
-    """The positions of the target, and of the features that the user has not left out."""
-    ignored = {position(names, name, "data.ignore") for name in options.ignore}
+def roles(
+    names: Sequence[str], options: blocks.Options, aside: Collection[str] = ()
+) -> tuple[int, list[int], set[int]]:
+    """The positions of the target (-1 for none), the features, and the user's categories.
+
+    The columns `aside` come last. They have no number, and are no target unless named.
+    """
+
+    def find(wanted: str, key: str) -> int:
+        named = _folded(wanted) in map(_folded, aside)
+        return position(names if named else names[: len(names) - len(aside)], wanted, key)
+
+    ignored = {find(name, "data.ignore") for name in options.ignore}
     kept = [place for place in range(len(names)) if place not in ignored]
-    if options.target is not None:
-        target = position(names, options.target, "data.target")
-    elif kept:
-        target = kept[-1]
+    own = [place for place in kept if names[place] not in aside]
+    if not options.has_target:
+        target = -1
+    elif options.target is not None:
+        target = find(options.target, "data.target")
+    elif own:
+        target = own[-1]
     else:
         raise errors.InputError("data.ignore leaves no column.")
-    return target, [place for place in kept if place != target]
+    asked = {find(name, "data.categorical") for name in options.categorical}
+    return target, [place for place in kept if place != target], asked
+
+
+def partition_columns(
+    file: inputs.Input, names: Sequence[str], count: int, options: blocks.Options
+) -> dict[str, Any]:
+    """The columns that a file's folders add to its own `names`, for `count` rows."""
+    added = () if options.legacy else (x for x in file.partition if x not in names)
+    return {name: pa.repeat(pa.scalar(file.partition[name], pa.string()), count) for name in added}
+
+
+def set_aside(file: inputs.Input, partition: Collection[str]) -> dict[str, str]:
+    """A glob names files, so their folders add no feature or target unasked."""
+    why = "part of the folders' names. To use it, give the folder in place of a glob"
+    return {} if file.in_folder else dict.fromkeys(partition, why)
+
+
+@dataclasses.dataclass(frozen=True)
+class Declarations:
+    """What a file says of its columns, beside their Arrow types.
+
+    Attributes:
+        aside: The last columns, if they are not the table's own, and what each is.
+        categories: The columns that hold categories.
+        has_nulls: A missing value is a null, so that no word is taken for one.
+    """
+
+    aside: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    categories: Collection[str] = ()
+    has_nulls: bool = False
 
 
 class Table:
-    """The plan for a stream's columns, made from its first rows and kept for all its files."""
+    """The plan for a stream's columns, made from its first rows and kept for all its files.
+
+    A column holds what the user says, or else what the file declares, or else what it looks like.
+    """
 
     def __init__(
-        self, names: Sequence[str], first: Sequence[Any], options: blocks.Options, notes: list[str]
+        self,
+        names: Sequence[str],
+        first: Sequence[Any],
+        options: blocks.Options,
+        notes: list[str],
+        declared: Declarations,
     ) -> None:
-        self._names = list(names)
-        self._target, features = roles(names, options)
-        forced = {position(names, name, "data.categorical") for name in options.categorical}
-        kinds = {i: "word" if i in forced else _kind(first[i]) for i in (*features, self._target)}
-        if features and names[features[0]] in ("", "Unnamed: 0") and features[0] == 0:
-            kinds[0] = "row index"
-        if kinds[self._target] not in ("number", "word"):
+        self._names, self._options, self._declared = list(names), options, declared
+        self._target, features, asked = roles(names, options, declared.aside)
+        labels = [self._target] if options.has_target else []
+        kinds = {i: self._kind(i, first[i]) for i in (*features, *labels)}
+        kinds |= dict(options.late_kinds)
+        self._dates = [i for i in features if kinds[i] == "date" and i not in asked]
+        notes = notes + [x for i in self._dates for x in times.order_notes(names[i], first[i])]
+        kinds |= {i: declared.aside[names[i]] for i in features if names[i] in declared.aside}
+        kinds |= {i: "word" for i in asked if i in kinds}
+        unnamed = itertools.takewhile(lambda i: _UNNAMED.fullmatch(names[i]), range(len(names)))
+        for place in list(unnamed)[: 1 if options.legacy else None]:
+            if place in features and (options.legacy or place not in asked):
+                kinds[place] = "row index"
+        self._empty = {i for i, kind in kinds.items() if kind == "empty"}
+        kinds |= dict.fromkeys(self._empty, "number")
+        if labels and kinds[self._target] not in ("number", "word"):
             raise errors.InputError(
                 f"The label column {names[self._target]!r} holds a {kinds[self._target]}. "
                 "Choose another with data.target."
             )
-        self._target_is_word = kinds[self._target] == "word"
+        self._numeric_target = [i for i in labels if kinds[i] == "number"]
         self._numbers = [i for i in features if kinds[i] == "number"]
         self._words = [i for i in features if kinds[i] == "word"]
-        self._dates = [i for i in features if kinds[i] == "date"]
         used = sorted(self._numbers + self._words)
-        notes = notes + [
-            f"Left out {names[i]!r}: a {kinds[i]}." for i in sorted({*features} - {*used})
+        left_out = [f"Left out {names[i]!r}: a {kinds[i]}." for i in sorted({*features} - {*used})]
+        notes += [
+            f"{names[i]!r} holds numbers as text. If they are codes, name it in data.categorical."
+            for i in self._numbers + self._numeric_target
+            if declared.has_nulls and _is_text(first[i]) and i not in self._empty
         ]
-        self._unique = _made_unique(names)
-        numeric, order = ([self._unique[i] for i in part] for part in (self._numbers, used))
-        self._schema = blocks.Schema(names[self._target], numeric, order, notes=notes)
+        self._unique = unique = _made_unique(names)
+        self._schema = blocks.Schema(
+            names[self._target] if labels else "label",
+            [unique[i] for i in self._numbers],
+            [unique[i] for i in used],
+            notes=notes + left_out,
+            asked=[unique[i] for i in self._words if i in asked],
+            declared=[unique[i] for i in self._words if names[i] in declared.categories],
+        )
+
+    def _kind(self, column: int, array: Any) -> str:
+        options, is_target = self._options, column == self._target
+        held = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+        if pa.types.is_temporal(held):
+            return "date"
+        if isinstance(held, pa.BaseExtensionType) and not options.legacy:
+            return f"column of {held}"
+        if pa.types.is_nested(held) or "binary" in str(held):
+            return f"column of {array.type}"
+        may_be_class = not (is_target and options.classify is False)
+        if self._names[column] in self._declared.categories and may_be_class:
+            return "word"
+        if not _is_text(array):
+            return "empty" if pa.types.is_null(held) else "number"
+        text = _as_text(array)
+        kind = cells.kind(text, options.missing_words(label=is_target), options.legacy)
+        written = self._declared.has_nulls and text.null_count < len(text)
+        return "word" if kind == "empty" and written else kind
 
     def aligned(self, names: Sequence[str], file: str) -> list[int]:
         """Where a later file has each of the first file's columns."""
@@ -92,7 +187,8 @@ class Table:
         count = len(arrays[0])
         for dates in (arrays[i] for i in self._dates if _is_text(arrays[i])):
             cells.refuse_totals(_as_text(dates), place)
-        numeric = self._numbers + ([] if self._target_is_word else [self._target])
+        self._check_empty_columns(arrays, place)
+        numeric = self._numbers + self._numeric_target
         values = np.empty((count, len(numeric)))
         textual = [k for k, i in enumerate(numeric) if _is_text(arrays[i])]
 
@@ -104,27 +200,39 @@ class Table:
         if textual and count:
             # One conversion for all columns, so that a wide table costs no more than a long one.
             text = pa.concat_arrays([_as_text(arrays[numeric[k]]) for k in textual])
-            parsed = cells.numbers(respell(text, where(textual)), where(textual), _ADVICE)
+            missing = self._options.missing_words()
+            text = cells.cleaned(text, missing) if self._options.missing else text
+            parsed = cells.numbers(respell(text, where(textual)), where(textual), missing, _ADVICE)
             values[:, textual] = parsed.reshape(-1, count).T
         for k in sorted(set(range(len(numeric))) - set(textual)):
             column = arrays[numeric[k]].cast(pa.float64(), safe=False)
             values[:, k] = cells.finite(column.to_numpy(zero_copy_only=False), where([k]))
-        words = {self._unique[i]: cells.words(_as_text(arrays[i])) for i in self._words}
-        labels = (
-            cells.words(_as_text(arrays[self._target])) if self._target_is_word else values[:, -1]
-        )
+        words = {self._unique[i]: self._as_words(i, arrays[i]) for i in self._words}
+        labels: np.ndarray | columns.Words = np.full(count, np.nan)
+        if self._numeric_target:
+            labels = values[:, -1]
+        elif self._options.has_target:
+            labels = self._as_words(self._target, arrays[self._target])
         return blocks.ParsedRows(
             self._schema, values[:, : len(self._numbers)], labels, words, place
         )
 
+    def _as_words(self, column: int, array: Any) -> columns.Words:
+        label, has_nulls = column == self._target, self._declared.has_nulls
+        missing = self._options.missing_words(label=label, has_nulls=has_nulls)
+        return cells.words(_as_text(array), missing)
 
-def _kind(array: Any) -> str:
-    if _is_text(array):
-        return cells.kind(_as_text(array))
-    if pa.types.is_temporal(array.type):
-        return "date"
-    nested = pa.types.is_nested(array.type) or "binary" in str(array.type)
-    return f"column of {array.type}" if nested else "number"
+    def _check_empty_columns(self, arrays: Sequence[Any], place: Callable[[int], str]) -> None:
+        for column in sorted(self._empty):
+            kind = self._kind(column, arrays[column])
+            if kind not in ("empty", "number"):
+                raise blocks.LateKindError(
+                    f"{self._names[column]!r} begins empty, and holds a {kind} at or after "
+                    f"{place(0)}. Name it in data.categorical or data.ignore.",
+                    column,
+                    kind,
+                )
+            self._empty -= {column} if kind == "number" else set()
 
 
 def _is_text(array: Any) -> bool:

@@ -26,7 +26,7 @@ def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blo
     label = int(options.target or "")
     schema = blocks.Schema(f"label {label}", indexed=True)
     for file in files:
-        for piece in text.pieces(file):
+        for piece in text.pieces(file, options):
             lines = cells.lines(piece.data)
             if (wrong := ~cells.matches(lines, _LINE)).any():
                 raise errors.InputError(
@@ -39,14 +39,18 @@ def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blo
                 signs, pc.replace_substring_regex(lines, r"\t.*", ""), "\n", " "
             )
             data = rows.buffers()[2].to_pybytes()[: pc.sum(pc.binary_length(rows)).as_py()]
-            numbers, labels, place = libsvm.parse(piece._replace(data=data))
+            numbers, labels, place = libsvm.parse(
+                piece._replace(data=data), options.missing_words()
+            )
             yield blocks.ParsedRows(schema, numbers, cells.numbers(labels, place), place=place)
 
 
 def _recognises(preview: base.Preview) -> bool:
     rows = preview.rows
     no_label_in_front = all(":" in row.split()[0] for row in rows)
-    return libsvm.has_pairs(rows) and no_label_in_front and any(map(_WITH_LABELS.fullmatch, rows))
+    return (
+        libsvm.has_pairs(preview) and no_label_in_front and any(map(_WITH_LABELS.fullmatch, rows))
+    )
 
 
 FORMAT = base.Format(("yahoo",), _recognises, read, text=True, indexed=True)
