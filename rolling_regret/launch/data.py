@@ -30,10 +30,10 @@ Item = TypeVar("Item")
 
 
 def open_source(
-    settings: keys.Settings, progress: Callable[[int], None], saved: records.About | None = None
+    group: plan.Group, progress: Callable[[int], None], saved: records.About | None = None
 ) -> base.Source:
     """The samples, before scaling, up to the limit. A resumed run reads them as `saved` did."""
-    before, reading = (saved.pipe, saved.reading) if saved else (None, base.READING)
+    settings, reading, before = group.settings, group.reading, saved.pipe if saved else None
     data = {key[5:]: value for key, value in settings.items() if key.startswith("data.")}
     known = files.Known(plan.classifies(settings), data["classes"], data["num_features"])
     if before:

@@ -82,7 +82,7 @@ def launch(
     from rolling_regret.report import page
 
     def locally() -> Iterator[group.Snapshot]:
-        for each in planned.groups:
+        for each in kept.groups():
             if not observer.stopping():
                 yield from worker.snapshots(
                     each,
@@ -95,7 +95,7 @@ def launch(
     def remotely(address: str) -> Iterator[group.Snapshot]:
         saved = {x.index: found for x in planned.groups if (found := kept.checkpoint(x.index))}
         observer.say(f"Sending {len(planned.groups)} group(s) of runs to {address}.")
-        for snapshot in cluster.snapshots(address, planned.groups, saved, observer, save_seconds):
+        for snapshot in cluster.snapshots(address, kept.groups(), saved, observer, save_seconds):
             about = snapshot.checkpoint.about
             observer.describe(about.data)
             observer.say(f"Group {about.group}: {about.samples:,} samples")

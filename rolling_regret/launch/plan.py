@@ -7,7 +7,7 @@ from typing import Any
 
 from rolling_regret import errors, losses
 from rolling_regret.launch import config_file, keys, learners
-from rolling_regret.streams import generators
+from rolling_regret.streams import base, generators
 
 IMPORTS = "imports"  # The part of a run's identity that release 0.1 did not store.
 _DEFAULT_DIGITS, _DEFAULT_GENERATED = 10_000, 50_000
@@ -29,11 +29,12 @@ class Run:
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """Runs that see the same samples."""
+    """Runs that see the same samples. `reading` is the workdir's version of the rules for files."""
 
     index: int
     runs: list[Run]
     file: config_file.ConfigFile
+    reading: int = base.READING
 
     @property
     def settings(self) -> keys.Settings:

@@ -31,6 +31,14 @@ class Store:
         resumed = unfinished or list(self._abouts.values())
         self._resumed_at = resumed[0].samples if resumed else None
 
+    def groups(self) -> list[plan.Group]:
+        """The plan's groups. Those yet to start read their data as the others did."""
+        readings = [about.reading for about in self._abouts.values()]
+        return [
+            dataclasses.replace(each, reading=min(readings, default=each.reading))
+            for each in self._plan.groups
+        ]
+
     def checkpoint(self, index: int) -> group.Checkpoint | None:
         if index not in self._abouts:
             return None

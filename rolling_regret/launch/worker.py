@@ -115,7 +115,7 @@ def _opened(
         observer.surveyed(rows)
 
     def opening() -> Iterator[streams.Source]:
-        yield data.open_source(group.settings, surveyed, before)
+        yield data.open_source(group, surveyed, before)
 
     with (
         contextlib.closing(data.read_ahead(opening())) as waiting,

@@ -113,6 +113,8 @@ def open_files(
     once = any(file.once for file in files)
     if once and shuffle_seed is not None:
         raise errors.InputError("A pipe cannot be shuffled, as it may never end. Use a file.")
+    if once and options.labels:
+        raise errors.InputError("data.labels needs a file of features, and not a pipe.")
     _check(options, known)
     format_name = format_name or formats.detect(files[0], options).names[0]
     format = formats.named(format_name)
