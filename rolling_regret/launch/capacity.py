@@ -53,7 +53,7 @@ def budget(
 
     states = [jax.eval_shape(lambda pair=pair: start(*pair)) for pair in learners]
     model = learners[0][1]
-    shape = getattr(model, "num_classes", None) or 1, model.num_features
+    shape = getattr(model, "num_classes", None) or 1, getattr(model, "num_features", 1)
     sizes = size(states), size([params for params, _ in states])
     return Budget(memory.available_bytes(), len(learners), *shape, *sizes, windows)
 

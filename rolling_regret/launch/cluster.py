@@ -6,6 +6,7 @@ writes files, so workers need no access to the workdir, and losing one loses a s
 
 import concurrent.futures
 import dataclasses
+import logging
 import os
 from collections.abc import Iterator
 
@@ -32,6 +33,8 @@ def snapshots(
         raise errors.InputError(
             "--scheduler needs Dask. In a clone, run pip install '.[cluster]'."
         ) from None
+    # It would log a traceback for a lost scheduler, beside our message.
+    logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
     groups = [_with_absolute_paths(group) for group in groups]
     try:
         client = distributed.Client(address, timeout=_CONNECT_SECONDS)
@@ -63,8 +66,9 @@ def snapshots(
                     if not (about := snapshot.checkpoint.about).complete:
                         running.add(submit(about.group, snapshot.checkpoint))
     except losses as error:
+        cause = "" if isinstance(error, concurrent.futures.CancelledError) else f" ({error})"
         raise errors.InputError(
-            f"The cluster at {address} was lost, or lost a task ({' '.join(str(error).split())}). "
+            f"The cluster at {address} was lost, or lost a task{cause}. "
             "What was saved is intact. Run the same command to go on."
         ) from error
 

@@ -140,7 +140,7 @@ def _needed(body: list[ast.stmt], defined: Callable[[ast.stmt], set[str]]) -> li
 
 def _imported(statement: ast.stmt) -> dict[str, str]:
     """The names that a statement at the top of a file imports, and what each stands for."""
-    names = {}
+    names: dict[str, str] = {}
     for node in () if isinstance(statement, ast.FunctionDef) else ast.walk(statement):
         if isinstance(node, ast.ImportFrom):
             names |= {x.asname or x.name: f"{node.module}.{x.name}" for x in node.names}

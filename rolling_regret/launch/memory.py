@@ -36,7 +36,7 @@ def available_bytes(root: pathlib.Path = pathlib.Path("/")) -> float:
     page = os.sysconf("SC_PAGE_SIZE")
     pages = _text(root / "proc/self/statm").split() or ["0"] * 7
     mapped, resident, _, _, _, writable, _ = (int(count) * page for count in pages)
-    room = min([os.sysconf("SC_PHYS_PAGES") * page, *_cgroup_limits(root)]) - resident
+    room: float = min([os.sysconf("SC_PHYS_PAGES") * page, *_cgroup_limits(root)]) - resident
     reserved = _RESERVED_BYTES + _RESERVED_BYTES_PER_CORE * sweep.usable_cores()
     for kind, used in ((resource.RLIMIT_AS, mapped + reserved), (resource.RLIMIT_DATA, writable)):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
