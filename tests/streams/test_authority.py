@@ -155,6 +155,7 @@ REFUSED = {
     r"\.npy file": saved(np.save, np.eye(3)),
     "scipy.sparse.save_npz": saved(sparse.save_npz, sparse.csr_array(np.eye(3))),
     "line 5 has the byte 0xe9.*data.encoding": (TABLE + "2,é\n").encode() + b"3,\xe9\n",
+    "line 4 has the byte 0xff.*data.encoding": TABLE.encode() + b"3,\xff\n" + "2,é\n".encode(),
     "line 1 is longer than the limit of 16 MB": gzip.compress(b"1," * 10**7, 1),
 }
 
@@ -187,6 +188,8 @@ def test_an_encoding_that_the_user_names(read):
     assert read("a,y\n1,東京\n2,大阪\n".encode("sjis"), encoding="sjis")[1] == ["東京", "大阪"]
     with pytest.raises(rr.InputError, match=r"data\.encoding cannot be 'ansi2'"):
         read(TABLE, encoding="ansi2")
+    with pytest.raises(rr.InputError, match=r"data\.encoding"):
+        read(TABLE, encoding="utf-16")
 
 
 @pytest.mark.parametrize(

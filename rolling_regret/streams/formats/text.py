@@ -14,6 +14,8 @@ from rolling_regret.streams import blocks, inputs
 PIECE_BYTES = 2**21
 _SAMPLE_BYTES = 2**12
 _NOT_ASCII = re.compile(rb"[\x80-\xff][^\r\n]{0,%d}[\x80-\xbf]{0,3}" % _SAMPLE_BYTES)
+# Letters in UTF-8 that make no sense as Windows-1252.
+_UTF8_LETTERS = re.compile(rb"[\xc3\xd0][\x80-\xbf]|\xe2\x80|([\xe0-\xef][\x80-\xbf]{2}){2}")
 _WIDE = re.compile(rb"\xff\xfe|\xfe\xff|[^\0]?\0")
 
 
@@ -90,6 +92,8 @@ def _all_pieces(file: inputs.Input, options: blocks.Options, longest_line: int) 
                 "does not fit the file's encoding. Correct it, or set data.encoding (such as "
                 "utf-8, cp1252 or shift_jis)."
             ) from error
+        except UnicodeError as error:
+            raise errors.InputError(f"{file.name} does not fit data.encoding: {error}.") from error
         if held.strip(b"\x1a"):  # DOS marked the end of a file.
             yield Piece(file.name, line, bytes(held) + b"\n")
         elif line == 1:
@@ -105,11 +109,20 @@ def _as_utf8(stream: Any, options: blocks.Options) -> Iterator[bytes]:
             if encoding := options.encoding or guess_encoding(data, at_start=at_start):
                 on_error = "replace" if options.legacy else "strict"
                 decoder = codecs.getincrementaldecoder(encoding)(on_error)
+        if encoding == "cp1252" and not (options.encoding or options.legacy):
+            _refuse_utf8(data)
         data = decoder.decode(data).encode(errors="replace") if decoder else data
         yield data.removeprefix(codecs.BOM_UTF8) if at_start else data
         at_start = False
     if decoder:
         decoder.decode(b"", final=True)
+
+
+def _refuse_utf8(data: bytes) -> None:
+    """Checks the guess of Windows-1252, which one bad byte before any other letter leads to."""
+    if found := _UTF8_LETTERS.search(data):
+        data[: found.start()].decode()  # Points at the bad byte, if it is here.
+        raise UnicodeDecodeError("cp1252", data, *found.span(), "UTF-8")
 
 
 def _with_line_feeds(parts: Iterator[bytes]) -> Iterator[bytes]:
