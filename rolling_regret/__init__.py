@@ -3,11 +3,12 @@
 The public interface is what `__all__` lists here, in `evaluation`, in `streams` and in `theory`.
 """
 
-from rolling_regret import evaluation, streams, theory
-from rolling_regret.domains import Ball, Box
+from rolling_regret import evaluation, losses, streams, theory
+from rolling_regret.domains import Ball, Box, Domain, L1Ball, Simplex
 from rolling_regret.errors import InputError
 from rolling_regret.launch.keys import default_config
 from rolling_regret.launch.launcher import run_config
+from rolling_regret.losses import Loss
 from rolling_regret.models.custom import Custom
 from rolling_regret.models.linear import Linear
 from rolling_regret.models.network import Network
@@ -18,7 +19,7 @@ from rolling_regret.optimizers.self_tuning import SelfTuningState, self_tuning
 from rolling_regret.regret.given_weights import comparator_regret
 from rolling_regret.regret.optima import window_optima
 from rolling_regret.regret.outcome import Regret
-from rolling_regret.regret.tracker import RegretTracker, window_regret
+from rolling_regret.regret.tracker import RegretTracker, adaptive_regret, window_regret
 from rolling_regret.regret.windows import window_sums
 from rolling_regret.results.stored import load
 from rolling_regret.scan.learner import Learner, RunResult, run
@@ -32,9 +33,12 @@ __all__ = [
     "Custom",
     "DnnAdamState",
     "DnnGDState",
+    "Domain",
     "InputError",
+    "L1Ball",
     "Learner",
     "Linear",
+    "Loss",
     "Network",
     "OGDState",
     "Regret",
@@ -42,6 +46,8 @@ __all__ = [
     "RunResult",
     "RunState",
     "SelfTuningState",
+    "Simplex",
+    "adaptive_regret",
     "comparator_regret",
     "convg_adam",
     "default_config",
@@ -50,6 +56,7 @@ __all__ = [
     "evaluation",
     "init_state",
     "load",
+    "losses",
     "ogd",
     "run",
     "run_config",

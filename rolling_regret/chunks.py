@@ -1,4 +1,4 @@
-"""Chunks: `(features, labels)` pairs with one row per sample, and ways to cut and join them."""
+"""Chunks: features, labels and perhaps weights, a row per sample; and ways to cut and join them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -9,35 +9,42 @@ from scipy import sparse
 from rolling_regret import errors
 
 Rows: TypeAlias = Any  # A NumPy array or a SciPy CSR array.
-Chunk: TypeAlias = tuple[Rows, np.ndarray]
-Data: TypeAlias = tuple[Any, Any] | Iterable[tuple[Any, Any]]
+Chunk: TypeAlias = tuple[Any, ...]  # `(features, labels)`, or `(features, labels, weights)`.
+Data: TypeAlias = Chunk | Iterable[Chunk]
 
 _ALIGNMENT = 64  # JAX on a CPU uses a buffer with this alignment in place, without a copy.
 
 
 def iterate(data: Data) -> Iterator[Any]:
-    """The chunks of `data`, which is one pair or an iterable of pairs."""
-    if isinstance(data, tuple | list) and len(data) == 2 and not _is_pair(data[1]):
+    """The chunks of `data`, which is one chunk or an iterable of them."""
+    if isinstance(data, tuple | list) and len(data) in (2, 3) and not all(map(_is_chunk, data)):
         return iter([data])
     if hasattr(data, "shape") or not isinstance(data, Iterable):
         raise errors.InputError("data must be (features, labels), or an iterable of such pairs.")
     return iter(data)
 
 
-def _is_pair(item: object) -> bool:
-    return isinstance(item, tuple | list) and len(item) == 2 and not np.isscalar(item[0])
+def _is_chunk(item: object) -> bool:
+    return isinstance(item, tuple | list) and len(item) in (2, 3) and not np.isscalar(item[0])
 
 
-def as_pair(chunk: Any) -> tuple[Any, Any]:
-    """The chunk's features and labels, as they are."""
-    if not _is_pair(chunk):
-        raise errors.InputError("A chunk must be a pair of arrays, (features, labels).")
-    return chunk[0], chunk[1]
+def parts(chunk: Any) -> tuple[Any, Any, Any]:
+    """The chunk's features, labels and sample weights, as they are. The weights may be None."""
+    if not _is_chunk(chunk):
+        raise errors.InputError(
+            "A chunk must be a pair of arrays, (features, labels), or (features, labels, weights)."
+        )
+    return chunk[0], chunk[1], chunk[2] if len(chunk) == 3 else None
+
+
+def of(features: Any, labels: Any, weights: Any) -> Chunk:
+    """The inverse of `parts`."""
+    return (features, labels) if weights is None else (features, labels, weights)
 
 
 def checked(chunk: Any) -> Chunk:
-    """The chunk as host arrays, with as many labels as rows."""
-    features, labels = as_pair(chunk)
+    """The chunk as host arrays, with as many labels and weights as rows."""
+    features, labels, weights = parts(chunk)
     labels = np.asarray(labels)
     if sparse.issparse(features):
         features = sparse.csr_array(features)
@@ -53,7 +60,24 @@ def checked(chunk: Any) -> Chunk:
             f"A chunk needs one label per row, but its features have the shape {features.shape} "
             f"and its labels {labels.shape}."
         )
-    return features, labels
+    return of(features, labels, checked_weights(weights, len(labels)))
+
+
+def checked_weights(weights: Any, count: int) -> np.ndarray | None:
+    """Sample weights in float64, if there are any."""
+    if weights is None:
+        return None
+    weights = np.asarray(weights)
+    if weights.shape != (count,) or weights.dtype.kind not in "biuf":
+        raise errors.InputError(
+            f"Sample weights must be {count} numbers, not {weights.dtype} of shape {weights.shape}."
+        )
+    if (wrong := ~((weights >= 0) & (weights < np.inf))).any():
+        raise errors.InputError(
+            f"Sample weights must be finite and at least 0, but row {int(wrong.argmax())} of the "
+            f"chunk has {weights[wrong][0]}."
+        )
+    return weights.astype(np.float64, copy=False)
 
 
 def dense(rows: Rows) -> np.ndarray:
@@ -61,28 +85,25 @@ def dense(rows: Rows) -> np.ndarray:
     return rows.toarray() if sparse.issparse(rows) else rows
 
 
-def without_empty_columns(rows: Rows) -> Rows:
-    """Sparse rows in the columns that they use, and enough others to make a power of two."""
-    if not sparse.issparse(rows):
-        return rows
+def without_empty_columns(rows: Rows) -> tuple[Rows, np.ndarray]:
+    """Sparse rows in the columns that they use, padded to a power of two; and those columns."""
     used, columns = np.unique(rows.indices, return_inverse=True)
     shape = (rows.shape[0], next_power_of_two(len(used)))
-    return sparse.csr_array((rows.data, columns, rows.indptr), shape=shape)
+    return sparse.csr_array((rows.data, columns, rows.indptr), shape=shape), used
 
 
-def concatenate(parts: Sequence[Rows]) -> Rows:
+def concatenate(pieces: Sequence[Rows]) -> Rows:
     """Joins rows, which stay sparse if any part is."""
-    if len(parts) == 1:
-        return parts[0]
-    if any(sparse.issparse(part) for part in parts):
-        return sparse.vstack([sparse.csr_array(part) for part in parts], format="csr")
-    return np.concatenate(parts)
+    if len(pieces) == 1:
+        return pieces[0]
+    if any(sparse.issparse(part) for part in pieces):
+        return sparse.vstack([sparse.csr_array(part) for part in pieces], format="csr")
+    return np.concatenate(pieces)
 
 
-def joined(parts: Iterable[Chunk]) -> Chunk:
+def joined(several: Iterable[Chunk]) -> Chunk:
     """Consecutive chunks as one."""
-    features, labels = zip(*parts, strict=True)
-    return concatenate(features), concatenate(labels)
+    return tuple(map(concatenate, zip(*several, strict=True)))
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -112,9 +133,9 @@ def to_arrays(name: str, rows: Rows) -> dict[str, np.ndarray]:
     """Dense or sparse rows as plain named arrays, for storage."""
     if not sparse.issparse(rows):
         return {name: rows}
-    parts = {"data": rows.data, "indices": rows.indices, "indptr": rows.indptr}
-    parts["shape"] = np.array(rows.shape)
-    return {f"{name}.{part}": values for part, values in parts.items()}
+    pieces = {"data": rows.data, "indices": rows.indices, "indptr": rows.indptr}
+    pieces["shape"] = np.array(rows.shape)
+    return {f"{name}.{part}": values for part, values in pieces.items()}
 
 
 def from_arrays(name: str, arrays: dict[str, np.ndarray]) -> Rows:

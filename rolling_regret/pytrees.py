@@ -4,7 +4,6 @@
 classes equal if their fields are, so jit's cache now and then runs the code of a ball for a box.
 """
 
-import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
@@ -19,14 +18,13 @@ def traced(*names: str) -> Callable[[Class], Class]:
     """Registers a dataclass, with these fields as its children and the others as static."""
 
     def register(cls: Any) -> Any:
-        static = [field.name for field in dataclasses.fields(cls) if field.name not in names]
-
         def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
-            return [getattr(node, x) for x in names], tuple(getattr(node, x) for x in static)
+            static = tuple(item for item in vars(node).items() if item[0] not in names)
+            return [getattr(node, x) for x in names], static
 
-        def unflatten(constants: tuple[Any, ...], children: Iterable[Any]) -> Any:
+        def unflatten(static: tuple[Any, ...], children: Iterable[Any]) -> Any:
             node = object.__new__(cls)  # Unchecked, as JAX also passes placeholders for children.
-            vars(node).update(zip((*static, *names), (*constants, *children), strict=True))
+            vars(node).update([*static, *zip(names, children, strict=True)])
             return node
 
         jax.tree_util.register_pytree_node(cls, flatten, unflatten)

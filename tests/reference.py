@@ -76,27 +76,46 @@ def optima(model, data, window, domain, starts=None):
     """Each window's optimum, by Clarabel."""
     import cvxpy as cp
 
-    features, labels = data
+    features, labels, counts = (*data, np.ones(len(data[1])))[:3]
     weights, results = cp.Variable(model.shape), []
-    constraints = []
-    if domain is not None:
-        norm = "inf" if type(domain).__name__ == "Box" else 2
-        constraints = [cp.norm(cp.vec(weights, order="C"), norm) <= domain.radius]
     for start in range(len(labels) - window + 1) if starts is None else starts:
-        scores, y = features[start : start + window] @ weights.T, labels[start : start + window]
-        if model.loss == "squared":
-            total = cp.sum_squares(scores[:, 0] - y) / 2
-        elif model.loss == "linear":
-            total = scores[:, 0] @ y
-        else:
-            hot = np.eye(model.num_classes)[y]
-            hinge = model.loss == "hinge"
-            top = cp.max(scores + 1 - hot, axis=1) if hinge else cp.log_sum_exp(scores, axis=1)
-            total = cp.sum(top) - cp.sum(cp.multiply(scores, hot))
+        rows = slice(start, start + window)
+        total = counts[rows] @ _losses(cp, model, features[rows] @ weights.T, labels[rows])
         penalty = window * model.l2 / 2 * cp.sum_squares(weights) if model.l2 else 0
-        problem = cp.Problem(cp.Minimize(total + penalty), constraints)
+        problem = cp.Problem(cp.Minimize(total + penalty), _constraints(cp, domain, weights))
         results.append(problem.solve(cp.CLARABEL, canon_backend=cp.SCIPY_CANON_BACKEND))
     return np.array(results)
+
+
+def _constraints(cp, domain, weights):
+    if domain is None:
+        return []
+    kind, flat = type(domain).__name__, cp.vec(weights, order="C")
+    if kind == "Simplex":
+        return [flat >= 0, cp.sum(flat) == domain.radius]
+    if kind == "Positive":
+        return [flat >= 0, flat <= domain.radius]
+    return [cp.norm(flat, {"Box": "inf", "Ball": 2, "L1Ball": 1}[kind]) <= domain.radius]
+
+
+def _losses(cp, model, scores, labels):
+    loss = model.score_loss
+    if model.num_classes:
+        hot = np.eye(model.num_classes)[labels]
+        hinge = loss.name == "hinge"
+        top = cp.max(scores + 1 - hot, axis=1) if hinge else cp.log_sum_exp(scores, axis=1)
+        return top - cp.sum(cp.multiply(scores, hot), axis=1)
+    y = labels.reshape(scores.shape)
+    each = {
+        "squared": lambda: cp.square(y - scores) / 2,
+        "linear": lambda: cp.multiply(y, scores),
+        "pinball": lambda: cp.maximum(loss.quantile * (y - scores), (loss.quantile - 1) * (y - scores)),
+        "huber": lambda: cp.huber(y - scores, loss.delta) / 2,
+        "poisson": lambda: cp.exp(scores) - cp.multiply(y, scores) + special.xlogy(y, y) - y,
+        "log_wealth": lambda: -cp.log(scores),
+        "tilted_softplus": lambda: cp.logistic(2 * (scores - y)) - (scores - y) - 2,
+    }
+    return cp.sum(each[loss.name](), axis=1)
 
 
 def random_data(seed, count, width, classes=None, noise=1.0):

@@ -1,9 +1,30 @@
 """Convex sets, for a learner's weights and for the comparator. Each is one class."""
 
 from rolling_regret.domains.ball import Ball
-from rolling_regret.domains.base import Domain, best_response, check_domain
+from rolling_regret.domains.base import (
+    Constrained,
+    Domain,
+    NormBall,
+    best_response,
+    check_domain,
+    holds_zero,
+)
 from rolling_regret.domains.box import Box
+from rolling_regret.domains.l1_ball import L1Ball
+from rolling_regret.domains.simplex import Simplex
 
-__all__ = ["DOMAINS", "Ball", "Box", "Domain", "best_response", "check_domain"]
+__all__ = [
+    "DOMAINS",
+    "Ball",
+    "Box",
+    "Constrained",
+    "Domain",
+    "L1Ball",
+    "NormBall",
+    "Simplex",
+    "best_response",
+    "check_domain",
+    "holds_zero",
+]
 
-DOMAINS: dict[str, type[Domain]] = {"box": Box, "ball": Ball}
+DOMAINS: dict[str, type[Domain]] = {"box": Box, "ball": Ball, "simplex": Simplex, "l1_ball": L1Ball}

@@ -10,11 +10,10 @@ from rolling_regret import numerics
 from rolling_regret.domains import base
 from rolling_regret.pytrees import PyTree
 
-_LEAST_RELATIVE_WEIGHT = 1e-12
 _MOST_NEWTON_STEPS = 60
 
 
-class Ball(base.Domain):
+class Ball(base.NormBall):
     """All weights whose Euclidean norm is at most `radius`.
 
     >>> rr.Ball(5.0).project(jnp.array([6.0, 8.0])).tolist()
@@ -26,10 +25,7 @@ class Ball(base.Domain):
     def project(self, point: PyTree, weights: PyTree | None = None) -> PyTree:
         wide = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), point)
         if weights is not None:
-            largest = numerics.above_zero(optax.tree.max(weights))
-            weights = jax.tree.map(
-                lambda a: jnp.maximum(a / largest, _LEAST_RELATIVE_WEIGHT), weights
-            )
+            weights = base.relative(weights)
             wide = _shrunk(wide, weights, _multiplier(wide, weights, self.radius))
         factor = self.radius / jnp.maximum(numerics.scaled_norm(wide), self.radius)
         return jax.tree.map(lambda x, like: (x * factor).astype(like.dtype), wide, point)
@@ -40,14 +36,14 @@ class Ball(base.Domain):
     def best_response(self, slope: jax.Array, l2: jax.Array) -> jax.Array:
         return -slope / numerics.above_zero(jnp.maximum(l2, self.norm(slope) / self.radius))
 
-    def constraints(self, point: jax.Array) -> jax.Array:
-        return jnp.sum(jnp.square(point / self.radius)) - 1
+    def constraints(self, variables: jax.Array) -> jax.Array:
+        return jnp.sum(jnp.square(variables / self.radius)) - 1
 
     def barrier_hessian(
-        self, point: jax.Array, multipliers: jax.Array, slacks: jax.Array
+        self, variables: jax.Array, multipliers: jax.Array, slacks: jax.Array
     ) -> jax.Array:
-        normal = 2 * point.ravel() / self.radius**2
-        bending = 2 * multipliers / self.radius**2 * jnp.eye(point.size)
+        normal = 2 * variables.ravel() / self.radius**2
+        bending = 2 * multipliers / self.radius**2 * jnp.eye(variables.size)
         return multipliers / slacks * jnp.outer(normal, normal) + bending
 
     def reach(self, size: int) -> float:

@@ -2,26 +2,40 @@
 
 import abc
 import dataclasses
-from typing import ClassVar, Self
+import math
+from typing import Any, ClassVar, Self
 
 import jax
+import jax.numpy as jnp
+import optax
 
-from rolling_regret import errors, pytrees
+from rolling_regret import errors, numerics, pytrees
 from rolling_regret.pytrees import PyTree
+
+_LEAST_RELATIVE_WEIGHT = 1e-12
 
 
 @dataclasses.dataclass(frozen=True)
 class Domain(abc.ABC):
-    """A closed convex set of weights, over all the leaves of a pytree.
+    """A closed convex set of weights. A subclass needs `project` and `best_response`.
 
-    A domain is a pytree itself, so its radius is traced under jit.
+    A certificate holds only if both are exact. The set must grow in proportion to its radius, which
+    is traced under jit; any other attributes are static.
 
     Attributes:
         radius: No weight of any point in the set is larger in magnitude.
-        round: The set looks the same in every orthonormal basis, so a solver may rotate it.
+
+    >>> class Positive(rr.Domain):
+    ...     def project(self, point, weights=None):
+    ...         return jax.tree.map(lambda x: jnp.clip(x, 0, self.radius), point)
+    ...     def best_response(self, slope, l2):
+    ...         return self.project(-slope / jnp.maximum(l2, 1e-30))
+    >>> Positive(2.0).project(jnp.array([-1.0, 3.0])).tolist()
+    [0.0, 2.0]
     """
 
     radius: float
+    # The set looks the same in every orthonormal basis, so a solver may rotate it.
     round: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -35,37 +49,64 @@ class Domain(abc.ABC):
         """The nearest point of the set, in the norm `sum(weights * x**2)` if weights are given."""
 
     @abc.abstractmethod
-    def norm(self, point: jax.Array) -> jax.Array:
-        """The norm that the radius limits."""
-
-    @abc.abstractmethod
     def best_response(self, slope: jax.Array, l2: jax.Array) -> jax.Array:
-        """The point of the set that minimises `<slope, w> + l2 / 2 * |w|^2`."""
+        """The point of the set that minimises `<slope, w> + l2 / 2 * |w|^2`. `l2` may be 0."""
 
-    @abc.abstractmethod
-    def constraints(self, point: jax.Array) -> jax.Array:
-        """Smooth convex functions that are at most 0 just on the set, and -1 at its centre."""
-
-    @abc.abstractmethod
-    def barrier_hessian(
-        self, point: jax.Array, multipliers: jax.Array, slacks: jax.Array
-    ) -> jax.Array:
-        """What the constraints add to a Newton system, `(point.size, point.size)`.
-
-        That is the sum over them of `multiplier * (hessian + gradient gradient^T / slack)`.
-        """
-
-    @abc.abstractmethod
     def reach(self, size: int) -> float:
-        """The largest Euclidean norm of a point of `size` weights."""
+        """A bound on the Euclidean norm of a point of `size` weights."""
+        return self.radius * math.sqrt(size)
 
     def scaled(self, factor: float) -> Self:
         """The set with every point multiplied by `factor`."""
-        return dataclasses.replace(self, radius=self.radius * factor)
+        return jax.tree.map(lambda radius: radius * factor, self)
 
     def describe(self) -> str:
         """The set in words, for a report."""
         return f"{type(self).__name__.lower()} of radius {self.radius:g}"
+
+
+class Constrained(Domain):
+    """A set that Newton's method can work in: the image of variables under smooth constraints."""
+
+    def variables_at(self, point: jax.Array) -> jax.Array:
+        """Variables to start from, for a point of the set."""
+        return point
+
+    def point_of(self, variables: jax.Array) -> jax.Array:
+        """The weights, an affine function of the variables."""
+        return variables
+
+    @abc.abstractmethod
+    def constraints(self, variables: jax.Array) -> jax.Array:
+        """Smooth convex functions that must be at most 0, and are about -1 at the set's centre."""
+
+    @abc.abstractmethod
+    def barrier_hessian(
+        self, variables: jax.Array, multipliers: jax.Array, slacks: jax.Array
+    ) -> jax.Array:
+        """What the constraints add to a Newton system, `(variables.size, variables.size)`.
+
+        That is the sum over them of `multiplier * (hessian + gradient gradient^T / slack)`.
+        """
+
+
+class NormBall(Constrained):
+    """The weights up to some norm. Zero is inside, and so is any point with entries set to zero."""
+
+    @abc.abstractmethod
+    def norm(self, point: jax.Array) -> jax.Array:
+        """The norm that the radius limits."""
+
+
+def holds_zero(domain: Any) -> bool:
+    """Whether weights can be shrunk or dropped without leaving the set. None is all weights."""
+    return domain is None or isinstance(domain, NormBall)
+
+
+def relative(weights: PyTree) -> PyTree:
+    """A norm's weights over their largest, and none so small that a projection breaks down."""
+    largest = numerics.above_zero(optax.tree.max(weights))
+    return jax.tree.map(lambda a: jnp.maximum(a / largest, _LEAST_RELATIVE_WEIGHT), weights)
 
 
 def check_domain(domain: object) -> None:

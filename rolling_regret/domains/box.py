@@ -1,7 +1,5 @@
 """The box."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 
@@ -10,7 +8,7 @@ from rolling_regret.domains import base
 from rolling_regret.pytrees import PyTree
 
 
-class Box(base.Domain):
+class Box(base.NormBall):
     """All weights between `-radius` and `radius`.
 
     >>> rr.Box(1.0).project(jnp.array([3.0, -0.5])).tolist()
@@ -27,13 +25,10 @@ class Box(base.Domain):
     def best_response(self, slope: jax.Array, l2: jax.Array) -> jax.Array:
         return -slope / numerics.above_zero(jnp.maximum(l2, jnp.abs(slope) / self.radius))
 
-    def constraints(self, point: jax.Array) -> jax.Array:
-        return jnp.stack([point, -point]) / self.radius - 1
+    def constraints(self, variables: jax.Array) -> jax.Array:
+        return jnp.stack([variables, -variables]) / self.radius - 1
 
     def barrier_hessian(
-        self, point: jax.Array, multipliers: jax.Array, slacks: jax.Array
+        self, variables: jax.Array, multipliers: jax.Array, slacks: jax.Array
     ) -> jax.Array:
         return jnp.diag((multipliers / slacks).sum(axis=0).ravel()) / self.radius**2
-
-    def reach(self, size: int) -> float:
-        return self.radius * math.sqrt(size)

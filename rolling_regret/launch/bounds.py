@@ -33,6 +33,8 @@ def for_run(
     if (convex := model.comparator()) is None:
         return None
     model = convex.linear
+    if model.score_loss.slope_growth is None:
+        return None
     constant, per_score, per_label = model.score_loss.slope_growth
     radius = settings["domain.radius"]
     slope = constant * seen[0] + per_score * radius * seen[1] + per_label * seen[2]

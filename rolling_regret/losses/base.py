@@ -1,106 +1,241 @@
 """What the scan and the certificates need of a loss.
 
-Scores have their row (the class) on the first axis: `(rows,)` for one sample, `(rows, samples)`
-for many. A dual point has the same shape, and stands for a plane below the loss. For every feasible
-dual point and all scores,
+Scores have their row (the class, or the output) on the first axis: `(rows,)` for one sample, and
+`(rows, samples)` for many. Labels have the samples last, too. A dual point has the shape of the
+scores, and stands for a plane below the loss. For every feasible dual point and all scores,
 
     value(scores) >= sum(slope(dual) * scores) + dual_value(dual),
 
-with equality at `dual_at(scores)`. That inequality is what certifies regret.
+with equality at `dual_at(scores)`. That inequality is what certifies regret. Every tangent of a
+convex function is such a plane, so by default a dual point is just the scores where it touches.
 """
 
 import abc
+import dataclasses
 import enum
 from collections.abc import Callable
-from typing import ClassVar, TypeAlias
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-# `(stack, samples) -> (stack, features, features)`: each `sum_t c_t z_t z_t^T`.
-Grams: TypeAlias = Callable[[jax.Array], jax.Array]
+_UNKNOWN_ROUNDINGS = 64  # What a loss is allowed, if it does not say how it is rounded.
 
 
 class ClosedForm(enum.Enum):
-    """The ways in which all windows' optima can follow from window sums, without a search."""
+    """The ways in which all windows' optima can follow from window sums, without a solver."""
 
     LINEAR = enum.auto()
     LEAST_SQUARES = enum.auto()
 
 
 class Loss(abc.ABC):
-    """A convex loss of the scores. The defaults suit one whose dual point is its slope.
+    """A convex loss of a linear model's scores. A subclass needs only `__call__`.
+
+    JAX differentiates it for the certificate, so it should have two derivatives. Convexity is your
+    promise: it is checked at the points that the solvers visit, and a breach is refused. Make it a
+    frozen dataclass, so that equal losses share a compilation.
 
     Attributes:
-        classifies: There is a score per class, and the labels are class numbers.
-        closed_form: How the optima follow without a search, if they do.
-        piecewise_linear: The loss is the largest of `margins`, and the dual point weighs them.
-        often_flat: The gradient is exactly zero on many samples, so their steps can be put off.
-        quadratic: A full Newton step never overshoots.
-        relaxation: The over-relaxation that `dual_step` tolerates.
-        negligible: A gap below this share of the loss of zero weights is as good as none.
-        slope_growth: `(a, b, c)` such that no slope exceeds `a + b |score| + c |label|`.
+        nonnegative: Set this if the loss is never negative. The search then needs far fewer solves.
+
+    >>> class LogCosh(rr.Loss):
+    ...     nonnegative = True
+    ...     def __call__(self, scores, label):
+    ...         return jnp.logaddexp(scores[0] - label, label - scores[0]) - jnp.log(2.0)
+    >>> round(float(rr.Linear(LogCosh(), 1)(jnp.zeros((1, 1)), jnp.ones(1), 1.0)), 4)
+    0.4338
     """
 
-    classifies: ClassVar[bool] = False
+    nonnegative: ClassVar[bool] = False
+    # Whether the labels are class numbers, with a score for each class. None is either.
+    classifies: ClassVar[bool | None] = None
+    # Whether `predict` estimates the label, so that errors and baselines mean something.
+    predicts: ClassVar[bool] = True
+    known_convex: ClassVar[bool] = False
     closed_form: ClassVar[ClosedForm | None] = None
-    piecewise_linear: ClassVar[bool] = False
+    # The gradient is exactly zero on many samples, so their steps can be put off.
     often_flat: ClassVar[bool] = False
-    quadratic: ClassVar[bool] = False
-    relaxation: ClassVar[float] = 1.7
+    # The over-relaxation that `dual_step` tolerates.
+    relaxation: ClassVar[float] = 1.0
+    # A gap below this share of the initial weights' loss is as good as none.
     negligible: ClassVar[float] = 1e-9
-    slope_growth: ClassVar[tuple[float, float, float]]
+    # The sum of the initial weights, which are all equal.
+    initial_total: ClassVar[float] = 0.0
 
     @abc.abstractmethod
+    def __call__(self, scores: jax.Array, label: jax.Array) -> jax.Array:
+        """The loss of one sample, a scalar. `scores` has the shape `(rows,)`."""
+
+    @property
+    def name(self) -> str:
+        """What a config calls it."""
+        return type(self).__name__.lower()
+
+    @property
+    def slope_growth(self) -> tuple[float, float, float] | None:
+        """`(a, b, c)` such that no slope exceeds `a + b |score| + c |label|`, if there are any."""
+        return None
+
+    def describe(self) -> str:
+        """The loss in words, for a report."""
+        return self.name
+
+    def check_labels(self, labels: np.ndarray) -> None:
+        """Raises `InputError` for labels that the loss is not defined for."""
+        del labels
+
+    def predict(self, scores: jax.Array) -> jax.Array:
+        """The number that each score stands for."""
+        return scores
+
     def value(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
         """The loss of each sample."""
+        if scores.ndim > 1:
+            return jax.vmap(self.value, -1)(scores, labels)
+        return jnp.asarray(self(scores, labels), scores.dtype)
 
-    @abc.abstractmethod
     def dual_at(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
         """The dual point whose plane touches the loss at `scores`."""
-
-    @abc.abstractmethod
-    def dual_value(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
-        """The plane's height at zero scores: minus the convex conjugate."""
-
-    @abc.abstractmethod
-    def dual_step(
-        self, dual: jax.Array, scores: jax.Array, labels: jax.Array, size: jax.Array
-    ) -> jax.Array:
-        """A proximal step from `dual` that raises its plane at `scores`."""
-
-    @abc.abstractmethod
-    def steepest(self, scores: jax.Array, labels: jax.Array, distance: jax.Array) -> jax.Array:
-        """A bound on the L1 norm of the gradient within `distance` of the scores, per sample."""
+        return scores
 
     def slope(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
         """The gradient of the dual point's plane with respect to the scores."""
-        return dual
+        return jax.grad(lambda scores: self.value(scores, labels).sum())(dual)
 
-    def slope_size(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
-        """Per sample, the size of the numbers that `slope` is rounded relative to."""
-        return jnp.abs(self.slope(dual, labels)).sum(axis=0)
+    def dual_value(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
+        """The plane's height at zero scores: minus the convex conjugate."""
+        return self.value(dual, labels) - jnp.sum(self.slope(dual, labels) * dual, axis=0)
 
     def feasible(self, dual: jax.Array) -> jax.Array:
         """A feasible dual point near any finite array."""
         return dual
+
+    def resting_dual(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
+        """A dual point to start from: the flat one if it is known, or else that at the scores."""
+        return self.dual_at(scores, labels)
+
+    def dual_step(
+        self, dual: jax.Array, scores: jax.Array, labels: jax.Array, size: jax.Array
+    ) -> jax.Array:
+        """A proximal step from `dual` that raises its plane at `scores`.
+
+        In the conjugate's Bregman distance, that moves a tangent's point part of the way there.
+        """
+        bends = (jnp.trace(self.curvature(x, labels)) for x in (dual, (dual + scores) / 2))
+        bend = jnp.fmax(*bends)
+        moved = dual + (size / (size + jnp.fmax(bend, jnp.nanmean(bend))))[None] * (scores - dual)
+        return jnp.where(jnp.isfinite(self.value(moved, labels))[None], moved, dual)
 
     def gradient(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
         """A subgradient with respect to the scores."""
         return self.slope(self.dual_at(scores, labels), labels)
 
     def curvature(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
-        """The numbers, one per score, from which `hessian` is built."""
+        """The Hessian in the scores, `(rows, rows)` or `(rows, rows, samples)`."""
+        if scores.ndim > 1:
+            return jax.vmap(self.curvature, -1, -1)(scores, labels)
+        return jax.jacfwd(self.gradient)(scores, labels)
+
+    def steepest(self, scores: jax.Array, labels: jax.Array, distance: jax.Array) -> jax.Array:
+        """Per sample, a bound on the gradient's L1 norm within a tiny `distance` of the scores."""
+        ends = (jnp.abs(self.gradient(scores + x[None], labels)) for x in (distance, -distance))
+        return 2 * jnp.maximum(*ends).sum(axis=0)
+
+    def slope_size(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
+        """Per sample, the size of the numbers that `slope` is rounded relative to."""
+        moved = jax.jvp(lambda x: self.slope(x, labels), (dual,), (1 + jnp.abs(dual),))
+        return _UNKNOWN_ROUNDINGS * (jnp.abs(moved[0]) + jnp.abs(moved[1])).sum(axis=0)
+
+    def value_size(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
+        """The same for `value`."""
+        spread = jnp.abs(scores).sum(axis=0) * self.slope_size(scores, labels)
+        return _UNKNOWN_ROUNDINGS * (1 + jnp.abs(self.value(scores, labels))) + spread
+
+    def dual_size(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
+        """The same for `dual_value`."""
+        return self.value_size(dual, labels)
+
+
+@dataclasses.dataclass(frozen=True)
+class Function(Loss):
+    """A user's function of the scores and the label, as a loss."""
+
+    function: Callable[[jax.Array, jax.Array], jax.Array]
+
+    def __call__(self, scores: jax.Array, label: jax.Array) -> jax.Array:
+        return self.function(scores, label)
+
+    @property
+    def name(self) -> str:
+        name = getattr(self.function, "__name__", "<lambda>")
+        return "custom" if name == "<lambda>" else name
+
+
+class Conjugate(Loss):
+    """A loss whose conjugate is known. Unless it says otherwise, a dual point is its own slope."""
+
+    nonnegative = True
+    classifies: ClassVar[bool | None] = False
+    known_convex = True
+    relaxation = 1.7
+
+    def __call__(self, scores: jax.Array, label: jax.Array) -> jax.Array:
+        return self.value(scores, label)
+
+    @abc.abstractmethod
+    def value(self, scores: jax.Array, labels: jax.Array) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def dual_at(self, scores: jax.Array, labels: jax.Array) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def dual_value(self, dual: jax.Array, labels: jax.Array) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def dual_step(
+        self, dual: jax.Array, scores: jax.Array, labels: jax.Array, size: jax.Array
+    ) -> jax.Array: ...
+
+    def slope(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
+        return dual
+
+    def resting_dual(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
         return jnp.zeros_like(scores)
 
-    def hessian(self, curvature: jax.Array, grams: Grams) -> jax.Array:
-        """The Hessian of the total loss in the flattened weights."""
-        return grams(curvature)[0]
+    def slope_size(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
+        return jnp.zeros_like(dual[0])
 
+    def value_size(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
+        return jnp.zeros_like(scores[0])
+
+    def dual_size(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
+        return jnp.sum(jnp.abs(dual) * (jnp.abs(dual) + jnp.abs(per_score(labels, dual))), axis=0)
+
+
+class PiecewiseLinear(Conjugate):
+    """A sum of terms, each the largest of some linear `margins`. A dual point is a mix of those."""
+
+    @abc.abstractmethod
     def margins(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
-        """The linear functions of which a piecewise linear loss is the largest."""
-        raise NotImplementedError
+        """The linear functions, along a new first axis or in place of the rows."""
 
-    def predict(self, scores: jax.Array) -> jax.Array:
-        """The predicted number, or class."""
-        return scores[0]
+    @abc.abstractmethod
+    def dual_of(self, shares: jax.Array) -> jax.Array:
+        """The dual point that mixes the margins in these shares."""
+
+    @abc.abstractmethod
+    def mixed_curvature(self, stiffness: jax.Array) -> jax.Array:
+        """The `curvature` if each share grows by `stiffness` times its margin, less a mean."""
+
+
+def per_score(labels: jax.Array, scores: jax.Array) -> jax.Array:
+    """Numeric labels in the rank of the scores: a single output's have no axis for it."""
+    return jax.lax.broadcast_to_rank(jnp.asarray(labels), scores.ndim)
+
+
+def diagonal(values: jax.Array) -> jax.Array:
+    """The `curvature` of a loss that is a sum over its scores, from each one's own."""
+    identity = jnp.eye(len(values), dtype=values.dtype)
+    return identity.reshape(identity.shape + (1,) * (values.ndim - 1)) * values[None]

@@ -1,15 +1,14 @@
 """What the losses with one score per class share."""
 
-import itertools
+import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from rolling_regret.losses import base
 
 
-class ClassLoss(base.Loss):
+class ClassLoss(base.Conjugate):
     """A loss whose dual points are distributions over the classes."""
 
     classifies = True
@@ -18,8 +17,14 @@ class ClassLoss(base.Loss):
     def slope(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
         return dual - is_class(dual, labels).astype(dual.dtype)
 
+    def resting_dual(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
+        return is_class(scores, labels).astype(scores.dtype)
+
     def slope_size(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
-        return super().slope_size(dual, labels) + 1
+        return jnp.ones_like(dual[0])
+
+    def dual_size(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
+        return jnp.full_like(dual[0], 1 + math.log(len(dual)))
 
     def steepest(self, scores: jax.Array, labels: jax.Array, distance: jax.Array) -> jax.Array:
         return jnp.full_like(scores[0], 2)
@@ -28,18 +33,11 @@ class ClassLoss(base.Loss):
         dual = jnp.maximum(dual, jnp.finfo(dual.dtype).tiny)
         return dual / dual.sum(axis=0, keepdims=True)
 
-    def hessian(self, curvature: jax.Array, grams: base.Grams) -> jax.Array:
-        """`sum_t (diag(c) - c c^T / sum(c)) (x) z z^T`, pair by pair so that nothing cancels."""
-        classes = len(curvature)
-        first, second = np.array(list(itertools.combinations(range(classes), 2))).T
-        differences = np.eye(classes)[first] - np.eye(classes)[second]
-        pairs = grams(curvature[first] * curvature[second] / curvature.sum(axis=0, keepdims=True))
-        pattern = differences[:, :, None] * differences[:, None, :]
-        blocks = jnp.einsum("pkl,pij->kilj", pattern, pairs, precision="highest")
-        return blocks.reshape(classes * pairs.shape[1], -1)
-
-    def predict(self, scores: jax.Array) -> jax.Array:
-        return lowest_argmax(scores)
+    def mixed_curvature(self, stiffness: jax.Array) -> jax.Array:
+        """`diag(c) - c c^T / sum(c)`, with a diagonal in which nothing cancels."""
+        shares = stiffness / stiffness.sum(axis=0, keepdims=True)
+        pairs = stiffness[:, None] * shares[None] * (1 - base.diagonal(jnp.ones_like(stiffness)))
+        return base.diagonal(pairs.sum(axis=0)) - pairs
 
 
 def is_class(like: jax.Array, labels: jax.Array) -> jax.Array:

@@ -5,14 +5,13 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from rolling_regret.losses import classes
+from rolling_regret.losses import base, classes
 
 
 @dataclasses.dataclass(frozen=True)
-class Hinge(classes.ClassLoss):
+class Hinge(classes.ClassLoss, base.PiecewiseLinear):
     """Crammer and Singer's `max_k 1[k != y] + s_k - s_y`. Ties go to the lowest k."""
 
-    piecewise_linear = True
     often_flat = True
 
     def margins(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
@@ -24,6 +23,9 @@ class Hinge(classes.ClassLoss):
     def dual_at(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
         largest = classes.lowest_argmax(self.margins(scores, labels))
         return classes.is_class(scores, largest).astype(scores.dtype)
+
+    def dual_of(self, shares: jax.Array) -> jax.Array:
+        return shares
 
     def dual_value(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
         return jnp.where(classes.is_class(dual, labels), 0, dual).sum(axis=0)

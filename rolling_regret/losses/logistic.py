@@ -31,5 +31,8 @@ class Logistic(classes.ClassLoss):
         logits = jnp.log(jnp.maximum(dual, 1e-30)) + 2 * size * scores
         return jax.nn.softmax(logits / (1 + 2 * size), axis=0)
 
+    def value_size(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
+        return jnp.ones_like(scores[0])
+
     def curvature(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
-        return self.dual_at(scores, labels)
+        return self.mixed_curvature(self.dual_at(scores, labels))

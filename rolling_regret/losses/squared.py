@@ -9,23 +9,22 @@ from rolling_regret.losses import base
 
 
 @dataclasses.dataclass(frozen=True)
-class Squared(base.Loss):
-    """`(s - y)^2 / 2`."""
+class Squared(base.Conjugate):
+    """`(s - y)^2 / 2`, summed over the outputs."""
 
     closed_form = base.ClosedForm.LEAST_SQUARES
-    quadratic = True
     slope_growth = (0.0, 1.0, 1.0)
     # Labels far from zero make the loss of zero weights huge, so this is near precision squared.
     negligible = 1e-24
 
     def value(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
-        return jnp.square(scores[0] - labels) / 2
+        return jnp.square(self.dual_at(scores, labels)).sum(axis=0) / 2
 
     def dual_at(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
-        return scores - labels[None]
+        return scores - base.per_score(labels, scores)
 
     def dual_value(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
-        return -dual[0] * (dual[0] / 2 + labels)
+        return -jnp.sum(dual * (dual / 2 + base.per_score(labels, dual)), axis=0)
 
     def dual_step(
         self, dual: jax.Array, scores: jax.Array, labels: jax.Array, size: jax.Array
@@ -33,7 +32,4 @@ class Squared(base.Loss):
         return (dual + size * self.dual_at(scores, labels)) / (1 + size)
 
     def steepest(self, scores: jax.Array, labels: jax.Array, distance: jax.Array) -> jax.Array:
-        return jnp.abs(scores[0] - labels) + distance
-
-    def curvature(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
-        return jnp.ones_like(scores)
+        return jnp.sum(jnp.abs(self.dual_at(scores, labels)) + distance[None], axis=0)

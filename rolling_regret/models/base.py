@@ -27,6 +27,29 @@ class Evaluation(NamedTuple):
     gradient: PyTree
     aux: PyTree = None
 
+    def weighted(self, weight: Any) -> "Evaluation":
+        """With the loss and its gradient multiplied by a sample's weight, if it has one."""
+        loss, gradient = (
+            jax.tree.map(lambda x: times(weight, x), x) for x in (self.loss, self.gradient)
+        )
+        return self._replace(loss=loss, gradient=gradient)
+
+
+class Sample(NamedTuple):
+    """One sample, with the model's random draws for it, and its weight if it has one."""
+
+    features: PyTree
+    label: PyTree
+    noise: PyTree = None
+    weight: Any = None
+
+
+def times(weight: Any, value: jax.Array) -> jax.Array:
+    """A weight of None is 1. A weight of 0 hides even an infinite value."""
+    if weight is None:
+        return value
+    return jnp.where(weight == 0, 0, jnp.asarray(weight, value.dtype) * value)
+
 
 class Comparator(NamedTuple):
     """The convex problem that a model is judged against: `linear`, with weights `gain * theta`.
@@ -59,7 +82,7 @@ class Model(abc.ABC):
 
     @abc.abstractmethod
     def evaluate(
-        self, params: PyTree, features: jax.Array, label: jax.Array, noise: Any
+        self, params: PyTree, features: jax.Array, label: jax.Array, noise: Any, weight: Any = None
     ) -> Evaluation:
         """Scores one sample and differentiates its loss, given `draw`'s noise."""
 
@@ -80,9 +103,9 @@ class Model(abc.ABC):
         """One sample's random draws, made ahead of the scan. None for most models."""
         del key
 
-    def objective(self, features: PyTree, label: PyTree, noise: Any) -> Callable[..., jax.Array]:
+    def objective(self, sample: Sample) -> Callable[..., jax.Array]:
         """One sample's loss as a function of the weights, under `draw`'s noise."""
-        return lambda params: self(params, features, label)
+        return lambda params: times(sample.weight, self(params, sample.features, sample.label))
 
     def comparator(self) -> Comparator | None:
         """What certified regret is measured against. None if there is no such convex problem."""
@@ -118,13 +141,13 @@ class Model(abc.ABC):
 
         `params` may be a function of the sample's index, of which `first` is the first.
         """
-        features, labels = chunk = self.checked(chunk)
+        chunk = chunks.parts(self.checked(chunk))
         params = jax.tree_util.Partial(params) if callable(params) else params
-        row_size = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(features))
+        row_size = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(chunk[0]))
         length = min(max(_BLOCK_NUMBERS // max(row_size, 1), 1), _MOST_BLOCK_ROWS)
         parts, count = [np.zeros(0)], pytrees.length(chunk)
         for begin in range(0, count, length):
-            rows = pytrees.take((features, labels), slice(begin, begin + length))
+            rows = pytrees.take(chunk, slice(begin, begin + length))
             block = jax.tree.map(lambda x: chunks.padded(chunks.dense(x), length), rows)
             with jax.enable_x64(jax.enable_x64.value or self.takes_float64):
                 values = _block_losses(self, params, first + begin + np.arange(length), *block)
@@ -133,12 +156,12 @@ class Model(abc.ABC):
 
 
 @hardware.certifying_jit()
-@functools.partial(jax.vmap, in_axes=(None, None, 0, 0, 0))
+@functools.partial(jax.vmap, in_axes=(None, None, 0, 0, 0, 0))
 def _block_losses(
-    model: Model, params: PyTree, index: jax.Array, features: PyTree, label: PyTree
+    model: Model, params: PyTree, index: jax.Array, features: PyTree, label: PyTree, weight: Any
 ) -> jax.Array:
     params = params(index) if callable(params) else params
     if model.takes_float64:
         params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float64), params)
     noise = model.draw(jax.random.fold_in(jax.random.key(0), index))
-    return model.objective(features, label, noise)(params)
+    return model.objective(Sample(features, label, noise, weight))(params)

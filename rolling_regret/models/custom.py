@@ -1,6 +1,8 @@
 """A model of the user's own."""
 
+import contextlib
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -24,7 +26,7 @@ class Custom(base.Model):
     Args:
         init: `init(key)` gives the initial weights, as any pytree.
         loss: `loss(params, features, label, key)` gives a scalar, or `(scalar, metrics)`. Features
-            and labels may be pytrees. The key is new for each sample. The metrics, such as a dict
+            and labels may be pytrees (in `run`, a list is an array of rows). The key is new for each sample. The metrics, such as a dict
             of numbers, come back as `aux`, with a value per sample.
 
     >>> def loss(weight, features, label, key):
@@ -45,37 +47,47 @@ class Custom(base.Model):
             raise errors.InputError(
                 "Custom needs two functions: init(key), and loss(params, features, label, key)."
             )
+        with contextlib.suppress(ValueError):  # Not every callable has a signature.
+            try:
+                inspect.signature(loss).bind(*range(4))
+            except TypeError as error:
+                raise errors.InputError(
+                    f"A Custom loss must take (params, features, label, key): {error}."
+                ) from None
         vars(self).update(_init=init, _loss=loss)
 
     def init(self, key: jax.Array) -> PyTree:
         return self._init(key)
 
     def __call__(self, params: PyTree, features: PyTree, label: PyTree) -> jax.Array:
-        return self.objective(features, label, jax.random.key(0))(params)
+        return self._with_metrics(params, features, label, jax.random.key(0))[0]
 
     def draw(self, key: jax.Array) -> jax.Array:
         return key
 
-    def objective(self, features: PyTree, label: PyTree, noise: Any) -> Callable[..., jax.Array]:
-        return lambda params: self._with_metrics(params, features, label, noise)[0]
+    def objective(self, sample: base.Sample) -> Callable[..., jax.Array]:
+        return lambda params: base.times(sample.weight, self._with_metrics(params, *sample[:3])[0])
 
     def evaluate(
-        self, params: PyTree, features: PyTree, label: PyTree, noise: jax.Array
+        self, params: PyTree, features: PyTree, label: PyTree, noise: jax.Array, weight: Any = None
     ) -> base.Evaluation:
         differentiated = jax.value_and_grad(self._with_metrics, has_aux=True)
         (loss, metrics), gradient = differentiated(params, features, label, noise)
-        return base.Evaluation(loss, None, gradient, jax.tree.map(jnp.asarray, metrics))
+        return base.Evaluation(loss, None, gradient, jax.tree.map(jnp.asarray, metrics)).weighted(
+            weight
+        )
 
     def checked(self, chunk: Any) -> chunks.Chunk:
-        features, labels = chunks.as_pair(chunk)
-        if _is_array(features, labels) and _is_array(labels, features):
-            return chunks.checked(chunk)
+        features, labels, weights = chunks.parts(chunk)
+        # A plain function has always taken a tuple for an array of rows, as it does a list.
+        arrays = (list, tuple) if isinstance(self._loss, _WithoutKey) else (list,)
         features, labels = (
-            jax.tree.map(_on_host, part, is_leaf=lambda node: _is_array(node, other))  # noqa: B023
-            for part, other in ((features, labels), (labels, features))
+            jax.tree.map(_on_host, part, is_leaf=lambda node: type(node) in arrays)
+            for part in (features, labels)
         )
         self.check_shapes(features, labels)
-        return features, labels
+        count = jax.tree.leaves((features, labels))[0].shape[0]
+        return chunks.of(features, labels, chunks.checked_weights(weights, count))
 
     def check_shapes(self, features: PyTree, labels: PyTree) -> None:
         shapes.check_samples("The data", (features, labels))
@@ -114,16 +126,8 @@ def _no_weights(key: jax.Array) -> PyTree:
     raise errors.InputError("A loss function has no initial weights: pass params=.")
 
 
-def _is_array(node: PyTree, other: PyTree) -> bool:
-    """A list is an array of rows, and so is a tuple with an entry for each of `other`'s rows."""
-    if type(node) is tuple:
-        counted = other if isinstance(other, list | tuple) or hasattr(other, "shape") else ()
-        return len(node) == len(counted)
-    return isinstance(node, list) or jax.tree_util.all_leaves([node])
-
-
 def _on_host(leaf: Any) -> chunks.Rows:
-    values = sparse.csr_array(leaf) if sparse.issparse(leaf) else np.asarray(leaf)
-    if values.dtype.kind in "OUS":
-        raise errors.InputError(f"Features and labels must be numbers, not {values.dtype}.")
-    return values
+    if jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key):
+        raise errors.InputError("Samples cannot hold random keys. A Custom loss is given one.")
+    leaf = leaf if sparse.issparse(leaf) else np.asarray(leaf)
+    return chunks.checked((leaf, np.zeros(leaf.shape[:1])))[0]

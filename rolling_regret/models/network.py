@@ -79,7 +79,12 @@ class Network(base.Model):
         return jax.random.bernoulli(key, self.rho, (2, units))
 
     def evaluate(
-        self, params: Any, features: jax.Array, label: jax.Array, noise: jax.Array | None
+        self,
+        params: Any,
+        features: jax.Array,
+        label: jax.Array,
+        noise: jax.Array | None,
+        weight: Any = None,
     ) -> base.Evaluation:
         def residual(params: Any, mask: jax.Array) -> jax.Array:
             outputs = params["w1"] * jnp.matmul(params["w2"], features, precision="highest")
@@ -94,10 +99,10 @@ class Network(base.Model):
             return residual(params, noise[0]) * residual(varied, noise[1])
 
         loss, prediction = self(params, features, label), self._predict(params, features)
-        return base.Evaluation(loss, prediction, jax.grad(drawn_loss)(params))
+        return base.Evaluation(loss, prediction, jax.grad(drawn_loss)(params)).weighted(weight)
 
     def checked(self, chunk: Any) -> chunks.Chunk:
-        return tables.checked(chunk, self.num_features, None)
+        return tables.checked(chunk, self.check_shapes, None)
 
     def check_shapes(self, features: jax.Array, labels: jax.Array) -> None:
         tables.check_shapes(features, labels, self.num_features)

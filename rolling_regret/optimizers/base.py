@@ -38,6 +38,7 @@ class Rule(optax.GradientTransformationExtraArgs):
 
     Attributes:
         recipe: The call that made it.
+        domain: The set among its arguments, if there is one.
         skip: `skip(params, state, idle)` takes `idle` steps with a zero gradient in closed form,
             weight by weight. A rule that has it acts on each weight alone, and the scalars in its
             state are step counters.
@@ -45,6 +46,7 @@ class Rule(optax.GradientTransformationExtraArgs):
     """
 
     recipe: Recipe | None = None
+    domain: domains.Domain | None = None
     skip: Skip | None = None
     coast: Coast | None = None
 
@@ -61,6 +63,7 @@ def rule(
     result = Rule(init, update)
     scheduled = any(callable(arg) for arg in recipe.args)
     result.recipe = Recipe(recipe.factory, tuple(_as_pytree(arg) for arg in recipe.args))
+    result.domain = next((x for x in recipe.args if isinstance(x, domains.Domain)), None)
     result.skip = None if scheduled else skip
     result.coast = coast if result.skip else None
     return result

@@ -1,4 +1,4 @@
-"""Bounds on all of a segment's optima, on the device, and how a solve tightens them."""
+"""Bounds on all of a segment's optima, on the device, and how solves tighten them."""
 
 from typing import Any, NamedTuple
 
@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import chunks, domains, hardware, losses
+from rolling_regret import hardware
+from rolling_regret.models import base as models
 from rolling_regret.models import linear
-from rolling_regret.regret import comparators, segments, windows
-from rolling_regret.regret.solvers import batches, least_squares
+from rolling_regret.regret import windows
+from rolling_regret.regret.solvers import batches, certificates, neighbours, posing
 
-# The linear loss's optimum is exact but for float64 rounding, which this relative margin covers.
-_LINEAR_MARGIN = 2e-10
-_LEAST_VISIBLE = 1e-3
+_LEAST_SETTLED = 4  # An anchor that settles fewer windows was not worth its neighbours' cost.
+_MOST_POOR_ANCHORS = 2
 
 
 class Bounds(NamedTuple):
-    """A value per window, in float64: on the device, or from `on_host`.
+    """A value per window, in float64 and with padding: on the device, or from `on_host`.
 
     Attributes:
         lower: The optimum is at least this.
@@ -25,6 +25,7 @@ class Bounds(NamedTuple):
         rounding: A gap this small counts as none.
         guess: An estimate of the optimum, from the most similar solve. It proves nothing.
         distance: By how many samples that solve differed from the window.
+        source: Which of the latest call's weights attain `upper`, or -1 if earlier ones do.
     """
 
     lower: Any
@@ -32,66 +33,160 @@ class Bounds(NamedTuple):
     rounding: Any
     guess: Any
     distance: Any
+    source: Any
 
 
-def initial(comparator: comparators.ComparatorClass, chunk: chunks.Chunk, window: int) -> Bounds:
-    """`without_solves` of a segment on the host, with padding after its own windows."""
-    features, labels = chunk
-    capacity = segments.capacity(len(labels), window)
-    rows = None
-    if comparator.closed_form is losses.ClosedForm.LEAST_SQUARES:
-        rows = chunks.dense(features)
-    elif comparator.closed_form:
-        rows = chunks.padded(chunks.dense(chunks.without_empty_columns(features)), capacity)
-    with jax.enable_x64(True):
-        return without_solves(comparator, rows, chunks.padded(labels, capacity), window)
+class Tolerance(NamedTuple):
+    """How tight is tight: `rtol * max(|loss - optimum|, floor)`, for each row of the two arrays.
+
+    They are `(runs, windows)`, and not finite for windows that do not matter.
+    """
+
+    losses: Any
+    floors: Any
+    rtol: Any
+
+    def allowed(self, bounds: Any, xp: Any = np) -> Any:
+        """The widest gap in each window that counts as converged."""
+        gaps = self.rtol * xp.maximum(abs(self.losses - bounds.upper[None]), self.floors)
+        return xp.maximum(
+            xp.where(xp.isfinite(self.losses), gaps, np.inf).min(axis=0), bounds.rounding
+        )
 
 
-def without_solves(
-    comparator: comparators.ComparatorClass, features: chunks.Rows, labels: chunks.Rows, window: int
-) -> Bounds:
-    """The closed form if there is one, and else the bounds of zero loss and of zero weights."""
-    model, domain, _ = comparator
-    if comparator.closed_form is losses.ClosedForm.LINEAR:
-        return _linear(domain, model.l2, features, labels, window)
-    exact = None
-    if comparator.closed_form:
-        count = len(labels) - window + 1
-        exact = least_squares.optima(features, labels[: len(features)], window, model.l2, count)
-    return _trivial(model, labels, exact, window)
+def unsolved(lower: jax.Array, upper: jax.Array, rounding: jax.Array) -> Bounds:
+    """Bounds that no solve has had a part in."""
+    rounding = jnp.where(jnp.isfinite(rounding), rounding, 0)
+    return Bounds(
+        lower, upper, rounding, upper, jnp.full_like(upper, jnp.inf), jnp.full(len(upper), -1)
+    )
 
 
-@hardware.certifying_jit("window")
-def folded(bounds: Bounds, jobs: batches.Job, answers: batches.Answer, window: int) -> Bounds:
+@hardware.certifying_jit()
+def at_zero(model: linear.Linear, labels: jax.Array, counts: jax.Array, window: Any) -> Bounds:
+    """The bounds of zero loss and of zero weights, which need no features."""
+    totals = windows.sliding_sums(models.times(counts, model.losses_at_zero(labels)), window)
+    upper = totals * (1 + 1e-12 + 2**-52 * window)
+    return unsolved(jnp.zeros_like(totals), upper, model.score_loss.negligible * totals)
+
+
+@hardware.certifying_jit()
+def at_start(posed: posing.Posed) -> Bounds:
+    """The bounds of the initial weights, for a loss or a domain that `at_zero` does not suit."""
+    whole, sizes = posed.cut(0, len(posed.counts))
+    weights, loss = certificates.feasible_weights(whole, posed.start()), whole.loss
+    values = certificates.sample_losses(whole, weights, sizes)
+    values += certificates.penalty(posed.model.l2, weights, len(values))
+    upper, size = windows.sliding_sums(jnp.column_stack([values, jnp.abs(values)]), posed.window).T
+    lower = jnp.full_like(upper, 0 if loss.nonnegative else -jnp.inf)
+    return unsolved(lower, upper, loss.negligible * size)
+
+
+@hardware.certifying_jit()
+def folded(bounds: Bounds, jobs: batches.Job, answers: batches.Answer, window: Any) -> Bounds:
     """The bounds with what a batch of solves proves about every window."""
 
-    def fold(bounds: Bounds, solved: tuple[batches.Job, batches.Answer]) -> tuple[Bounds, None]:
-        job, answer = solved
+    def fold(bounds: Bounds, solved: tuple[Any, ...]) -> tuple[Bounds, None]:
+        job, answer, index = solved
         starts = jnp.arange(len(bounds.lower))
         holds_job = (starts <= job.first) & (starts + window >= job.first + job.length)
         lower = jnp.maximum(bounds.lower, jnp.where(holds_job, answer.lower, -jnp.inf))
 
         series = jnp.column_stack([answer.losses, _if_refitted(job, answer)])
-        nearby, unknown = windows.window_sums(series, window), jnp.full((len(starts), 2), jnp.inf)
+        whole = (jnp.arange(len(series)) + window <= len(series))[:, None]
+        nearby = jnp.where(whole, windows.sliding_sums(series, window), jnp.inf)
+        unknown = jnp.full((len(starts), 2), jnp.inf)
         upper, guess = jax.lax.dynamic_update_slice_in_dim(unknown, nearby, answer.offset, 0).T
         distance = abs(starts - job.first) + abs(starts + window - job.first - job.length)
         closer = (distance <= bounds.distance) & jnp.isfinite(guess)
         tightened = Bounds(
             lower,
-            jnp.minimum(bounds.upper, upper),
+            jnp.fmin(bounds.upper, upper),
             bounds.rounding,
             jnp.where(closer, guess, bounds.guess),
             jnp.where(closer, distance, bounds.distance),
+            jnp.where(upper < bounds.upper, index, bounds.source),
         )
         is_padding = jnp.isinf(job.gap)
         return jax.tree.map(lambda *x: jnp.where(is_padding, *x), bounds, tightened), None
 
-    return jax.lax.scan(fold, bounds, (jobs, answers))[0]
+    bounds = bounds._replace(source=jnp.full_like(bounds.source, -1))
+    return jax.lax.scan(fold, bounds, (jobs, answers, jnp.arange(len(jobs.first))))[0]
+
+
+class Swept(NamedTuple):
+    """The bounds after a group, its windows' weights, its solves, and any breach of convexity."""
+
+    bounds: Bounds
+    weights: jax.Array
+    solves: jax.Array
+    breach: jax.Array
+
+
+@hardware.certifying_jit("thorough")
+def swept(
+    posed: posing.Posed,
+    bounds: Bounds,
+    tolerance: Tolerance,
+    first: Any,
+    budget: Any,
+    thorough: bool,
+) -> Swept:
+    """Brings the group of windows from `first` within their tolerance, an anchor at a time.
+
+    Unless it is to be `thorough`, it leaves off when anchors settle hardly any of their neighbours.
+    """
+    size = tolerance.losses.shape[1]
+    own = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, size), bounds)
+    floors = jnp.where(jnp.isfinite(tolerance.losses), tolerance.floors, jnp.inf).min(axis=0)
+    gaps = jnp.maximum(tolerance.rtol * floors, own.rounding)
+
+    def is_loose(found: neighbours.Found) -> jax.Array:
+        return found.upper - found.lower > tolerance.allowed(own._replace(upper=found.upper), jnp)
+
+    def unfinished(carry: tuple[Any, ...]) -> jax.Array:
+        found, tried, poor, breach = carry
+        worthwhile = thorough | (poor < _MOST_POOR_ANCHORS)
+        return (is_loose(found) & ~tried).any() & (tried.sum() < budget) & worthwhile & ~breach
+
+    def anchored(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        found, tried, poor, _ = carry
+        waiting = is_loose(found) & ~tried
+        anchor = _middle_of_first_run(waiting)
+        after, breach = neighbours.tightened(posed, first, anchor, gaps[anchor], found, is_loose)
+        settled = waiting.sum() - (is_loose(after) & waiting).sum()
+        poor = jnp.where(settled < _LEAST_SETTLED, poor + 1, 0)
+        return after, tried.at[anchor].set(True), poor, breach
+
+    known = neighbours.Found(own.lower, own.upper, jnp.zeros((size, *posed.shape)))
+    carry = (known, jnp.zeros(size, bool), jnp.array(0), jnp.array(False))
+    found, tried, _, breach = jax.lax.while_loop(unfinished, anchored, carry)
+    better = found.upper < own.upper
+    own = Bounds(
+        found.lower,
+        found.upper,
+        own.rounding,
+        jnp.where(better, found.upper, own.guess),
+        jnp.where(better, 0, own.distance),
+        jnp.where(better, jnp.arange(size), -1),
+    )
+    bounds = bounds._replace(source=jnp.full_like(bounds.source, -1))
+    bounds = jax.tree.map(
+        lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, first, 0), bounds, own
+    )
+    return Swept(bounds, found.weights, tried.sum(), breach)
 
 
 def on_host(bounds: Bounds, count: int) -> Bounds:
     """The first `count` windows' values, to read."""
-    return jax.tree.map(lambda values: np.asarray(values)[:count], bounds)
+    return Bounds(*(np.asarray(values)[:count] for values in bounds))
+
+
+def _middle_of_first_run(flags: jax.Array) -> jax.Array:
+    """Of the first stretch of consecutive true flags."""
+    places, begin = jnp.arange(len(flags)), flags.argmax()
+    end = jnp.where((places > begin) & ~flags, places, len(flags)).min()
+    return (begin + end - 1) // 2
 
 
 def _if_refitted(job: batches.Job, answer: batches.Answer) -> jax.Array:
@@ -100,42 +195,3 @@ def _if_refitted(job: batches.Job, answer: batches.Answer) -> jax.Array:
     fitted = (places >= 0) & (places < job.length)
     gain = jnp.fmin(answer.losses.mean(where=fitted) / answer.losses.mean(), 1)
     return jnp.where(fitted, 1, gain) * answer.losses
-
-
-def _unsolved(lower: jax.Array, upper: jax.Array, rounding: jax.Array) -> Bounds:
-    return Bounds(lower, upper, rounding, upper, jnp.full_like(upper, jnp.inf))
-
-
-@hardware.certifying_jit("window")
-def _trivial(
-    model: linear.Linear, labels: jax.Array, exact: tuple[jax.Array, jax.Array] | None, window: int
-) -> Bounds:
-    at_zero = windows.window_sums(model.losses_at_zero(labels), window)
-    lower, upper = jnp.zeros_like(at_zero), at_zero * (1 + 1e-12)
-    if exact is not None:
-        lower, upper = jnp.fmax(lower, exact[0]), jnp.fmin(upper, exact[1])
-    return _unsolved(lower, upper, model.score_loss.negligible * at_zero)
-
-
-@hardware.certifying_jit("window")
-def _linear(
-    domain: domains.Domain | None,
-    l2: jax.Array,
-    features: jax.Array,
-    labels: jax.Array,
-    window: int,
-) -> Bounds:
-    terms, l2 = features.astype(jnp.float64) * labels[:, None], window * l2
-    slopes, sizes = (windows.window_sums(x, window) for x in (terms, jnp.abs(terms)))
-    weights = jax.vmap(lambda slope: domains.best_response(domain, slope, l2))(slopes)
-    values = jnp.sum(weights * (slopes + l2 / 2 * weights), axis=1)
-    margin = _LINEAR_MARGIN * jnp.abs(values)
-    # Terms may cancel, so a slope's error is relative to their sizes, and not to its own.
-    slope_errors = jnp.finfo(jnp.float64).eps * (window + 2) * sizes
-    reach = jnp.fmin((jnp.abs(slopes) + slope_errors) / l2, domain.radius if domain else jnp.inf)
-    error = jnp.sum(jnp.where(sizes > 0, slope_errors * reach, 0), axis=1)
-    # That counts as no gap only while it cannot hide even the smallest term.
-    smallest = jnp.abs(terms).min(where=terms != 0, initial=jnp.inf)
-    harmless = slope_errors.max(axis=1) < _LEAST_VISIBLE * smallest
-    rounding = 3 * (margin + jnp.where(harmless, error, 0))
-    return _unsolved(values - margin - error, values + margin + error, rounding)

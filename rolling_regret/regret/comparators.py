@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from rolling_regret import domains, errors, losses, pytrees
+from rolling_regret import domains, errors, pytrees
+from rolling_regret.losses.base import ClosedForm
 from rolling_regret.models import base as models
 from rolling_regret.models import linear
 from rolling_regret.regret.solvers import least_squares
@@ -13,19 +14,20 @@ _WIDEST_RADIUS = 1e60  # The solvers take powers of it.
 class ComparatorClass(NamedTuple):
     """A linear model, and the set that its weights range over. None is all weights.
 
-    `stated` is that set in the user's terms, which for a network differ by a factor.
+    `stated` is that set in the user's terms, whose weights are these over `gain`.
     """
 
     model: linear.Linear
     domain: domains.Domain | None
     stated: domains.Domain | None
+    gain: float = 1.0
 
     @property
-    def closed_form(self) -> losses.ClosedForm | None:
+    def closed_form(self) -> ClosedForm | None:
         """How all the optima follow from window sums, if they do."""
         form = self.model.score_loss.closed_form
         solvable = self.domain is None and self.model.num_features <= least_squares.WIDEST
-        return None if form is losses.ClosedForm.LEAST_SQUARES and not solvable else form
+        return None if form is ClosedForm.LEAST_SQUARES and not solvable else form
 
 
 def choose(model: object, domain: domains.Domain | None, radius: float) -> ComparatorClass:
@@ -38,11 +40,11 @@ def choose(model: object, domain: domains.Domain | None, radius: float) -> Compa
             "A window's optimum can be certified only for a Linear model or a probabilistic "
             "Network. For any other, use comparator_regret with weights of your choice."
         )
-    free = ComparatorClass(convex.linear, None, None)
-    exact = free.closed_form is losses.ClosedForm.LEAST_SQUARES
+    free = ComparatorClass(convex.linear, None, None, convex.gain)
+    exact = free.closed_form is ClosedForm.LEAST_SQUARES
     if domain is None and (convex.linear.penalised or exact):
         return free
     domain = domain or domains.Ball(radius)
     if not pytrees.is_traced(domain) and not 1 / _WIDEST_RADIUS < domain.radius < _WIDEST_RADIUS:
         raise errors.InputError(f"A comparator's radius must be within 1e±60, not {domain.radius}.")
-    return ComparatorClass(convex.linear, domain.scaled(convex.gain), domain)
+    return ComparatorClass(convex.linear, domain.scaled(convex.gain), domain, convex.gain)

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import chunks, domains, errors, pytrees
+from rolling_regret import chunks, domains, errors, pytrees, shapes
 from rolling_regret.models import base as models
-from rolling_regret.regret import bounds, comparators, search, segments, tracking, windows
+from rolling_regret.regret import bounds, problems, search, segments, tracking, windows
+from rolling_regret.regret.solvers import neighbours
 
 
 class Optima(NamedTuple):
@@ -34,7 +35,7 @@ def window_optima(
     bound on every window's regret that can be differentiated in whatever made the losses.
 
     Data whose values are known is worked on at once, also inside `jax.jit`. Traced data needs
-    `jax_enable_x64`, and a closed form: the squared loss over all weights, or the linear loss.
+    `jax_enable_x64`, and at most 256 weights. The result cannot be differentiated in the data.
 
     Args:
         model: The `Linear` model or probabilistic `Network` whose loss this is.
@@ -42,7 +43,8 @@ def window_optima(
         window: The number of samples in a window.
         domain: The set that the weights range over. The default is `window_regret`'s.
         rtol: Where there is no closed form, the bounds come within this share of the optimum, or
-            of a hundredth of the loss of zero weights if that is more. If not, there is a warning.
+            of a hundredth of the initial weights' loss if that is more. If not, known data gets a
+            warning.
         radius: The ball's radius, where neither a domain nor a penalty bounds the weights.
 
     Returns:
@@ -55,34 +57,78 @@ def window_optima(
     """
     plan = tracking.plan(model, window, domain=domain, rtol=rtol, radius=radius, every_window=True)
     if pytrees.is_traced((plan.comparator, data)):
-        return _traced(plan.comparator, data, window)
+        return _traced(plan, data)
     with jax.core.eval_context():
         lower, upper = _searched(plan, data)
     return Optima(jnp.asarray(_rounded(lower, -np.inf)), jnp.asarray(_rounded(upper, np.inf)))
 
 
-def _traced(comparator: comparators.ComparatorClass, data: Any, window: int) -> Optima:
-    if not comparator.closed_form:
-        raise errors.InputError(
-            "These optima need a search from the host, so the data, penalty and domain cannot be "
-            "traced. Call window_optima outside jit or vmap, and pass its result in."
-        )
+def _traced(plan: tracking.Plan, data: Any) -> Optima:
     if not jax.enable_x64.value:
         raise errors.InputError(
             "A certificate needs float64. To trace window_optima, turn on jax_enable_x64; or call "
             "it outside jit or vmap, and pass its result in."
         )
-    features, labels = (jnp.asarray(part, jnp.float64) for part in chunks.as_pair(data))
-    comparator.model.check_shapes(features, labels)
-    windows.check_length(len(labels), window)
-    return Optima(*bounds.without_solves(comparator, features, labels, window)[:2])
+    features, labels, weights = jax.tree.map(jnp.asarray, chunks.parts(data))
+    plan.comparator.model.check_shapes(features, labels)
+    if weights is not None:
+        shapes.check("Sample weights", weights, (len(labels),))
+    windows.check_length(len(labels), plan.window)
+    features, weights = jax.tree.map(lambda x: x.astype(jnp.float64), (features, weights))
+    labels = labels.astype(jnp.int32 if plan.comparator.model.classifies else jnp.float64)
+    comparator, chunk = _constant((plan.comparator, chunks.of(features, labels, weights)))
+    posed = problems.Problems(comparator, chunk, plan.window, plan.window)
+    found, count = posed.first_bounds(), len(labels) - plan.window + 1
+    if not comparator.closed_form:
+        found = _all_swept(posed, found, count, plan.rtol)
+    return Optima(found.lower[:count], found.upper[:count])
+
+
+def _all_swept(
+    posed: problems.Problems, first: bounds.Bounds, count: int, rtol: float
+) -> bounds.Bounds:
+    """As one scan over the groups of windows. A loss that is not convex gets no lower bounds."""
+    if not (posed.posed.suits_newton and posed.posed.size <= neighbours.MOST_WEIGHTS):
+        raise errors.InputError(
+            f"With more than {neighbours.MOST_WEIGHTS} weights, or a domain of one's own, the optima "
+            "need a search from the host. Call window_optima outside jit, and pass its result in."
+        )
+    size = neighbours.group_size(posed.posed)
+
+    def sweep(found: bounds.Bounds, start: jax.Array) -> tuple[bounds.Bounds, jax.Array]:
+        starts = start + jnp.arange(size)
+        tolerance = _relative_to_optimum(
+            jnp.where(starts < count, 0, jnp.inf), first.upper[starts], rtol
+        )
+        swept = bounds.swept(posed.posed, found, tolerance, start, size, True)
+        return swept.bounds, swept.breach
+
+    found, breaches = jax.lax.scan(sweep, first, jnp.arange(0, count, size))
+    return found._replace(lower=jnp.where(breaches.any(), -jnp.inf, found.lower))
+
+
+def _relative_to_optimum(zeros: Any, first_upper: Any, rtol: float) -> bounds.Tolerance:
+    return bounds.Tolerance(zeros[None], abs(first_upper)[None] / 100, rtol)
+
+
+@jax.custom_jvp
+def _constant(tree: Any) -> Any:
+    return tree
+
+
+@_constant.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+    raise errors.InputError(
+        "window_optima cannot be differentiated in its data, penalty or domain. If they are meant "
+        "to be constants there, wrap them in jax.lax.stop_gradient."
+    )
 
 
 def _searched(plan: tracking.Plan, data: chunks.Data) -> np.ndarray:
     buffer, parts = segments.Buffer(), []
     for chunk in chunks.iterate(data):
-        features, labels = tracking.checked_samples(plan.comparator, chunk, buffer.samples)
-        buffer, whole = segments.push(buffer, plan.window, features=features, labels=labels)
+        columns = tracking.checked_columns(plan.comparator, chunk, buffer)
+        buffer, whole = segments.push(buffer, plan.window, **columns)
         parts += [_settled(plan, segment) for segment in whole]
     windows.check_length(buffer.samples, plan.window)
     if buffer.samples - buffer.first >= plan.window:
@@ -96,15 +142,13 @@ def _searched(plan: tracking.Plan, data: chunks.Data) -> np.ndarray:
 
 def _settled(plan: tracking.Plan, segment: segments.Segment) -> np.ndarray:
     """Each window's lower bound, its upper bound, and whether they are too far apart."""
-    chunk = segment.columns["features"], segment.columns["labels"]
-    work = search.start(plan.comparator, chunk, plan.window, plan.max_solves)
-    floor = np.abs(work.optima.upper) / 100
-
-    def allowed(optima: bounds.Bounds) -> np.ndarray:
-        return np.maximum(plan.rtol * np.maximum(np.abs(optima.upper), floor), optima.rounding)
-
-    optima = search.settle_all(work, allowed).optima
-    return np.array([optima.lower, optima.upper, optima.upper - optima.lower > allowed(optima)])
+    count = len(segment.columns["labels"]) - plan.window + 1
+    work = search.start(tracking.problems_of(plan, segment), np.zeros((0, count)), plan.max_solves)
+    tolerance = _relative_to_optimum(np.zeros(count), work.optima.upper, plan.rtol)
+    optima = search.settle_all(search.sweep(work, tolerance), tolerance).optima
+    return np.array(
+        [optima.lower, optima.upper, optima.upper - optima.lower > tolerance.allowed(optima)]
+    )
 
 
 def _rounded(values: np.ndarray, towards: float) -> np.ndarray:

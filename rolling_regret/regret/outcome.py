@@ -17,13 +17,16 @@ class Worst:
         lower: The largest regret is at least this.
         upper: The largest regret is at most this.
         start: The first sample, from 0, of a window whose regret is at least `lower`.
-        converged: Whether `upper - lower <= rtol * max(|lower|, window loss / 100)`.
+        converged: Whether `upper - lower <= rtol * max(|lower|, |window loss| / 100)`.
+        weights: The comparator that attains `lower` in the window from `start`, `(rows, features)`.
+            For a `Network` it is `w2^T w1`. None from `comparator_regret`.
     """
 
     lower: Any
     upper: Any
     start: Any
     converged: Any
+    weights: Any = dataclasses.field(default=None, compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,17 +8,16 @@ the widest group around it that its slack can pay for. If that is not enough, th
 group is at most half as wide. Most windows are thereby shown not to be the worst, unsolved.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from rolling_regret import chunks
 from rolling_regret.regret import bounds as bounds_lib
-from rolling_regret.regret import comparators, progress, worst
-from rolling_regret.regret.solvers import batches
+from rolling_regret.regret import progress, worst
+from rolling_regret.regret.problems import Problems
+from rolling_regret.regret.solvers import batches, neighbours
 
 _CAUTION = 0.8  # The share of a window's guessed slack that its group may use up.
 _STALLED = 0.9  # A solve that leaves this share of a gap has failed.
@@ -30,24 +29,30 @@ class Search(NamedTuple):
     """A search in progress. Each function here takes one and gives the next.
 
     Attributes:
-        solver: Gives the segment's solver, made on demand, as most segments need no solve.
-        window: The number of samples in a window.
+        problems: The segment's problems.
         budget: The most solves.
+        candidates: Window losses, `(runs, windows)`; -inf for windows that cannot be the worst.
         bounds: What is known of the optima, on the device.
+        witnesses: Per run, the weights behind its largest regret so far. None before any solve.
         narrowest: Per window, the fewest windows in a group that it was solved in.
         failures: Per window, how many of the solver's methods failed on it alone.
         warm: What earlier solves leave for later ones to start from.
         solves: The number so far.
     """
 
-    solver: Callable[[], batches.Solver]
-    window: int
+    problems: Problems
     budget: int
+    candidates: np.ndarray
     bounds: bounds_lib.Bounds
+    witnesses: tuple[np.ndarray | None, ...]
     narrowest: np.ndarray
     failures: np.ndarray
     warm: batches.WarmStarts | None = None
     solves: int = 0
+
+    @property
+    def window(self) -> int:
+        return self.problems.window
 
     @property
     def optima(self) -> bounds_lib.Bounds:
@@ -63,36 +68,34 @@ class _Needs(NamedTuple):
     enough: np.ndarray
 
 
-def start(
-    comparator: comparators.ComparatorClass, chunk: chunks.Chunk, window: int, budget: int
-) -> Search:
+def start(problems: Problems, candidates: np.ndarray, budget: int) -> Search:
     """The search before its first solve. A closed form leaves it nothing to spend."""
-    count, (model, domain, _) = len(chunk[1]) - window + 1, comparator
+    runs, count = candidates.shape
     return Search(
-        functools.cache(lambda: batches.solver_for(model, domain, chunk, window)),
-        window,
-        0 if comparator.closed_form else budget,
-        bounds_lib.initial(comparator, chunk, window),
-        np.full(count, window + 1),
+        problems,
+        0 if problems.comparator.closed_form else budget,
+        candidates,
+        problems.first_bounds(),
+        (None,) * runs,
+        np.full(count, problems.window + 1),
         np.zeros(count, int),
     )
 
 
-def settle_worst(search: Search, losses: np.ndarray, known: np.ndarray, rtol: float) -> Search:
+def settle_worst(search: Search, known: np.ndarray, rtol: float) -> Search:
     """Works until no window's regret can exceed a run's worst by more than the tolerance.
 
-    Args:
-        search: The search so far.
-        losses: Window losses, `(runs, windows)`; -inf for windows that are not candidates.
-        known: Each run's best lower bound from earlier segments.
-        rtol: The relative tolerance.
+    `known` is each run's best lower bound from earlier segments.
     """
-    counted = np.isfinite(losses).any(axis=1)
+    counted = np.isfinite(search.candidates).any(axis=1)
     if not counted.any():
         return search
-    losses, known = losses[counted], known[counted, None]
+    losses, known = search.candidates[counted], known[counted, None]
     # Half the share, as the window that ends up worst may have a smaller loss than this one.
-    least = np.maximum(rtol * worst.LOSS_SHARE / 2 * losses, search.optima.rounding)
+    least = np.maximum(
+        np.where(np.isfinite(losses), rtol * worst.LOSS_SHARE / 2 * abs(losses), 0),
+        search.optima.rounding,
+    )
 
     def needs(optima: bounds_lib.Bounds) -> _Needs:
         largest = np.maximum(known, (losses - optima.upper).max(axis=1, keepdims=True))
@@ -104,11 +107,38 @@ def settle_worst(search: Search, losses: np.ndarray, known: np.ndarray, rtol: fl
     return _until_met(search, needs)
 
 
-def settle_all(search: Search, allowed: Callable[[bounds_lib.Bounds], np.ndarray]) -> Search:
-    """Works until every window's gap is within what is `allowed`, given the bounds."""
+def sweep(search: Search, tolerance: bounds_lib.Tolerance) -> Search:
+    """Brings all windows within the tolerance, a group of neighbours at a time, where that pays."""
+    if not (search.budget and search.problems.can_sweep):
+        return search
+    posed, count = search.problems.posed, len(search.failures)
+    size = neighbours.group_size(posed)
+    losses, floors = (
+        np.pad(
+            np.broadcast_to(x, tolerance.losses.shape), ((0, 0), (0, size)), constant_values=np.inf
+        )
+        for x in tolerance[:2]
+    )
+    optima = search.optima
+    loose = optima.upper - optima.lower > tolerance.allowed(optima)
+    for first in range(0, count, size):
+        if search.solves < search.budget and loose[first : first + size].any():
+            own = tolerance._replace(
+                losses=losses[:, first:][:, :size], floors=floors[:, first:][:, :size]
+            )
+            with jax.enable_x64(True):
+                found = bounds_lib.swept(
+                    posed, search.bounds, own, first, search.budget - search.solves, False
+                )
+            search = _after(search, found.bounds, found.weights, int(found.solves), found.breach)
+    return search
+
+
+def settle_all(search: Search, tolerance: bounds_lib.Tolerance) -> Search:
+    """Works, a window at a time, until all are within the tolerance."""
 
     def needs(optima: bounds_lib.Bounds) -> _Needs:
-        gap = allowed(optima)
+        gap = tolerance.allowed(optima)
         # Half, so that a later change in a window's bounds rarely reopens it.
         return _Needs(optima.upper - gap, gap / 2, enough=np.full_like(gap, np.inf))
 
@@ -117,7 +147,9 @@ def settle_all(search: Search, allowed: Callable[[bounds_lib.Bounds], np.ndarray
 
 def trace_curve(search: Search, losses: np.ndarray) -> Search:
     """Narrows the band to a share of `losses`, in ever smaller groups, within an allowance."""
-    allowance = min(search.budget, search.solves + _CURVE_SOLVES[search.solver().cheap])
+    allowance = min(
+        search.budget, search.solves + _CURVE_SOLVES[batches.is_cheap(search.problems.posed)]
+    )
     band, count, window = _CURVE_BAND * losses + search.optima.rounding, len(losses), search.window
 
     def too_wide(search: Search, groups: list[slice]) -> list[slice]:
@@ -161,22 +193,23 @@ def _next_batch(
     unsettled = needs.lower > optima.lower
     if not unsettled.any():
         return groups, jobs
-    solver, window = search.solver(), search.window
-    unsettled &= search.failures < len(solver.methods)
+    posed, window = search.problems.posed, search.window
+    unsettled &= search.failures < len(batches.methods_for(posed))
     guess = np.clip(optima.guess, optima.lower, optima.upper)
     # The least slack comes first: such a window may raise the worst regret, which settles others.
     slack = np.where(unsettled, guess - needs.lower, np.inf)
     effort = search.failures[slack.argmin()]
-    while len(jobs) < min(solver.batch, search.budget - search.solves):
+    while len(jobs) < min(batches.batch_size(posed), search.budget - search.solves):
         tightest = int(slack.argmin())
         if slack[tightest] == np.inf or search.failures[tightest] != effort:
             break
         per_sample = guess[tightest] / window  # What leaving a sample out takes off the bound.
-        affordable = 1 + _CAUTION * slack[tightest] / per_sample if per_sample else window
+        affordable = 1 + _CAUTION * slack[tightest] / per_sample if per_sample > 0 else window
         width = max(int(min(affordable, search.narrowest[tightest] // 2)), 1)
+        width = width if posed.model.score_loss.nonnegative else 1  # Left-out samples may lower it.
         group = _group_around(tightest, width, unsettled & (search.failures >= effort))
         # Leaving out samples costs a wide group more accuracy than a loose solve does.
-        left_out = (group.stop - group.start - 1) * per_sample
+        left_out = (group.stop - group.start - 1) * max(per_sample, 0)
         open_gap = optima.upper[tightest] - optima.lower[tightest]
         gap = max(min(needs.tolerance[tightest], open_gap) / 2, left_out / 10)
         groups.append(group)
@@ -221,7 +254,7 @@ def _on_union(group: slice, window: int, gap: float) -> batches.Job:
 
 
 def _solve_all(search: Search, jobs: list[batches.Job]) -> Search:
-    size = search.solver().batch
+    size = batches.batch_size(search.problems.posed)
     for first in range(0, len(jobs), size):
         search, _ = _solve(search, jobs[first : first + size], effort=0)
     return search
@@ -230,8 +263,23 @@ def _solve_all(search: Search, jobs: list[batches.Job]) -> Search:
 def _solve(search: Search, jobs: list[batches.Job], effort: int) -> tuple[Search, np.ndarray]:
     """Also says which jobs reached their goals."""
     with jax.enable_x64(True):
-        batch, answers, warm = batches.solve(search.solver(), search.warm, jobs, effort)
+        batch, answers, warm = batches.solve(search.problems.posed, search.warm, jobs, effort)
         bounds = bounds_lib.folded(search.bounds, batch, answers, search.window)
-    solves, met = search.solves + len(jobs), np.asarray(answers.met)
-    progress.report(solves)
-    return search._replace(bounds=bounds, warm=warm, solves=solves), met
+    search = _after(search._replace(warm=warm), bounds, answers.weights, len(jobs), answers.breach)
+    return search, np.asarray(answers.met)
+
+
+def _after(
+    search: Search, bounds: bounds_lib.Bounds, weights: jax.Array, solves: int, breach: jax.Array
+) -> Search:
+    """With the result of a call to the device. A run's worst window changes only to new weights."""
+    if np.any(breach):
+        raise search.problems.not_convex()
+    search = search._replace(bounds=bounds, solves=search.solves + solves)
+    progress.report(search.solves)
+    optima = search.optima
+    sources = optima.source[(search.candidates - optima.upper).argmax(axis=1)]
+    pairs = zip(search.witnesses, sources, strict=True)
+    return search._replace(
+        witnesses=tuple(x if i < 0 else np.asarray(weights)[i] for x, i in pairs)
+    )

@@ -61,10 +61,10 @@ def starts_per_segment(window: int) -> int:
     return max(_LEAST_STARTS, window)
 
 
-def capacity(samples: int, window: int) -> int:
-    """The length to pad a segment of so many samples to. There are few, so few are compiled."""
-    starts = max(chunks.next_power_of_two(samples - window + 1), _LEAST_STARTS)
-    return window - 1 + min(starts, starts_per_segment(window))
+def capacity(samples: int, longest: int) -> int:
+    """The length to pad a segment to, for windows up to `longest`. Few lengths, few compilations."""
+    starts = max(chunks.next_power_of_two(samples - longest + 1), _LEAST_STARTS)
+    return longest - 1 + min(starts, starts_per_segment(longest))
 
 
 def push(buffer: Buffer, window: int, **columns: chunks.Rows) -> tuple[Buffer, Iterator[Segment]]:

@@ -1,7 +1,9 @@
 """Certified regret against each window's own optimum: chunk by chunk, or for a whole stream."""
 
+import copy
+import dataclasses
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,8 @@ import numpy as np
 from rolling_regret import chunks, domains, errors, pytrees, serialise
 from rolling_regret.models import base as models
 from rolling_regret.regret import outcome, tracking
+
+_SHORTEST_SHARED, _SHARED_RANGE = 1024, 16
 
 
 class RegretTracker:
@@ -50,7 +54,7 @@ class RegretTracker:
             max_solves=max_solves,
             every_window=every_window,
             curve=curve,
-        )
+        )._replace(keeps_weights=True)
         self._state = tracking.TrackerState()
         self.domain = self._plan.domain
 
@@ -72,13 +76,12 @@ class RegretTracker:
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The tracker's state as named arrays, for a checkpoint."""
-        return serialise.to_arrays(self._state) | {
-            "problem": np.frombuffer(self._problem, np.uint8)
-        }
+        arrays = copy.deepcopy(serialise.to_arrays(self._state))
+        return arrays | {"problem": np.frombuffer(self._problem, np.uint8)}
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
         """Continues from the `to_arrays` of a tracker that had the same arguments."""
-        state = serialise.from_arrays(arrays, tracking.TrackerState())
+        state = serialise.from_arrays(copy.deepcopy(arrays), tracking.TrackerState())
         saved = arrays["problem"].tobytes() if "problem" in arrays else self._problem
         if saved != self._problem or not state.buffer.suits(self._plan.window):
             before = saved.decode(errors="replace") if saved != self._problem else "another window"
@@ -90,7 +93,7 @@ class RegretTracker:
     @property
     def _problem(self) -> bytes:
         """The arguments on which the meaning of a state depends."""
-        (model, domain, _), window, burn_in = self._plan[:3]
+        (model, domain, *_), window, burn_in = self._plan[:3]
         within = domain.describe() if domain else "all weights"
         text = f"window {window}, burn_in {burn_in}, {model.loss_name} on {model.shape}, {within}"
         return text.encode()
@@ -119,7 +122,7 @@ def window_regret(
         losses: Any learner's loss on each sample, penalty included: `(n,)`, or `(runs, n)` for
             several runs, which share the work. With `window=n` the result is the standard regret.
         model: The `Linear` model or probabilistic `Network` whose loss this is.
-        data: `(features, labels)`, or an iterable of such chunks.
+        data: `(features, labels)` or `(features, labels, weights)`, or an iterable of such chunks.
         window: The number of samples in a window.
         domain: The set that the comparator ranges over. Without one, it is all weights if there is
             a penalty or the loss is squared (up to 256 features), and else the ball of `radius`.
@@ -128,7 +131,7 @@ def window_regret(
         radius: The ball's radius, where neither a domain nor a penalty bounds the comparator.
         max_solves: The most solves per segment of `max(window, 4096)` starts. By default 4096, and
             four more per start with `every_window`.
-        every_window: Bring all windows to `rtol`, at up to a solve or two for each.
+        every_window: Bring all windows to `rtol`. That is quick for up to 256 weights.
         curve: Also spend a bounded number of solves along the stream, for a band fit to plot.
 
     >>> data = np.ones((4, 1)), np.array([4.0, 4.0, 0.0, 0.0])
@@ -136,7 +139,7 @@ def window_regret(
     >>> regret.upper.round(6).tolist(), regret.worst.start
     ([10.0, -0.5, 1.5], 0)
     """
-    tracker = RegretTracker(
+    plan = tracking.plan(
         model,
         window,
         domain=domain,
@@ -147,11 +150,65 @@ def window_regret(
         every_window=every_window,
         curve=curve,
     )
-    parts = [tracker.update(*pair) for pair in paired(losses, data, model)]
-    last = tracker.result()
-    if last.message:
-        warnings.warn(last.message, RuntimeWarning, stacklevel=2)
-    return outcome.Regret(**(vars(last) | vars(outcome.concatenated([*parts, last]))))
+    return _in_one_pass([plan], losses, model, data)[0]
+
+
+def adaptive_regret(
+    losses: Any,
+    model: models.Model,
+    data: chunks.Data,
+    windows: Iterable[int] = (10, 100, 1000),
+    **options: Any,
+) -> dict[int, outcome.Regret]:
+    """`window_regret` for several window lengths, from one pass over the data.
+
+    A length is not compiled in. All up to 1,024 share one compilation, as do those within each
+    further factor of 16. The paper's claim is that the worst regret grows as the root of the length.
+
+    Args:
+        losses: As for `window_regret`, and so are `model`, `data` and the keyword `options`.
+        windows: The lengths.
+
+    Returns:
+        Each length's `Regret`, in the order given.
+
+    >>> data = np.ones((4, 1)), np.array([4.0, 4.0, 0.0, 0.0])
+    >>> found = rr.adaptive_regret([8.0, 2.0, 1.5, 0.0], rr.Linear("squared", 1), data, (1, 2, 4))
+    >>> {window: round(regret.worst.upper, 6) for window, regret in found.items()}
+    {1: 8.0, 2: 10.0, 4: 3.5}
+    """
+    if not isinstance(windows, Iterable) or not (lengths := list(dict.fromkeys(windows))):
+        raise errors.InputError(f"windows must be some lengths, like (10, 100), not {windows!r}.")
+    plans = [tracking.plan(model, window, **options) for window in lengths]
+    plans = [plan._replace(longest=_shared_length(plan.window, lengths)) for plan in plans]
+    return dict(zip(map(int, lengths), _in_one_pass(plans, losses, model, data), strict=True))
+
+
+def _shared_length(window: int, lengths: list[int]) -> int:
+    """More than the longest of the lengths that share this window's compilation."""
+    limit = _SHORTEST_SHARED
+    while limit < window:
+        limit *= _SHARED_RANGE
+    longest = max(length for length in lengths if length <= limit)
+    return chunks.next_power_of_two(longest) + 1
+
+
+def _in_one_pass(
+    plans: list[tracking.Plan], losses: Any, model: models.Model, data: chunks.Data
+) -> list[outcome.Regret]:
+    plans = [plan._replace(keeps_weights=True) for plan in plans]
+    states, settled = [tracking.TrackerState() for _ in plans], [[] for _ in plans]  # type: ignore[var-annotated]
+    for pair in paired(losses, data, model):
+        for place, plan in enumerate(plans):
+            states[place], windows = tracking.update(plan, states[place], *pair)
+            settled[place].append(windows)
+    results = []
+    for plan, state, parts in zip(plans, states, settled, strict=True):
+        last = tracking.result(plan, state)
+        if last.message:
+            warnings.warn(last.message, RuntimeWarning, stacklevel=3)
+        results.append(dataclasses.replace(last, **vars(outcome.concatenated([*parts, last]))))
+    return results
 
 
 def paired(

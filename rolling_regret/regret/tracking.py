@@ -9,8 +9,8 @@ from scipy import sparse
 
 from rolling_regret import chunks, domains, errors, pytrees, serialise
 from rolling_regret.models import base as models
-from rolling_regret.regret import bounds, comparators, outcome, search, segments, windows
-from rolling_regret.regret.worst import WorstSoFar, allowed_gap
+from rolling_regret.regret import bounds, comparators, outcome, problems, search, segments, windows
+from rolling_regret.regret.worst import LOSS_SHARE, WorstSoFar
 
 _SOLVES_PER_SEGMENT = 4096
 _QUICK_LOOK_WEIGHTS = 8192
@@ -19,7 +19,11 @@ _TRACED_SEGMENTS = 8
 
 
 class Plan(NamedTuple):
-    """What to certify, and how tightly. The fields are `window_regret`'s arguments, checked."""
+    """What to certify, and how tightly. The fields are `window_regret`'s arguments, checked.
+
+    All windows up to `longest` share their compilations. If it `keeps_weights`, the state has the
+    comparator of each run's worst window.
+    """
 
     comparator: comparators.ComparatorClass
     window: int
@@ -28,6 +32,8 @@ class Plan(NamedTuple):
     max_solves: int
     every_window: bool
     curve: bool
+    longest: int
+    keeps_weights: bool = False
 
     @property
     def domain(self) -> domains.Domain | None:
@@ -85,15 +91,15 @@ def plan(
         max_solves = _SOLVES_PER_SEGMENT + every_window * 4 * segments.starts_per_segment(window)
     errors.check_count("max_solves", max_solves, least=0)
     comparator = comparators.choose(model, domain, radius)
-    return Plan(comparator, window, burn_in, rtol, max_solves, every_window, curve)
+    return Plan(comparator, window, burn_in, rtol, max_solves, every_window, curve, window)
 
 
 def update(
     plan: Plan, state: TrackerState, losses: Any, chunk: Any
 ) -> tuple[TrackerState, outcome.Windows]:
     """Takes the next samples and their losses, and also gives the windows that are now settled."""
-    features, labels = checked_samples(plan.comparator, chunk, state.buffer.samples)
-    losses = checked_losses(losses, len(labels))
+    columns = checked_columns(plan.comparator, chunk, state.buffer)
+    losses = checked_losses(losses, len(columns["labels"]))
     if state.runs is None:
         runs = np.array(losses.shape[:-1], np.int64)
         state = state._replace(runs=runs, worst=WorstSoFar.empty(int(runs.prod())))
@@ -101,7 +107,7 @@ def update(
         raise errors.InputError("Every chunk needs losses for the same number of runs.")
     parts = [_no_windows(state)]
     buffer, whole = segments.push(
-        state.buffer, plan.window, losses=np.atleast_2d(losses).T, features=features, labels=labels
+        state.buffer, plan.window, losses=np.atleast_2d(losses).T, **columns
     )
     for segment in whole:
         state, settled = settle(plan, state, segment)
@@ -128,46 +134,72 @@ def settle(
     plan: Plan, state: TrackerState, segment: segments.Segment, *, quick: bool = False
 ) -> tuple[TrackerState, outcome.Windows]:
     """The state after one segment, and that segment's windows, `(runs, starts)`."""
-    losses, features, labels = (segment.columns[x] for x in ("losses", "features", "labels"))
-    capacity = segments.capacity(len(labels), plan.window)
-    loss = np.ascontiguousarray(windows.device_window_sums(losses, plan.window, capacity).T)
-
-    def allowed(optima: bounds.Bounds) -> np.ndarray:
-        gaps = allowed_gap(loss, loss - optima.upper, optima.rounding, plan.rtol)
-        return np.where(np.isfinite(loss), gaps, np.inf).min(axis=0)
-
+    posed = problems_of(plan, segment)
+    loss = windows.device_window_sums(segment.columns["losses"], plan.window, posed.capacity)
+    loss = np.ascontiguousarray(loss.T)
     counts = segment.first + np.arange(loss.shape[1]) >= plan.burn_in
     # Once a run has a window whose loss is not finite, its worst window is known.
     alive = (np.isfinite(loss) | ~counts).all(axis=1) & (state.worst.lower < np.inf)
     candidates = np.where(alive[:, None] & counts, loss, -np.inf)
-    budget = min(plan.max_solves, _quick_solves(plan)) if quick else plan.max_solves
-    work = search.start(plan.comparator, (features, labels), plan.window, budget)
-    work = search.settle_worst(work, candidates, state.worst.lower, plan.rtol)
+    tolerance = bounds.Tolerance(loss, LOSS_SHARE * np.abs(loss), plan.rtol)
+    work = search.start(
+        posed, candidates, min(plan.max_solves, _quick_solves(plan)) if quick else plan.max_solves
+    )
+    curve = plan.curve and not quick and alive.any() and work.budget
+
+    # A loss that can be negative allows no groups, so finding its worst window takes them all.
+    nonnegative = plan.comparator.model.score_loss.nonnegative
+    if plan.every_window or not nonnegative or (curve and posed.sweeps_cheaply):
+        work = search.sweep(work, tolerance)
+    work = search.settle_worst(work, state.worst.lower, plan.rtol)
     if plan.every_window:
-        work = search.settle_all(work, allowed)
-    elif not quick and alive.any() and work.budget and _has_curve(plan, segment):
+        work = search.settle_all(work, tolerance)
+    elif curve and nonnegative and _has_curve(plan, segment):
         work = search.trace_curve(work, np.nan_to_num(loss[alive], nan=np.inf).min(axis=0))
 
     optima = work.optima
     settled = outcome.Windows(segment.first, loss, loss - optima.upper, loss - optima.lower)
     exhausted = not plan.comparator.closed_form and work.solves >= plan.max_solves
-    loose = np.sum(optima.upper - optima.lower > allowed(optima)) if plan.every_window else 0
+    loose = np.sum(optima.upper - optima.lower > tolerance.allowed(optima)) * plan.every_window
     tally = Tally(*np.add(state.tally, (work.solves, exhausted, loose)).tolist())
-    worst = state.worst.including(settled, np.asarray(optima.rounding), plan.burn_in)
+    worst = state.worst.including(settled, optima.rounding, plan.burn_in)
+    if plan.keeps_weights:
+        worst = worst._replace(weights=_witnesses(work, worst, segment.first))
     return state._replace(worst=worst, tally=tally), settled
 
 
-def checked_samples(comparator: comparators.ComparatorClass, chunk: Any, seen: int) -> chunks.Chunk:
-    """The chunk, which follows `seen` samples, if all its windows have an optimum."""
-    features, labels = comparator.model.checked(chunk)
+def problems_of(plan: Plan, segment: segments.Segment) -> problems.Problems:
+    """The problems of a segment whose columns are from `checked_columns`."""
+    chunk = chunks.of(*map(segment.columns.get, ("features", "labels", "weights")))
+    return problems.Problems(plan.comparator, chunk, plan.window, plan.longest)
+
+
+def checked_columns(
+    comparator: comparators.ComparatorClass, chunk: Any, buffer: segments.Buffer
+) -> segments.Columns:
+    """The chunk that follows the buffer's samples, if all its windows have an optimum."""
+    features, labels, weights = chunks.parts(comparator.model.checked(chunk))
     values = features.data if sparse.issparse(features) else features
     if not (np.isfinite(values).all() and np.isfinite(labels).all()):
-        row = int(np.argmin(np.isfinite(abs(features).sum(axis=1)) & np.isfinite(labels)))
+        sizes = abs(features).sum(axis=1) + np.abs(labels).reshape(len(labels), -1).sum(axis=1)
         raise errors.InputError(
-            f"Sample {seen + row:,} has a feature or label that is inf or NaN, so its windows "
-            "have no optimum."
+            f"Sample {buffer.samples + int(np.isfinite(sizes).argmin()):,} has a feature or label "
+            "that is inf or NaN, so its windows have no optimum."
         )
-    return features, labels
+    if buffer.parts and ("weights" in buffer.parts[0]) != (weights is not None):
+        raise errors.InputError("Either every chunk has sample weights, or none does.")
+    return {"features": features, "labels": labels} | (
+        {} if weights is None else {"weights": weights}
+    )
+
+
+def _witnesses(work: search.Search, worst: WorstSoFar, first: int) -> np.ndarray:
+    """Each run's comparator, replaced where its worst window is in the segment from `first`."""
+    shape = (len(worst.start), *work.problems.comparator.model.shape)
+    weights = np.full(shape, np.nan) if worst.weights is None else worst.weights.copy()
+    for run in np.flatnonzero((worst.start >= first) & np.isfinite(worst.lower)):
+        weights[run] = work.problems.comparator_at(worst.start[run] - first, work.witnesses[run])
+    return weights
 
 
 def checked_losses(losses: Any, length: int | None = None) -> np.ndarray:
@@ -194,7 +226,7 @@ def _quick_solves(plan: Plan) -> int:
 
 def _has_curve(plan: Plan, segment: segments.Segment) -> bool:
     index = segment.first // segments.starts_per_segment(plan.window)
-    return plan.curve and index % (1 << (index // _TRACED_SEGMENTS).bit_length()) == 0
+    return index % (1 << (index // _TRACED_SEGMENTS).bit_length()) == 0
 
 
 def _message(plan: Plan, state: TrackerState, quick: bool) -> str | None:

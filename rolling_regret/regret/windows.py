@@ -1,6 +1,5 @@
 """Sums over every window of a sequence."""
 
-import functools
 from typing import Any
 
 import jax
@@ -38,16 +37,31 @@ def window_sums(values: Any, window: int, axis: int = 0) -> Any:
     padding = xp.zeros((count * window - length, *rest), values.dtype)
     blocks = xp.concatenate([values, padding]).reshape(count, window, *rest)
     with np.errstate(invalid="ignore", over="ignore"):
-        suffixes = xp.flip(_cumsum(xp.flip(blocks[:-1], 1)), 1)
-        prefixes = _cumsum(xp.concatenate([xp.zeros_like(blocks[1:, :1]), blocks[1:, :-1]], 1))
+        suffixes = xp.flip(xp.cumsum(xp.flip(blocks[:-1], 1), 1), 1)
+        prefixes = xp.cumsum(xp.concatenate([xp.zeros_like(blocks[1:, :1]), blocks[1:, :-1]], 1), 1)
         sums = (suffixes + prefixes).reshape((count - 1) * window, *rest)
     return xp.moveaxis(sums[: length - window + 1], 0, axis)
+
+
+def sliding_sums(values: jax.Array, window: Any) -> jax.Array:
+    """`window_sums` for a traced `window`. The result keeps the length of the values.
+
+    A running total that restarts at each block gives the prefixes, and backwards the suffixes.
+    Entries after the last whole window mean nothing.
+    """
+    length, places = len(values), jnp.arange(len(values))
+    begins = jnp.expand_dims(places % window == 0, range(1, values.ndim))
+    ends = jnp.expand_dims((places + 1) % window == 0, range(1, values.ndim))
+    both = jnp.stack([values, values[::-1]], 1), jnp.stack([begins, ends[::-1]], 1)
+    totals = running_totals(*both)
+    prefixes, suffixes = totals[:, 0], totals[::-1, 1]
+    return suffixes + jnp.where(begins, 0, prefixes[jnp.minimum(places + window - 1, length - 1)])
 
 
 def device_window_sums(values: np.ndarray, window: int, capacity: int) -> np.ndarray:
     """The `window_sums` of a host array, in float64, worked out on the device.
 
-    The values are padded to `capacity`, so that their number is not compiled in.
+    The values are padded to `capacity`, so that neither their number nor the window is compiled in.
     """
     check_length(len(values), window)
     with jax.enable_x64(True):
@@ -73,13 +87,21 @@ def check_candidates(samples: int, window: int, burn_in: int) -> None:
         )
 
 
-_compiled_sums = functools.partial(jax.jit, static_argnames="window")(window_sums)
+_compiled_sums = jax.jit(sliding_sums)
 
 
-def _cumsum(blocks: Any) -> Any:
-    if not isinstance(blocks, jax.Array):
-        return np.cumsum(blocks, axis=1)
-    if blocks.dtype.itemsize < 8 or not hardware.current().sequential:
-        return jax.lax.cumsum(blocks, axis=1)  # A tree of additions, which float32 needs.
-    zeros, columns = jnp.zeros_like(blocks[:, 0]), blocks.swapaxes(0, 1)
-    return jax.lax.scan(lambda total, x: (total + x,) * 2, zeros, columns)[1].swapaxes(0, 1)
+def running_totals(values: jax.Array, restarts: jax.Array | None = None) -> jax.Array:
+    """Cumulative sums along the first axis, which begin again wherever `restarts` is true."""
+    restarts = (
+        jnp.zeros((len(values),) + (1,) * (values.ndim - 1), bool) if restarts is None else restarts
+    )
+
+    def add(before: tuple[jax.Array, ...], after: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        return jnp.where(after[1], 0, before[0]) + after[0], before[1] | after[1]
+
+    if not hardware.current().sequential:
+        return jax.lax.associative_scan(add, (values, restarts))[0]
+    first = jnp.zeros_like(values[0])
+    return jax.lax.scan(lambda x, row: (add((x, row[1]), row)[0],) * 2, first, (values, restarts))[
+        1
+    ]

@@ -13,7 +13,8 @@ LOSS_SHARE = 0.01
 class WorstSoFar(NamedTuple):
     """Per run: bounds on the largest regret, and the start and loss of its window.
 
-    `firm_upper` is the upper bound without the part that is only rounding.
+    `firm_upper` is the upper bound without the part that is only rounding. `weights`, if they are
+    kept, attain `lower`.
     """
 
     lower: np.ndarray
@@ -21,6 +22,7 @@ class WorstSoFar(NamedTuple):
     loss: np.ndarray
     upper: np.ndarray
     firm_upper: np.ndarray
+    weights: np.ndarray | None = None
 
     @classmethod
     def empty(cls, runs: int) -> "WorstSoFar":
@@ -40,6 +42,7 @@ class WorstSoFar(NamedTuple):
             np.where(wins, more.loss[runs, place], self.loss),
             np.maximum(self.upper, more.upper[:, skipped:].max(axis=1)),
             np.maximum(self.firm_upper, (more.upper - rounding)[:, skipped:].max(axis=1)),
+            self.weights,
         )
 
     def verdict(self, rtol: float, single: bool) -> outcome.Worst:
@@ -48,11 +51,16 @@ class WorstSoFar(NamedTuple):
             allowed = allowed_gap(self.loss, self.lower, np.zeros(1), rtol)
             converged = self.firm_upper - self.lower <= allowed
         fields = (self.lower, self.upper, self.start, converged)
-        return outcome.Worst(*(field.item() if single else field for field in fields))
+        weights = (
+            self.weights if self.weights is None else self.weights[0 if single else ...].copy()
+        )
+        return outcome.Worst(
+            *(field.item() if single else field.copy() for field in fields), weights
+        )
 
 
 def allowed_gap(
     loss: np.ndarray, regret: np.ndarray, rounding: np.ndarray, rtol: float
 ) -> np.ndarray:
     """The widest interval that counts as converged."""
-    return np.maximum(rtol * np.maximum(np.abs(regret), LOSS_SHARE * loss), rounding)
+    return np.maximum(rtol * np.maximum(np.abs(regret), LOSS_SHARE * np.abs(loss)), rounding)

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from scipy import sparse
 
-from rolling_regret import chunks, hardware, pytrees
+from rolling_regret import chunks, errors, hardware, pytrees
 from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
 from rolling_regret.pytrees import PyTree
@@ -16,6 +16,10 @@ from rolling_regret.scan import engines, kernels, step
 from rolling_regret.scan.engines.base import Engine
 from rolling_regret.scan.state import RunState, caught_up
 
+NOT_TRACEABLE = (
+    "run and Learner work from the host, so they cannot be traced. Under jit, vmap or grad, use "
+    "init_state and scan_stream."
+)
 _BLOCKS_AHEAD = 2  # The host prepares blocks ahead of the device, but not far.
 
 
@@ -75,6 +79,11 @@ def advance(
     The memory of the old progress is reused, so it cannot be used again.
     """
     engine = setup.for_sparse_rows if sparse.issparse(chunk[0]) else setup.for_dense_rows
+    if not len(learn):  # Scoring a blank sample shows what kinds of output there are.
+        blank = jax.tree.map(lambda leaf: chunks.padded(chunks.dense(leaf), 1), chunk)
+        spare = progress._replace(carry=pytrees.copy(progress.carry))
+        _, outputs = advance(setup, spare, blank, np.zeros(1, bool))
+        return progress, pytrees.take(outputs, (slice(None),) * setup.stacked + (slice(0),))
     parts = []
     while len(learn):
         if progress.engine != engine:
@@ -113,10 +122,9 @@ def params_of(setup: Setup, state: RunState) -> PyTree:
 
 def concatenated(parts: Sequence[step.Outputs], axis: int = 0) -> step.Outputs:
     """Consecutive outputs as one."""
-    filled = [part for part in parts if part.losses.size]
-    if not filled:
+    if not parts:
         return step.Outputs(np.zeros(0, np.float32), None)
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays, axis), *filled)
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays, axis), *parts)
 
 
 def _unpacked(setup: Setup, progress: Progress) -> RunState:
@@ -134,7 +142,12 @@ def _scanned(
 
     kernel, done, pending = kernels.compiled(engine, setup.device, setup.stacked), [], []
     for block, kept in blocks:
-        carry, outputs = kernel(setup.recipe, setup.model, carry, block)
+        try:
+            carry, outputs = kernel(setup.recipe, setup.model, carry, block)
+        except ValueError as error:  # A tracer may hide in the closure of an optimizer or a loss.
+            if "top-level jax.jit" in str(error):
+                raise errors.InputError(NOT_TRACEABLE) from error
+            raise
         pending.append((outputs, kept))
         if len(pending) > _BLOCKS_AHEAD:
             done.append(fetched(*pending.pop(0)))

@@ -67,7 +67,8 @@ def run(
         model: A `Linear`, a `Network`, a `Custom`, or a function `loss(params, features, label)`.
         data: `(features, labels)`, or an iterable of such chunks. Features are a NumPy or JAX array
             or a SciPy sparse matrix; for one's own model, both may be pytrees of arrays. How the
-            stream is cut into chunks does not affect the result.
+            stream is cut into chunks does not affect the result. A third entry, `(n,)`, gives each
+            sample a weight, which multiplies its loss.
         params: The initial weights. A loss function needs them; a model has its own.
         state: An earlier result's state, to continue that run.
         seed: Seeds the model's initial weights and draws.
@@ -184,10 +185,7 @@ def _checked(model: models.Model, chunk: Any) -> chunks.Chunk:
 
 def _refuse_tracers(tree: PyTree) -> None:
     if pytrees.is_traced(tree):
-        raise errors.InputError(
-            "run and Learner work from the host, so they cannot be traced. Under jit, vmap or "
-            "grad, use init_state and scan_stream."
-        )
+        raise errors.InputError(driver.NOT_TRACEABLE)
 
 
 def _warn_if_spoilt(
@@ -198,7 +196,7 @@ def _warn_if_spoilt(
         return
     row = int(finite.argmin())
     for kind, part in zip(
-        ("feature", "label"), pytrees.take(chunk, slice(row, row + 1)), strict=True
+        ("feature", "label"), pytrees.take(chunk[:2], slice(row, row + 1)), strict=True
     ):
         if not all(np.isfinite(chunks.dense(leaf)).all() for leaf in jax.tree.leaves(part)):
             message = (

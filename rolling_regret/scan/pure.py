@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rolling_regret import chunks, errors, pytrees, shapes
+from rolling_regret import chunks, domains, errors, pytrees, shapes
 from rolling_regret.models import base as models
 from rolling_regret.models import custom
 from rolling_regret.optimizers import base as optimizers
@@ -37,7 +37,10 @@ def init_state(
     """
     optimizers.check_optimizer(optimizer)
     init_key, draw_key = jax.random.split(_typed(jax.random.key(0) if key is None else key))
-    params = custom.as_model(model).init(init_key) if params is None else params
+    if params is None:
+        model, domain = custom.as_model(model), getattr(optimizer, "domain", None)
+        params = model.init(init_key)
+        params = params if model.is_random or domains.holds_zero(domain) else domain.project(params)
     params = pytrees.copy(jax.tree.map(_floating, params))
     protocol.check_state(opt_state := optimizer.init(params))
     return RunState(params, opt_state, jax.random.key_data(draw_key), jnp.uint32(0))
@@ -47,7 +50,7 @@ def scan_stream(
     optimizer: optax.GradientTransformation,
     model: models.Model | custom.LossFunction,
     state: RunState,
-    data: tuple[PyTree, PyTree],
+    data: chunks.Chunk,
 ) -> tuple[RunState, step.Outputs]:
     """Scores each sample and then learns from it, in one `lax.scan`.
 
@@ -60,6 +63,7 @@ def scan_stream(
         model: As for `init_state`.
         state: From `init_state`, an earlier call, or `run`.
         data: `(features, labels)`: dense arrays, or pytrees of them, with n samples on axis 0.
+            A third entry gives the samples' weights, `(n,)`.
 
     Returns:
         The state after the last sample, whose `params` are current; and the outputs, which have
@@ -74,16 +78,19 @@ def scan_stream(
     """
     model, recipe = custom.as_model(model), optimizers.recipe_of(optimizer)
     check_state(optimizer, state)
-    features, labels = jax.tree.map(_on_device, chunks.as_pair(data))
+    features, labels, weights = jax.tree.map(_on_device, chunks.parts(data))
     model.check_shapes(features, labels)
     count, state = pytrees.length((features, labels)), caught_up(state, recipe)
+    if weights is not None:
+        shapes.check("Sample weights", weights, (count,))
     noise = step.draws(model, state.key, *_halves(state.position, count))
     (params, opt_state), outputs = jax.lax.scan(
         functools.partial(step.learn, recipe.build(), model),
         (state.params, state.opt_state),
-        step.Sample(features, labels, noise),
+        models.Sample(features, labels, noise, weights),
     )
-    return RunState(params, opt_state, state.key, state.position + count), outputs
+    position = state.position if isinstance(state.position, int) else jnp.uint32(state.position)
+    return RunState(params, opt_state, state.key, position + count), outputs
 
 
 def check_state(optimizer: optax.GradientTransformation, state: RunState) -> None:
@@ -91,6 +98,7 @@ def check_state(optimizer: optax.GradientTransformation, state: RunState) -> Non
     optimizers.check_optimizer(optimizer)
     if not isinstance(state, RunState):
         raise errors.InputError(f"state must be an earlier result's state, not {type(state)}.")
+    shapes.check("The position of one run's state", state.position, ())
     expected = jax.eval_shape(optimizer.init, state.params)
     if jax.tree.structure(expected) != jax.tree.structure(state.opt_state):  # type: ignore[operator]
         raise errors.InputError(

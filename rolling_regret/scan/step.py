@@ -24,15 +24,7 @@ class Outputs(NamedTuple):
     aux: PyTree = None
 
 
-class Sample(NamedTuple):
-    """One sample, with the model's random draws for it."""
-
-    features: PyTree
-    label: PyTree
-    noise: PyTree
-
-
-def score(model: models.Model, params: PyTree, sample: Sample) -> Outputs:
+def score(model: models.Model, params: PyTree, sample: models.Sample) -> Outputs:
     """The sample's outputs. Under jit, the gradient is never computed."""
     found = model.evaluate(params, *sample)
     return Outputs(found.loss, found.prediction, found.aux)
@@ -42,12 +34,12 @@ def learn(
     optimizer: optax.GradientTransformationExtraArgs,
     model: models.Model,
     learner: tuple[PyTree, PyTree],
-    sample: Sample,
+    sample: models.Sample,
 ) -> tuple[tuple[PyTree, PyTree], Outputs]:
     """`(params, opt_state)` after the sample, and the sample's outputs from before."""
     params, opt_state = learner
     loss, prediction, gradient, aux = model.evaluate(params, *sample)
-    extras = protocol.extras_of(loss, gradient, model.objective(*sample))
+    extras = protocol.extras_of(loss, gradient, model.objective(sample))
     updates, opt_state = protocol.update(optimizer, gradient, opt_state, params, extras)
     return (optax.apply_updates(params, updates), opt_state), Outputs(loss, prediction, aux)
 

@@ -25,7 +25,7 @@ def assert_certified(regret, losses, optima, window, rtol=None, starts=slice(Non
     lower, upper = regret.lower[starts], regret.upper[starts]
     assert (lower <= truth + slack).all() and (truth <= upper + slack).all()
     if rtol:
-        assert (upper - lower <= rtol * np.maximum(np.abs(lower), loss / 100) + 1e-7).all()
+        assert (upper - lower <= rtol * np.maximum(np.abs(lower), np.abs(loss) / 100) + 1e-7).all()
     return truth
 
 

@@ -14,6 +14,7 @@ from rolling_regret import chunks, pytrees
 # Rows that are this narrow, or this full, are quicker as a dense matrix and not much larger.
 _WIDEST_ALWAYS_DENSE = 256
 _DENSE_SHARE = 0.05
+_MOST_OUTER_NUMBERS = 2**23
 
 matmul = functools.partial(jnp.matmul, precision="highest")
 
@@ -43,6 +44,34 @@ class DenseRows:
     def correlate(self, slopes: jax.Array) -> jax.Array:
         """`A Z`: `(k, samples) -> (k, features)`."""
         return matmul(slopes, self.matrix)
+
+    def correlate_exactly(self, slopes: jax.Array) -> jax.Array:
+        """`correlate`, rounded as one product is, however many samples there are.
+
+        Each term is split into a multiple of a common unit, whose sums are exact, and a tiny rest.
+        """
+        terms = slopes[:, None] * self.matrix.T[None]
+        _, exponent = jnp.frexp(jnp.abs(terms).sum(axis=-1, keepdims=True))
+        unit = jnp.ldexp(1.0, jnp.maximum(exponent - 50, -1000))
+        coarse = jnp.round(terms / unit) * unit
+        return coarse.sum(axis=-1) + (terms - coarse).sum(axis=-1)
+
+    def hessian(self, curvature: jax.Array) -> jax.Array:
+        """`sum_t C_t (x) z_t z_t^T`: `(k, k, samples) -> (k * features, k * features)`."""
+        rows, (count, width) = len(curvature), self.shape
+        pairs, pair_of = _triangle(rows)
+        if 8 * len(pairs[0]) >= width and count * width**2 <= _MOST_OUTER_NUMBERS:
+            # One large product, with factors that a loop computes only once.
+            (left, right), entry_of = _triangle(width)
+            outer = self.matrix[:, left] * self.matrix[:, right]
+            grams = matmul(curvature[pairs], outer)[:, entry_of]
+        else:
+            grams = jax.lax.map(
+                lambda c: matmul(self.matrix.T * c[None], self.matrix),
+                curvature[pairs],
+                batch_size=4,
+            )
+        return grams[pair_of].swapaxes(1, 2).reshape(rows * width, -1)
 
 
 @pytrees.traced("rows", "columns", "values")
@@ -83,18 +112,11 @@ class SparseRows:
 Design: TypeAlias = DenseRows | SparseRows
 
 
-def on_device(features: chunks.Rows, length: int, window: int) -> Design:
-    """The rows, padded to `length`. Sparse rows keep only the columns that they use."""
-    if sparse.issparse(features):
-        count, width = features.shape
-        if width > _WIDEST_ALWAYS_DENSE and features.nnz < _DENSE_SHARE * count * width:
-            return _sparse_on_device(features, length, window)
-    return DenseRows(jnp.asarray(chunks.padded(chunks.dense(features), length)))
-
-
-def _sparse_on_device(features: Any, length: int, window: int) -> SparseRows:
-    features = chunks.without_empty_columns(features)
-    size = chunks.next_power_of_two(features.nnz)
+def on_device(features: chunks.Rows, length: int, longest: int) -> Design:
+    """The rows, padded to `length`, for windows of up to `longest` of them."""
+    if not sparse.issparse(features):
+        return DenseRows(jnp.asarray(chunks.padded(features, length)))
+    size, window = chunks.next_power_of_two(features.nnz), min(longest, features.shape[0])
     rows = np.full(size, length - 1, np.int32)
     rows[: features.nnz] = np.repeat(np.arange(features.shape[0]), np.diff(features.indptr))
     most = np.max(features.indptr[window:] - features.indptr[:-window])
@@ -103,5 +125,19 @@ def _sparse_on_device(features: Any, length: int, window: int) -> SparseRows:
         jnp.asarray(chunks.padded(features.indices.astype(np.int32), size)),
         jnp.asarray(chunks.padded(features.data, size)),
         shape=(length, features.shape[1]),
-        most_per_window=(window, chunks.next_power_of_two(most)),
+        most_per_window=(longest, chunks.next_power_of_two(most)),
     )
+
+
+def stays_sparse(features: chunks.Rows) -> bool:
+    """Whether the rows are too wide and too empty to be made dense."""
+    count, width = features.shape
+    empty = sparse.issparse(features) and features.nnz < _DENSE_SHARE * count * width
+    return empty and width > _WIDEST_ALWAYS_DENSE
+
+
+def _triangle(size: int) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
+    """The indices of a symmetric matrix's distinct entries, and each entry's place among them."""
+    upper, places = np.triu_indices(size), np.zeros((size, size), np.int32)
+    places[upper] = places[upper[::-1]] = np.arange(len(upper[0]))
+    return upper, places

@@ -1,8 +1,9 @@
 """Mehrotra's predictor-corrector method, for problems with few weights.
 
-It takes a dozen or two Newton steps however the features are scaled. The hinge is a set of linear
-constraints per sample, and the domain adds its own; both are eliminated, which leaves one linear
-system in the weights. Smooth losses enter through their curvature and a backtracking search.
+It takes a dozen or two Newton steps however the features are scaled. A piecewise linear loss is a
+set of linear constraints per sample, and the domain adds its own; both are eliminated, which leaves
+one linear system in the weights. Smooth losses enter through their curvature, and a step is halved
+while it gains much less than that predicts. See Nocedal and Wright (2006), chapters 14 and 19.
 """
 
 from collections.abc import Callable
@@ -11,12 +12,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rolling_regret.losses.base import Grams
-from rolling_regret.regret.solvers import design
+from rolling_regret.losses.base import PiecewiseLinear
 from rolling_regret.regret.solvers.problem import Best, Goal, Problem
 
 _MOST_STEPS = 80
 _TO_BOUNDARY = 0.99
+_LEAST_FIRST_SLACK = 0.1
+_LEAST_GAIN = 0.1  # Of the fall that a step's slope predicts.
 
 
 class _Pairs(NamedTuple):
@@ -26,179 +28,224 @@ class _Pairs(NamedTuple):
     multiplier: jax.Array
 
 
-class _Point(NamedTuple):
+class Point(NamedTuple):
     """An iterate or a direction. Either kind of constraint may be absent."""
 
-    weights: jax.Array
+    variables: jax.Array
     margins: _Pairs | None
     domain: _Pairs | None
 
 
-def solve(problem: Problem, goal: Goal, shape: tuple[int, int]) -> Best:
-    """Solves from zero weights, in float64, until the goal is met or the steps run out."""
-    grams = _grams(problem)
+def solve(
+    problem: Problem, goal: Goal, start: jax.Array, most_steps: int = _MOST_STEPS
+) -> tuple[Best, Point]:
+    """Solves in float64, from weights in the domain, until the goal is met or the steps run out."""
 
-    def bounds(point: _Point) -> Best:
-        return problem.bounds(point.weights, _dual(problem, point))
+    def bounds(point: Point) -> Best:
+        return problem.bounds(weights_of(problem, point.variables), _dual(problem, point))
 
-    def unfinished(carry: tuple[_Point, Best, int]) -> jax.Array:
+    def unfinished(carry: tuple[Point, Best, int]) -> jax.Array:
         point, best, steps = carry
-        return ~best.meets(goal) & (steps < _MOST_STEPS) & jnp.isfinite(point.weights).all()
+        alive = (steps < most_steps) & jnp.isfinite(point.variables).all()
+        return alive & ~problem.is_met(goal, best)
 
-    def step(carry: tuple[_Point, Best, int]) -> tuple[_Point, Best, int]:
+    def step(carry: tuple[Point, Best, int]) -> tuple[Point, Best, int]:
         point, best, steps = carry
-        point = _step(problem, grams, point)
+        point = _step(problem, point)
         return point, best.improved(bounds(point)), steps + 1
 
-    start = _start(problem, shape)
-    return jax.lax.while_loop(unfinished, step, (start, bounds(start), 0))[1]
+    first = _start(problem, start)
+    unknown = Best(start, jnp.array(jnp.inf), _dual(problem, first), jnp.array(-jnp.inf))
+    point, best, _ = jax.lax.while_loop(unfinished, step, (first, unknown, 0))
+    return best, point
 
 
-def _start(problem: Problem, shape: tuple[int, int]) -> _Point:
-    weights = jnp.zeros(shape)
-    scores = problem.rows.scores(weights)
-    margins = domain = None
-    if problem.loss.piecewise_linear:
-        slack = 2 - problem.loss.margins(scores, problem.labels)
-        margins = _Pairs(slack, jnp.full_like(slack, 1 / len(slack)))
-    if problem.domain is not None:
-        slack = -problem.domain.constraints(weights)
-        size = problem.objective(weights, scores) / max(slack.size, 10)
-        domain = _Pairs(slack, jnp.full_like(slack, size + 1e-12))
-    return _Point(weights, margins, domain)
+def weights_of(problem: Problem, variables: jax.Array) -> jax.Array:
+    """The weights that the domain's variables stand for."""
+    domain: Any = problem.domain
+    return variables if domain is None else domain.point_of(variables)
 
 
-def _dual(problem: Problem, point: _Point) -> jax.Array:
-    if point.margins is not None:
-        return point.margins.multiplier
-    return problem.loss.dual_at(problem.rows.scores(point.weights), problem.labels)
-
-
-def _grams(problem: Problem) -> Grams:
-    """The function `c -> [Z^T diag(c_i) Z]`, for a stack of sample weights."""
-    assert isinstance(problem.rows, design.DenseRows)
-    columns = problem.rows.matrix.T
-
-    def gram(weights: jax.Array) -> jax.Array:
-        return design.matmul(columns * weights[None], problem.rows.matrix)  # type: ignore
-
-    return lambda stack: jax.lax.map(gram, problem.masked(stack), batch_size=16)
-
-
-def _newton_solver(
-    problem: Problem, grams: Grams, point: _Point
+def newton_solver(
+    problem: Problem, point: Point, hessian: jax.Array
 ) -> Callable[[jax.Array], jax.Array]:
-    if point.margins is not None:
-        curvature = point.margins.multiplier / point.margins.slack
-    else:
-        curvature = problem.loss.curvature(problem.rows.scores(point.weights), problem.labels)
-    hessian = problem.loss.hessian(curvature, grams)
-    identity = jnp.eye(len(hessian))
-    hessian += problem.l2 * identity
-    if problem.domain and point.domain:
-        slack, multiplier = point.domain
-        hessian += problem.domain.barrier_hessian(point.weights, multiplier, slack)
+    """`gradient -> -step` in the variables, given the losses' Hessian in the weights."""
+    domain: Any = problem.domain
+    hessian += problem.l2 * jnp.eye(len(hessian))
+    if point.domain:
+        for _ in range(2):
+            hessian = jax.vmap(lambda row: _in_variables(problem, point, row).ravel())(hessian).T
+        hessian += domain.barrier_hessian(point.variables, *point.domain[::-1])
     scale = jax.lax.rsqrt(jnp.diag(hessian))
-    factor = jnp.linalg.cholesky(hessian * jnp.outer(scale, scale) + 1e-14 * identity)
+    balanced = hessian * jnp.outer(scale, scale) + 1e-14 * jnp.eye(len(hessian))
+    factor = jax.lax.linalg.cholesky(balanced, symmetrize_input=False)
     return lambda right: (
         scale * jax.scipy.linalg.cho_solve((factor, True), scale * right.ravel())
     ).reshape(right.shape)
 
 
-def _direction(
-    problem: Problem, point: _Point, dual: jax.Array, solve_newton: Any, wanted: list[Any]
-) -> _Point:
-    """The Newton direction in which each product of a pair changes by its entry of `wanted`."""
+def lagrangian_gradient(
+    problem: Problem, point: Point, variables: jax.Array, gradient: jax.Array
+) -> jax.Array:
+    """With the penalty, and the point's multipliers for the domain, added to the losses' gradient."""
+    gradient += problem.l2 * weights_of(problem, variables)
+    if not point.domain:
+        return gradient
+    domain: Any = problem.domain
+    (of_domain,) = jax.vjp(domain.constraints, point.variables)[1](point.domain.multiplier)
+    return _in_variables(problem, point, gradient) + of_domain
 
-    def margin_change(score_change: Any) -> _Pairs:
+
+def _in_variables(problem: Problem, point: Point, gradient: jax.Array) -> jax.Array:
+    weights, pull_back = jax.vjp(lambda x: weights_of(problem, x), point.variables)
+    return pull_back(gradient.reshape(weights.shape))[0]
+
+
+def _scores(problem: Problem, point: Point) -> jax.Array:
+    return problem.rows.scores(weights_of(problem, point.variables))
+
+
+def _start(problem: Problem, weights: jax.Array) -> Point:
+    domain: Any = problem.domain
+    point = Point(weights if domain is None else domain.variables_at(weights), None, None)
+    scores = _scores(problem, point)
+    size = problem.counted(jnp.abs(problem.loss.value(scores, problem.labels))).sum() + 1e-12
+    if isinstance(problem.loss, PiecewiseLinear):
+        margins = problem.loss.margins(scores, problem.labels)
+        slack = margins.max(axis=0, keepdims=True) - margins + size / (problem.counts.sum() + 1e-12)
+        point = point._replace(margins=_Pairs(slack, jnp.full_like(slack, 1 / len(slack))))
+    if domain is not None:
+        slack = jnp.maximum(-domain.constraints(point.variables), _LEAST_FIRST_SLACK)
+        size = jnp.maximum(size, jnp.abs(problem.dual_gradient(_dual(problem, point))).max() * 1e-6)
+        multiplier = jnp.full_like(slack, size / max(slack.size, 10))
+        point = point._replace(domain=_Pairs(slack, multiplier))
+    return point
+
+
+def _dual(problem: Problem, point: Point) -> jax.Array:
+    loss: Any = problem.loss
+    if point.margins:
+        return loss.dual_of(point.margins.multiplier)
+    return loss.dual_at(_scores(problem, point), problem.labels)
+
+
+def _direction(
+    problem: Problem, point: Point, solve_newton: Callable[..., jax.Array], wanted: list[Any]
+) -> tuple[Point, jax.Array]:
+    """The Newton direction in which each pair's product changes as `wanted`, and its slope's size."""
+    loss: Any = problem.loss
+    domain: Any = problem.domain
+
+    def margins_change(rise: Any) -> _Pairs:
         slack, multiplier = point.margins  # type: ignore[misc]
         stiffness = multiplier / slack
-        push = wanted[0] / slack + stiffness * score_change
+        push = wanted[0] / slack + stiffness * rise
         level = push.sum(axis=0, keepdims=True) / stiffness.sum(axis=0, keepdims=True)
-        return _Pairs(level - score_change, push - stiffness * level)
+        return _Pairs(level - rise, push - stiffness * level)
 
-    def domain_change(constraint_change: Any) -> _Pairs:
+    def domain_change(rise: Any) -> _Pairs:
         slack, multiplier = point.domain  # type: ignore[misc]
-        change = -(constraints + slack + constraint_change)
+        change = -(domain.constraints(point.variables) + slack + rise)
         return _Pairs(change, (wanted[1] - multiplier * change) / slack)
 
-    gradient = problem.l2 * point.weights
-    gradient += problem.dual_gradient(dual + margin_change(0).multiplier if point.margins else dual)
-    if problem.domain and point.domain:
-        constraints, along = jax.linearize(problem.domain.constraints, point.weights)
-        multiplier = point.domain.multiplier + domain_change(0).multiplier
-        gradient += jax.linear_transpose(along, point.weights)(multiplier)[0]
-    change = -solve_newton(gradient)
-    return _Point(
-        change,
-        margin_change(problem.masked(problem.rows.scores(change))) if point.margins else None,
-        domain_change(along(change)) if point.domain else None,
+    def rise_of(function: Callable[..., jax.Array]) -> jax.Array:
+        return jax.jvp(function, (point.variables,), (change,))[1]
+
+    def margins(variables: jax.Array) -> jax.Array:
+        return loss.margins(_scores(problem, point._replace(variables=variables)), problem.labels)
+
+    # The multipliers that the step would reach if the variables stood still.
+    still = Point(
+        jnp.zeros_like(point.variables),
+        margins_change(0) if point.margins else None,
+        domain_change(0) if point.domain else None,
     )
+    aimed = _moved(point, still, 1)
+    gradient = problem.dual_gradient(_dual(problem, aimed))
+    gradient = lagrangian_gradient(problem, aimed, point.variables, gradient)
+    change = -solve_newton(gradient)
+    direction = Point(
+        change,
+        margins_change(jnp.where(_is_counted(problem, point), rise_of(margins), 0))
+        if point.margins
+        else None,
+        domain_change(rise_of(domain.constraints)) if point.domain else None,
+    )
+    return direction, -jnp.sum(gradient * change)
 
 
-def _step(problem: Problem, grams: Grams, point: _Point) -> _Point:
-    dual = _dual(problem, point)
-    solve_newton = _newton_solver(problem, grams, point)
+def _is_counted(problem: Problem, point: Any) -> jax.Array:
+    return jax.lax.broadcast_to_rank(problem.counts > 0, point.margins.slack.ndim)
 
-    def products(point: _Point) -> list[Any]:
-        margins, domain = (pairs.slack * pairs.multiplier if pairs else None for pairs in point[1:])
-        return [None if margins is None else problem.masked(margins), domain]
 
-    def total(point: _Point) -> Any:
-        return sum(part.sum() for part in jax.tree.leaves(products(point)))
+def _step(problem: Problem, point: Point) -> Point:
+    loss: Any = problem.loss
+    rows: Any = problem.rows
+    if point.margins:
+        curvature = loss.mixed_curvature(point.margins.multiplier / point.margins.slack)
+    else:
+        curvature = loss.curvature(_scores(problem, point), problem.labels)
+    solve_newton = newton_solver(problem, point, rows.hessian(problem.counted(curvature)))
+
+    def products(of: Point) -> list[Any]:
+        margins, domain = (pairs.slack * pairs.multiplier if pairs else None for pairs in of[1:])
+        return [jnp.where(_is_counted(problem, of), margins, 0) if of.margins else None, domain]
+
+    def total(products: list[Any]) -> Any:
+        margins, domain = products
+        return sum(map(jnp.sum, jax.tree.leaves([jax.tree.map(problem.counted, margins), domain])))
 
     wanted = jax.tree.map(jnp.negative, products(point))
-    direction = _direction(problem, point, dual, solve_newton, wanted)
-    target = 0.0
+    direction, fall = _direction(problem, point, solve_newton, wanted)
     if point.margins or point.domain:
+        gap = total(products(point))
         predicted = _moved(point, direction, _longest_step(point, direction))
-        ones = jax.tree.map(jnp.ones_like, point)
-        centring = jnp.clip((total(predicted) / total(point)) ** 3, 1e-3, 1)
-        # The ball weighs as several constraints: near its curved edge, steps would be short.
-        shares = products(ones)
+        centring = jnp.clip((total(products(predicted)) / gap) ** 3, 1e-3, 1)
+        shares = products(jax.tree.map(jnp.ones_like, point))
+        if (
+            point.margins
+        ):  # A sample's weight multiplies its products, and must not starve the rest.
+            shares[0] *= jnp.sum(problem.counts > 0) / problem.counts.sum()
         if problem.domain and problem.domain.round:
-            shares[1] += (total(ones) - 1) / 20
-        target = centring * total(point) / sum(x.sum() for x in jax.tree.leaves(shares))
+            # The ball weighs as several constraints: near its curved edge, steps would be short.
+            shares[1] += (total(shares) - 1) / 20
+        target = centring * gap / total(shares)
         wanted = jax.tree.map(
             lambda drop, share, second_order: drop + target * share - second_order,
             wanted,
             shares,
             products(direction),
         )
-        direction = _direction(problem, point, dual, solve_newton, wanted)
+        direction, fall = _direction(problem, point, solve_newton, wanted)
     length = _longest_step(point, direction)
-    if not (problem.loss.piecewise_linear or problem.loss.quadratic):
-        length = _backtracked(problem, point, direction, length)
+    if not (point.margins or loss.closed_form):
+        length = _backtracked(problem, point, direction, fall, length)
     return _moved(point, direction, length)
 
 
-def _moved(point: _Point, direction: _Point, length: jax.Array) -> _Point:
+def _moved(point: Point, direction: Point, length: Any) -> Point:
     return jax.tree.map(lambda x, change: x + length * change, point, direction)
 
 
-def _longest_step(point: _Point, direction: _Point) -> jax.Array:
+def _longest_step(point: Point, direction: Point) -> jax.Array:
     """At most 1, and short of making any slack or multiplier negative."""
     rates = jax.tree.map(lambda x, change: jnp.max(-change / x), point[1:], direction[1:])
     return 1 / jnp.max(jnp.array([_TO_BOUNDARY, *jax.tree.leaves(rates)]) / _TO_BOUNDARY)
 
 
 def _backtracked(
-    problem: Problem, point: _Point, direction: _Point, length: jax.Array
+    problem: Problem, point: Point, direction: Point, fall: jax.Array, length: jax.Array
 ) -> jax.Array:
-    """Halves the step while the loss exceeds its quadratic model by more than the curvature term.
-
-    The logistic loss is nearly flat far from the boundary, where a full Newton step overshoots.
-    """
-    scores, change = problem.rows.scores(point.weights), problem.rows.scores(direction.weights)
-
-    def loss(length: jax.Array) -> jax.Array:
-        return problem.masked(problem.loss.value(scores + length * change, problem.labels)).sum()
-
-    zero = jnp.zeros_like(length)
-    now, (slope, curvature) = loss(zero), jax.jvp(jax.grad(loss), (zero,), (zero + 1,))
+    """Halves the step while the losses' rise above their tangent eats most of the `fall`."""
+    scores, change = jax.jvp(
+        lambda x: _scores(problem, point._replace(variables=x)),
+        (point.variables,),
+        (direction.variables,),
+    )
+    now, slope = jax.jvp(problem.total_loss, (scores,), (change,))
 
     def overshoots(length: jax.Array) -> jax.Array:
-        model = now * (1 + 1e-12) + length * (slope + length * curvature) + 1e-12
-        return (loss(length) > model) & (length > 1e-6)
+        most = now + 1e-12 * (jnp.abs(now) + 1) + length * (slope + (1 - _LEAST_GAIN) * fall)
+        return ~(problem.total_loss(scores + length * change) <= most) & (length > 1e-15)
 
     return jax.lax.while_loop(overshoots, lambda length: length / 2, length)

@@ -19,7 +19,7 @@ from rolling_regret.regret.solvers import design, rank
 # The cost per window is the cube of the width.
 WIDEST = 256
 # With columns scaled to one, a singular value this far below the largest is rounding.
-_RANK_TOLERANCE = 2e-14
+RANK_TOLERANCE = 2e-14
 # What storing and deriving a value leaves in it, relative to its size before any offset is removed.
 _DATA_ROUNDING = 4e-16
 _MOST_MAGNIFICATION = 1e4
@@ -28,10 +28,11 @@ _RELATIVE_MARGIN = 1e-10
 _LEAST_PIVOT = 1e-5
 _GROUP_NUMBERS = 2**21
 _RETRY_BATCH = 32
+_SHARED_GROUP_SIZE = 16  # Where windows of all lengths share one compilation.
 
 
 class _Group(NamedTuple):
-    """Neighbouring windows. Window k holds the shared rows, and half of the others from row k.
+    """Neighbouring windows. Of n, window k holds the shared rows, and n others from row k.
 
     Attributes:
         shared: The triangular factor of the shared rows and the penalty.
@@ -66,99 +67,108 @@ class _Solved(NamedTuple):
     rank: jax.Array
 
 
-def optima(
-    features: Any, labels: Any, window: int, l2: Any, count: int
-) -> tuple[jax.Array, jax.Array]:
-    """Lower and upper bounds on each window's least total loss, which differ only by rounding.
+class _Block(NamedTuple):
+    """The rows of a fixed number of groups, each of `stride` windows. Padding is not `wanted`."""
 
-    The lower one is 0 where rounding hid a direction that the window's rows do span. The result is
-    padded to `count`. This needs x64, and can be traced.
+    rows: Any
+    wanted: Any
+    ridge: Any
+    window: Any
+    stride: Any
+
+
+def optima(features: Any, labels: Any, window: int, longest: int, l2: Any) -> Any:
+    """Lower and upper bounds on each window's least total loss, `(windows, 2)`.
+
+    They differ only by rounding; but the lower one is 0 where rounding hid a direction that the
+    window's rows do span. All windows below `longest` share one compilation. This needs x64, and
+    can be traced.
     """
     traced = pytrees.is_traced((features, labels, l2))
     xp: Any = jnp if traced else np
     table = xp.column_stack([features, labels]).astype(np.float64)
-    own, width = len(table) - window + 1, table.shape[1]
-    size = max(min(window // 4, _GROUP_NUMBERS // width**2, 4096), 1)
+    count, fitting = len(table) - window + 1, _GROUP_NUMBERS // table.shape[1] ** 2
+    size = max(min(window // 4 if window == longest else _SHARED_GROUP_SIZE, fitting, 4096), 1)
     # A block has a fixed number of groups, so the length of the stream is not compiled in.
-    starts = size * max(min(1024, _GROUP_NUMBERS // width**2) // size, 1)
-    table, ridge = xp.pad(table, ((0, -own % starts), (0, 0)), "edge"), xp.sqrt(window * l2)
-    length, firsts = starts + window - 1, np.arange(0, own, starts)
+    groups, stride = max(min(1024, fitting) // size, 1), max(min(window // 4, size), 1)
+    length, firsts = groups * size + longest - 1, np.arange(0, count, groups * stride)
+    table = xp.pad(table, ((0, firsts[-1] + length - len(table)), (0, 0)), "edge")
 
-    def solve(rows: jax.Array, first: Any) -> jax.Array:
-        return _block(rows, ridge, xp.arange(starts) < own - first, window, size)
-
-    if traced:
-        found = jax.lax.map(
-            lambda x: solve(jax.lax.dynamic_slice_in_dim(table, x, length), x), firsts
+    def solve(first: Any) -> jax.Array:
+        rows = (
+            jax.lax.dynamic_slice_in_dim(table, first, length) if traced else table[first:][:length]
         )
-    else:
-        found = np.array([solve(table[first : first + length], first) for first in firsts])
-    lower, upper = xp.pad(found.reshape(-1, 2)[:own], ((0, count - own), (0, 0))).T
-    return lower, upper
+        wanted = xp.arange(groups * size) < xp.minimum(count - first, groups * stride)
+        return _solve_block(_Block(rows, wanted, xp.sqrt(window * l2), window, stride), size)
+
+    found = jax.lax.map(solve, firsts) if traced else np.array([solve(first) for first in firsts])
+    return found[:, : groups * stride].reshape(-1, 2)[:count]
 
 
-def _block(rows: jax.Array, ridge: Any, wanted: jax.Array, window: int, size: int) -> jax.Array:
-    """The bounds of a block's windows, `(windows, 2)`. The rare steps compile only if needed."""
-    solved, groups, (doubtful, suspect, bounds) = _by_window_sums(
-        rows, ridge, wanted, window, size, hardware.current()
-    )
+def _solve_block(block: _Block, size: int) -> jax.Array:
+    """The bounds of a block's windows. The rare steps are compiled only if they are needed."""
+    solved, groups, (doubtful, suspect, bounds) = _by_window_sums(block, size, hardware.current())
     if pytrees.is_traced(doubtful) or doubtful:
-        solved, (_, suspect, bounds) = _by_singular_values(rows, ridge, wanted, solved, groups)
+        solved, (_, suspect, bounds) = _by_singular_values(block, solved, groups)
     if pytrees.is_traced(suspect) or suspect:
-        hidden = rank.understated(rows[:, :-1], ridge, solved.rank, window)
-        bounds = bounds.at[:, 0].set(jnp.where(hidden, 0, bounds[:, 0]))
+        bounds = _without_hidden_directions(block, solved.rank, bounds)
     return bounds
 
 
-def _assessed(
-    rows: jax.Array, ridge: jax.Array, wanted: jax.Array, solved: _Solved
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _assessed(block: _Block, solved: _Solved) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Whether any window is in doubt, whether any rank is suspect, and the bounds."""
     squares, error, ranks = solved
     margin = error * (jnp.sqrt(squares) + error) + _RELATIVE_MARGIN * squares
-    suspect = rank.suspect(rows[:, :-1], ridge, ranks, len(rows) - len(ranks) + 1)
+    suspect = rank.suspect(block.rows[:, :-1], block.ridge, ranks, block.window)
     bounds = jnp.column_stack([squares / 2 - margin, squares / 2 + margin])
-    return (wanted & jnp.isnan(squares)).any(), (wanted & suspect).any(), bounds
+    return (block.wanted & jnp.isnan(squares)).any(), (block.wanted & suspect).any(), bounds
 
 
-@hardware.certifying_jit("window", "size", "device")
+@hardware.certifying_jit()
+def _without_hidden_directions(block: _Block, ranks: jax.Array, bounds: jax.Array) -> jax.Array:
+    ranks = jnp.where(block.wanted, ranks, block.rows.shape[1])
+    hidden = rank.understated(block.rows[:, :-1], block.ridge, ranks, block.window)
+    return bounds.at[:, 0].set(jnp.where(hidden, 0, bounds[:, 0]))
+
+
+@hardware.certifying_jit("size", "device")
 def _by_window_sums(
-    rows: jax.Array,
-    ridge: jax.Array,
-    wanted: jax.Array,
-    window: int,
-    size: int,
-    device: hardware.Hardware,
+    block: _Block, size: int, device: hardware.Hardware
 ) -> tuple[_Solved, _Group, tuple[jax.Array, ...]]:
+    rows, wanted, ridge, window, stride = block
     is_feature = jnp.arange(rows.shape[1]) < rows.shape[1] - 1
+    places, slots = jnp.arange(len(rows) - len(wanted) + size)[:, None], jnp.arange(2 * size - 1)
 
     def solve(first: jax.Array) -> tuple[_Solved, _Group]:
-        span = jax.lax.dynamic_slice_in_dim(rows, first, window + size - 1)
+        span = jax.lax.dynamic_slice_in_dim(rows, first, len(places))
         # With a free intercept, subtracting a row that all these windows hold changes no optimum.
         common = span[window - 1]
-        constant = is_feature & (span == common[None]).all(axis=0) & (common != 0)
+        same = (span == common[None]) | (places >= window + stride - 1)
+        constant = is_feature & same.all(axis=0) & (common != 0)
         offset = jnp.where(constant.any() & (ridge == 0) & ~constant, common, 0)
         span -= offset[None]
-        shared = jnp.concatenate([span[size:window], jnp.diag(ridge * is_feature)])
-        others = jnp.concatenate([span[:size], span[window:]])
-        fit = _fit(factor := jnp.linalg.qr(shared, mode="r"), offset, window)
-        residuals, ranks = _group_residuals(fit, others)
+        shared = jnp.where((places >= stride) & (places < window), span, 0)[: len(span) - size + 1]
+        factor = jnp.linalg.qr(jnp.concatenate([shared, jnp.diag(ridge * is_feature)]), mode="r")
+        others = span[jnp.where(slots < stride, slots, slots - stride + window)]
+        others = jnp.where(slots[:, None] < 2 * stride - 1, others, 0)
+        fit = _fit(factor, offset, window)
+        residuals, ranks = _group_residuals(fit, others, stride)
         return _Solved(residuals, jnp.full(size, fit.error), ranks), _Group(factor, others, offset)
 
-    solved, groups = device.map(solve, jnp.arange(0, len(wanted), size))
-    solved = jax.tree.map(jnp.ravel, solved)
-    return solved, groups, _assessed(rows, ridge, wanted, solved)
+    solved, groups = device.map(solve, stride * jnp.arange(len(wanted) // size))
+    solved = pytrees.take(solved, divmod(jnp.arange(len(wanted)), stride))
+    return solved, groups, _assessed(block, solved)
 
 
-def _fit(factor: jax.Array, offset: jax.Array, window: int) -> _Fit:
+def _fit(factor: jax.Array, offset: jax.Array, window: jax.Array) -> _Fit:
     """The fit of the last column to the others, from the rows' triangular factor."""
     features, target = factor[:, :-1], factor[:, -1]
     removed = jnp.abs(offset[:-1]) * window**0.5
     norms = jnp.maximum(jnp.linalg.norm(features, axis=0), removed / _MOST_MAGNIFICATION)
     scale = 1 / jnp.where(norms > 0, norms, 1)
-    tolerance = jnp.maximum(_RANK_TOLERANCE, _DATA_ROUNDING * jnp.max(removed * scale))
+    tolerance = jnp.maximum(RANK_TOLERANCE, _DATA_ROUNDING * jnp.max(removed * scale))
     left, values, right = jnp.linalg.svd(features * scale[None], full_matrices=False)
-    spanned = values > jnp.maximum(_RANK_TOLERANCE * values[0], tolerance)
+    spanned = values > jnp.maximum(RANK_TOLERANCE * values[0], tolerance)
     basis = (right * scale[None] / jnp.where(spanned, values, 1)[:, None]).T
     explained = jnp.where(spanned, design.matmul(target, left), 0)
     weights = design.matmul(basis, explained)
@@ -167,14 +177,14 @@ def _fit(factor: jax.Array, offset: jax.Array, window: int) -> _Fit:
     return _Fit(basis, spanned, weights, residual, tolerance, error)
 
 
-def _group_residuals(fit: _Fit, others: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _group_residuals(fit: _Fit, others: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
     features, target = others[:, :-1], others[:, -1]
     whitened = design.matmul(features, fit.basis)
     # In a direction that the shared rows lack, a value as small as its own rounding is zero.
     noise = fit.tolerance * design.matmul(jnp.abs(features), jnp.abs(fit.basis).max(axis=1))
     whitened = jnp.where(fit.spanned[None] | (jnp.abs(whitened) > noise[:, None]), whitened, 0)
     rows = jnp.column_stack([whitened, target - design.matmul(features, fit.weights)])
-    grams = windows.window_sums(rows[:, :, None] * rows[:, None, :], (len(rows) + 1) // 2)
+    grams = windows.sliding_sums(rows[:, :, None] * rows[:, None, :], count)[: (len(rows) + 1) // 2]
     identity = jnp.eye(rows.shape[1])[None]
     added = jnp.append(fit.spanned, fit.residual)[None]
     diagonal = jnp.diagonal(grams, axis1=1, axis2=2) + added
@@ -192,16 +202,18 @@ def _group_residuals(fit: _Fit, others: jax.Array) -> tuple[jax.Array, jax.Array
 
 @hardware.certifying_jit()
 def _by_singular_values(
-    rows: jax.Array, ridge: jax.Array, wanted: jax.Array, solved: _Solved, groups: _Group
+    block: _Block, solved: _Solved, groups: _Group
 ) -> tuple[_Solved, tuple[jax.Array, ...]]:
     """Solves again, a batch at a time, the windows that are in doubt."""
-    size, window = (groups.others.shape[1] + 1) // 2, len(rows) - len(wanted) + 1
+    _, wanted, _, window, stride = block
+    size = (groups.others.shape[1] + 1) // 2
     doubtful = wanted & jnp.isnan(solved.squares)
     (queue,) = jnp.nonzero(doubtful, size=len(wanted) + _RETRY_BATCH, fill_value=len(wanted))
 
     def solve(start: jax.Array) -> _Solved:
-        shared, others, offset = (part[start // size] for part in groups)
-        own = jnp.concatenate([shared, jax.lax.dynamic_slice_in_dim(others, start % size, size)])
+        shared, others, offset = (part[start // stride] for part in groups)
+        own = jax.lax.dynamic_slice_in_dim(others, start % stride, size)
+        own = jnp.concatenate([shared, jnp.where(jnp.arange(size)[:, None] < stride, own, 0)])
         fit = _fit(jnp.linalg.qr(own, mode="r"), offset, window)
         return _Solved(fit.residual, fit.error, fit.spanned.sum())
 
@@ -211,4 +223,4 @@ def _by_singular_values(
         return jax.tree.map(lambda old, new: old.at[starts].set(new, mode="drop"), solved, again)
 
     solved = jax.lax.fori_loop(0, -(-doubtful.sum() // _RETRY_BATCH), retry, solved)
-    return solved, _assessed(rows, ridge, wanted, solved)
+    return solved, _assessed(block, solved)

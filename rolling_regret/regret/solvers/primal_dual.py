@@ -66,7 +66,7 @@ def solve(problem: Problem, goal: Goal, start: Start, most_steps: int) -> tuple[
 
     def unfinished(carry: tuple[_Iterate, Best, jax.Array, int]) -> jax.Array:
         _, best, _, steps = carry
-        return ~best.meets(goal) & (steps < most_steps)
+        return ~problem.is_met(goal, best) & (steps < most_steps)
 
     def stretch(carry: tuple[_Iterate, Best, jax.Array, int]) -> tuple[Any, ...]:
         relaxed, best, size, steps = carry
@@ -90,7 +90,9 @@ def _weights_step(problem: Problem, metric: _Metric, old: _Iterate, size: jax.Ar
     stiffness = (size * metric.values[None] + problem.l2, size * metric.rest + problem.l2)
     gradient = old.gradient + problem.l2 * old.weights
     if problem.domain and not problem.domain.round:
-        return problem.domain.project(old.weights - gradient / stiffness[1], stiffness[1])
+        return problem.domain.project(
+            old.weights - gradient / stiffness[1], jnp.broadcast_to(stiffness[1], gradient.shape)
+        )
     (along, across), (slope_along, slope_across) = metric.split(old.weights), metric.split(gradient)
     along, across = along - slope_along / stiffness[0], across - slope_across / stiffness[1]
     if problem.domain is not None:
@@ -110,7 +112,7 @@ def _assess(problem: Problem, point: _Iterate) -> tuple[Best, jax.Array]:
     floor = 1e-6 * jnp.abs(upper - lower) + 1e-30
     imbalance = jnp.maximum(upper - lower - in_weights, floor) / jnp.maximum(in_weights, floor)
     best = Best(point.weights, upper, point.dual, lower)
-    if problem.domain is not None and problem.loss.classifies:
+    if isinstance(problem.domain, domains.NormBall) and problem.loss.classifies:
         # Weights that already separate the classes lose their last loss by growing.
         growth = jnp.minimum(problem.domain.radius / problem.domain.norm(point.weights), 2)
         weights = growth * point.weights
@@ -124,7 +126,7 @@ def _metric(problem: Problem) -> _Metric:
     width, dense = rows.shape[1], isinstance(rows, design.DenseRows)
 
     def gram(vectors: jax.Array) -> jax.Array:
-        return rows.correlate(problem.masked(rows.scores(vectors)))
+        return rows.correlate(problem.counted(rows.scores(vectors)))
 
     def floored(values: jax.Array) -> jax.Array:
         return jnp.maximum(values, 10 * jnp.finfo(dtype).eps * values.max() + 1e-30)
@@ -133,7 +135,7 @@ def _metric(problem: Problem) -> _Metric:
         return jax.random.normal(jax.random.key(0), (count, width), dtype)
 
     if problem.domain and not problem.domain.round:
-        diagonal = floored(rows.squared().correlate(problem.included[None].astype(dtype)))
+        diagonal = floored(rows.squared().correlate(problem.counts[None]))
         metric = _Metric(jnp.zeros((0, width), dtype), jnp.zeros(0, dtype), diagonal)
     elif dense and width <= _WIDEST_EXACT_METRIC:
         values, vectors = jnp.linalg.eigh(gram(jnp.eye(width, dtype=dtype)))
@@ -141,8 +143,8 @@ def _metric(problem: Problem) -> _Metric:
     else:
         basis = gram(random(min(_DENSE_RANK if dense else _SPARSE_RANK, width)))
         basis = jnp.linalg.qr(gram(jnp.linalg.qr(basis.T)[0].T).T)[0].T
-        projected = problem.masked(rows.scores(basis))
-        values, rotation = jnp.linalg.eigh(design.matmul(projected, projected.T))
+        projected = rows.scores(basis)
+        values, rotation = jnp.linalg.eigh(design.matmul(problem.counted(projected), projected.T))
         metric = _Metric(design.matmul(rotation.T, basis), floored(values), floored(values).min())
 
     def power_step(_: int, vectors: jax.Array) -> jax.Array:

@@ -7,21 +7,22 @@ not depend on how rows and columns are scaled, so a better scaling can prove tha
 import jax
 import jax.numpy as jnp
 
-from rolling_regret import hardware
-
 _SAFE_RANGE = 1e10  # Between the largest and the smallest magnitude in a column.
 _CLEARLY_SPANNED = 1e-9
 
 
-def suspect(features: jax.Array, ridge: jax.Array, ranks: jax.Array, window: int) -> jax.Array:
+def suspect(
+    features: jax.Array, ridge: jax.Array, ranks: jax.Array, window: jax.Array
+) -> jax.Array:
     """For each window, whether its rank falls short while some column has a huge range."""
     sizes, width = jnp.abs(features), features.shape[1]
     lopsided = (sizes.max(axis=0) / _SAFE_RANGE > _least(sizes)).any()
-    return lopsided & (ranks < jnp.where(ridge > 0, width, min(width, window)))
+    return lopsided & (ranks < jnp.where(ridge > 0, width, jnp.minimum(width, window)))
 
 
-@hardware.certifying_jit("window")
-def understated(features: jax.Array, ridge: jax.Array, ranks: jax.Array, window: int) -> jax.Array:
+def understated(
+    features: jax.Array, ridge: jax.Array, ranks: jax.Array, window: jax.Array
+) -> jax.Array:
     """For each window, whether its rows and the penalty's span more than `ranks` directions."""
     penalty = ridge * jnp.eye(features.shape[1])
     # No window spans more than all the rows do, which usually clears them all at once.
@@ -29,7 +30,8 @@ def understated(features: jax.Array, ridge: jax.Array, ranks: jax.Array, window:
     doubtful &= ranks < _balanced_rank(jnp.vstack([features, penalty]))
 
     def spans_more(start: jax.Array) -> jax.Array:
-        rows = jax.lax.dynamic_slice_in_dim(features, start, window)
+        rows = jax.lax.dynamic_slice_in_dim(features, start, len(features) - len(ranks) + 1)
+        rows = jnp.where(jnp.arange(len(rows))[:, None] < window, rows, 0)
         return ranks[start] < _balanced_rank(jnp.vstack([rows, penalty]))
 
     return jax.lax.map(

@@ -53,11 +53,11 @@ class Coasting(dense.Dense):
         loop: base.Loop,
     ) -> tuple[RunState, Outputs]:
         assert loop.branches, "Coasting saves nothing where both sides of a branch are computed."
-        return _scan(recipe.build(), model.separable_loss(), carry, block, loop)
+        return _scan(recipe.build(), model, carry, block, loop)
 
 
 def _scan(
-    optimizer: Any, loss: Any, state: RunState, block: dense.Block, loop: base.Loop
+    optimizer: Any, model: Any, state: RunState, block: dense.Block, loop: base.Loop
 ) -> tuple[RunState, Outputs]:
     zeros = jnp.zeros_like(state.params)
 
@@ -90,12 +90,13 @@ def _scan(
         moving = real & (now.idle > 0)
         now = jax.lax.cond(moving & ~now.known, with_drift, lambda now: now, now)
         scores = product(real, now.params) + optimizer.coast(now.idle) * product(moving, now.drift)
-        slope, counts = loss.gradient(scores, row.labels), row.action == dense.LEARN
+        loss, prediction, slope, _ = model.evaluate_scores(scores, row.labels, row.weights)
+        counts = row.action == dense.LEARN
         due = counts & ((slope != 0).any() | (now.idle >= _MOST_IDLE))
         now = jax.lax.cond(
             due, lambda now: learn(now, slope, features), lambda now: wait(now, counts), now
         )
-        return now, Outputs(loss.value(scores, row.labels), loss.predict(scores))
+        return now, Outputs(loss, prediction)
 
     first = _Carry(state.params, state.opt_state, state.idle, zeros, jnp.array(False))
     end, outputs = loop.scan(step, first, block)

@@ -31,6 +31,7 @@ class Block(NamedTuple):
 
     features: PyTree
     labels: PyTree
+    weights: Any
     action: Any
     position: Any
 
@@ -52,7 +53,7 @@ class Dense(base.Engine):
         length = min(max(_BLOCK_NUMBERS // chunks.next_power_of_two(row_size), 1), _MOST_BLOCK_ROWS)
         action = np.where(learn, LEARN, SCORE).astype(np.int32)
         positions = (position + np.cumsum(learn) - learn).astype("<u8").view("<u4").reshape(-1, 2)
-        whole = Block(*chunk, action, positions)
+        whole = Block(*chunks.parts(chunk), action, positions)
         for first in range(0, len(learn), length):
             rows = pytrees.take(whole, slice(first, first + length))
             block = jax.tree.map(lambda leaf: chunks.padded(chunks.dense(leaf), length), rows)
@@ -69,13 +70,15 @@ class Dense(base.Engine):
         learn = functools.partial(step.learn, recipe.build(), model)
         score = functools.partial(step.score, model)
 
-        def pad(params: PyTree, sample: step.Sample) -> step.Outputs:
+        def pad(params: PyTree, sample: models.Sample) -> step.Outputs:
             return jax.tree.map(jnp.zeros_like, score(params, sample))
 
-        def act(learner: PyTree, row: tuple[jax.Array, step.Sample]) -> tuple[PyTree, step.Outputs]:
+        def act(
+            learner: PyTree, row: tuple[jax.Array, models.Sample]
+        ) -> tuple[PyTree, step.Outputs]:
             action, sample = row
 
-            def watch(learner: PyTree, sample: step.Sample) -> tuple[PyTree, step.Outputs]:
+            def watch(learner: PyTree, sample: models.Sample) -> tuple[PyTree, step.Outputs]:
                 return learner, jax.lax.cond(action == SCORE, score, pad, learner[0], sample)
 
             if loop.branches:  # Not a switch of three, in which XLA copies the state at each step.
@@ -84,6 +87,6 @@ class Dense(base.Engine):
             return jax.tree.map(lambda *x: jnp.where(action == LEARN, *x), learnt, learner), outputs
 
         noise = step.draws(model, carry.key, block.position[:, 0], block.position[:, 1])
-        rows = (block.action, step.Sample(block.features, block.labels, noise))
+        rows = (block.action, models.Sample(block.features, block.labels, noise, block.weights))
         (params, opt_state), outputs = loop.scan(act, (carry.params, carry.opt_state), rows)
         return carry._replace(params=params, opt_state=opt_state), outputs

@@ -9,6 +9,7 @@ all scored, and then all updated. So no sample pays for a longer one.
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -36,6 +37,7 @@ class Pieces(NamedTuple):
     columns: Any
     values: Any
     labels: Any
+    weights: Any
     continues: Any  # The sample's earlier pieces have left scores to add to.
     scores: Any  # This piece adds to the scores.
     learns: Any
@@ -66,7 +68,7 @@ class Sparse(base.Engine):
     def blocks(
         self, chunk: chunks.Chunk, learn: np.ndarray, position: int
     ) -> Iterator[tuple[Pieces, np.ndarray]]:
-        features, labels = chunk
+        features, labels, weights = chunks.parts(chunk)
         pieces = np.maximum(-(-np.diff(features.indptr) // PIECE), 1)
         steps = np.where(learn, 2 * pieces - 1, pieces)
         sample = np.repeat(np.arange(len(labels)), steps)
@@ -75,11 +77,18 @@ class Sparse(base.Engine):
         begin = features.indptr[sample] + step % (last + 1) * PIECE
         filled = np.minimum(features.indptr[sample + 1] - begin, PIECE).astype(np.int32)
         learns = learn[sample] & (step >= last)
-        flags = (labels[sample], step > 0, step <= last, learns, learns & (step == 2 * last))
+        flags = (
+            *pytrees.take((labels, weights), sample),
+            step > 0,
+            step <= last,
+            learns,
+            learns & (step == 2 * last),
+        )
+        padded = functools.partial(chunks.padded, length=_BLOCK_STEPS)
         for first in range(0, len(sample), _BLOCK_STEPS):
             part = slice(first, first + _BLOCK_STEPS)
-            entries = _entries(features, begin[part], chunks.padded(filled[part], _BLOCK_STEPS))
-            block = Pieces(*entries, *(chunks.padded(flag[part], _BLOCK_STEPS) for flag in flags))
+            entries = _entries(features, begin[part], padded(filled[part]))
+            block = Pieces(*entries, *jax.tree.map(padded, pytrees.take(flags, part)))
             yield block, np.flatnonzero(step[part] == last[part])
 
     def scan(
@@ -91,7 +100,7 @@ class Sparse(base.Engine):
         loop: base.Loop,
     ) -> tuple[_Carry, Outputs]:
         optimizer: Any = recipe.build()
-        loss: Any = model.separable_loss()
+        linear: Any = model
         like = (carry.rest.params, carry.rest.opt_state)
 
         def step(
@@ -105,15 +114,15 @@ class Sparse(base.Engine):
             params, opt_state = optimizer.skip(*learner, clock - updated_at)
             added = jnp.where(piece.scores, jnp.matmul(params, values, precision="highest"), 0)
             scores = jnp.where(piece.continues, scores, 0) + added
-            gradient = jnp.outer(loss.gradient(scores, piece.labels), values)
+            loss, prediction, slope, _ = linear.evaluate_scores(scores, piece.labels, piece.weights)
+            gradient = jnp.outer(slope, values)
             updates, opt_state = optimizer.update(gradient, opt_state, params)
             learner = (optax.apply_updates(params, updates), opt_state)
             new = _fields(learner, jnp.full_like(updated_at, clock + 1))
             table = _scatter(
                 table, piece.columns, jnp.where(piece.learns, new, old).T, loop.branches
             )
-            outputs = Outputs(loss.value(scores, piece.labels), loss.predict(scores))
-            return (table, scores, clock + piece.ticks), outputs
+            return (table, scores, clock + piece.ticks), Outputs(loss, prediction)
 
         end, outputs = loop.scan(step, (carry.table, carry.scores, carry.clock), block)
         return carry._replace(table=end[0], scores=end[1], clock=end[2]), outputs

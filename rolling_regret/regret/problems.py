@@ -1,0 +1,128 @@
+"""One segment's problems: what is known of them before any solve, and their form on the device."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+
+from rolling_regret import chunks, domains, errors, pytrees
+from rolling_regret.losses.base import Conjugate, PiecewiseLinear
+from rolling_regret.regret import bounds, closed_forms, comparators, segments
+from rolling_regret.regret.solvers import design, neighbours, posing
+
+_LEAST_GROUP = 8
+_MOST_WEIGHTS_NEAR_KINKS = 64
+_MOST_WEIGHTS_CHEAP_SWEEP = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Problems:
+    """The windows of a checked chunk. What goes to the device waits until a solve needs it."""
+
+    comparator: comparators.ComparatorClass
+    chunk: chunks.Chunk
+    window: int
+    longest: int
+
+    @property
+    def capacity(self) -> int:
+        """The length that everything is padded to."""
+        samples = len(self.chunk[1])
+        if pytrees.is_traced(self.chunk):  # Then it is not a segment, but a whole stream.
+            return samples + neighbours.MOST_WINDOWS
+        return segments.capacity(samples, self.longest)
+
+    @functools.cached_property
+    def posed(self) -> posing.Posed:
+        """On the device."""
+        model, domain, *_ = self.comparator
+        with jax.enable_x64(True):
+            return posing.posed(
+                model, domain, self._narrowed[0], self.window, self.longest, self.capacity
+            )
+
+    @property
+    def can_sweep(self) -> bool:
+        """Whether solving a group of neighbours at once beats solving them one by one."""
+        posed = self.posed
+        most = _MOST_WEIGHTS_NEAR_KINKS if self._has_kinks else neighbours.MOST_WEIGHTS
+        fits = posed.suits_newton and posed.size <= most
+        return fits and neighbours.group_size(posed) >= _LEAST_GROUP
+
+    @property
+    def sweeps_cheaply(self) -> bool:
+        """Whether all windows cost about what a curve through some of them would."""
+        rows, width = self.comparator.model.shape
+        return (
+            not self._has_kinks
+            and rows * width <= _MOST_WEIGHTS_CHEAP_SWEEP
+            and self.longest <= 4096
+        )
+
+    def first_bounds(self) -> bounds.Bounds:
+        """The closed form if there is one, and else the bounds of the initial weights."""
+        (model, domain, *_), (_, labels, weights) = self.comparator, chunks.parts(self.chunk)
+        traced = pytrees.is_traced((self.comparator, self.chunk))
+        with jax.enable_x64(True):
+            if self.comparator.closed_form:
+                sizes = (self.window, self.longest, self.capacity)
+                return closed_forms.bounds(self.comparator, self._narrowed[0], *sizes)
+            if (
+                isinstance(model.score_loss, Conjugate)
+                and domains.holds_zero(domain)
+                and not traced
+            ):
+                counts = np.ones(len(labels)) if weights is None else weights
+                padded = (chunks.padded(values, self.capacity) for values in (labels, counts))
+                return bounds.at_zero(model, *padded, self.window)
+            found = bounds.at_start(self.posed)
+        if (
+            not traced
+            and not np.isfinite(
+                upper := bounds.on_host(found, len(labels) - self.window + 1).upper
+            ).all()
+        ):
+            raise errors.InputError(
+                f"The {model.score_loss.name} loss must be finite at the initial weights, but on some "
+                f"samples it is {upper[~np.isfinite(upper)][0]}. Check the data, and the domain."
+            )
+        return found
+
+    def comparator_at(self, start: int, solved: np.ndarray | None) -> np.ndarray:
+        """In the user's terms, the weights behind a window's upper bound: `solved`, if any are."""
+        (chunk, columns), (model, domain, _, gain) = self._narrowed, self.comparator
+        with jax.enable_x64(True):
+            if self.comparator.closed_form:
+                own = pytrees.take(chunk, slice(start, start + self.window))
+                solved = closed_forms.weights_of(self.comparator, own)
+            elif solved is None:
+                initial = model.init()
+                return np.asarray(domain.project(initial) if domain else initial) / gain
+        weights = np.zeros(model.shape)
+        weights[:, columns] = solved[:, : len(columns)]
+        return weights / gain
+
+    def not_convex(self) -> errors.InputError:
+        """The refusal of a loss that broke its promise."""
+        loss = self.comparator.model.score_loss
+        return errors.InputError(
+            f"The {loss.name} loss is not convex{', or is negative' * loss.nonnegative}: one of its "
+            "tangents lies above it, so its optima cannot be certified. Use comparator_regret."
+        )
+
+    @property
+    def _has_kinks(self) -> bool:
+        return isinstance(self.comparator.model.score_loss, PiecewiseLinear)
+
+    @functools.cached_property
+    def _narrowed(self) -> tuple[chunks.Chunk, np.ndarray]:
+        """The chunk, dense if that is quicker, and otherwise in the columns that matter; and those."""
+        features, *rest = self.chunk
+        model, domain, *_ = self.comparator
+        columns = np.arange(features.shape[1])
+        if not design.stays_sparse(features):
+            features = chunks.dense(features)
+        elif domains.holds_zero(domain) and not model.score_loss.initial_total:
+            features, columns = chunks.without_empty_columns(features)
+        return (features, *rest), columns

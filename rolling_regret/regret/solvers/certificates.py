@@ -1,0 +1,86 @@
+"""A trial solution's bounds in float64, widened by a bound on their own rounding error."""
+
+import jax
+import jax.numpy as jnp
+
+from rolling_regret import domains
+from rolling_regret.regret.solvers import design
+from rolling_regret.regret.solvers.problem import Problem
+
+_EPS = 2.0**-52
+_CONVEXITY_PROBES = (0.0, 0.5, 2.0, -1.0)  # Multiples of the scores.
+
+
+def lower_bound(
+    problem: Problem, dual: jax.Array, row_sizes: jax.Array, *, exact_sums: bool = False
+) -> jax.Array:
+    """A lower bound on the optimum, from any dual point. `row_sizes` are the rows' L1 norms.
+
+    `exact_sums` costs a pass over all the products, and keeps huge columns from widening it.
+    """
+    loss, labels, rows = problem.loss, problem.labels, problem.rows
+    dual = loss.feasible(dual.astype(jnp.float64))
+    slopes, of_sum = problem.counted(loss.slope(dual, labels)), _EPS * (dual.shape[1] + 8)
+    if exact_sums and isinstance(rows, design.DenseRows):
+        gradient, of_products = rows.correlate_exactly(slopes), _EPS * (2 + of_sum * dual.shape[1])
+    else:
+        gradient, of_products = rows.correlate(slopes), of_sum
+    value, of_sample = problem.dual_objective(dual, gradient), _EPS * (len(dual) + 2)
+
+    errors = of_products * jnp.abs(slopes).sum(axis=0)
+    errors += of_sample * problem.counted(loss.slope_size(dual, labels))
+    gradient_error = jnp.sum(jnp.where(errors > 0, errors * row_sizes, 0))
+    gradient_error += _EPS * (gradient.size + 8) * jnp.abs(gradient).sum()
+    reach = (jnp.abs(gradient).max() + gradient_error) / problem.l2  # Of the best response.
+    if problem.domain is not None:
+        reach = jnp.where(domains.holds_zero(problem.domain), reach, jnp.inf)
+        reach = jnp.fmin(reach, problem.domain.radius)
+    value_errors = of_sum * jnp.abs(loss.dual_value(dual, labels))
+    value_errors += of_sample * loss.dual_size(dual, labels)
+    error = gradient_error * reach + problem.counted(value_errors).sum() + of_sum * jnp.abs(value)
+    return jnp.where(jnp.isfinite(value - error), value - error, -jnp.inf)
+
+
+def feasible_weights(problem: Problem, weights: jax.Array) -> jax.Array:
+    """Float64 weights in the domain; or within rounding of it, if it has no inside to move to."""
+    weights = problem.project(weights.astype(jnp.float64))
+    return weights * (1 - domains.holds_zero(problem.domain) * _EPS * (weights.size + 8))
+
+
+def sample_losses(problem: Problem, weights: jax.Array, row_sizes: jax.Array) -> jax.Array:
+    """Upper bounds on each sample's counted loss, without the penalty, at `feasible_weights`.
+
+    They leave room for the rounding of any sum of them.
+    """
+    loss, labels, scores = problem.loss, problem.labels, problem.rows.scores(weights)
+    values = loss.value(scores, labels)
+    distance = 2 * _EPS * (weights.size + 8) * row_sizes * jnp.abs(weights).max()
+    errors = loss.steepest(scores, labels, distance) * distance
+    errors += _EPS * (len(values) + 8) * jnp.abs(values)
+    errors += _EPS * (len(scores) + 2) * loss.value_size(scores, labels)
+    return problem.counted(jnp.where(jnp.isnan(values + errors), jnp.inf, values + errors))
+
+
+def penalty(l2: jax.Array, weights: jax.Array, terms: int) -> jax.Array:
+    """An upper bound on `l2 / 2 * |W|^2` that survives a sum of so many terms."""
+    value = l2 / 2 * jnp.sum(weights * weights) * (1 + _EPS * (4 * weights.size + terms + 32))
+    return jnp.where(jnp.isnan(value), jnp.inf, value)
+
+
+def breaks_convexity(problem: Problem, weights: jax.Array) -> jax.Array:
+    """Whether a tangent lies above the loss, among the weights' scores and points around them."""
+    loss, labels, scores = problem.loss, problem.labels, problem.rows.scores(weights)
+    if loss.known_convex:
+        return jnp.array(False)
+    points = jnp.stack([scores * x for x in (1.0, *_CONVEXITY_PROBES)] + [scores + 1, scores - 1])
+    values, slopes, sizes = (
+        jax.vmap(function, (0, None))(points, labels)
+        for function in (loss.value, loss.gradient, loss.value_size)
+    )
+    rises = jnp.sum(slopes[:, None] * (points[None] - points[:, None]), axis=2)
+    excess = values[:, None] + rises - values[None]
+    margin = 1e-6 * (sizes[:, None] + sizes[None] + jnp.abs(rises))
+    breach = (excess > margin).any(axis=(0, 1)) | (
+        loss.nonnegative & (values < -1e-6 * sizes).any(0)
+    )
+    return jnp.any(breach & (problem.counts > 0))
