@@ -37,6 +37,13 @@ CPU = Hardware(sequential=True, stacks_runs=False, cheap_solves=4, costly_solves
 ACCELERATOR = Hardware(sequential=False, stacks_runs=True, cheap_solves=32, costly_solves=32)
 
 
+# That pass turns a sum, such as a gradient's norm, into a form that is not vectorised.
+VECTORISING = {
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+}
+
+
 def current() -> Hardware:
     """What suits JAX's default devices."""
     if jax.default_backend() != "cpu":
@@ -69,7 +76,8 @@ def certifying_jit(*static: str) -> Callable[[Callable[..., Any]], Callable[...,
         @functools.cache
         def outermost() -> Callable[..., Any]:
             options = cpu_options(
-                xla_cpu_experimental_ynn_fusion_type="LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+                xla_cpu_experimental_ynn_fusion_type="LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+                **VECTORISING,
             )
             return jax.jit(function, static_argnames=static, compiler_options=options)
 

@@ -109,7 +109,9 @@ def _losses(cp, model, scores, labels):
     each = {
         "squared": lambda: cp.square(y - scores) / 2,
         "linear": lambda: cp.multiply(y, scores),
-        "pinball": lambda: cp.maximum(loss.quantile * (y - scores), (loss.quantile - 1) * (y - scores)),
+        "pinball": lambda: cp.maximum(
+            loss.quantile * (y - scores), (loss.quantile - 1) * (y - scores)
+        ),
         "huber": lambda: cp.huber(y - scores, loss.delta) / 2,
         "poisson": lambda: cp.exp(scores) - cp.multiply(y, scores) + special.xlogy(y, y) - y,
         "log_wealth": lambda: -cp.log(scores),

@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from rolling_regret.losses import base
+from rolling_regret.losses import base, vectorised
 
 
 class ClassLoss(base.Conjugate):
@@ -31,13 +31,13 @@ class ClassLoss(base.Conjugate):
 
     def feasible(self, dual: jax.Array) -> jax.Array:
         dual = jnp.maximum(dual, jnp.finfo(dual.dtype).tiny)
-        return dual / dual.sum(axis=0, keepdims=True)
+        return dual / vectorised.row_sum(dual)[None]
 
     def mixed_curvature(self, stiffness: jax.Array) -> jax.Array:
         """`diag(c) - c c^T / sum(c)`, with a diagonal in which nothing cancels."""
-        shares = stiffness / stiffness.sum(axis=0, keepdims=True)
+        shares = stiffness / vectorised.row_sum(stiffness)[None]
         pairs = stiffness[:, None] * shares[None] * (1 - base.diagonal(jnp.ones_like(stiffness)))
-        return base.diagonal(pairs.sum(axis=0)) - pairs
+        return base.diagonal(vectorised.row_sum(pairs)) - pairs
 
 
 def is_class(like: jax.Array, labels: jax.Array) -> jax.Array:
@@ -47,7 +47,7 @@ def is_class(like: jax.Array, labels: jax.Array) -> jax.Array:
 
 def relative(scores: jax.Array, labels: jax.Array) -> jax.Array:
     """The scores less the label's own."""
-    return scores - jnp.where(is_class(scores, labels), scores, 0).sum(axis=0, keepdims=True)
+    return scores - vectorised.row_sum(jnp.where(is_class(scores, labels), scores, 0))[None]
 
 
 def lowest_argmax(values: jax.Array) -> jax.Array:

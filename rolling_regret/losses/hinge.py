@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from rolling_regret.losses import base, classes
+from rolling_regret.losses import base, classes, vectorised
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Hinge(classes.ClassLoss, base.PiecewiseLinear):
         return shares
 
     def dual_value(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
-        return jnp.where(classes.is_class(dual, labels), 0, dual).sum(axis=0)
+        return vectorised.row_sum(jnp.where(classes.is_class(dual, labels), 0, dual))
 
     def dual_step(
         self, dual: jax.Array, scores: jax.Array, labels: jax.Array, size: jax.Array
@@ -38,7 +38,7 @@ class Hinge(classes.ClassLoss, base.PiecewiseLinear):
 
 @jax.custom_jvp
 def _max_with_lowest_subgradient(values: jax.Array) -> jax.Array:
-    return values.max(axis=0)
+    return vectorised.row_max(values)
 
 
 @_max_with_lowest_subgradient.defjvp

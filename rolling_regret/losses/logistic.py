@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from rolling_regret.losses import classes
+from rolling_regret.losses import classes, vectorised
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,13 +15,17 @@ class Logistic(classes.ClassLoss):
     relaxation = 1.0  # The step takes logarithms, so the dual must stay positive.
 
     def value(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
-        return jax.nn.logsumexp(classes.relative(scores, labels), axis=0)
+        relative = classes.relative(scores, labels)
+        largest = jax.lax.stop_gradient(vectorised.row_max(relative))
+        shift = jnp.where(jnp.isfinite(largest), largest, 0)
+        return shift + vectorised.log(vectorised.row_sum(jnp.exp(relative - shift[None])))
 
     def dual_at(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
         return jax.nn.softmax(scores, axis=0)
 
     def dual_value(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
-        return jax.scipy.special.entr(dual).sum(axis=0)
+        least = jnp.finfo(dual.dtype).tiny
+        return -vectorised.row_sum(dual * vectorised.log(jnp.maximum(dual, least)))
 
     def dual_step(
         self, dual: jax.Array, scores: jax.Array, labels: jax.Array, size: jax.Array

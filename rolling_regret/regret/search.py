@@ -273,7 +273,7 @@ def _after(
     search: Search, bounds: bounds_lib.Bounds, weights: jax.Array, solves: int, breach: jax.Array
 ) -> Search:
     """With the result of a call to the device. A run's worst window changes only to new weights."""
-    if np.any(breach):
+    if np.asarray(breach).any():
         raise search.problems.not_convex()
     search = search._replace(bounds=bounds, solves=search.solves + solves)
     progress.report(search.solves)

@@ -10,10 +10,13 @@ from scipy import sparse
 from rolling_regret import chunks, domains, errors, pytrees, serialise
 from rolling_regret.models import base as models
 from rolling_regret.regret import bounds, comparators, outcome, problems, search, segments, windows
+from rolling_regret.regret.solvers import neighbours
 from rolling_regret.regret.worst import LOSS_SHARE, WorstSoFar
 
 _SOLVES_PER_SEGMENT = 4096
 _QUICK_LOOK_WEIGHTS = 8192
+# A solve costs about the window times the weights squared, until a first-order method takes over.
+_MOST_COSTLY_WEIGHTS, _LONG_WORK = 256, 2.5e8
 # The curve is traced in this many first segments, and in half as many per doubling after that.
 _TRACED_SEGMENTS = 8
 
@@ -92,6 +95,23 @@ def plan(
     errors.check_count("max_solves", max_solves, least=0)
     comparator = comparators.choose(model, domain, radius)
     return Plan(comparator, window, burn_in, rtol, max_solves, every_window, curve, window)
+
+
+def forewarning(plan: Plan) -> str | None:
+    """If certifying is likely to take minutes: a sentence that says why, and what to set."""
+    (rows, width), window = plan.comparator.model.shape, plan.window
+    weights = rows * width
+    work = window * weights * min(weights, _MOST_COSTLY_WEIGHTS)
+    if plan.comparator.closed_form or not plan.max_solves:
+        return None
+    if plan.every_window and weights > neighbours.MOST_WEIGHTS:
+        return f"With {weights:,} weights, every_window takes a solve for each window. Turn it off, or raise rtol."
+    if work < _LONG_WORK:
+        return None
+    return (
+        f"Certifying windows of {window:,} samples and {weights:,} weights may take minutes. To "
+        "spend less, raise rtol, lower max_solves, or use a shorter window."
+    )
 
 
 def update(

@@ -24,8 +24,8 @@ _PLAIN = frozenset(
     mul ne neg not optimization_barrier or pad pow reduce_and reduce_max reduce_min reduce_or
     reduce_prod reduce_sum rem reshape rev round rsqrt select_n shift_left shift_right_logical sign
     sin slice split sqrt square squeeze stack stop_gradient sub tanh tile transpose unstack xor
-    random_bits random_fold_in random_seed random_split random_unwrap random_wrap
-    closed_call cond custom_jvp_call custom_vjp_call jit scan while
+    shift_right_arithmetic random_bits random_fold_in random_seed random_split
+    random_unwrap random_wrap closed_call cond custom_jvp_call custom_vjp_call jit scan while
     """.split()  # noqa: SIM905
 )
 # A larger product of matrices is worth a call to a library.

@@ -33,9 +33,5 @@ def branches(device: hardware.Hardware, stacked: bool) -> bool:
 
 
 def _cpu_options() -> dict[str, Any] | None:
-    return hardware.cpu_options(
-        xla_cpu_prefer_vector_width=512,
-        xla_cpu_experimental_ynn_fusion_type="",  # One kernel cannot hold library calls.
-        # This pass turns a sum, such as a gradient's norm, into a form that is not vectorised.
-        xla_disable_hlo_passes="tree_reduction_rewriter",
-    )
+    # One kernel cannot hold library calls.
+    return hardware.cpu_options(xla_cpu_experimental_ynn_fusion_type="", **hardware.VECTORISING)

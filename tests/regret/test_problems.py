@@ -92,14 +92,21 @@ def test_every_window_is_tight_and_none_misses(name, comparator):
     for seed in (0, 1):
         model, data = posed(name, l2, seed)
         data = weighted(data, seed) if seed else data
-        regret = rr.window_regret(losses, model, data, 16, domain=domain, every_window=True, rtol=1e-3)
+        regret = rr.window_regret(
+            losses, model, data, 16, domain=domain, every_window=True, rtol=1e-3
+        )
         assert_certified(regret, losses, reference.optima(model, data, 16, domain), 16, 1e-3)
         assert_attained(regret, losses, model, data, 16, domain)
 
 
 @pytest.mark.parametrize(
     ("name", "domain"),
-    [("hinge", rr.Ball(3.0)), ("logistic", rr.L1Ball(2.0)), ("pinball", rr.Simplex()), ("poisson", rr.Box(0.3))],
+    [
+        ("hinge", rr.Ball(3.0)),
+        ("logistic", rr.L1Ball(2.0)),
+        ("pinball", rr.Simplex()),
+        ("poisson", rr.Box(0.3)),
+    ],
 )
 def test_long_windows_share_their_anchors_also_under_jit(name, domain):
     model, data = posed(name, 0.0, 2, count=560)
@@ -156,7 +163,9 @@ def test_a_column_of_unix_seconds():
     rows, free, rest = slice(worst.start, worst.start + 1000), cp.Variable(), cp.Variable(4)
     scores = np.delete(data[0][rows], 3, axis=1) @ rest + seconds[rows] / 1e9 * free
     total = cp.sum(cp.pos(1 - cp.multiply(2 * labels[rows] - 1, scores)))
-    truth = 1000 - cp.Problem(cp.Minimize(total), [cp.norm(rest) <= 100 * 2**0.5]).solve(cp.CLARABEL)
+    truth = 1000 - cp.Problem(cp.Minimize(total), [cp.norm(rest) <= 100 * 2**0.5]).solve(
+        cp.CLARABEL
+    )
     assert worst.converged and worst.lower - 1e-3 <= truth <= worst.upper + 1e-3
 
 
@@ -169,5 +178,7 @@ def test_many_lengths_share_one_compilation(name, compilations):
     found = rr.adaptive_regret(losses, model, iter(cut(data, 25)), (60, 1, 7, 20, 45))
     assert list(found) == [60, 1, 7, 20, 45] and not compilations
     for window, regret in found.items():
-        truth = assert_certified(regret, losses, reference.optima(model, data, window, None), window)
+        truth = assert_certified(
+            regret, losses, reference.optima(model, data, window, None), window
+        )
         assert regret.worst.converged and regret.worst.lower <= truth.max() + 1e-5

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from rolling_regret import domains
+from rolling_regret.losses import vectorised
 from rolling_regret.regret.solvers import design
 from rolling_regret.regret.solvers.problem import Problem
 
@@ -27,7 +28,7 @@ def lower_bound(
         gradient, of_products = rows.correlate(slopes), of_sum
     value, of_sample = problem.dual_objective(dual, gradient), _EPS * (len(dual) + 2)
 
-    errors = of_products * jnp.abs(slopes).sum(axis=0)
+    errors = of_products * vectorised.row_sum(jnp.abs(slopes))
     errors += of_sample * problem.counted(loss.slope_size(dual, labels))
     gradient_error = jnp.sum(jnp.where(errors > 0, errors * row_sizes, 0))
     gradient_error += _EPS * (gradient.size + 8) * jnp.abs(gradient).sum()
@@ -61,7 +62,7 @@ def sample_losses(problem: Problem, weights: jax.Array, row_sizes: jax.Array) ->
     return problem.counted(jnp.where(jnp.isnan(values + errors), jnp.inf, values + errors))
 
 
-def penalty(l2: jax.Array, weights: jax.Array, terms: int) -> jax.Array:
+def penalty(l2: jax.Array | float, weights: jax.Array, terms: int) -> jax.Array:
     """An upper bound on `l2 / 2 * |W|^2` that survives a sum of so many terms."""
     value = l2 / 2 * jnp.sum(weights * weights) * (1 + _EPS * (4 * weights.size + terms + 32))
     return jnp.where(jnp.isnan(value), jnp.inf, value)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from rolling_regret.losses import vectorised
 from rolling_regret.losses.base import PiecewiseLinear
 from rolling_regret.regret.solvers.problem import Best, Goal, Problem
 
@@ -140,7 +141,7 @@ def _direction(
         slack, multiplier = point.margins  # type: ignore[misc]
         stiffness = multiplier / slack
         push = wanted[0] / slack + stiffness * rise
-        level = push.sum(axis=0, keepdims=True) / stiffness.sum(axis=0, keepdims=True)
+        level = (vectorised.row_sum(push) / vectorised.row_sum(stiffness))[None]
         return _Pairs(level - rise, push - stiffness * level)
 
     def domain_change(rise: Any) -> _Pairs:
