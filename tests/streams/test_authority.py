@@ -122,6 +122,36 @@ def test_a_table_that_ends_in_a_time(read, name, time):
     assert (len(features), features[1], labels[:2]) == (40, [1.5], ["u", "v"])
 
 
+@pytest.mark.parametrize("name", ["data.csv", "data.txt"])
+@pytest.mark.parametrize("note", ["aspect 16:9", " 2:1", "x"])
+def test_a_table_that_ends_in_a_ratio(read, name, note):
+    content = "a,y,note\n" + rows(lambda i: f"{i}.5,{'uv'[i % 2]},{note if i else 'won 3:1'}")
+    assert read(content, name, target="y", ignore=["note"])[:2] == (
+        [[i + 0.5] for i in range(40)],
+        ["u", "v"] * 20,
+    )
+
+
+@pytest.mark.parametrize("times", [" 09:{:02}", "\t10:{:02}", " 9:{:02} 17:30"])
+def test_times_between_spaces_are_no_pairs(read, times):
+    with pytest.raises(rr.InputError, match=r"no features.*'1': a date"):
+        read(rows(lambda i: f"{i % 2}{times.format(i)}"), target=0)
+    assert read("1 1:25\n0 1:37\n")[0] == [[25], [37]]
+
+
+@pytest.mark.parametrize("name", ["for.svm/data", "data.svm.csv"])
+def test_a_table_with_svm_in_its_path(read, tmp_path, name):
+    (tmp_path / "for.svm").mkdir()
+    assert read(TABLE, name)[:2] == ([[0.5], [1.5]], ["u", "v"])
+
+
+def test_a_header_that_is_one_name_short(read):
+    features, _, notes = read("a,y\nfirst,0.5,u\nsecond,1.5,v\n")
+    assert features == [[0.5], [1.5]] and "'a' is the second column" in notes
+    with pytest.raises(rr.InputError, match="line 1 names 3 columns, but the rows have 4"):
+        read("age,name,y\n" + rows(lambda i: f"{20 + i % 9},Last, First,{i % 2}"))
+
+
 def test_libsvm_under_the_name_of_a_table(read):
     assert read("1 1:0.5\n0 2:1\n", "data.csv")[0] == [[0.5, 0], [0, 1]]
 
@@ -151,6 +181,10 @@ REFUSED = {
     "40 classes in 40 rows": "a,y\n" + rows(lambda i: f"{i % 3},user{i}"),
     "line 4 has a stray quote.*line 32": "a,b,y\n"
     + rows(lambda i: f"{i},{'x' if i % 28 != 2 else chr(34)},0"),
+    "line 7 has a stray quote.*line 63": "a,b,y\r\r\n"
+    + rows(lambda i: f"{i},{'x' if i % 28 != 2 else chr(34)},0\r\r"),
+    "Matrix Market": "%%MatrixMarket matrix coordinate real general\n2 2 2\n1 1 0.5\n2 2 1.5\n",
+    "Git LFS pointer": "version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n",
     "tar archive": saved(tar, TABLE.encode()),
     r"\.npy file": saved(np.save, np.eye(3)),
     "scipy.sparse.save_npz": saved(sparse.save_npz, sparse.csr_array(np.eye(3))),
@@ -201,6 +235,11 @@ def test_dates_that_run_backwards(read, form):
         assert ("backwards" in read(content)[2]) == warned
 
 
+def test_an_unnamed_index_that_runs_backwards(read):
+    content = ",a,y\n" + rows(lambda i: f"{2020 - i}-01-01,0.5,{i % 2}")
+    assert "the index runs from newest" in read(content)[2]
+
+
 def test_a_label_that_counts_the_rows(read):
     assert "label 'n' only counts" in read("a,n\n" + rows(lambda i: f"{i % 3},{i}", 99))[2]
 
@@ -215,6 +254,7 @@ def test_addresses_and_versions_are_categories(read, codes):
     "content",
     [
         TABLE.replace("\n", ";\n"),
+        TABLE.replace("a,", "FEA1,"),
         pa.compress(TABLE.encode(), "zstd", asbytes=True),
         ARFF + "@attribute y {u v}\n@data\n0.5 'u'\n1.5\tv\n",
         ARFF + "@attribute y\n  {u,\n v}\n@data\n0.5,u\n1.5,v\n",

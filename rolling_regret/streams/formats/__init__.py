@@ -19,8 +19,10 @@ _FOREIGN_HEADS = {
     rb"7z\xbc\xaf|Rar!\x1a": "a 7z or RAR archive. Unpack it, and give a file or the folder.",
     rb"\x93NUMPY": "a .npy file, which holds one array. Use numpy.savez(path, X=X, y=y).",
     rb"\x80[\x02-\x05]": f"a pickle, which is never loaded. {_CONVERT}",
-    rb"ARROW1\0|FEA1": f"an Arrow or Feather file. {_CONVERT}",
+    rb"ARROW1\0|FEA1\0": f"an Arrow or Feather file. {_CONVERT}",
     rb"\x89HDF|MATLAB \d": f"an HDF5 or MATLAB file. {_CONVERT}",
+    rb"%%MatrixMarket": "a Matrix Market file, which holds no labels. Convert it to LIBSVM.",
+    rb"version \S+git-lfs\S+\s+oid ": "a Git LFS pointer, and not the data. Run git lfs pull.",
     rb"SQLite format 3\0": f"an SQLite database. {_CONVERT}",
     rb"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV.",
 }

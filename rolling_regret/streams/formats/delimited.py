@@ -93,7 +93,7 @@ def _closed(
     while (at := within_lines.match(data, at).end()) < len(data):  # type: ignore[union-attr]
         cell, begin = _QUOTED.match(data, at), data.rfind(b"\n", 0, at) + 1
         end = data.find(b"\n", cell.end()) if cell else len(data) - 1
-        lines = data[begin:end].split(b"\n", _LINES_TO_JUDGE_A_QUOTE)
+        lines = re.split(rb"\n+", data[begin:end], maxsplit=_LINES_TO_JUDGE_A_QUOTE)
         stray = not legacy and dialect_lib.are_rows(lines[: max(len(lines) - 1, 2)], dialect)
         if stray and mark == b"\t":
             quoted = (b'"%b"' % x.replace(b'"', b'""') for x in lines[0].split(mark))

@@ -121,8 +121,10 @@ def sniff(piece: text.Piece, options: blocks.Options) -> Dialect:
         used -= 1
     if not header:
         return Dialect(delimiter, fields, used, None, rows[0].begin, notes)
-    if len(first) == used - 1:  # R writes no name for its row names.
+    # R writes no name for its row names, which differ. Otherwise a value has been split in two.
+    if len(first) == used - 1 and (options.legacy or len({x[0] for x in body}) == len(body)):
         first = ["", *first]
+        notes.append(f"The header is one name short, so {first[1]!r} is the second column.")
     if len(first) < used or any(first[used:]):
         raise errors.InputError(
             f"{piece.place(rows[0].begin)} names {len(first)} columns, but the rows have {used}."

@@ -3,6 +3,7 @@
 NumPy finds the tokens of a whole piece at once, and Arrow converts them as one column.
 """
 
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +21,8 @@ from rolling_regret.streams.formats import base, cells, text
 _COLON, _SPACE, _LINE_FEED = b": \n"
 _SEPARATORS = bytes([*range(_SPACE + 1), _COLON])
 _PAIRS = re.compile(r"(\S+\s+)?(qid:\S+\s+)?\d+:[^\s:,;]*(\s+\d+:[^\s:,;]*)*")
-_ENDS_IN_TIME = re.compile(r"(\S+\s+)?\d\d?:[0-5]\d\S*")
+_ENDS_IN_TIME = re.compile(r"(\S+\s+)?(\d\d?:[0-5]\d\s+)*\d\d?:[0-5]\d\S*")
+_PADDED = re.compile(r"\b0\d:|:0\d")
 _COUNTS = re.compile(rb"\d+ \d+ \d+ *\n")
 _WITH_AMOUNT = r"^([^;]+);[-+\d.eE]+$"
 
@@ -174,16 +176,25 @@ def _check_single(labels: Any, place: Callable[[int], str]) -> None:
 
 
 def has_pairs(preview: base.Preview) -> bool:
-    """Whether rows are made of `index:value` pairs, and are not a table that ends in a time."""
+    """Whether rows are made of `index:value` pairs, and are not a table of times or ratios."""
     rows = [row.strip() for row in preview.rows]
     paired = [row for row in rows if _PAIRS.fullmatch(row)]
+    delimited = [
+        x for x in rows if re.search("[,;|]", x) and not re.match(_WITH_AMOUNT, x.split()[0])
+    ]
+    if 2 * len(delimited) > len(rows) and all(row.count(":") == 1 for row in paired):
+        return False
+    # Clocks pad with zeros, as in 09:30 and 10:05, and no writer of pairs does.
+    if all(map(_ENDS_IN_TIME.fullmatch, paired)) and any(map(_PADDED.search, paired)):
+        return False
     if preview.extension in ("csv", "tsv"):
         return 2 * len(paired) > len(rows) and not all(map(_ENDS_IN_TIME.fullmatch, paired))
     return any(not (_ENDS_IN_TIME.fullmatch(x) and re.search(r"[,;|/]|\d-\d", x)) for x in paired)
 
 
 def _recognises(preview: base.Preview) -> bool:
-    return has_pairs(preview) or bool(re.search(r"\.(lib)?svm(light)?\b", preview.file.path))
+    named = re.search(r"\.(lib)?svm(light)?\b", os.path.basename(preview.file.path))
+    return has_pairs(preview) or (bool(named) and preview.extension not in ("csv", "tsv"))
 
 
 FORMAT = base.Format(

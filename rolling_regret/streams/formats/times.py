@@ -28,8 +28,9 @@ def order_notes(name: str, column: Any) -> list[str]:
     for reading in readings:
         steps = np.diff(np.unique(reading.to_numpy(False), return_inverse=True)[1])
         if (steps < 0).sum() > 1 + 9 * (steps > 0).sum():
+            what = repr(name) if name else "the index"
             return [
-                f"Warning: {name!r} runs from newest to oldest, so the rows are learnt backwards "
+                f"Warning: {what} runs from newest to oldest, so the rows are learnt backwards "
                 "in time. Sort the file with the oldest row first."
             ]
     return []
