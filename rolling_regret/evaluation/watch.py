@@ -12,7 +12,7 @@ from rolling_regret import chunks, errors
 from rolling_regret.streams.features import columns as columns_lib
 from rolling_regret.streams.features import robust, scales, scaling
 
-_SAMPLE_ROWS = 256
+SAMPLE_ROWS = 256
 _FEWEST_VALUES = 8
 _SILENT_RANGE = 0.01
 _LEAP = 10  # Standard deviations.
@@ -46,14 +46,14 @@ def update(
     if scale == "standard":
         state = state._replace(leaps=_running_max(state.leaps, np.abs(scaled)))
     hashes = _hashed(first + np.arange(len(labels)))
-    chosen = np.argsort(hashes)[:_SAMPLE_ROWS]
-    if state.hashes is not None and len(state.hashes) == _SAMPLE_ROWS:
+    chosen = np.argsort(hashes)[:SAMPLE_ROWS]
+    if state.hashes is not None and len(state.hashes) == SAMPLE_ROWS:
         chosen = chosen[hashes[chosen] < state.hashes[-1]]
     parts = [hashes[chosen], features[chosen], labels[chosen]]
     if state.hashes is not None:
         old = (state.hashes, state.features, state.labels)
         parts = [chunks.concatenate(pair) for pair in zip(old, parts, strict=True)]
-    kept = np.argsort(parts[0])[:_SAMPLE_ROWS]
+    kept = np.argsort(parts[0])[:SAMPLE_ROWS]
     return state._replace(hashes=parts[0][kept], features=parts[1][kept], labels=parts[2][kept])
 
 

@@ -8,15 +8,19 @@ import optax
 from scipy import sparse
 
 from rolling_regret import chunks, errors
+from rolling_regret.evaluation import watch
 from rolling_regret.launch import memory
 from rolling_regret.models import base as models
 from rolling_regret.pytrees import PyTree
 from rolling_regret.regret import segments
+from rolling_regret.streams.features import robust
 
 _FIXED_BYTES = 5e8  # Compiled code, the chunks that are read ahead, and the report.
 _STATE_COPIES = 4.5  # The live state, a checkpoint's, scratch, and what the allocator keeps back.
 _WEIGHT_COPIES = 2  # The initial weights, and those for the models' files.
 _BYTES_PER_FEATURE = 150  # The scaler's statistics, and each sparse run's times.
+_RAW_ENTRY_BYTES = 24  # A kept raw value, its successor and a checkpoint's copy.
+_SORTED_ENTRY_BYTES = 48  # While the ranges of such rows are measured.
 _SEGMENT_COPIES = 8
 _DUAL_COPIES = 12
 _SOLVER_WEIGHT_COPIES = 40  # The warm starts, and a solve's iterates.
@@ -28,6 +32,7 @@ class Budget(NamedTuple):
     Attributes:
         state_bytes: Of all the learners' weights and optimizers; `weight_bytes` of the former.
         windows: That of each scoreboard that certifies regret.
+        raw_bytes: For the raw rows that the watch and the scale keep, per entry of a row.
     """
 
     available: float
@@ -37,12 +42,16 @@ class Budget(NamedTuple):
     state_bytes: int
     weight_bytes: int
     windows: Sequence[int]
+    raw_bytes: int
 
 
 def budget(
-    learners: Sequence[tuple[optax.GradientTransformation, models.Model]], windows: Sequence[int]
+    learners: Sequence[tuple[optax.GradientTransformation, models.Model]],
+    windows: Sequence[int],
+    scale: str = "none",
+    length: int | None = None,
 ) -> Budget:
-    """Takes each `(optimizer, model)`, and allocates nothing."""
+    """Takes each `(optimizer, model)`, `data.scale` and the stream's length. Allocates nothing."""
 
     def start(optimizer: optax.GradientTransformation, model: models.Model) -> PyTree:
         params = model.init(jax.random.key(0))
@@ -55,11 +64,14 @@ def budget(
     model = learners[0][1]
     shape = getattr(model, "num_classes", None) or 1, getattr(model, "num_features", 1)
     sizes = size(states), size([params for params, _ in states])
-    return Budget(memory.available_bytes(), len(learners), *shape, *sizes, windows)
+    kept = [watch.SAMPLE_ROWS] + [robust.BLOCK] * (scale == "robust")
+    kept = [min(count, length or count) for count in kept]
+    raw_bytes = _RAW_ENTRY_BYTES * sum(kept) + _SORTED_ENTRY_BYTES * max(kept) * (scale != "none")
+    return Budget(memory.available_bytes(), len(learners), *shape, *sizes, windows, raw_bytes)
 
 
-def needs(budget: Budget, rows: chunks.Rows | None = None) -> tuple[float, float]:
-    """The bytes for learning, and for the regret on rows like these or, without, on the least."""
+def needs(budget: Budget, rows: chunks.Rows | None = None) -> tuple[float, float, float]:
+    """The bytes for learning, the regret and the raw rows, on rows like these or else the least."""
     learning = _STATE_COPIES * budget.state_bytes + _WEIGHT_COPIES * budget.weight_bytes
     learning += _BYTES_PER_FEATURE * budget.features + _FIXED_BYTES
     # Numbers per row, and those that a solve holds for them: per class, if the rows are sparse.
@@ -73,16 +85,21 @@ def needs(budget: Budget, rows: chunks.Rows | None = None) -> tuple[float, float
         used_features = min(budget.features, samples * entries)
         regret += samples * (entries * per_entry + 8 * _DUAL_COPIES * budget.classes)
         regret += 8 * _SOLVER_WEIGHT_COPIES * budget.classes * used_features
-    return learning, regret
+    return learning, regret, entries * budget.raw_bytes
 
 
 def check(budget: Budget, rows: chunks.Rows | None = None) -> None:
     """Refuses a group whose `needs` exceed what is available."""
-    learning, regret = needs(budget, rows)
-    if learning + regret <= budget.available:
+    learning, regret, raw = needs(budget, rows)
+    if (total := learning + regret + raw) <= budget.available:
         return
     cause = "compiled code and buffers, which any run needs. Raise the limit on memory"
-    if regret > max(learning - _FIXED_BYTES, _FIXED_BYTES):
+    if raw > max(regret, learning - _FIXED_BYTES, _FIXED_BYTES):
+        cause = (
+            f"the rows of {budget.features:,} features that are kept to judge their scale. Use "
+            "fewer features, or set data.scale to none"
+        )
+    elif regret > max(learning - _FIXED_BYTES, _FIXED_BYTES):
         cause = (
             f"regret over windows of {max(budget.windows):,} samples of {budget.features:,} "
             "features. Lower window, or set regret.enabled to False"
@@ -93,6 +110,6 @@ def check(budget: Budget, rows: chunks.Rows | None = None) -> None:
             "Use fewer step sizes or learners, or check the data's largest index and its classes"
         )
     raise errors.InputError(
-        f"This needs about {(learning + regret) / 1e9:,.1f} GB more, and the machine and its "
+        f"This needs about {total / 1e9:,.1f} GB more, and the machine and its "
         f"limits leave {budget.available / 1e9:,.1f} GB. Most of it is for {cause}."
     )

@@ -62,12 +62,13 @@ def make(group: plan.Group, source: streams.Source) -> Setup:
         _board([entry for entry in entries if entry.board == board])
         for board in range(len(board_firsts))
     ]
-    members, budget = _members(group, [entries[first] for first in learner_firsts], boards)
+    members, budget = _members(group, source, [entries[first] for first in learner_firsts], boards)
     return Setup(group, source, entries, members, boards, budget)
 
 
 def _members(
     group: plan.Group,
+    source: streams.Source,
     entries: Sequence[Entry],
     boards: Sequence[scoreboard.Plan],
 ) -> tuple[list[sweep.Member], capacity.Budget]:
@@ -78,7 +79,8 @@ def _members(
             for run in runs
         ]
     pairs = list(zip(optimizers, (entry.model for entry in entries), strict=True))
-    budget = capacity.budget(pairs, [board.window for board in boards if board.regret])
+    windows = [board.window for board in boards if board.regret]
+    budget = capacity.budget(pairs, windows, group.settings["data.scale"], source.stream.length)
     capacity.check(budget)
     members = [learners.started(*pair, run.settings) for pair, run in zip(pairs, runs, strict=True)]
     return members, budget

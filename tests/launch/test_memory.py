@@ -48,3 +48,26 @@ def test_the_regret_is_judged_by_the_rows_and_not_by_their_width(monkeypatch):
     capacity.check(budget, sparse.eye_array(3, 200_000, format="csr"))
     with pytest.raises(rr.InputError, match="Lower window"):
         capacity.check(budget, np.ones((3, 200_000), np.float32))  # A segment alone takes 4 GB.
+
+
+def test_the_raw_rows_that_are_kept_count(monkeypatch):
+    monkeypatch.setattr(memory, "available_bytes", lambda: 3e9)
+    learners, rows = [(rr.ogd(0.1), rr.Linear("squared", 200_000))], np.ones((1, 200_000))
+    needed = {
+        scale: sum(capacity.needs(capacity.budget(learners, [], scale), rows))
+        for scale in ("none", "maxabs", "robust")
+    }
+    assert needed["none"] - sum(capacity.needs(capacity.budget(learners, []))) > 256 * rows.nbytes
+    assert needed["robust"] - needed["maxabs"] > 256 * rows.nbytes
+    with pytest.raises(rr.InputError, match=r"set data\.scale to none"):
+        capacity.check(capacity.budget(learners, [], "maxabs"), rows)
+    capacity.check(capacity.budget(learners, [], "none"), rows)
+    capacity.check(capacity.budget(learners, [], "robust", length=40), rows)
+
+
+def test_twenty_learners_of_a_million_features_do_not_fit_in_two_gigabytes(monkeypatch):
+    monkeypatch.setattr(memory, "available_bytes", lambda: 2e9)
+    model = rr.Linear("hinge", 2**20, num_classes=2)
+    learners = [(rr.ogd(0.1), model), (rr.convg_adam(0.1), model)] * 10
+    with pytest.raises(rr.InputError, match="20 learners of 2 x 1,048,576 weights"):
+        capacity.check(capacity.budget(learners, [1000]))
