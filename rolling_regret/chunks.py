@@ -101,6 +101,11 @@ def concatenate(pieces: Sequence[Rows]) -> Rows:
     return np.concatenate(pieces)
 
 
+def sliced(chunk: Chunk, rows: slice | np.ndarray) -> Chunk:
+    """Those samples of a chunk."""
+    return tuple(part[rows] for part in chunk)
+
+
 def joined(several: Iterable[Chunk]) -> Chunk:
     """Consecutive chunks as one."""
     return tuple(map(concatenate, zip(*several, strict=True)))

@@ -15,6 +15,8 @@ LEGACY_READING, READING = 1, 2
 class Stream:
     """An iterable of `(features, labels)` chunks, as `rr.run` and `rr.window_regret` take.
 
+    With sample weights, a chunk is `(features, labels, weights)`.
+
     Attributes:
         name: Where the data comes from.
         num_features: The width of a row.
@@ -22,6 +24,8 @@ class Stream:
         length: The number of samples. None if the stream is endless, or not known to end.
         chunks_from: Gives the chunks from any sample on.
         notes: What was left out or looks wrong, as sentences.
+        num_outputs: The number of labels of each sample, if it has several.
+        weighted: Whether the chunks have sample weights.
     """
 
     name: str
@@ -30,6 +34,8 @@ class Stream:
     length: int | None
     chunks_from: Callable[[int], Iterator[chunks.Chunk]] = dataclasses.field(repr=False)
     notes: tuple[str, ...] = ()
+    num_outputs: int | None = None
+    weighted: bool = False
 
     def __iter__(self) -> Iterator[chunks.Chunk]:
         return self.chunks_from(0)
@@ -40,11 +46,9 @@ class Stream:
 
         def chunks_from(start: int) -> Iterator[chunks.Chunk]:
             left = count - start
-            for features, labels in self.chunks_from(start) if left > 0 else ():
-                yield (
-                    (features, labels) if len(labels) <= left else (features[:left], labels[:left])
-                )
-                left -= len(labels)
+            for chunk in self.chunks_from(start) if left > 0 else ():
+                yield chunk if len(chunk[1]) <= left else chunks.sliced(chunk, slice(left))
+                left -= len(chunk[1])
                 if left <= 0:
                     return
 
@@ -62,9 +66,9 @@ class Stream:
 
         def all_chunks() -> Iterator[chunks.Chunk]:
             scaler = scaling.Scaler(scale, self.num_features, intercept)
-            for features, labels in self:
+            for features, *rest in self:
                 scaler, rows = scaler.update(features)
-                yield rows, labels
+                yield rows, *rest
 
         def chunks_from(start: int) -> Iterator[chunks.Chunk]:
             return skipped(all_chunks(), start)
@@ -106,7 +110,7 @@ class Source:
 
 def skipped(stream: Iterable[chunks.Chunk], count: int) -> Iterator[chunks.Chunk]:
     """The chunks without their first `count` samples."""
-    for features, labels in stream:
-        if count < len(labels):
-            yield (features[count:], labels[count:]) if count else (features, labels)
-        count = max(count - len(labels), 0)
+    for chunk in stream:
+        if count < len(chunk[1]):
+            yield chunks.sliced(chunk, slice(count, None)) if count else chunk
+        count = max(count - len(chunk[1]), 0)

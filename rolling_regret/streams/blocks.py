@@ -13,6 +13,7 @@ MOST_FEATURES = 2**26
 MOST_CLASSES = 2**16
 MOST_CATEGORIES = 10_000
 LONGEST_LINE = 2**27
+NO_TARGET = "(none)"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Options:
     """What is settled before parsing. See `read` for the user's choices.
 
     Attributes:
+        unlabelled: The rows need no label, so no column is taken for one.
         is_label_file: The file is the one that `labels` names.
         late_kinds: What the columns that begin empty turned out to hold, by position.
         legacy: Read as release 0.1 did, for a workdir that it began: the file's declarations
@@ -37,6 +39,8 @@ class Options:
     labels: str | None = None
     classify: bool | None = None
     classes: tuple[str, ...] = ()
+    weight: str | None = None
+    unlabelled: bool = False
     is_label_file: bool = False
     late_kinds: tuple[tuple[int, str], ...] = ()
     legacy: bool = False
@@ -44,7 +48,7 @@ class Options:
     @property
     def has_target(self) -> bool:
         """Whether the file holds the labels."""
-        return self.labels is None or self.is_label_file
+        return (self.labels is None and not self.unlabelled) or self.is_label_file
 
     def missing_words(self, *, label: bool = False, has_nulls: bool = False) -> tuple[str, ...]:
         """The words for a missing value, in lower case. None is guessed if a format has nulls."""
@@ -57,6 +61,8 @@ class Options:
 
     def refuse_column_names(self) -> None:
         """For formats that have none, where these choices would otherwise be silently dropped."""
+        if self.weight is not None:
+            raise errors.InputError("data.weight needs named columns, which this format lacks.")
         if self.ignore or self.categorical:
             raise errors.InputError(
                 "data.ignore and data.categorical need named columns, which this format lacks."
@@ -84,6 +90,7 @@ class Schema:
         asked: The word columns that the user calls categories.
         declared: Those that the file does.
         quantity: The file declares that the label is a quantity.
+        outputs: The labels' names, if each row has several.
     """
 
     target: str = "label"
@@ -94,6 +101,7 @@ class Schema:
     asked: list[str] = dataclasses.field(default_factory=list)
     declared: list[str] = dataclasses.field(default_factory=list)
     quantity: bool = False
+    outputs: list[str] = dataclasses.field(default_factory=list)
 
 
 def _unplaced(row: int) -> str:
@@ -104,7 +112,8 @@ def _unplaced(row: int) -> str:
 class ParsedRows:
     """A block of consecutive parsed rows. A missing number or numeric label is NaN.
 
-    `place(row)` names a row's file and line. It may be slow, as only errors call it.
+    `place(row)` names a row's file and line. It may be slow, as only errors call it. Several
+    labels are `(rows, outputs)`. Without `weights`, every row of the block counts once.
     """
 
     schema: Schema
@@ -112,6 +121,7 @@ class ParsedRows:
     labels: np.ndarray | Words
     words: dict[str, Words] = dataclasses.field(default_factory=dict)
     place: Callable[[int], str] = _unplaced
+    weights: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         if sparse.issparse(self.numbers):

@@ -34,6 +34,7 @@ def read(
     skip_rows: int = 0,
     missing: Sequence[str] = (),
     labels: str | os.PathLike[str] | None = None,
+    weight: str | int | None = None,
     classify: bool | None = None,
     classes: Sequence[str] = (),
     num_features: int | None = None,
@@ -47,7 +48,8 @@ def read(
         path: A file, a folder or glob of files that make one stream, or "-" for standard input.
         format: "csv", "libsvm", "yahoo", "arff", "parquet", "npz" or "idx". By default, detected.
         target: The label's column, by name or by position from 0; by default the last. In a
-            multilabel or Yahoo file, the label to predict.
+            multilabel or Yahoo file, the label to predict. Numeric columns "a,b" give labels of
+            the shape `(n, 2)`.
         ignore: Columns to leave out.
         categorical: Columns to treat as categories, whatever they look like.
         header: Whether a CSV file has a header. By default, detected.
@@ -56,6 +58,7 @@ def read(
         skip_rows: The lines at the top of a text file that are no data.
         missing: The words or numbers for a missing value, in place of "NA", "?" and the like.
         labels: A second file that holds the labels, one for each row.
+        weight: The column of sample weights. Chunks are then `(features, labels, weights)`.
         classify: Whether the labels are classes. By default, words and up to 50 whole numbers are.
         classes: All the classes. With `num_features`, this spares a sparse file its first pass.
         num_features: The largest index of a sparse format.
@@ -78,6 +81,7 @@ def read(
         skip_rows=skip_rows,
         missing=_names(missing),
         labels=None if labels is None else os.fspath(labels),
+        weight=None if weight is None else str(weight),
         classify=classify,
         classes=_names(classes),
     )
@@ -90,13 +94,15 @@ def read(
 class Known:
     """What the user says about the data, in place of the survey's findings. See `read`.
 
-    A resumed pipe also has the `layout` that it began with, as its next rows may show less.
+    A resumed pipe also has the `layout` that it began with, and was `weighted` or not, as its next
+    rows may show less.
     """
 
     classify: bool | None = None
     classes: tuple[str, ...] = ()
     num_features: int | None = None
     layout: columns.Columns | None = None
+    weighted: bool | None = None
 
 
 def open_files(
@@ -166,6 +172,8 @@ def open_files(
         None if one_pass else found.labelled,
         chunks_from,
         notes,
+        len(found.schema.outputs) or None,
+        coder.weighted,
     )
     about = (found.schema.target, coder.columns, digest, coder.counts, found.label_size())
     return base.Source(stream, format_name, *about)
@@ -194,11 +202,14 @@ def _parsed(
         own = dataclasses.replace(
             options, ignore=(), categorical=(), skip_rows=0, late_kinds=(), is_label_file=True
         )
+        own = dataclasses.replace(own, weight=None)
         labelled = formats.detect(label_files[0], own).read(label_files, own)
         parsed = amendments.joined(parsed, labelled, label_files[0].name)
     if options.missing:
-        return (amendments.without_placeholders(block, options.missing) for block in parsed)
-    return parsed
+        parsed = (amendments.without_placeholders(block, options.missing) for block in parsed)
+    if options.unlabelled:
+        parsed = map(amendments.with_zero_labels, parsed)
+    return map(amendments.with_checked_weights, parsed)
 
 
 def _survey(
@@ -256,7 +267,9 @@ def _encoder(
         raise errors.InputError(f"{name} has no features beside its label. {why}".strip())
     full = found.entries >= _DENSE_SHARE * found.rows * layout.num_features
     dense = full or layout.num_features <= _WIDEST_ALWAYS_DENSE
-    return encoder.Encoder(layout, classes, first_index, dense, collections.Counter()), notes
+    weighted = found.weighted if known.weighted is None else known.weighted
+    coder = encoder.Encoder(layout, classes, first_index, dense, collections.Counter(), weighted)
+    return coder, notes
 
 
 def _check_same_columns(
@@ -275,6 +288,11 @@ def _classes(
     name: str, found: survey.Survey, known: Known, one_pass: bool
 ) -> tuple[tuple[str, ...] | None, list[str]]:
     notes: list[str] = []
+    if found.schema.outputs and (known.classify or known.classes):
+        raise errors.InputError(
+            f"data.target names several columns ({found.schema.target}), which must be numbers to "
+            "predict, and not classes. Name one, or choose a loss such as squared."
+        )
     if known.classes:
         names = [label.strip() for label in known.classes]
         if not found.word_labels:

@@ -34,6 +34,7 @@ GENERATORS = {
     "digits": Generator("MNIST8M-like digits", _digits, digits.PIXELS, 10, "hinge"),
     "teacher": Generator("generated teacher network", synthetic.teacher, 4),
     "heavy_tails": Generator("generated heavy tails", synthetic.heavy_tails, 10),
+    "prices": Generator("generated price ratios", synthetic.prices, 5, loss="log_wealth"),
     "targeting": Generator("generated sparse stand-in", synthetic.targeting, 13_346, 3, "hinge"),
 }
 for _kind in ("abrupt", "gradual", "recurring"):
@@ -60,7 +61,8 @@ def generate(
     Args:
         name: "digits" (real MNIST images, deformed); "abrupt_classes", "gradual_classes",
             "recurring_classes" and the same with "_regression"; "heavy_tails"; "teacher";
-            "targeting" (sparse); or, for the linear loss, "alternating", "flip" and "cycle".
+            "targeting" (sparse); "prices" (ratios, for a portfolio); or, for the linear loss,
+            "alternating", "flip" and "cycle".
         seed: Chooses among the streams of this kind.
         num_features: The width, where it can vary.
         period: The samples between changes of concept, or before the flip.

@@ -18,14 +18,14 @@ PILE_BYTES = 2**26
 _MOST_PILES = 128  # Open files. A pile that is still too large is dealt again.
 _CHUNK_ROWS = 4096
 
-Keyed: TypeAlias = tuple[np.ndarray, chunks.Rows, np.ndarray]
+Keyed: TypeAlias = tuple[np.ndarray, chunks.Chunk]
 
 
 def shuffled(stream: Iterable[chunks.Chunk], size: int, seed: int) -> Iterator[chunks.Chunk]:
     """The samples of a stream of about `size` bytes, in a uniformly random order."""
     rng = np.random.default_rng(seed)
     try:
-        yield from _sorted(((rng.random(len(y)), x, y) for x, y in stream), size, 0.0, 1.0)
+        yield from _sorted(((rng.random(len(x[1])), x) for x in stream), size, 0.0, 1.0)
     except OSError as error:
         raise errors.InputError(
             f"The shuffle needs about {size / 1e9:.1f} GB in {tempfile.gettempdir()}: "
@@ -41,26 +41,34 @@ def _sorted(parts: Iterable[Keyed], size: float, low: float, high: float) -> Ite
     edges = np.linspace(low, high, count + 1)
     with contextlib.ExitStack() as stack:
         piles = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(count)]
-        for keys, features, labels in parts:
+        for keys, chunk in parts:
             places = np.searchsorted(edges[1:-1], keys)
             for place in np.unique(places):
                 rows = np.flatnonzero(places == place)
-                arrays = {"keys": keys[rows], "labels": labels[rows]}
-                records.write(piles[place], None, arrays | chunks.to_arrays("x", features[rows]))
+                records.write(
+                    piles[place], None, _to_arrays(keys[rows], chunks.sliced(chunk, rows))
+                )
         for place, pile in enumerate(piles):
-            dealt = (
-                (a["keys"], chunks.from_arrays("x", a), a["labels"]) for _, a in records.read(pile)
-            )
+            dealt = (_from_arrays(arrays) for _, arrays in records.read(pile))
             yield from _sorted(dealt, size / count, edges[place], edges[place + 1])
             pile.close()
+
+
+def _to_arrays(keys: np.ndarray, chunk: chunks.Chunk) -> dict[str, np.ndarray]:
+    rest = dict(zip(("labels", "weights"), chunk[1:], strict=False))
+    return {"keys": keys} | rest | chunks.to_arrays("x", chunk[0])
+
+
+def _from_arrays(arrays: dict[str, np.ndarray]) -> Keyed:
+    features = chunks.from_arrays("x", arrays)
+    return arrays["keys"], chunks.of(features, arrays["labels"], arrays.get("weights"))
 
 
 def _sorted_in_memory(parts: list[Keyed]) -> Iterator[chunks.Chunk]:
     if not parts:
         return
-    keys, features, labels = map(chunks.concatenate, zip(*parts, strict=True))
+    keys, whole = np.concatenate([x for x, _ in parts]), chunks.joined(x for _, x in parts)
     parts.clear()
     order = np.argsort(keys, kind="stable")
     for first in range(0, len(order), _CHUNK_ROWS):
-        rows = order[first : first + _CHUNK_ROWS]
-        yield features[rows], labels[rows]
+        yield chunks.sliced(whole, order[first : first + _CHUNK_ROWS])

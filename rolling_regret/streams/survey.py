@@ -32,6 +32,7 @@ class Survey:
     width: int = 0
     uses_index_zero: bool = False
     word_labels: bool = False
+    weighted: bool = False
     label_norm: float = 0.0
     labels: frozenset[str | float] = frozenset()
     words: Mapping[str, frozenset[str]] = dataclasses.field(default_factory=dict)
@@ -49,7 +50,7 @@ class Survey:
                 words[name] = seen.union(column.values)
         label_norm, distinct = self.label_norm, self.labels
         if not isinstance(labels, columns.Words):
-            label_norm = math.hypot(label_norm, linalg.norm(np.nan_to_num(labels)))
+            label_norm = math.hypot(label_norm, linalg.norm(np.nan_to_num(labels).ravel()))
         if len(distinct) <= blocks.MOST_CLASSES:
             distinct = distinct.union(_distinct(labels))
         index_zero = block.schema.indexed and bool(numbers.nnz and numbers.indices.min() == 0)
@@ -61,16 +62,20 @@ class Survey:
             width=max(self.width, numbers.shape[1]),
             uses_index_zero=self.uses_index_zero or index_zero,
             word_labels=isinstance(labels, columns.Words),
+            weighted=self.weighted or block.weights is not None,
             label_norm=label_norm,
             labels=distinct,
             words=words,
             filled=filled,
-            notes=self.notes if self.rows else tuple(checks.of_first_rows(block)),
+            notes=self.notes if self.rows else _first_notes(block),
         )
 
     def classes(self, classify: bool | None) -> tuple[tuple[str, ...] | None, list[str]]:
         """The sorted class names, or None if the labels are numbers to predict; and warnings."""
-        target, notes = self.schema.target, []
+        target = self.schema.target
+        notes: list[str] = []
+        if self.schema.outputs and not classify:
+            return None, notes
         if self.word_labels and classify is False:
             examples = errors.listing(sorted(map(str, self.labels)), 3)
             raise errors.InputError(
@@ -130,7 +135,24 @@ class Survey:
 
 
 def is_labelled(labels: np.ndarray | columns.Words) -> np.ndarray:
-    return labels.codes >= 0 if isinstance(labels, columns.Words) else ~np.isnan(labels)
+    """Which rows have all their labels."""
+    if isinstance(labels, columns.Words):
+        return labels.codes >= 0
+    return ~np.isnan(labels).any(axis=tuple(range(1, labels.ndim)))
+
+
+def _first_notes(block: blocks.ParsedRows) -> tuple[str, ...]:
+    singles = (
+        [
+            dataclasses.replace(
+                block, schema=dataclasses.replace(block.schema, target=name), labels=y
+            )
+            for name, y in zip(block.schema.outputs, np.asarray(block.labels).T, strict=True)
+        ]
+        if block.schema.outputs
+        else [block]
+    )
+    return tuple(dict.fromkeys(note for x in singles for note in checks.of_first_rows(x)))
 
 
 def _distinct(labels: np.ndarray | columns.Words) -> Iterable[str | float]:

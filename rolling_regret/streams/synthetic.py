@@ -13,6 +13,7 @@ Sampler: TypeAlias = Callable[[np.random.Generator, np.ndarray], chunks.Chunk]
 DRIFT_CLASSES = 3
 _NOISE = 0.1
 _ENTRIES_PER_ROW = 64
+_VOLATILITY, _LEAD = 0.02, 0.002  # Of the logarithm of a price, per sample.
 
 
 def drift(seed: int, width: int, period: int, *, kind: str, classes: bool) -> Sampler:
@@ -81,6 +82,17 @@ def adversary(seed: int, width: int, period: int, *, kind: str) -> Sampler:
                 times % 2 == 0 if kind == "alternating" else times < period, 1.0, -1.0
             )
         return np.ones((len(times), width)), slopes
+
+    return sample
+
+
+def prices(seed: int, width: int, period: int) -> Sampler:
+    """Log-normal price ratios, and labels of 0. Every `period` samples, another asset leads."""
+
+    def sample(rng: np.random.Generator, times: np.ndarray) -> chunks.Chunk:
+        logarithms = _VOLATILITY * rng.normal(size=(len(times), width)) - _VOLATILITY**2 / 2
+        logarithms[np.arange(len(times)), (seed + times // period) % width] += _LEAD
+        return np.exp(logarithms), np.zeros(len(times))
 
     return sample
 

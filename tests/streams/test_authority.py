@@ -35,7 +35,7 @@ def read(tmp_path):
         else:
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
         stream = rr.streams.read(path, **options)
-        features, labels = stream.arrays()
+        features, labels = stream.arrays()[:2]
         names = [stream.classes[x] for x in labels] if stream.classes else labels.tolist()
         return chunks.dense(features).tolist(), names, " ".join(stream.notes)
 

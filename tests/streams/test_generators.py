@@ -15,7 +15,14 @@ def test_is_seeded_and_can_start_anywhere(name):
     np.testing.assert_array_equal(late[1], labels[5500:])
     assert next(stream.chunks_from(2**33 + 5))[0].shape[1] == stream.num_features
     if generators.GENERATORS[name].loss != "linear":
-        assert (rr.streams.generate(name, seed=2).take(6000).arrays()[1] != labels).any()
+        other = rr.streams.generate(name, seed=2).take(6000).arrays()
+        assert (other[0] != features if name == "prices" else other[1] != labels).any()
+
+
+def test_one_asset_leads_in_each_period():
+    ratios, _ = rr.streams.generate("prices", period=20_000).take(40_000).arrays()
+    gains = ratios.reshape(2, 20_000, 5).mean(axis=1) - 1
+    np.testing.assert_allclose(gains, 0.002 * np.eye(2, 5), atol=5e-4)
 
 
 def test_digits_are_real_at_first_and_then_deformed_but_legible():

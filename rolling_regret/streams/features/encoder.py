@@ -24,6 +24,7 @@ class Encoder:
     first_index: int
     dense: bool
     counts: collections.Counter[str]
+    weighted: bool = False
 
     def encode(self, parsed: Iterable[blocks.ParsedRows]) -> Iterator[chunks.Chunk]:
         """The labelled rows, in chunks of a bounded size."""
@@ -37,12 +38,21 @@ class Encoder:
             for name, known in self.columns.categories.items():
                 unknown = block.words[name].among(known) == -2
                 self.counts["cells with a category not seen at the start"] += int(unknown.sum())
-            if not labelled.all():
-                features, labels = features[labelled], labels[labelled]
-            for first in range(0, len(labels), length):
-                rows = features[first : first + length]
-                rows = chunks.dense(rows) if self.dense else sparse.csr_array(rows)
-                yield rows, labels[first : first + length]
+            chunk = chunks.of(features, labels, self._weights(block))
+            chunk = chunk if labelled.all() else chunks.sliced(chunk, labelled)
+            for first in range(0, len(chunk[1]), length):
+                rows, *rest = chunks.sliced(chunk, slice(first, first + length))
+                yield chunks.dense(rows) if self.dense else sparse.csr_array(rows), *rest
+
+    def _weights(self, block: blocks.ParsedRows) -> np.ndarray | None:
+        if block.weights is None:
+            return np.ones(block.numbers.shape[0]) if self.weighted else None
+        if not self.weighted and (other := block.weights != 1).any():
+            raise errors.InputError(
+                f"{block.place(int(other.argmax()))} has a weight, but the pipe's first rows had "
+                "none. Give the first row one, such as {1}, or read from a file."
+            )
+        return block.weights if self.weighted else None
 
     def _numbers(self, block: blocks.ParsedRows) -> chunks.Rows:
         numbers, width = block.numbers, self.columns.width

@@ -20,8 +20,9 @@ _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.+)", re.IGNOREC
 _KINDS = {"numeric": "number", "real": "number", "integer": "number"}
 _KINDS |= {"string": "string", "date": "date"}
 _UNIT = "\x1f"  # Stands in for the commas that separate values.
-_WEIGHT = r"([^\s,])[\s,]*\{\s*[\d.eE+-]+\s*\}$"
-_WEIGHTS_NOTE = "Left out the rows' weights in braces: every row counts once."
+_WEIGHT = r"(?P<last>[^\s,])[\s,]*\{\s*(?P<weight>[\d.eE+-]+|\?)\s*\}$"
+_WEIGHTS_NOTE = "Each row is weighted by its number in braces, or by 1 if it has none."
+_IGNORED_NOTE = "Left out the rows' weights in braces."
 _ESCAPES = {"t": "\t", "n": "\n", "r": "\r"}
 
 
@@ -162,23 +163,23 @@ class _Layout:
     def __init__(self, attributes: list[_Attribute], options: blocks.Options) -> None:
         self.attributes, self._options = attributes, options
         names = [attribute.name for attribute in attributes]
-        self._target, features, forced = table.roles(names, options)
-        if attributes[self._target].kind == "date":
-            raise errors.InputError(
-                f"The label {names[self._target]!r} is a date. Set data.target."
-            )
+        roles = table.roles(names, options)
+        self._targets, self._weight, features, forced = roles
+        for date in (i for i in self._targets if attributes[i].kind == "date"):
+            raise errors.InputError(f"The label {names[date]!r} is a date. Set data.target.")
         kinds = ["string" if i in forced else each.kind for i, each in enumerate(attributes)]
+        roles.check_numeric(names, lambda place: kinds[place] == "number")
         numbers = [i for i in features if kinds[i] == "number"]
         self._words = [i for i in features if kinds[i] in ("nominal", "string")]
-        self._numeric_target = kinds[self._target] == "number"
+        self._numeric_target = all(kinds[i] == "number" for i in self._targets)
         self._columns = np.full(len(names), -1)
         self._columns[numbers] = np.arange(len(numbers))
         self._width = len(numbers)
-        self._schema = blocks.Schema(
-            names[self._target],
-            [names[i] for i in numbers],
-            [names[i] for i in sorted(numbers + self._words)],
-            notes=[f"Left out {names[i]!r}: a date." for i in features if kinds[i] == "date"],
+        self._schema = roles.schema(
+            names,
+            [f"Left out {names[i]!r}: a date." for i in features if kinds[i] == "date"],
+            names=[names[i] for i in numbers],
+            order=[names[i] for i in sorted(numbers + self._words)],
             asked=[names[i] for i in self._words if i in forced],
             quantity=self._numeric_target and not options.legacy,
         )
@@ -189,10 +190,7 @@ class _Layout:
             lines = pc.replace_substring_regex(
                 lines, rf"""^((?:{_QUOTED}|[^%'"])*?)\s*%.*""", r"\1"
             )
-        if pc.any(pc.ends_with(lines, "}")).as_py() and cells.matches(lines, _WEIGHT).any():
-            lines = pc.replace_substring_regex(lines, _WEIGHT, r"\1")
-            if _WEIGHTS_NOTE not in self._schema.notes:
-                self._schema.notes.append(_WEIGHTS_NOTE)
+        lines, weights = self._without_weights(lines, place)
         found, count = _cells(lines, len(self.attributes), place, self._options.legacy), len(lines)
         numeric = found.where(self._columns[found.attributes] >= 0)
         entries = (self._numbers(numeric, place), (numeric.rows, self._columns[numeric.attributes]))
@@ -207,21 +205,42 @@ class _Layout:
         def words(attribute: int) -> columns.Words:
             return self._as_words(self.attributes[attribute], column(attribute), count, place)
 
+        def quantities(attribute: int) -> np.ndarray:
+            values, own = np.zeros(count), column(attribute)
+            values[own.rows] = self._numbers(own, place)
+            return values
+
         while self._unchecked_dates:
             dates = self._unchecked_dates.pop()
             self._schema.notes.extend(
                 times.order_notes(self.attributes[dates].name, column(dates).text)
             )
-        labels: Any = np.zeros(count)
-        if self._numeric_target:
-            labels[column(self._target).rows] = self._numbers(column(self._target), place)
+        labels: np.ndarray | columns.Words = np.full(count, np.nan)
+        if self._schema.outputs:
+            labels = np.column_stack(list(map(quantities, self._targets)))
+        elif self._targets:
+            labels = (quantities if self._numeric_target else words)(self._targets[0])
         return blocks.ParsedRows(
             self._schema,
             numbers.toarray() if numbers.nnz == count * self._width else numbers,
-            labels if self._numeric_target else words(self._target),
+            labels,
             {self.attributes[i].name: words(i) for i in self._words},
             place,
+            quantities(self._weight[0]) if self._weight else weights,
         )
+
+    def _without_weights(
+        self, lines: Any, place: Callable[[int], str]
+    ) -> tuple[Any, np.ndarray | None]:
+        """The lines without their weights in braces, and those weights if they are used."""
+        if not (pc.any(pc.ends_with(lines, "}")).as_py() and cells.matches(lines, _WEIGHT).any()):
+            return lines, None
+        used = not (self._weight or self._options.legacy)
+        if (note := _WEIGHTS_NOTE if used else _IGNORED_NOTE) not in self._schema.notes:
+            self._schema.notes.append(note)
+        written = pc.struct_field(pc.extract_regex(lines, _WEIGHT), "weight").fill_null("1")
+        weights = cells.numbers(written, place, ("?",)) if used else None
+        return pc.replace_substring_regex(lines, _WEIGHT, r"\1"), weights
 
     def _numbers(self, found: _Cells, place: Callable[[int], str]) -> np.ndarray:
         def where(entry: int) -> str:

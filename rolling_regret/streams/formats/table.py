@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -37,10 +37,31 @@ def position(names: Sequence[str], wanted: str, key: str) -> int:
     )
 
 
-def roles(
-    names: Sequence[str], options: blocks.Options, aside: Collection[str] = ()
-) -> tuple[int, list[int], set[int]]:
-    """The positions of the target (-1 for none), the features, and the user's categories.
+class Roles(NamedTuple):
+    """Columns by position. `asked` are the user's categories, and `weight` has at most one."""
+
+    targets: list[int]
+    weight: list[int]
+    features: list[int]
+    asked: set[int]
+
+    def check_numeric(self, names: Sequence[str], is_number: Callable[[int], bool]) -> None:
+        """Refuses a weight, or one of several targets, that is no number."""
+        several = self.targets if self.targets[1:] else []
+        for key, places in (("data.weight", self.weight), ("data.target with commas", several)):
+            for place in itertools.filterfalse(is_number, places):
+                raise errors.InputError(f"{key} needs numbers, which {names[place]!r} is not.")
+
+    def schema(self, names: Sequence[str], notes: list[str], /, **fields: Any) -> blocks.Schema:
+        """With the labels' names, and a note on the weights."""
+        targets = [names[i] for i in self.targets]
+        notes = notes + [f"Each row is weighted by {names[i]!r}." for i in self.weight]
+        outputs = targets if targets[1:] else []
+        return blocks.Schema(", ".join(targets) or "label", notes=notes, outputs=outputs, **fields)
+
+
+def roles(names: Sequence[str], options: blocks.Options, aside: Collection[str] = ()) -> Roles:
+    """What each column is for.
 
     The columns `aside` come last. They have no number, and are no target unless named.
     """
@@ -50,18 +71,24 @@ def roles(
         return position(names if named else names[: len(names) - len(aside)], wanted, key)
 
     ignored = {find(name, "data.ignore") for name in options.ignore}
-    kept = [place for place in range(len(names)) if place not in ignored]
+    weight = [] if options.weight is None else [find(options.weight, "data.weight")]
+    kept = [place for place in range(len(names)) if place not in {*ignored, *weight}]
     own = [place for place in kept if names[place] not in aside]
     if not options.has_target:
-        target = -1
+        targets = []
     elif options.target is not None:
-        target = find(options.target, "data.target")
+        whole = _folded(options.target) in map(_folded, names)
+        wanted = [options.target] if whole else map(str.strip, options.target.split(","))
+        targets = [find(name, "data.target") for name in wanted]
     elif own:
-        target = own[-1]
+        targets = own[-1:]
     else:
         raise errors.InputError("data.ignore leaves no column.")
+    for place in targets:
+        if (targets + weight).count(place) > 1:
+            raise errors.InputError(f"data.target and data.weight name {names[place]!r} twice.")
     asked = {find(name, "data.categorical") for name in options.categorical}
-    return target, [place for place in kept if place != target], asked
+    return Roles(targets, weight, [place for place in kept if place not in targets], asked)
 
 
 def partition_columns(
@@ -108,9 +135,11 @@ class Table:
         declared: Declarations,
     ) -> None:
         self._names, self._options, self._declared = list(names), options, declared
-        self._target, features, asked = roles(names, options, declared.aside)
-        labels = [self._target] if options.has_target else []
-        kinds = {i: self._kind(i, first[i]) for i in (*features, *labels)}
+        found = roles(names, options, declared.aside)
+        labels, self._weight, features, asked = found
+        self._target = labels[0] if len(labels) == 1 else -1  # Only a single one may be classes.
+        self._quantities = self._weight + (labels if labels[1:] else [])
+        kinds = {i: self._kind(i, first[i]) for i in (*features, *labels, *self._weight)}
         kinds |= dict(options.late_kinds)
         self._dates = [i for i in features if kinds[i] == "date" and i not in asked]
         notes = notes + [x for i in self._dates for x in times.order_notes(names[i], first[i])]
@@ -122,7 +151,8 @@ class Table:
                 kinds[place] = "row index"
         self._empty = {i for i, kind in kinds.items() if kind == "empty"}
         kinds |= dict.fromkeys(self._empty, "number")
-        if labels and kinds[self._target] not in ("number", "word"):
+        found.check_numeric(names, lambda place: kinds[place] == "number")
+        if labels and kinds[labels[0]] not in ("number", "word"):
             raise errors.InputError(
                 f"The label column {names[self._target]!r} holds a {kinds[self._target]}. "
                 "Choose another with data.target."
@@ -138,11 +168,11 @@ class Table:
             if declared.has_nulls and _is_text(first[i]) and i not in self._empty
         ]
         self._unique = unique = _made_unique(names)
-        self._schema = blocks.Schema(
-            names[self._target] if labels else "label",
-            [unique[i] for i in self._numbers],
-            [unique[i] for i in used],
-            notes=notes + left_out,
+        self._schema = found.schema(
+            self._names,
+            notes + left_out,
+            names=[unique[i] for i in self._numbers],
+            order=[unique[i] for i in used],
             asked=[unique[i] for i in self._words if i in asked],
             declared=[unique[i] for i in self._words if names[i] in declared.categories],
         )
@@ -156,7 +186,9 @@ class Table:
             return f"column of {held}"
         if pa.types.is_nested(held) or "binary" in str(held):
             return f"column of {array.type}"
-        may_be_class = not (is_target and options.classify is False)
+        may_be_class = (
+            not (is_target and options.classify is False) and column not in self._quantities
+        )
         if self._names[column] in self._declared.categories and may_be_class:
             return "word"
         if not _is_text(array):
@@ -188,7 +220,7 @@ class Table:
         for dates in (arrays[i] for i in self._dates if _is_text(arrays[i])):
             cells.refuse_totals(_as_text(dates), place)
         self._check_empty_columns(arrays, place)
-        numeric = self._numbers + self._numeric_target
+        numeric = self._numbers + self._weight + self._numeric_target
         values = np.empty((count, len(numeric)))
         textual = [k for k, i in enumerate(numeric) if _is_text(arrays[i])]
 
@@ -210,12 +242,13 @@ class Table:
         words = {self._unique[i]: self._as_words(i, arrays[i]) for i in self._words}
         labels: np.ndarray | columns.Words = np.full(count, np.nan)
         if self._numeric_target:
-            labels = values[:, -1]
+            outputs = len(self._numeric_target)
+            labels = values[:, -outputs:] if outputs > 1 else values[:, -1]
         elif self._options.has_target:
             labels = self._as_words(self._target, arrays[self._target])
-        return blocks.ParsedRows(
-            self._schema, values[:, : len(self._numbers)], labels, words, place
-        )
+        width = len(self._numbers)
+        weights = values[:, width] if self._weight else None
+        return blocks.ParsedRows(self._schema, values[:, :width], labels, words, place, weights)
 
     def _as_words(self, column: int, array: Any) -> columns.Words:
         label, has_nulls = column == self._target, self._declared.has_nulls
