@@ -27,9 +27,9 @@ class BaselineState(NamedTuple):
     """What the baselines carry from one chunk to the next.
 
     Attributes:
-        counts: The number of labels of each class. Numbers have a single count.
-        total: The sum of the labels, `(1,)`, if they are numbers.
-        waiting: `(2, delay + 1)` guesses that rest on labels which have not arrived yet.
+        counts: The total weight of the labels of each class. Numbers have a single count.
+        total: The weighted sum of the labels, `(1,)` or `(1, outputs)`, if they are numbers.
+        waiting: `(2, delay + 1[, outputs])` guesses that rest on labels yet to arrive.
     """
 
     counts: np.ndarray
@@ -67,39 +67,48 @@ def baselines(labels: ArrayLike, num_classes: int | None = None, label_delay: in
     return Guesses(*(row.astype(dtype) for row in update(state, labels.astype(dtype))[1]))
 
 
-def init(num_classes: int | None, delay: int) -> BaselineState:
+def init(num_classes: int | None, delay: int, outputs: int | None = None) -> BaselineState:
     """The state before any label."""
     if num_classes is not None:
         errors.check_count("num_classes", num_classes, least=2)
     errors.check_count("label_delay", delay, least=0)
-    counts = np.zeros(num_classes or 1, np.int64)
-    return BaselineState(counts, np.zeros(1), np.zeros((len(NAMES), delay + 1)))
+    counts, shape = np.zeros(num_classes or 1), (outputs,) if outputs else ()
+    return BaselineState(counts, np.zeros((1, *shape)), np.zeros((len(NAMES), delay + 1, *shape)))
 
 
-def update(state: BaselineState, labels: np.ndarray) -> tuple[BaselineState, Guesses]:
-    """The state after `n` more labels, and the `(n,)` guesses of them."""
-    state, running = (_majorities if len(state.counts) > 1 else _means)(state, labels)
+def update(
+    state: BaselineState, labels: np.ndarray, weights: np.ndarray | None = None
+) -> tuple[BaselineState, Guesses]:
+    """The state after `n` more labels, and the guesses of them, in the labels' shape."""
+    weights = np.ones(len(labels)) if weights is None else weights
+    state, running = (_majorities if len(state.counts) > 1 else _means)(state, labels, weights)
     queue = np.hstack([state.waiting, [labels, running]])
     due, waiting = np.split(queue, [len(labels)], axis=1)
     return state._replace(waiting=waiting), Guesses(*due)
 
 
-def _means(state: BaselineState, labels: np.ndarray) -> tuple[BaselineState, np.ndarray]:
-    """The mean after each label."""
-    totals = np.cumsum(np.append(state.total, labels))
-    counts = state.counts + np.arange(len(totals))
-    return state._replace(total=totals[-1:], counts=counts[-1:]), totals[1:] / counts[1:]
+def _means(
+    state: BaselineState, labels: np.ndarray, weights: np.ndarray
+) -> tuple[BaselineState, np.ndarray]:
+    """The weighted mean after each label, or 0 while nothing has any weight."""
+    totals = np.cumsum(np.concatenate([state.total, (weights * labels.T).T]), axis=0)
+    counts = np.cumsum(np.append(state.counts, weights))
+    means = (totals.T / np.where(counts > 0, counts, 1)).T
+    return state._replace(total=totals[-1:], counts=counts[-1:]), means[1:]
 
 
-def _majorities(state: BaselineState, labels: np.ndarray) -> tuple[BaselineState, np.ndarray]:
-    """After each label, the class that was first to reach the highest count."""
+def _majorities(
+    state: BaselineState, labels: np.ndarray, weights: np.ndarray
+) -> tuple[BaselineState, np.ndarray]:
+    """After each label, the class that was first to reach the highest total weight."""
     order = np.argsort(labels, kind="stable")
-    repeats = np.empty(len(labels), np.int64)  # How often the chunk has had this class before.
-    repeats[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    class_count = state.counts[labels] + repeats + 1
+    classes, firsts = np.unique(labels[order], return_index=True)
+    counts, class_count = state.counts.astype(np.float64), np.empty(len(labels))
+    for label, rows in zip(classes, np.split(order, firsts)[1:], strict=True):
+        class_count[rows] = np.cumsum(np.append(counts[label], weights[rows]))[1:]
+        counts[label] = class_count[rows[-1]]
     highest_before = np.maximum.accumulate(np.append(state.counts.max(), class_count))[:-1]
     # The majority is the latest class to have set a record. Place 0 is the one before the chunk.
     places = np.where(class_count > highest_before, np.arange(1, len(labels) + 1), 0)
     majorities = np.append(state.waiting[1, -1], labels)[np.maximum.accumulate(places)]
-    counts = state.counts + np.bincount(labels, minlength=len(state.counts))
     return state._replace(counts=counts), majorities

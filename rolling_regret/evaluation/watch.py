@@ -40,8 +40,8 @@ def update(
     state: WatchState, raw: chunks.Chunk, scaled: chunks.Rows, scale: str, first: int
 ) -> WatchState:
     """The state after the samples from `first` on, which the named scale has made `scaled`."""
-    features, labels = raw
-    largest = _running_max(state.largest_label, np.abs(labels[:, None].astype(np.float64)))
+    features, labels = raw[:2]
+    largest = _running_max(state.largest_label, np.abs(labels.reshape(-1, 1).astype(np.float64)))
     state = state._replace(largest_label=largest)
     if scale == "standard":
         state = state._replace(leaps=_running_max(state.leaps, np.abs(scaled)))

@@ -70,6 +70,6 @@ def _marks_at(places: set[int], chunk: chunks.Chunk, first: int, before: int) ->
     """For the places within a chunk, which follows `first` rows whose checksum is `before`."""
     marks, done = {}, 0
     for end in sorted(x - first for x in places if first < x <= first + len(chunk[1])):
-        before = data.checksum((chunk[0][done:end], chunk[1][done:end]), before)
+        before = data.checksum(chunks.sliced(chunk, slice(done, end)), before)
         marks[first + end], done = before, end
     return marks

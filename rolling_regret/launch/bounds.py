@@ -13,10 +13,13 @@ _BOUNDS = {"ogd": theory.ogd_bound, "convg_adam": theory.convg_adam_bound}
 
 
 def extremes(chunk: chunks.Chunk) -> np.ndarray:
-    """The largest `|z|_inf`, `|z|_inf |z|_1` and `|z|_inf |y|` of any sample."""
+    """The largest `|z|_inf`, `|z|_inf |z|_1` and `|z|_inf |y|` of any sample, times its weight."""
+    _, labels, weights = chunks.parts(chunk)
     sizes = abs(chunk[0]).astype(np.float64)
     largest = sizes.max(axis=1).toarray().ravel() if sparse.issparse(sizes) else sizes.max(axis=1)
-    return np.max([largest, largest * sizes.sum(axis=1), largest * np.abs(chunk[1])], axis=1)
+    largest = largest if weights is None else largest * weights
+    label = np.abs(labels).reshape(len(labels), -1).max(axis=1)
+    return np.max([largest, largest * sizes.sum(axis=1), largest * label], axis=1)
 
 
 def for_run(

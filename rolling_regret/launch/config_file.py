@@ -1,4 +1,4 @@
-"""Loads a config file: `get_config()`, and optionally `sweep(add[, config])` and `learners()`."""
+"""Loads a config file: any of `get_config()`, `sweep(add[, config])`, `learners()`, `losses()`."""
 
 import ast
 import contextlib
@@ -14,7 +14,7 @@ from typing import Any
 from rolling_regret import errors
 from rolling_regret.launch import keys
 
-_ALWAYS_USED = frozenset({"learners", "*"})  # A star may import any name.
+_ALWAYS_USED = frozenset({"*"})  # A star may import any name.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +34,10 @@ class ConfigFile:
         except (OSError, UnicodeDecodeError) as error:
             raise errors.InputError(f"The config file {path} cannot be read: {error}.") from error
         file = cls(path, source, argument if colon else None)
-        if not {"get_config", "sweep", "learners"} & set(file._executed()):
-            raise errors.InputError(f"{path} defines none of get_config, sweep and learners.")
+        if not {"get_config", "sweep", "learners", "losses"} & set(file._executed()):
+            raise errors.InputError(
+                f"{path} defines none of get_config, sweep, learners and losses."
+            )
         return file
 
     @property
@@ -60,7 +62,9 @@ class ConfigFile:
             points.append(keys.parsed({**(changes or {}), **more}))
 
         sweep = self._executed().get("sweep", lambda add: add())
-        config = keys.as_config(self.settings(overrides)) if _needs_config(sweep) else None
+        config = (
+            keys.as_config(self.settings(overrides)) if _required_arguments(sweep) == 2 else None
+        )
         with self.explained():
             sweep(add) if config is None else sweep(add, config)
         if not points:
@@ -71,15 +75,25 @@ class ConfigFile:
         with self.explained():
             return dict(self._executed().get("learners", dict)())
 
-    def learners_source(self) -> str:
-        """The code that `learners()` depends on in this file, to notice a change on resuming."""
-        return "\n".join(map(ast.unparse, _needed(ast.parse(self.source).body, _defined)))
+    def losses(self) -> dict[str, Callable[..., Any]]:
+        """What `losses()` names. A file may also use that name for something else of its own."""
+        function = self._executed().get("losses")
+        if not inspect.isfunction(function) or _required_arguments(function):
+            return {}
+        with self.explained():
+            found = function()
+        return {x: y for x, y in found.items() if callable(y)} if isinstance(found, Mapping) else {}
 
-    def learners_imports(self) -> str:
-        """What `learners_source` leaves out: where the names that it uses are imported from."""
+    def source_of(self, function: str) -> str:
+        """The code that a function depends on in this file, to notice a change on resuming."""
+        return "\n".join(map(ast.unparse, _needed(ast.parse(self.source).body, function, _defined)))
+
+    def imports_of(self, function: str) -> str:
+        """What `source_of` leaves out: where the names that it uses are imported from."""
         body = ast.parse(self.source).body
-        needed = _needed(body, lambda statement: _defined(statement) | set(_imported(statement)))
-        used, covered = _ALWAYS_USED.union(*map(_mentioned, needed)), _needed(body, _defined)
+        needed = _needed(body, function, lambda node: _defined(node) | set(_imported(node)))
+        used = _ALWAYS_USED.union([function], *map(_mentioned, needed))
+        covered = _needed(body, function, _defined)
         lines = []
         for statement in needed:
             if isinstance(statement, ast.Import | ast.ImportFrom):
@@ -122,15 +136,17 @@ def overridden(config: Any, overrides: keys.Settings) -> keys.Settings:
     return keys.parsed(config) | overrides
 
 
-def _needs_config(sweep: object) -> bool:
-    """Whether it is `sweep(add, config)`. A second argument with a default is the file's own."""
-    parameters = inspect.signature(sweep).parameters.values() if callable(sweep) else ()
-    return sum(x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD for x in parameters) == 2
+def _required_arguments(function: object) -> int:
+    """An argument with a default is the file's own."""
+    parameters = inspect.signature(function).parameters.values() if callable(function) else ()
+    return sum(x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD for x in parameters)
 
 
-def _needed(body: list[ast.stmt], defined: Callable[[ast.stmt], set[str]]) -> list[ast.stmt]:
-    """The statements that define `learners`, or in turn a name that such a statement mentions."""
-    wanted = _ALWAYS_USED
+def _needed(
+    body: list[ast.stmt], function: str, defined: Callable[[ast.stmt], set[str]]
+) -> list[ast.stmt]:
+    """The statements that define a function, or in turn a name that such a statement mentions."""
+    wanted = _ALWAYS_USED | {function}
     kept: list[ast.stmt] = []
     while kept != (found := [node for node in body if defined(node) & wanted]):
         kept = found

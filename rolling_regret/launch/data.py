@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from rolling_regret import chunks, errors
-from rolling_regret.launch import keys, plan
+from rolling_regret.launch import keys, plan, problem
 from rolling_regret.results import records
 from rolling_regret.streams import base, blocks, files, generators
 from rolling_regret.streams.features import columns
@@ -20,7 +20,7 @@ from rolling_regret.streams.features import columns
 _CHUNK_ROWS, _CHUNK_NUMBERS = 2**14, 2**22
 _OPTION_KEYS = (
     *("ignore", "categorical", "header", "decimal", "classes"),
-    *("encoding", "skip_rows", "missing", "labels"),
+    *("encoding", "skip_rows", "missing", "labels", "weight"),
 )
 _FILE_KEYS = ("format", *_OPTION_KEYS)
 _POLL_SECONDS = 0.1
@@ -35,16 +35,19 @@ def open_source(
     """The samples, before scaling, up to the limit. A resumed run reads them as `saved` did."""
     settings, reading, before = group.settings, group.reading, saved.pipe if saved else None
     data = {key[5:]: value for key, value in settings.items() if key.startswith("data.")}
-    known = files.Known(plan.classifies(settings), data["classes"], data["num_features"])
+    labels = problem.labels_of(settings, group.file.losses())
+    known = files.Known(labels.classify, data["classes"], data["num_features"])
     if before:
         classes, layout = tuple(before["classes"] or ()), columns.Columns(**before["columns"])
-        known = files.Known(bool(classes), classes, data["num_features"], layout)
+        weighted = before.get("weighted", False)
+        known = files.Known(bool(classes), classes, data["num_features"], layout, weighted)
     if data["path"] is None:
-        source = _generated(data, settings["seed"], plan.classifies(settings))
+        source = _generated(data, settings["seed"], labels.classify)
     else:
         options = blocks.Options(
             target=data["target"],
-            classify=plan.classifies(settings),
+            classify=labels.classify,
+            unlabelled=labels.absent,
             legacy=reading == base.LEGACY_READING,
             **{key: data[key] for key in _OPTION_KEYS},
         )
@@ -76,8 +79,9 @@ def is_piped(source: base.Source) -> bool:
 
 def understood(source: base.Source) -> dict[str, Any]:
     """What the first rows decided, as JSON."""
-    layout = dataclasses.asdict(source.columns)
-    return {"columns": layout, "classes": source.stream.classes, "label_size": source.label_size}
+    stream, layout = source.stream, dataclasses.asdict(source.columns)
+    labels = {"classes": stream.classes, "label_size": source.label_size}
+    return {"columns": layout, "weighted": stream.weighted} | labels
 
 
 def _generated(data: keys.Settings, seed: int, classifies: bool | None) -> base.Source:
@@ -97,7 +101,7 @@ def _generated(data: keys.Settings, seed: int, classifies: bool | None) -> base.
     if classifies and not stream.classes:
         raise errors.InputError(f"The {name} stream has no classes. Leave model.loss unset.")
     stream = stream if classifies else dataclasses.replace(stream, classes=None)
-    label = f"label {target}" if target else "label"
+    label = f"label {target}" if target else blocks.NO_TARGET if name == "prices" else "label"
     return base.Source(stream, "generated", label, columns.Columns(stream.num_features))
 
 
@@ -108,21 +112,21 @@ def checksum(chunk: chunks.Chunk, before: int) -> int:
     # Each entry is mixed with its column. Integers wrap, so the order of additions does not matter.
     mixed = (bits ^ (bits >> 32)) * (2 * rows.indices.astype(np.uint64) + _ODD_NUMBER) ** 3
     totals = np.diff(np.append(np.uint64(0), np.cumsum(mixed ^ (mixed >> 29)))[rows.indptr])
-    labels = chunk[1].astype(np.float64).view(np.uint64)
-    return zlib.crc32(np.column_stack([totals, labels]).tobytes(), before)
+    rest = (part.astype(np.float64).view(np.uint64) for part in chunk[1:])
+    return zlib.crc32(np.column_stack([totals, *rest]).tobytes(), before)
 
 
 def replayed(stream: base.Stream, count: int, expected: int) -> Iterator[chunks.Chunk]:
     """A pipe's samples after the first `count`, which must be those that were learnt before."""
     found = 0
-    for features, labels in stream:
-        old = min(count, len(labels))
+    for chunk in stream:
+        old = min(count, len(chunk[1]))
         if old:
-            found, count = checksum((features[:old], labels[:old]), found), count - old
+            found, count = checksum(chunks.sliced(chunk, slice(old)), found), count - old
         if not count and found != expected:
             break
-        if old < len(labels):
-            yield features[old:], labels[old:]
+        if old < len(chunk[1]):
+            yield chunks.sliced(chunk, slice(old, None))
     if count or found != expected:
         raise errors.InputError(
             "The piped data does not begin with the samples that this workdir has seen. If it "
@@ -134,16 +138,17 @@ def regrouped(stream: Iterator[chunks.Chunk], position: int) -> Iterator[chunks.
     """Chunks that end at multiples of a power of two, so that the scan's blocks need no padding."""
     held: list[chunks.Chunk] = []
     try:
-        for features, labels in stream:
-            row_size = chunks.next_power_of_two(features.size // len(labels) + 1)
+        for chunk in stream:
+            count = len(chunk[1])
+            row_size = chunks.next_power_of_two(chunk[0].size // count + 1)
             length = min(max(_CHUNK_NUMBERS // row_size, 1), _CHUNK_ROWS)
-            position += len(labels)
-            whole = len(labels) - position % length
+            position += count
+            whole = count - position % length
             if whole > 0:
-                yield chunks.joined([*held, (features[:whole], labels[:whole])])
-                held, features, labels = [], features[whole:], labels[whole:]
-            if len(labels):
-                held.append((features, labels))
+                yield chunks.joined([*held, chunks.sliced(chunk, slice(whole))])
+                held, chunk = [], chunks.sliced(chunk, slice(whole, None))
+            if len(chunk[1]):
+                held.append(chunk)
     except errors.InputError:
         yield from held  # The rows before a bad one are still learnt.
         raise

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from absl import app, flags
 
-from rolling_regret import errors
+from rolling_regret import errors, losses
 from rolling_regret.launch import config_file, keys, learners, memory
 from rolling_regret.report import terminal
 
@@ -127,7 +127,8 @@ def help_text(module: str) -> str:
 
 def meaning(key: keys.Key) -> str:
     """A key's meaning, with its choices and default."""
-    choices = learners.LEARNERS if key.name == "learners" else key.choices
+    extensible = {"learners": list(learners.LEARNERS), "model.loss": list(losses.LOSSES)}
+    choices = extensible.get(key.name, key.choices)
     listed = isinstance(key.default, tuple)
     default = ",".join(map(str, key.default)) if listed else key.default
     parts = [key.meaning, f"From: {', '.join(map(repr, choices))}." if choices else ""]

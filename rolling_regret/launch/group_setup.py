@@ -1,14 +1,14 @@
 """What stays fixed while a group runs: its learners, its scoreboards, and which run has which.
 
-Runs that differ only in how they are scored share a learner. Runs with one window and one
-comparator share a scoreboard.
+Runs that differ only in how they are scored share a learner. Runs with one window, one
+comparator and one measure of error share a scoreboard.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rolling_regret.evaluation import scoreboard
-from rolling_regret.launch import capacity, learners, plan
+from rolling_regret.evaluation import measures, scoreboard
+from rolling_regret.launch import capacity, learners, plan, problem
 from rolling_regret.models import base as models
 from rolling_regret.regret import comparators, tracking
 from rolling_regret.scan import sweep
@@ -54,12 +54,19 @@ def make(group: plan.Group, source: streams.Source) -> Setup:
     """Builds the learners, or refuses a group that cannot fit in memory."""
     runs, own = group.runs, group.file.learners()
     names = [None if run.learner in own else run.learner for run in runs]
-    made = [learners.model_of(x, run.settings, source) for x, run in zip(names, runs, strict=True)]
+    own_losses = group.file.losses()
+    made = [
+        learners.model_of(name, run.settings, source, own_losses)
+        for name, run in zip(names, runs, strict=True)
+    ]
+    with group.file.explained():
+        for model in {x for x, run in zip(made, runs, strict=True) if _loss(run) in own_losses}:
+            problem.try_out(model)
     learner_of, learner_firsts = _numbered([_learning_key(run) for run in runs])
     board_of, board_firsts = _numbered(list(map(_scoring_key, runs, made)))
     entries = list(map(Entry, runs, names, made, learner_of, board_of))
     boards = [
-        _board([entry for entry in entries if entry.board == board])
+        _board([entry for entry in entries if entry.board == board], source.stream.weighted)
         for board in range(len(board_firsts))
     ]
     members, budget = _members(group, source, [entries[first] for first in learner_firsts], boards)
@@ -86,7 +93,7 @@ def _members(
     return members, budget
 
 
-def _board(entries: Sequence[Entry]) -> scoreboard.Plan:
+def _board(entries: Sequence[Entry], weighted: bool) -> scoreboard.Plan:
     run, model = entries[0].run, entries[0].model
     settings, regret = run.settings, None
     window, burn_in = settings["window"], settings["burn_in"]
@@ -95,7 +102,12 @@ def _board(entries: Sequence[Entry]) -> scoreboard.Plan:
         domain = learners.domain_of(settings)
         regret = tracking.plan(model, window, domain=domain, burn_in=burn_in, **options)
     runs = tuple(entry.run.index for entry in entries)
-    return scoreboard.Plan(runs, window, burn_in, settings["stride"], regret)
+    measure = measures.of(model)
+    return scoreboard.Plan(runs, window, burn_in, settings["stride"], regret, measure, weighted)
+
+
+def _loss(run: plan.Run) -> str | None:
+    return run.settings["model.loss"]
 
 
 def _has_regret(run: plan.Run, model: models.Model) -> bool:
@@ -111,11 +123,11 @@ def _learning_key(run: plan.Run) -> str:
 def _scoring_key(run: plan.Run, model: models.Model) -> str:
     settings = run.settings
     names = ("window", "burn_in", "stride", *(f"regret.{name}" for name in _REGRET_OPTIONS))
-    problem = None
+    posed = None
     if _has_regret(run, model):
         chosen = comparators.choose(model, learners.domain_of(settings), settings["regret.radius"])
-        problem = chosen.model, chosen.domain
-    return repr((problem, [settings[name] for name in names]))
+        posed = chosen.model, chosen.domain
+    return repr((posed, measures.of(model), [settings[name] for name in names]))
 
 
 def _numbered(keys: list[str]) -> tuple[list[int], list[int]]:

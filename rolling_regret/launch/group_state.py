@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rolling_regret import chunks, pytrees, serialise
-from rolling_regret.evaluation import baseline, divergence, probes, scoreboard, watch
-from rolling_regret.launch import bounds, learners
+from rolling_regret.evaluation import baseline, divergence, measures, probes, scoreboard, watch
+from rolling_regret.launch import bounds, learners, problem
 from rolling_regret.launch.group_setup import Setup
 from rolling_regret.results import curves
 from rolling_regret.scan import late_labels
@@ -33,6 +33,7 @@ class TrainingState(NamedTuple):
     probes: np.ndarray
     waiting_features: chunks.Rows | None = None
     waiting_labels: np.ndarray | None = None
+    waiting_weights: np.ndarray | None = None
 
 
 @serialise.names(boards="")
@@ -61,13 +62,13 @@ class GroupState(NamedTuple):
 
 def init(setup: Setup) -> GroupState:
     """The state before any sample."""
-    count, classes = len(setup.members), setup.source.stream.classes
+    count, stream = len(setup.members), setup.source.stream
     delay = setup.group.settings["data.label_delay"]
     return GroupState(
         scaling=_new_scaler(setup).statistics,
         missing=0,
         training=TrainingState(0, divergence.init(count), np.zeros((0, 1 + count))),
-        baselines=baseline.init(len(classes) if classes else None, delay),
+        baselines=baseline.init(len(stream.classes or ()) or None, delay, stream.num_outputs),
         boards={_board_name(i): scoreboard.init(board) for i, board in enumerate(setup.boards)},
         extremes=np.zeros(3),
     )
@@ -77,22 +78,21 @@ def update(
     setup: Setup, sweep: Sweep, state: GroupState, raw: chunks.Chunk
 ) -> tuple[GroupState, list[list[curves.Rows]]]:
     """Advances the sweep. Returns the new state, and each scoreboard's new rows for the curves."""
+    for model in {entry.model for entry in setup.entries}:
+        problem.check_samples(model, raw, state.training.position)
     scaler, features = scaler_of(setup, state).update(raw[0])
-    labels, extremes = raw[1], state.extremes
-    chunk = features, labels
+    (_, labels, weights), extremes = chunks.parts(raw), state.extremes
+    chunk = chunks.of(features, labels, weights)
     if any(run.settings["domain.kind"] == "box" for run in setup.group.runs):
         extremes = np.maximum(extremes, bounds.extremes(chunk))
     training, losses, predictions = _train(setup, sweep, state.training, chunk)
-    baselines, guesses = baseline.update(state.baselines, labels)
-    errors = scoreboard.prediction_errors(
-        np.vstack([predictions, *guesses]), labels, bool(setup.source.stream.classes)
-    )
+    baselines, guesses = baseline.update(state.baselines, labels, weights)
     boards, rows = {}, []
     for index, board in enumerate(setup.boards):
         own = setup.learners_on(index)
-        with_baselines = [*own, *range(len(predictions), len(errors))]
+        errors = measures.errors(board.measure, np.array([*predictions[own], *guesses]), labels)
         boards[_board_name(index)], settled = scoreboard.update(
-            board, state.board(index), losses[own], errors[with_baselines], chunk
+            board, state.board(index), losses[own], errors, chunk
         )
         rows.append(settled)
     return GroupState(
@@ -131,35 +131,40 @@ def probed(setup: Setup, sweep: Sweep, state: TrainingState) -> TrainingState:
 def _train(
     setup: Setup, sweep: Sweep, state: TrainingState, chunk: chunks.Chunk
 ) -> tuple[TrainingState, np.ndarray, np.ndarray]:
-    """The `(learners, n)` losses and predictions, which are NaN once a total has overflowed."""
+    """The `(learners, n)` losses, and the predictions. Both are NaN once a total has overflowed."""
     first, length, parts = state.position, len(chunk[1]), []
     for rows, ends_at_probe in probes.stretches(first, length):
         part = chunk if rows == slice(0, length) else pytrees.take(chunk, rows)
-        state, scored = _play(sweep, state, part, setup.group.settings["data.label_delay"])
+        state, *scored = _play(sweep, state, part, setup.group.settings["data.label_delay"])
         state = probed(setup, sweep, state) if ends_at_probe else state
         parts.append(scored)
-    losses, predictions = np.concatenate(parts, axis=-1)
+    losses, predictions = (
+        np.concatenate(x, axis=1, dtype=np.float64) for x in zip(*parts, strict=True)
+    )
     initial = [model.losses_of(start.params, chunk, first) for _, model, start in setup.members]
     watched, overflowed = divergence.update(state.divergence, losses, np.array(initial), first)
-    losses, predictions = np.where(overflowed, np.nan, [losses, predictions])
+    losses[overflowed] = predictions[overflowed] = np.nan
     return state._replace(divergence=watched), losses, predictions
 
 
 def _play(
     sweep: Sweep, state: TrainingState, chunk: chunks.Chunk, delay: int
-) -> tuple[TrainingState, np.ndarray]:
-    """Scores the samples, learns those whose labels are in, and stacks losses on predictions."""
+) -> tuple[TrainingState, np.ndarray, np.ndarray]:
+    """Learns the samples whose labels are in, and gives the chunk's losses and predictions."""
     state = state._replace(position=state.position + len(chunk[1]))
     if not delay:
         scored = sweep.update(chunk)
-        return state, np.array([scored.losses, scored.predictions])
-    labels = state.waiting_labels
-    waiting = None if labels is None else (state.waiting_features, labels)
+        return state, np.asarray(scored.losses), np.asarray(scored.predictions)
+    held = chunks.of(state.waiting_features, state.waiting_labels, state.waiting_weights)
+    waiting = None if state.waiting_labels is None else held
     waiting, rows, learn = late_labels.interleave(waiting, chunk, delay)
     assert waiting is not None
     scored = sweep.update(rows, learn)
-    state = state._replace(waiting_features=waiting[0], waiting_labels=waiting[1])
-    return state, np.array([scored.losses, scored.predictions])[..., ~learn]
+    features, labels, weights = chunks.parts(waiting)
+    state = state._replace(
+        waiting_features=features, waiting_labels=labels, waiting_weights=weights
+    )
+    return state, np.asarray(scored.losses)[:, ~learn], np.asarray(scored.predictions)[:, ~learn]
 
 
 def _new_scaler(setup: Setup) -> scaling.Scaler:

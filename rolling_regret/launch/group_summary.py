@@ -6,11 +6,12 @@ import hashlib
 import jax
 import numpy as np
 
-from rolling_regret.evaluation import divergence, scoreboard, watch
-from rolling_regret.launch import bounds, group_state
+from rolling_regret.evaluation import divergence, measures, scoreboard, watch
+from rolling_regret.launch import bounds, group_state, problem
 from rolling_regret.launch.group_setup import Entry, Setup
 from rolling_regret.launch.group_state import GroupState
 from rolling_regret.pytrees import PyTree
+from rolling_regret.regret import tracking
 from rolling_regret.results import predictor, records
 from rolling_regret.streams import base as streams
 
@@ -39,6 +40,7 @@ def description(setup: Setup, state: GroupState) -> records.DataDescription:
         counts={what: count for what, count in counts.items() if count},
         column_warnings=watch.column_warnings(state.watched, scaler, source.columns) or None,
         label_warning=watch.label_warning(state.watched, _learning_dtype()),
+        outputs=stream.num_outputs,
     )
 
 
@@ -47,14 +49,19 @@ def outcome(
 ) -> records.Outcome:
     """How a run has done so far. One that has diverged keeps no scores."""
     run, training = entry.run, state.training
+    board = setup.boards[entry.board]
     known = records.Outcome(
         samples=training.position,
         loss=entry.model.loss_name,
-        comparator=_comparator_name(setup.boards[entry.board]),
+        comparator=_comparator_name(board),
         status="ok" if scores else "pending",
         bound=None,
-        predicts=run.settings["model.loss"] != "linear",
+        predicts=measures.loss_of(entry.model).predicts,
         penalised=run.settings["model.l2"] > 0,
+        measure=board.measure.name,
+        quantile=board.measure.quantile,
+        weighted=board.weighted,
+        is_portfolio=problem.is_portfolio(entry.model, run.settings) and not board.weighted,
     )
     if (diverged_at := int(training.divergence.diverged_at[entry.learner])) != divergence.NEVER:
         return dataclasses.replace(known, status="diverged", diverged_at=diverged_at)
@@ -64,10 +71,14 @@ def outcome(
             worst_regret=dataclasses.replace(scores.worst_regret, converged=False),
             regret_message=watch.label_warning(state.watched, _learning_dtype()),
         )
+    in_ball = run.settings["domain.kind"] == "none" and board.regret and board.regret.domain
     samples, steps = training.probes[:, 0].astype(np.int64), training.probes[:, 1 + entry.learner]
     return dataclasses.replace(
         known,
         scores=scores,
+        beats_ball=bool(
+            in_ball and scores and scores.worst_regret and scores.worst_regret.upper < 0
+        ),
         bound=bounds.for_run(entry.name, run.step_size, run.settings, entry.model, state.extremes),
         effective_step=records.EffectiveStep(samples.tolist(), steps.tolist()),
     )
@@ -79,9 +90,8 @@ def predictor_of(
     """A run's weights, with all that applies them to raw rows."""
     (weights, rho), classes = entry.model.export(params), setup.source.stream.classes
     scaler = group_state.scaler_of(setup, state)
-    return predictor.Predictor(
-        weights, setup.source.columns, scaler, list(classes) if classes else None, rho
-    )
+    names, link = list(classes) if classes else None, measures.link_of(entry.model)
+    return predictor.Predictor(weights, setup.source.columns, scaler, names, rho, link)
 
 
 def content(source: streams.Source) -> str:
@@ -102,7 +112,11 @@ def _notes(setup: Setup) -> list[str]:
     }
     of_seeds = [_IDENTICAL_SEEDS] if len(unused_seeds) > 1 else []
     of_models = dict.fromkeys(note for entry in setup.entries for note in entry.model.notes())
-    return [*setup.source.stream.notes, *of_seeds, *of_models]
+    doubts = (x for entry in setup.entries for x in problem.warnings(entry.run.settings))
+    of_settings = [records.WARNING + doubt for doubt in dict.fromkeys(doubts)]
+    long = (tracking.forewarning(board.regret) for board in setup.boards if board.regret)
+    of_regret = map(records.with_config_keys, dict.fromkeys(filter(None, long)))
+    return [*setup.source.stream.notes, *of_seeds, *of_models, *of_settings, *of_regret]
 
 
 def _comparator_name(board: scoreboard.Plan) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rolling_regret import domains, errors, losses
+from rolling_regret import domains, errors
 from rolling_regret.models import network
 from rolling_regret.streams import generators
 from rolling_regret.streams.features import scaling
@@ -83,8 +83,10 @@ KEYS = {key.name: key for key in (
         generators.GENERATORS),
     Key("data.format", str, None, "csv, tsv, libsvm, yahoo, arff, parquet, npz or idx. Unset: "
         "detected."),
-    Key("data.target", str, None, "The label's column, by name or position from 0, or the label to "
-        "predict in a multilabel file. Unset: the last column."),
+    Key("data.target", str, None, "The label's column, by name or position from 0; numeric columns "
+        "a,b for several outputs; or the label to predict in a multilabel file. Unset: the last "
+        "column, or none for log_wealth."),
+    Key("data.weight", str, None, "The column of sample weights."),
     Key("data.ignore", str, (), "Columns to leave out."),
     Key("data.categorical", str, (), "Columns to treat as categories, whatever they look like."),
     Key("data.header", bool, None, "Whether a CSV file has a header. Unset: detected."),
@@ -98,15 +100,19 @@ KEYS = {key.name: key for key in (
         "file, 10,000 digits, or 50,000 samples of another generator."),
     Key("data.shuffle", bool, False, "Read a file in a random order, drawn from seed."),
     Key("data.label_delay", int, 0, "Learn from a label only so many samples after predicting it."),
-    Key("data.scale", str, None, "Scaling, from the samples so far. Unset: maxabs for files, none "
-        "for generators.", scaling.SCALES),
+    Key("data.scale", str, None, "Scaling, from the samples so far. Unset: maxabs for files; none "
+        "for generators, a simplex or log_wealth.", scaling.SCALES),
     Key("data.num_features", int, None, "A sparse format's largest index, or a generator's width. "
         "Unset: from a first pass.", positive=True),
     Key("data.classes", str, (), "All the classes. Unset: from a first pass."),
     Key("data.period", int, 5000, "Samples between a generator's changes.", positive=True),
     Key("data.cache", bool, True, "Keep a large text file's parsed form for later runs."),
     Key("model.loss", str, None, "The loss. Unset: hinge for words or up to 50 whole numbers, else "
-        "squared.", losses.LOSSES),
+        "squared."),
+    Key("model.quantile", float, 0.5, "The quantile that the pinball loss predicts.", positive=True,
+        below=1),
+    Key("model.delta", float, 1.0, "The residual at which the huber loss turns linear.",
+        positive=True),
     Key("model.l2", float, None, "The penalty on every sample. Unset: 0, or 0.01 for the digits."),
     Key("model.intercept", bool, True, "Append a constant 1 to the features."),
     Key("model.init_scale", float, 0.0, "Standard deviation of a linear model's initial weights."),
@@ -117,7 +123,7 @@ KEYS = {key.name: key for key in (
         "size of a file's labels, or 1 for a generator.", positive=True),
     Key("domain.kind", str, "none", "The set that holds every learner and the comparator.",
         ("none", *domains.DOMAINS)),
-    Key("domain.radius", float, 1.0, "Its radius.", positive=True),
+    Key("domain.radius", float, 1.0, "Its radius, or a simplex's sum.", positive=True),
     Key("learners", str, ("ogd", "convg_adam"), "Each runs at every step size."),
     Key("step_sizes", float, _STEP_SIZES, "The eta of each update rule.", positive=True),
     Key("optimizer.b1", float, 0.8, "Decay of the gradient's average.", below=1),

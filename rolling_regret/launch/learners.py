@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from rolling_regret import domains, errors
-from rolling_regret.launch import keys
+from rolling_regret.launch import keys, problem
 from rolling_regret.models import linear, network
 from rolling_regret.optimizers import adabound, base, convg_adam, dnn, ogd, protocol, self_tuning
 from rolling_regret.scan import learner as learner_lib
@@ -100,13 +100,22 @@ def domain_of(settings: keys.Settings) -> domains.Domain | None:
     return kind(settings["domain.radius"]) if kind else None
 
 
-def model_of(name: str | None, settings: keys.Settings, source: streams.Source) -> Any:
+def model_of(
+    name: str | None, settings: keys.Settings, source: streams.Source, own: problem.OwnLosses
+) -> Any:
     """The model that a named learner trains. None stands for a user's own."""
     stream = source.stream
     width = stream.num_features + settings["model.intercept"]
     loss = settings["model.loss"] or ("hinge" if stream.classes else "squared")
     if name not in NETWORKS:
-        return linear.Linear(loss, width, len(stream.classes or ()) or None, settings["model.l2"])
+        classes, l2 = len(stream.classes or ()) or None, settings["model.l2"]
+        chosen = problem.loss_named(loss, settings, own)
+        return linear.Linear(chosen, width, classes, l2, stream.num_outputs)
+    if stream.num_outputs or settings["domain.kind"] == "simplex" or loss in own:
+        raise errors.InputError(
+            f"{name} takes neither several targets, nor a simplex, nor a loss of your own. Use a "
+            "linear learner, such as ogd or convg_adam."
+        )
     if loss != "squared" or settings["model.l2"]:
         raise errors.InputError(
             f"{name} is for regression without a penalty, but the loss is {loss} and model.l2 is "
@@ -155,10 +164,12 @@ def _takes_tracers(factory: Callable[[float], Any]) -> bool:
 
 
 def started(optimizer: Any, model: Any, settings: keys.Settings) -> sweep.Member:
-    """The optimizer and the model, with their state before the first sample."""
+    """The optimizer and the model, with their state before the first sample, in the domain."""
     params, scale = None, settings["model.init_scale"]
-    if scale and not model.is_random:
-        params = scale * jax.random.normal(jax.random.key(settings["seed"]), model.shape)
+    if not model.is_random:
+        key = jax.random.key(settings["seed"])
+        params = model.init(key)
+        params = params + scale * jax.random.normal(key, model.shape) if scale else params
         params = domain.project(params) if (domain := domain_of(settings)) else params
     return optimizer, model, learner_lib.initial_state(optimizer, model, params, settings["seed"])
 

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from rolling_regret import errors, losses
-from rolling_regret.launch import config_file, keys, learners
+from rolling_regret.launch import config_file, keys, learners, problem
 from rolling_regret.streams import base, generators
 
 IMPORTS = "imports"  # The part of a run's identity that release 0.1 did not store.
@@ -53,12 +53,14 @@ class Plan:
     def identity(self) -> list[keys.Settings]:
         """What must be the same to resume. Defaults are left out, so new keys can be added."""
         file, result = self.groups[0].file, []
-        own = file.learners()
-        code = {"learners()": file.learners_source(), IMPORTS: file.learners_imports()}
+        own, own_losses = file.learners(), file.losses()
+        code = {"learners()": file.source_of("learners"), IMPORTS: file.imports_of("learners")}
+        loss_code = {"losses()": [file.source_of("losses"), file.imports_of("losses")]}
         for run in self.runs:
             given = {k: v for k, v in run.settings.items() if v != keys.KEYS[k].default}
             fixed = {key: value for key, value in given.items() if key not in _FREE_KEYS}
             fixed |= {"learners": run.learner, "step_sizes": run.step_size}
+            fixed |= loss_code if run.settings["model.loss"] in own_losses else {}
             result.append(fixed | (code if run.learner in own else {}))
         return json.loads(json.dumps(result))
 
@@ -66,9 +68,11 @@ class Plan:
 def make(file: config_file.ConfigFile, overrides: keys.Settings) -> Plan:
     """The plan of a config file and the flags. A sweep's values win over both."""
     runs: dict[str, Run] = {}
-    own = file.learners()
+    own, own_losses = file.learners(), file.losses()
     for point in file.sweep(overrides):
         settings = _completed(file.settings(overrides | point), own)
+        if settings["model.loss"]:
+            errors.check_choice("model.loss", settings["model.loss"], [*losses.LOSSES, *own_losses])
         varied = {k: v for k, v in point.items() if k not in ("learners", "step_sizes")}
         shared = {k: v for k, v in settings.items() if k not in ("learners", "step_sizes")}
         for name, step in itertools.product(settings["learners"], settings["step_sizes"]):
@@ -76,7 +80,7 @@ def make(file: config_file.ConfigFile, overrides: keys.Settings) -> Plan:
             runs.setdefault(repr((name, step, shared)), Run(len(runs), name, step, shared, varied))
     grouped: dict[str, list[Run]] = {}
     for run in runs.values():
-        grouped.setdefault(repr(_data_key(run.settings)), []).append(run)
+        grouped.setdefault(repr(_data_key(run.settings, own_losses)), []).append(run)
     groups = [Group(index, members, file) for index, members in enumerate(grouped.values())]
     if len(groups) > 1 and any(_never_ends_or_repeats(group.settings) for group in groups):
         raise errors.InputError(
@@ -91,11 +95,6 @@ def limit(settings: keys.Settings) -> int | None:
     if settings["data.limit"] is None and settings["data.path"] is None:
         return _DEFAULT_DIGITS if settings["data.generator"] == "digits" else _DEFAULT_GENERATED
     return settings["data.limit"] or None
-
-
-def classifies(settings: keys.Settings) -> bool | None:
-    """Whether the labels are classes. None leaves it to the data."""
-    return losses.LOSSES[settings["model.loss"]].classifies if settings["model.loss"] else None
 
 
 def has_random_order(settings: keys.Settings) -> bool:
@@ -115,16 +114,16 @@ def _completed(settings: keys.Settings, own: dict[str, Any]) -> keys.Settings:
     chosen = {
         "model.loss": loss,
         "model.l2": _DIGITS_L2 if generator == "digits" else 0.0,
-        "data.scale": "none" if generator else "maxabs",
+        "data.scale": "none" if generator or problem.needs_raw_features(settings) else "maxabs",
         "stride": max(settings["window"] // 10, 1),
     }
     return settings | {key: value for key, value in chosen.items() if settings[key] is None}
 
 
-def _data_key(settings: keys.Settings) -> Any:
+def _data_key(settings: keys.Settings, own_losses: problem.OwnLosses) -> Any:
     data = [value for key, value in settings.items() if key.startswith("data.")]
     seed = settings["seed"] if has_random_order(settings) else None
-    return data, seed, settings["model.intercept"], classifies(settings)
+    return data, seed, settings["model.intercept"], problem.labels_of(settings, own_losses)
 
 
 def _never_ends_or_repeats(settings: keys.Settings) -> bool:

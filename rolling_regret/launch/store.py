@@ -10,6 +10,7 @@ from rolling_regret.launch import group, plan
 from rolling_regret.results import codec, curves, files, records
 
 _LIBRARIES = ("rolling_regret", "jax", "jaxlib", "optax", "numpy", "scipy", "pyarrow")
+_FOLLOWING = ("stride", "losses()")
 
 
 class Store:
@@ -92,14 +93,16 @@ class Store:
         difference += f"make {len(self._identity)}"
         pairs = zip(stored, identity, strict=True) if len(stored) == len(identity) else ()
         for old, new in pairs:
-            # A changed window also changes the stride that follows from it.
+            # A changed window or loss also changes what follows from it.
             if changed := sorted(
-                (k for k in old | new if old.get(k) != new.get(k)), key="stride".__eq__
+                (k for k in old | new if old.get(k) != new.get(k)), key=_FOLLOWING.__contains__
             ):
                 was, now = (settings.get(changed[0], "the default") for settings in (old, new))
                 difference = f"{changed[0]} was {was}, and is now {now}"
                 if changed[0] in ("learners()", plan.IMPORTS):
                     difference = "learners() has changed, or what it imports"
+                elif changed[0] == "losses()":
+                    difference = "losses() has changed, or what it imports"
                 break
         raise errors.InputError(
             f"{self._workdir} holds a run with a different config: {difference}. Nothing was "

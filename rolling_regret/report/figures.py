@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import matplotlib.figure
 import numpy as np
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from rolling_regret.report import findings, style, terminal, thinning
@@ -59,7 +58,7 @@ class Painter:
     def all(self) -> Iterator[Figure]:
         yield self._split()
         yield self._by_step_size()
-        if findings.baseline_names(self._run, self._classifies):
+        if self._run.predicts:
             yield self._error()
         yield self._running_max()
         if stepping := [each for each in self._best if np.isfinite(self._steps(each)[1]).any()]:
@@ -195,15 +194,23 @@ class Painter:
         drawn, (axes,) = style.new_figure(self._title)
         curve = self._curve(self._winner)
         names = findings.baseline_names(self._run, self._classifies)
-        for (key, name), dashes in zip(names.items(), ("--", ":"), strict=True):
+        for (key, name), dashes in zip(names.items(), ("--", ":"), strict=False):
             axes.plot(
                 curve["start"], curve[f"{key}_error"], dashes, color=style.GREY, lw=1, label=name
             )
         for each in self._best:
             self._line(axes, each, "error")
-        name = findings.error_name(self._classifies)
-        axes.set(ylabel=f"{name} per window", ylim=(0, None))
+        name = findings.error_name(self._run, self._classifies)
+        axes.set(ylabel=f"{name} per window")
         caption = "Each learner at its best step size, beside baselines that ignore the features."
+        if quantile := self._run.quantile:
+            axes.axhline(quantile, ls="--", color=style.GREY, lw=1, label=f"aim: {quantile:g}")
+            caption = (
+                "The share of labels at or below the prediction, for each learner at its best "
+                "step size. Nearer to the dashed line is better."
+            )
+        elif axes.dataLim.y0 >= 0:
+            axes.set_ylim(bottom=0)
         return self._finished("error", f"Rolling {name}", caption, drawn, self._best)
 
     def _running_max(self) -> Figure:
@@ -258,18 +265,7 @@ class Painter:
             caption += " Curves are those of the first seed."
         if not drawn.axes[-1].get_xlabel():
             drawn.axes[-1].set_xlabel("first sample of the window")
-        entries: dict[str, Artist] = {}
-        for axes in drawn.axes:
-            # Not matplotlib's own list, which drops a user's name that begins with an underscore.
-            named = {str(x.get_label()): x for x in (*axes.lines, *axes.collections)}
-            entries |= {
-                label: x for label, x in named.items() if label and not label.startswith("_child")
-            }
-        columns = max(1, min(len(entries), 120 // (8 + max(map(len, entries), default=0))))
-        labels = [f" {style.shortened(label)}" for label in entries]
-        # The legend gets room of its own, so that a long one cannot squeeze the axes away.
-        drawn.set_figheight(drawn.get_figheight() + 0.2 * ((len(entries) - 1) // columns))
-        drawn.legend(entries.values(), labels, loc="outside lower left", ncols=columns)
+        style.add_legend(drawn)
         return Figure(name, heading, caption + self._left_out(shown), drawn)
 
     def _left_out(self, shown: list[ranking.Contender]) -> str:

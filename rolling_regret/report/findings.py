@@ -7,6 +7,8 @@ from rolling_regret.results import ranking, records
 
 _SEPARABLE_SHARE = 1e-3
 _NEAR_TIE = 0.05  # Of a baseline's error. Its first few guesses alone can cost that much.
+_MEASURES = {"coverage": "coverage", "loss": "mean loss of prediction"}
+_LARGEST_EXPONENT = 700
 
 
 def number(value: float) -> str:
@@ -35,17 +37,20 @@ def mean_and_spread(values: list[float]) -> str:
     return f"{number(statistics.fmean(values))} ± {number(statistics.stdev(values))}"
 
 
-def error_text(value: float, classifies: bool) -> str:
-    return f"{value:.1%}" if classifies and math.isfinite(value) else number(value)
+def error_text(value: float, run: records.RunSummary, classifies: bool) -> str:
+    is_share = classifies or run.measure == "coverage"
+    return f"{value:.1%}" if is_share and math.isfinite(value) else number(value)
 
 
-def error_name(classifies: bool) -> str:
-    return "error rate" if classifies else "mean squared error"
+def error_name(run: records.RunSummary, classifies: bool) -> str:
+    usual = "error rate" if classifies else "mean squared error"
+    name = _MEASURES[run.measure] if run.measure else usual
+    return f"weighted {name}" if run.weighted else name
 
 
 def baseline_names(run: records.RunSummary, classifies: bool) -> dict[str, str]:
-    """The baselines that mean something for this loss."""
-    if not run.predicts:
+    """The baselines that mean something for this loss. Neither of them aims at a quantile."""
+    if not run.predicts or run.measure == "coverage":
         return {}
     guess = "the running majority" if classifies else "the running mean"
     return {"last_label": "repeating the last label", "running_guess": guess}
@@ -69,14 +74,47 @@ def answer(comparison: ranking.Comparison, data: records.DataDescription | None)
     if (regret := run.scored.worst_regret) and (bounds := _regret_interval(winner)):
         where = "" if over else f", in the window from sample {regret.start:,}"
         lines.append(f"Its worst regret was {bounds}{where}. Comparator: {run.comparator}.")
+        lines += _in_wealth(run) if run.is_portfolio else []
+    if not math.isfinite(winner.error().mean):  # No sample has any weight.
+        return lines
+    if run.quantile:
+        lines.append(_coverage(run, run.quantile, seeds))
     if names := baseline_names(run, classifies):
         others = ", and ".join(
-            f"{error_text(winner.error(key).mean, classifies)} for {name}"
+            f"{error_text(winner.error(key).mean, run, classifies)} for {name}"
             for key, name in names.items()
         )
-        own = error_text(winner.error().mean, classifies)
-        lines.append(f"Its {error_name(classifies)} was {own}, against {others}.")
+        own = error_text(winner.error().mean, run, classifies)
+        lines.append(f"Its {error_name(run, classifies)} was {own}, against {others}.")
     return lines
+
+
+def _coverage(run: records.RunSummary, quantile: float, seeds: int) -> str:
+    error, which = run.scored.error, f" for seed {run.seed}" if seeds > 1 else ""
+    text = (
+        f"Its {error_name(run, False)}{which}, the share of labels at or below the prediction, was "
+        f"{error.mean:.1%}, for an aim of {100 * quantile:g}%."
+    )
+    if error.start is None or not math.isfinite(error.worst):
+        return text
+    return (
+        f"{text} In the window furthest from that, samples {error.start:,} to "
+        f"{error.start + run.window - 1:,}, it was {error.worst:.1%}."
+    )
+
+
+def _in_wealth(run: records.RunSummary) -> list[str]:
+    """Regret is the logarithm of a ratio of wealths."""
+    regret = run.scored.worst_regret
+    if not regret or not max(abs(regret.lower), abs(regret.upper)) < _LARGEST_EXPONENT:
+        return []
+    return [
+        f"In wealth: over the {run.window:,} samples from {regret.start:,} (seed {run.seed}), the "
+        "best portfolio in hindsight that is rebalanced to fixed shares ended with "
+        f"{interval(math.exp(regret.lower), math.exp(regret.upper))} times the learner's wealth, "
+        "from an equal start and without trading costs. No window"
+        f"{' after the burn-in' if run.burn_in else ''} gave a lead beyond that."
+    ]
 
 
 def _no_winner(comparison: ranking.Comparison, data: records.DataDescription | None) -> str:
@@ -127,6 +165,11 @@ def warnings(comparison: ranking.Comparison, data: records.DataDescription | Non
             "The worst window is only the cold start. To judge the stream after it, set burn_in, "
             f"such as --config.burn_in={run.window}."
         )
+    if run.beats_ball:
+        lines.append(
+            f"The regret is negative in every window, perhaps only because the comparator's "
+            f"{run.comparator} is too small for this data. Raise regret.radius."
+        )
     if _is_separable(run):
         lines.append(
             "Fixed weights fit the worst window perfectly, so regret equals window loss there. "
@@ -136,8 +179,9 @@ def warnings(comparison: ranking.Comparison, data: records.DataDescription | Non
 
 
 def _baseline_warnings(winner: ranking.Contender, classifies: bool) -> list[str]:
-    own, measure, lines = winner.error(), error_name(classifies), []
-    for key, name in baseline_names(winner.runs[0], classifies).items():
+    run = winner.runs[0]
+    own, measure, lines = winner.error(), error_name(run, classifies), []
+    for key, name in baseline_names(run, classifies).items():
         baseline = winner.error(key)
         verdict = f"is better: {name} has a lower {measure}"
         where, theirs, ours = "over the whole stream", baseline.mean, own.mean
@@ -149,7 +193,7 @@ def _baseline_warnings(winner: ranking.Contender, classifies: bool) -> list[str]
             continue
         lines.append(
             f"A trivial baseline {verdict} {where}, "
-            f"{error_text(theirs, classifies)} against {error_text(ours, classifies)}."
+            f"{error_text(theirs, run, classifies)} against {error_text(ours, run, classifies)}."
         )
     return lines
 
@@ -210,6 +254,7 @@ def _cells(contender: ranking.Contender, classifies: bool) -> dict[str, str]:
     single, regret = len(runs) == 1, first.worst_regret
     tight = all(x.scored.worst_regret.converged for x in runs if x.scored.worst_regret)
     bound = statistics.fmean(math.nan if run.bound is None else run.bound for run in runs)
+    error = error_text(contender.error().mean, runs[0], classifies)
     return cells | {
         "worst loss": mean_and_spread(contender.values(ranking.worst_loss)),
         "from": f"{first.worst_loss.start:,}" if single else "",
@@ -217,7 +262,7 @@ def _cells(contender: ranking.Contender, classifies: bool) -> dict[str, str]:
         "from ": f"{regret.start:,}" if single and regret else "",
         "bound": number(bound),
         "mean loss": mean_and_spread(contender.values(lambda scores: scores.mean_loss)),
-        "error": error_text(contender.error().mean, classifies) if runs[0].predicts else "",
+        "coverage" if runs[0].quantile else "error": error if runs[0].predicts else "",
     }
 
 

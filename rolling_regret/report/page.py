@@ -13,9 +13,13 @@ from rolling_regret.results import codec, files, ranking, records, stored
 if TYPE_CHECKING:
     import matplotlib.figure
 
+    from rolling_regret.report import figures
+
 Save = Callable[[str, "matplotlib.figure.Figure"], bytes]
 
-_FIGURE_FILE = re.compile(r"(regret|step_size|error|running_max|effective_step)(-\d+)?\.(png|pdf)")
+_FIGURE_FILE = re.compile(
+    r"(regret|step_size|error|running_max|effective_step|window_length)(-\d+)?\.(png|pdf)"
+)
 
 
 class _Picture(NamedTuple):
@@ -78,6 +82,7 @@ def html(
     )
     return environment.from_string(source).render(
         sections=sections,
+        overviews=_overviews(summary, comparisons, save),
         status=findings.status(summary),
         config=json.dumps(config["config"], indent=2, ensure_ascii=False).split("\n"),
         versions=", ".join(f"{name} {x}" for name, x in config["versions"].items() if x),
@@ -115,9 +120,27 @@ def _saved_figures(
 ) -> list[_Picture]:
     from rolling_regret.report import figures, style
 
-    pictures = []
     with style.applied():
-        for figure in figures.Painter(comparison, data, curves).all() if comparison.winner else ():
-            png = base64.b64encode(save(figure.name + suffix, figure.drawn)).decode()
-            pictures.append(_Picture(figure.heading, figure.caption, png))
-    return pictures
+        drawn = figures.Painter(comparison, data, curves).all() if comparison.winner else ()
+        return [_saved(figure, save, suffix) for figure in drawn]
+
+
+def _overviews(
+    summary: records.Summary, comparisons: list[ranking.Comparison], save: Save
+) -> list[_Picture]:
+    """The figures that span several comparisons."""
+    from rolling_regret.report import style, window_length
+
+    series = ranking.window_series(comparisons)
+    with style.applied():
+        found = (window_length.figure(name, members, summary) for name, members in series.items())
+        return [
+            _saved(figure, save, f"-{place + 1}" if len(series) > 1 else "")
+            for place, figure in enumerate(found)
+            if figure
+        ]
+
+
+def _saved(figure: "figures.Figure", save: Save, suffix: str) -> _Picture:
+    png = base64.b64encode(save(figure.name + suffix, figure.drawn)).decode()
+    return _Picture(figure.heading, figure.caption, png)

@@ -8,6 +8,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib import figure, ticker
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
@@ -52,6 +53,22 @@ def new_figure(
     for axes in grid:  # Few enough that positions in the millions do not touch.
         axes.locator_params(axis="x", nbins=8 // columns)
     return result, grid
+
+
+def add_legend(drawn: figure.Figure) -> None:
+    """One legend for all the axes, beneath them."""
+    entries: dict[str, Artist] = {}
+    for axes in drawn.axes:
+        # Not matplotlib's own list, which drops a user's name that begins with an underscore.
+        named = {str(x.get_label()): x for x in (*axes.lines, *axes.collections)}
+        entries |= {
+            label: x for label, x in named.items() if label and not label.startswith("_child")
+        }
+    columns = max(1, min(len(entries), 120 // (8 + max(map(len, entries), default=0))))
+    labels = [f" {shortened(label)}" for label in entries]
+    # The legend gets room of its own, so that a long one cannot squeeze the axes away.
+    drawn.set_figheight(drawn.get_figheight() + 0.2 * ((len(entries) - 1) // columns))
+    drawn.legend(entries.values(), labels, loc="outside lower left", ncols=columns)
 
 
 def shortened(text: str) -> str:

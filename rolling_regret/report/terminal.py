@@ -35,10 +35,11 @@ def facts(data: records.DataDescription) -> dict[str, str]:
     """What was understood of a group's data."""
     classes = data.classes
     kind = f"{len(classes):,} classes: {errors.listing(classes, 12)}" if classes else "a number"
+    kind = f"{data.outputs} numbers" if data.outputs else kind
     rows = f"{data.rows:,} rows" if data.rows else "rows as they come"
     return {
         "data": f"{data.short_name} ({data.format}), {rows}, {data.features:,} features",
-        "target": f"{data.target}, {kind}",
+        "target": data.target if data.target == records.NO_TARGET else f"{data.target}, {kind}",
         "loss": "; ".join(data.loss),
         "scaling": data.scale,
         "comparator": "; ".join(data.comparator),

@@ -5,7 +5,7 @@ import decimal
 import pathlib
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from scipy import sparse
@@ -14,6 +14,8 @@ from rolling_regret import chunks, errors, serialise
 from rolling_regret.results import codec, files
 from rolling_regret.streams.features import columns as columns_lib
 from rolling_regret.streams.features import scaling
+
+Link = Literal["exp", "unknown"]  # What makes a prediction of a score, if it is not one itself.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +27,7 @@ class _About:
     intercept: bool
     classes: list[str] | None
     rho: float | None
+    link: Link | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,10 +39,12 @@ class Predictor:
     scaler: scaling.Scaler
     classes: list[str] | None
     rho: float | None = None
+    link: Link | None = None
 
     def save(self, path: pathlib.Path) -> None:
         columns = dataclasses.asdict(self.columns)
-        about = _About(columns, self.scaler.scale, self.scaler.intercept, self.classes, self.rho)
+        scaler = self.scaler
+        about = _About(columns, scaler.scale, scaler.intercept, self.classes, self.rho, self.link)
         arrays = serialise.to_arrays({"weights": self.weights, "scaling": self.scaler.statistics})
         files.write_arrays(path, codec.to_json(about), arrays)
 
@@ -52,7 +57,7 @@ class Predictor:
         scaler = scaling.Scaler(about.scale, width, about.intercept, arrays["scaling"])
         stored = serialise.from_arrays(arrays, dict.fromkeys(("w", "w1", "w2")), "weights")
         weights = {name: values for name, values in stored.items() if values is not None}
-        return cls(weights, columns, scaler, about.classes, about.rho)
+        return cls(weights, columns, scaler, about.classes, about.rho, about.link)
 
     def predict(self, rows: Any) -> np.ndarray:
         features = self.columns.encode(*_split(rows, self.columns))
@@ -63,9 +68,15 @@ class Predictor:
             hidden = features @ self.weights["w2"].T
             return (hidden * self.rho if self.rho else np.maximum(hidden, 0)) @ self.weights["w1"]
         scores = features @ self.weights["w"].T
-        return (
-            scores[:, 0] if self.classes is None else _labels(self.classes)[scores.argmax(axis=1)]
-        )
+        if self.classes is not None:
+            return _labels(self.classes)[scores.argmax(axis=1)]
+        if self.link == "unknown":
+            raise errors.InputError(
+                "This run's loss has a predict method of its own, and code is never stored. Apply "
+                "that method to the scores of the run's params."
+            )
+        scores = scores[:, 0] if scores.shape[1] == 1 else scores
+        return np.exp(scores) if self.link == "exp" else scores
 
 
 def _labels(classes: list[str]) -> np.ndarray:

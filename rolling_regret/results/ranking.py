@@ -10,7 +10,18 @@ from rolling_regret.results import records
 Measure = Callable[[records.Scores], float]
 
 # Runs that differ in any of these solve different problems.
-_PROBLEM_KEYS = ("data.", "model.loss", "model.l2", "window", "burn_in")
+_PROBLEM_KEYS = (
+    "data.",
+    "model.loss",
+    "model.quantile",
+    "model.delta",
+    "model.l2",
+    "window",
+    "burn_in",
+)
+_SCORING_KEYS = ("stride", "regret.")
+# A sweep may tie these to the window, and still be about one problem.
+_TIED_KEYS = ("burn_in", "data.limit", "data.period")
 
 
 def worst_loss(scores: records.Scores) -> float:
@@ -38,6 +49,14 @@ class Contender:
     def family(self) -> str:
         """Its name without the step size."""
         return f"{self.learner} ({self._own_settings})" if self._own_settings else self.learner
+
+    @property
+    def method(self) -> str:
+        """Its family, without the settings that only say how it is scored."""
+        own = [
+            x for x in _varied(self.runs[0]) if not x[0].startswith(_PROBLEM_KEYS + _SCORING_KEYS)
+        ]
+        return f"{self.learner} ({_described(own)})" if own else self.learner
 
     @property
     def name(self) -> str:
@@ -84,6 +103,15 @@ class Comparison:
     contenders: list[Contender]
 
     @property
+    def window(self) -> int:
+        return self.contenders[0].runs[0].window
+
+    def settings(self, without: Sequence[str]) -> str:
+        """Its name, without these keys."""
+        varied = _varied(self.contenders[0].runs[0])
+        return _described(x for x in varied if _sets_problem(x[0]) and x[0] not in without)
+
+    @property
     def winner(self) -> Contender | None:
         return self.contenders[0] if self.contenders[0].status == "ok" else None
 
@@ -122,6 +150,24 @@ def comparisons(runs: Sequence[records.RunSummary]) -> list[Comparison]:
         ]
         result.append(Comparison(name, sorted(contenders, key=lambda each: each.worst_loss)))
     return result
+
+
+def window_series(found: Sequence[Comparison]) -> dict[str, list[Comparison]]:
+    """By what they share, the comparisons that pose one problem at several windows, in order."""
+
+    def grouped(members: Sequence[Comparison], *tied: str) -> dict[str, list[Comparison]]:
+        groups: dict[str, list[Comparison]] = {}
+        for each in sorted(members, key=lambda comparison: comparison.window):
+            groups.setdefault(each.settings(without=("window", *tied)), []).append(each)
+        return groups
+
+    series: dict[str, list[Comparison]] = {}
+    for name, members in grouped(found, *_TIED_KEYS).items():
+        distinct = len({each.window for each in members}) == len(members)
+        series |= {name: members} if distinct else grouped(members)
+    return {
+        name: members for name, members in series.items() if members[0].window < members[-1].window
+    }
 
 
 def paired_differences(first: Contender, second: Contender) -> list[float]:

@@ -5,10 +5,13 @@ import re
 from typing import Literal
 
 from rolling_regret.results import codec
+from rolling_regret.streams import blocks
 
 Status = Literal["ok", "pending", "diverged"]
+Measure = Literal["coverage", "loss"]
 
 WARNING = "Warning: "  # A stream's note begins so if it calls for action.
+NO_TARGET = blocks.NO_TARGET
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,10 +34,14 @@ class WorstRegret:
 
 @dataclasses.dataclass(frozen=True)
 class Error:
-    """The error rate, or the mean squared error: over the stream, and in its worst window."""
+    """A run's measure of error: over the stream, and in its worst window.
+
+    The worst coverage is the one furthest from the quantile, and has its window's `start`.
+    """
 
     mean: float
     worst: float
+    start: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +64,12 @@ class Scores:
     @property
     def regret_warning(self) -> str | None:
         """`regret_message`, with the config's keys in place of the library's arguments."""
-        message = self.regret_message
-        return message and re.sub(r"\b(max_solves|rtol)\b", r"regret.\1", message)
+        return self.regret_message and with_config_keys(self.regret_message)
+
+
+def with_config_keys(message: str) -> str:
+    """A message of the library's about regret, with the config's keys for its arguments."""
+    return re.sub(r"\b(max_solves|rtol|every_window)\b", r"regret.\1", message)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +104,11 @@ class Outcome:
         bound: The theorems' bound on every window's regret, if one covers the run.
         predicts: Whether the model predicts the label, so that errors and baselines apply.
         penalised: Whether the loss includes a penalty on the weights.
+        measure: What the errors are, if not the error rate or the mean squared error.
+        quantile: What a coverage should be.
+        weighted: Whether the samples have weights.
+        is_portfolio: Whether a window's loss is minus the logarithm of the growth of wealth.
+        beats_ball: It is free of the comparator's ball, and beat all of it in every window.
     """
 
     scores: Scores | None = dataclasses.field(
@@ -107,6 +123,11 @@ class Outcome:
     effective_step: EffectiveStep | None = None
     predicts: bool
     penalised: bool
+    measure: Measure | None = None
+    quantile: float | None = None
+    weighted: bool = False
+    is_portfolio: bool = False
+    beats_ball: bool = False
 
     @staticmethod
     def upgraded(content: codec.Json) -> codec.Json:
@@ -142,6 +163,7 @@ class DataDescription:
         counts: How many values or rows were skipped or replaced, by cause.
         column_warnings: Of features that the scaling has served badly so far.
         label_warning: Names the labels' size, if it makes the losses underflow or overflow.
+        outputs: The number of labels of each sample, if it has several.
     """
 
     name: str
@@ -157,6 +179,7 @@ class DataDescription:
     counts: dict[str, int]
     column_warnings: list[str] | None = None
     label_warning: str | None = None
+    outputs: int | None = None
 
     @property
     def short_name(self) -> str:

@@ -40,6 +40,8 @@ class StoredRun:
     def predict(self, rows: Any) -> np.ndarray:
         """The class or number for each raw row, scaled as at the end of the run.
 
+        The shape is `(n,)`, or `(n, outputs)` for several targets.
+
         Args:
             rows: A data frame, an Arrow table, a dict of columns or a list of dicts, in which
                 other columns are ignored; or an array, sparse matrix or list of rows that has

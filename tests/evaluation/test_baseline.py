@@ -48,3 +48,12 @@ def test_chunks_do_not_matter_and_an_old_state_stays_as_it_was(classes):
 def test_bad_arguments_are_named(arguments, cause):
     with pytest.raises(rr.InputError, match=cause):
         rr.evaluation.baselines(*arguments)
+
+
+def test_the_running_majority_goes_by_weight():
+    rng = np.random.default_rng(0)
+    labels, weights = rng.integers(3, size=200), rng.random(200)
+    state, first = baseline.update(baseline.init(3, 0), labels[:70], weights[:70])
+    _, rest = baseline.update(state, labels[70:], weights[70:])
+    expected = [np.bincount(labels[:t], weights[:t], 3).argmax() for t in range(200)]
+    assert [*first.running_guess, *rest.running_guess] == expected

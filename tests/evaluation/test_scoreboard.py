@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rolling_regret import serialise
-from rolling_regret.evaluation import scoreboard
+from rolling_regret.evaluation import measures, scoreboard
 from rolling_regret.results import curves
 
 PLAN = scoreboard.Plan(runs=(3, 5), window=50, burn_in=100, stride=7, regret=None)
@@ -46,3 +46,20 @@ def test_there_is_no_standing_before_a_window_after_the_burn_in():
     series = SERIES[:, :149]
     state, _ = scoreboard.update(PLAN, scoreboard.init(PLAN), series[:2], series[2:], None)
     assert scoreboard.standing(PLAN, state, quick=True) is None
+
+
+def test_a_window_without_weight_has_no_coverage():
+    rng = np.random.default_rng(1)
+    plan = scoreboard.Plan((0,), 50, 0, 1, None, measures.Measure(quantile=0.2), weighted=True)
+    covered, weights = rng.random((3, 5000)) < 0.2, rng.random(5000)
+    weights[1000:1200] = 0
+    chunk = (None, None, weights)
+    state, _ = scoreboard.update(plan, scoreboard.init(plan), SERIES[:1, :5000], covered, chunk)
+    (scores,), _ = scoreboard.standing(plan, state, quick=False)
+    shares = {
+        t: np.average(covered[0, t : t + 50], weights=weights[t : t + 50])
+        for t in range(4951)
+        if weights[t : t + 50].any()
+    }
+    assert scores.error.worst == pytest.approx(max(shares.values(), key=lambda x: abs(x - 0.2)))
+    assert scores.error.worst == pytest.approx(shares[scores.error.start])

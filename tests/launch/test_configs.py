@@ -57,7 +57,22 @@ TARGETING |= {"data.target": "1", "data.shuffle": True}
 RANKING = {"data.path": "set1.train.txt", "data.shuffle": True, "data.scale": "maxabs"}
 MNIST = {"data.limit": 8_100_000, "data.num_features": 784}
 LABELS = [{"data.target": x, "window": n} for x in "2345" for n in (100, 1000, 10_000)]
+SHARES = {"domain.kind": "simplex", "model.intercept": False}
+EXPERTS = SHARES | {"data.path": "experts.csv", "data.labels": "targets.csv", "window": 26}
+EXPERTS |= {"model.loss": "squared", "stride": 1}
+BIKES = {"data.path": "bike_hourly.csv", "data.target": "cnt", "data.scale": "maxabs"}
+BIKES |= {"data.ignore": ("instant", "dteday", "casual", "registered"), "data.categorical": ("hr",)}
+BIKES |= {"model.loss": "pinball", "model.quantile": 0.9, "burn_in": 1000, "regret.radius": 10_000}
+PRICES = SHARES | {"data.generator": "prices", "data.limit": 20_000, "model.loss": "log_wealth"}
 EXPECTED = {
+    "forecast_combination.py": runs(["ogd"], (1e-9, 1e-8, 1e-7, 1e-6), EXPERTS)
+    + runs(["convg_adam"], (0.1, 1.0, 10.0, 100.0), EXPERTS),
+    "quantile.py": runs(PAIR, (0.3, 1.0, 3.0, 10.0, 30.0, 100.0), BIKES),
+    "portfolio.py": runs(
+        PAIR,
+        (0.003, 0.03, 0.3, 3.0, 30.0),
+        *(PRICES | {"window": n, "stride": n // 10} for n in (1000, 3000, 10_000)),
+    ),
     "digits.py": runs(
         PAIR,
         (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0),

@@ -27,13 +27,13 @@ def run(learner, step_size, loss=1.0, *, status="ok", gap=0.001, error=0.1, **ch
     if status == "diverged":
         fields["diverged_at"] = 25
     if status == "ok":
-        start, lower = fields["samples"] - WINDOW, loss - abs(loss) / 2
+        start, lower = fields["samples"] - fields["window"], loss - abs(loss) / 2
         regret = gap and records.WorstRegret(lower, lower + gap * abs(loss), start, gap < 0.01)
         baselines = {
             "last_label": records.Error(0.08, 0.2),
             "running_guess": records.Error(0.04, 0.1),
         }
-        worst, own = records.WorstLoss(loss, start), records.Error(error, error)
+        worst, own = records.WorstLoss(loss, start), records.Error(error, error, start)
         fields["scores"] = records.Scores(loss / WINDOW, worst, regret, own, baselines, None)
         step = math.nan if learner == "adabound" else step_size or 0.1
         fields["effective_step"] = records.EffectiveStep([fields["samples"]], [step])
@@ -41,7 +41,7 @@ def run(learner, step_size, loss=1.0, *, status="ok", gap=0.001, error=0.1, **ch
 
 
 def curve(run, rng):
-    start = np.arange(0, run.samples - WINDOW + 1, 40)
+    start = np.arange(0, run.samples - run.window + 1, 40)
     worst, regret = run.scored.worst_loss.value, run.scored.worst_regret
     loss = worst - abs(worst) * rng.random(len(start)) / 2
     lower = loss - abs(worst) / 2 if regret else np.full(len(start), np.nan)

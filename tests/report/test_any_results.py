@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from rolling_regret.launch import learners
-from rolling_regret.report import page, style, terminal
+from rolling_regret.report import page, style, terminal, window_length
 from rolling_regret.results import ranking
 from tests.report import made_up
 
@@ -32,6 +32,8 @@ CASES = {
     "extreme losses": {"sizes": [1e-40, 1e38]},
     "one window": {"samples": made_up.WINDOW},
     "one window after the burn-in": {"samples": made_up.WINDOW + 30, "burn_in": 30},
+    "a quantile": {"measure": "coverage", "quantile": 0.9, "weighted": True},
+    "a portfolio": {"is_portfolio": True, "predicts": False, "sizes": [-2.0, 1e4]},
 }
 RASTERISED = ("self_tuning", "zero losses", "one window")
 
@@ -88,6 +90,51 @@ def test_every_contender_is_shown_or_named_as_left_out(seed, case, capsys):
         left_out = caption.partition("Left out")[2]
         for name in {run.learner for run in runs}:
             assert (name in re.findall(r"\w+", drawn)) != (name in re.findall(r"\w+", left_out))
+
+
+@pytest.mark.parametrize(("seed", "case"), list(enumerate(CASES)))
+def test_across_windows_every_learner_is_drawn_or_named_at_every_window(seed, case):
+    rng, windows = np.random.default_rng(seed), (10, 30, 100)
+    runs = [
+        run
+        for n in windows
+        for run in made_runs(rng, window=n, overrides={"window": n, "stride": n}, **CASES[case])
+    ]
+    comparisons = ranking.comparisons(runs)
+    ((name, series),) = ranking.window_series(comparisons).items()
+    certified = [x for c in comparisons for x in c.contenders if x.status == "ok"]
+    certified = [x for x in certified if x.runs[0].scores.worst_regret]
+    with style.applied():
+        figure = window_length.figure(name, series, made_up.summary(runs))
+        assert bool(figure) == bool(certified)
+        if not figure:
+            return
+        (axes,) = figure.drawn.axes
+        assert case not in RASTERISED or style.rendered(figure.drawn, "png")
+    assert np.isfinite([axes.get_xlim(), axes.get_ylim()]).all()
+    assert (axes.get_xscale(), axes.get_yscale()) == ("log", "log")
+    assert not re.search(r"\b(nan|inf|None)\b", figure.caption)
+    lines = {line.get_label(): dict(line.get_xydata()) for line in axes.lines}
+    for learner, n in itertools.product({run.learner for run in runs}, windows):
+        own = [x for x in certified if (x.learner, x.runs[0].window) == (learner, n)]
+        bounds = [(x.mean(ranking.regret_upper), x.mean(ranking.regret_lower)) for x in own]
+        if learner not in lines:
+            assert learner in re.findall(r"\w+", figure.caption.partition("Left out")[2])
+        elif bounds and min(bounds)[1] > 0:
+            assert min(bounds)[1] <= lines[learner][n] <= min(bounds)[0]
+        else:
+            assert f"{learner} at {n} (" in figure.caption
+    for root in (points for label, points in lines.items() if "root" in label):
+        assert root[100] / root[10] == pytest.approx(10**0.5)
+
+
+def test_a_sweep_of_windows_has_one_overview_for_each_problem(capsys):
+    runs = [
+        made_up.run("ogd", 0.1, window=n, overrides={"window": n, "burn_in": n, "model.l2": l2})
+        for n, l2 in ((10, 0), (100, 0), (10, 1))
+    ]
+    _, source, _ = reported(made_up.summary(runs), capsys)
+    assert source.count("<h3>Worst regret against window length") == 1
 
 
 def test_a_learner_without_steps_that_diverged_beside_a_winner(capsys):

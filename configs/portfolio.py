@@ -1,0 +1,23 @@
+"""A portfolio of five generated assets whose leader changes, at three window lengths."""
+
+from collections.abc import Callable
+
+import ml_collections
+
+import rolling_regret as rr
+
+
+def get_config() -> ml_collections.ConfigDict:
+    config = rr.default_config()
+    config.data.generator = "prices"
+    config.data.limit = 20_000
+    config.model.loss = "log_wealth"
+    config.model.intercept = False
+    config.domain.kind = "simplex"
+    config.step_sizes = (0.003, 0.03, 0.3, 3.0, 30.0)
+    return config
+
+
+def sweep(add: Callable[..., None]) -> None:
+    for window in (1000, 3000, 10_000):
+        add(window=window)

@@ -1,0 +1,80 @@
+"""How a model's predictions are judged, in a way that suits its loss."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from rolling_regret import chunks, losses
+from rolling_regret.models import base as models
+from rolling_regret.models import linear
+from rolling_regret.results import predictor, records
+
+_LEAST_PADDING = 2**14
+
+
+class Measure(NamedTuple):
+    """The error rate of classes; the coverage of a `quantile`; a `loss`; or the squared error."""
+
+    classifies: bool = False
+    quantile: float | None = None
+    loss: losses.Loss | None = None
+
+    @property
+    def name(self) -> records.Measure | None:
+        return "coverage" if self.quantile else "loss" if self.loss else None
+
+
+def loss_of(model: models.Model) -> losses.Loss:
+    """The loss of a linear model's scores, or of a network's output."""
+    return model.score_loss if isinstance(model, linear.Linear) else losses.Squared()
+
+
+def link_of(model: models.Model) -> predictor.Link | None:
+    """What a stored predictor must apply to the scores."""
+    predict = type(loss_of(model)).predict
+    if predict is losses.Loss.predict:
+        return None
+    return "exp" if predict is losses.Poisson.predict else "unknown"
+
+
+def of(model: models.Model) -> Measure:
+    """The squared error suits a prediction of the mean. Any other is judged by its own loss."""
+    loss = loss_of(model)
+    if isinstance(model, linear.Linear) and model.classifies:
+        return Measure(classifies=True)
+    if isinstance(loss, losses.Pinball):
+        return Measure(quantile=loss.quantile)
+    # Behind a link, a baseline's guess is no score, so the loss cannot judge it.
+    if isinstance(loss, losses.Squared) or link_of(model) or not loss.predicts:
+        return Measure()
+    return Measure(loss=loss)
+
+
+def errors(measure: Measure, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """`(predictors, n)`, from `(predictors, n[, outputs])` predictions. NaN stays.
+
+    A loss is what the learners minimise. The other measures are means over the outputs.
+    """
+    if measure.loss:
+        return np.array([_losses(measure.loss, own, labels) for own in predictions])
+    with np.errstate(over="ignore", invalid="ignore"):
+        excess = predictions - labels[None]
+        each = np.heaviside(excess, 1) if measure.quantile else np.square(excess)
+        each = np.minimum(each, 1) if measure.classifies else each
+        return each.mean(axis=2) if each.ndim == 3 else each
+
+
+def _losses(loss: losses.Loss, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    length = max(chunks.next_power_of_two(len(labels)), _LEAST_PADDING)
+    scores = chunks.padded(predictions.reshape(len(labels), -1), length)
+    with jax.enable_x64(True):
+        values = _values(
+            jax.tree_util.Partial(loss.value), scores.T, chunks.padded(labels, length).T
+        )
+    return np.asarray(values)[: len(labels)]
+
+
+@jax.jit
+def _values(value: jax.tree_util.Partial, scores: jax.Array, labels: jax.Array) -> jax.Array:
+    return value(scores, labels)

@@ -1,0 +1,116 @@
+"""The convex problem that the settings pose: its loss, and what that asks of the data."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from rolling_regret import chunks, errors, losses
+from rolling_regret.evaluation import measures
+from rolling_regret.launch import keys
+from rolling_regret.losses import base
+from rolling_regret.models import base as models
+from rolling_regret.models import linear
+from rolling_regret.streams import generators
+
+OwnLosses: TypeAlias = Mapping[str, Callable[..., Any]]  # What a config file's `losses()` gives.
+
+_WITH_A_KEY: dict[str, tuple[Callable[[float], losses.Loss], str]] = {
+    "pinball": (losses.Pinball, "model.quantile"),
+    "huber": (losses.Huber, "model.delta"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _NamedFunction(base.Function):
+    title: str
+
+    @property
+    def name(self) -> str:
+        return self.title
+
+
+class Labels(NamedTuple):
+    """Whether the labels are classes, which None leaves to the data; and whether there are none."""
+
+    classify: bool | None
+    absent: bool = False
+
+
+def loss_named(name: str, settings: keys.Settings, own: OwnLosses) -> losses.Loss:
+    """A config file's loss of that name, or else the library's."""
+    if isinstance(found := own.get(name), type):
+        raise errors.InputError(f"losses()[{name!r}] must be an instance: {found.__name__}().")
+    if found is not None:
+        return found if isinstance(found, losses.Loss) else _NamedFunction(found, name)
+    if name in _WITH_A_KEY:
+        make, key = _WITH_A_KEY[name]
+        return make(settings[key])
+    return losses.LOSSES[name]
+
+
+def labels_of(settings: keys.Settings, own: OwnLosses) -> Labels:
+    """A loss that does not say gets a file's labels as they are, unless classes are listed."""
+    if not settings["model.loss"]:
+        return Labels(None)
+    loss = loss_named(settings["model.loss"], settings, own)
+    generated = not settings["data.path"] and generators.GENERATORS[settings["data.generator"]]
+    declared = bool(generated.classes if generated else settings["data.classes"])
+    named = settings["data.target"] or settings["data.labels"]
+    absent = isinstance(loss, losses.LogWealth) and not named
+    return Labels(declared if loss.classifies is None else loss.classifies, absent)
+
+
+def needs_raw_features(settings: keys.Settings) -> bool:
+    """Whether the weights are shares of the features, which must then keep their unit."""
+    return settings["domain.kind"] == "simplex" or settings["model.loss"] == "log_wealth"
+
+
+def is_portfolio(model: models.Model, settings: keys.Settings) -> bool:
+    """Whether the loss is exactly minus the logarithm of the growth of wealth."""
+    posed = [settings[x] for x in ("domain.kind", "domain.radius", "data.scale", "model.l2")]
+    return isinstance(measures.loss_of(model), losses.LogWealth) and posed == [
+        "simplex",
+        1,
+        "none",
+        0,
+    ]
+
+
+def warnings(settings: keys.Settings) -> list[str]:
+    """Sentences on settings that do nothing, or that make nonsense of the problem."""
+    wealth, lines = settings["model.loss"] == "log_wealth", []
+    if needs_raw_features(settings) and settings["model.intercept"]:
+        what = "an asset whose price never moves" if wealth else "an expert that always says 1"
+        lines.append(f"the intercept acts as {what}. To leave it out, set model.intercept=False.")
+    if needs_raw_features(settings) and settings["data.scale"] != "none":
+        lines.append("scaling changes what the weights are shares of. Set data.scale=none.")
+    if wealth and settings["domain.kind"] != "simplex":
+        lines.append("a portfolio's shares must sum to 1. Set domain.kind=simplex.")
+    for name, (_, key) in _WITH_A_KEY.items():
+        if settings[key] != keys.KEYS[key].default and settings["model.loss"] != name:
+            lines.append(f"{key} applies only where model.loss is {name}.")
+    return lines
+
+
+def try_out(model: linear.Linear) -> None:
+    """Traces a user's loss once, so that a mistake in it shows before any work."""
+    label = np.zeros(model.num_outputs or (), np.int32 if model.classifies else np.float32)
+    jax.eval_shape(model.evaluate_scores, np.zeros(model.shape[0], np.float32), label, None)
+
+
+def check_samples(model: models.Model, raw: chunks.Chunk, first: int) -> None:
+    """Refuses the first sample that the loss is not defined for, by its place in the stream."""
+    loss = measures.loss_of(model)
+    if isinstance(loss, losses.LogWealth):
+        values = chunks.dense(raw[0])
+        rule = "log_wealth needs every price ratio: the new price over the old, and not a return"
+    elif isinstance(loss, losses.Poisson):
+        values, rule = raw[1].reshape(len(raw[1]), -1), "The poisson loss needs labels from 0"
+    else:
+        return
+    for row, column in np.argwhere(~(values >= 0))[:1]:
+        what = "a missing value" if np.isnan(values[row, column]) else f"{values[row, column]:g}"
+        raise errors.InputError(f"Sample {first + row:,} (from 0) has {what}. {rule}.")
