@@ -22,4 +22,4 @@ def get_config() -> ml_collections.ConfigDict:
 def sweep(add: Callable[..., None]) -> None:
     # The loads are in megawatts, so gradients are huge. Only ConvgAdam divides their size out.
     add(learners="ogd", step_sizes=(1e-9, 1e-8, 1e-7, 1e-6))
-    add(learners="convg_adam", step_sizes=(0.1, 1.0, 10.0, 100.0))
+    add(learners="convg_adam", step_sizes=(1.0, 10.0, 100.0, 1000.0))

@@ -19,5 +19,6 @@ def get_config() -> ml_collections.ConfigDict:
 
 
 def sweep(add: Callable[..., None]) -> None:
-    for window in (1000, 3000, 10_000):
+    # The least worst loss over short windows favours equal shares, so read the regrets too.
+    for window in (30, 300, 3000):
         add(window=window)

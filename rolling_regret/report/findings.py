@@ -9,6 +9,7 @@ _SEPARABLE_SHARE = 1e-3
 _NEAR_TIE = 0.05  # Of a baseline's error. Its first few guesses alone can cost that much.
 _MEASURES = {"coverage": "coverage", "loss": "mean loss of prediction"}
 _LARGEST_EXPONENT = 700
+_FAR_COVERAGE = 0.5  # Of the share of labels on the quantile's rarer side.
 
 
 def number(value: float) -> str:
@@ -158,6 +159,7 @@ def warnings(comparison: ranking.Comparison, data: records.DataDescription | Non
         return lines
     run = winner.runs[0]
     lines += _baseline_warnings(winner, bool(data and data.classes))
+    lines += _coverage_warnings(winner)
     lines += _edge_warnings(comparison)
     lines += _neighbour_warnings(comparison.steps_of(winner.family), winner)
     if not run.burn_in and run.scored.worst_loss.start < run.window / 2 < run.samples / 4:
@@ -196,6 +198,16 @@ def _baseline_warnings(winner: ranking.Contender, classifies: bool) -> list[str]
             f"{error_text(theirs, run, classifies)} against {error_text(ours, run, classifies)}."
         )
     return lines
+
+
+def _coverage_warnings(winner: ranking.Contender) -> list[str]:
+    aim, coverage = winner.runs[0].quantile, winner.error().mean
+    if not (aim and abs(coverage - aim) > _FAR_COVERAGE * min(aim, 1 - aim)):
+        return []
+    return [
+        f"A coverage of {coverage:.1%} is far from its aim. Small step_sizes, a small domain, a "
+        "penalty, no intercept, or many equal labels can each cause that."
+    ]
 
 
 def _edge_warnings(comparison: ranking.Comparison) -> list[str]:

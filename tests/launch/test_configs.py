@@ -66,12 +66,12 @@ BIKES |= {"model.loss": "pinball", "model.quantile": 0.9, "burn_in": 1000, "regr
 PRICES = SHARES | {"data.generator": "prices", "data.limit": 20_000, "model.loss": "log_wealth"}
 EXPECTED = {
     "forecast_combination.py": runs(["ogd"], (1e-9, 1e-8, 1e-7, 1e-6), EXPERTS)
-    + runs(["convg_adam"], (0.1, 1.0, 10.0, 100.0), EXPERTS),
+    + runs(["convg_adam"], (1.0, 10.0, 100.0, 1000.0), EXPERTS),
     "quantile.py": runs(PAIR, (0.3, 1.0, 3.0, 10.0, 30.0, 100.0), BIKES),
     "portfolio.py": runs(
         PAIR,
         (0.003, 0.03, 0.3, 3.0, 30.0),
-        *(PRICES | {"window": n, "stride": n // 10} for n in (1000, 3000, 10_000)),
+        *(PRICES | {"window": n, "stride": n // 10} for n in (30, 300, 3000)),
     ),
     "digits.py": runs(
         PAIR,

@@ -53,3 +53,11 @@ def test_the_advice_fits_what_diverged():
     assert "1e19" in text and "data.scale" not in text
     grid = [made_up.run("ogd", step, 0.0) for step in (0.1, 1)]
     assert "edge" in said(grid) and "edge" not in said(grid, label_warning="They are tiny.")
+
+
+def test_a_coverage_far_from_its_aim_gets_a_warning():
+    for coverage, warned in ((0.89, False), (0.6, True), (0.99, True)):
+        runs = [made_up.run("ogd", 0.1, error=coverage, measure="coverage", quantile=0.9)]
+        lines = findings.warnings(ranking.comparisons(runs)[0], made_up.data())
+        assert any("far from its aim" in line for line in lines) == warned
+        assert not any("baseline" in line for line in lines)
