@@ -45,7 +45,7 @@ def test_only_the_imports_that_learners_uses_count(old, new, same):
         config_file.ConfigFile(source=f"{x}\ndef learners(): return {{'own': make}}")
         for x in (old, new)
     )
-    assert (before.learners_imports() == after.learners_imports()) == same
+    assert (before.imports_of("learners") == after.imports_of("learners")) == same
 
 
 def wrapped(cause):
