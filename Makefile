@@ -2,12 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint
 
 demo: $(VENV)/.installed
 	$(BIN)/rolling-regret --workdir=out/demo
 
 test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses=4 --dist=worksteal -m "not exhaustive"
+
+test-all: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses=4 --dist=worksteal
 
 lint: $(VENV)/.installed-dev

@@ -23,7 +23,7 @@ setuptools.setup(
     install_requires=(HERE / "requirements.txt").read_text("utf-8").split(),
     extras_require={
         "cluster": CLUSTER,
-        "bench": ["river", "scikit-learn", "statsmodels", "vowpalwabbit"],
+        "bench": ["osqp", "river", "scikit-learn", "statsmodels", "vowpalwabbit"],
         "dev": [
             *CLUSTER,
             "cvxpy",

@@ -1,11 +1,16 @@
 """Times certified regret beside solving every window with scikit-learn or statsmodels."""
 
 import functools
+import itertools
+import subprocess
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from absl import app
+import osqp
+from absl import app, flags
+from scipy import sparse, special
 from sklearn import svm
 from statsmodels.regression import rolling
 
@@ -13,7 +18,20 @@ import rolling_regret as rr
 from experiments import common
 from rolling_regret import chunks
 
-_WINDOW, _SAMPLED_WINDOWS = 1000, 12
+_RELEASE = flags.DEFINE_string(
+    "release", None, "A checkout of an earlier release, to time as well."
+)
+_PARTS = flags.DEFINE_list("parts", ["worst", "every", "squared", "default"], "What to time.")
+_WINDOW, _SAMPLED_WINDOWS, _WARM_WINDOWS = 1000, 12, 500
+_PEER_GAP = 0.1  # About the tolerance that ours is certified to. The peers certify nothing.
+_TIMED = """
+import ast, sys, timeit, numpy as np, rolling_regret as rr
+case, (loss, l2, options) = np.load(sys.argv[1]), sys.argv[2:]
+data, losses, options = (case["x"], case["y"]), case["losses"], ast.literal_eval(options)
+model = rr.Linear(loss, data[0].shape[1], int(data[1].max()) + 1, float(l2))
+certify = lambda: rr.window_regret(losses, model, data, **options)
+print(min(timeit.repeat(certify, number=1, repeat=3)))
+"""
 _CASES = (("MNIST", 1e-2, 0), ("MNIST", 1e-2, 5000), ("Elec2", 1e-3, 0), ("weather", 1e-3, 0))
 
 
@@ -53,7 +71,96 @@ def _hinge_rows() -> Iterator[Sequence[object]]:
             f"{theirs:,.0f}",
             f"{theirs / ours:,.0f}",
         )
-        yield name, f"{l2:g}", f"{burn_in:,}", f"{windows:,}", regret.solves, *times
+        before = _in_release(data, losses, "hinge", l2, len(regret.loss), burn_in=burn_in)
+        share = "" if before is None else f"{1e6 * ours / len(regret.loss) / before:.2f}"
+        yield name, f"{l2:g}", f"{burn_in:,}", f"{windows:,}", regret.solves, *times, share
+
+
+def _warm_newton(data: chunks.Chunk, l2: float, starts: range) -> np.ndarray:
+    """Two-class logistic optima by Newton's method in NumPy, from the last window's weights."""
+    rows, weights, optima = data[0] * (2.0 * data[1] - 1)[:, None], np.zeros(data[0].shape[1]), []
+    ridge = _WINDOW * l2 / 2  # One row of weights stands for the two.
+    for start in starts:
+        own, decrement = rows[start : start + _WINDOW], np.inf
+        while decrement > _PEER_GAP:
+            wrong = special.expit(-own @ weights)
+            gradient = ridge * weights - wrong @ own
+            hessian = (own.T * (wrong * (1 - wrong))) @ own + ridge * np.eye(len(weights))
+            step = np.linalg.solve(hessian, gradient)
+            weights, decrement = weights - step, step @ gradient
+        optima.append(np.logaddexp(0, -own @ weights).sum() + ridge / 2 * weights @ weights)
+    return np.array(optima)
+
+
+def _warm_osqp(data: chunks.Chunk, l2: float, starts: range) -> np.ndarray:
+    """Two-class hinge optima by OSQP. Each window replaces one sample, and starts from the last."""
+    rows, width = data[0] * (2.0 * data[1] - 1)[:, None], data[0].shape[1]
+    ridge, held, identity = _WINDOW * l2 / 2, np.ones((_WINDOW, width)), sparse.eye(_WINDOW)
+    constraints = sparse.csc_matrix(sparse.bmat([[held, identity], [None, identity]]))
+    cost, solver = np.append(np.zeros(width), np.ones(_WINDOW)), osqp.OSQP()
+    quadratic = sparse.csc_matrix(sparse.diags(ridge * (cost == 0)))
+    least, most = np.repeat([1.0, 0.0], _WINDOW), np.full(2 * _WINDOW, np.inf)
+    optima: list[float] = []
+    for start in starts:
+        own = np.roll(rows[start : start + _WINDOW], start, axis=0)
+        constraints.data[: own.size] = own.T.ravel()
+        if optima:
+            solver.update(Ax=constraints.data)
+        else:
+            solver.setup(quadratic, cost, constraints, least, most, verbose=False)
+        weights = solver.solve(raise_error=False).x[:width]
+        optima.append(np.maximum(1 - own @ weights, 0).sum() + ridge / 2 * weights @ weights)
+    return np.array(optima)
+
+
+_WARM_PEERS = {"logistic": _warm_newton, "hinge": _warm_osqp}
+
+
+def _every_window_rows() -> Iterator[Sequence[object]]:
+    for name, loss in itertools.product(("Elec2", "weather"), _WARM_PEERS):
+        data, l2 = common.real_arrays(name), 1e-3
+        model = rr.Linear(loss, data[0].shape[1], 2, l2)
+        losses = rr.run(rr.convg_adam(0.03), model, data).losses
+        certify = functools.partial(
+            rr.window_regret, losses, model, data, _WINDOW, every_window=True
+        )
+        regret, starts = certify(), range(5000, 5000 + _WARM_WINDOWS)
+        peer = functools.partial(_WARM_PEERS[loss], data, l2, starts)
+        assert regret.message is None and (peer() >= (regret.loss - regret.upper)[starts]).all()
+        ours, theirs = common.race({"ours": certify, "theirs": peer}, rounds=2).values()
+        ours, theirs = 1e6 * ours / len(regret.loss), 1e6 * theirs / len(starts)
+        before = _in_release(data, losses, loss, l2, every_window=True, windows=2000)
+        shown = ("", "") if before is None else (f"{before:,.0f}", f"{before / ours:.0f}")
+        yield (
+            name,
+            loss,
+            regret.solves,
+            f"{ours:.0f}",
+            f"{theirs:,.0f}",
+            f"{theirs / ours:.1f}",
+            *shown,
+        )
+
+
+def _in_release(
+    data: chunks.Chunk, losses: np.ndarray, loss: str, l2: float, windows: int, **options: object
+) -> float | None:
+    """Microseconds per window of the same call in `--release`, on so many first windows."""
+    if not _RELEASE.value:
+        return None
+    rows = slice(windows + _WINDOW - 1)
+    with common.scratch() as folder:
+        np.savez(folder / "case.npz", x=data[0][rows], y=data[1][rows], losses=losses[rows])
+        call = [
+            sys.executable,
+            "-c",
+            _TIMED,
+            str(folder / "case.npz"),
+            loss,
+            str(l2),
+            repr(options),
+        ]
+        return 1e6 * float(subprocess.check_output(call, cwd=_RELEASE.value)) / windows
 
 
 def _squared_row() -> Sequence[str]:
@@ -89,10 +196,18 @@ def main(_: Sequence[str]) -> None:
     common.print_machine("scikit-learn", "statsmodels")
     ours = ("stream", "l2", "burn-in", "windows", "solves", "compile, s", "ours, s")
     theirs = f"liblinear, s ({_SAMPLED_WINDOWS} windows, multiplied up)"
-    common.print_table((*ours, theirs, "times faster"), _hinge_rows())
-    headings = ("squared loss, µs per window", "RollingOLS", "times faster")
-    common.print_table(headings, [_squared_row()])
-    common.print_table(("default comparator", "runs converged", "solves"), _default_rows())
+    every = ("all windows", "loss", "solves", "ours, µs", "warm peer, µs", "times faster")
+    tables = {
+        "worst": ((*ours, theirs, "times faster", "share of the release's"), _hinge_rows),
+        "every": ((*every, "release, µs", "times faster"), _every_window_rows),
+        "squared": (
+            ("squared loss, µs per window", "RollingOLS", "times faster"),
+            lambda: [_squared_row()],
+        ),
+        "default": (("default comparator", "runs converged", "solves"), _default_rows),
+    }
+    for headings, rows in map(tables.__getitem__, _PARTS.value):
+        common.print_table(headings, rows())
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ import jax
 from rolling_regret import pytrees
 from rolling_regret.pytrees import PyTree
 
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
@@ -27,6 +29,10 @@ class Hardware:
     stacks_runs: bool
     cheap_solves: int
     costly_solves: int
+
+    def fuses(self) -> bool:
+        """Whether `fusion.scan` can make a loop one kernel, under `fusing_options`."""
+        return self.sequential and fusing_options() is not None
 
     def map(self, function: Callable[[PyTree], PyTree], items: PyTree) -> PyTree:
         """The function of each item along the first axis: one after another, or all at once."""
@@ -63,31 +69,44 @@ def cpu_options(**options: Any) -> dict[str, Any] | None:
     return options
 
 
-def certifying_jit(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def fusing_options() -> dict[str, Any] | None:
+    """The options that `fusion.scan` needs: one kernel cannot hold library calls."""
+    return cpu_options(xla_cpu_experimental_ynn_fusion_type="", **VECTORISING)
+
+
+def fusing_jit(*static: str) -> Decorator:
+    """`jax.jit` for a function that uses `fusion.scan`, with these static arguments."""
+    return functools.partial(_jit, static=static, options=fusing_options)
+
+
+def certifying_jit(*static: str) -> Decorator:
     """`jax.jit` for a bound that must hold, with these static arguments.
 
     jaxlib 0.10.2 can get a product followed by a reduction wrong when it hands both to a library
-    (jax-ml/jax#39103), so only lone products go there. A caller's own jit sets its own options.
+    (jax-ml/jax#39103), so only lone products go there.
     """
+    lone = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    return functools.partial(
+        _jit, static=static, options=lambda: cpu_options(**lone, **VECTORISING)
+    )
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        inner = jax.jit(function, static_argnames=static)
 
-        @functools.cache
-        def outermost() -> Callable[..., Any]:
-            options = cpu_options(
-                xla_cpu_experimental_ynn_fusion_type="LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-                **VECTORISING,
-            )
-            return jax.jit(function, static_argnames=static, compiler_options=options)
+def _jit(
+    function: Callable[..., Any],
+    static: tuple[str, ...],
+    options: Callable[[], dict[str, Any] | None],
+) -> Callable[..., Any]:
+    """The options are found at the first call. Within a caller's own jit, the caller's apply."""
+    inner = jax.jit(function, static_argnames=static)
+    outermost = functools.cache(
+        lambda: jax.jit(function, static_argnames=static, compiler_options=options())
+    )
 
-        @functools.wraps(function)
-        def call(*args: Any) -> Any:
-            if pytrees.is_traced(args):
-                return inner(*args)
-            with jax.core.eval_context():
-                return outermost()(*args)
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        if pytrees.is_traced(args):
+            return inner(*args)
+        with jax.core.eval_context():
+            return outermost()(*args)
 
-        return call
-
-    return decorate
+    return call

@@ -21,7 +21,16 @@ from rolling_regret.launch import keys
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PLAIN = {"errors", "chunks"}
-BASE = PLAIN | {"pytrees", "shapes", "numerics", "serialise", "hardware", "domains", "losses"}
+BASE = PLAIN | {
+    "pytrees",
+    "shapes",
+    "numerics",
+    "serialise",
+    "hardware",
+    "fusion",
+    "domains",
+    "losses",
+}
 MAY_IMPORT = {
     "errors": set(),
     "chunks": {"errors"},
@@ -29,6 +38,7 @@ MAY_IMPORT = {
     "shapes": {"errors", "pytrees"},
     "numerics": {"pytrees"},
     "hardware": {"pytrees"},
+    "fusion": {"pytrees"},
     "serialise": PLAIN | {"pytrees"},
     "domains": {"errors", "pytrees", "numerics"},
     "losses": {"errors"},

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 
 from rolling_regret.losses import base, classes, vectorised
 
+_LIKELY_SHARE = 0.01  # Of an equal one.
+
 
 @dataclasses.dataclass(frozen=True)
 class Hinge(classes.ClassLoss, base.PiecewiseLinear):
@@ -33,7 +35,9 @@ class Hinge(classes.ClassLoss, base.PiecewiseLinear):
     def dual_step(
         self, dual: jax.Array, scores: jax.Array, labels: jax.Array, size: jax.Array
     ) -> jax.Array:
-        return _onto_simplex(dual + size * self.margins(scores, labels))
+        return _onto_simplex(
+            dual + size * self.margins(scores, labels), dual > _LIKELY_SHARE / len(dual)
+        )
 
 
 @jax.custom_jvp
@@ -48,17 +52,23 @@ def _max_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax
     return _max_with_lowest_subgradient(values), jnp.where(chosen, change, 0).sum(axis=0)
 
 
-def _onto_simplex(points: jax.Array) -> jax.Array:
-    """Michelot's projection: raise a threshold until the entries above it sum to one."""
-    points -= points.max(axis=0, keepdims=True)
+def _onto_simplex(points: jax.Array, likely: jax.Array) -> jax.Array:
+    """Michelot's projection: raise a threshold until the entries above it sum to one.
+
+    The threshold at which any of the entries sum to one is too low, if anything. So it starts from
+    those that are `likely` to stay positive, and usually has next to nothing left to do.
+    """
+
+    def threshold_of(kept: jax.Array) -> jax.Array:
+        total, count = (vectorised.row_sum(jnp.where(kept, x, 0)) for x in (points, one))
+        return (total - 1) / count
 
     def raised(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         threshold, _ = carry
-        above = points > threshold
-        total = jnp.where(above, points, 0).sum(axis=0, keepdims=True)
-        better = (total - 1) / above.astype(points.dtype).sum(axis=0, keepdims=True)
-        return jnp.maximum(better, threshold), jnp.any(better > threshold)
+        better = threshold_of(points > threshold[None])
+        return jnp.fmax(better, threshold), jnp.any(better > threshold)
 
-    start = (-jnp.ones_like(points[:1]), jnp.array(True))
+    one = jnp.ones((), points.dtype)
+    start = (threshold_of(likely), jnp.array(True))
     threshold, _ = jax.lax.while_loop(lambda carry: carry[1], raised, start)
-    return jnp.maximum(points - threshold, 0)
+    return jnp.maximum(points - threshold[None], 0)

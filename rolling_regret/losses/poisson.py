@@ -33,7 +33,7 @@ class Poisson(base.Loss):
         if (labels < 0).any():
             row = int(np.argwhere(labels < 0)[0, 0])
             raise errors.InputError(
-                f"The Poisson loss needs labels from 0, but row {row} of the chunk has {labels[row]}."
+                f"Poisson labels cannot be negative, but row {row} of the chunk has {labels[row]}."
             )
 
     def slope_size(self, dual: jax.Array, labels: jax.Array) -> jax.Array:

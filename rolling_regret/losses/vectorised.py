@@ -12,13 +12,22 @@ _SERIES_TERMS = 11  # The next is below 1e-18.
 
 
 def row_sum(values: jax.Array) -> jax.Array:
-    """The sum over the first axis. A few long rows are added as arrays, not reduced."""
-    return functools.reduce(jnp.add, values) if _unrolls(values) else values.sum(axis=0)
+    """The sum over the first axis. Long rows are added as arrays or by a product, not reduced."""
+    if _unrolls(values):
+        return functools.reduce(jnp.add, values)
+    if values.ndim != 2:
+        return values.sum(axis=0)
+    return jnp.matmul(jnp.ones_like(values[:, 0]), values, precision="highest")
 
 
 def row_max(values: jax.Array) -> jax.Array:
     """The maximum over the first axis, likewise."""
     return functools.reduce(jnp.maximum, values) if _unrolls(values) else values.max(axis=0)
+
+
+def total(values: jax.Array) -> jax.Array:
+    """The sum along a long last axis, as a product: a reduction takes one term at a time."""
+    return jnp.matmul(values, jnp.ones(values.shape[-1], values.dtype), precision="highest")
 
 
 def log(values: jax.Array) -> jax.Array:

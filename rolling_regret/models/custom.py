@@ -26,8 +26,8 @@ class Custom(base.Model):
     Args:
         init: `init(key)` gives the initial weights, as any pytree.
         loss: `loss(params, features, label, key)` gives a scalar, or `(scalar, metrics)`. Features
-            and labels may be pytrees (in `run`, a list is an array of rows). The key is new for each sample. The metrics, such as a dict
-            of numbers, come back as `aux`, with a value per sample.
+            and labels may be pytrees, in which `run` takes a list for an array of rows. The key is
+            new for each sample. The metrics, such as a dict of numbers, come back as `aux`.
 
     >>> def loss(weight, features, label, key):
     ...     error = weight * features["x"] - label

@@ -111,7 +111,7 @@ def folded(bounds: Bounds, jobs: batches.Job, answers: batches.Answer, window: A
         return jax.tree.map(lambda *x: jnp.where(is_padding, *x), bounds, tightened), None
 
     bounds = bounds._replace(source=jnp.full_like(bounds.source, -1))
-    return jax.lax.scan(fold, bounds, (jobs, answers, jnp.arange(len(jobs.first))))[0]
+    return jax.lax.scan(fold, bounds, (jobs, answers, jnp.arange(len(answers.lower))))[0]
 
 
 class Swept(NamedTuple):
@@ -141,8 +141,10 @@ def swept(
     floors = jnp.where(jnp.isfinite(tolerance.losses), tolerance.floors, jnp.inf).min(axis=0)
     gaps = jnp.maximum(tolerance.rtol * floors, own.rounding)
 
-    def is_loose(found: neighbours.Found) -> jax.Array:
-        return found.upper - found.lower > tolerance.allowed(own._replace(upper=found.upper), jnp)
+    def is_loose(found: neighbours.Found, places: Any = slice(None)) -> jax.Array:
+        wanted = Tolerance(tolerance.losses[:, places], tolerance.floors[:, places], tolerance.rtol)
+        now = own._replace(upper=found.upper, rounding=own.rounding[places])
+        return found.upper - found.lower > wanted.allowed(now, jnp)
 
     def unfinished(carry: tuple[Any, ...]) -> jax.Array:
         found, tried, poor, breach = carry
@@ -194,4 +196,4 @@ def _if_refitted(job: batches.Job, answer: batches.Answer) -> jax.Array:
     places = answer.offset + jnp.arange(len(answer.losses)) - job.first
     fitted = (places >= 0) & (places < job.length)
     gain = jnp.fmin(answer.losses.mean(where=fitted) / answer.losses.mean(), 1)
-    return jnp.where(fitted, 1, gain) * answer.losses
+    return jnp.where(fitted, 1, gain) * answer.trust * answer.losses

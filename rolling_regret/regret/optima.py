@@ -90,8 +90,8 @@ def _all_swept(
     """As one scan over the groups of windows. A loss that is not convex gets no lower bounds."""
     if not (posed.posed.suits_newton and posed.posed.size <= neighbours.MOST_WEIGHTS):
         raise errors.InputError(
-            f"With more than {neighbours.MOST_WEIGHTS} weights, or a domain of one's own, the optima "
-            "need a search from the host. Call window_optima outside jit, and pass its result in."
+            f"With more than {neighbours.MOST_WEIGHTS} weights, or a domain of one's own, the "
+            "optima need a search from the host. Call window_optima outside jit."
         )
     size = neighbours.group_size(posed.posed)
 

@@ -77,15 +77,11 @@ class Problems:
                 padded = (chunks.padded(values, self.capacity) for values in (labels, counts))
                 return bounds.at_zero(model, *padded, self.window)
             found = bounds.at_start(self.posed)
-        if (
-            not traced
-            and not np.isfinite(
-                upper := bounds.on_host(found, len(labels) - self.window + 1).upper
-            ).all()
-        ):
+        count = len(labels) - self.window + 1
+        if not traced and not np.isfinite(bounds.on_host(found, count).upper).all():
             raise errors.InputError(
-                f"The {model.score_loss.name} loss must be finite at the initial weights, but on some "
-                f"samples it is {upper[~np.isfinite(upper)][0]}. Check the data, and the domain."
+                f"The {model.score_loss.name} loss must be finite at the initial weights, but on "
+                "some samples it is not. Check the data, and the domain."
             )
         return found
 
@@ -107,8 +103,8 @@ class Problems:
         """The refusal of a loss that broke its promise."""
         loss = self.comparator.model.score_loss
         return errors.InputError(
-            f"The {loss.name} loss is not convex{', or is negative' * loss.nonnegative}: one of its "
-            "tangents lies above it, so its optima cannot be certified. Use comparator_regret."
+            f"The {loss.name} loss is not convex{', or is negative' * loss.nonnegative}: one of "
+            "its tangents lies above it, so its optima cannot be certified. Use comparator_regret."
         )
 
     @property
@@ -117,7 +113,7 @@ class Problems:
 
     @functools.cached_property
     def _narrowed(self) -> tuple[chunks.Chunk, np.ndarray]:
-        """The chunk, dense if that is quicker, and otherwise in the columns that matter; and those."""
+        """The chunk, dense if that is quicker or else in the columns that matter; and those."""
         features, *rest = self.chunk
         model, domain, *_ = self.comparator
         columns = np.arange(features.shape[1])

@@ -21,6 +21,7 @@ from rolling_regret.regret.solvers import batches, neighbours
 
 _CAUTION = 0.8  # The share of a window's guessed slack that its group may use up.
 _STALLED = 0.9  # A solve that leaves this share of a gap has failed.
+_LEAST_SHRINK = 1 / 256  # The most that a first-order solve is asked to close a gap.
 _CURVE_BAND = 0.1
 _CURVE_SOLVES = {True: 512, False: 128}  # Per segment, by whether solves are cheap.
 
@@ -212,6 +213,9 @@ def _next_batch(
         left_out = (group.stop - group.start - 1) * max(per_sample, 0)
         open_gap = optima.upper[tightest] - optima.lower[tightest]
         gap = max(min(needs.tolerance[tightest], open_gap) / 2, left_out / 10)
+        # The tolerance grows with the worst regret so far, so at first it is needlessly strict.
+        if effort == 0 and not batches.converges_fast(posed):
+            gap = max(gap, open_gap * _LEAST_SHRINK if open_gap < np.inf else 0)
         groups.append(group)
         jobs.append(_on_shared(group, window, gap, needs.enough[group].max()))
         slack[max(group.start - window // 8, 0) : group.stop + window // 8] = np.inf

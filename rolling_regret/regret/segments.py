@@ -62,7 +62,7 @@ def starts_per_segment(window: int) -> int:
 
 
 def capacity(samples: int, longest: int) -> int:
-    """The length to pad a segment to, for windows up to `longest`. Few lengths, few compilations."""
+    """The length to pad a segment to, for windows up to `longest`. Few are ever compiled."""
     starts = max(chunks.next_power_of_two(samples - longest + 1), _LEAST_STARTS)
     return longest - 1 + min(starts, starts_per_segment(longest))
 

@@ -163,7 +163,7 @@ def adaptive_regret(
     """`window_regret` for several window lengths, from one pass over the data.
 
     A length is not compiled in. All up to 1,024 share one compilation, as do those within each
-    further factor of 16. The paper's claim is that the worst regret grows as the root of the length.
+    further factor of 16. The paper's claim is that regret grows as the root of the length.
 
     Args:
         losses: As for `window_regret`, and so are `model`, `data` and the keyword `options`.

@@ -105,7 +105,7 @@ def forewarning(plan: Plan) -> str | None:
     if plan.comparator.closed_form or not plan.max_solves:
         return None
     if plan.every_window and weights > neighbours.MOST_WEIGHTS:
-        return f"With {weights:,} weights, every_window takes a solve for each window. Turn it off, or raise rtol."
+        return f"With {weights:,} weights, every_window takes a solve per window. Turn it off."
     if work < _LONG_WORK:
         return None
     return (

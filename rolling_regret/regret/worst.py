@@ -1,5 +1,6 @@
 """Each run's worst window so far: all that one segment hands to the next."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -54,9 +55,8 @@ class WorstSoFar(NamedTuple):
         weights = (
             self.weights if self.weights is None else self.weights[0 if single else ...].copy()
         )
-        return outcome.Worst(
-            *(field.item() if single else field.copy() for field in fields), weights
-        )
+        plain = (field.item() if single else field.copy() for field in fields)
+        return dataclasses.replace(outcome.Worst(*plain), weights=weights)
 
 
 def allowed_gap(

@@ -82,9 +82,9 @@ def advance(
     if not len(learn):  # Scoring a blank sample shows what kinds of output there are.
         blank = jax.tree.map(lambda leaf: chunks.padded(chunks.dense(leaf), 1), chunk)
         spare = progress._replace(carry=pytrees.copy(progress.carry))
-        _, outputs = advance(setup, spare, blank, np.zeros(1, bool))
-        return progress, pytrees.take(outputs, (slice(None),) * setup.stacked + (slice(0),))
-    parts = []
+        _, scored = advance(setup, spare, blank, np.zeros(1, bool))
+        return progress, pytrees.take(scored, (slice(None),) * setup.stacked + (slice(0),))
+    parts: list[step.Outputs] = []
     while len(learn):
         if progress.engine != engine:
             carry = setup.lifted(engine.pack)(setup.recipe, _unpacked(setup, progress))

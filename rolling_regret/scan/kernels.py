@@ -6,8 +6,7 @@ from typing import Any
 
 import jax
 
-from rolling_regret import hardware
-from rolling_regret.scan import fusion
+from rolling_regret import fusion, hardware
 from rolling_regret.scan.engines import base
 
 
@@ -17,7 +16,7 @@ def compiled(engine: base.Engine, device: hardware.Hardware, stacked: bool) -> C
 
     If `stacked`, the first three arguments have a leading axis of runs.
     """
-    options = _cpu_options() if device.sequential else None
+    options = hardware.fusing_options() if device.fuses() else None
     loop = base.Loop(
         fusion.scan if options and not stacked else jax.lax.scan, branches(device, stacked)
     )
@@ -30,8 +29,3 @@ def compiled(engine: base.Engine, device: hardware.Hardware, stacked: bool) -> C
 def branches(device: hardware.Hardware, stacked: bool) -> bool:
     """Whether a step can cheaply skip work. Under vmap or on an accelerator it cannot."""
     return device.sequential and not stacked
-
-
-def _cpu_options() -> dict[str, Any] | None:
-    # One kernel cannot hold library calls.
-    return hardware.cpu_options(xla_cpu_experimental_ynn_fusion_type="", **hardware.VECTORISING)

@@ -40,7 +40,8 @@ def init_state(
     if params is None:
         model, domain = custom.as_model(model), getattr(optimizer, "domain", None)
         params = model.init(init_key)
-        params = params if model.is_random or domains.holds_zero(domain) else domain.project(params)
+        if domain and not (model.is_random or domains.holds_zero(domain)):
+            params = domain.project(params)
     params = pytrees.copy(jax.tree.map(_floating, params))
     protocol.check_state(opt_state := optimizer.init(params))
     return RunState(params, opt_state, jax.random.key_data(draw_key), jnp.uint32(0))

@@ -86,7 +86,14 @@ def assert_attained(regret, losses, model, data, window, domain):
         assert not domain or np.allclose(domain.project(jnp.array(worst.weights)), worst.weights)
 
 
-@pytest.mark.parametrize(("name", "comparator"), list(itertools.product(LOSSES, COMPARATORS)))
+# Each pair costs a compilation, so the usual run takes each loss with two of the comparators.
+PAIRS = [
+    pytest.param(name, comparator, marks=[pytest.mark.exhaustive] * ((i + 2 * j) % 5 > 1))
+    for (i, name), (j, comparator) in itertools.product(enumerate(LOSSES), enumerate(COMPARATORS))
+]
+
+
+@pytest.mark.parametrize(("name", "comparator"), PAIRS)
 def test_every_window_is_tight_and_none_misses(name, comparator):
     (l2, domain), losses = COMPARATORS[comparator], np.linspace(0.5, 2, 30)
     for seed in (0, 1):

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import rolling_regret as rr
-from rolling_regret.scan import fusion
+from rolling_regret import fusion
 from tests.scan.test_run import DATA, MODEL, cut
 
 

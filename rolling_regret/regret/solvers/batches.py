@@ -1,6 +1,7 @@
 """Solves batches of problems on one segment's samples, and certifies the results."""
 
 import dataclasses
+import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from rolling_regret import hardware
-from rolling_regret.regret.solvers import certificates, interior_point, posing, primal_dual, problem
+from rolling_regret.losses.base import PiecewiseLinear
+from rolling_regret.regret.solvers import (
+    certificates,
+    coordinate,
+    interior_point,
+    posing,
+    primal_dual,
+    problem,
+)
+from rolling_regret.regret.solvers.primal_dual import Start
 
 # Newton's steps cost the cube of the number of weights.
 _MOST_WEIGHTS_NEWTON_FIRST = 256
@@ -39,6 +49,7 @@ class Answer(NamedTuple):
         losses: Upper bounds on its losses, on the samples from `offset`.
         offset: The first sample of `losses`.
         met: Whether the job's goal was reached.
+        trust: The likely optimum, as a share of the comparator's loss.
         breach: Whether the loss turned out not to be convex.
     """
 
@@ -47,17 +58,26 @@ class Answer(NamedTuple):
     losses: Any
     offset: Any
     met: Any
+    trust: Any
     breach: Any
 
 
-class Method(NamedTuple):
-    """The interior-point method, or the primal-dual one with a limit on its steps."""
+class Method(enum.Enum):
+    """The ways to solve a job."""
 
-    dtype: type
-    most_steps: int | None = None
+    NEWTON = enum.auto()
+    COORDINATE = enum.auto()
+    QUICK_PRIMAL_DUAL = enum.auto()
+    THOROUGH_PRIMAL_DUAL = enum.auto()
 
 
-_NEWTON, _QUICK, _THOROUGH = Method(np.float64), Method(np.float32, 400), Method(np.float64, 8000)
+# The type to work in, and the most steps.
+_EFFORTS = {
+    Method.NEWTON: (np.float64, interior_point.MOST_STEPS),
+    Method.COORDINATE: (np.float32, 24),
+    Method.QUICK_PRIMAL_DUAL: (np.float32, 2400),
+    Method.THOROUGH_PRIMAL_DUAL: (np.float64, 8000),
+}
 
 
 class WarmStarts(NamedTuple):
@@ -69,9 +89,18 @@ class WarmStarts(NamedTuple):
 
 def methods_for(posed: posing.Posed) -> list[Method]:
     """The methods to try on a job, from the quickest on."""
-    if not posed.suits_newton or posed.size > _MOST_WEIGHTS_NEWTON:
-        return [_QUICK, _THOROUGH]
-    return [_QUICK] * (posed.size > _MOST_WEIGHTS_NEWTON_FIRST) + [_NEWTON, _THOROUGH]
+    newton = [Method.NEWTON] * (posed.suits_newton and posed.size <= _MOST_WEIGHTS_NEWTON)
+    if newton and posed.size <= _MOST_WEIGHTS_NEWTON_FIRST:
+        return [*newton, Method.THOROUGH_PRIMAL_DUAL]
+    by_samples = posed.suits_newton and posed.domain is None and hardware.current().fuses()
+    by_samples &= posed.model.penalised and isinstance(posed.model.score_loss, PiecewiseLinear)
+    quick = [Method.COORDINATE] * by_samples + [Method.QUICK_PRIMAL_DUAL]
+    return [*quick, *newton, Method.THOROUGH_PRIMAL_DUAL]
+
+
+def converges_fast(posed: posing.Posed) -> bool:
+    """Whether another digit costs the first method next to nothing."""
+    return methods_for(posed)[0] is Method.NEWTON
 
 
 def is_cheap(posed: posing.Posed) -> bool:
@@ -99,13 +128,15 @@ def solve(
     capacity = usual if max(job.length for job in jobs) <= usual else span
     batch = _stacked([*jobs, *[jobs[0]._replace(gap=np.inf)] * (batch_size(posed) - len(jobs))])
     offsets, starts = np.minimum(batch.first, length - capacity), None
-    if method.most_steps:
+    if method is not Method.NEWTON:
         warm = warm or _cold_start(posed)
         starts = _stacked([_nearest_start(warm, offset, capacity) for offset in offsets])
-    plan = _Plan(method, capacity, span, hardware.current())
-    answers, ends = _solve_batch(posed, (batch, offsets, starts), plan)
-    if warm and ends:
-        warm = _remembered(warm, jobs, offsets, jax.device_get(ends))
+    plan = _Plan(capacity, span, hardware.current())
+    propose = _with_fusion if method is Method.COORDINATE else _with_libraries
+    proposals = propose(posed, (batch, offsets, starts), method, plan)
+    answers = _certified(posed, (batch, offsets, proposals), method is Method.NEWTON, plan)
+    if warm and starts:
+        warm = _remembered(warm, jobs, offsets, jax.device_get(proposals.end))
     return batch, answers, warm
 
 
@@ -123,13 +154,13 @@ def _first_point(posed: posing.Posed) -> tuple[jax.Array, jax.Array]:
     )
 
 
-def _nearest_start(warm: WarmStarts, offset: int, capacity: int) -> primal_dual.Start:
+def _nearest_start(warm: WarmStarts, offset: int, capacity: int) -> Start:
     _, weights, size = min(reversed(warm.recent), key=lambda old: abs(old[0] - offset))
-    return primal_dual.Start(weights, warm.dual[:, offset : offset + capacity], size)
+    return Start(weights, warm.dual[:, offset : offset + capacity], size)
 
 
 def _remembered(
-    warm: WarmStarts, jobs: Sequence[Job], offsets: np.ndarray, ends: primal_dual.Start
+    warm: WarmStarts, jobs: Sequence[Job], offsets: np.ndarray, ends: Start
 ) -> WarmStarts:
     dual, recent = warm.dual.copy(), warm.recent
     for job, offset, *end in zip(jobs, offsets, *ends, strict=False):
@@ -148,42 +179,66 @@ def _stacked(items: Sequence[Any]) -> Any:
 class _Plan(NamedTuple):
     """The static part of a solve. `capacity` rows are solved on, and `span` rows are scored."""
 
-    method: Method
     capacity: int
     span: int
     device: hardware.Hardware
 
 
-@hardware.certifying_jit("plan")
-def _solve_batch(posed: posing.Posed, batch: Any, plan: _Plan) -> Any:
-    return plan.device.map(lambda item: _solve(plan, posed, *item), batch)
+class _Proposal(NamedTuple):
+    """A method's weights and dual point, yet to be certified. The rest is as in `Answer`."""
+
+    end: Start
+    met: Any
+    trust: Any
 
 
-def _solve(
-    plan: _Plan, posed: posing.Posed, job: Job, offset: jax.Array, start: primal_dual.Start | None
-) -> tuple[Answer, primal_dual.Start | None]:
-    dtype, goal = plan.method.dtype, problem.Goal(job.gap, job.enough)
-    own = posing.restricted(
-        posed.cut(offset, plan.capacity, dtype)[0], job.first - offset, job.length
-    )
-    # Fewer samples than a window still bear a whole window's penalty, and more bear their own.
-    own = dataclasses.replace(
-        own, l2=(own.l2 * jnp.maximum(job.length / posed.window, 1)).astype(dtype)
-    )
-    if start is None:
-        best, end = interior_point.solve(own, goal, posed.start())[0], None
-    else:
+def _proposed(posed: posing.Posed, batch: Any, method: Method, plan: _Plan) -> _Proposal:
+    dtype, most_steps = _EFFORTS[method]
+
+    def propose(item: tuple[Job, jax.Array, Any]) -> _Proposal:
+        job, offset, start = item
+        own, _ = posed.cut(offset, plan.capacity, dtype)
+        own = posing.restricted(own, job.first - offset, job.length)
+        # Fewer samples than a window still bear a whole window's penalty, and more bear their own.
+        l2 = own.l2 * jnp.maximum(job.length / posed.window, 1).astype(dtype)
+        own, goal = dataclasses.replace(own, l2=l2), problem.Goal(job.gap, job.enough)
         start = jax.tree.map(lambda x: x.astype(dtype), start)
-        best, size = primal_dual.solve(own, goal, start, plan.method.most_steps or 0)
-        end = primal_dual.Start(best.weights, best.dual, size)
+        if method is Method.NEWTON:
+            best, size = (
+                interior_point.solve(own, goal, posed.start(), most_steps)[0],
+                jnp.zeros(()),
+            )
+        elif method is Method.COORDINATE:
+            lower_only, size = job.length < posed.window, start.size
+            best, estimate = coordinate.solve(own, goal, start.dual, most_steps, lower_only)
+        else:
+            best, size = primal_dual.solve(own, goal, start, most_steps)
+        trust = estimate / best.upper if method is Method.COORDINATE else 1.0
+        end = jax.tree.map(lambda x: x.astype(jnp.float64), Start(best.weights, best.dual, size))
+        return _Proposal(end, own.is_met(goal, best), trust)
 
-    exact, sizes = posed.cut(offset, plan.capacity)
-    exact = posing.restricted(exact, job.first - offset, job.length)
-    lower = certificates.lower_bound(exact, best.dual, sizes, exact_sums=start is None)
-    around = jnp.clip(job.first - (plan.span - job.length) // 2, 0, len(posed.counts) - plan.span)
-    nearby, sizes = posed.cut(around, plan.span)
-    weights = certificates.feasible_weights(nearby, best.weights)
-    losses = certificates.sample_losses(nearby, weights, sizes)
-    losses += certificates.penalty(posed.model.l2, weights, plan.span)
-    breach = certificates.breaks_convexity(exact, weights)
-    return Answer(lower, weights, losses, around, own.is_met(goal, best), breach), end
+    return plan.device.map(propose, batch)
+
+
+_with_libraries = hardware.certifying_jit("method", "plan")(_proposed)
+_with_fusion = hardware.fusing_jit("method", "plan")(_proposed)
+
+
+@hardware.certifying_jit("exact_sums", "plan")
+def _certified(posed: posing.Posed, batch: Any, exact_sums: bool, plan: _Plan) -> Answer:
+    def certify(item: tuple[Job, jax.Array, _Proposal]) -> Answer:
+        job, offset, (end, met, trust) = item
+        own, sizes = posed.cut(offset, plan.capacity, lazily=not exact_sums)
+        own = posing.restricted(own, job.first - offset, job.length)
+        lower = certificates.lower_bound(own, end.dual, sizes, exact_sums=exact_sums)
+        centred = job.first - (plan.span - job.length) // 2
+        around = jnp.clip(centred, 0, len(posed.counts) - plan.span)
+        nearby, sizes = posed.cut(around, plan.span, lazily=not exact_sums)
+        weights = certificates.feasible_weights(nearby, end.weights)
+        losses = certificates.sample_losses(nearby, weights, sizes)
+        losses += certificates.penalty(posed.model.l2, weights, plan.span)
+        return Answer(
+            lower, weights, losses, around, met, trust, certificates.breaks_convexity(own, weights)
+        )
+
+    return plan.device.map(certify, batch)

@@ -30,7 +30,7 @@ def lower_bound(
 
     errors = of_products * vectorised.row_sum(jnp.abs(slopes))
     errors += of_sample * problem.counted(loss.slope_size(dual, labels))
-    gradient_error = jnp.sum(jnp.where(errors > 0, errors * row_sizes, 0))
+    gradient_error = vectorised.total(jnp.where(errors > 0, errors * row_sizes, 0))
     gradient_error += _EPS * (gradient.size + 8) * jnp.abs(gradient).sum()
     reach = (jnp.abs(gradient).max() + gradient_error) / problem.l2  # Of the best response.
     if problem.domain is not None:
@@ -38,7 +38,7 @@ def lower_bound(
         reach = jnp.fmin(reach, problem.domain.radius)
     value_errors = of_sum * jnp.abs(loss.dual_value(dual, labels))
     value_errors += of_sample * loss.dual_size(dual, labels)
-    error = gradient_error * reach + problem.counted(value_errors).sum() + of_sum * jnp.abs(value)
+    error = gradient_error * reach + problem.total(value_errors) + of_sum * jnp.abs(value)
     return jnp.where(jnp.isfinite(value - error), value - error, -jnp.inf)
 
 

@@ -14,7 +14,7 @@ from rolling_regret import chunks, pytrees
 # Rows that are this narrow, or this full, are quicker as a dense matrix and not much larger.
 _WIDEST_ALWAYS_DENSE = 256
 _DENSE_SHARE = 0.05
-_MOST_OUTER_NUMBERS = 2**23
+_MOST_OUTER_NUMBERS, _BLOCK_NUMBERS = 2**23, 2**16
 
 matmul = functools.partial(jnp.matmul, precision="highest")
 
@@ -109,7 +109,44 @@ class SparseRows:
         return jax.ops.segment_sum(terms, self.columns, self.shape[1]).T
 
 
-Design: TypeAlias = DenseRows | SparseRows
+@pytrees.traced("matrix", "offset")
+@dataclasses.dataclass(frozen=True)
+class LazyRows:
+    """`length` dense rows from `offset`, widened to float64 a block at a time, within the cache."""
+
+    matrix: jax.Array
+    offset: jax.Array
+    length: int
+
+    def scores(self, weights: jax.Array) -> jax.Array:
+        firsts, size = self._blocks()
+        parts = jax.lax.map(lambda first: self._block(first, size).scores(weights).T, firsts)
+        last = self.length - (len(firsts) - 1) * size
+        return jnp.concatenate([parts[:-1].reshape(-1, len(weights)), parts[-1, -last:]]).T
+
+    def correlate(self, slopes: jax.Array) -> jax.Array:
+        firsts, size = self._blocks()
+
+        def add(index: jax.Array, total: jax.Array) -> jax.Array:
+            first = firsts[index]
+            own = jax.lax.dynamic_slice_in_dim(slopes, first, size, axis=1)
+            is_new = first + jnp.arange(size)[None] >= index * size
+            return total + self._block(first, size).correlate(jnp.where(is_new, own, 0))
+
+        return jax.lax.fori_loop(
+            0, len(firsts), add, jnp.zeros((len(slopes), self.matrix.shape[1]))
+        )
+
+    def _blocks(self) -> tuple[jax.Array, int]:
+        """Their first rows, and their size. The last overlaps the one before."""
+        size = min(max(_BLOCK_NUMBERS // self.matrix.shape[1], 1), self.length)
+        return jnp.minimum(jnp.arange(0, self.length, size), self.length - size), size
+
+    def _block(self, first: jax.Array, size: int) -> DenseRows:
+        return DenseRows(self.matrix).cut(self.offset + first, size, jnp.float64)
+
+
+Design: TypeAlias = Any  # DenseRows, SparseRows or LazyRows.
 
 
 def on_device(features: chunks.Rows, length: int, longest: int) -> Design:

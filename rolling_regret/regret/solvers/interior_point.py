@@ -16,7 +16,7 @@ from rolling_regret.losses import vectorised
 from rolling_regret.losses.base import PiecewiseLinear
 from rolling_regret.regret.solvers.problem import Best, Goal, Problem
 
-_MOST_STEPS = 80
+MOST_STEPS = 80
 _TO_BOUNDARY = 0.99
 _LEAST_FIRST_SLACK = 0.1
 _LEAST_GAIN = 0.1  # Of the fall that a step's slope predicts.
@@ -38,7 +38,7 @@ class Point(NamedTuple):
 
 
 def solve(
-    problem: Problem, goal: Goal, start: jax.Array, most_steps: int = _MOST_STEPS
+    problem: Problem, goal: Goal, start: jax.Array, most_steps: int = MOST_STEPS
 ) -> tuple[Best, Point]:
     """Solves in float64, from weights in the domain, until the goal is met or the steps run out."""
 
@@ -88,7 +88,7 @@ def newton_solver(
 def lagrangian_gradient(
     problem: Problem, point: Point, variables: jax.Array, gradient: jax.Array
 ) -> jax.Array:
-    """With the penalty, and the point's multipliers for the domain, added to the losses' gradient."""
+    """The losses' gradient, plus the penalty's and that of the point's domain multipliers."""
     gradient += problem.l2 * weights_of(problem, variables)
     if not point.domain:
         return gradient
@@ -133,7 +133,7 @@ def _dual(problem: Problem, point: Point) -> jax.Array:
 def _direction(
     problem: Problem, point: Point, solve_newton: Callable[..., jax.Array], wanted: list[Any]
 ) -> tuple[Point, jax.Array]:
-    """The Newton direction in which each pair's product changes as `wanted`, and its slope's size."""
+    """The Newton direction that changes each pair's product as `wanted`, and its descent."""
     loss: Any = problem.loss
     domain: Any = problem.domain
 
@@ -190,7 +190,10 @@ def _step(problem: Problem, point: Point) -> Point:
 
     def products(of: Point) -> list[Any]:
         margins, domain = (pairs.slack * pairs.multiplier if pairs else None for pairs in of[1:])
-        return [jnp.where(_is_counted(problem, of), margins, 0) if of.margins else None, domain]
+        return [
+            margins if margins is None else jnp.where(_is_counted(problem, of), margins, 0),
+            domain,
+        ]
 
     def total(products: list[Any]) -> Any:
         margins, domain = products

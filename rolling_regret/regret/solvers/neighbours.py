@@ -13,12 +13,15 @@ Either way the result is only a proposal, which is then certified on all of the 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
+from rolling_regret import hardware, pytrees
+from rolling_regret.losses import vectorised
 from rolling_regret.losses.base import PiecewiseLinear
 from rolling_regret.regret import windows
 from rolling_regret.regret.solvers import certificates, design, interior_point, posing
@@ -28,7 +31,7 @@ MOST_WEIGHTS, MOST_WINDOWS = 256, 128
 _MOST_NEWTON_STEPS = 8
 _LEAST_NEAR_KINK, _NEAR_KINK_PER_WEIGHT = 96, 4
 _MOST_SMALL_STEPS = 30
-_GROUP_NUMBERS = 2**21
+_GROUP_NUMBERS, _BATCH = 2**21, 8
 
 
 class Found(NamedTuple):
@@ -40,7 +43,7 @@ class Found(NamedTuple):
 
     def improved(self, other: "Found") -> "Found":
         better = other.upper < self.upper
-        weights = jnp.where(better[:, None, None], other.weights, self.weights)
+        weights = jnp.where(better[..., None, None], other.weights, self.weights)
         return Found(jnp.fmax(self.lower, other.lower), jnp.fmin(self.upper, other.upper), weights)
 
 
@@ -52,17 +55,28 @@ class _Group(NamedTuple):
     starts: jax.Array
     window: jax.Array
 
-    def each(self, function: Callable[..., Any], *per_window: Any) -> Any:
-        """`function(problem, ...)` for every window."""
-        return jax.vmap(
-            lambda start, *rest: function(posing.restricted(self.whole, start, self.window), *rest)
-        )(self.starts, *per_window)
+    def problem(self, place: jax.Array) -> Problem:
+        return posing.restricted(self.whole, self.starts[place], self.window)
+
+    def certified(
+        self, place: jax.Array, weights: jax.Array, dual: jax.Array, **how: bool
+    ) -> Found:
+        problem = self.problem(place)
+        weights = certificates.feasible_weights(problem, weights)
+        upper = vectorised.total(certificates.sample_losses(problem, weights, self.row_sizes))
+        upper += certificates.penalty(problem.l2, weights, 1)
+        return Found(certificates.lower_bound(problem, dual, self.row_sizes, **how), upper, weights)
+
+
+# `(found, places) -> flags`: which of the windows at these places in the group need more work.
+IsLoose: TypeAlias = Callable[[Found, jax.Array], jax.Array]
+_Improve: TypeAlias = Callable[[Found, jax.Array], Found]
 
 
 def group_size(posed: posing.Posed) -> int:
     """How many windows to take at once: a power of two."""
     most = MOST_WINDOWS // (4 if isinstance(posed.model.score_loss, PiecewiseLinear) else 1)
-    fitting = _GROUP_NUMBERS // max(posed.shape[0] * posed.longest, posed.size**2)
+    fitting = _GROUP_NUMBERS // max(posed.shape[0] * posed.longest // _BATCH, posed.size**2)
     return 1 << max(min(most, fitting), 1).bit_length() - 1
 
 
@@ -72,7 +86,7 @@ def tightened(
     anchor: jax.Array,
     gap: jax.Array,
     known: Found,
-    is_loose: Callable[[Found], jax.Array],
+    is_loose: IsLoose,
 ) -> tuple[Found, jax.Array]:
     """What is `known` of the windows from `first`, after a solve on the one at place `anchor`.
 
@@ -82,76 +96,81 @@ def tightened(
     length = min(posed.longest + size - 1, total)
     offset = jnp.minimum(first, total - length)
     group = _Group(*posed.cut(offset, length), first - offset + jnp.arange(size), posed.window)
-    own = posing.restricted(group.whole, group.starts[anchor], posed.window)
-    best, point = interior_point.solve(own, Goal(gap / 16), posed.start())
+    best, point = interior_point.solve(group.problem(anchor), Goal(gap / 16), posed.start())
+    own = group.certified(anchor, best.weights, best.dual, exact_sums=True)
+    own = pytrees.take(known, anchor).improved(own)
+    known = jax.tree.map(lambda values, value: values.at[anchor].set(value), known, own)
 
-    def certified(weights: jax.Array, duals: jax.Array, keep: Any = True) -> Found:
-        is_anchor = ((jnp.arange(size) == anchor) & keep)[:, None, None]
-        weights = jnp.where(is_anchor, best.weights[None], weights)
-        duals = jnp.where(is_anchor, best.dual[None], duals)
-        return group.each(lambda *trial: _certified(*trial, group.row_sizes), weights, duals)
-
-    if isinstance(own.loss, PiecewiseLinear):
-        found = known.improved(certified(*_near_kinks(group, best, Goal(gap / 2), posed.start())))
+    if isinstance(group.whole.loss, PiecewiseLinear):
+        improve = _near_kinks(group, best, Goal(gap / 2), posed.start())
     else:
-        found = _by_newton(group, anchor, point, known, certified, is_loose)
-    return found, certificates.breaks_convexity(own, best.weights)
+        improve = _by_newton(group, anchor, point, is_loose)
 
+    def if_loose(batch: tuple[Found, jax.Array]) -> Found:
+        return jax.lax.cond(is_loose(*batch).any(), improve, lambda found, _: found, *batch)
 
-def _certified(problem: Problem, weights: jax.Array, dual: jax.Array, sizes: jax.Array) -> Found:
-    weights = certificates.feasible_weights(problem, weights)
-    upper = certificates.sample_losses(problem, weights, sizes).sum()
-    upper += certificates.penalty(problem.l2, weights, 1)
-    return Found(certificates.lower_bound(problem, dual, sizes), upper, weights)
+    # On a CPU, a few windows' scores at a time stay in the cache.
+    batch = min(_BATCH, size) if hardware.current().sequential else size
+    batches = jax.tree.map(lambda x: x.reshape(-1, batch, *x.shape[1:]), (known, jnp.arange(size)))
+    found = jax.tree.map(lambda x: x.reshape(size, *x.shape[2:]), jax.lax.map(if_loose, batches))
+    return found, certificates.breaks_convexity(group.problem(anchor), best.weights)
 
 
 def _by_newton(
-    group: _Group,
-    anchor: jax.Array,
-    point: interior_point.Point,
-    known: Found,
-    certified: Callable[..., Found],
-    is_loose: Callable[[Found], jax.Array],
-) -> Found:
-    whole, size = group.whole, len(group.starts)
-    loss, labels = whole.loss, whole.labels
-    scores = whole.rows.scores(interior_point.weights_of(whole, point.variables))
-    dual, dual_change = jax.linearize(lambda x: loss.dual_at(x, labels), scores)
+    group: _Group, anchor: jax.Array, point: interior_point.Point, is_loose: IsLoose
+) -> _Improve:
+    """Newton's steps from the anchor's point, with each window's Hessian there."""
+    whole = group.whole
+    weights_of = functools.partial(interior_point.weights_of, whole)
+
+    def dual_at(scores: jax.Array) -> jax.Array:
+        return whole.loss.dual_at(scores, whole.labels)
+
+    scores = whole.rows.scores(weights_of(point.variables))
+    first_dual, dual_change = jax.linearize(dual_at, scores)
     gradients, hessians = _derivatives(group, anchor, scores)
 
-    def stepped(hessian: jax.Array, variables: jax.Array, gradient: jax.Array) -> jax.Array:
-        gradient = interior_point.lagrangian_gradient(whole, point, variables, gradient)
-        return variables - interior_point.newton_solver(whole, point, hessian)(gradient)
+    @jax.vmap
+    def slopes_at(place: jax.Array, variables: jax.Array) -> tuple[jax.Array, jax.Array]:
+        dual = dual_at(whole.rows.scores(weights_of(variables)))
+        return dual, group.problem(place).dual_gradient(dual)
 
-    def slopes_at(problem: Problem, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-        dual = loss.dual_at(problem.rows.scores(weights), labels)
-        return dual, problem.dual_gradient(dual)
+    @jax.vmap
+    def step(place: jax.Array, before: jax.Array, dual: jax.Array, gradient: jax.Array) -> Any:
+        gradient = interior_point.lagrangian_gradient(whole, point, before, gradient)
+        after = before - interior_point.newton_solver(whole, point, hessians[place])(gradient)
+        dual += dual_change(whole.rows.scores(weights_of(after) - weights_of(before)))
+        return after, group.certified(place, weights_of(after), dual)
 
-    def step(carry: tuple[jax.Array, Found, int]) -> tuple[jax.Array, Found, int]:
-        variables, found, steps = carry
-        before = jax.vmap(lambda x: interior_point.weights_of(whole, x))(variables)
-        duals, now = jax.lax.cond(
-            steps == 0,
-            lambda: (jnp.broadcast_to(dual, (size, *dual.shape)), gradients),
-            lambda: group.each(slopes_at, before),
-        )
-        variables = jax.vmap(stepped)(hessians, variables, now)
-        weights = jax.vmap(lambda x: interior_point.weights_of(whole, x))(variables)
-        duals += jax.vmap(lambda change: dual_change(whole.rows.scores(change)))(weights - before)
-        return variables, found.improved(certified(weights, duals, steps == 0)), steps + 1
+    def improve(known: Found, places: jax.Array) -> Found:
+        def for_each(values: jax.Array) -> jax.Array:
+            return jnp.broadcast_to(values, (len(places), *values.shape))
 
-    def unfinished(carry: tuple[tuple[jax.Array, Found, int], jax.Array]) -> jax.Array:
-        (_, found, steps), gaps_before = carry
-        closing = found.upper - found.lower < gaps_before / 2
-        return (steps == 0) | ((steps < _MOST_NEWTON_STEPS) & (is_loose(found) & closing).any())
+        def advance(now: _Progress) -> _Progress:
+            slopes = jax.lax.cond(
+                now.steps == 0,
+                lambda: (for_each(first_dual), gradients[places]),
+                lambda: slopes_at(places, now.variables),
+            )
+            variables, new = step(places, now.variables, *slopes)
+            found, gaps = now.found.improved(new), new.upper - new.lower
+            # The first steps may be far off, and still be on their way.
+            closing = (gaps < now.gaps / 2) | (now.steps < 2)
+            go_on = (is_loose(found, places) & closing).any() & (now.steps < _MOST_NEWTON_STEPS)
+            return _Progress(variables, found, gaps, now.steps + 1, go_on)
 
-    def counted_step(carry: Any) -> Any:
-        (_, found, steps), _ = carry
-        # The first steps may fall short of the trivial bounds, and still be on their way.
-        return step(carry[0]), jnp.where(steps < 2, jnp.inf, found.upper - found.lower)
+        first = _Progress(for_each(point.variables), known, known.upper, 0, True)
+        return jax.lax.while_loop(lambda now: now.go_on, advance, first).found
 
-    start = jnp.broadcast_to(point.variables, (size, *point.variables.shape))
-    return jax.lax.while_loop(unfinished, counted_step, ((start, known, 0), known.upper))[0][1]
+    return improve
+
+
+class _Progress(NamedTuple):
+    variables: jax.Array
+    found: Found
+    gaps: jax.Array
+    steps: Any
+    go_on: Any
 
 
 def _derivatives(
@@ -164,7 +183,7 @@ def _derivatives(
     """
     whole = group.whole
     rows: Any = whole.rows
-    own = posing.restricted(whole, group.starts[anchor], group.window)
+    own = group.problem(anchor)
     slopes = whole.loss.gradient(scores, whole.labels)
     curvature = whole.loss.curvature(scores, whole.labels)
 
@@ -188,10 +207,8 @@ def _derivatives(
     return jax.tree.map(slid, at_anchor, *edges)
 
 
-def _near_kinks(
-    group: _Group, anchor: Best, goal: Goal, start: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Each window's weights and dual point, if only the samples nearest a kink change slope."""
+def _near_kinks(group: _Group, anchor: Best, goal: Goal, start: jax.Array) -> _Improve:
+    """Solves each window's problem as if only the samples nearest a kink change slope."""
     whole = group.whole
     loss: Any = whole.loss
     rows: Any = whole.rows
@@ -206,7 +223,9 @@ def _near_kinks(
     near = jnp.argsort(jnp.where(used, leads, jnp.inf))[:count]
     dual = loss.dual_at(scores, whole.labels)
 
-    def solve(problem: Problem) -> tuple[jax.Array, jax.Array]:
+    @jax.vmap
+    def solve(place: jax.Array) -> Found:
+        problem = group.problem(place)
         far = dataclasses.replace(problem, counts=problem.counts.at[near].set(0))
         small = dataclasses.replace(
             problem,
@@ -214,9 +233,9 @@ def _near_kinks(
             labels=whole.labels[..., near],
             counts=problem.counts[near],
             tilt=far.dual_gradient(dual),
-            offset=far.counted(loss.dual_value(dual, whole.labels)).sum(),
+            offset=far.total(loss.dual_value(dual, whole.labels)),
         )
         best, _ = interior_point.solve(small, goal, start, _MOST_SMALL_STEPS)
-        return best.weights, dual.at[:, near].set(best.dual)
+        return group.certified(place, best.weights, dual.at[:, near].set(best.dual))
 
-    return group.each(solve)
+    return lambda known, places: known.improved(solve(places))

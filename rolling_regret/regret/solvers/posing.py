@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import chunks, domains, pytrees
+from rolling_regret import chunks, domains, hardware, pytrees
 from rolling_regret.models import linear
 from rolling_regret.regret.solvers import design, problem
 
@@ -54,8 +54,13 @@ class Posed:
         weights = jnp.full(self.shape, self.model.score_loss.initial_total / self.shape[1])
         return weights if self.domain is None else self.domain.project(weights)
 
-    def cut(self, offset: Any, length: int, dtype: Any = np.float64) -> tuple[problem.Problem, Any]:
-        """The problem on `length` rows from `offset`, with a window's penalty; and their sizes."""
+    def cut(
+        self, offset: Any, length: int, dtype: Any = np.float64, *, lazily: bool = False
+    ) -> tuple[problem.Problem, Any]:
+        """The problem on `length` rows from `offset`, with a window's penalty; and their sizes.
+
+        Rows that are cut `lazily` serve only for the two products, but are never copied whole.
+        """
         labels, counts, sizes = (
             jax.lax.dynamic_slice_in_dim(values, offset, length, axis=-1)
             for values in (self.labels, self.counts, self.row_sizes)
@@ -63,7 +68,9 @@ class Posed:
         labels = labels if self.model.classifies else labels.astype(dtype)
         rest = (counts, self.window * self.model.l2, self.domain, 0.0, 0.0)
         rest = jax.tree.map(lambda x: jnp.asarray(x, dtype), rest)
-        rows = self.rows.cut(offset, length, dtype)
+        rows: design.Design = self.rows.cut(offset, length, dtype)
+        if lazily and isinstance(self.rows, design.DenseRows) and hardware.current().sequential:
+            rows = design.LazyRows(self.rows.matrix, offset, length)
         return problem.Problem(self.model.score_loss, rows, labels, *rest), sizes
 
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from rolling_regret import domains, losses, pytrees
+from rolling_regret.losses import vectorised
 from rolling_regret.regret.solvers import design
 
 
@@ -61,11 +62,15 @@ class Problem:
         counts = jax.lax.broadcast_to_rank(self.counts, values.ndim)
         return jnp.where(counts > 0, counts * values, 0)
 
+    def total(self, values: jax.Array) -> jax.Array:
+        """The sum of a value per sample, times its count."""
+        return vectorised.total(self.counted(values))
+
     def project(self, weights: jax.Array) -> jax.Array:
         return weights if self.domain is None else self.domain.project(weights)
 
     def total_loss(self, scores: jax.Array) -> jax.Array:
-        return self.counted(self.loss.value(scores, self.labels)).sum()
+        return self.total(self.loss.value(scores, self.labels))
 
     def objective(self, weights: jax.Array, scores: jax.Array) -> jax.Array:
         """An upper bound on the optimum, for feasible weights and their scores."""
@@ -82,7 +87,7 @@ class Problem:
     def dual_objective(self, dual: jax.Array, gradient: jax.Array) -> jax.Array:
         """A lower bound on the optimum, for a feasible dual point and its `dual_gradient`."""
         response = domains.best_response(self.domain, gradient, self.l2)
-        total = self.counted(self.loss.dual_value(dual, self.labels)).sum() + self.offset
+        total = self.total(self.loss.dual_value(dual, self.labels)) + self.offset
         return total + self.linearised(response, gradient)
 
     def bounds(self, weights: jax.Array, dual: jax.Array) -> Best:

@@ -32,13 +32,22 @@ _PLAIN = frozenset(
 _MOST_MATRIX_PRODUCT = 2**12
 
 
+def as_one_kernel(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Marks a call as XLA itself marks small loops. A version that ignores that is only slower."""
+
+    def marked(*args: PyTree) -> PyTree:
+        inner = jax.jit(function)
+        if not is_fusible(inner.trace(*args).jaxpr.jaxpr):
+            return inner(*args)
+        mark = {"xla_cpu_small_call": "true", "inlineable": "false"}
+        return xla_metadata.set_xla_metadata(inner(*args), **mark)
+
+    return marked
+
+
 def scan(step: Callable[..., PyTree], carry: PyTree, rows: PyTree) -> PyTree:
-    """`lax.scan`, marked as XLA itself marks small loops. A version that ignores that is slower."""
-    loop = jax.jit(functools.partial(jax.lax.scan, step))
-    if not is_fusible(loop.trace(carry, rows).jaxpr.jaxpr):
-        return loop(carry, rows)
-    mark = {"xla_cpu_small_call": "true", "inlineable": "false"}
-    return xla_metadata.set_xla_metadata(loop(carry, rows), **mark)
+    """`lax.scan` as one kernel."""
+    return as_one_kernel(functools.partial(jax.lax.scan, step))(carry, rows)
 
 
 def is_fusible(jaxpr: core.Jaxpr) -> bool:
