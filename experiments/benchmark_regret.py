@@ -22,7 +22,8 @@ _RELEASE = flags.DEFINE_string(
     "release", None, "A checkout of an earlier release, to time as well."
 )
 _PARTS = flags.DEFINE_list("parts", ["worst", "every", "squared", "default"], "What to time.")
-_WINDOW, _SAMPLED_WINDOWS, _WARM_WINDOWS = 1000, 12, 500
+_WINDOW, _SAMPLED_WINDOWS, _WARM_WINDOWS = 1000, 12, 200
+_RELEASE_WINDOWS = 4096
 _PEER_GAP = 0.1  # About the tolerance that ours is certified to. The peers certify nothing.
 _TIMED = """
 import ast, sys, timeit, numpy as np, rolling_regret as rr
@@ -30,7 +31,7 @@ case, (loss, l2, options) = np.load(sys.argv[1]), sys.argv[2:]
 data, losses, options = (case["x"], case["y"]), case["losses"], ast.literal_eval(options)
 model = rr.Linear(loss, data[0].shape[1], int(data[1].max()) + 1, float(l2))
 certify = lambda: rr.window_regret(losses, model, data, **options)
-print(min(timeit.repeat(certify, number=1, repeat=3)))
+print(min(timeit.repeat(certify, number=1, repeat=2)))
 """
 _CASES = (("MNIST", 1e-2, 0), ("MNIST", 1e-2, 5000), ("Elec2", 1e-3, 0), ("weather", 1e-3, 0))
 
@@ -129,7 +130,7 @@ def _every_window_rows() -> Iterator[Sequence[object]]:
         assert regret.message is None and (peer() >= (regret.loss - regret.upper)[starts]).all()
         ours, theirs = common.race({"ours": certify, "theirs": peer}, rounds=2).values()
         ours, theirs = 1e6 * ours / len(regret.loss), 1e6 * theirs / len(starts)
-        before = _in_release(data, losses, loss, l2, every_window=True, windows=2000)
+        before = _in_release(data, losses, loss, l2, every_window=True, windows=_RELEASE_WINDOWS)
         shown = ("", "") if before is None else (f"{before:,.0f}", f"{before / ours:.0f}")
         yield (
             name,

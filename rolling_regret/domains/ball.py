@@ -20,7 +20,7 @@ class Ball(base.NormBall):
     [3.0, 4.0]
     """
 
-    round = True
+    order, round = 2, True
 
     def project(self, point: PyTree, weights: PyTree | None = None) -> PyTree:
         wide = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), point)

@@ -93,6 +93,8 @@ class Constrained(Domain):
 class NormBall(Constrained):
     """The weights up to some norm. Zero is inside, and so is any point with entries set to zero."""
 
+    order: ClassVar[float]  # The p of its Lp norm.
+
     @abc.abstractmethod
     def norm(self, point: jax.Array) -> jax.Array:
         """The norm that the radius limits."""

@@ -15,6 +15,8 @@ class Box(base.NormBall):
     [1.0, -0.5]
     """
 
+    order = jnp.inf
+
     def project(self, point: PyTree, weights: PyTree | None = None) -> PyTree:
         del weights  # Coordinates are independent, so their weights do not matter.
         return jax.tree.map(lambda x: jnp.clip(x, -self.radius, self.radius).astype(x.dtype), point)

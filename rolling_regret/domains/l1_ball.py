@@ -15,6 +15,8 @@ class L1Ball(base.NormBall):
     [0.75, -0.25, 0.0]
     """
 
+    order = 1
+
     def project(self, point: PyTree, weights: PyTree | None = None) -> PyTree:
         values, rates, restored = simplex.flattened(point, weights)
         on_surface = jnp.sign(values) * simplex.onto_simplex(jnp.abs(values), rates, self.radius)

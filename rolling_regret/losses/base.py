@@ -78,6 +78,10 @@ class Loss(abc.ABC):
         """`(a, b, c)` such that no slope exceeds `a + b |score| + c |label|`, if there are any."""
         return None
 
+    def of_difference(self) -> "Loss | None":
+        """For two classes, the same loss of the second score less the first, if it is known."""
+        return None
+
     def describe(self) -> str:
         """The loss in words, for a report."""
         return self.name

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from rolling_regret.losses import base, classes, vectorised
+from rolling_regret.losses import base, binary, classes, vectorised
 
 _LIKELY_SHARE = 0.01  # Of an equal one.
 
@@ -15,6 +15,9 @@ class Hinge(classes.ClassLoss, base.PiecewiseLinear):
     """Crammer and Singer's `max_k 1[k != y] + s_k - s_y`. Ties go to the lowest k."""
 
     often_flat = True
+
+    def of_difference(self) -> base.Loss:
+        return binary.BinaryHinge()
 
     def margins(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
         return jnp.where(classes.is_class(scores, labels), 0, 1 + classes.relative(scores, labels))

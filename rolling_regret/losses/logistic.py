@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from rolling_regret.losses import classes, vectorised
+from rolling_regret.losses import base, binary, classes, vectorised
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,6 +13,9 @@ class Logistic(classes.ClassLoss):
     """`logsumexp(s) - s_y`."""
 
     relaxation = 1.0  # The step takes logarithms, so the dual must stay positive.
+
+    def of_difference(self) -> base.Loss:
+        return binary.BinaryLogistic()
 
     def value(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
         relative = classes.relative(scores, labels)

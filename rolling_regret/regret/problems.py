@@ -8,6 +8,7 @@ import numpy as np
 
 from rolling_regret import chunks, domains, errors, pytrees
 from rolling_regret.losses.base import Conjugate, PiecewiseLinear
+from rolling_regret.models import linear
 from rolling_regret.regret import bounds, closed_forms, comparators, segments
 from rolling_regret.regret.solvers import design, neighbours, posing
 
@@ -36,7 +37,7 @@ class Problems:
     @functools.cached_property
     def posed(self) -> posing.Posed:
         """On the device."""
-        model, domain, *_ = self.comparator
+        model, domain = self._as_one_row() or self.comparator[:2]
         with jax.enable_x64(True):
             return posing.posed(
                 model, domain, self._narrowed[0], self.window, self.longest, self.capacity
@@ -95,6 +96,7 @@ class Problems:
             elif solved is None:
                 initial = model.init()
                 return np.asarray(domain.project(initial) if domain else initial) / gain
+        solved = np.vstack([-solved, solved]) / 2 if len(solved) < model.shape[0] else solved
         weights = np.zeros(model.shape)
         weights[:, columns] = solved[:, : len(columns)]
         return weights / gain
@@ -106,6 +108,16 @@ class Problems:
             f"The {loss.name} loss is not convex{', or is negative' * loss.nonnegative}: one of "
             "its tangents lies above it, so its optima cannot be certified. Use comparator_regret."
         )
+
+    def _as_one_row(self) -> tuple[linear.Linear, domains.Domain | None] | None:
+        """For two classes, the same problem in the difference of two opposite rows."""
+        model, domain, *_ = self.comparator
+        loss = model.score_loss.of_difference()
+        if loss is None or model.shape[0] != 2 or not domains.holds_zero(domain):
+            return None
+        if isinstance(domain, domains.NormBall):
+            domain = domain.scaled(2 / 2 ** (1 / domain.order))
+        return linear.Linear(loss, model.num_features, l2=model.l2 / 2), domain
 
     @property
     def _has_kinks(self) -> bool:

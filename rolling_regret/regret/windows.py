@@ -53,7 +53,7 @@ def sliding_sums(values: jax.Array, window: Any) -> jax.Array:
     begins = jnp.expand_dims(places % window == 0, range(1, values.ndim))
     ends = jnp.expand_dims((places + 1) % window == 0, range(1, values.ndim))
     both = jnp.stack([values, values[::-1]], 1), jnp.stack([begins, ends[::-1]], 1)
-    totals = running_totals(*both)
+    totals = _running_totals(*both)
     prefixes, suffixes = totals[:, 0], totals[::-1, 1]
     return suffixes + jnp.where(begins, 0, prefixes[jnp.minimum(places + window - 1, length - 1)])
 
@@ -90,11 +90,8 @@ def check_candidates(samples: int, window: int, burn_in: int) -> None:
 _compiled_sums = jax.jit(sliding_sums)
 
 
-def running_totals(values: jax.Array, restarts: jax.Array | None = None) -> jax.Array:
+def _running_totals(values: jax.Array, restarts: jax.Array) -> jax.Array:
     """Cumulative sums along the first axis, which begin again wherever `restarts` is true."""
-    restarts = (
-        jnp.zeros((len(values),) + (1,) * (values.ndim - 1), bool) if restarts is None else restarts
-    )
 
     def add(before: tuple[jax.Array, ...], after: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         return jnp.where(after[1], 0, before[0]) + after[0], before[1] | after[1]

@@ -40,6 +40,8 @@ class Positive(rr.Domain):
 LOSSES = {
     "hinge": ("hinge", {"num_classes": 3}),
     "logistic": ("logistic", {"num_classes": 3}),
+    "hinge, of two classes": ("hinge", {"num_classes": 2}),
+    "logistic, of two classes": ("logistic", {"num_classes": 2}),
     "squared": ("squared", {"num_outputs": 2}),
     "linear": ("linear", {"num_outputs": 2}),
     "pinball": (rr.losses.Pinball(0.9), {"num_outputs": 2}),
@@ -116,7 +118,8 @@ def test_every_window_is_tight_and_none_misses(name, comparator):
     ],
 )
 def test_long_windows_share_their_anchors_also_under_jit(name, domain):
-    model, data = posed(name, 0.0, 2, count=560)
+    model, data = posed(name, 0.0, 2, count=1120)
+    data = cut(data, 560)[0]  # Before the concept flips, where zero weights would be best.
     data, starts, zeros = weighted(data, 2), np.arange(0, 161, 16), np.zeros(560)
     truth = reference.optima(model, data, 400, domain, starts)
     regret = rr.window_regret(zeros, model, data, 400, domain=domain, every_window=True, rtol=1e-3)

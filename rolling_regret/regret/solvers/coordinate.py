@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from rolling_regret import fusion
-from rolling_regret.losses import vectorised
 from rolling_regret.regret.solvers.problem import Best, Goal, Problem
 
 _ORDERS = 8
+_LEAST_MOVE = 1e-6
 _STRETCHES = 8  # Per pass. The mean is of the weights at their ends.
 _PASSES_PER_ROUND = 3  # The first visits every sample, and the others those whose dual it moved.
 _GAINS_LEFT = 2  # What is left to gain, in units of the latest round's gain.
@@ -58,36 +58,41 @@ def solve(
     """
     loss, labels, counts, l2 = problem.loss, problem.labels, problem.counts, problem.l2
     matrix = problem.rows.matrix
-    sizes = l2 / (counts * vectorised.total(matrix * matrix) + 1e-6 * l2)
+    sizes = l2 / (counts * jnp.sum(matrix * matrix, axis=1) + 1e-6 * l2)
     rng = np.random.default_rng(0)
     orders = jnp.array([rng.permutation(len(counts)) for _ in range(_ORDERS)], jnp.int32)
-
-    def visit(now: _Iterate, place: jax.Array) -> _Iterate:
-        label, old = labels[..., place], now.duals[place]
-        new = loss.dual_step(old, jnp.matmul(now.weights, matrix[place]), label, sizes[place])
-        change = counts[place] / l2 * (loss.slope(new, label) - loss.slope(old, label))
-        moves = (jnp.abs(new - old) > 1e-6).any()
-        weights = jax.lax.cond(
-            moves, lambda w: w - jnp.outer(change, matrix[place]), lambda w: w, now.weights
-        )
-        put = jax.lax.dynamic_update_index_in_dim
-        duals = put(now.duals, jnp.where(moves, new, old), place, 0)
-        return _Iterate(weights, duals, put(now.moved, moves, place, 0))
 
     def one_pass(now: _Iterate, number: jax.Array) -> tuple[_Iterate, jax.Array]:
         order = orders[number % _ORDERS]
         wanted = jnp.where(number % _PASSES_PER_ROUND == 0, counts > 0, now.moved)[order]
         places, count = order[jnp.nonzero(wanted, size=len(order))[0]], wanted.sum()
+        # Read from one array and written to another, as XLA would copy a shared one at each visit.
+        olds = now.duals[places]
 
-        def stretch(now: _Iterate, part: jax.Array) -> tuple[_Iterate, jax.Array]:
+        def visit(
+            turn: jax.Array, carry: tuple[jax.Array, jax.Array]
+        ) -> tuple[jax.Array, jax.Array]:
+            (weights, news), place, old = carry, places[turn], olds[turn]
+            label, features = labels[..., place], matrix[place]
+            new = loss.dual_step(old, jnp.matmul(weights, features), label, sizes[place])
+            change = counts[place] / l2 * (loss.slope(new, label) - loss.slope(old, label))
+            moves = (jnp.abs(new - old) > _LEAST_MOVE).any()
+            weights = jax.lax.cond(
+                moves, lambda w: w - jnp.outer(change, features), lambda w: w, weights
+            )
+            return weights, jax.lax.dynamic_update_index_in_dim(
+                news, jnp.where(moves, new, old), turn, 0
+            )
+
+        def stretch(carry: tuple[jax.Array, jax.Array], part: jax.Array) -> tuple[Any, jax.Array]:
             begin, end = part * count // _STRETCHES, (part + 1) * count // _STRETCHES
-            now = fusion.as_one_kernel(
-                lambda now: jax.lax.fori_loop(begin, end, lambda i, now: visit(now, places[i]), now)
-            )(now)
-            return now, now.weights
+            carry = fusion.as_one_kernel(lambda x: jax.lax.fori_loop(begin, end, visit, x))(carry)
+            return carry, carry[0]
 
-        now, ends = jax.lax.scan(stretch, now, jnp.arange(_STRETCHES))
-        return now, _mean(ends)
+        (weights, news), ends = jax.lax.scan(stretch, (now.weights, olds), jnp.arange(_STRETCHES))
+        visited = jnp.where(jnp.arange(len(places)) < count, places, len(places))
+        duals = now.duals.at[visited].set(news, mode="drop")
+        return _Iterate(weights, duals, (duals != now.duals).any(axis=1)), _mean(ends)
 
     def one_round(before: _Round) -> _Round:
         numbers = before.count * _PASSES_PER_ROUND + jnp.arange(_PASSES_PER_ROUND)

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks, pytrees
+from rolling_regret import chunks, hardware, pytrees
 
 # Rows that are this narrow, or this full, are quicker as a dense matrix and not much larger.
 _WIDEST_ALWAYS_DENSE = 256
 _DENSE_SHARE = 0.05
+_WIDEST_BY_COLUMN = 12
 _MOST_OUTER_NUMBERS, _BLOCK_NUMBERS = 2**23, 2**16
 
 matmul = functools.partial(jnp.matmul, precision="highest")
@@ -107,6 +108,28 @@ class SparseRows:
     def correlate(self, slopes: jax.Array) -> jax.Array:
         terms = slopes.T[self.rows] * self.values[:, None]
         return jax.ops.segment_sum(terms, self.columns, self.shape[1]).T
+
+
+@pytrees.traced("matrix", "columns")
+@dataclasses.dataclass(frozen=True)
+class ThinRows(DenseRows):
+    """Also column by column, since a library's call costs more than so thin a product."""
+
+    columns: tuple[jax.Array, ...]
+
+    def scores(self, weights: jax.Array) -> jax.Array:
+        first, *rest = (weights[:, j, None] * column[None] for j, column in enumerate(self.columns))
+        return sum(rest, first)
+
+    def correlate(self, slopes: jax.Array) -> jax.Array:
+        return jnp.stack([matmul(slopes, column) for column in self.columns], axis=1)
+
+
+def thinned(rows: DenseRows) -> DenseRows:
+    """The rows in the form that is quickest for many small products."""
+    if rows.shape[1] > _WIDEST_BY_COLUMN or not hardware.current().sequential:
+        return rows
+    return ThinRows(rows.matrix, jax.lax.optimization_barrier(tuple(rows.matrix.T)))
 
 
 @pytrees.traced("matrix", "offset")

@@ -23,7 +23,6 @@ import jax.numpy as jnp
 from rolling_regret import hardware, pytrees
 from rolling_regret.losses import vectorised
 from rolling_regret.losses.base import PiecewiseLinear
-from rolling_regret.regret import windows
 from rolling_regret.regret.solvers import certificates, design, interior_point, posing
 from rolling_regret.regret.solvers.problem import Best, Goal, Problem
 
@@ -120,7 +119,8 @@ def _by_newton(
     group: _Group, anchor: jax.Array, point: interior_point.Point, is_loose: IsLoose
 ) -> _Improve:
     """Newton's steps from the anchor's point, with each window's Hessian there."""
-    whole = group.whole
+    whole = dataclasses.replace(group.whole, rows=design.thinned(group.whole.rows))
+    group = group._replace(whole=whole)
     weights_of = functools.partial(interior_point.weights_of, whole)
 
     def dual_at(scores: jax.Array) -> jax.Array:
@@ -198,7 +198,8 @@ def _derivatives(
         )
 
     def slid(at_anchor: jax.Array, entering: jax.Array, leaving: jax.Array) -> jax.Array:
-        totals = windows.running_totals(entering - leaving)
+        # As a product with a triangle of ones, since there are few terms and they are long.
+        totals = jnp.tensordot(jnp.tri(len(entering)), entering - leaving, 1, precision="highest")
         return (at_anchor - totals[anchor])[None] + totals
 
     leaving = jnp.maximum(group.starts - 1, 0)

@@ -112,8 +112,8 @@ def _assess(problem: Problem, point: _Iterate) -> tuple[Best, jax.Array]:
     floor = 1e-6 * jnp.abs(upper - lower) + 1e-30
     imbalance = jnp.maximum(upper - lower - in_weights, floor) / jnp.maximum(in_weights, floor)
     best = Best(point.weights, upper, point.dual, lower)
-    if isinstance(problem.domain, domains.NormBall) and problem.loss.classifies:
-        # Weights that already separate the classes lose their last loss by growing.
+    if isinstance(problem.domain, domains.NormBall):
+        # Weights that already separate classes lose their last loss by growing.
         growth = jnp.minimum(problem.domain.radius / problem.domain.norm(point.weights), 2)
         weights = growth * point.weights
         upper = problem.objective(weights, growth * point.scores)
