@@ -196,4 +196,10 @@ def _if_refitted(job: batches.Job, answer: batches.Answer) -> jax.Array:
     places = answer.offset + jnp.arange(len(answer.losses)) - job.first
     fitted = (places >= 0) & (places < job.length)
     gain = jnp.fmin(answer.losses.mean(where=fitted) / answer.losses.mean(), 1)
-    return jnp.where(fitted, 1, gain) * answer.trust * answer.losses
+    likely = (
+        jnp.where(fitted, 1, gain)
+        * answer.losses
+        * answer.estimate
+        / answer.losses.sum(where=fitted)
+    )
+    return jnp.where(jnp.isfinite(likely), likely, answer.estimate / job.length)

@@ -46,10 +46,11 @@ class Answer(NamedTuple):
     Attributes:
         lower: A lower bound on the optimum of every window that holds all the job's samples.
         weights: A comparator.
-        losses: Upper bounds on its losses, on the samples from `offset`.
+        losses: Upper bounds on its losses, on the samples from `offset`. They are infinite
+            if the method found only a dual point.
         offset: The first sample of `losses`.
         met: Whether the job's goal was reached.
-        trust: The likely optimum, as a share of the comparator's loss.
+        estimate: The likely optimum on the job's samples.
         breach: Whether the loss turned out not to be convex.
     """
 
@@ -58,7 +59,7 @@ class Answer(NamedTuple):
     losses: Any
     offset: Any
     met: Any
-    trust: Any
+    estimate: Any
     breach: Any
 
 
@@ -74,7 +75,7 @@ class Method(enum.Enum):
 # The type to work in, and the most steps.
 _EFFORTS = {
     Method.NEWTON: (np.float64, interior_point.MOST_STEPS),
-    Method.COORDINATE: (np.float32, 24),
+    Method.COORDINATE: (np.float32, 72),
     Method.QUICK_PRIMAL_DUAL: (np.float32, 2400),
     Method.THOROUGH_PRIMAL_DUAL: (np.float64, 8000),
 }
@@ -189,7 +190,8 @@ class _Proposal(NamedTuple):
 
     end: Start
     met: Any
-    trust: Any
+    estimate: Any
+    has_weights: Any
 
 
 def _proposed(posed: posing.Posed, batch: Any, method: Method, plan: _Plan) -> _Proposal:
@@ -213,9 +215,9 @@ def _proposed(posed: posing.Posed, batch: Any, method: Method, plan: _Plan) -> _
             best, estimate = coordinate.solve(own, goal, start.dual, most_steps, lower_only)
         else:
             best, size = primal_dual.solve(own, goal, start, most_steps)
-        trust = estimate / best.upper if method is Method.COORDINATE else 1.0
+        estimate = estimate if method is Method.COORDINATE else best.upper
         end = jax.tree.map(lambda x: x.astype(jnp.float64), Start(best.weights, best.dual, size))
-        return _Proposal(end, own.is_met(goal, best), trust)
+        return _Proposal(end, own.is_met(goal, best), estimate, jnp.isfinite(best.upper))
 
     return plan.device.map(propose, batch)
 
@@ -227,7 +229,7 @@ _with_fusion = hardware.fusing_jit("method", "plan")(_proposed)
 @hardware.certifying_jit("exact_sums", "plan")
 def _certified(posed: posing.Posed, batch: Any, exact_sums: bool, plan: _Plan) -> Answer:
     def certify(item: tuple[Job, jax.Array, _Proposal]) -> Answer:
-        job, offset, (end, met, trust) = item
+        job, offset, (end, met, estimate, has_weights) = item
         own, sizes = posed.cut(offset, plan.capacity, lazily=not exact_sums)
         own = posing.restricted(own, job.first - offset, job.length)
         lower = certificates.lower_bound(own, end.dual, sizes, exact_sums=exact_sums)
@@ -235,10 +237,20 @@ def _certified(posed: posing.Posed, batch: Any, exact_sums: bool, plan: _Plan) -
         around = jnp.clip(centred, 0, len(posed.counts) - plan.span)
         nearby, sizes = posed.cut(around, plan.span, lazily=not exact_sums)
         weights = certificates.feasible_weights(nearby, end.weights)
-        losses = certificates.sample_losses(nearby, weights, sizes)
+        losses = jax.lax.cond(
+            has_weights,
+            lambda: certificates.sample_losses(nearby, weights, sizes),
+            lambda: jnp.full_like(sizes, jnp.inf),
+        )
         losses += certificates.penalty(posed.model.l2, weights, plan.span)
         return Answer(
-            lower, weights, losses, around, met, trust, certificates.breaks_convexity(own, weights)
+            lower,
+            weights,
+            losses,
+            around,
+            met,
+            estimate,
+            certificates.breaks_convexity(own, weights),
         )
 
     return plan.device.map(certify, batch)

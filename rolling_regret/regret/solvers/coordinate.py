@@ -19,26 +19,19 @@ _ORDERS = 8
 _LEAST_MOVE = 1e-6
 _STRETCHES = 8  # Per pass. The mean is of the weights at their ends.
 _PASSES_PER_ROUND = 3  # The first visits every sample, and the others those whose dual it moved.
-_GAINS_LEFT = 2  # What is left to gain, in units of the latest round's gain.
-_LOWER_IS_NEARER = 0.15  # And at most this share of the gap.
-_MEAN_FADES = 0.5  # Per round.
+_GAINS_LEFT = 4  # What the lower bound has left to gain, in units of the latest pass's gain.
+_MOST_LEFT = 0.25  # And at most this share of the bound.
+_MEAN_FADES = 0.8  # Per pass.
 
 
-class _Round(NamedTuple):
-    """`gain` is by how much the latest round raised the lower bound."""
+class _Progress(NamedTuple):
+    """`gain` is by how much the latest pass raised the lower bound."""
 
     iterate: "_Iterate"
     mean: jax.Array
     best: Best
     gain: jax.Array
-    count: Any
-
-    @property
-    def estimate(self) -> jax.Array:
-        rest = jnp.fmin(
-            _GAINS_LEFT * self.gain, _LOWER_IS_NEARER * (self.best.upper - self.best.lower)
-        )
-        return self.best.lower + rest
+    passes: Any
 
 
 class _Iterate(NamedTuple):
@@ -50,7 +43,7 @@ class _Iterate(NamedTuple):
 
 
 def solve(
-    problem: Problem, goal: Goal, dual: jax.Array, most_rounds: int, lower_only: Any
+    problem: Problem, goal: Goal, dual: jax.Array, most_passes: int, lower_only: Any
 ) -> tuple[Best, jax.Array]:
     """The best bounds that were reached from any dual point, and an estimate of the optimum.
 
@@ -58,7 +51,6 @@ def solve(
     """
     loss, labels, counts, l2 = problem.loss, problem.labels, problem.counts, problem.l2
     matrix = problem.rows.matrix
-    sizes = l2 / (counts * jnp.sum(matrix * matrix, axis=1) + 1e-6 * l2)
     rng = np.random.default_rng(0)
     orders = jnp.array([rng.permutation(len(counts)) for _ in range(_ORDERS)], jnp.int32)
 
@@ -74,7 +66,8 @@ def solve(
         ) -> tuple[jax.Array, jax.Array]:
             (weights, news), place, old = carry, places[turn], olds[turn]
             label, features = labels[..., place], matrix[place]
-            new = loss.dual_step(old, jnp.matmul(weights, features), label, sizes[place])
+            size = l2 / (counts[place] * jnp.sum(features * features) + 1e-6 * l2)
+            new = loss.dual_step(old, jnp.matmul(weights, features), label, size)
             change = counts[place] / l2 * (loss.slope(new, label) - loss.slope(old, label))
             moves = (jnp.abs(new - old) > _LEAST_MOVE).any()
             weights = jax.lax.cond(
@@ -94,28 +87,38 @@ def solve(
         duals = now.duals.at[visited].set(news, mode="drop")
         return _Iterate(weights, duals, (duals != now.duals).any(axis=1)), _mean(ends)
 
-    def one_round(before: _Round) -> _Round:
-        numbers = before.count * _PASSES_PER_ROUND + jnp.arange(_PASSES_PER_ROUND)
-        now, means = jax.lax.scan(one_pass, before.iterate, numbers)
-        share = jnp.where(before.count == 0, 1, 1 - _MEAN_FADES)
-        mean = before.mean + share * (_mean(means) - before.mean)
+    def advance(before: _Progress) -> _Progress:
+        now, latest = one_pass(before.iterate, before.passes)
+        mean = before.mean + jnp.maximum(1 - _MEAN_FADES, 1 / (before.passes + 1)).astype(
+            l2.dtype
+        ) * (latest - before.mean)
         lower = problem.dual_objective(now.duals.T, -l2 * now.weights)
-        found = Best(mean, problem.objective(mean, problem.rows.scores(mean)), now.duals.T, lower)
-        return _Round(
-            now, mean, before.best.improved(found), lower - before.best.lower, before.count + 1
+        upper = jax.lax.cond(
+            ~lower_only & ((before.passes + 1) % _PASSES_PER_ROUND == 0),
+            lambda: problem.objective(mean, problem.rows.scores(mean)),
+            lambda: jnp.inf + l2,
         )
+        best = before.best.improved(Best(mean, upper, now.duals.T, lower))
+        return _Progress(now, mean, best, lower - before.best.lower, before.passes + 1)
 
-    def unfinished(now: _Round) -> jax.Array:
-        stalled = (now.estimate < goal.enough) & (now.gain < goal.gap)
-        done = problem.is_met(goal, now.best) | (lower_only & stalled) | (now.count >= most_rounds)
-        return ~done | (now.count == 0)
+    def estimate(now: _Progress) -> jax.Array:
+        rest = jnp.fmin(_GAINS_LEFT * now.gain, _MOST_LEFT * now.best.lower)
+        return jnp.fmin(now.best.lower + rest, now.best.upper)
+
+    def unfinished(now: _Progress) -> jax.Array:
+        stalled = (now.best.lower + 2 * _GAINS_LEFT * now.gain < goal.enough) & (
+            now.gain < goal.gap
+        )
+        return (
+            ~problem.is_met(goal, now.best) & ~(lower_only & stalled) & (now.passes < most_passes)
+        )
 
     dual = loss.feasible(dual)
     weights = -problem.dual_gradient(dual) / l2
     unknown = Best(weights, jnp.inf + l2, dual, problem.dual_objective(dual, -l2 * weights))
-    first = _Round(_Iterate(weights, dual.T, counts > 0), weights, unknown, jnp.inf + l2, 0)
-    end = jax.lax.while_loop(unfinished, one_round, first)
-    return end.best, end.estimate
+    first = _Progress(_Iterate(weights, dual.T, counts > 0), weights, unknown, jnp.inf + l2, 0)
+    end = jax.lax.while_loop(unfinished, advance, first)
+    return end.best, estimate(end)
 
 
 def _mean(stack: jax.Array) -> jax.Array:

@@ -97,7 +97,9 @@ def posed(
         widths = [(0, length - len(values))] + [(0, 0)] * (values.ndim - 1)
         return jnp.asarray(xp.pad(values, widths).T)
 
-    row_sizes = xp.asarray(abs(features).sum(axis=1), np.float64) * (1 + 1e-3)
+    # A product is quicker than a sum along rows. The factor covers its rounding in float32.
+    row_sizes = (abs(features) @ xp.ones(features.shape[1], features.dtype)).astype(np.float64)
+    row_sizes *= 1 + max(1e-3, features.shape[1] * 2.0**-22)
     counts = xp.ones(len(labels)) if weights is None else weights
     if xp is jnp:
         rows: design.Design = design.DenseRows(padded(features).T)
