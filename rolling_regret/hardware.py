@@ -22,7 +22,7 @@ class Hardware:
             accelerator must ask the host which way to go, so it does all the work, in lockstep.
         stacks_runs: A sweep's runs go under vmap, sharded over the devices, and not into threads.
         cheap_solves: How many problems of a millisecond go into one call.
-        costly_solves: The same for larger problems, each of which gets a thread on a CPU.
+        costly_solves: The same for larger problems.
     """
 
     sequential: bool
@@ -39,7 +39,7 @@ class Hardware:
         return jax.lax.map(function, items) if self.sequential else jax.vmap(function)(items)
 
 
-CPU = Hardware(sequential=True, stacks_runs=False, cheap_solves=4, costly_solves=2)
+CPU = Hardware(sequential=True, stacks_runs=False, cheap_solves=4, costly_solves=1)
 ACCELERATOR = Hardware(sequential=False, stacks_runs=True, cheap_solves=32, costly_solves=32)
 
 

@@ -1,6 +1,5 @@
 """Solves batches of problems on one segment's samples, and certifies the results."""
 
-import concurrent.futures
 import dataclasses
 import enum
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import hardware, pytrees
+from rolling_regret import hardware
 from rolling_regret.losses.base import PiecewiseLinear
 from rolling_regret.regret.solvers import (
     certificates,
@@ -122,7 +121,7 @@ def solve(
     """Solves up to `batch_size` jobs with the method number `effort`, in one call. Needs x64.
 
     Returns:
-        The jobs, padded and stacked; their answers; and new warm starts.
+        The jobs, padded and stacked; their answers, still on the device; and new warm starts.
     """
     method, longest, length = methods_for(posed)[effort], posed.longest, len(posed.counts)
     span = min(2 * longest, length)
@@ -135,24 +134,10 @@ def solve(
         starts = _stacked([_nearest_start(warm, offset, capacity) for offset in offsets])
     plan = _Plan(capacity, span, hardware.current())
     propose = _with_fusion if method is Method.COORDINATE else _with_libraries
-
-    def solved(part: Any) -> tuple[Start, Answer]:
-        with jax.enable_x64(True):
-            proposals = propose(posed, part, method, plan)
-            answers = _certified(posed, (*part[:2], proposals), method is Method.NEWTON, plan)
-            return jax.block_until_ready((proposals.end, answers))
-
-    if plan.device.sequential and not is_cheap(posed):
-        # One such solve keeps only one core busy. Padding repeats the last, and is not folded in.
-        singles = [pytrees.take((batch, offsets, starts), [place]) for place in range(len(jobs))]
-        with concurrent.futures.ThreadPoolExecutor(len(jobs)) as pool:
-            parts = list(pool.map(solved, singles))
-        parts += parts[-1:] * (len(offsets) - len(jobs))
-        ends, answers = jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
-    else:
-        ends, answers = solved((batch, offsets, starts))
+    proposals = propose(posed, (batch, offsets, starts), method, plan)
+    answers = _certified(posed, (batch, offsets, proposals), method is Method.NEWTON, plan)
     if warm and starts:
-        warm = _remembered(warm, jobs, offsets, jax.device_get(ends))
+        warm = _remembered(warm, jobs, offsets, jax.device_get(proposals.end))
     return batch, answers, warm
 
 
