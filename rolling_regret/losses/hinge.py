@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from rolling_regret.losses import base, binary, classes, vectorised
 
 _LIKELY_SHARE = 0.01  # Of an equal one.
+_SAMPLES_PER_STRAGGLER = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,8 +70,10 @@ def _onto_simplex(points: jax.Array, likely: jax.Array) -> jax.Array:
     def raised(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         threshold, _ = carry
         better = threshold_of(points > threshold[None])
-        return jnp.fmax(better, threshold), jnp.any(better > threshold)
+        return jnp.fmax(better, threshold), jnp.sum(better > threshold) > stragglers
 
+    # Among many samples, the last few may fall a little short: a solver's next step mends them.
+    stragglers = points[0].size // _SAMPLES_PER_STRAGGLER
     one = jnp.ones((), points.dtype)
     start = (threshold_of(likely), jnp.array(True))
     threshold, _ = jax.lax.while_loop(lambda carry: carry[1], raised, start)

@@ -14,7 +14,7 @@ from rolling_regret import domains
 from rolling_regret.regret.solvers import design
 from rolling_regret.regret.solvers.problem import Best, Goal, Problem
 
-_STEPS_PER_CHECK = 8
+_STEPS_PER_CHECK = 16
 _WIDEST_EXACT_METRIC = 256
 _DENSE_RANK = 12
 _SPARSE_RANK = 4
