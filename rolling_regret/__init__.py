@@ -12,8 +12,11 @@ from rolling_regret.losses import Loss
 from rolling_regret.models.custom import Custom
 from rolling_regret.models.linear import Linear
 from rolling_regret.models.network import Network
+from rolling_regret.optimizers.auto import auto
 from rolling_regret.optimizers.convg_adam import ConvgAdamState, convg_adam, scale_by_convg_adam
 from rolling_regret.optimizers.dnn import DnnAdamState, DnnGDState, dnn_adam, dnn_gd
+from rolling_regret.optimizers.fixed_share import FixedShareState, fixed_share
+from rolling_regret.optimizers.kalman import KalmanState, kalman
 from rolling_regret.optimizers.ogd import OGDState, ogd
 from rolling_regret.optimizers.self_tuning import SelfTuningState, self_tuning
 from rolling_regret.regret.given_weights import comparator_regret
@@ -34,7 +37,9 @@ __all__ = [
     "DnnAdamState",
     "DnnGDState",
     "Domain",
+    "FixedShareState",
     "InputError",
+    "KalmanState",
     "L1Ball",
     "Learner",
     "Linear",
@@ -48,13 +53,16 @@ __all__ = [
     "SelfTuningState",
     "Simplex",
     "adaptive_regret",
+    "auto",
     "comparator_regret",
     "convg_adam",
     "default_config",
     "dnn_adam",
     "dnn_gd",
     "evaluation",
+    "fixed_share",
     "init_state",
+    "kalman",
     "load",
     "losses",
     "ogd",

@@ -33,6 +33,14 @@ class Recipe:
         return protocol.with_extras(self.factory(*self.args))
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Static:
+    """An argument of a recipe that sets shapes or picks code, and so is never traced."""
+
+    value: Any
+
+
 class Rule(optax.GradientTransformationExtraArgs):
     """A transformation that also tells the scan how to run it faster.
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -11,9 +11,34 @@ from rolling_regret import errors, shapes
 from rolling_regret.pytrees import PyTree
 
 
-def extras_of(loss: jax.Array, gradient: PyTree, objective: Callable[..., Any]) -> dict[str, Any]:
+class LinearSample(NamedTuple):
+    """One sample of a linear model, for optimizers that use more than its gradient.
+
+    Attributes:
+        loss_and_slope: Of the scores, without the penalty.
+        curvature: The Hessian in the scores.
+        loss_and_gradient: Of the weights, with the penalty.
+        nonnegative: Whether the loss is known never to be negative.
+        bounded_slope: Whether its slope stays bounded however large the scores are.
+    """
+
+    features: jax.Array
+    l2: Any
+    loss_and_slope: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+    curvature: Callable[[jax.Array], jax.Array]
+    loss_and_gradient: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+    nonnegative: bool
+    bounded_slope: bool
+
+
+def extras_of(
+    loss: jax.Array,
+    gradient: PyTree,
+    objective: Callable[..., Any],
+    linear: LinearSample | None = None,
+) -> dict[str, Any]:
     """One sample's loss, its gradient and its function, under all the names that optax has."""
-    return {
+    return ({"linear": linear} if linear else {}) | {
         "value": loss,
         "grad": gradient,
         "value_fn": objective,

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from rolling_regret import domains, errors, numerics
-from rolling_regret.optimizers import base, ogd
+from rolling_regret.optimizers import base, mixing, ogd
 from rolling_regret.optimizers import convg_adam as adam
 from rolling_regret.pytrees import PyTree
 
@@ -74,9 +74,8 @@ def self_tuning(
     domains.check_domain(domain)
 
     def init(params: PyTree) -> SelfTuningState:
-        if any(map(_is_masked, jax.tree.leaves(params, is_leaf=_is_masked))):
-            raise errors.InputError("self_tuning needs all of value_fn's weights: mask none.")
-        experts = jax.tree.map(lambda x: jnp.stack([x] * len(_LADDER)), params)
+        mixing.refuse_masks("self_tuning", params)
+        experts = mixing.repeated(params, len(_LADDER))
         moments = jax.vmap(adam.scale_by_convg_adam().init)(experts)
         lag = jnp.zeros(2 * len(_LADDER))
         rest = (lag, jnp.zeros([]), jnp.full_like(lag, 1 / len(lag)))
@@ -188,10 +187,6 @@ def _reweighted(
     shares = jax.nn.softmax(-lag / spread)
     lag = jnp.minimum(lag, _MOST_LAG * spread)
     return state._replace(lag=lag, variance=variance, shares=shares), lost
-
-
-def _is_masked(node: object) -> bool:
-    return isinstance(node, optax.MaskedNode)
 
 
 def _along(values: jax.Array, experts: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ import jax
 import optax
 
 from rolling_regret.models import base as models
+from rolling_regret.models import linear
 from rolling_regret.optimizers import protocol
 from rolling_regret.pytrees import PyTree
 
@@ -39,9 +40,25 @@ def learn(
     """`(params, opt_state)` after the sample, and the sample's outputs from before."""
     params, opt_state = learner
     loss, prediction, gradient, aux = model.evaluate(params, *sample)
-    extras = protocol.extras_of(loss, gradient, model.objective(sample))
+    extras = protocol.extras_of(loss, gradient, model.objective(sample), _linear(model, sample))
     updates, opt_state = protocol.update(optimizer, gradient, opt_state, params, extras)
     return (optax.apply_updates(params, updates), opt_state), Outputs(loss, prediction, aux)
+
+
+def _linear(model: models.Model, sample: models.Sample) -> protocol.LinearSample | None:
+    """What an optimizer may ask of a linear model. Under jit, what it does not ask costs nothing."""
+    if not isinstance(model, linear.Linear):
+        return None
+    loss, growth = model.score_loss, model.score_loss.slope_growth
+    return protocol.LinearSample(
+        sample.features,
+        model.l2,
+        lambda scores: model.evaluate_scores(scores, sample.label, sample.weight)[::2],
+        lambda scores: models.times(sample.weight, loss.curvature(scores, sample.label)),
+        lambda params: model.evaluate(params, *sample)[::2],
+        loss.nonnegative,
+        growth is not None and growth[1] == 0,
+    )
 
 
 def draws(model: models.Model, key: jax.Array, low: jax.Array, high: jax.Array) -> PyTree:

@@ -1,0 +1,59 @@
+"""The recipe with nothing to tune: Kalman filters and the paper's rules, under fixed share."""
+
+import os
+from typing import Any
+
+import numpy as np
+import optax
+
+from rolling_regret import domains, errors
+from rolling_regret.optimizers import base, covariance, fixed_share, kalman, scale_free
+from rolling_regret.pytrees import PyTree
+
+E = lambda k, d: eval(os.environ.get(k, d))
+
+# Each filter's drift and prior. The wide priors suit features that are far from zero.
+_FILTERS = E("K", "[(q,1.) for q in 10.**np.arange(-7,2)]")
+_WIDE_FILTERS = E("KW", "[(1e-7,.01),(1e-5,.1)]")
+_RUNGS = E("O", "30 * 4.0 ** -np.arange(7)")
+
+
+def auto(
+    window: int = 1000, domain: domains.Domain | None = None, *, label_delay: int = 0
+) -> optax.GradientTransformationExtraArgs:
+    """A learner with nothing to tune: `fixed_share` over `kalman`, `ogd` and `convg_adam`.
+
+    The filters' drifts span eight orders of magnitude. The step sizes are a ladder, placed by the
+    loss and the gradient at zero weights, so the data's units do not matter. It updates every
+    weight at every step, also on sparse data. It needs `value_fn`, which the scan passes.
+
+    Args:
+        window: The number of samples over which performance matters.
+        domain: A set to keep the weights in.
+        label_delay: By how many samples the labels are late, if they are. See `fixed_share`.
+
+    >>> data = np.ones((100, 1)), np.full(100, 5000.0)
+    >>> result = rr.run(rr.auto(window=50), rr.Linear("squared", num_features=1), data)
+    >>> round(float(result.params[0, 0]), -2)
+    5000.0
+    """
+    errors.check_number("window", window, positive=True)
+    errors.check_count("label_delay", label_delay, least=0)
+    domains.check_domain(domain)
+    return _auto(window, domain, base.Static(label_delay))
+
+
+def _auto(window: Any, domain: domains.Domain | None, delay: base.Static) -> base.Rule:
+    def mixture(params: PyTree) -> optax.GradientTransformationExtraArgs:
+        diagonal = covariance.form_for(kalman.table_shape(params)) == covariance.Diagonal()
+        filters = _WIDE_FILTERS if diagonal else _FILTERS
+        experts = [kalman.kalman(drift, domain, prior=prior) for drift, prior in filters]
+        for rule in ("ogd", "convg_adam"):
+            experts += [scale_free.scale_free(base.Static(rule), rung, domain) for rung in _RUNGS]
+        return fixed_share.fixed_share(experts, window, label_delay=delay.value)
+
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extras: Any) -> PyTree:
+        return mixture(updates).update(updates, state, params, **extras)
+
+    recipe = base.Recipe(_auto, (window, domain, delay))
+    return base.rule(lambda params: mixture(params).init(params), update, recipe)

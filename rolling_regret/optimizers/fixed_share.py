@@ -1,0 +1,207 @@
+"""A mixture of optimizers that is nearly as good as the best of them, in every window.
+
+It is Herbster and Warmuth's fixed share, with a learning rate that sets itself as in AdaHedge (de
+Rooij et al., 2014), but forgets. docs/auto.md proves its bound, in the names that are used here.
+"""
+
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from rolling_regret import errors, numerics, pytrees
+from rolling_regret.optimizers import base, mixing, protocol
+from rolling_regret.pytrees import PyTree
+
+P = lambda k, d: float(os.environ.get(k, d))
+
+_MOST_SNAPSHOTS = 8
+
+
+class FixedShareState(NamedTuple):
+    """State of `fixed_share` and `auto`. Neighbouring experts that differ only in numbers are a team.
+
+    Attributes:
+        count: Updates so far.
+        weights: Per team, its experts' weights along a leading axis.
+        states: Per team, their optimizers' states, likewise.
+        shares: Each expert's share of the mixture, in the order given.
+        gap: The discounted sum of the mixture's losses beyond its mix loss, which sets the rate.
+        snapshots: With late labels, earlier `(weights, shares)` along one more axis. Otherwise None.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    weights: tuple[PyTree, ...]
+    states: tuple[PyTree, ...]
+    shares: jax.Array
+    gap: jax.Array
+    snapshots: PyTree
+
+
+class _Team(NamedTuple):
+    """Experts of one structure, with their numbers stacked."""
+
+    recipes: base.Recipe
+    size: int
+
+    def each(self, function: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
+        """`function(optimizer, ...)` for every expert."""
+        one = jax.vmap(lambda recipe, *own: function(recipe.build(), *own), axis_size=self.size)
+        return one(self.recipes, *stacked)
+
+
+def fixed_share(
+    experts: Sequence[optax.GradientTransformation], window: int, *, label_delay: int = 0
+) -> optax.GradientTransformationExtraArgs:
+    """Runs any optimizers side by side, and plays a weighted mean of their weights.
+
+    For a convex loss, on any `window` consecutive samples, wherever they lie, it loses at most
+    `theory.fixed_share_bound` more than the expert that is best there. It has no rate to tune.
+
+    Each expert needs its own gradient, so `update` needs `value_fn`, the sample's loss as a function
+    of the weights. The scan passes it. Put this last in a chain; earlier stages do not reach the
+    experts. An expert whose loss is not finite has no share, and restarts from the mixture.
+
+    Args:
+        experts: The optimizers. To keep the mixture in a domain, give it to each of them.
+        window: The number of samples over which performance matters.
+        label_delay: By how many samples the labels are late, if they are. The experts are then
+            judged by the weights that they had when the sample was scored, to within an eighth of
+            the delay. The bound is for labels that come at once.
+
+    >>> data = np.ones((50, 1)), np.full(50, 4.0)
+    >>> mixture = rr.fixed_share([rr.ogd(1e-4), rr.ogd(0.5)], window=20)
+    >>> rr.run(mixture, rr.Linear("squared", 1), data).state.opt_state.shares.round(1).tolist()
+    [0.0, 1.0]
+    """
+    if not isinstance(experts, list | tuple) or not experts or hasattr(experts, "update"):
+        raise errors.InputError(f"experts must be a list of optax transformations: {experts!r}.")
+    for expert in experts:
+        base.check_optimizer(expert)
+    errors.check_number("window", window, positive=True)
+    errors.check_count("label_delay", label_delay, least=0)
+    mixture = _mixture(tuple(map(base.recipe_of, experts)), window, base.Static(label_delay))
+    found = [getattr(expert, "domain", None) for expert in experts]
+    mixture.domain = found[0] if all(found) else None
+    return mixture
+
+
+def _mixture(experts: tuple[base.Recipe, ...], window: Any, delay: base.Static) -> base.Rule:
+    runs = [list(run) for _, run in itertools.groupby(experts, jax.tree.structure)]
+    teams = [_Team(jax.tree.map(lambda *x: jnp.asarray(x), *run), len(run)) for run in runs]
+    depth = min(delay.value, int(P("SN", _MOST_SNAPSHOTS)))
+
+    def init(params: PyTree) -> FixedShareState:
+        mixing.refuse_masks("A mixture", params)
+        weights = tuple(mixing.repeated(params, team.size) for team in teams)
+        states = tuple(map(_fresh_states, teams, weights))
+        protocol.check_state(states)
+        shares = jnp.ones(len(experts)) / len(experts)
+        snapshots = mixing.repeated((weights, shares), depth) if depth else None
+        return FixedShareState(
+            base.new_counter(), weights, states, shares, jnp.zeros(()), snapshots
+        )
+
+    def update(
+        updates: PyTree,
+        state: FixedShareState,
+        params: PyTree | None = None,
+        *,
+        value_fn: Callable[[PyTree], jax.Array] | None = None,
+        value: jax.Array | None = None,
+        linear: protocol.LinearSample | None = None,
+        **extra_args: Any,
+    ) -> tuple[PyTree, FixedShareState]:
+        del extra_args
+        params = base.require_params(params, "A mixture")
+        base.check_gradient(updates, params)
+        if value_fn is None:
+            raise errors.InputError("A mixture needs update(..., value_fn=this_samples_loss).")
+        differentiated = linear.loss_and_gradient if linear else jax.value_and_grad(value_fn)
+
+        def learn(rule: Any, weights: PyTree, own: PyTree) -> tuple[PyTree, PyTree, jax.Array]:
+            loss, gradient = differentiated(weights)
+            extras = protocol.extras_of(loss, gradient, value_fn, linear)
+            steps, own = protocol.update(rule, gradient, own, weights, extras)
+            return optax.apply_updates(weights, steps), own, loss
+
+        learnt = map(lambda team, *own: team.each(learn, *own), teams, state.weights, state.states)  # noqa: C417
+        weights, states, losses = zip(*learnt, strict=True)
+        judged, played = jnp.concatenate(losses), value_fn(params) if value is None else value
+        if depth:
+            state, (old, shares) = _recalled(state, delay.value, depth)
+            judged = jnp.concatenate([jax.vmap(value_fn)(team) for team in old])
+            played = value_fn(mixing.mean(shares, old))
+        broken = ~jnp.isfinite(jnp.concatenate(losses))
+        state = _reweighted(state, jnp.where(broken, jnp.inf, judged), played, window, delay.value)
+        weights, states = jax.lax.cond(
+            broken.any(),
+            lambda *now: _restarted(teams, *now, losses, params),
+            lambda *now: now,
+            weights,
+            states,
+        )
+        count = jnp.asarray(optax.safe_increment(state.count))
+        state = state._replace(count=count, weights=weights, states=states)
+        return optax.tree.sub(mixing.mean(state.shares, weights), params), state
+
+    return base.rule(init, update, base.Recipe(_mixture, (experts, window, delay)))
+
+
+def _fresh_states(team: _Team, weights: PyTree) -> PyTree:
+    return team.each(lambda rule, own: rule.init(own), weights)
+
+
+def _reweighted(
+    state: FixedShareState, losses: jax.Array, played: jax.Array, window: Any, delay
+) -> FixedShareState:
+    """With the shares and the gap after a sample."""
+    sharing, count = 1 / jnp.maximum(window, 2), len(losses)
+    prior = (1 - sharing) * state.shares + sharing / count
+    losses = jnp.where(jnp.isfinite(losses), losses, jnp.inf).astype(prior.dtype)
+    least = losses.min()
+    temperature = state.gap / jnp.log(count / sharing) * (1 + P("DT", 0) * delay ** P("DP", 1))
+    # At a temperature of 0, which is where it starts, only the leaders count.
+    behind = jnp.where(jnp.isfinite(losses), losses - least, 0) / numerics.above_zero(temperature)
+    counts = jnp.where(temperature > 0, jnp.isfinite(losses), losses == least)
+    evidence = jnp.where(counts, prior * jnp.exp(-behind), 0)
+    mix_loss = least - temperature * jnp.log(evidence.sum())
+    excess = jnp.maximum(played - mix_loss, 0).astype(prior.dtype)
+    gap = (1 - sharing) * state.gap + jnp.where(jnp.isfinite(excess), excess, 0)
+    shares = jnp.where(jnp.isfinite(least), evidence / evidence.sum(), state.shares)
+    return state._replace(shares=shares.astype(state.shares.dtype), gap=gap.astype(state.gap.dtype))
+
+
+def _restarted(
+    teams: list[_Team], weights: PyTree, states: PyTree, losses: PyTree, params: PyTree
+) -> tuple[PyTree, PyTree]:
+    """The experts, with those whose loss was not finite begun again from the mixture."""
+
+    def restart(team: _Team, weights: PyTree, states: PyTree, losses: jax.Array) -> PyTree:
+        start = mixing.repeated(params, team.size)
+        fresh = start, _fresh_states(team, start)
+        return jax.vmap(optax.tree.where)(jnp.isfinite(losses), (weights, states), fresh)
+
+    return tuple(zip(*map(restart, teams, weights, states, losses), strict=True))  # type: ignore[return-value]
+
+
+def _recalled(state: FixedShareState, delay: int, depth: int) -> tuple[FixedShareState, PyTree]:
+    """The experts' weights and shares of about `delay` updates ago; and the state, with today's.
+
+    Until there are any that old, today's stand in: the initial ones would all be alike.
+    """
+    stride, now = round(delay / depth), (state.weights, state.shares)
+    slot = state.count // stride % depth
+    then = pytrees.take(state.snapshots, slot)
+    kept = optax.tree.where((state.count + 1) % stride == 0, now, then)
+    snapshots = jax.tree.map(
+        lambda all_, one: jax.lax.dynamic_update_index_in_dim(all_, one, slot, 0),
+        state.snapshots,
+        kept,
+    )
+    recalled = optax.tree.where(state.count < stride * depth, now, then)
+    return state._replace(snapshots=snapshots), recalled
