@@ -110,14 +110,14 @@ def convg_adam_bound(setting: Setting, step_size: float) -> float:
 def fixed_share_bound(window: int, num_experts: int, loss_range: float) -> float:
     """B4: how much more `rr.fixed_share` can lose than its best expert, in any one window.
 
-    It is `(4 + 2 / L) (sqrt(N L / 8) + 2) S`, with `L = ln(K N)`. The loss must be convex, and on no
-    sample of the whole history may two experts' losses differ by more than S, the `loss_range`.
+    It is `(8 + 6 / L) (sqrt(N L / 24) + 2) S`, with `L = ln(K N)`. The loss must be convex, and on
+    no sample of the whole history may two experts' losses differ by more than S, the `loss_range`.
     """
     errors.check_count("window", window, least=2)
     errors.check_count("num_experts", num_experts)
     errors.check_number("loss_range", loss_range)
     log = math.log(num_experts * window)
-    return (4 + 2 / log) * (math.sqrt(window * log / 8) + 2) * loss_range
+    return (8 + 6 / log) * (math.sqrt(window * log / 24) + 2) * loss_range
 
 
 def best_step_size(bound: Callable[[Setting, float], float], setting: Setting) -> float:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from rolling_regret.evaluation import divergence, measures, scoreboard, watch
-from rolling_regret.launch import bounds, group_state, problem
+from rolling_regret.launch import bounds, group_state, learners, problem
 from rolling_regret.launch.group_setup import Entry, Setup
 from rolling_regret.launch.group_state import GroupState
 from rolling_regret.pytrees import PyTree
@@ -111,7 +111,9 @@ def _notes(setup: Setup) -> list[str]:
         if not (entry.model.is_random or entry.run.settings["model.init_scale"])
     }
     of_seeds = [_IDENTICAL_SEEDS] if len(unused_seeds) > 1 else []
-    of_models = dict.fromkeys(note for entry in setup.entries for note in entry.model.notes())
+    of_models = dict.fromkeys(
+        note for x in setup.entries for note in x.model.notes() + learners.notes(x.name, x.model)
+    )
     doubts = (x for entry in setup.entries for x in problem.warnings(entry.run.settings))
     of_settings = [records.WARNING + doubt for doubt in dict.fromkeys(doubts)]
     long = (tracking.forewarning(board.regret) for board in setup.boards if board.regret)

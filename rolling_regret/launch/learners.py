@@ -13,7 +13,17 @@ import optax
 from rolling_regret import domains, errors
 from rolling_regret.launch import keys, problem
 from rolling_regret.models import linear, network
-from rolling_regret.optimizers import adabound, base, convg_adam, dnn, ogd, protocol, self_tuning
+from rolling_regret.optimizers import (
+    adabound,
+    auto,
+    base,
+    convg_adam,
+    dnn,
+    kalman,
+    ogd,
+    protocol,
+    self_tuning,
+)
 from rolling_regret.scan import learner as learner_lib
 from rolling_regret.scan import sweep
 from rolling_regret.streams import base as streams
@@ -23,10 +33,11 @@ _SECOND_MOMENTS = ("vhat", "nu_max", "nu", "sum_of_squares")
 
 
 class NamedLearner(NamedTuple):
-    """`make(step_size, domain, settings)` gives the optimizer."""
+    """`make(step_size, domain, settings)` gives the optimizer; `note(weights' shape)`, a remark."""
 
     make: Callable[[Any, Any, keys.Settings], optax.GradientTransformation]
     has_step_size: bool = True
+    note: Callable[[tuple[int, int]], str | None] = lambda shape: None
 
 
 def _diminishing(step: float, domain: Any) -> optax.GradientTransformation:
@@ -83,6 +94,12 @@ LEARNERS = {
         lambda _, domain, settings: self_tuning.self_tuning(settings["window"], domain),
         has_step_size=False,
     ),
+    "kalman": NamedLearner(lambda drift, domain, _: kalman.kalman(drift, domain), note=kalman.note),
+    "auto": NamedLearner(
+        lambda _, domain, s: auto.auto(s["window"], domain, label_delay=s["data.label_delay"]),
+        has_step_size=False,
+        note=kalman.note,
+    ),
     "dnn_gd": NamedLearner(lambda step, domain, s: dnn.dnn_gd(step, s["optimizer.xi"], domain)),
     "dnn_adam": NamedLearner(_dnn_adam),
     "ogd_diminishing": NamedLearner(
@@ -93,6 +110,13 @@ LEARNERS = {
     "adagrad": _foreign(optax.adagrad),
     "adabound": _foreign(adabound.adabound, "optimizer.b1", "optimizer.b2"),
 }
+
+
+def notes(name: str | None, model: Any) -> list[str]:
+    """What a reader should know of a named learner on this model."""
+    convex = model.comparator()
+    note = LEARNERS[name].note(convex.linear.shape) if name and convex else None
+    return [note] if note else []
 
 
 def domain_of(settings: keys.Settings) -> domains.Domain | None:
@@ -178,7 +202,7 @@ def effective_step(name: str | None, step: float | None, opt_state: Any, positio
     """The median of `eta / sqrt(vhat)` over the weights that have had a gradient, or NaN."""
     if isinstance(opt_state, self_tuning.SelfTuningState):
         return float(self_tuning.effective_step(opt_state))
-    if step is None or name in (None, "adabound"):
+    if step is None or name in (None, "adabound", "kalman"):
         return math.nan
     nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: hasattr(node, "_fields"))
     for field in _SECOND_MOMENTS:

@@ -1,6 +1,5 @@
 """The recipe with nothing to tune: Kalman filters and the paper's rules, under fixed share."""
 
-import os
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,15 @@ from rolling_regret import domains, errors
 from rolling_regret.optimizers import base, covariance, fixed_share, kalman, scale_free
 from rolling_regret.pytrees import PyTree
 
-E = lambda k, d: eval(os.environ.get(k, d))
-
 # Each filter's drift and prior. The wide priors suit features that are far from zero.
-_FILTERS = E("K", "[(q,1.) for q in 10.**np.arange(-7,2)]")
-_WIDE_FILTERS = E("KW", "[(1e-7,.01),(1e-5,.1)]")
-_RUNGS = E("O", "30 * 4.0 ** -np.arange(7)")
+# fmt: off
+_FILTERS = (
+    (1e-8, 0.02), (1e-7, 0.2), (1e-6, 300.0), (1e-5, 0.1), (1e-4, 1.0),
+    (1e-3, 100.0), (1e-2, 1.0), (0.1, 1.0), (1.0, 10.0), (10.0, 10.0),
+)
+# fmt: on
+_DIAGONAL_FILTERS = ((1e-7, 0.01), (1e-5, 0.1))
+_RUNGS = 30 * 4.0 ** -np.arange(7)
 
 
 def auto(
@@ -23,7 +25,7 @@ def auto(
 ) -> optax.GradientTransformationExtraArgs:
     """A learner with nothing to tune: `fixed_share` over `kalman`, `ogd` and `convg_adam`.
 
-    The filters' drifts span eight orders of magnitude. The step sizes are a ladder, placed by the
+    The filters' drifts span nine orders of magnitude. The step sizes are a ladder, placed by the
     loss and the gradient at zero weights, so the data's units do not matter. It updates every
     weight at every step, also on sparse data. It needs `value_fn`, which the scan passes.
 
@@ -46,7 +48,7 @@ def auto(
 def _auto(window: Any, domain: domains.Domain | None, delay: base.Static) -> base.Rule:
     def mixture(params: PyTree) -> optax.GradientTransformationExtraArgs:
         diagonal = covariance.form_for(kalman.table_shape(params)) == covariance.Diagonal()
-        filters = _WIDE_FILTERS if diagonal else _FILTERS
+        filters = _DIAGONAL_FILTERS if diagonal else _FILTERS
         experts = [kalman.kalman(drift, domain, prior=prior) for drift, prior in filters]
         for rule in ("ogd", "convg_adam"):
             experts += [scale_free.scale_free(base.Static(rule), rung, domain) for rung in _RUNGS]

@@ -22,7 +22,7 @@ class Form(abc.ABC):
     """How a covariance is stored and used, for weights of the shape `(rows, features)`."""
 
     @abc.abstractmethod
-    def identity(self, shape: tuple[int, int]) -> jax.Array:
+    def identity(self, shape: tuple[int, ...]) -> jax.Array:
         """Unit variances, and no correlations."""
 
     @abc.abstractmethod
@@ -30,7 +30,7 @@ class Form(abc.ABC):
         """The covariance applied to an array of the weights' shape."""
 
     @abc.abstractmethod
-    def spread(self, covariance: jax.Array, shape: tuple[int, int]) -> jax.Array:
+    def spread(self, covariance: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         """Variances that, without any correlations, are at least the covariance."""
 
     @abc.abstractmethod
@@ -51,7 +51,7 @@ class Form(abc.ABC):
 class Shared(Form):
     """One matrix for all the rows. That is exact for one row, two classes, or least squares."""
 
-    def identity(self, shape: tuple[int, int]) -> jax.Array:
+    def identity(self, shape: tuple[int, ...]) -> jax.Array:
         return jnp.eye(shape[1])
 
     def times(self, covariance: jax.Array, gradient: jax.Array) -> jax.Array:
@@ -61,7 +61,7 @@ class Shared(Form):
             else gradient @ covariance
         )
 
-    def spread(self, covariance: jax.Array, shape: tuple[int, int]) -> jax.Array:
+    def spread(self, covariance: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return jnp.broadcast_to(jnp.abs(covariance).sum(axis=0), shape)
 
     def observed(
@@ -86,13 +86,13 @@ class Shared(Form):
 class Full(Shared):
     """Every weight with every other."""
 
-    def identity(self, shape: tuple[int, int]) -> jax.Array:
+    def identity(self, shape: tuple[int, ...]) -> jax.Array:
         return jnp.eye(shape[0] * shape[1])
 
     def times(self, covariance: jax.Array, gradient: jax.Array) -> jax.Array:
         return _apply(covariance, gradient.ravel()).reshape(gradient.shape)
 
-    def spread(self, covariance: jax.Array, shape: tuple[int, int]) -> jax.Array:
+    def spread(self, covariance: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return jnp.abs(covariance).sum(axis=0).reshape(shape)
 
     def observed(
@@ -120,13 +120,13 @@ class Full(Shared):
 class Diagonal(Form):
     """A variance for each feature, shared by all the rows."""
 
-    def identity(self, shape: tuple[int, int]) -> jax.Array:
+    def identity(self, shape: tuple[int, ...]) -> jax.Array:
         return jnp.ones(shape[1])
 
     def times(self, covariance: jax.Array, gradient: jax.Array) -> jax.Array:
         return covariance[None] * gradient
 
-    def spread(self, covariance: jax.Array, shape: tuple[int, int]) -> jax.Array:
+    def spread(self, covariance: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return jnp.broadcast_to(covariance, shape)
 
     def observed(
@@ -143,7 +143,7 @@ class Diagonal(Form):
         return jnp.minimum(covariance + drift, most)
 
 
-def form_for(shape: tuple[int, int]) -> Form:
+def form_for(shape: tuple[int, ...]) -> Form:
     """The best form that is affordable."""
     rows, features = shape
     if rows > 2 and rows * features <= _MOST_FULL:

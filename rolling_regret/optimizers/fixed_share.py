@@ -5,7 +5,6 @@ Rooij et al., 2014), but forgets. docs/auto.md proves its bound, in the names th
 """
 
 import itertools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,13 +16,13 @@ from rolling_regret import errors, numerics, pytrees
 from rolling_regret.optimizers import base, mixing, protocol
 from rolling_regret.pytrees import PyTree
 
-P = lambda k, d: float(os.environ.get(k, d))
-
 _MOST_SNAPSHOTS = 8
+_CAUTION = 3  # The temperature, in units of gap / ln(experts * window). The proof uses this value.
+_DELAY_SCALE = 20  # Late feedback calls for a higher temperature: twice, at this delay.
 
 
 class FixedShareState(NamedTuple):
-    """State of `fixed_share` and `auto`. Neighbouring experts that differ only in numbers are a team.
+    """State of `fixed_share` and `auto`. Neighbours that differ only in numbers are a team.
 
     Attributes:
         count: Updates so far.
@@ -31,7 +30,7 @@ class FixedShareState(NamedTuple):
         states: Per team, their optimizers' states, likewise.
         shares: Each expert's share of the mixture, in the order given.
         gap: The discounted sum of the mixture's losses beyond its mix loss, which sets the rate.
-        snapshots: With late labels, earlier `(weights, shares)` along one more axis. Otherwise None.
+        snapshots: With late labels, earlier `(weights, shares)` along one more axis. Else None.
     """
 
     count: jax.Array  # type: ignore[assignment]
@@ -62,16 +61,16 @@ def fixed_share(
     For a convex loss, on any `window` consecutive samples, wherever they lie, it loses at most
     `theory.fixed_share_bound` more than the expert that is best there. It has no rate to tune.
 
-    Each expert needs its own gradient, so `update` needs `value_fn`, the sample's loss as a function
-    of the weights. The scan passes it. Put this last in a chain; earlier stages do not reach the
-    experts. An expert whose loss is not finite has no share, and restarts from the mixture.
+    Each expert needs its own gradient, so `update` needs `value_fn`, the sample's loss as a
+    function of the weights. The scan passes it. Put this last in a chain; earlier stages do not
+    reach the experts. One whose loss is not finite has no share, and restarts from the mixture.
 
     Args:
         experts: The optimizers. To keep the mixture in a domain, give it to each of them.
         window: The number of samples over which performance matters.
         label_delay: By how many samples the labels are late, if they are. The experts are then
-            judged by the weights that they had when the sample was scored, to within an eighth of
-            the delay. The bound is for labels that come at once.
+            judged by the weights that they had when the sample was scored, roughly, and the
+            shares move more slowly. The bound is for labels that come at once.
 
     >>> data = np.ones((50, 1)), np.full(50, 4.0)
     >>> mixture = rr.fixed_share([rr.ogd(1e-4), rr.ogd(0.5)], window=20)
@@ -93,7 +92,7 @@ def fixed_share(
 def _mixture(experts: tuple[base.Recipe, ...], window: Any, delay: base.Static) -> base.Rule:
     runs = [list(run) for _, run in itertools.groupby(experts, jax.tree.structure)]
     teams = [_Team(jax.tree.map(lambda *x: jnp.asarray(x), *run), len(run)) for run in runs]
-    depth = min(delay.value, int(P("SN", _MOST_SNAPSHOTS)))
+    depth = min(delay.value, _MOST_SNAPSHOTS)
 
     def init(params: PyTree) -> FixedShareState:
         mixing.refuse_masks("A mixture", params)
@@ -129,7 +128,7 @@ def _mixture(experts: tuple[base.Recipe, ...], window: Any, delay: base.Static) 
             steps, own = protocol.update(rule, gradient, own, weights, extras)
             return optax.apply_updates(weights, steps), own, loss
 
-        learnt = map(lambda team, *own: team.each(learn, *own), teams, state.weights, state.states)  # noqa: C417
+        learnt = map(lambda team, *own: team.each(learn, *own), teams, state.weights, state.states)
         weights, states, losses = zip(*learnt, strict=True)
         judged, played = jnp.concatenate(losses), value_fn(params) if value is None else value
         if depth:
@@ -138,12 +137,11 @@ def _mixture(experts: tuple[base.Recipe, ...], window: Any, delay: base.Static) 
             played = value_fn(mixing.mean(shares, old))
         broken = ~jnp.isfinite(jnp.concatenate(losses))
         state = _reweighted(state, jnp.where(broken, jnp.inf, judged), played, window, delay.value)
+        now = weights, states
         weights, states = jax.lax.cond(
             broken.any(),
-            lambda *now: _restarted(teams, *now, losses, params),
-            lambda *now: now,
-            weights,
-            states,
+            lambda: _restarted(teams, *now, losses, params),
+            lambda: now,
         )
         count = jnp.asarray(optax.safe_increment(state.count))
         state = state._replace(count=count, weights=weights, states=states)
@@ -157,14 +155,14 @@ def _fresh_states(team: _Team, weights: PyTree) -> PyTree:
 
 
 def _reweighted(
-    state: FixedShareState, losses: jax.Array, played: jax.Array, window: Any, delay
+    state: FixedShareState, losses: jax.Array, played: jax.Array, window: Any, delay: int
 ) -> FixedShareState:
     """With the shares and the gap after a sample."""
     sharing, count = 1 / jnp.maximum(window, 2), len(losses)
     prior = (1 - sharing) * state.shares + sharing / count
     losses = jnp.where(jnp.isfinite(losses), losses, jnp.inf).astype(prior.dtype)
     least = losses.min()
-    temperature = state.gap / jnp.log(count / sharing) * (1 + P("DT", 0) * delay ** P("DP", 1))
+    temperature = _CAUTION * (1 + delay / _DELAY_SCALE) * state.gap / jnp.log(count / sharing)
     # At a temperature of 0, which is where it starts, only the leaders count.
     behind = jnp.where(jnp.isfinite(losses), losses - least, 0) / numerics.above_zero(temperature)
     counts = jnp.where(temperature > 0, jnp.isfinite(losses), losses == least)

@@ -1,6 +1,5 @@
 """A second-order learner with forgetting: a Kalman filter on weights that drift."""
 
-import os
 from typing import Any, NamedTuple
 
 import jax
@@ -12,11 +11,13 @@ from rolling_regret import domains, errors, numerics
 from rolling_regret.optimizers import base, covariance, protocol
 from rolling_regret.pytrees import PyTree
 
-P = lambda k, d: float(os.environ.get(k, d))
-
 _MEMORY = 10_000  # In samples, of the averages that set the units.
 _MOST_VARIANCE = 1e3
+# Rounding acts as a drift in proportion to the largest variance. A variance that gains no more than
+# this many samples' drift keeps that below the drift that was asked for.
+_MOST_DRIFTS = 5e5
 _PROJECTION_STEPS = 4
+_LEAST_LOSS_SHARE = 0.1  # Of the usual loss at zero: no sample at a kink may seem certain.
 
 
 class KalmanState(NamedTuple):
@@ -115,8 +116,9 @@ def kalman(
             state, evidence = _from_sample(state, linear, params)
         units = evidence.units[None]
 
+        most = jnp.minimum(2 * prior + _MOST_DRIFTS * noise, _MOST_VARIANCE).astype(noise.dtype)
         # A penalty's own curvature is left out, so the variances must be small enough for it.
-        most = 1 / jnp.maximum(evidence.l2 * gradient.size * evidence.units**2, 1 / _MOST_VARIANCE)
+        most = 1 / jnp.maximum(evidence.l2 * gradient.size * evidence.units**2, 1 / most)
         before = form.drifted(state.covariance, noise, most)
         after, factor = form.observed(before, *evidence[:3])
         step = -factor * units * form.times(after, units * gradient)
@@ -168,7 +170,7 @@ def _from_sample(
     )
     direction = slope / numerics.above_zero(numerics.sqrt(steepness))
     sizes = state.sizes + rate * (jnp.stack([features * features, features != 0]) - state.sizes)
-    state, unit = state._replace(sizes=sizes), 1.0
+    state, unit = state._replace(sizes=sizes), jnp.ones((), sizes.dtype)
     if sample.nonnegative:
         first_loss, first_slope = sample.loss_and_slope(jnp.zeros_like(scores))
         seen = jnp.stack([first_loss, jnp.sum(first_slope * first_slope)])
@@ -176,7 +178,7 @@ def _from_sample(
         unit = numerics.above_zero(2 * state.at_zero[0] / numerics.above_zero(state.at_zero[1]))
         # A parabola that is any flatter would promise a loss below zero.
         least = steepness / numerics.above_zero(
-            2 * jnp.maximum(loss, P("KF", 0.0) * state.at_zero[0])
+            2 * jnp.maximum(loss, _LEAST_LOSS_SHARE * state.at_zero[0])
         )
         missing = jnp.maximum(least - direction @ curvature @ direction, 0)
         curvature += missing * jnp.outer(direction, direction)
@@ -199,8 +201,8 @@ def _projected(
     """
     spread = form.spread(state.covariance, point.shape) * units**2
 
-    def step(carry: tuple[Any, jax.Array], _: None) -> tuple[tuple[jax.Array, jax.Array], None]:
-        multiplier, _ = carry
+    def step(carry: Any, _: None) -> tuple[tuple[jax.Array, jax.Array], None]:
+        multiplier = carry[0]
         outside = (
             point - units * form.times(state.covariance, units * multiplier) + spread * multiplier
         )
@@ -211,3 +213,13 @@ def _projected(
         step, (state.multiplier, point), length=_PROJECTION_STEPS
     )
     return inside, state._replace(multiplier=multiplier)
+
+
+def note(shape: tuple[int, int]) -> str | None:
+    """For weights of this shape, what the covariance leaves out, if it may leave out anything."""
+    form = covariance.form_for(shape)
+    if form == covariance.Diagonal():
+        return f"With {shape[1]:,} features, the Kalman filters keep only a variance for each."
+    if form == covariance.Shared() and shape[0] > 2:
+        return f"With {shape[0]:,} x {shape[1]:,} weights, a Kalman filter's rows share variances."
+    return None

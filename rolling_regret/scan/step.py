@@ -46,7 +46,7 @@ def learn(
 
 
 def _linear(model: models.Model, sample: models.Sample) -> protocol.LinearSample | None:
-    """What an optimizer may ask of a linear model. Under jit, what it does not ask costs nothing."""
+    """What an optimizer may ask of a linear model. Under jit, what it does not ask is free."""
     if not isinstance(model, linear.Linear):
         return None
     loss, growth = model.score_loss, model.score_loss.slope_growth

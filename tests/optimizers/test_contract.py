@@ -30,6 +30,12 @@ FACTORIES = {
     "dnn_adam": lambda learning_rate: rr.dnn_adam(learning_rate, xi=0.0, b12=2 / 3),
     # It has no step size, so its window takes the number that is injected, scheduled or batched.
     "self_tuning": lambda learning_rate: rr.self_tuning(window_of(learning_rate)),
+    "kalman": lambda learning_rate: rr.kalman(learning_rate),
+    "kalman in a ball": lambda learning_rate: rr.kalman(learning_rate, rr.Ball(9.0)),
+    "fixed_share": lambda learning_rate: rr.fixed_share(
+        [rr.ogd(learning_rate), rr.convg_adam(learning_rate)], 20
+    ),
+    "auto": lambda learning_rate: rr.auto(0.005 / learning_rate**2),
     "adabound": adabound.adabound,
 }
 every_optimizer = pytest.mark.parametrize("make", FACTORIES.values(), ids=FACTORIES)
@@ -111,7 +117,11 @@ def test_a_schedule_is_followed(make):
     expected = descend(make(0.05), steps=4, resume=(params, state))[0]
     assert np.abs(expected["w2"] - descend(make(0.01))[0]["w2"]).max() > 1e-3
     assert_close(descend(optax.inject_hyperparams(make)(learning_rate=schedule))[0], expected)
-    if make not in (adabound.adabound, FACTORIES["self_tuning"]):  # These take only numbers.
+    if make not in (
+        adabound.adabound,
+        FACTORIES["self_tuning"],
+        FACTORIES["auto"],
+    ):  # No schedules.
         assert_close(descend(make(schedule))[0], expected)
 
 
@@ -136,7 +146,7 @@ def test_a_zero_gradient_is_a_zero_step(make, dtype):
 def test_a_masked_leaf_is_left_to_others(make):
     params = start() | {"bias": jnp.ones(2)}
     optimizer = optax.masked(make(0.05), {"w1": True, "w2": True, "bias": False})
-    if make is FACTORIES["self_tuning"]:
+    if make in (FACTORIES[name] for name in ("self_tuning", "fixed_share", "auto")):
         with pytest.raises(rr.InputError, match="mask none"):
             optimizer.init(params)
         return

@@ -77,6 +77,8 @@ RULES = {
     "self_tuning": lambda eta, b1, b2: rr.self_tuning(20 * b1 + eta, rr.Ball(b2)),
     "on a simplex": lambda eta, b1, b2: rr.convg_adam(eta, b1, b2, rr.Simplex(b1)),
     "in an L1 ball": lambda eta, b1, b2: rr.convg_adam(eta, b1, b2, rr.L1Ball(b1 / 2)),
+    "kalman": lambda eta, b1, b2: rr.kalman(eta, rr.Ball(b1 / 2), prior=b2),
+    "fixed_share": lambda eta, b1, b2: rr.fixed_share([rr.ogd(eta), rr.ogd(b1 / 2)], 20 * b2),
     "adabound": lambda eta, b1, b2: adabound.adabound(eta, b1, b2),
     "dnn_gd": lambda eta, b1, b2: rr.dnn_gd(eta, b1, BALL, alpha=b2),
     "dnn_adam": lambda eta, b1, b2: rr.dnn_adam(eta, b1, b1, b2, b2, domain=BALL, alpha=b2),

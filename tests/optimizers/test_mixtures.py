@@ -1,0 +1,120 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import rolling_regret as rr
+from experiments import common
+from tests import reference
+from tests.optimizers.test_self_tuning import generated
+
+WINDOW, LINEAR = 2000, rr.Linear("linear", 4)
+
+
+def vertex(index):
+    """An expert that plays one corner of the simplex, from its second sample on."""
+    return optax.stateless(lambda _, params: jnp.eye(4)[index][None] - params)
+
+
+def proven_rule(losses_at, count):
+    """The docs' recursion in float64, against an adversary who sees the shares."""
+    shares, gap, table, played = np.full(4, 0.25), 0.0, [np.zeros(4)], [0.0]
+    for t in range(1, count):
+        losses, prior = losses_at(t, shares), (1 - 1 / WINDOW) * shares + 1 / (4 * WINDOW)
+        temperature = max(3 * gap / np.log(4 * WINDOW), 1e-300)
+        evidence = prior * np.exp((losses.min() - losses) / temperature)
+        mix_loss = losses.min() - temperature * np.log(evidence.sum())
+        table.append(losses)
+        played.append(shares @ losses)
+        gap = (1 - 1 / WINDOW) * gap + max(played[-1] - mix_loss, 0)
+        shares = evidence / evidence.sum()
+    return np.array(table), np.array(played)
+
+
+NOISE = np.random.default_rng(0).random((20_000, 4))
+ADVERSARIES = {
+    "punishes the leader": lambda t, shares: (
+        1.0 * (np.arange(4) == (shares + 1e-3 * NOISE[t]).argmax())
+    ),
+    "switches late": lambda t, _: 1.0 * (np.arange(4) != (t > 15_000)),
+    "noise, then a new best": lambda t, _: (
+        1.0 * (NOISE[t] < 0.5) * (np.arange(4) != 3 - (t < 12_000) * 9)
+    ),
+    "tiny losses, then large": lambda t, _: (
+        NOISE[t] * (np.arange(4) != t // 5000) * (t > 9000 or 1e-6)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ADVERSARIES)
+def test_what_runs_is_what_is_proven_and_keeps_its_bound_in_every_window(name):
+    table, expected = proven_rule(ADVERSARIES[name], 20_000)
+    with jax.enable_x64(True):
+        found = rr.run(CORNERS, LINEAR, (table, np.ones(20_000))).losses
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+    regret = rr.window_sums(found, WINDOW) - rr.window_sums(table, WINDOW).min(axis=1)
+    assert regret.max() <= rr.theory.fixed_share_bound(WINDOW, 4, 1.0) < WINDOW / 7
+
+
+CORNERS = rr.fixed_share([vertex(index) for index in range(4)], WINDOW)
+
+
+def test_with_ogd_among_the_experts_the_regret_is_within_b1_plus_b4():
+    box, data = rr.Box(1.0), rr.streams.generate("flip", period=9000).take(14_000).arrays()
+    model, setting = rr.Linear("linear", 1), rr.theory.Setting(WINDOW, 1, 2.0, 1.0)
+    step = rr.theory.best_step_size(rr.theory.ogd_bound, setting)
+    stuck = rr.ogd(lambda count: 1 / (count + 1.0), box)
+    bound = rr.theory.ogd_bound(setting, step) + rr.theory.fixed_share_bound(WINDOW, 2, 2.0)
+    mixed, alone = (
+        rr.window_regret(rr.run(x, model, data).losses, model, data, WINDOW, domain=box).worst.upper
+        for x in (rr.fixed_share([stuck, rr.ogd(step, box)], WINDOW), stuck)
+    )
+    assert mixed <= bound < alone
+
+
+def test_an_expert_that_diverges_does_no_harm():
+    data, model = generated("gradual_regression"), rr.Linear("squared", 11)
+    mixed = rr.run(rr.fixed_share([rr.ogd(0.01), optax.sgd(30.0)], 1000), model, data).losses
+    assert np.median(mixed) < 1.1 * np.median(rr.run(rr.ogd(0.01), model, data).losses)
+
+
+@pytest.mark.parametrize("name", ["abrupt_classes", "recurring_regression"])
+def test_auto_keeps_up_with_the_best_step_in_hindsight_in_any_units(name):
+    features, labels = data = generated(name)
+    best = min(common.tuned(rule, data, 1000)[0] for rule in (rr.ogd, rr.convg_adam))
+    for scale in (1, np.geomspace(1e-3, 1e3, 11)):
+        assert common.worst_loss(rr.auto(1000), (features * scale, labels), 1000) <= 1.1 * best
+
+
+def test_with_late_labels_auto_does_not_chase_what_will_have_passed():
+    # Spells of 20 equal labels: the last label tells of the next, but not of one 60 later.
+    labels = np.repeat(np.random.default_rng(0).normal(size=300), 20)
+    data, model = (np.ones((6000, 1)), labels), rr.Linear("squared", 1)
+    told, untold = (
+        rr.run(rr.auto(500, label_delay=x), model, data, label_delay=60).losses[1000:].mean()
+        for x in (60, 0)
+    )
+    assert told < 1.2 * labels.var() / 2 < untold
+
+
+@pytest.mark.parametrize(
+    ("loss", "domain"),
+    [
+        ("poisson", None),
+        (rr.losses.Pinball(0.9), None),
+        ("huber", rr.Ball(2.0)),
+        ("log_wealth", rr.Simplex()),
+        ("linear", rr.Simplex()),
+    ],
+)
+@pytest.mark.usefixtures("quick_compilation")
+def test_auto_learns_every_loss(loss, domain):
+    rng = np.random.default_rng(0)
+    features = np.exp(0.2 * rng.normal(size=(1500, 3)) + [0.1, 0, -0.1])
+    labels = np.ones(1500) if loss == "linear" else rng.poisson(np.exp(features @ [1, -1, 1])) * 1.0
+    model, late = rr.Linear(loss, 3), (features[1000:], labels[1000:])
+    losses = rr.run(rr.auto(500, domain), model, (features, labels)).losses[1000:]
+    (best,) = reference.optima(model, late, 500, domain)
+    start = np.sum(jax.vmap(model, (None, 0, 0))(jnp.full((1, 3), bool(domain) / 3), *late))
+    assert losses.sum() - best < 0.15 * (start - best)
