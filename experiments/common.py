@@ -91,6 +91,25 @@ def real_stream(name: str) -> rr.streams.Stream:
     return rr.streams.read(pathlib.Path(DATA.value, file), **options)
 
 
+def river_stream(name: str) -> rr.streams.Stream:
+    """One of the data sets that come with River, unscaled."""
+    from river import datasets
+
+    dataset = getattr(datasets, name)()
+    rows, targets = zip(*dataset, strict=True)
+    features = np.array([[row[key] for key in rows[0]] for row in rows], np.float32)
+    if dataset.task == datasets.base.REG:
+        classes, labels = None, np.array(targets, np.float32)
+    else:
+        names, numbers = np.unique(targets, return_inverse=True)
+        classes, labels = tuple(map(str, names)), numbers.astype(np.int32)
+
+    def chunks_from(start: int) -> Iterator[chunks.Chunk]:
+        yield features[start:], labels[start:]
+
+    return rr.streams.Stream(name, features.shape[1], classes, len(labels), chunks_from)
+
+
 def real_arrays(name: str) -> chunks.Chunk:
     """MNIST divided by 255; the others as the command scales them, with an intercept."""
     if name != "MNIST":
