@@ -27,7 +27,7 @@ _RIVER_RATES = {"SGD": (0.01, 0.1, 1e-3), "Adam": (0.01, 0.1, 1e-3), "AdaGrad": 
 # Adam and AdaGrad move a weight by about the rate, and numbers can need far larger weights.
 _RIVER_REGRESSION_RATES = (1.0, 10.0, 100.0)
 _VOWPAL_OPTIONS = (
-    *(f"-l {rate}" for rate in (0.05, 0.15, 0.5, 1.5, 5, 15, 50)),
+    *(f"-l {rate}" for rate in (0.05, 0.15, 0.5, 1.5, 5, 15, 50, 150, 500)),
     *(f"--sgd -l {rate}" for rate in (0.005, 0.05, 0.5, 5)),
     *(f"--sgd --power_t 0 -l {rate}" for rate in (0.001, 0.01, 0.1)),
     "--coin",
@@ -90,7 +90,7 @@ def _river_learners(classes: int | None) -> Iterator[tuple[str, Any]]:
     from river import linear_model, optim
 
     if classes is None:
-        for alpha, smoothing in itertools.product((1.0, 1e-3), (None, 0.99, 0.999)):
+        for alpha, smoothing in itertools.product((1.0, 1e-3, 1e-6), (None, 0.99, 0.999)):
             bayesian = linear_model.BayesianLinearRegression(alpha=alpha, smoothing=smoothing)
             yield f"Bayesian {alpha:g}, smoothing {smoothing}", bayesian
     for rule, rates in _RIVER_RATES.items():
