@@ -86,8 +86,9 @@ def test_blas_has_one_thread_during_the_command_only(monkeypatch):
     during = []
     monkeypatch.setattr(flags, "run", lambda *arguments: during.append(threads()))
     with threadpoolctl.threadpool_limits(2, user_api="blas"):
+        before = threads()  # One that CVXPY brings is built for a single thread.
         main.main(["rolling-regret"])
-        assert (during, threads()) == ([{1}], {2})
+        assert 2 in before and (during, threads()) == ([{1}], before)
 
 
 def test_an_optimizer_with_a_random_key_runs_and_resumes_on_two_devices():

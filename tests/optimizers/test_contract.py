@@ -35,7 +35,7 @@ FACTORIES = {
     "fixed_share": lambda learning_rate: rr.fixed_share(
         [rr.ogd(learning_rate), rr.convg_adam(learning_rate)], 20
     ),
-    "auto": lambda learning_rate: rr.auto(0.005 / learning_rate**2),
+    "auto": lambda learning_rate: rr.auto(window_of(learning_rate), rr.Ball(60 * learning_rate)),
     "adabound": adabound.adabound,
 }
 every_optimizer = pytest.mark.parametrize("make", FACTORIES.values(), ids=FACTORIES)
