@@ -21,7 +21,9 @@ from rolling_regret import chunks
 _RELEASE = flags.DEFINE_string(
     "release", None, "A checkout of an earlier release, to time as well."
 )
-_PARTS = flags.DEFINE_list("parts", ["worst", "every", "squared", "default"], "What to time.")
+_PARTS = flags.DEFINE_list(
+    "parts", ["worst", "every", "squared", "default", "classes"], "What to time."
+)
 _WINDOW, _SAMPLED_WINDOWS, _WARM_WINDOWS = 1000, 12, 200
 _RELEASE_WINDOWS = 4096
 _PEER_GAP = 0.1  # About the tolerance that ours is certified to. The peers certify nothing.
@@ -192,6 +194,28 @@ def _default_rows() -> Iterator[Sequence[object]]:
         yield name, f"{regret.worst.converged.sum()} of {len(losses)}", regret.solves
 
 
+def _class_rows() -> Iterator[Sequence[object]]:
+    """The default command, on Gaussian features and a noisy linear teacher."""
+    rng, first = np.random.default_rng(0), None
+    features = rng.normal(size=(5000, 20))
+    with common.scratch() as folder:
+        for classes in (10, 30, 100):
+            scores = features @ rng.normal(size=(20, classes)) / np.sqrt(20)
+            labels = (scores + 0.5 * rng.normal(size=scores.shape)).argmax(axis=1)
+            np.savez(
+                path := folder / f"{classes}.npz",
+                X=features,
+                y=np.char.add("c", labels.astype(str)),
+            )
+            workdir = folder / str(classes)
+            seconds, _ = common.measured_process(
+                common.command(workdir, f"--config.data.path={path}")
+            )
+            runs, first = rr.load(workdir).runs, first or seconds
+            converged = sum(run.summary["worst_regret"]["converged"] for run in runs)
+            yield classes, f"{converged} of {len(runs)}", f"{seconds:.0f}", f"{seconds / first:.1f}"
+
+
 def main(_: Sequence[str]) -> None:
     warnings.filterwarnings("ignore", module="sklearn")
     common.print_machine("scikit-learn", "statsmodels")
@@ -205,6 +229,7 @@ def main(_: Sequence[str]) -> None:
             ("squared loss, µs per window", "RollingOLS", "times faster"),
             lambda: [_squared_row()],
         ),
+        "classes": (("classes", "runs converged", "the command, s", "ratio"), _class_rows),
         "default": (("default comparator", "runs converged", "solves"), _default_rows),
     }
     for headings, rows in map(tables.__getitem__, _PARTS.value):
