@@ -239,7 +239,7 @@ def _certified(posed: posing.Posed, batch: Any, exact_sums: bool, plan: _Plan) -
         weights = certificates.feasible_weights(nearby, end.weights)
         losses = jax.lax.cond(
             has_weights,
-            lambda: certificates.sample_losses(nearby, weights, sizes),
+            lambda: certificates.sample_losses(nearby, weights, sizes, exact_sums=exact_sums),
             lambda: jnp.full_like(sizes, jnp.inf),
         )
         losses += certificates.penalty(posed.model.l2, weights, plan.span)

@@ -48,14 +48,21 @@ def feasible_weights(problem: Problem, weights: jax.Array) -> jax.Array:
     return weights * (1 - domains.holds_zero(problem.domain) * _EPS * (weights.size + 8))
 
 
-def sample_losses(problem: Problem, weights: jax.Array, row_sizes: jax.Array) -> jax.Array:
+def sample_losses(
+    problem: Problem, weights: jax.Array, row_sizes: jax.Array, *, exact_sums: bool = False
+) -> jax.Array:
     """Upper bounds on each sample's counted loss, without the penalty, at `feasible_weights`.
 
-    They leave room for the rounding of any sum of them.
+    They leave room for the rounding of any sum of them. `exact_sums` is as in `lower_bound`.
     """
     loss, labels, scores = problem.loss, problem.labels, problem.rows.scores(weights)
     values = loss.value(scores, labels)
-    distance = 2 * _EPS * (weights.size + 8) * row_sizes * jnp.abs(weights).max()
+    terms = row_sizes * jnp.abs(weights).max()
+    if exact_sums and isinstance(problem.rows, design.DenseRows):
+        # Weights that are only within rounding of their domain may be off in any column.
+        own = design.DenseRows(jnp.abs(problem.rows.matrix)).scores(jnp.abs(weights)).sum(axis=0)
+        terms = jnp.where(domains.holds_zero(problem.domain), jnp.fmin(own, terms), terms)
+    distance = 2 * _EPS * (weights.size + 8) * terms
     errors = loss.steepest(scores, labels, distance) * distance
     errors += _EPS * (len(values) + 8) * jnp.abs(values)
     errors += _EPS * (len(scores) + 2) * loss.value_size(scores, labels)

@@ -19,6 +19,9 @@ from rolling_regret.regret.solvers.problem import Best, Goal, Problem
 MOST_STEPS = 80
 _TO_BOUNDARY = 0.99
 _LEAST_FIRST_SLACK = 0.1
+# Of the goal's gap. Any less only spoils the linear system, and then the gradient in a huge column
+# never gets small enough for the dual bound.
+_LEAST_GAP = 0.01
 _LEAST_GAIN = 0.1  # Of the fall that a step's slope predicts.
 
 
@@ -52,7 +55,7 @@ def solve(
 
     def step(carry: tuple[Point, Best, int]) -> tuple[Point, Best, int]:
         point, best, steps = carry
-        point = _step(problem, point)
+        point = _step(problem, point, _LEAST_GAP * goal.gap)
         return point, best.improved(bounds(point)), steps + 1
 
     first = _start(problem, start)
@@ -179,7 +182,7 @@ def _is_counted(problem: Problem, point: Any) -> jax.Array:
     return jax.lax.broadcast_to_rank(problem.counts > 0, point.margins.slack.ndim)
 
 
-def _step(problem: Problem, point: Point) -> Point:
+def _step(problem: Problem, point: Point, least_gap: jax.Array) -> Point:
     loss: Any = problem.loss
     rows: Any = problem.rows
     if point.margins:
@@ -213,7 +216,7 @@ def _step(problem: Problem, point: Point) -> Point:
         if problem.domain and problem.domain.round:
             # The ball weighs as several constraints: near its curved edge, steps would be short.
             shares[1] += (total(shares) - 1) / 20
-        target = centring * gap / total(shares)
+        target = jnp.clip(least_gap, centring * gap, gap) / total(shares)
         wanted = jax.tree.map(
             lambda drop, share, second_order: drop + target * share - second_order,
             wanted,

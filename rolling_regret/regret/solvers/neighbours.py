@@ -62,8 +62,8 @@ class _Group(NamedTuple):
     ) -> Found:
         problem = self.problem(place)
         weights = certificates.feasible_weights(problem, weights)
-        upper = vectorised.total(certificates.sample_losses(problem, weights, self.row_sizes))
-        upper += certificates.penalty(problem.l2, weights, 1)
+        losses = certificates.sample_losses(problem, weights, self.row_sizes, **how)
+        upper = vectorised.total(losses) + certificates.penalty(problem.l2, weights, 1)
         return Found(certificates.lower_bound(problem, dual, self.row_sizes, **how), upper, weights)
 
 
