@@ -30,6 +30,13 @@ def private_caches(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def few_executables():
+    """Each holds many memory maps, and a process that reaches Linux's limit on those crashes."""
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture(autouse=True)
 def fresh_trace_counts():
     chex.clear_trace_counter()

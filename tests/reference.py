@@ -73,7 +73,7 @@ def sums(values, window):
 
 
 def optima(model, data, window, domain, starts=None):
-    """Each window's optimum, by Clarabel."""
+    """Each window's optimum, by CVXPY."""
     import cvxpy as cp
 
     features, labels, counts = (*data, np.ones(len(data[1])))[:3]
@@ -83,7 +83,10 @@ def optima(model, data, window, domain, starts=None):
         total = counts[rows] @ _losses(cp, model, features[rows] @ weights.T, labels[rows])
         penalty = window * model.l2 / 2 * cp.sum_squares(weights) if model.l2 else 0
         problem = cp.Problem(cp.Minimize(total + penalty), _constraints(cp, domain, weights))
-        results.append(problem.solve(cp.CLARABEL, canon_backend=cp.SCIPY_CANON_BACKEND))
+        try:
+            results.append(problem.solve(cp.CLARABEL, canon_backend=cp.SCIPY_CANON_BACKEND))
+        except cp.SolverError:  # It can stall on hundreds of exponential cones.
+            results.append(problem.solve(cp.SCS, canon_backend=cp.SCIPY_CANON_BACKEND, eps=1e-9))
     return np.array(results)
 
 

@@ -93,6 +93,7 @@ class Linear(base.Model):
 
     def __call__(self, params: jax.Array, features: jax.Array, label: jax.Array) -> jax.Array:
         shapes.check("The weights", params, self.shape)
+        params = jnp.asarray(params)
         scores = jnp.matmul(params, jnp.asarray(features, params.dtype), precision="highest")
         penalty = self.l2 / 2 * _squared_norm(params) if self.penalised else 0
         return self.score_loss.value(scores, jnp.asarray(label)) + penalty
