@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import pathlib
@@ -11,6 +12,7 @@ from rolling_regret.launch import main
 from rolling_regret.report import page
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+_TESTS_BEGUN = itertools.count(1)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,11 +32,11 @@ def private_caches(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def few_executables():
     """Each holds many memory maps, and a process that reaches Linux's limit on those crashes."""
-    yield
-    jax.clear_caches()
+    if next(_TESTS_BEGUN) % 40 == 0:
+        jax.clear_caches()
 
 
 @pytest.fixture(autouse=True)
