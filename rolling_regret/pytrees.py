@@ -51,3 +51,13 @@ def take(samples: PyTree, rows: Any) -> PyTree:
 def copy(tree: PyTree) -> PyTree:
     """A copy on the device. Weak types become strong, as a first step would make them."""
     return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), tree)
+
+
+def size_in_bytes(tree: PyTree) -> int:
+    """Of all the leaves, which need only a shape and a type."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def is_key(leaf: object) -> bool:
+    """Whether it is a typed random key, which NumPy cannot hold."""
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

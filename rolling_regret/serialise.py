@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks, errors
+from rolling_regret import chunks, errors, pytrees
 from rolling_regret.pytrees import Class, PyTree
 
 Arrays: TypeAlias = dict[str, np.ndarray]
@@ -38,7 +38,7 @@ def to_arrays(tree: PyTree, name: str = "") -> Arrays:
     if sparse.issparse(tree):
         return chunks.to_arrays(name, tree)
     if _is_leaf(tree):
-        return {name: np.asarray(jax.random.key_data(tree) if _is_key(tree) else tree)}
+        return {name: np.asarray(jax.random.key_data(tree) if pytrees.is_key(tree) else tree)}
     parts = (to_arrays(child, path) for path, child in _children(tree, name)[0])
     return {path: values for part in parts for path, values in part.items()}
 
@@ -65,7 +65,7 @@ def _restored(arrays: Arrays, like: Any, name: str) -> Any:
             raise errors.InputError(f"The saved state is of another kind: it has no {name!r}.")
         return None
     values = chunks.from_arrays(name, arrays)
-    if _is_key(like):
+    if pytrees.is_key(like):
         return jax.random.wrap_key_data(jax.device_put(values), impl=jax.random.key_impl(like))
     return values.item() if type(like) in (bool, int, float) else values
 
@@ -84,7 +84,3 @@ def _within(folder: str, name: str) -> str:
 
 def _is_leaf(node: PyTree) -> bool:
     return jax.tree_util.all_leaves([node])
-
-
-def _is_key(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

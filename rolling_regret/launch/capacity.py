@@ -7,7 +7,7 @@ import jax
 import optax
 from scipy import sparse
 
-from rolling_regret import chunks, errors
+from rolling_regret import chunks, errors, pytrees
 from rolling_regret.evaluation import watch
 from rolling_regret.launch import memory
 from rolling_regret.models import base as models
@@ -57,13 +57,10 @@ def budget(
         params = model.init(jax.random.key(0))
         return params, optimizer.init(params)
 
-    def size(tree: PyTree) -> int:
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
     states = [jax.eval_shape(lambda pair=pair: start(*pair)) for pair in learners]
     model = learners[0][1]
     shape = getattr(model, "num_classes", None) or 1, getattr(model, "num_features", 1)
-    sizes = size(states), size([params for params, _ in states])
+    sizes = pytrees.size_in_bytes(states), pytrees.size_in_bytes([params for params, _ in states])
     kept = [watch.SAMPLE_ROWS] + [robust.BLOCK] * (scale == "robust")
     kept = [min(count, length or count) for count in kept]
     raw_bytes = _RAW_ENTRY_BYTES * sum(kept) + _SORTED_ENTRY_BYTES * max(kept) * (scale != "none")

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks, errors, shapes
+from rolling_regret import chunks, errors, pytrees, shapes
 from rolling_regret.models import base
 from rolling_regret.pytrees import PyTree
 
@@ -127,7 +127,7 @@ def _no_weights(key: jax.Array) -> PyTree:
 
 
 def _on_host(leaf: Any) -> chunks.Rows:
-    if jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key):
+    if pytrees.is_key(leaf):
         raise errors.InputError("Samples cannot hold random keys. A Custom loss is given one.")
     leaf = leaf if sparse.issparse(leaf) else np.asarray(leaf)
     return chunks.checked((leaf, np.zeros(leaf.shape[:1])))[0]

@@ -67,9 +67,7 @@ class Shared(Form):
     def observed(
         self, covariance: jax.Array, features: jax.Array, curvature: jax.Array, direction: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        along = direction @ curvature @ direction
-        # With many classes, a sample tells of only a few directions among them.
-        usual = along if len(curvature) < 3 else jnp.trace(curvature) / len(curvature)
+        along, usual = _curvatures(curvature, direction)
         after, variance = _downdated(covariance, features, usual)
         return after, (1 + usual * variance) / (1 + along * variance)
 
@@ -132,8 +130,7 @@ class Diagonal(Form):
     def observed(
         self, covariance: jax.Array, features: jax.Array, curvature: jax.Array, direction: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        along = direction @ curvature @ direction
-        usual = along if len(curvature) < 3 else jnp.trace(curvature) / len(curvature)
+        along, usual = _curvatures(curvature, direction)
         parts = covariance * features * features
         rest = jnp.maximum(parts.sum() - parts, 0)
         after = covariance * (1 + usual * rest) / (1 + usual * (rest + parts))
@@ -149,6 +146,13 @@ def form_for(shape: tuple[int, ...]) -> Form:
     if rows > 2 and rows * features <= _MOST_FULL:
         return Full()
     return Shared() if features <= _MOST_SHARED else Diagonal()
+
+
+def _curvatures(curvature: jax.Array, direction: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """That along the direction, and the one number that stands for all the rows'."""
+    along = direction @ curvature @ direction
+    # With many classes, a sample tells of only a few directions among them.
+    return along, along if len(curvature) < 3 else jnp.trace(curvature) / len(curvature)
 
 
 def _apply(matrix: jax.Array, vector: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """A mixture of optimizers that is nearly as good as the best of them, in every window.
 
 It is Herbster and Warmuth's fixed share, with a learning rate that sets itself as in AdaHedge (de
-Rooij et al., 2014), but forgets. docs/auto.md proves its bound, in the names that are used here.
+Rooij et al., 2014), but forgets. docs/auto.md proves its bound.
 """
 
 import itertools
@@ -116,10 +116,7 @@ def _mixture(experts: tuple[base.Recipe, ...], window: Any, delay: base.Static) 
         **extra_args: Any,
     ) -> tuple[PyTree, FixedShareState]:
         del extra_args
-        params = base.require_params(params, "A mixture")
-        base.check_gradient(updates, params)
-        if value_fn is None:
-            raise errors.InputError("A mixture needs update(..., value_fn=this_samples_loss).")
+        params, value_fn = mixing.required("A mixture", updates, params, value_fn)
         differentiated = linear.loss_and_gradient if linear else jax.value_and_grad(value_fn)
 
         def learn(rule: Any, weights: PyTree, own: PyTree) -> tuple[PyTree, PyTree, jax.Array]:

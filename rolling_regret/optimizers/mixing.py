@@ -1,12 +1,13 @@
 """What the mixtures share: experts' weights along a leading axis, and their mean."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from rolling_regret import errors
+from rolling_regret.optimizers import base
 from rolling_regret.pytrees import PyTree
 
 
@@ -15,6 +16,17 @@ def refuse_masks(name: str, params: PyTree) -> None:
     nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
     if any(isinstance(node, optax.MaskedNode) for node in nodes):
         raise errors.InputError(f"{name} needs all of value_fn's weights: mask none.")
+
+
+def required(
+    name: str, gradient: PyTree, params: PyTree | None, value_fn: Callable[..., jax.Array] | None
+) -> tuple[PyTree, Callable[..., jax.Array]]:
+    """The weights and the sample's loss, without which no mixture can update."""
+    params = base.require_params(params, name)
+    base.check_gradient(gradient, params)
+    if value_fn is None:
+        raise errors.InputError(f"{name} needs update(..., value_fn=this_samples_loss).")
+    return params, value_fn
 
 
 def repeated(tree: PyTree, count: int) -> PyTree:

@@ -91,10 +91,7 @@ def self_tuning(
         **extra_args: Any,
     ) -> tuple[PyTree, SelfTuningState]:
         del extra_args
-        params = base.require_params(params, "self_tuning")
-        base.check_gradient(updates, params)
-        if value_fn is None:
-            raise errors.InputError("self_tuning needs update(..., value_fn=this_samples_loss).")
+        params, value_fn = mixing.required("self_tuning", updates, params, value_fn)
         state = _rescaled(state, value_fn(params) if value is None else value, updates, window)
         state, losses = _experts_step(state, value_fn, domain)
         state, lost = _reweighted(state, losses, window)

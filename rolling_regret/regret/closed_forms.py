@@ -1,5 +1,6 @@
 """The optima that follow from window sums alone: least squares, and the linear loss."""
 
+import functools
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from rolling_regret import chunks, domains, hardware, pytrees
 from rolling_regret.losses.base import ClosedForm
 from rolling_regret.regret import bounds as bounds_lib
 from rolling_regret.regret import comparators, windows
-from rolling_regret.regret.solvers import least_squares
+from rolling_regret.regret.solvers import design, least_squares
 
 # The linear loss's optimum is exact but for float64 rounding, which this relative margin covers.
 _LINEAR_MARGIN = 2e-10
@@ -29,9 +30,7 @@ def bounds(
     xp: Any = jnp if pytrees.is_traced((comparator, chunk)) else np
     features, outputs = chunks.dense(features), labels.reshape(len(labels), -1)
     counts = xp.ones(len(labels)) if weights is None else weights
-
-    def padded(values: Any) -> Any:
-        return xp.pad(values, [(0, length - len(values))] + [(0, 0)] * (values.ndim - 1))
+    padded = functools.partial(design.padded, length=length)
 
     if comparator.closed_form is ClosedForm.LINEAR:
         return _linear(

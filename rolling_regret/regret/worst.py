@@ -49,7 +49,7 @@ class WorstSoFar(NamedTuple):
     def verdict(self, rtol: float, single: bool) -> outcome.Worst:
         """The public form. A single run has plain numbers."""
         with np.errstate(invalid="ignore"):
-            allowed = allowed_gap(self.loss, self.lower, np.zeros(1), rtol)
+            allowed = rtol * np.maximum(np.abs(self.lower), LOSS_SHARE * np.abs(self.loss))
             converged = self.firm_upper - self.lower <= allowed
         fields = (self.lower, self.upper, self.start, converged)
         weights = (
@@ -57,10 +57,3 @@ class WorstSoFar(NamedTuple):
         )
         plain = (field.item() if single else field.copy() for field in fields)
         return dataclasses.replace(outcome.Worst(*plain), weights=weights)
-
-
-def allowed_gap(
-    loss: np.ndarray, regret: np.ndarray, rounding: np.ndarray, rtol: float
-) -> np.ndarray:
-    """The widest interval that counts as converged."""
-    return np.maximum(rtol * np.maximum(np.abs(regret), LOSS_SHARE * np.abs(loss)), rounding)

@@ -12,7 +12,6 @@ import jax
 import numpy as np
 
 from rolling_regret import chunks, pytrees
-from rolling_regret.pytrees import PyTree
 from rolling_regret.scan import driver, step
 
 _CALL_BYTES = 2**20  # A call takes as long as copying this much, however small its chunk is.
@@ -32,8 +31,8 @@ def advance(
 ) -> tuple[Journal, step.Outputs]:
     """`driver.advance`, after which, or after whose failure, the old journal is still good."""
     latest = current(setup, journal)
-    size = journal.size + _CALL_BYTES + _bytes(chunk)
-    if size >= _bytes(latest.carry):
+    size = journal.size + _CALL_BYTES + pytrees.size_in_bytes(chunk)
+    if size >= pytrees.size_in_bytes(latest.carry):
         progress, outputs = driver.advance(setup, _copied(latest), chunk, learn)
         return Journal(progress), outputs
     backup, working = (journal.backup, latest) if journal.backup else (latest, _copied(latest))
@@ -55,7 +54,3 @@ def current(setup: driver.Setup, journal: Journal) -> driver.Progress:
 
 def _copied(progress: driver.Progress) -> driver.Progress:
     return progress._replace(carry=pytrees.copy(progress.carry))
-
-
-def _bytes(tree: PyTree) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

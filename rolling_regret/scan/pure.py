@@ -118,7 +118,7 @@ def _typed(key: Any) -> jax.Array:
     """A key of JAX's default kind, from any key, old or new."""
     if not isinstance(key, jax.Array | np.ndarray):
         raise errors.InputError(f"key must be a random key, like jax.random.key(0), not {key!r}.")
-    key = key if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) else _wrapped(key)
+    key = key if pytrees.is_key(key) else _wrapped(key)
     shapes.check("key", key, ())
     usual = jax.random.key(0)
     return key if key.dtype == usual.dtype else jax.random.key(jax.random.bits(key))

@@ -122,7 +122,7 @@ def _unstacked(tree: PyTree, count: int) -> list[PyTree]:
 
 def _on_host(leaf: PyTree) -> PyTree:
     """NumPy cannot hold a typed random key, so that goes to one device."""
-    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if pytrees.is_key(leaf):
         data = jnp.asarray(np.asarray(jax.random.key_data(leaf)))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
     return jax.device_get(leaf)

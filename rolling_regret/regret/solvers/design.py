@@ -172,10 +172,17 @@ class LazyRows:
 Design: TypeAlias = Any  # DenseRows, SparseRows or LazyRows.
 
 
+def padded(values: Any, length: int) -> Any:
+    """`chunks.padded`, also for values that are traced."""
+    if not pytrees.is_traced(values):
+        return chunks.padded(values, length)
+    return jnp.pad(values, [(0, length - len(values))] + [(0, 0)] * (values.ndim - 1))
+
+
 def on_device(features: chunks.Rows, length: int, longest: int) -> Design:
     """The rows, padded to `length`, for windows of up to `longest` of them."""
     if not sparse.issparse(features):
-        return DenseRows(jnp.asarray(chunks.padded(features, length)))
+        return DenseRows(jnp.asarray(padded(features, length)))
     size, window = chunks.next_power_of_two(features.nnz), min(longest, features.shape[0])
     rows = np.full(size, length - 1, np.int32)
     rows[: features.nnz] = np.repeat(np.arange(features.shape[0]), np.diff(features.indptr))

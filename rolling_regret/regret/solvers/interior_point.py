@@ -209,9 +209,8 @@ def _step(problem: Problem, point: Point, least_gap: jax.Array) -> Point:
         predicted = _moved(point, direction, _longest_step(point, direction))
         centring = jnp.clip((total(products(predicted)) / gap) ** 3, 1e-3, 1)
         shares = products(jax.tree.map(jnp.ones_like, point))
-        if (
-            point.margins
-        ):  # A sample's weight multiplies its products, and must not starve the rest.
+        if point.margins:
+            # A sample's weight multiplies its products, and must not starve the rest.
             shares[0] *= jnp.sum(problem.counts > 0) / problem.counts.sum()
         if problem.domain and problem.domain.round:
             # The ball weighs as several constraints: near its curved edge, steps would be short.

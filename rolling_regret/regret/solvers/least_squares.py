@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import hardware, pytrees
+from rolling_regret import hardware, numerics, pytrees
 from rolling_regret.regret import windows
 from rolling_regret.regret.solvers import design, rank
 
@@ -165,7 +165,7 @@ def _fit(factor: jax.Array, offset: jax.Array, window: jax.Array) -> _Fit:
     features, target = factor[:, :-1], factor[:, -1]
     removed = jnp.abs(offset[:-1]) * window**0.5
     norms = jnp.maximum(jnp.linalg.norm(features, axis=0), removed / _MOST_MAGNIFICATION)
-    scale = 1 / jnp.where(norms > 0, norms, 1)
+    scale = 1 / numerics.above_zero(norms)
     tolerance = jnp.maximum(RANK_TOLERANCE, _DATA_ROUNDING * jnp.max(removed * scale))
     left, values, right = jnp.linalg.svd(features * scale[None], full_matrices=False)
     spanned = values > jnp.maximum(RANK_TOLERANCE * values[0], tolerance)

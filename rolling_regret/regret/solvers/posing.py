@@ -94,15 +94,11 @@ def posed(
     xp: Any = jnp if pytrees.is_traced(chunk) else np
 
     def padded(values: Any) -> jax.Array:
-        widths = [(0, length - len(values))] + [(0, 0)] * (values.ndim - 1)
-        return jnp.asarray(xp.pad(values, widths).T)
+        return jnp.asarray(design.padded(values, length).T)
 
     # A product is quicker than a sum along rows. The factor covers its rounding in float32.
     row_sizes = (abs(features) @ xp.ones(features.shape[1], features.dtype)).astype(np.float64)
     row_sizes *= 1 + max(1e-3, features.shape[1] * 2.0**-22)
     counts = xp.ones(len(labels)) if weights is None else weights
-    if xp is jnp:
-        rows: design.Design = design.DenseRows(padded(features).T)
-    else:
-        rows = design.on_device(features, length, longest)
+    rows = design.on_device(features, length, longest)
     return Posed(model, domain, window, longest, rows, *map(padded, (labels, counts, row_sizes)))

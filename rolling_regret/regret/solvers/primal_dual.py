@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rolling_regret import domains
+from rolling_regret import domains, numerics
 from rolling_regret.regret.solvers import design
 from rolling_regret.regret.solvers.problem import Best, Goal, Problem
 
@@ -98,7 +98,7 @@ def _weights_step(problem: Problem, metric: _Metric, old: _Iterate, size: jax.Ar
     if problem.domain is not None:
         length = jnp.linalg.norm(across)
         along, shortened = problem.domain.project((along, length), stiffness)
-        across *= shortened / jnp.where(length > 0, length, 1)
+        across *= shortened / numerics.above_zero(length)
     return design.matmul(along, metric.basis) + across
 
 

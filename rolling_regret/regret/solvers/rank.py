@@ -7,6 +7,8 @@ not depend on how rows and columns are scaled, so a better scaling can prove tha
 import jax
 import jax.numpy as jnp
 
+from rolling_regret import numerics
+
 _SAFE_RANGE = 1e10  # Between the largest and the smallest magnitude in a column.
 _CLEARLY_SPANNED = 1e-9
 
@@ -49,6 +51,6 @@ def _balanced_rank(rows: jax.Array) -> jax.Array:
     rows = jnp.clip(rows / _least(jnp.abs(rows))[None], -1e300, 1e300)
     for axis in (1, 0):
         largest = jnp.abs(rows).max(axis=axis, keepdims=True)
-        rows = rows / jnp.where(largest > 0, largest, 1)
+        rows = rows / numerics.above_zero(largest)
     values = jnp.linalg.svdvals(rows)
     return jnp.sum(values > _CLEARLY_SPANNED * values[0])
