@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -17,6 +18,8 @@ _FILTERS = (
 )
 # fmt: on
 _DIAGONAL_FILTERS = ((1e-7, 0.01), (1e-5, 0.1))
+_WIDEST_PRIOR = max(prior for _, prior in _FILTERS)
+_FIRST_GAP = 8  # In units of the first loss.
 _RUNGS = 30 * 4.0 ** -np.arange(7)
 
 
@@ -26,8 +29,9 @@ def auto(
     """A learner with nothing to tune: `fixed_share` over `kalman`, `ogd` and `convg_adam`.
 
     The filters' drifts span nine orders of magnitude. The step sizes are a ladder, placed by the
-    loss and the gradient at zero weights, so the data's units do not matter. It updates every
-    weight at every step, also on sparse data. It needs `value_fn`, which the scan passes.
+    loss and the gradient at zero weights, so the data's units do not matter. On sparse rows its
+    cost follows the non-zeros, unless there is a domain, a penalty or a delay. It needs `value_fn`,
+    which the scan passes.
 
     Args:
         window: The number of samples over which performance matters.
@@ -46,16 +50,32 @@ def auto(
 
 
 def _auto(window: Any, domain: domains.Domain | None, delay: base.Static) -> base.Rule:
-    def mixture(params: PyTree) -> optax.GradientTransformationExtraArgs:
-        diagonal = covariance.form_for(kalman.table_shape(params)) == covariance.Diagonal()
-        filters = _DIAGONAL_FILTERS if diagonal else _FILTERS
-        experts = [kalman.kalman(drift, domain, prior=prior) for drift, prior in filters]
+    def mixture(wide: bool) -> Any:
+        filters = _DIAGONAL_FILTERS if wide else _FILTERS
+        # What is learnt and forgotten within the delay is of no use, and bold guesses cost more.
+        lag = 1 + delay.value
+        widest = max(_WIDEST_PRIOR / lag**2, 1.0)
+        experts = [kalman.kalman(x / lag**2, domain, prior=min(y, widest)) for x, y in filters]
         for rule in ("ogd", "convg_adam"):
-            experts += [scale_free.scale_free(base.Static(rule), rung, domain) for rung in _RUNGS]
+            experts += [scale_free.scale_free(base.Static(rule), x / lag, domain) for x in _RUNGS]
         return fixed_share.fixed_share(experts, window, label_delay=delay.value)
 
-    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extras: Any) -> PyTree:
-        return mixture(updates).update(updates, state, params, **extras)
+    def init(params: PyTree) -> PyTree:
+        form = covariance.form_for(kalman.table_shape(params))
+        return mixture(form == covariance.Diagonal()).init(params)
 
-    recipe = base.Recipe(_auto, (window, domain, delay))
-    return base.rule(lambda params: mixture(params).init(params), update, recipe)
+    def mixture_of(state: PyTree) -> Any:
+        return mixture(state.states[0].covariance.ndim == 2)
+
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extras: Any) -> PyTree:
+        if (linear := extras.get("linear")) and linear.bounded_slope:
+            # From a temperature of 0, one lucky guess would hand the boldest expert all the shares.
+            first = (_FIRST_GAP * jnp.abs(extras["value"])).astype(state.gap.dtype)
+            state = state._replace(gap=jnp.where(state.count == 0, first, state.gap))
+        return mixture_of(state).update(updates, state, params, **extras)
+
+    def skip(params: PyTree, state: PyTree, idle: Any) -> PyTree:
+        return mixture_of(state).skip(params, state, idle)
+
+    recipe, skips = base.Recipe(_auto, (window, domain, delay)), not (domain or delay.value)
+    return base.rule(init, update, recipe, skip=skip if skips else None, separable=False)

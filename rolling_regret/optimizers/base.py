@@ -48,14 +48,15 @@ class Rule(optax.GradientTransformationExtraArgs):
         recipe: The call that made it.
         domain: The set among its arguments, if there is one.
         skip: `skip(params, state, idle)` takes `idle` steps with a zero gradient in closed form,
-            weight by weight. A rule that has it acts on each weight alone, and the scalars in its
-            state are step counters.
+            feature by feature, along the last axis. It may assume over a thousand features.
+        separable: It also acts on each weight alone, and its state's scalars are step counters.
         coast: `coast(idle)` is how far those steps move the weights, in units of the first.
     """
 
     recipe: Recipe | None = None
     domain: domains.Domain | None = None
     skip: Skip | None = None
+    separable: bool = True
     coast: Coast | None = None
 
 
@@ -65,6 +66,7 @@ def rule(
     recipe: Recipe,
     *,
     skip: Skip | None = None,
+    separable: bool = True,
     coast: Coast | None = None,
 ) -> Rule:
     """Makes a `Rule`. A schedule among its arguments rules out all shortcuts."""
@@ -72,7 +74,7 @@ def rule(
     scheduled = any(callable(arg) for arg in recipe.args)
     result.recipe = Recipe(recipe.factory, tuple(_as_pytree(arg) for arg in recipe.args))
     result.domain = next((x for x in recipe.args if isinstance(x, domains.Domain)), None)
-    result.skip = None if scheduled else skip
+    result.skip, result.separable = None if scheduled else skip, separable
     result.coast = coast if result.skip else None
     return result
 

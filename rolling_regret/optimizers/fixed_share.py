@@ -144,7 +144,16 @@ def _mixture(experts: tuple[base.Recipe, ...], window: Any, delay: base.Static) 
         state = state._replace(count=count, weights=weights, states=states)
         return optax.tree.sub(mixing.mean(state.shares, weights), params), state
 
-    return base.rule(init, update, base.Recipe(_mixture, (experts, window, delay)))
+    def skip(params: PyTree, state: FixedShareState, idle: jax.Array) -> tuple[PyTree, PyTree]:
+        def rested(team: _Team, *own: PyTree) -> PyTree:
+            return team.each(lambda rule, *own: rule.skip(*own, idle), *own)
+
+        weights, states = zip(*map(rested, teams, state.weights, state.states), strict=True)
+        return mixing.mean(state.shares, weights), state._replace(weights=weights, states=states)
+
+    skips = not depth and all(getattr(run[0].build(), "skip", None) for run in runs)
+    recipe = base.Recipe(_mixture, (experts, window, delay))
+    return base.rule(init, update, recipe, skip=skip if skips else None, separable=False)
 
 
 def _fresh_states(team: _Team, weights: PyTree) -> PyTree:
@@ -178,8 +187,13 @@ def _restarted(
 
     def restart(team: _Team, weights: PyTree, states: PyTree, losses: jax.Array) -> PyTree:
         start = mixing.repeated(params, team.size)
-        fresh = start, _fresh_states(team, start)
-        return jax.vmap(optax.tree.where)(jnp.isfinite(losses), (weights, states), fresh)
+        # On the few features that a sparse scan shows, `init` may choose another form of state.
+        anew = jax.tree.map(
+            lambda new, old: new if new.shape == old.shape else jnp.nan_to_num(old),
+            _fresh_states(team, start),
+            states,
+        )
+        return jax.vmap(optax.tree.where)(jnp.isfinite(losses), (weights, states), (start, anew))
 
     return tuple(zip(*map(restart, teams, weights, states, losses), strict=True))  # type: ignore[return-value]
 

@@ -1,5 +1,6 @@
 """A second-order learner with forgetting: a Kalman filter on weights that drift."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from rolling_regret.optimizers import base, covariance, protocol
 from rolling_regret.pytrees import PyTree
 
 _MEMORY = 10_000  # In samples, of the averages that set the units.
+_SAMPLES_TO_TELL_SIZES = 8
 _MOST_VARIANCE = 1e3
 # Rounding acts as a drift in proportion to the largest variance. A variance that gains no more than
 # this many samples' drift keeps that below the drift that was asked for.
@@ -69,7 +71,8 @@ def kalman(
     For a `Linear` model the scan supplies H, and each weight is measured in units of one over its
     feature's size, so that scaling a column changes nothing. Without H, as for any other model, the
     gradient's outer product stands in, which makes this the online Newton step. No variance exceeds
-    1,000, so idle or duplicated columns do no harm.
+    1,000, so idle or duplicated columns do no harm. If the loss's slope is bounded, the first ten
+    or so steps are shortened, while the features' sizes are still a guess.
 
     P covers all pairs of weights if they are at most 128. Up to 256 features it is shared by the
     rows, which loses nothing for two classes or least squares, and beyond that it is diagonal.
@@ -90,6 +93,9 @@ def kalman(
     errors.check_number("prior", prior, positive=True)
     domains.check_domain(domain)
 
+    def most_variance(noise: jax.Array) -> jax.Array:
+        return jnp.minimum(2 * prior + _MOST_DRIFTS * noise, _MOST_VARIANCE).astype(noise.dtype)
+
     def init(params: PyTree) -> KalmanState:
         table = base.zero_moments(_table(params)[0])
         first = (prior * covariance.form_for(table.shape).identity(table.shape)).astype(table.dtype)
@@ -107,7 +113,10 @@ def kalman(
         del extra_args
         base.check_gradient(updates, params)
         gradient, restored = _table(updates)
-        gradient, form = gradient.astype(state.sizes.dtype), covariance.form_for(gradient.shape)
+        gradient = gradient.astype(state.sizes.dtype)
+        # A sparse scan shows a wide model only one sample's features.
+        diagonal = state.covariance.ndim == 1
+        form = covariance.Diagonal() if diagonal else covariance.form_for(gradient.shape)
         noise = jnp.asarray(base.step_size(drift, state.count), gradient.dtype)
         state = state._replace(count=jnp.asarray(optax.safe_increment(state.count)))
         if linear is None or params is None or jnp.shape(params) != gradient.shape:
@@ -116,7 +125,7 @@ def kalman(
             state, evidence = _from_sample(state, linear, params)
         units = evidence.units[None]
 
-        most = jnp.minimum(2 * prior + _MOST_DRIFTS * noise, _MOST_VARIANCE).astype(noise.dtype)
+        most = most_variance(noise)
         # A penalty's own curvature is left out, so the variances must be small enough for it.
         most = 1 / jnp.maximum(evidence.l2 * gradient.size * evidence.units**2, 1 / most)
         before = form.drifted(state.covariance, noise, most)
@@ -129,7 +138,23 @@ def kalman(
             step = point - weights
         return restored(step), state
 
-    return base.rule(init, update, base.Recipe(_with_prior, (drift, domain, prior)))
+    def skip(params: PyTree, state: KalmanState, idle: jax.Array) -> tuple[PyTree, KalmanState]:
+        noise = jnp.asarray(drift, idle.dtype)
+        grown = state.covariance + idle[0] * noise
+        variances = jnp.where(idle[0] > 0, jnp.minimum(grown, most_variance(noise)), grown)
+        sizes = state.sizes * _remembered(state.count, idle)
+        return params, state._replace(covariance=variances, sizes=sizes)
+
+    recipe = base.Recipe(_with_prior, (drift, domain, prior))
+    return base.rule(init, update, recipe, skip=None if domain else skip, separable=False)
+
+
+def _remembered(count: jax.Array, idle: jax.Array) -> jax.Array:
+    """The share of a slow average that is left, at `count`, after `idle` zeros."""
+    then = jnp.clip(count - idle.astype(count.dtype), 0, _MEMORY)
+    while_a_mean = then.astype(idle.dtype) / jnp.clip(count, 1, _MEMORY).astype(idle.dtype)
+    since = jnp.minimum(idle, jnp.maximum(count - _MEMORY, 0).astype(idle.dtype))
+    return while_a_mean * jnp.exp(since * math.log1p(-1 / _MEMORY))
 
 
 def _with_prior(drift: Any, domain: Any, prior: Any) -> optax.GradientTransformation:
@@ -183,6 +208,9 @@ def _from_sample(
         missing = jnp.maximum(least - direction @ curvature @ direction, 0)
         curvature += missing * jnp.outer(direction, direction)
     squares = numerics.above_zero(sizes[0] / numerics.above_zero(sizes[1]))
+    if sample.bounded_slope:
+        # A feature that happens to begin near 0 would get a huge weight, and be slow to lose it.
+        squares *= 1 + (_SAMPLES_TO_TELL_SIZES * rate) ** 4
     units = numerics.sqrt(unit / squares)
     return state, _Evidence(features * units, curvature, direction, units, sample.l2)
 

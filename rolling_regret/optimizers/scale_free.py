@@ -12,6 +12,9 @@ from rolling_regret.optimizers import base, convg_adam, ogd, protocol
 from rolling_regret.pytrees import PyTree
 
 _MEMORY = 10_000  # In samples.
+# Where nothing else stops an overshoot, no rung is above this times the samples so far. A mixture
+# would otherwise pay for its wildest experts before it has had time to judge them.
+_RISE = 0.25
 
 
 class ScaleFreeState(NamedTuple):
@@ -30,8 +33,9 @@ def scale_free(name: base.Static, rung: Any, domain: domains.Domain | None) -> b
     """
     plain = name.value == "ogd"
 
-    def rule(step: Any) -> optax.GradientTransformationExtraArgs:
-        return ogd.ogd(step, domain) if plain else convg_adam.convg_adam(step, domain=domain)
+    def rule(step: Any) -> Any:
+        # Without momentum, a weight rests while its feature does, however the step size moves.
+        return ogd.ogd(step, domain) if plain else convg_adam.convg_adam(step, 0.0, domain=domain)
 
     def init(params: PyTree) -> ScaleFreeState:
         return ScaleFreeState(base.new_counter(), jnp.zeros(2), rule(0.0).init(params))
@@ -62,14 +66,19 @@ def scale_free(name: base.Static, rung: Any, domain: domains.Domain | None) -> b
         scales = state.scales + (seen - state.scales) / jnp.minimum(count, _MEMORY).astype(
             seen.dtype
         )
-        step = rung * scales[0] / numerics.above_zero(scales[1])
-        if plain and (not linear or (linear.nonnegative and not linear.bounded_slope)):
-            # On a parabola, a longer step would overshoot its bottom, and then run away.
-            steepness = optax.tree.norm(updates, squared=True)
-            step = jnp.minimum(step, 2 * jnp.abs(value) / numerics.above_zero(steepness))
+        reached = jnp.minimum(rung, _RISE * count) if linear and linear.bounded_slope else rung
+        step = reached * scales[0] / numerics.above_zero(scales[1])
         if plain and linear:
             step = step / jnp.maximum(step * linear.l2, 1)
         steps, inner = rule(step).update(updates, state.inner, params)
+        if not linear or (linear.nonnegative and not linear.bounded_slope):
+            # On a parabola, a longer step would overshoot its bottom, and then run away.
+            descent = numerics.above_zero(-optax.tree.vdot(updates, steps))
+            steps = optax.tree.scale(jnp.minimum(2 * jnp.abs(value) / descent, 1), steps)
         return steps, ScaleFreeState(count, scales, inner)
 
-    return base.rule(init, update, base.Recipe(scale_free, (name, rung, domain)))
+    def skip(params: PyTree, state: ScaleFreeState, idle: jax.Array) -> tuple[PyTree, PyTree]:
+        return params, state._replace(inner=rule(0.0).skip(params, state.inner, idle)[1])
+
+    recipe = base.Recipe(scale_free, (name, rung, domain))
+    return base.rule(init, update, recipe, skip=None if domain else skip, separable=False)

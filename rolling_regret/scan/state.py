@@ -10,7 +10,8 @@ from rolling_regret.optimizers import base as optimizers
 from rolling_regret.optimizers import convg_adam, ogd
 from rolling_regret.pytrees import PyTree
 
-# The rules whose steps can be put off, under the names that their numbers are stored by.
+# The rules that are stored beside the steps that they put off, by name. Any other's steps are
+# taken by the optimizer that goes on.
 _SKIPPING: dict[str, optimizers.Factory] = {
     "recipe/ogd": ogd.ogd,
     "recipe/convg_adam": convg_adam.convg_adam,
@@ -41,9 +42,9 @@ class RunState(NamedTuple):
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The state as named NumPy arrays, for a checkpoint."""
         arrays = serialise.to_arrays(self._replace(recipe=None)._asdict())
-        if self.recipe is not None:
-            numbers = np.array(jax.tree.leaves(self.recipe), np.float64)
-            arrays[f"recipe/{self.recipe.factory.__name__}"] = numbers
+        for name, factory in _SKIPPING.items():
+            if self.recipe is not None and self.recipe.factory is factory:
+                arrays[name] = np.array(jax.tree.leaves(self.recipe), np.float64)
         return arrays
 
     @staticmethod

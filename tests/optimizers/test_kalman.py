@@ -15,8 +15,9 @@ def test_matches_the_information_filter(classes):
     model = rr.Linear("logistic" if classes else "squared", 3, classes)
     unit = 2 * np.log(classes) / (1 - 1 / classes) if classes else 1
     weights, size, expected = np.zeros(model.shape), 3 * (classes or 1), []
-    covariance = 0.01 * unit * np.eye(size)
-    for z, y in zip(features, labels, strict=True):
+    covariance = 0.01 * np.eye(size)
+    for t, (z, y) in enumerate(zip(features, labels, strict=True), 1):
+        now = unit / (1 + (8 / t) ** 4) if classes else 1  # A classifier's first steps are short.
         loss, gradient = reference.loss_and_gradient(model.loss, weights, z, y)
         p = special.softmax(weights @ z)
         bend = np.diag(p) - np.outer(p, p) if classes else np.eye(1)
@@ -24,9 +25,9 @@ def test_matches_the_information_filter(classes):
             slope = p - np.eye(classes)[y]
             lack = 1 / (2 * loss) - slope @ bend @ slope / (slope @ slope) ** 2
             bend += max(lack, 0) * np.outer(slope, slope)
-        information = np.linalg.inv(covariance + 1e-3 * unit * np.eye(size))
-        covariance = np.linalg.inv(information + np.kron(bend, np.outer(z, z)))
-        weights = weights - (covariance @ gradient.ravel()).reshape(model.shape)
+        information = np.linalg.inv(covariance + 1e-3 * np.eye(size))
+        covariance = np.linalg.inv(information + now * np.kron(bend, np.outer(z, z)))
+        weights = weights - now * (covariance @ gradient.ravel()).reshape(model.shape)
         expected.append(loss)
     with jax.enable_x64(True):
         result = rr.run(rr.kalman(1e-3, prior=0.01), model, (features, labels))

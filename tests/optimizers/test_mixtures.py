@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from scipy import sparse
 
 import rolling_regret as rr
 from experiments import common
@@ -118,3 +119,36 @@ def test_auto_learns_every_loss(loss, domain):
     (best,) = reference.optima(model, late, 500, domain)
     start = np.sum(jax.vmap(model, (None, 0, 0))(jnp.full((1, 3), bool(domain) / 3), *late))
     assert losses.sum() - best < 0.15 * (start - best)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [rr.auto(100), rr.kalman(0.01), rr.fixed_share([rr.ogd(0.1), rr.convg_adam(0.3)], 100)],
+    ids=["auto", "kalman", "fixed_share"],
+)
+@pytest.mark.usefixtures("quick_compilation")
+def test_sparse_rows_give_the_dense_result_also_across_a_checkpoint(optimizer):
+    rng, model = np.random.default_rng(0), rr.Linear("logistic", 1100, 3)
+    rows = rng.normal(size=(300, 1100)) * (rng.random((300, 1100)) < 1 / np.arange(1, 1101))
+    rows[290, :100] = 1  # Longer than the others' padding.
+    data = sparse.csr_array(rows), rows[:, :3].argmax(axis=1), rng.random(300)
+    learn = rng.random(300) < 0.9
+    with jax.enable_x64(True):
+        expected, first = rr.Learner(optimizer, model), rr.Learner(optimizer, model)
+        losses = expected.update((rows, *data[1:]), learn=learn).losses
+        before = first.update(tuple(x[:20] for x in data), learn=learn[:20]).losses
+        assert first.state.idle.max() == learn[:20].sum()
+        saved = rr.RunState.from_arrays(first.state.to_arrays(), expected.state)
+        second = rr.Learner(optimizer, model, state=saved)
+        after = second.update(tuple(x[20:] for x in data), learn=learn[20:]).losses
+        np.testing.assert_allclose(np.append(before, after), losses, atol=1e-8)
+        np.testing.assert_allclose(second.params, expected.params, atol=1e-8)
+
+
+def test_auto_does_not_pay_for_its_wildest_experts_in_its_first_samples():
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        data = rng.normal(size=(20, 10)), rng.integers(2, size=20)
+        assert rr.run(
+            rr.auto(), rr.Linear("logistic", 10, 2), data
+        ).losses.sum() < 2.5 * 20 * np.log(2)

@@ -1,11 +1,11 @@
-"""The dense, coasting and sparse scans, and the choice among them."""
+"""The scans over dense and over sparse rows, and the choice among them."""
 
 import jax.numpy as jnp
 
 from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
 from rolling_regret.pytrees import PyTree
-from rolling_regret.scan.engines import base, coasting, dense, sparse
+from rolling_regret.scan.engines import base, coasting, dense, gathering, sparse
 
 # Up to this size, updating every weight costs less than finding the few that change.
 _WIDEST_ALWAYS_DENSE = 1024
@@ -22,7 +22,7 @@ def choose(
     if jnp.result_type(params).itemsize < 4:  # Idle steps are counted in the weights' type.
         return dense.Dense()
     if sparse_rows and params.shape[-1] > _WIDEST_ALWAYS_DENSE:
-        return sparse.Sparse()
+        return sparse.Sparse() if optimizer.separable else gathering.Gathering()
     if branches and optimizer.coast and loss.often_flat and params.size >= _LEAST_WEIGHTS_TO_COAST:
         return coasting.Coasting()
     return dense.Dense()

@@ -55,7 +55,7 @@ class _Carry(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Sparse(base.Engine):
-    """For a rule that can `skip`, and a model with a separable loss."""
+    """For a separable rule that can `skip`, and a model with a separable loss."""
 
     period = 2**22  # Times are floats, so the clock restarts well before 2^24.
 
@@ -87,8 +87,8 @@ class Sparse(base.Engine):
         padded = functools.partial(chunks.padded, length=_BLOCK_STEPS)
         for first in range(0, len(sample), _BLOCK_STEPS):
             part = slice(first, first + _BLOCK_STEPS)
-            entries = _entries(features, begin[part], padded(filled[part]))
-            block = Pieces(*entries, *jax.tree.map(padded, pytrees.take(flags, part)))
+            found = entries(features, begin[part], padded(filled[part]), PIECE)
+            block = Pieces(*found, *jax.tree.map(padded, pytrees.take(flags, part)))
             yield block, np.flatnonzero(step[part] == last[part])
 
     def scan(
@@ -119,7 +119,7 @@ class Sparse(base.Engine):
             updates, opt_state = optimizer.update(gradient, opt_state, params)
             learner = (optax.apply_updates(params, updates), opt_state)
             new = _fields(learner, jnp.full_like(updated_at, clock + 1))
-            table = _scatter(
+            table = scatter(
                 table, piece.columns, jnp.where(piece.learns, new, old).T, loop.branches
             )
             return (table, scores, clock + piece.ticks), Outputs(loss, prediction)
@@ -128,15 +128,17 @@ class Sparse(base.Engine):
         return carry._replace(table=end[0], scores=end[1], clock=end[2]), outputs
 
 
-def _entries(features: Any, begin: np.ndarray, filled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Columns and values of the pieces, padded."""
+def entries(
+    features: Any, begin: np.ndarray, filled: np.ndarray, length: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Columns and values of stretches of CSR entries, each padded to `length`."""
     low, high = begin.min(), (begin + filled[: len(begin)]).max()
     offsets = chunks.padded(begin - low, len(filled))
-    used = np.arange(PIECE, dtype=np.int32) < filled[:, None]
+    used = np.arange(length, dtype=np.int32) < filled[:, None]
 
-    def pieces(entries: np.ndarray, spare: int) -> np.ndarray:
-        stretch = chunks.padded(entries[low:high], high - low + PIECE)
-        windows = np.lib.stride_tricks.sliding_window_view(stretch, PIECE)
+    def pieces(stored: np.ndarray, spare: int) -> np.ndarray:
+        stretch = chunks.padded(stored[low:high], high - low + length)
+        windows = np.lib.stride_tricks.sliding_window_view(stretch, length)
         return np.where(used, windows[offsets], spare)
 
     columns = pieces(features.indices, features.shape[1]).astype(np.int32, copy=False)
@@ -175,14 +177,14 @@ def _from_fields(fields: jax.Array, like: PyTree) -> tuple[PyTree, jax.Array]:
     return jax.tree.map(lambda leaf: next(parts) if leaf.ndim else leaf, like), fields[-1:]
 
 
-def _scatter(table: jax.Array, columns: jax.Array, rows: jax.Array, loop: bool) -> jax.Array:
+def scatter(table: jax.Array, columns: jax.Array, rows: jax.Array, loop: bool) -> jax.Array:
     """On a CPU a loop, since XLA cannot compile a scatter into the scan's own kernel."""
     if not loop:
         return table.at[columns].set(rows, mode="promise_in_bounds")
     columns = columns.astype(jnp.uint32)
     return jax.lax.fori_loop(
         0,
-        PIECE,
+        len(columns),
         lambda i, table: jax.lax.dynamic_update_index_in_dim(table, rows[i], columns[i], 0),
         table,
     )
