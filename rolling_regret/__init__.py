@@ -6,6 +6,7 @@ The public interface is what `__all__` lists here, in `evaluation`, in `streams`
 from rolling_regret import evaluation, losses, streams, theory
 from rolling_regret.domains import Ball, Box, Domain, L1Ball, Simplex
 from rolling_regret.errors import InputError
+from rolling_regret.evaluation.auditor import Auditor, audit
 from rolling_regret.launch.keys import default_config
 from rolling_regret.launch.launcher import run_config
 from rolling_regret.losses import Loss
@@ -30,6 +31,7 @@ from rolling_regret.scan.pure import init_state, scan_stream
 from rolling_regret.scan.state import RunState
 
 __all__ = [
+    "Auditor",
     "Ball",
     "Box",
     "ConvgAdamState",
@@ -53,6 +55,7 @@ __all__ = [
     "SelfTuningState",
     "Simplex",
     "adaptive_regret",
+    "audit",
     "auto",
     "comparator_regret",
     "convg_adam",

@@ -80,6 +80,15 @@ def checked_weights(weights: Any, count: int) -> np.ndarray | None:
     return weights.astype(np.float64, copy=False)
 
 
+def check_finite(chunk: Chunk, first: int) -> None:
+    """Refuses a sample with inf or NaN, by its place in a stream where the chunk is at `first`."""
+    for kind, part in zip(("feature", "label"), chunk, strict=False):
+        if not np.isfinite(part.data if sparse.issparse(part) else part).all():
+            entries = sparse.coo_array(part.reshape(part.shape[0], -1))
+            row = first + entries.row[~np.isfinite(entries.data)].min()
+            raise errors.InputError(f"Sample {row:,} (from 0) has a {kind} that is inf or NaN.")
+
+
 def dense(rows: Rows) -> np.ndarray:
     """The rows as a NumPy array."""
     return rows.toarray() if sparse.issparse(rows) else rows

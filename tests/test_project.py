@@ -49,7 +49,7 @@ MAY_IMPORT = {
     "scan": BASE | {"optimizers", "models"},
     "regret": BASE | {"models"},
     "results": PLAIN | {"serialise", "streams"},
-    "evaluation": BASE | {"models", "regret", "results", "streams"},
+    "evaluation": BASE | {"models", "optimizers", "scan", "regret", "results", "streams"},
     "report": {"errors", "results"},
 }
 

@@ -57,7 +57,7 @@ def errors(measure: Measure, predictions: np.ndarray, labels: np.ndarray) -> np.
     A loss is what the learners minimise. The other measures are means over the outputs.
     """
     if measure.loss:
-        return np.array([_losses(measure.loss, own, labels) for own in predictions])
+        return np.array([losses_at(measure.loss, own, labels) for own in predictions])
     with np.errstate(over="ignore", invalid="ignore"):
         excess = predictions - labels[None]
         each = np.heaviside(excess, 1) if measure.quantile else np.square(excess)
@@ -65,13 +65,12 @@ def errors(measure: Measure, predictions: np.ndarray, labels: np.ndarray) -> np.
         return each.mean(axis=2) if each.ndim == 3 else each
 
 
-def _losses(loss: losses.Loss, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def losses_at(loss: losses.Loss, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """`(n,)` in float64, from `(n[, rows])` scores."""
     length = max(chunks.next_power_of_two(len(labels)), _LEAST_PADDING)
-    scores = chunks.padded(predictions.reshape(len(labels), -1), length)
+    scores = chunks.padded(scores if scores.ndim > 1 else scores[:, None], length)
     with jax.enable_x64(True):
-        values = _values(
-            jax.tree_util.Partial(loss.value), scores.T, chunks.padded(labels, length).T
-        )
+        values = _values(jax.tree_util.Partial(loss.value), scores.T, chunks.padded(labels, length).T)
     return np.asarray(values)[: len(labels)]
 
 
