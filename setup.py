@@ -34,6 +34,7 @@ setuptools.setup(
             "pytest-xdist",
             "river",
             "ruff",
+            "scikit-learn",
         ],
     },
     entry_points={"console_scripts": ["rolling-regret = rolling_regret.launch.main:main"]},

@@ -83,12 +83,15 @@ def setting(results: stored.Results, run: stored.StoredRun, key: str) -> Any:
     return run.summary["overrides"].get(key, (config[section] if section else config)[name])
 
 
-def real_stream(name: str) -> rr.streams.Stream:
-    """Unscaled."""
+def real_path(name: str) -> pathlib.Path:
     if DATA.value is None:
         sys.exit("This needs --data, the folder of real streams. See docs/benchmarks.md.")
-    file, options, _ = REAL_STREAMS[name]
-    return rr.streams.read(pathlib.Path(DATA.value, file), **options)
+    return pathlib.Path(DATA.value, REAL_STREAMS[name].file)
+
+
+def real_stream(name: str) -> rr.streams.Stream:
+    """Unscaled."""
+    return rr.streams.read(real_path(name), **REAL_STREAMS[name].options)
 
 
 def river_stream(name: str) -> rr.streams.Stream:

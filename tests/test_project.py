@@ -20,7 +20,7 @@ from rolling_regret.launch import keys
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PLAIN = {"errors", "chunks"}
+PLAIN = {"errors", "chunks", "durations"}
 BASE = PLAIN | {
     "pytrees",
     "shapes",
@@ -33,6 +33,7 @@ BASE = PLAIN | {
 }
 MAY_IMPORT = {
     "errors": set(),
+    "durations": set(),
     "chunks": {"errors"},
     "pytrees": set(),
     "shapes": {"errors", "pytrees"},
@@ -50,7 +51,7 @@ MAY_IMPORT = {
     "regret": BASE | {"models"},
     "results": PLAIN | {"serialise", "streams"},
     "evaluation": BASE | {"models", "optimizers", "scan", "regret", "results", "streams"},
-    "report": {"errors", "results"},
+    "report": {"errors", "durations", "results"},
 }
 
 

@@ -1,6 +1,6 @@
 """An audit of one logged model along a stream, as functions from state to state."""
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -104,9 +104,9 @@ def update(
     return state._replace(scaling=scaler.statistics), _as_columns(ended, first, plan.window)
 
 
-def _scaler(plan: Plan, *statistics: np.ndarray) -> scaling.Scaler:
+def _scaler(plan: Plan, statistics: Any = None) -> scaling.Scaler:
     width = len(range(plan.model.shape[0])[challenger.telling_scores(plan.model)])
-    return scaling.Scaler("standard", width, True, *statistics)
+    return scaling.Scaler("standard", width, True, statistics)
 
 
 def _fixed_losses(
@@ -114,11 +114,8 @@ def _fixed_losses(
 ) -> np.ndarray:
     """`(1 + cadences, n)`: the logged model's own losses, and those under each refit."""
     corrected = np.vstack([scores, *(scores + features @ weights.T for weights in state.refits)])
-    labels, weights = (
-        x if x is None else np.concatenate([x] * (1 + len(CADENCES)))
-        for x in chunks.parts(chunk)[1:]
-    )
-    return logged.losses_of(plan.model, corrected, labels, weights).reshape(-1, len(scores))
+    repeated = chunks.joined([chunk[1:]] * (1 + len(CADENCES)))
+    return logged.losses_of(plan.model, corrected, *repeated).reshape(-1, len(scores))
 
 
 def _settled(plan: Plan, held: np.ndarray) -> list[float]:

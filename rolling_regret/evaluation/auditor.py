@@ -70,7 +70,9 @@ def audit(
     for chunk in map(model.checked, chunks.iterate(data)):
         first, count = count, count + len(chunk[1])
         if count > len(predictions):
-            raise errors.InputError(f"There are {len(predictions):,} predictions, and more samples.")
+            raise errors.InputError(
+                f"There are {len(predictions):,} predictions, and more samples."
+            )
         parts.append(vars(auditor.update(predictions[first:count], chunk)))
     if count < len(predictions):
         raise errors.InputError(f"There are {len(predictions):,} predictions of {count:,} samples.")

@@ -21,6 +21,7 @@ class Guesses(NamedTuple):
 
 
 NAMES = Guesses._fields
+PERIOD_AGO = "period_ago"  # For a stream with times: the label of a window before.
 
 
 class BaselineState(NamedTuple):
@@ -77,14 +78,21 @@ def init(num_classes: int | None, delay: int, outputs: int | None = None) -> Bas
 
 
 def update(
-    state: BaselineState, labels: np.ndarray, weights: np.ndarray | None = None
+    state: BaselineState,
+    labels: np.ndarray,
+    weights: np.ndarray | None = None,
+    outstanding: np.ndarray | None = None,
 ) -> tuple[BaselineState, Guesses]:
-    """The state after `n` more labels, and the guesses of them, in the labels' shape."""
+    """The state after `n` more labels, and the guesses of them, in the labels' shape.
+
+    If the delay varies, `outstanding` is as `late_labels.interleave` takes it.
+    """
     weights = np.ones(len(labels)) if weights is None else weights
     state, running = (_majorities if len(state.counts) > 1 else _means)(state, labels, weights)
     queue = np.hstack([state.waiting, [labels, running]])
-    due, waiting = np.split(queue, [len(labels)], axis=1)
-    return state._replace(waiting=waiting), Guesses(*due)
+    places = np.arange(len(labels) + 1)
+    places += 0 if outstanding is None else state.waiting.shape[1] - 1 - outstanding
+    return state._replace(waiting=queue[:, places[-1] :]), Guesses(*queue[:, places[:-1]])
 
 
 def _means(

@@ -70,7 +70,7 @@ def predictions_of(model: linear.Linear, scores: np.ndarray) -> np.ndarray:
 
 
 def losses_of(
-    model: linear.Linear, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None
+    model: linear.Linear, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
 ) -> np.ndarray:
     """`(n,)`, in float64."""
     values = measures.losses_at(model.score_loss, scores, labels)

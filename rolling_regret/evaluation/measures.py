@@ -38,6 +38,15 @@ def link_of(model: models.Model) -> predictor.Link | None:
     return "exp" if predict is losses.Poisson.predict else "unknown"
 
 
+def mean_loss_name(model: models.Model) -> records.MeanLoss | None:
+    """What a mean of the model's losses amounts to, if that has a usual name."""
+    if isinstance(model, linear.Linear) and model.penalised:
+        return None
+    if isinstance(loss_of(model), losses.Squared):
+        return "half the squared error"
+    return "log loss" if isinstance(loss_of(model), losses.Logistic) else None
+
+
 def of(model: models.Model) -> Measure:
     """The squared error suits a prediction of the mean. Any other is judged by its own loss."""
     loss = loss_of(model)
@@ -70,7 +79,9 @@ def losses_at(loss: losses.Loss, scores: np.ndarray, labels: np.ndarray) -> np.n
     length = max(chunks.next_power_of_two(len(labels)), _LEAST_PADDING)
     scores = chunks.padded(scores if scores.ndim > 1 else scores[:, None], length)
     with jax.enable_x64(True):
-        values = _values(jax.tree_util.Partial(loss.value), scores.T, chunks.padded(labels, length).T)
+        values = _values(
+            jax.tree_util.Partial(loss.value), scores.T, chunks.padded(labels, length).T
+        )
     return np.asarray(values)[: len(labels)]
 
 

@@ -11,13 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from rolling_regret import chunks, serialise
-from rolling_regret.evaluation import baseline, measures
+from rolling_regret.evaluation import baseline, measures, noise
 from rolling_regret.regret import outcome, segments, tracking, windows
 from rolling_regret.results import curves, records
 
 
 class Plan(NamedTuple):
-    """What stays fixed. `runs` are their numbers in the curves; `regret` is None if not wanted."""
+    """What stays fixed. `runs` are their numbers in the curves; `regret` is None if not wanted.
+
+    If `timed`, the samples have times, and there is the baseline of one window ago.
+    """
 
     runs: tuple[int, ...]
     window: int
@@ -26,14 +29,25 @@ class Plan(NamedTuple):
     regret: tracking.Plan | None
     measure: measures.Measure = measures.Measure()
     weighted: bool = False
+    timed: bool = False
+
+    @property
+    def baselines(self) -> tuple[str, ...]:
+        return baseline.NAMES + (baseline.PERIOD_AGO,) * self.timed
 
 
 class Totals(NamedTuple):
-    """Per series: its sum, its worst window sum after the burn-in, and where that starts."""
+    """Per series: its sum, its worst window sum after the burn-in, and where that starts.
+
+    With times, `spans` holds that window's first and last, and `regret_spans` those of each run's
+    worst regret.
+    """
 
     total: np.ndarray
     worst: np.ndarray
     start: np.ndarray
+    spans: np.ndarray | None = None
+    regret_spans: np.ndarray | None = None
 
 
 @serialise.names(buffer="", totals="")
@@ -47,13 +61,21 @@ class ScoreboardState(NamedTuple):
 
 def init(plan: Plan) -> ScoreboardState:
     """The state before any sample."""
-    series = 2 * len(plan.runs) + len(baseline.NAMES) + plan.weighted
+    series = 2 * len(plan.runs) + len(plan.baselines) + plan.weighted
     totals = Totals(np.zeros(series), np.full(series, -np.inf), np.full(series, -1))
+    if plan.timed:
+        spans, regret_spans = (np.full((count, 2), np.nan) for count in (series, len(plan.runs)))
+        totals = totals._replace(spans=spans, regret_spans=regret_spans)
     return ScoreboardState(segments.Buffer(), totals, plan.regret and tracking.TrackerState())
 
 
 def update(
-    plan: Plan, state: ScoreboardState, losses: np.ndarray, errors: np.ndarray, chunk: chunks.Chunk
+    plan: Plan,
+    state: ScoreboardState,
+    losses: np.ndarray,
+    errors: np.ndarray,
+    chunk: chunks.Chunk,
+    times: np.ndarray | None = None,
 ) -> tuple[ScoreboardState, list[curves.Rows]]:
     """Takes `(runs, n)` losses, and `(runs + baselines, n)` errors, on a chunk of `n` samples.
 
@@ -65,13 +87,15 @@ def update(
         tracked, regret = tracking.update(plan.regret, tracked, losses, chunk)
     if plan.weighted:
         errors = np.vstack([np.where(chunk[2] > 0, errors, 0) * chunk[2], chunk[2]])
-    series = np.vstack([losses, errors]).T
-    buffer, completed = segments.push(state.buffer, plan.window, series=series)
+    columns = {"series": np.vstack([losses, errors]).T} | ({"times": times} if plan.timed else {})
+    buffer, completed = segments.push(state.buffer, plan.window, **columns)
     totals, settled = state.totals, []
     for segment in completed:
         # Its last samples also begin the next segment, which counts them.
         counted = segments.starts_per_segment(plan.window)
         totals, rows = _settle(plan, totals, segment, regret, counted)
+        if tracked:
+            totals = _with_regret_spans(plan, totals, segment, np.asarray(tracked.worst.start))
         settled.append(rows)
     return ScoreboardState(buffer, totals, tracked), settled
 
@@ -91,17 +115,22 @@ def standing(
         regret = tracking.result(plan.regret, state.regret, quick=quick)
     counted = samples - state.buffer.first
     totals, rows = _settle(plan, state.totals, state.buffer.held(), regret, counted)
+    if regret:
+        totals = _with_regret_spans(plan, totals, state.buffer.held(), regret.worst.start)
     runs = len(plan.runs)
     means, errors = totals.total[:runs] / samples, _errors(plan, totals, samples)
-    baselines = dict(zip(baseline.NAMES, errors[runs:], strict=True))
+    baselines = dict(zip(plan.baselines, errors[runs:], strict=True))
     scores = [
         records.Scores(
             mean_loss=float(means[row]),
-            worst_loss=records.WorstLoss(float(totals.worst[row]), int(totals.start[row])),
-            worst_regret=_worst_regret(regret.worst, row) if regret else None,
+            worst_loss=records.WorstLoss(
+                float(totals.worst[row]), int(totals.start[row]), _span(totals.spans, row)
+            ),
+            worst_regret=_worst_regret(plan, totals, regret.worst, row) if regret else None,
             error=errors[row],
             baselines={} if plan.measure.quantile else baselines,
             regret_message=_message(regret, row) if regret else None,
+            mean_weight=float(totals.total[-1] / samples) if plan.weighted else 1.0,
         )
         for row in range(runs)
     ]
@@ -109,22 +138,36 @@ def standing(
 
 
 def _error_series(plan: Plan) -> slice:
-    return slice(len(plan.runs), 2 * len(plan.runs) + len(baseline.NAMES))
+    return slice(len(plan.runs), 2 * len(plan.runs) + len(plan.baselines))
 
 
 def _errors(plan: Plan, totals: Totals, samples: int) -> list[records.Error]:
     """The runs', and then the baselines'."""
-    total, worst, start = (field[_error_series(plan)].tolist() for field in totals)
     weight = float(totals.total[-1] or np.nan) if plan.weighted else samples
-    return [
-        records.Error(x / weight, y / plan.window, place if plan.measure.quantile else None)
-        for x, y, place in zip(total, worst, start, strict=True)
-    ]
+
+    def error(row: int) -> records.Error:
+        mean, worst = float(totals.total[row]) / weight, float(totals.worst[row]) / plan.window
+        if not plan.measure.quantile:
+            return records.Error(mean, worst)
+        return records.Error(mean, worst, int(totals.start[row]), _span(totals.spans, row))
+
+    return list(map(error, range(len(totals.total))[_error_series(plan)]))
 
 
-def _worst_regret(worst: outcome.Worst, row: int) -> records.WorstRegret:
-    fields = (worst.lower, worst.upper, worst.start, worst.converged)
-    return records.WorstRegret(*(field[row].item() for field in fields))
+def _worst_regret(
+    plan: Plan, totals: Totals, worst: outcome.Worst, row: int
+) -> records.WorstRegret:
+    lower, upper, start, converged = (
+        field[row].item() for field in (worst.lower, worst.upper, worst.start, worst.converged)
+    )
+    assert plan.regret
+    least = worst.loss[row].item() - lower
+    of_noise = (
+        None if plan.weighted else noise.regret(plan.regret.comparator.model, plan.window, least)
+    )
+    return records.WorstRegret(
+        lower, upper, start, converged, _span(totals.regret_spans, row), of_noise
+    )
 
 
 def _message(regret: outcome.Regret, row: int) -> str | None:
@@ -157,10 +200,34 @@ def _settle(
         total=before.total + series[:counted].sum(axis=0),
         worst=np.take_along_axis(candidates, place[None], axis=0)[0],
         start=np.where(place == 0, before.start, segment.first + place - 1),
+        regret_spans=before.regret_spans,
     )
+    totals = totals._replace(spans=_spans(plan, before.spans, segment, totals.start))
     worst_so_far = np.maximum.accumulate(candidates[:, : len(plan.runs)])[1:]
     kept = starts % plan.stride == 0
-    return totals, _rows(plan, starts[kept], sums[kept].T, worst_so_far[kept].T, regret)
+    times = segment.columns["times"][: len(kept)][kept] if plan.timed else None
+    return totals, _rows(plan, starts[kept], sums[kept].T, worst_so_far[kept].T, regret, times)
+
+
+def _spans(
+    plan: Plan, before: np.ndarray | None, segment: segments.Segment, starts: np.ndarray
+) -> np.ndarray | None:
+    """With the times of those windows that lie in this segment."""
+    if before is None or len(times := segment.columns["times"]) < plan.window:
+        return before
+    ends = (starts - segment.first)[:, None] + [0, plan.window - 1]
+    inside = (ends[:, :1] >= 0) & (ends[:, 1:] < len(times))
+    return np.where(inside, times.take(ends, mode="clip"), before)
+
+
+def _with_regret_spans(
+    plan: Plan, totals: Totals, segment: segments.Segment, starts: np.ndarray
+) -> Totals:
+    return totals._replace(regret_spans=_spans(plan, totals.regret_spans, segment, starts))
+
+
+def _span(spans: np.ndarray | None, row: int) -> records.Span | None:
+    return None if spans is None else records.Span.of(*spans[row].tolist())
 
 
 def _badness(plan: Plan, sums: np.ndarray) -> np.ndarray:
@@ -185,19 +252,21 @@ def _rows(
     sums: np.ndarray,
     worst_so_far: np.ndarray,
     regret: outcome.Windows | None,
+    times: np.ndarray | None,
 ) -> curves.Rows:
     """The stored columns, from `(series, windows)` sums."""
     loss = sums[: len(plan.runs)]
     error, baseline_errors = np.split(sums[_error_series(plan)], [len(plan.runs)])
     columns = {"window_loss": loss, "running_max": worst_so_far, "error": error / plan.window}
-    for name, total in zip(baseline.NAMES, baseline_errors, strict=True):
+    for name, total in zip(plan.baselines, baseline_errors, strict=True):
         total = np.nan if plan.measure.quantile else total
         columns[f"{name}_error"] = np.broadcast_to(total / plan.window, loss.shape)
     if regret:
         columns["regret_lower"] = regret.lower[:, starts - regret.first]
         columns["regret_upper"] = regret.upper[:, starts - regret.first]
-    unknown = np.full_like(loss, np.nan)
-    values = np.array([columns.get(name, unknown) for name in curves.COLUMNS])
-    return curves.Rows(
-        plan.runs, plan.stride, starts, np.where(np.isfinite(values), values, np.nan)
-    )
+    if times is not None:
+        columns["time"] = np.broadcast_to(times, loss.shape)
+    columns = dict.fromkeys(curves.COLUMNS, np.full_like(loss, np.nan)) | columns
+    values = np.array(list(columns.values()))
+    values = np.where(np.isfinite(values), values, np.nan)
+    return curves.Rows(plan.runs, plan.stride, starts, values, tuple(columns))

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-FALSE_ALARMS = 0.01
+from rolling_regret.results.records import FALSE_ALARMS
+
 _FEWEST_BLOCKS = 8
 
 

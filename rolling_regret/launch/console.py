@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from rich import console, progress
 
 from rolling_regret.launch import worker
-from rolling_regret.report import terminal
+from rolling_regret.report import audits, terminal
 from rolling_regret.results import records
 
 _LINE_SECONDS = 3.0
@@ -88,6 +88,10 @@ class ConsoleObserver(worker.Observer):
 
     def advanced(self, position: int) -> None:
         self._show_samples(position)
+
+    def audited(self, name: str, periods: list[records.Period]) -> None:
+        for period in periods:
+            self.say(f"{name}: {audits.verdict_line(period)}")
 
     def solved(self, solves: int) -> None:
         self._show(f"Certifying regret: {solves:,} solves", self._position, self._total)

@@ -20,7 +20,7 @@ from rolling_regret.streams.features import columns
 _CHUNK_ROWS, _CHUNK_NUMBERS = 2**14, 2**22
 _OPTION_KEYS = (
     *("ignore", "categorical", "header", "decimal", "classes"),
-    *("encoding", "skip_rows", "missing", "labels", "weight"),
+    *("encoding", "skip_rows", "missing", "labels", "weight", "time", "logged"),
 )
 _FILE_KEYS = ("format", *_OPTION_KEYS)
 _POLL_SECONDS = 0.1
@@ -61,6 +61,8 @@ def open_source(
             progress,
         )
     source = dataclasses.replace(source, reading=reading)
+    if saved and saved.asides:
+        source = dataclasses.replace(source, asides=saved.asides)
     if before:
         source = dataclasses.replace(source, label_size=before["label_size"])
     limit = plan.limit(settings)

@@ -11,6 +11,7 @@ from rolling_regret.launch import (
     appending,
     capacity,
     data,
+    group_audits,
     group_setup,
     group_state,
     group_summary,
@@ -67,7 +68,8 @@ class RunningGroup:
         # Of the initial states, only the weights are needed from here on.
         lean = [(x, y, start._replace(opt_state=None)) for x, y, start in setup.members]
         self._setup = setup._replace(members=lean)
-        self._unsaved: list[list[curves.Rows]] = [[] for _ in setup.boards]
+        self._unsaved: list[list[curves.Rows]] = []
+        self._forget_unsaved()
         self._started_at = self.position
         self.checksum = saved.about.checksum if saved else 0
         self.earlier_batches = appending.earlier(saved.about) if saved else []
@@ -83,17 +85,18 @@ class RunningGroup:
         """The number of the curves' rows that wait for the next snapshot."""
         return sum(rows.values[0].size for board in self._unsaved for rows in board)
 
-    def update(self, raw: chunks.Chunk) -> None:
-        """Takes the next samples. If the solves are `Abandoned`, the group is as it was.
+    def update(self, raw: chunks.Chunk) -> list[group_audits.Ended]:
+        """Takes the next samples, and gives the audits' periods that they end.
 
-        After any other error, only the last checkpoint can be gone on from.
+        If the solves are `Abandoned`, the group is as it was. After any other error, only the last
+        checkpoint can be gone on from.
         """
         if self.position == self._started_at:  # Only now is the size of a row known.
             capacity.check(self._setup.budget, raw[0])
         # The learners go first and are overwritten, so they are copied if solves may follow.
         before = self._sweep.states() if self._reaches_solves(len(raw[1])) else []
         try:
-            state, settled = group_state.update(self._setup, self._sweep, self._state, raw)
+            state, settled, ended = group_state.update(self._setup, self._sweep, self._state, raw)
         except Abandoned:
             del self._sweep  # Its memory is needed for the next.
             self._sweep = sweep.Sweep(_with_states(self._setup, before))
@@ -102,8 +105,10 @@ class RunningGroup:
         if data.is_piped(self._setup.source):
             checksum = data.checksum(raw, self.checksum)
             self._batch = appending.extended(self._batch, raw)
+        settled += [[each.rows] if each.periods else [] for each in ended]
         unsaved = [old + new for old, new in zip(self._unsaved, settled, strict=True)]
         self._state, self._unsaved, self.checksum = state, unsaved, checksum
+        return ended
 
     def describe(self) -> records.DataDescription:
         """What was understood of the data, and what is compared with what."""
@@ -120,9 +125,14 @@ class RunningGroup:
         models = {
             entry.run.index: group_summary.predictor_of(setup, state, entry, params[entry.learner])
             for entry in setup.entries
+            if entry.run.logged is None
         }
-        self._unsaved = [[] for _ in setup.boards]
+        self._forget_unsaved()
         return Snapshot(Checkpoint(about, arrays), rows, models)
+
+    def _forget_unsaved(self) -> None:
+        """There is a list for each scoreboard, and then one for each audit."""
+        self._unsaved = [[] for _ in (*self._setup.boards, *self._setup.audited)]
 
     def _reaches_solves(self, count: int) -> bool:
         """Whether so many more samples complete a segment whose regret may need solves."""
@@ -144,7 +154,8 @@ class RunningGroup:
                 scores |= zip(board.runs, found, strict=True)
                 parts = [*parts, unfinished]
             rows += [curves.concatenated(parts)] if parts else []
-        return scores, rows
+        periods = filter(None, self._unsaved[len(self._setup.boards) :])
+        return scores, [*rows, *map(curves.concatenated, periods)]
 
     def _about(self, scores: dict[int, records.Scores], complete: bool) -> records.About:
         setup, state, source = self._setup, self._state, self._setup.source
@@ -166,6 +177,7 @@ class RunningGroup:
             group=setup.group.index,
             batches=batches if data.is_piped(source) else None,
             reading=source.reading,
+            asides=source.asides or None,
         )
 
 

@@ -7,12 +7,15 @@ comparator and one measure of error share a scoreboard.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rolling_regret.evaluation import measures, scoreboard
+import numpy as np
+
+from rolling_regret.evaluation import auditing, measures, scoreboard
 from rolling_regret.launch import capacity, learners, plan, problem
 from rolling_regret.models import base as models
 from rolling_regret.regret import comparators, tracking
 from rolling_regret.scan import sweep
 from rolling_regret.streams import base as streams
+from rolling_regret.streams.features import history
 
 _SCORING_KEYS = ("window", "burn_in", "stride", "regret.")
 _REGRET_OPTIONS = ("rtol", "radius", "max_solves", "every_window", "curve")
@@ -21,7 +24,8 @@ _REGRET_OPTIONS = ("rtol", "radius", "max_solves", "every_window", "curve")
 class Entry(NamedTuple):
     """A run, with its model and the numbers of its learner and its scoreboard.
 
-    `name` is the learner's in the table of learners, and None for one from a config file.
+    `name` is the learner's in the table of learners, and None for one from a config file or a log.
+    The logged models are numbered after the learners.
     """
 
     run: plan.Run
@@ -29,6 +33,11 @@ class Entry(NamedTuple):
     model: models.Model
     learner: int
     board: int
+
+
+class Audited(NamedTuple):
+    run: plan.Run
+    plan: auditing.Plan
 
 
 class Setup(NamedTuple):
@@ -40,6 +49,12 @@ class Setup(NamedTuple):
     members: list[sweep.Member]
     boards: list[scoreboard.Plan]
     budget: capacity.Budget
+    audited: list[Audited]
+
+    @property
+    def has_auc(self) -> bool:
+        """Whether there are two classes, and so every run's outputs have its scores."""
+        return len(self.source.stream.classes or ()) == 2
 
     def entry_of(self, learner: int) -> Entry:
         """The first of the runs that share a learner."""
@@ -53,7 +68,7 @@ class Setup(NamedTuple):
 def make(group: plan.Group, source: streams.Source) -> Setup:
     """Builds the learners, or refuses a group that cannot fit in memory."""
     runs, own = group.runs, group.file.learners()
-    names = [None if run.learner in own else run.learner for run in runs]
+    names = [None if run.learner in own or run.logged is not None else run.learner for run in runs]
     own_losses = group.file.losses()
     made = [
         learners.model_of(name, run.settings, source, own_losses)
@@ -62,15 +77,28 @@ def make(group: plan.Group, source: streams.Source) -> Setup:
     with group.file.explained():
         for model in {x for x, run in zip(made, runs, strict=True) if _loss(run) in own_losses}:
             problem.try_out(model)
-    learner_of, learner_firsts = _numbered([_learning_key(run) for run in runs])
+    learning = [place for place, run in enumerate(runs) if run.logged is None]
+    logs = [place for place, run in enumerate(runs) if run.logged is not None]
+    numbers, firsts = _numbered([_learning_key(runs[place]) for place in learning])
+    number_of = dict(
+        zip(learning + logs, [*numbers, *len(firsts) + np.arange(len(logs))], strict=True)
+    )
+    learner_of = [int(number_of[place]) for place in range(len(runs))]
+    audited = [_audited(runs[place], made[place], source) for place in logs]
     board_of, board_firsts = _numbered(list(map(_scoring_key, runs, made)))
     entries = list(map(Entry, runs, names, made, learner_of, board_of))
     boards = [
-        _board([entry for entry in entries if entry.board == board], source.stream.weighted)
+        _board([entry for entry in entries if entry.board == board], source)
         for board in range(len(board_firsts))
     ]
-    members, budget = _members(group, source, [entries[first] for first in learner_firsts], boards)
-    return Setup(group, source, entries, members, boards, budget)
+    distinct = [entries[learning[first]] for first in firsts]
+    members, budget = _members(group, source, distinct, boards, audited)
+    return Setup(group, source, entries, members, boards, budget, audited)
+
+
+def _audited(run: plan.Run, model: models.Model, source: streams.Source) -> Audited:
+    delay = history.usual_delay(run.settings["data.label_delay"], source.asides.spacing)
+    return Audited(run, auditing.plan(model, run.settings["window"], delay))
 
 
 def _members(
@@ -78,22 +106,35 @@ def _members(
     source: streams.Source,
     entries: Sequence[Entry],
     boards: Sequence[scoreboard.Plan],
+    audited: Sequence[Audited],
 ) -> tuple[list[sweep.Member], capacity.Budget]:
     own, runs = group.file.learners(), [entry.run for entry in entries]
     with group.file.explained():
         optimizers = [
-            learners.optimizer_of(run.learner, run.step_size, run.settings, own.get(run.learner))
+            learners.optimizer_of(
+                run.learner,
+                run.step_size,
+                run.settings,
+                own.get(run.learner),
+                source.asides.spacing,
+            )
             for run in runs
         ]
-    pairs = list(zip(optimizers, (entry.model for entry in entries), strict=True))
+    binary = len(source.stream.classes or ()) == 2
+    made = (entry.model.with_scores() if binary else entry.model for entry in entries)
+    pairs = list(zip(optimizers, made, strict=True))
+    challengers = [(x.plan.setup.recipe.build(), x.plan.setup.model) for x in audited]
     windows = [board.window for board in boards if board.regret]
-    budget = capacity.budget(pairs, windows, group.settings["data.scale"], source.stream.length)
+    # A challenger is in float64, and so counts twice.
+    budget = capacity.budget(
+        pairs + 2 * challengers, windows, group.settings["data.scale"], source.stream.length
+    )
     capacity.check(budget)
     members = [learners.started(*pair, run.settings) for pair, run in zip(pairs, runs, strict=True)]
     return members, budget
 
 
-def _board(entries: Sequence[Entry], weighted: bool) -> scoreboard.Plan:
+def _board(entries: Sequence[Entry], source: streams.Source) -> scoreboard.Plan:
     run, model = entries[0].run, entries[0].model
     settings, regret = run.settings, None
     window, burn_in = settings["window"], settings["burn_in"]
@@ -102,8 +143,8 @@ def _board(entries: Sequence[Entry], weighted: bool) -> scoreboard.Plan:
         domain = learners.domain_of(settings)
         regret = tracking.plan(model, window, domain=domain, burn_in=burn_in, **options)
     runs = tuple(entry.run.index for entry in entries)
-    measure = measures.of(model)
-    return scoreboard.Plan(runs, window, burn_in, settings["stride"], regret, measure, weighted)
+    kind = measures.of(model), source.stream.weighted, bool(source.asides.spacing)
+    return scoreboard.Plan(runs, window, burn_in, settings["stride"], regret, *kind)
 
 
 def _loss(run: plan.Run) -> str | None:

@@ -4,17 +4,20 @@ The learners' own states stay in a `Sweep`, on their devices. All the rest is on
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from rolling_regret import chunks, pytrees, serialise
-from rolling_regret.evaluation import baseline, divergence, measures, probes, scoreboard, watch
-from rolling_regret.launch import bounds, learners, problem
+from rolling_regret.evaluation import auc, baseline, divergence, measures, probes, scoreboard, watch
+from rolling_regret.launch import bounds, group_audits, learners, problem
 from rolling_regret.launch.group_setup import Setup
 from rolling_regret.results import curves
-from rolling_regret.scan import late_labels
+from rolling_regret.scan import driver, late_labels, step
 from rolling_regret.scan.sweep import Sweep
+from rolling_regret.streams.features import history as history_lib
 from rolling_regret.streams.features import scaling
 
 
@@ -26,6 +29,7 @@ class TrainingState(NamedTuple):
         position: The number of samples so far.
         probes: Rows of a position, followed by each learner's effective step size there.
         waiting_features: Those of the samples whose labels have not arrived, if labels are late.
+        diverged_on: With times, the time of each learner's `diverged_at`.
     """
 
     position: int
@@ -34,6 +38,7 @@ class TrainingState(NamedTuple):
     waiting_features: chunks.Rows | None = None
     waiting_labels: np.ndarray | None = None
     waiting_weights: np.ndarray | None = None
+    diverged_on: np.ndarray | None = None
 
 
 @serialise.names(boards="")
@@ -45,6 +50,7 @@ class GroupState(NamedTuple):
         boards: The scoreboards in order, under their stored names.
         extremes: The sizes of the data that the theorems' bounds need.
         scaling_block: The raw rows that the scaler has yet to learn from.
+        ranks: For two classes, the counts that give each learner's and logged model's AUC.
     """
 
     scaling: np.ndarray
@@ -55,6 +61,9 @@ class GroupState(NamedTuple):
     extremes: np.ndarray
     scaling_block: chunks.Rows | None = None
     watched: watch.WatchState = watch.WatchState()
+    history: history_lib.History = history_lib.History()
+    audits: Sequence[group_audits.AuditedState] = ()
+    ranks: np.ndarray | None = None
 
     def board(self, index: int) -> scoreboard.ScoreboardState:
         return self.boards[_board_name(index)]
@@ -64,6 +73,7 @@ def init(setup: Setup) -> GroupState:
     """The state before any sample."""
     count, stream = len(setup.members), setup.source.stream
     delay = setup.group.settings["data.label_delay"]
+    delay = 0 if isinstance(delay, str) else delay  # By the clock, none is outstanding at first.
     return GroupState(
         scaling=_new_scaler(setup).statistics,
         missing=0,
@@ -71,31 +81,40 @@ def init(setup: Setup) -> GroupState:
         baselines=baseline.init(len(stream.classes or ()) or None, delay, stream.num_outputs),
         boards={_board_name(i): scoreboard.init(board) for i, board in enumerate(setup.boards)},
         extremes=np.zeros(3),
+        audits=group_audits.init(setup),
     )
 
 
 def update(
-    setup: Setup, sweep: Sweep, state: GroupState, raw: chunks.Chunk
-) -> tuple[GroupState, list[list[curves.Rows]]]:
-    """Advances the sweep. Returns the new state, and each scoreboard's new rows for the curves."""
+    setup: Setup, sweep: Sweep, state: GroupState, given: chunks.Chunk
+) -> tuple[GroupState, list[list[curves.Rows]], list[group_audits.Ended]]:
+    """Advances the sweep by one of the source's chunks.
+
+    Returns:
+        The new state, each scoreboard's new rows for the curves, and each audit's new periods.
+    """
+    (raw, asides), first = setup.source.split(given), state.training.position
     for model in {entry.model for entry in setup.entries}:
-        problem.check_samples(model, raw, state.training.position)
+        problem.check_samples(model, raw, first)
+    scores = group_audits.scores_of(setup, asides, first)
+    _, labels, weights = chunks.parts(raw)
+    history, past = _recalled(setup, state.history, labels, setup.source.asides.times(asides))
     scaler, features = scaler_of(setup, state).update(raw[0])
-    (_, labels, weights), extremes = chunks.parts(raw), state.extremes
-    chunk = chunks.of(features, labels, weights)
+    chunk, extremes = chunks.of(features, labels, weights), state.extremes
     if any(run.settings["domain.kind"] == "box" for run in setup.group.runs):
         extremes = np.maximum(extremes, bounds.extremes(chunk))
-    training, losses, predictions = _train(setup, sweep, state.training, chunk)
-    baselines, guesses = baseline.update(state.baselines, labels, weights)
-    boards, rows = {}, []
-    for index, board in enumerate(setup.boards):
-        own = setup.learners_on(index)
-        errors = measures.errors(board.measure, np.array([*predictions[own], *guesses]), labels)
-        boards[_board_name(index)], settled = scoreboard.update(
-            board, state.board(index), losses[own], errors, chunk
+    training, outputs = _train(setup, sweep, state.training, chunk, past)
+    audits, ended = [], []
+    for audited, before, own in zip(setup.audited, state.audits, scores, strict=True):
+        outputs.append(group_audits.outputs(audited, own, chunk))
+        after, periods = group_audits.update(
+            audited, before, own, chunk, past.outstanding, past.clock
         )
-        rows.append(settled)
-    return GroupState(
+        audits.append(after)
+        ended.append(periods)
+    baselines, guesses = baseline.update(state.baselines, labels, weights, past.outstanding)
+    boards, rows = _scored(setup, state, outputs, guesses, chunk, past)
+    after_chunk = GroupState(
         scaling=scaler.statistics,
         missing=scaler.missing,
         training=training,
@@ -103,8 +122,60 @@ def update(
         boards=boards,
         extremes=extremes,
         scaling_block=scaler.block,
-        watched=watch.update(state.watched, raw, features, scaler.scale, state.training.position),
-    ), rows
+        watched=watch.update(state.watched, raw, features, scaler.scale, first),
+        history=history,
+        audits=audits,
+        ranks=_ranked(setup, state, outputs, chunk),
+    )
+    return after_chunk, rows, ended
+
+
+def _recalled(
+    setup: Setup, history: history_lib.History, labels: np.ndarray, times: np.ndarray | None
+) -> tuple[history_lib.History, history_lib.Past]:
+    """With times, the past's labels are each scoreboard's of one window ago."""
+    delay, spacing = setup.group.settings["data.label_delay"], setup.source.asides.spacing
+    if not spacing:
+        return history, history_lib.Past(None, np.full(len(labels) + 1, delay), [])
+    runs = {entry.board: entry.run for entry in setup.entries}
+    ago = [
+        runs[i].asked.get("window", f"{x.window * spacing:f}s") for i, x in enumerate(setup.boards)
+    ]
+    return history_lib.update(history, labels, times, delay, ago)
+
+
+def _scored(
+    setup: Setup,
+    state: GroupState,
+    outputs: list[step.Outputs],
+    guesses: baseline.Guesses,
+    chunk: chunks.Chunk,
+    past: history_lib.Past,
+) -> tuple[dict[str, scoreboard.ScoreboardState], list[list[curves.Rows]]]:
+    boards, rows = {}, []
+    for index, board in enumerate(setup.boards):
+        own = [outputs[learner] for learner in setup.learners_on(index)]
+        predictions = [*(x.predictions for x in own), *guesses]
+        if board.timed:
+            ago = past.labels[index]
+            predictions.append(np.where(np.isnan(ago), guesses.last_label, ago))
+        errors = measures.errors(board.measure, np.array(predictions, np.float64), chunk[1])
+        losses = np.array([x.losses for x in own], np.float64)
+        boards[_board_name(index)], settled = scoreboard.update(
+            board, state.board(index), losses, errors, chunk, past.clock
+        )
+        rows.append(settled)
+    return boards, rows
+
+
+def _ranked(
+    setup: Setup, state: GroupState, outputs: list[step.Outputs], chunk: chunks.Chunk
+) -> np.ndarray | None:
+    """A workdir that began without these counts never gets them."""
+    ranks = state.ranks if state.training.position or not setup.has_auc else auc.init(len(outputs))
+    if ranks is None:
+        return None
+    return auc.update(ranks, np.array([x.aux for x in outputs]), *chunks.parts(chunk)[1:])
 
 
 def scaler_of(setup: Setup, state: GroupState) -> scaling.Scaler:
@@ -129,42 +200,47 @@ def probed(setup: Setup, sweep: Sweep, state: TrainingState) -> TrainingState:
 
 
 def _train(
-    setup: Setup, sweep: Sweep, state: TrainingState, chunk: chunks.Chunk
-) -> tuple[TrainingState, np.ndarray, np.ndarray]:
-    """The `(learners, n)` losses, and the predictions. Both are NaN once a total has overflowed."""
+    setup: Setup, sweep: Sweep, state: TrainingState, chunk: chunks.Chunk, past: history_lib.Past
+) -> tuple[TrainingState, list[step.Outputs]]:
+    """Each learner's outputs. Its losses and predictions are NaN once its total has overflowed."""
     first, length, parts = state.position, len(chunk[1]), []
+    if not setup.members:
+        return state._replace(position=first + length), []
     for rows, ends_at_probe in probes.stretches(first, length):
         part = chunk if rows == slice(0, length) else pytrees.take(chunk, rows)
-        state, *scored = _play(sweep, state, part, setup.group.settings["data.label_delay"])
+        state, scored = _play(sweep, state, part, past.outstanding[rows.start : rows.stop + 1])
         state = probed(setup, sweep, state) if ends_at_probe else state
         parts.append(scored)
-    losses, predictions = (
-        np.concatenate(x, axis=1, dtype=np.float64) for x in zip(*parts, strict=True)
-    )
+    outputs = [driver.concatenated(own) for own in zip(*parts, strict=True)]
+    losses = np.array([x.losses for x in outputs], np.float64)
     initial = [model.losses_of(start.params, chunk, first) for _, model, start in setup.members]
     watched, overflowed = divergence.update(state.divergence, losses, np.array(initial), first)
-    losses[overflowed] = predictions[overflowed] = np.nan
-    return state._replace(divergence=watched), losses, predictions
+    for learner in np.flatnonzero(overflowed.any(axis=1)):
+        outputs[learner] = _spoilt(outputs[learner], overflowed[learner])
+    if past.clock is not None:
+        since = watched.diverged_at - first
+        before = np.nan if state.diverged_on is None else state.diverged_on
+        state = state._replace(diverged_on=np.where(since < 0, before, past.clock[since.clip(0)]))
+    return state._replace(divergence=watched), outputs
+
+
+def _spoilt(outputs: step.Outputs, samples: np.ndarray) -> step.Outputs:
+    return jax.tree.map(lambda values: np.where(samples, np.nan, values.T).T, outputs)
 
 
 def _play(
-    sweep: Sweep, state: TrainingState, chunk: chunks.Chunk, delay: int
-) -> tuple[TrainingState, np.ndarray, np.ndarray]:
-    """Learns the samples whose labels are in, and gives the chunk's losses and predictions."""
-    state = state._replace(position=state.position + len(chunk[1]))
-    if not delay:
-        scored = sweep.update(chunk)
-        return state, np.asarray(scored.losses), np.asarray(scored.predictions)
-    held = chunks.of(state.waiting_features, state.waiting_labels, state.waiting_weights)
-    waiting = None if state.waiting_labels is None else held
-    waiting, rows, learn = late_labels.interleave(waiting, chunk, delay)
-    assert waiting is not None
-    scored = sweep.update(rows, learn)
-    features, labels, weights = chunks.parts(waiting)
-    state = state._replace(
-        waiting_features=features, waiting_labels=labels, waiting_weights=weights
-    )
-    return state, np.asarray(scored.losses)[:, ~learn], np.asarray(scored.predictions)[:, ~learn]
+    sweep: Sweep, state: TrainingState, chunk: chunks.Chunk, outstanding: np.ndarray
+) -> tuple[TrainingState, list[step.Outputs]]:
+    """Learns the samples whose labels are in, and gives each learner's outputs on the chunk."""
+    held = late_labels.Waiting(state.waiting_features, state.waiting_labels, state.waiting_weights)
+    held, rows, learn, kept = late_labels.played(held, chunk, outstanding)
+    outputs = list(map(step.Outputs, *sweep.update(rows, learn)))
+    return state._replace(
+        position=state.position + len(chunk[1]),
+        waiting_features=held.features,
+        waiting_labels=held.labels,
+        waiting_weights=held.weights,
+    ), pytrees.take(outputs, kept)
 
 
 def _new_scaler(setup: Setup) -> scaling.Scaler:

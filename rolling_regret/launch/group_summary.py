@@ -6,7 +6,8 @@ import hashlib
 import jax
 import numpy as np
 
-from rolling_regret.evaluation import divergence, measures, scoreboard, watch
+from rolling_regret import durations
+from rolling_regret.evaluation import auc, audit_totals, divergence, measures, scoreboard, watch
 from rolling_regret.launch import bounds, group_state, learners, problem
 from rolling_regret.launch.group_setup import Entry, Setup
 from rolling_regret.launch.group_state import GroupState
@@ -15,6 +16,7 @@ from rolling_regret.regret import tracking
 from rolling_regret.results import predictor, records
 from rolling_regret.streams import base as streams
 
+_DISORDERED = "rows out of order in time, each taken to be as late as the latest before it"
 _IDENTICAL_SEEDS = (
     f"{records.WARNING}the seeds give identical runs, as the file is read in its own order from "
     "zero weights. Set data.shuffle or model.init_scale."
@@ -25,6 +27,7 @@ def description(setup: Setup, state: GroupState) -> records.DataDescription:
     """What was understood of the data, and what is compared with what."""
     source, stream = setup.source, setup.source.stream
     counts = {**source.counts, "missing feature values, taken as 0": state.missing}
+    counts[_DISORDERED] = int(state.history.disordered or 0)
     scaler = group_state.scaler_of(setup, state)
     return records.DataDescription(
         name=stream.name,
@@ -41,6 +44,7 @@ def description(setup: Setup, state: GroupState) -> records.DataDescription:
         column_warnings=watch.column_warnings(state.watched, scaler, source.columns) or None,
         label_warning=watch.label_warning(state.watched, _learning_dtype()),
         outputs=stream.num_outputs,
+        spacing=source.asides.spacing,
     )
 
 
@@ -62,9 +66,19 @@ def outcome(
         quantile=board.measure.quantile,
         weighted=board.weighted,
         is_portfolio=problem.is_portfolio(entry.model, run.settings) and not board.weighted,
+        mean_is=measures.mean_loss_name(entry.model),
     )
+    if scores and state.ranks is not None:
+        scores = dataclasses.replace(scores, auc=auc.of(state.ranks[entry.learner]))
+    if run.logged is not None:
+        totals = audit_totals.record(state.audits[entry.learner - len(setup.members)].totals)
+        return dataclasses.replace(known, scores=scores, logged=True, audit=totals)
     if (diverged_at := int(training.divergence.diverged_at[entry.learner])) != divergence.NEVER:
-        return dataclasses.replace(known, status="diverged", diverged_at=diverged_at)
+        times = training.diverged_on
+        date = None if times is None else durations.dates(times[entry.learner])[0]
+        return dataclasses.replace(
+            known, status="diverged", diverged_at=diverged_at, diverged_on=date
+        )
     if scores and scores.worst_regret and watch.underflows(state.watched, _learning_dtype()):
         scores = dataclasses.replace(
             scores,
@@ -118,7 +132,12 @@ def _notes(setup: Setup) -> list[str]:
     of_settings = [records.WARNING + doubt for doubt in dict.fromkeys(doubts)]
     long = (tracking.forewarning(board.regret) for board in setup.boards if board.regret)
     of_regret = map(records.with_config_keys, dict.fromkeys(filter(None, long)))
-    return [*setup.source.stream.notes, *of_seeds, *of_models, *of_settings, *of_regret]
+    of_times = dict.fromkeys(
+        f"{key} = {length} is taken as {run.settings[key]:,} samples, at their usual spacing."
+        for run in setup.group.runs
+        for key, length in run.asked.items()
+    )
+    return [*setup.source.stream.notes, *of_times, *of_seeds, *of_models, *of_settings, *of_regret]
 
 
 def _comparator_name(board: scoreboard.Plan) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rolling_regret import domains, errors
+from rolling_regret import domains, durations, errors
 from rolling_regret.models import network
 from rolling_regret.streams import generators
 from rolling_regret.streams.features import scaling
@@ -24,7 +24,10 @@ _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "True or False", 
 
 @dataclasses.dataclass(frozen=True)
 class Key:
-    """A key. A tuple as its default makes it a list; None means that the program chooses."""
+    """A key. A tuple as its default makes it a list; None means that the program chooses.
+
+    A key that is `timed` counts samples, or takes a duration, which stays text.
+    """
 
     name: str
     type: type
@@ -33,6 +36,7 @@ class Key:
     choices: Collection[str] = ()
     positive: bool = False
     below: float = math.inf
+    timed: bool = False
 
     def parse(self, value: Any) -> Any:
         """The checked value, from a flag's text or a config file's object."""
@@ -46,6 +50,8 @@ class Key:
         return None if unset and self.default is None else self._one(value)
 
     def _one(self, value: Any) -> Any:
+        if self.timed and durations.is_duration(value):
+            return value.strip() if durations.seconds(value) else self._one(0)
         converted: Any = None
         if self.type is bool:
             converted = _BOOLEANS.get(str(value).lower())
@@ -58,7 +64,10 @@ class Key:
                     number if self.type is float else int(number) if number % 1 == 0 else None
                 )
         if converted is None:
-            raise errors.InputError(f"{self.name} must be {_TYPE_NAMES[self.type]}, not {value!r}.")
+            more = f", or with data.time a duration such as {durations.EXAMPLES}" * self.timed
+            raise errors.InputError(
+                f"{self.name} must be {_TYPE_NAMES[self.type]}{more}, not {value!r}."
+            )
         if self.choices:
             errors.check_choice(self.name, converted, self.choices)
         if self.type in (int, float):
@@ -87,6 +96,8 @@ KEYS = {key.name: key for key in (
         "a,b for several outputs; or the label to predict in a multilabel file. Unset: the last "
         "column, or none for log_wealth."),
     Key("data.weight", str, None, "The column of sample weights."),
+    Key("data.time", str, (), "The column of dates or times, or two: days and hours."),
+    Key("data.logged", str, (), "Columns that hold a deployed model's predictions, to be audited."),
     Key("data.ignore", str, (), "Columns to leave out."),
     Key("data.categorical", str, (), "Columns to treat as categories, whatever they look like."),
     Key("data.header", bool, None, "Whether a CSV file has a header. Unset: detected."),
@@ -99,7 +110,8 @@ KEYS = {key.name: key for key in (
     Key("data.limit", int, None, "Stop after so many samples; 0 for no limit. Unset: the whole "
         "file, 10,000 digits, or 50,000 samples of another generator."),
     Key("data.shuffle", bool, False, "Read a file in a random order, drawn from seed."),
-    Key("data.label_delay", int, 0, "Learn from a label only so many samples after predicting it."),
+    Key("data.label_delay", int, 0, "Learn from a label only so many samples after predicting it, "
+        "or after a time such as 24h.", timed=True),
     Key("data.scale", str, None, "Scaling, from the samples so far. Unset: maxabs for files; none "
         "for generators, a simplex or log_wealth.", scaling.SCALES),
     Key("data.num_features", int, None, "A sparse format's largest index, or a generator's width. "
@@ -108,7 +120,7 @@ KEYS = {key.name: key for key in (
     Key("data.period", int, 5000, "Samples between a generator's changes.", positive=True),
     Key("data.cache", bool, True, "Keep a large text file's parsed form for later runs."),
     Key("model.loss", str, None, "The loss. Unset: hinge for words or up to 50 whole numbers, else "
-        "squared."),
+        "squared. With data.logged, classes get logistic."),
     Key("model.quantile", float, 0.5, "The quantile that the pinball loss predicts.", positive=True,
         below=1),
     Key("model.delta", float, 1.0, "The residual at which the huber loss turns linear.",
@@ -124,7 +136,8 @@ KEYS = {key.name: key for key in (
     Key("domain.kind", str, "none", "The set that holds every learner and the comparator.",
         ("none", *domains.DOMAINS)),
     Key("domain.radius", float, 1.0, "Its radius, or a simplex's sum.", positive=True),
-    Key("learners", str, ("ogd", "convg_adam"), "Each runs at every step size."),
+    Key("learners", str, ("ogd", "convg_adam"), "Each runs at every step size. With data.logged, "
+        "there may be none."),
     Key("step_sizes", float, _STEP_SIZES, "The eta of each update rule.", positive=True),
     Key("optimizer.b1", float, 0.8, "Decay of the gradient's average.", below=1),
     Key("optimizer.b2", float, 0.81, "Decay of the squared gradient's average.", below=1),
@@ -133,8 +146,10 @@ KEYS = {key.name: key for key in (
     Key("optimizer.clip", float, None, "Limit each gradient's norm. Unset: no limit.",
         positive=True),
     Key("optimizer.xi", float, 1.0, "Sets the radius of w1, for dnn_gd and dnn_adam."),
-    Key("window", int, 1000, "Samples per window.", positive=True),
-    Key("burn_in", int, 0, "Windows that start earlier are not candidates for the worst."),
+    Key("window", int, 1000, "Samples per window, or a time such as 7d.", positive=True,
+        timed=True),
+    Key("burn_in", int, 0, "Windows that start earlier are not candidates for the worst. In "
+        "samples, or a time.", timed=True),
     Key("regret.enabled", bool, True, "False gives window loss alone."),
     Key("regret.rtol", float, 0.01, "Relative width of the worst window's interval.",
         positive=True, below=1),

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from rolling_regret import errors
-from rolling_regret.launch import cluster, config_file, group, keys, plan, store, worker
+from rolling_regret.launch import cluster, config_file, fitting, group, keys, plan, store, worker
 from rolling_regret.results import files, stored
+from rolling_regret.streams import base as streams
 
 if TYPE_CHECKING:
     import ml_collections
@@ -90,6 +91,7 @@ def launch(
                     observer,
                     save_seconds=save_seconds,
                     append=append,
+                    source=sources.pop(each.index, None),
                 )
 
     def remotely(address: str) -> Iterator[group.Snapshot]:
@@ -102,8 +104,10 @@ def launch(
             yield snapshot
 
     with files.locked(workdir):
-        kept, observer = store.Store(workdir, planned), console.ConsoleObserver()
+        observer = console.ConsoleObserver()
         with observer.watching():
+            planned, sources = _fitted(planned, workdir, observer)
+            kept = store.Store(workdir, planned)
             for snapshot in remotely(scheduler) if scheduler else locally():
                 kept.save(snapshot)
                 del snapshot  # It would still be held while the next is made.
@@ -113,3 +117,23 @@ def launch(
         show(results)
         page.write(results)
     return Launch(results, observer.stopping())
+
+
+def _fitted(
+    planned: plan.Plan, workdir: pathlib.Path, observer: worker.Observer
+) -> tuple[plan.Plan, dict[int, streams.Source]]:
+    """The complete plan, and the sources that were opened for it: a pipe opens only once."""
+    found, sources = {}, {}
+    for each in filter(fitting.needs_data, planned.groups):
+        saved = store.saved_about(workdir, each.index)
+        if (
+            saved
+            and saved.asides
+            and saved.asides.suit(each.settings["data.time"], each.settings["data.logged"])
+        ):
+            found[each.index] = saved.asides
+        elif source := worker.opened(each, None, observer):
+            sources[each.index], found[each.index] = source, source.asides
+        else:
+            raise KeyboardInterrupt
+    return fitting.fitted(planned, found), sources

@@ -27,6 +27,7 @@ from rolling_regret.optimizers import (
 from rolling_regret.scan import learner as learner_lib
 from rolling_regret.scan import sweep
 from rolling_regret.streams import base as streams
+from rolling_regret.streams.features import history
 
 NETWORKS = ("dnn_gd", "dnn_adam")
 _SECOND_MOMENTS = ("vhat", "nu_max", "nu", "sum_of_squares")
@@ -130,7 +131,8 @@ def model_of(
     """The model that a named learner trains. None stands for a user's own."""
     stream = source.stream
     width = stream.num_features + settings["model.intercept"]
-    loss = settings["model.loss"] or ("hinge" if stream.classes else "squared")
+    for_classes = "logistic" if settings["data.logged"] else "hinge"
+    loss = settings["model.loss"] or (for_classes if stream.classes else "squared")
     if name not in NETWORKS:
         classes, l2 = len(stream.classes or ()) or None, settings["model.l2"]
         chosen = problem.loss_named(loss, settings, own)
@@ -153,12 +155,16 @@ def model_of(
 
 
 def optimizer_of(
-    name: str, step: float | None, settings: keys.Settings, own: Callable[[float], Any] | None
+    name: str,
+    step: float | None,
+    settings: keys.Settings,
+    own: Callable[[float], Any] | None,
+    spacing: float | None = None,
 ) -> optax.GradientTransformation:
-    """The named optimizer, or the user's `own` in its place."""
-    domain = domain_of(settings)
+    """The named optimizer, or the user's `own` in its place. `spacing` is the samples'."""
+    domain, delay = domain_of(settings), history.usual_delay(settings["data.label_delay"], spacing)
     if own is None:
-        optimizer = LEARNERS[name].make(step, domain, settings)
+        optimizer = LEARNERS[name].make(step, domain, settings | {"data.label_delay": delay})
     elif not hasattr(own(step or 0), "update"):
         raise errors.InputError(f"learners()[{name!r}] must return an optax transformation.")
     elif _takes_tracers(own):

@@ -75,13 +75,17 @@ class Store:
         )
 
     def _check_curves(self) -> None:
-        due = {}
+        due, periods = {}, {}
         for about in self._abouts.values():
             for run in self._plan.groups[about.group].runs:
                 spacing = (run.settings[key] for key in ("window", "burn_in", "stride"))
                 due[run.index] = curves.due_starts(about.samples, *spacing)
+                if run.logged is not None:
+                    window = run.settings["window"]
+                    periods[run.index] = curves.due_starts(about.samples, window, 0, window)
         if due:
             curves.check(self._workdir, due)
+            curves.check(self._workdir, periods, files.PERIODS)
 
     def _check_same_config(self, stored: list[codec.Json]) -> None:
         identity = self._identity
@@ -108,6 +112,12 @@ class Store:
             f"{self._workdir} holds a run with a different config: {difference}. Nothing was "
             "changed. Use another --workdir, or the same config to go on."
         )
+
+
+def saved_about(workdir: pathlib.Path, index: int) -> records.About | None:
+    """What a group's checkpoint says, if it has one."""
+    path = files.checkpoint_path(workdir, index)
+    return _read_checkpoint(path).about if path.exists() else None
 
 
 def _read_checkpoint(path: pathlib.Path) -> group.Checkpoint:

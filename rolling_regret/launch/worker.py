@@ -35,6 +35,9 @@ class Observer:
     def advanced(self, position: int) -> None:
         """So many samples are learnt."""
 
+    def audited(self, name: str, periods: list[records.Period]) -> None:
+        """These periods of a logged model have just ended, in data that comes through a pipe."""
+
     def solved(self, solves: int) -> None:
         """The search in one segment has made so many solves."""
 
@@ -46,12 +49,14 @@ def snapshots(
     *,
     save_seconds: float,
     append: bool = False,
+    source: streams.Source | None = None,
 ) -> Iterator[group_lib.Snapshot]:
     """Snapshots to save as they come, the last at the stream's end or when the observer stops it.
 
     If the data turns out to be bad, the work up to there is yielded before the error is raised.
+    `source` is the group's, if it is already open.
     """
-    source = _opened(group, saved.about if saved else None, observer)
+    source = source or opened(group, saved.about if saved else None, observer)
     if source is None:
         return
     if append and not data.is_piped(source):
@@ -86,7 +91,9 @@ def snapshots(
                     raise
                 if chunk is not None:
                     with progress.watched(solved):
-                        running.update(chunk)
+                        ended = running.update(chunk)
+                    for each in ended if data.is_piped(source) else ():
+                        observer.audited(each.name, each.periods)
                     observer.advanced(running.position)
                 now = time.monotonic()
                 is_due = now >= due or running.unsaved_rows > _MOST_UNSAVED_ROWS
@@ -104,7 +111,7 @@ def snapshots(
         yield snapshot("unsolved")
 
 
-def _opened(
+def opened(
     group: plan.Group, before: records.About | None, observer: Observer
 ) -> streams.Source | None:
     """The source, or None after a stop. Another thread opens it, as a pipe may stay silent."""

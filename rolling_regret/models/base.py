@@ -128,6 +128,10 @@ class Model(abc.ABC):
         """
         return None
 
+    def with_scores(self) -> "Model":
+        """The same model, which also gives each sample's scores as its `aux`."""
+        raise errors.InputError(f"A {type(self).__name__} has no scores. Return them as a metric.")
+
     def export(self, params: PyTree) -> tuple[dict[str, np.ndarray], float | None]:
         """The weights as a stored predictor takes them, and its `rho`."""
         raise NotImplementedError

@@ -115,12 +115,12 @@ class Linear(base.Model):
             "One sample", (features, label), (params[0], self._like_label(label.ndim))
         )
         scores = jnp.matmul(params, features, precision="highest")
-        loss, prediction, slope, _ = self.evaluate_scores(scores, label, weight)
+        loss, prediction, slope, aux = self.evaluate_scores(scores, label, weight)
         gradient = jnp.outer(slope, features)
         if self.penalised:
             loss += self.l2 / 2 * _squared_norm(params)
             gradient += self.l2 * params
-        return base.Evaluation(loss, prediction, gradient.astype(params.dtype))
+        return base.Evaluation(loss, prediction, gradient.astype(params.dtype), aux)
 
     def evaluate_scores(self, scores: jax.Array, label: jax.Array, weight: Any) -> base.Evaluation:
         """`evaluate` without the penalty, and with the gradient in the scores."""
@@ -159,6 +159,9 @@ class Linear(base.Model):
     def separable_loss(self) -> losses.Loss | None:
         return None if self.penalised else self.score_loss
 
+    def with_scores(self) -> "Linear":
+        return _Scoring(*(getattr(self, field.name) for field in dataclasses.fields(Linear)))
+
     def export(self, params: jax.Array) -> tuple[dict[str, np.ndarray], None]:
         return {"w": np.asarray(params)}, None
 
@@ -186,6 +189,13 @@ class Linear(base.Model):
         model = cls(*static)
         object.__setattr__(model, "l2", leaves[0] if leaves else 0.0)
         return model
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True)
+class _Scoring(Linear):
+    def evaluate_scores(self, scores: jax.Array, label: jax.Array, weight: Any) -> base.Evaluation:
+        return super().evaluate_scores(scores, label, weight)._replace(aux=scores)
 
 
 def _squared_norm(weights: jax.Array) -> jax.Array:

@@ -20,6 +20,7 @@ class Worst:
         converged: Whether `upper - lower <= rtol * max(|lower|, |window loss| / 100)`.
         weights: The comparator that attains `lower` in the window from `start`, `(rows, features)`.
             For a `Network` it is `w2^T w1`. None from `comparator_regret`.
+        loss: The learner's loss in the window from `start`.
     """
 
     lower: Any
@@ -27,6 +28,7 @@ class Worst:
     start: Any
     converged: Any
     weights: Any = dataclasses.field(default=None, compare=False, repr=False)
+    loss: Any = dataclasses.field(default=None, compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -51,9 +51,9 @@ class WorstSoFar(NamedTuple):
         with np.errstate(invalid="ignore"):
             allowed = rtol * np.maximum(np.abs(self.lower), LOSS_SHARE * np.abs(self.loss))
             converged = self.firm_upper - self.lower <= allowed
-        fields = (self.lower, self.upper, self.start, converged)
+        fields = (self.lower, self.upper, self.start, converged, self.loss)
         weights = (
             self.weights if self.weights is None else self.weights[0 if single else ...].copy()
         )
-        plain = (field.item() if single else field.copy() for field in fields)
-        return dataclasses.replace(outcome.Worst(*plain), weights=weights)
+        *plain, loss = (field.item() if single else field.copy() for field in fields)
+        return dataclasses.replace(outcome.Worst(*plain), weights=weights, loss=loss)

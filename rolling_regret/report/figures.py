@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib.figure
 import numpy as np
@@ -36,6 +36,7 @@ class Painter:
     ) -> None:
         self._comparison, self._curves = comparison, curves
         self._classifies = bool(data.classes)
+        self._spacing = data.spacing
         self._best = comparison.best_of_each[:_MOST_FAMILIES]
         self._winner = self._best[0]
         self._run = self._winner.runs[0]
@@ -57,7 +58,8 @@ class Painter:
 
     def all(self) -> Iterator[Figure]:
         yield self._split()
-        yield self._by_step_size()
+        if not all(each.runs[0].logged for each in self._families):
+            yield self._by_step_size()
         if self._run.predicts:
             yield self._error()
         yield self._running_max()
@@ -68,12 +70,13 @@ class Painter:
         certified = bool(self._run.scored.worst_regret)
         drawn, axes = style.new_figure(self._title, 1 + certified, sharex=True)
         top, curve = axes[0], self._curve(self._winner)
-        start, loss, colour = curve["start"], curve["window_loss"], self._colour(self._winner)
+        start, loss = self._x(top, curve["start"]), curve["window_loss"]
+        colour = self._colour(self._winner)
         if (curve["count"] > 1).any():
             top.plot(start, curve["peak"], color=colour, lw=0.5, alpha=0.6, label="nearby peak")
         self._line(top, self._winner, "window_loss", "window loss" if certified else "")
         worst = self._run.scored.worst_loss
-        top.plot(worst.start, worst.value, "v", color="black", label="worst window")
+        top.plot(self._x(top, worst.start), worst.value, "v", color="black", label="worst window")
         for rival in () if certified else self._best[1:]:
             self._line(top, rival, "window_loss")
         if certified:
@@ -88,8 +91,9 @@ class Painter:
             caption = (
                 "The winner's loss in each window."
                 " The dark band holds the least loss that any fixed weights had there, and the rest"
-                " is regret. Where the band rises, the data got harder; where the rest grows, the"
-                " learner lagged. Below is the certified regret of each learner at its best step."
+                " is regret. Those weights are chosen in hindsight and fit the noise too, so more"
+                " noise also raises regret, and a stale model may still beat them. Below is the"
+                " certified regret of each learner at its best step."
             )
         shown = [x for x in self._best if x.runs[0].scored.worst_regret or not certified]
         return self._finished("regret", "Window loss and regret", caption, drawn, shown)
@@ -98,7 +102,9 @@ class Painter:
         self, axes: Axes, start: np.ndarray, low: np.ndarray, high: np.ndarray, loss: np.ndarray
     ) -> None:
         low, high, tight, partial = _band(low, high, loss)
-        label = "best possible loss" + (" (dots: solved windows)" if partial else " (certified)")
+        label = "best fixed weights in hindsight" + (
+            " (dots: solved windows)" if partial else " (certified)"
+        )
         high = high if tight.any() else np.minimum(high, loss.max() + 0.2 * np.abs(loss).max())
         if not partial:
             colour, floor = self._colour(self._winner), np.minimum(high, loss)
@@ -114,12 +120,14 @@ class Painter:
             if not (worst := each.runs[0].scored.worst_regret):
                 continue
             curve, colour = self._curve(each), self._colour(each)
-            start, loss = curve["start"], curve["window_loss"]
+            start, loss = self._x(axes, curve["start"]), curve["window_loss"]
             low, high, _, partial = _band(curve["regret_lower"], curve["regret_upper"], loss)
             if partial:
                 axes.plot(start, (low + high) / 2, ".", color=colour, ms=3)
             axes.fill_between(start, low, high, color=colour, alpha=0.5, lw=1, label=_label(each))
-            axes.plot(worst.start, worst.lower, "v", color=colour, markeredgecolor="black")
+            axes.plot(
+                self._x(axes, worst.start), worst.lower, "v", color=colour, markeredgecolor="black"
+            )
         axes.axhline(0, color=style.GREY, lw=0.6)
         axes.set(title="Certified regret; triangles mark the worst", ylabel="regret per window")
 
@@ -194,9 +202,14 @@ class Painter:
         drawn, (axes,) = style.new_figure(self._title)
         curve = self._curve(self._winner)
         names = findings.baseline_names(self._run, self._classifies)
-        for (key, name), dashes in zip(names.items(), ("--", ":"), strict=False):
+        for (key, name), dashes in zip(names.items(), ("--", ":", "-."), strict=False):
             axes.plot(
-                curve["start"], curve[f"{key}_error"], dashes, color=style.GREY, lw=1, label=name
+                self._x(axes, curve["start"]),
+                curve[f"{key}_error"],
+                dashes,
+                color=style.GREY,
+                lw=1,
+                label=name,
             )
         for each in self._best:
             self._line(axes, each, "error")
@@ -224,7 +237,7 @@ class Painter:
             ):
                 curve = self._curve(each)
                 axes.plot(
-                    curve["start"],
+                    self._x(axes, curve["start"]),
                     curve["running_max"],
                     color=self._colour(each),
                     lw=0.6,
@@ -234,7 +247,7 @@ class Painter:
             self._line(axes, each, "running_max")
             # The stored windows may end before the worst one, or even within the burn-in.
             run = each.runs[0]
-            last = run.samples - run.window, run.scored.worst_loss.value
+            last = self._x(axes, run.samples - run.window), run.scored.worst_loss.value
             axes.plot(*last, ".", color=self._colour(each))
         positive = 0 < axes.dataLim.y0 < math.inf
         axes.set(ylabel="worst window loss so far", yscale="log" if positive else "linear")
@@ -245,8 +258,12 @@ class Painter:
     def _effective_step(self, shown: list[ranking.Contender]) -> Figure:
         drawn, (axes,) = style.new_figure(self._title)
         for each in shown:
-            axes.plot(*self._steps(each), ".-", color=self._colour(each), label=_label(each))
-        axes.set(xscale="log", yscale="log", xlabel="samples seen", ylabel="effective step size")
+            samples, steps = self._steps(each)
+            axes.plot(self._x(axes, samples), steps, ".-", c=self._colour(each), label=_label(each))
+        axes.set(yscale="log", ylabel="effective step size")
+        axes.set(
+            **{"xlabel": "date"} if self._spacing else {"xscale": "log", "xlabel": "samples seen"}
+        )
         caption = (
             "The step size over the root of the second moment, for the median weight that has "
             "had a gradient. If it keeps falling, the learner is losing its ability to adapt."
@@ -264,7 +281,9 @@ class Painter:
         if len(self._winner.runs) > 1 and name != "step_size":
             caption += " Curves are those of the first seed."
         if not drawn.axes[-1].get_xlabel():
-            drawn.axes[-1].set_xlabel("first sample of the window")
+            drawn.axes[-1].set_xlabel(
+                f"{'start' if self._spacing else 'first sample'} of the window"
+            )
         style.add_legend(drawn)
         return Figure(name, heading, caption + self._left_out(shown), drawn)
 
@@ -287,7 +306,17 @@ class Painter:
         curve = self._curve(each)
         marker = "o" if len(curve["start"]) == 1 else ""
         colour, label = self._colour(each), label or _label(each)
-        axes.plot(curve["start"], curve[column], color=colour, marker=marker, label=label)
+        axes.plot(
+            self._x(axes, curve["start"]), curve[column], color=colour, marker=marker, label=label
+        )
+
+    def _x(self, axes: Axes, samples: Any) -> Any:
+        """Where samples are on the axes. Between the stored windows, their times are estimated."""
+        if not self._spacing:
+            return samples
+        curve = self._curve(self._winner)
+        beyond = np.maximum(np.subtract(samples, curve["start"][-1]), 0) * self._spacing
+        return style.dated(axes, np.interp(samples, curve["start"], curve["time"]) + beyond)
 
     def _curve(self, contender: ranking.Contender) -> thinning.Curve:
         return self._curves[contender.index]

@@ -3,6 +3,8 @@
 import math
 import statistics
 
+from rolling_regret.report import wording
+from rolling_regret.report.wording import number
 from rolling_regret.results import ranking, records
 
 _SEPARABLE_SHARE = 1e-3
@@ -10,15 +12,6 @@ _NEAR_TIE = 0.05  # Of a baseline's error. Its first few guesses alone can cost 
 _MEASURES = {"coverage": "coverage", "loss": "mean loss of prediction"}
 _LARGEST_EXPONENT = 700
 _FAR_COVERAGE = 0.5  # Of the share of labels on the quantile's rarer side.
-
-
-def number(value: float) -> str:
-    """About four significant digits, without an exponent where that stays short."""
-    if not math.isfinite(value):
-        return ""
-    if value and not 1e-3 <= abs(value) < 1e9:
-        return f"{value:.3e}"
-    return f"{value:,.{max(3 - math.floor(math.log10(abs(value) or 1)), 0)}f}"
 
 
 def interval(lower: float, upper: float) -> str:
@@ -54,7 +47,9 @@ def baseline_names(run: records.RunSummary, classifies: bool) -> dict[str, str]:
     if not run.predicts or run.measure == "coverage":
         return {}
     guess = "the running majority" if classifies else "the running mean"
-    return {"last_label": "repeating the last label", "running_guess": guess}
+    names = {"last_label": "repeating the last label", "running_guess": guess}
+    timed = run.scores and "period_ago" in run.scores.baselines
+    return names | ({"period_ago": "the same time one period ago"} if timed else {})
 
 
 def answer(comparison: ranking.Comparison, data: records.DataDescription | None) -> list[str]:
@@ -63,31 +58,53 @@ def answer(comparison: ranking.Comparison, data: records.DataDescription | None)
     if winner is None:
         return [_no_winner(comparison, data)]
     run, seeds = winner.runs[0], len(winner.runs)
-    start, loss = run.scored.worst_loss.start, mean_and_spread(winner.values(ranking.worst_loss))
+    worst, loss = run.scored.worst_loss, mean_and_spread(winner.values(ranking.worst_loss))
     over = f" (mean and standard deviation over {seeds} seeds)" if seeds > 1 else ""
-    lines = [
-        f"{winner.name} had the best worst window: a loss of {loss}{over}, in samples "
-        f"{start:,} to {start + run.window - 1:,}" + (f" for seed {run.seed}." if over else ".")
-    ]
+    where = wording.stretch(worst.start, run.window, worst.span)
+    where += wording.true_span(run.window, worst.span, data) + f" for seed {run.seed}" * bool(over)
+    lead = f"{'The ' * run.logged}{winner.name} had the best worst window: a loss of {loss}{over}"
+    if run.logged and not comparison.contenders[1:]:
+        lead = f"Its worst window, wherever that may start, had a loss of {loss}"
+    lines = [f"{lead}, {where}."]
     for rival in comparison.best_of_each[1:] or comparison.contenders[1:2]:
         if rival.status == "ok":
             lines.append(_margin(winner, rival))
     if (regret := run.scored.worst_regret) and (bounds := _regret_interval(winner)):
-        where = "" if over else f", in the window from sample {regret.start:,}"
+        where = f", in the window from sample {regret.start:,}"
+        if regret.span:
+            where = f", {wording.stretch(regret.start, run.window, regret.span)}"
+            where += wording.true_span(run.window, regret.span, data)
+        where = "" if over else where
         lines.append(f"Its worst regret was {bounds}{where}. Comparator: {run.comparator}.")
+        lines.append(_meaning_of_regret(regret))
         lines += _in_wealth(run) if run.is_portfolio else []
     if not math.isfinite(winner.error().mean):  # No sample has any weight.
         return lines
     if run.quantile:
         lines.append(_coverage(run, run.quantile, seeds))
     if names := baseline_names(run, classifies):
-        others = ", and ".join(
-            f"{error_text(winner.error(key).mean, run, classifies)} for {name}"
-            for key, name in names.items()
+        others = wording.joined(
+            [f"{error_text(winner.error(x).mean, run, classifies)} for {names[x]}" for x in names]
         )
         own = error_text(winner.error().mean, run, classifies)
         lines.append(f"Its {error_name(run, classifies)} was {own}, against {others}.")
     return lines
+
+
+def _meaning_of_regret(regret: records.WorstRegret) -> str:
+    text = (
+        "Regret is the loss beyond that of the fixed weights that were best in that window, in "
+        "hindsight. Those fit the window's noise too, so"
+    )
+    if not regret.lower > 0:
+        return f"{text} it does not measure staleness. Nor does a regret below zero rule that out."
+    if regret.noise is None:
+        return f"{text} even a model that is right has some: it is no proof of staleness."
+    share = (
+        "all of it" if regret.noise >= regret.lower else f"{regret.noise / regret.lower:.0%} of it"
+    )
+    noise = number(regret.noise)
+    return f"{text} even a model that is right would have up to about {noise}, or {share}."
 
 
 def _coverage(run: records.RunSummary, quantile: float, seeds: int) -> str:
@@ -98,10 +115,8 @@ def _coverage(run: records.RunSummary, quantile: float, seeds: int) -> str:
     )
     if error.start is None or not math.isfinite(error.worst):
         return text
-    return (
-        f"{text} In the window furthest from that, samples {error.start:,} to "
-        f"{error.start + run.window - 1:,}, it was {error.worst:.1%}."
-    )
+    where = wording.stretch(error.start, run.window, error.span).removeprefix("in ")
+    return f"{text} In the window furthest from that, {where}, it was {error.worst:.1%}."
 
 
 def _in_wealth(run: records.RunSummary) -> list[str]:
@@ -110,7 +125,8 @@ def _in_wealth(run: records.RunSummary) -> list[str]:
     if not regret or not max(abs(regret.lower), abs(regret.upper)) < _LARGEST_EXPONENT:
         return []
     return [
-        f"In wealth: over the {run.window:,} samples from {regret.start:,} (seed {run.seed}), the "
+        f"In wealth: over the {run.window:,} samples from "
+        f"{wording.beginning(regret.start, regret.span)} (seed {run.seed}), the "
         "best portfolio in hindsight that is rebalanced to fixed shares ended with "
         f"{interval(math.exp(regret.lower), math.exp(regret.upper))} times the learner's wealth, "
         "from an equal start and without trading costs. No window"
@@ -162,7 +178,10 @@ def warnings(comparison: ranking.Comparison, data: records.DataDescription | Non
     lines += _coverage_warnings(winner)
     lines += _edge_warnings(comparison)
     lines += _neighbour_warnings(comparison.steps_of(winner.family), winner)
-    if not run.burn_in and run.scored.worst_loss.start < run.window / 2 < run.samples / 4:
+    if (
+        not (run.burn_in or run.logged)
+        and run.scored.worst_loss.start < run.window / 2 < run.samples / 4
+    ):
         lines.append(
             "The worst window is only the cold start. To judge the stream after it, set burn_in, "
             f"such as --config.burn_in={run.window}."
@@ -261,7 +280,10 @@ def _cells(contender: ranking.Contender, classifies: bool) -> dict[str, str]:
     if contender.status == "diverged":
         if len(contender.runs) > 1:
             return cells | {"worst loss": f"{_share_of_seeds(contender)} diverged"}
-        return cells | {"worst loss": f"diverged at {contender.runs[0].diverged_at:,}"}
+        run = contender.runs[0]
+        return cells | {
+            "worst loss": f"diverged at {run.diverged_on or format(run.diverged_at, ',')}"
+        }
     runs, first = contender.runs, contender.runs[0].scored
     single, regret = len(runs) == 1, first.worst_regret
     tight = all(x.scored.worst_regret.converged for x in runs if x.scored.worst_regret)
@@ -269,12 +291,13 @@ def _cells(contender: ranking.Contender, classifies: bool) -> dict[str, str]:
     error = error_text(contender.error().mean, runs[0], classifies)
     return cells | {
         "worst loss": mean_and_spread(contender.values(ranking.worst_loss)),
-        "from": f"{first.worst_loss.start:,}" if single else "",
+        "from": wording.beginning(first.worst_loss.start, first.worst_loss.span) if single else "",
         "worst regret": _regret_interval(contender) + ("" if tight else " (not tight)"),
-        "from ": f"{regret.start:,}" if single and regret else "",
+        "from ": wording.beginning(regret.start, regret.span) if single and regret else "",
         "bound": number(bound),
         "mean loss": mean_and_spread(contender.values(lambda scores: scores.mean_loss)),
         "coverage" if runs[0].quantile else "error": error if runs[0].predicts else "",
+        "AUC": "" if first.auc is None else f"{contender.mean(lambda x: x.auc or 0):.3f}",
     }
 
 

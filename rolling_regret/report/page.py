@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from rolling_regret.report import findings, terminal, thinning
+from rolling_regret.report import audits, findings, opening, terminal, thinning
 from rolling_regret.results import codec, files, ranking, records, stored
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Save = Callable[[str, "matplotlib.figure.Figure"], bytes]
 
 _FIGURE_FILE = re.compile(
-    r"(regret|step_size|error|running_max|effective_step|window_length)(-\d+)?\.(png|pdf)"
+    r"(regret|step_size|error|running_max|effective_step|window_length|audit)(-\d+)*\.(png|pdf)"
 )
 
 
@@ -28,11 +28,20 @@ class _Picture(NamedTuple):
     png: str  # In base 64.
 
 
+class _Audit(NamedTuple):
+    figure: _Picture
+    cadences: audits.Table
+    periods: audits.Table
+    all_periods: int
+
+
 class _Section(NamedTuple):
     """What the page shows of one comparison."""
 
     name: str
     data: str
+    opening: list[list[str]]
+    audits: list[_Audit]
     answer: list[str]
     warnings: list[str]
     facts: dict[str, str]
@@ -55,7 +64,8 @@ def write(results: stored.Results) -> None:
         saved.add(name)
         return images["png"]
 
-    page = html(results.record, results.config, thinning.thinned(results), save)
+    periods = {x.index: x.periods() for x in results.runs if results.record.runs[x.index].audit}
+    page = html(results.record, results.config, thinning.thinned(results), save, periods)
     files.write(results.workdir / files.REPORT, page.encode())
     # Those of an earlier report may show a winner that has since diverged.
     for path in folder.glob("*"):
@@ -64,21 +74,36 @@ def write(results: stored.Results) -> None:
 
 
 def html(
-    summary: records.Summary, config: codec.Json, curves: dict[int, thinning.Curve], save: Save
+    summary: records.Summary,
+    config: codec.Json,
+    curves: dict[int, thinning.Curve],
+    save: Save,
+    periods: dict[int, thinning.Curve] | None = None,
 ) -> str:
     """The page. Each figure is handed to `save` with its name, which returns it as a PNG."""
     import jinja2
 
     comparisons = ranking.comparisons(summary.runs)
     sections = [
-        _section(summary, comparison, curves, save, f"-{place + 1}" if comparisons[1:] else "")
+        _section(
+            summary,
+            comparison,
+            curves,
+            periods or {},
+            save,
+            f"-{place + 1}" if comparisons[1:] else "",
+        )
         for place, comparison in enumerate(comparisons)
     ]
     source = importlib.resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
+
+    @jinja2.pass_context
+    def shown(_: object, value: object) -> object:
+        """A macro's result is markup, whose text has been through here already."""
+        return value if hasattr(value, "__html__") else terminal.printable(str(value))
+
     environment = jinja2.Environment(
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=jinja2.pass_context(lambda _, value: terminal.printable(str(value))),
+        autoescape=True, undefined=jinja2.StrictUndefined, finalize=shown
     )
     return environment.from_string(source).render(
         sections=sections,
@@ -93,6 +118,7 @@ def _section(
     summary: records.Summary,
     comparison: ranking.Comparison,
     curves: dict[int, thinning.Curve],
+    periods: dict[int, thinning.Curve],
     save: Save,
     suffix: str,
 ) -> _Section:
@@ -101,6 +127,8 @@ def _section(
     return _Section(
         name=comparison.name,
         data=data.name if data else "",
+        opening=opening.paragraphs(comparison, data),
+        audits=_audits(comparison, data, periods, save, suffix) if data else [],
         answer=findings.answer(comparison, data),
         warnings=findings.warnings(comparison, data) + (data.warnings if data else []),
         facts=terminal.facts(data) if data else {},
@@ -109,6 +137,26 @@ def _section(
         headings=headings,
         rows=rows,
     )
+
+
+def _audits(
+    comparison: ranking.Comparison,
+    data: records.DataDescription,
+    periods: dict[int, thinning.Curve],
+    save: Save,
+    suffix: str,
+) -> list[_Audit]:
+    from rolling_regret.report import audit_figure, style
+
+    found: list[_Audit] = []
+    for each in comparison.contenders:
+        if (totals := (run := each.runs[0]).audit) and (own := periods.get(each.index)):
+            with style.applied():
+                name = suffix + f"-{len(found) + 1}" * bool(found)
+                picture = _saved(audit_figure.figure(each, own, data), save, name)
+            tables = audits.cadence_table(run, totals, data), audits.period_table(run, own, data)
+            found.append(_Audit(picture, *tables, len(own["start"])))
+    return found
 
 
 def _saved_figures(

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import matplotlib
-from matplotlib import figure, ticker
+import numpy as np
+from matplotlib import dates, figure, ticker
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -77,6 +78,18 @@ def shortened(text: str) -> str:
     return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}…{text[-half:]}"
 
 
+def dated(axes: Axes, seconds: np.ndarray) -> np.ndarray:
+    """Gives the axes dates along the bottom, and returns where these Unix times are on it."""
+    locator = dates.AutoDateLocator(minticks=3, maxticks=8)
+    axes.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
+    axes.set_xlabel("")
+    return dates.date2num(np.datetime64(0, "s")) + seconds / 86_400
+
+
+def has_dates(axis: Axis) -> bool:
+    return isinstance(axis.get_major_formatter(), dates.ConciseDateFormatter)
+
+
 def plain_numbers(axis: Axis) -> None:
     """Ticks as plain text, also on a logarithmic axis, whose default is mathematics."""
 
@@ -95,7 +108,8 @@ def plain_numbers(axis: Axis) -> None:
 def rendered(drawn: figure.Figure, kind: str) -> bytes:
     """The figure as "png" or "pdf"."""
     for axes in drawn.axes:
-        plain_numbers(axes.xaxis)
+        if not has_dates(axes.xaxis):
+            plain_numbers(axes.xaxis)
         plain_numbers(axes.yaxis)
     buffer = io.BytesIO()
     drawn.savefig(buffer, format=kind, metadata={"CreationDate": None} if kind == "pdf" else None)

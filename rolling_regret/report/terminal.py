@@ -5,7 +5,7 @@ import re
 from rich import box, console, table, text
 
 from rolling_regret import errors
-from rolling_regret.report import findings
+from rolling_regret.report import audits, findings, opening
 from rolling_regret.results import ranking, records, stored
 
 _UNPRINTABLE = re.compile(
@@ -56,20 +56,27 @@ def show(results: stored.Results) -> None:
     out = out if out.is_terminal else console.Console(width=_WIDTH_IN_A_FILE)
     for comparison in ranking.comparisons(results.record.runs):
         data = findings.data_of(comparison, results.record)
-        headings, rows = findings.table(comparison, bool(data and data.classes))
-        grid = table.Table(
-            box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
-        )
-        for place, heading in enumerate(headings):
-            grid.add_column(heading.strip(), justify="right" if place else "left", overflow="fold")
-        for place, row in enumerate(rows):
-            grid.add_row(*map(plain, row), style=None if place else "bold")
         if comparison.name:
             out.print(plain(""), plain(comparison.name, "bold"), sep="\n")
-        out.print("", grid, "")
+        out.print("", _grid(*findings.table(comparison, bool(data and data.classes))), "")
+        for each in comparison.contenders:
+            if data and (audit := each.runs[0].audit):
+                out.print(plain(f"The {each.family}:"), soft_wrap=True)
+                out.print(_grid(*audits.cadence_table(each.runs[0], audit, data)), "")
+        for paragraph in opening.paragraphs(comparison, data):
+            out.print(plain(" ".join(paragraph), "bold"), "", sep="\n", soft_wrap=True)
         for line in findings.answer(comparison, data):
             out.print(plain(line), soft_wrap=True)
         for line in findings.warnings(comparison, data):
             out.print(plain(f"Warning: {line}", "yellow"), soft_wrap=True)
     for line in findings.status(results.record):
         out.print(plain(line, "yellow"), soft_wrap=True)
+
+
+def _grid(headings: list[str], rows: list[list[str]]) -> table.Table:
+    grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for place, heading in enumerate(headings):
+        grid.add_column(heading.strip(), justify="right" if place else "left", overflow="fold")
+    for place, row in enumerate(rows):
+        grid.add_row(*map(plain, row), style=None if place else "bold")
+    return grid

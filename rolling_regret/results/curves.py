@@ -1,4 +1,7 @@
-"""`curves.parquet`: a folder of parts, each a fixed range of windows of runs that share them."""
+"""`curves.parquet`, and an audit's `periods.parquet`.
+
+Each is a folder of parts, and a part is a fixed range of windows of runs that share them.
+"""
 
 import pathlib
 import zlib
@@ -34,6 +37,8 @@ class Rows(NamedTuple):
     stride: int
     starts: np.ndarray
     values: np.ndarray
+    columns: Sequence[str] = COLUMNS
+    folder: str = files.CURVES
 
 
 def concatenated(parts: Sequence[Rows]) -> Rows:
@@ -52,14 +57,14 @@ def write(workdir: pathlib.Path, rows: Rows) -> None:
 
     if not len(rows.starts):
         return
-    folder, prefix = workdir / files.CURVES, f"run-{rows.runs[0]:03}"
+    folder, prefix = workdir / rows.folder, f"run-{rows.runs[0]:03}"
     parts = rows.starts // (rows.stride * _WINDOWS_PER_PART)
     for part in np.unique(parts):
         path, chosen = folder / f"{prefix}-{part:07}.parquet", parts == part
         starts = rows.starts[chosen]
         keys = {"run": np.repeat(rows.runs, len(starts)), "start": np.tile(starts, len(rows.runs))}
         values = (pa.array(x[:, chosen].ravel(), from_pandas=True) for x in rows.values)
-        table = pa.table(keys | dict(zip(COLUMNS, values, strict=True)))
+        table = pa.table(keys | dict(zip(rows.columns, values, strict=True)))
         if starts[0] % (rows.stride * _WINDOWS_PER_PART):
             table = pa.concat_tables([_read(path).filter(pc.field("start") < starts[0]), table])
         table = table.sort_by([("run", "ascending"), ("start", "ascending")])
@@ -69,9 +74,9 @@ def write(workdir: pathlib.Path, rows: Rows) -> None:
             later.unlink()
 
 
-def parts(workdir: pathlib.Path) -> Iterator["pa.Table"]:
+def parts(workdir: pathlib.Path, folder: str = files.CURVES) -> Iterator["pa.Table"]:
     """The parts as Arrow tables, one at a time, each run's in order of time."""
-    return map(_read, sorted((workdir / files.CURVES).glob("run-*.parquet")))
+    return map(_read, sorted((workdir / folder).glob("run-*.parquet")))
 
 
 def due_starts(samples: int, window: int, burn_in: int, stride: int) -> range:
@@ -79,22 +84,22 @@ def due_starts(samples: int, window: int, burn_in: int, stride: int) -> range:
     return range(0, samples - window + 1 if samples >= window + burn_in else 0, stride)
 
 
-def check(workdir: pathlib.Path, due: Mapping[int, range]) -> None:
+def check(workdir: pathlib.Path, due: Mapping[int, range], folder: str = files.CURVES) -> None:
     """Reads every part, and requires each run's `due_starts`."""
     found = dict.fromkeys(due, 0)
-    for part in parts(workdir):
+    for part in parts(workdir, folder):
         runs, starts = np.asarray(part["run"]), np.asarray(part["start"])
         for run in due.keys() & set(np.unique(runs).tolist()):
             found[run] += int(np.sum(starts[runs == run] < due[run].stop))
     for run, count in found.items():
-        check_count(workdir, run, count, due[run])
+        check_count(workdir / folder, run, count, due[run])
 
 
-def check_count(workdir: pathlib.Path, run: int, count: int, due: range) -> None:
+def check_count(folder: pathlib.Path, run: int, count: int, due: range) -> None:
     """Requires that a run's `count` stored windows before `due.stop` are all that are due."""
     if count != len(due):
         raise errors.InputError(
-            f"{workdir / files.CURVES} is damaged: run {run} has {count:,} windows in it, and "
+            f"{folder} is damaged: run {run} has {count:,} windows in it, and "
             f"should have {len(due):,}. Restore its parts from a copy, or use a new workdir."
         )
 
@@ -136,7 +141,8 @@ def _read(path: pathlib.Path) -> "pa.Table":
                 if seal != _seal(_replaced_last(content, seal, _UNSEALED)):
                     raise ValueError("its checksum is wrong")
             table = file.read(use_threads=False)
-        return table.select(["run", "start", *COLUMNS])
+        table.select(["run", "start", *(COLUMNS if path.parent.name == files.CURVES else ())])
+        return table
     except (OSError, ValueError, KeyError, pa.ArrowException) as error:
         raise errors.InputError(
             f"{path} is damaged or missing. Restore it from a copy, or use a new workdir."

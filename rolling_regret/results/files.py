@@ -17,6 +17,7 @@ from rolling_regret.serialise import Arrays
 FORMAT = 1
 CONFIG, SUMMARY, REPORT = "config.json", "summary.json", "report.html"
 CURVES, FIGURES, MODELS, CHECKPOINT = "curves.parquet", "figures", "models", "checkpoint"
+PERIODS = "periods.parquet"
 
 
 def model_path(workdir: pathlib.Path, run: int) -> pathlib.Path:
@@ -56,7 +57,7 @@ def check_nothing_foreign(workdir: pathlib.Path) -> None:
             json.loads((workdir / CONFIG).read_bytes())
         ):
             return
-    names = (CONFIG, SUMMARY, REPORT, CURVES, FIGURES, MODELS, CHECKPOINT)
+    names = (CONFIG, SUMMARY, REPORT, CURVES, PERIODS, FIGURES, MODELS, CHECKPOINT)
     if taken := [name for name in names if (workdir / name).exists()]:
         raise errors.InputError(
             f"{workdir} is not the workdir of a run, and a run would write over its "

@@ -1,17 +1,39 @@
 """What a run found, as typed records. `codec` stores them, with each field's name as its key."""
 
 import dataclasses
+import math
 import re
 from typing import Literal
 
+from rolling_regret import durations
 from rolling_regret.results import codec
+from rolling_regret.streams import asides as asides_lib
 from rolling_regret.streams import blocks
 
 Status = Literal["ok", "pending", "diverged"]
 Measure = Literal["coverage", "loss"]
+MeanLoss = Literal["half the squared error", "log loss"]
 
 WARNING = "Warning: "  # A stream's note begins so if it calls for action.
 NO_TARGET = blocks.NO_TARGET
+FALSE_ALARMS = 0.01  # Of an audit's verdicts on a model that is right.
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """The times of a window's first and last samples, and the seconds between them."""
+
+    first: str
+    last: str
+    seconds: float
+
+    @staticmethod
+    def of(first: float, last: float) -> "Span | None":
+        """From Unix seconds, which are NaN in a stream without times."""
+        if math.isnan(first):
+            return None
+        dates = durations.dates(first, last)
+        return Span(dates[0], dates[1], float(last - first))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,16 +42,22 @@ class WorstLoss:
 
     value: float
     start: int
+    span: Span | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class WorstRegret:
-    """Bounds on the largest regret of a window, and whether they are as close as was asked."""
+    """Bounds on the largest regret of a window, and whether they are as close as was asked.
+
+    `noise` is about what the true model's regret would be there, if the loss has a rule for that.
+    """
 
     lower: float
     upper: float
     start: int
     converged: bool
+    span: Span | None = None
+    noise: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +70,7 @@ class Error:
     mean: float
     worst: float
     start: int | None = None
+    span: Span | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +81,8 @@ class Scores:
         worst_regret: None if regret is turned off, or the model has no certified comparator.
         baselines: The errors of the predictors that ignore the features, by name.
         regret_message: Why the regret is looser than asked for, in the library's words.
+        auc: For two classes, the area under the ROC curve of all the samples' scores.
+        mean_weight: Of the samples.
     """
 
     mean_loss: float
@@ -60,6 +91,8 @@ class Scores:
     error: Error
     baselines: dict[str, Error]
     regret_message: str | None
+    auc: float | None = None
+    mean_weight: float = 1.0
 
     @property
     def regret_warning(self) -> str | None:
@@ -70,6 +103,41 @@ class Scores:
 def with_config_keys(message: str) -> str:
     """A message of the library's about regret, with the config's keys for its arguments."""
     return re.sub(r"\b(max_solves|rtol|every_window)\b", r"regret.\1", message)
+
+
+@dataclasses.dataclass(frozen=True)
+class Period:
+    """One period of an audit, as `rr.audit` gives it. `weight` is its samples' total."""
+
+    start: int
+    span: Span | None
+    weight: float
+    loss: float
+    recoverable: float
+    standard_error: float
+    stale: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class AuditTotals:
+    """An audit's periods after the burn-in, together.
+
+    Attributes:
+        periods: Their number, of which `stale` were called so.
+        refitted: The total loss with a correction that is refitted every so many periods.
+        worst: The period with the largest mean loss.
+        first_stale: The first that was called stale, if any.
+    """
+
+    periods: int
+    stale: int
+    weight: float
+    loss: float
+    recoverable: float
+    refitted: dict[int, float]
+    worst: Period
+    latest: Period
+    first_stale: Period | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +177,9 @@ class Outcome:
         weighted: Whether the samples have weights.
         is_portfolio: Whether a window's loss is minus the logarithm of the growth of wealth.
         beats_ball: It is free of the comparator's ball, and beat all of it in every window.
+        logged: It is a deployed model's log, with an `audit` once a period has ended.
+        mean_is: What its mean loss amounts to, if that has a usual name.
+        diverged_on: The time of `diverged_at`.
     """
 
     scores: Scores | None = dataclasses.field(
@@ -128,6 +199,10 @@ class Outcome:
     weighted: bool = False
     is_portfolio: bool = False
     beats_ball: bool = False
+    logged: bool = False
+    audit: AuditTotals | None = None
+    mean_is: MeanLoss | None = None
+    diverged_on: str | None = None
 
     @staticmethod
     def upgraded(content: codec.Json) -> codec.Json:
@@ -164,6 +239,7 @@ class DataDescription:
         column_warnings: Of features that the scaling has served badly so far.
         label_warning: Names the labels' size, if it makes the losses underflow or overflow.
         outputs: The number of labels of each sample, if it has several.
+        spacing: The usual seconds between samples, if they have times.
     """
 
     name: str
@@ -180,6 +256,7 @@ class DataDescription:
     column_warnings: list[str] | None = None
     label_warning: str | None = None
     outputs: int | None = None
+    spacing: float | None = None
 
     @property
     def short_name(self) -> str:
@@ -219,6 +296,7 @@ class About:
         identity: Each run's settings in the whole plan, which must be the same to resume.
         batches: For each batch that was piped, the checksums of its first so many rows.
         reading: The version of the rules by which its files are read.
+        asides: What the first rows showed of the times and the logged predictions.
     """
 
     runs: dict[int, Outcome]
@@ -232,3 +310,4 @@ class About:
     identity: list[codec.Json] | None = None
     batches: list[dict[int, int]] | None = None
     reading: int = 1
+    asides: asides_lib.Asides | None = None

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import pathlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -53,16 +54,34 @@ class StoredRun:
 
     def curve(self) -> dict[str, np.ndarray]:
         """This run's columns of `curves.parquet`."""
-        tables = (x.filter(np.asarray(x["run"]) == self.index) for x in curves.parts(self.workdir))
-        parts = [table for table in tables if len(table)]
-        names = ("start", *curves.COLUMNS)
-        curve = {name: np.concatenate([part[name] for part in parts] or [[]]) for name in names}
         due = _due_starts(self, files.read_json(self.workdir / files.CONFIG))
-        curves.check_count(self.workdir, self.index, int(np.sum(curve["start"] < due.stop)), due)
-        return curve
+        return self._rows(files.CURVES, due, curves.COLUMNS)
+
+    def periods(self) -> dict[str, np.ndarray]:
+        """A logged model's audit: its columns of `periods.parquet`."""
+        if not self.summary.get("logged"):
+            raise errors.InputError(f"Run {self.index} is a learner. Only data.logged is audited.")
+        window = self.summary["window"]
+        due = curves.due_starts(self.summary["samples"], window, 0, window)
+        found = self._rows(files.PERIODS, due, ("loss", "recoverable", "standard_error", "stale"))
+        return found | {"stale": found["stale"] > 0}
+
+    def _rows(self, folder: str, due: range, least: Sequence[str]) -> dict[str, np.ndarray]:
+        tables = curves.parts(self.workdir, folder)
+        parts = list(filter(len, (x.filter(np.asarray(x["run"]) == self.index) for x in tables)))
+        names = parts[0].column_names[1:] if parts else ("start", *least)
+        rows = {name: np.concatenate([part[name] for part in parts] or [[]]) for name in names}
+        count = int(np.sum(rows["start"] < due.stop))
+        curves.check_count(self.workdir / folder, self.index, count, due)
+        return rows
 
     @functools.cached_property
     def _predictor(self) -> predictor.Predictor:
+        if self.summary.get("logged"):
+            raise errors.InputError(
+                f"Run {self.index} is the {self.learner}, of which only the predictions are known. "
+                "Choose a learner among the results' runs."
+            )
         return predictor.Predictor.load(files.model_path(self.workdir, self.index))
 
 

@@ -53,7 +53,7 @@ class Sweep:
         self._pool = concurrent.futures.ThreadPoolExecutor(1 if stack else usable_cores())
 
     def update(self, chunk: chunks.Chunk, learn: np.ndarray | None = None) -> step.Outputs:
-        """As `Learner.update`, with a row of outputs per run."""
+        """As `Learner.update`, with a row of losses per run, and lists of the other outputs."""
         flags = np.ones(pytrees.length(chunk), bool) if learn is None else learn
         x64 = jax.enable_x64.value  # Another thread would not see it.
 
@@ -63,9 +63,11 @@ class Sweep:
                 progress, outputs = driver.advance(team.setup, team.progress, rows, flags)
             return team._replace(progress=progress), outputs
 
-        teams, outputs = zip(*self._pool.map(advance, self._teams), strict=True)
-        self._teams = list(teams)
-        return _stacked(self._per_run(outputs))
+        advanced = list(self._pool.map(advance, self._teams))
+        self._teams = [team for team, _ in advanced]
+        runs = self._per_run([outputs for _, outputs in advanced])
+        losses, predictions, aux = map(list, zip(*runs, strict=True))
+        return step.Outputs(np.stack(losses), predictions, aux)
 
     def states(self) -> list[RunState]:
         """Each run's state."""
@@ -108,10 +110,6 @@ def _stacked_team(places: list[int], members: Sequence[Member]) -> _Team:
     setup = driver.setup_of(optimizer, first, state.params, stacked=True)
     progress = runs[0].progress._replace(carry=carry)
     return _Team(places, first, setup._replace(recipe=recipe, model=model), progress)
-
-
-def _stacked(trees: Sequence[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
 def _unstacked(tree: PyTree, count: int) -> list[PyTree]:

@@ -4,7 +4,10 @@ import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
+
 from rolling_regret import chunks, errors
+from rolling_regret.streams import asides as asides_lib
 from rolling_regret.streams.features import columns as columns_lib
 from rolling_regret.streams.features import scaling
 
@@ -96,6 +99,7 @@ class Source:
         label_size: About how large a file's numeric labels are.
         counts: Rows and cells that were passed over, which grow as a one-pass stream is read.
         reading: The version of the rules by which files are read, which a workdir keeps.
+        asides: What else the chunks hold, if anything.
     """
 
     stream: Stream
@@ -106,6 +110,11 @@ class Source:
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     label_size: float = 1.0
     reading: int = READING
+    asides: asides_lib.Asides = dataclasses.field(default_factory=asides_lib.Asides)
+
+    def split(self, chunk: chunks.Chunk) -> tuple[chunks.Chunk, np.ndarray | None]:
+        """One of its chunks as a learner takes it, and its asides."""
+        return (chunk[:-1], chunk[-1]) if self.asides else (chunk, None)
 
 
 def skipped(stream: Iterable[chunks.Chunk], count: int) -> Iterator[chunks.Chunk]:

@@ -44,6 +44,8 @@ class Options:
     is_label_file: bool = False
     late_kinds: tuple[tuple[int, str], ...] = ()
     legacy: bool = False
+    time: tuple[str, ...] = ()
+    logged: tuple[str, ...] = ()
 
     @property
     def has_target(self) -> bool:
@@ -61,8 +63,9 @@ class Options:
 
     def refuse_column_names(self) -> None:
         """For formats that have none, where these choices would otherwise be silently dropped."""
-        if self.weight is not None:
-            raise errors.InputError("data.weight needs named columns, which this format lacks.")
+        for key in ("weight", "time", "logged"):
+            if getattr(self, key):
+                raise errors.InputError(f"data.{key} needs named columns, which this format lacks.")
         if self.ignore or self.categorical:
             raise errors.InputError(
                 "data.ignore and data.categorical need named columns, which this format lacks."
@@ -91,6 +94,8 @@ class Schema:
         declared: Those that the file does.
         quantity: The file declares that the label is a quantity.
         outputs: The labels' names, if each row has several.
+        time: The columns that the time is read from, and `time_forms` how its days are written.
+        logged: The columns of logged predictions.
     """
 
     target: str = "label"
@@ -102,6 +107,9 @@ class Schema:
     declared: list[str] = dataclasses.field(default_factory=list)
     quantity: bool = False
     outputs: list[str] = dataclasses.field(default_factory=list)
+    time: list[str] = dataclasses.field(default_factory=list)
+    time_forms: list[str] = dataclasses.field(default_factory=list)
+    logged: list[str] = dataclasses.field(default_factory=list)
 
 
 def _unplaced(row: int) -> str:
@@ -114,6 +122,7 @@ class ParsedRows:
 
     `place(row)` names a row's file and line. It may be slow, as only errors call it. Several
     labels are `(rows, outputs)`. Without `weights`, every row of the block counts once.
+    `asides` has a column for the time, if there is one, and then the logged predictions.
     """
 
     schema: Schema
@@ -122,6 +131,7 @@ class ParsedRows:
     words: dict[str, Words] = dataclasses.field(default_factory=dict)
     place: Callable[[int], str] = _unplaced
     weights: np.ndarray | None = None
+    asides: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         if sparse.issparse(self.numbers):

@@ -18,7 +18,7 @@ from rolling_regret.streams import blocks, records
 from rolling_regret.streams.features.columns import Words
 
 LEAST_BYTES = 2**22
-_VERSION = 3
+_VERSION = 4
 _END = "end"
 _ABANDONED_SECONDS = 24 * 3600
 
@@ -105,6 +105,7 @@ def _record(block: blocks.ParsedRows) -> tuple[Any, dict[str, np.ndarray]]:
     arrays = {f"words.{name}": words.codes for name, words in block.words.items()}
     arrays["labels"] = labels.codes if isinstance(labels, Words) else labels
     arrays |= {} if block.weights is None else {"weights": block.weights}
+    arrays |= {} if block.asides is None else {"asides": block.asides}
     return about, arrays | chunks.to_arrays("numbers", block.numbers)
 
 
@@ -116,4 +117,5 @@ def _block(about: Any, arrays: dict[str, np.ndarray]) -> blocks.ParsedRows:
         labels if about["labels"] is None else Words(labels, about["labels"]),
         {name: Words(arrays[f"words.{name}"], values) for name, values in about["words"].items()},
         weights=arrays.get("weights"),
+        asides=arrays.get("asides"),
     )

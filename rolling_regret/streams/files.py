@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 
 from rolling_regret import chunks, errors
-from rolling_regret.streams import amendments, base, blocks, checks, formats, inputs, survey
+from rolling_regret.streams import amendments, asides, base, blocks, checks, formats, inputs, survey
 from rolling_regret.streams import cache as cache_lib
 from rolling_regret.streams import shuffle as shuffle_lib
 from rolling_regret.streams.features import columns, encoder
@@ -121,6 +121,8 @@ def open_files(
         raise errors.InputError("A pipe cannot be shuffled, as it may never end. Use a file.")
     if once and options.labels:
         raise errors.InputError("data.labels needs a file of features, and not a pipe.")
+    if shuffle_seed is not None and (options.time or options.logged):
+        raise errors.InputError("data.time and data.logged need the rows in order: do not shuffle.")
     _check(options, known)
     format_name = format_name or formats.detect(files[0], options).names[0]
     format = formats.named(format_name)
@@ -150,6 +152,8 @@ def open_files(
             kinds = (*options.late_kinds, (late.column, late.kind))
             options = dataclasses.replace(options, late_kinds=kinds)
     coder, notes = _encoder(name, found, known, options, one_pass)
+    aside, aside_notes = asides.understood(found.of_asides, found.schema, found.rows, coder.classes)
+    notes += tuple(aside_notes)
     if found.schema.target in files[0].partition and shuffle_seed is None:
         notes += (
             f"Warning: the label {found.schema.target!r} names the folders, so the rows come "
@@ -176,7 +180,7 @@ def open_files(
         coder.weighted,
     )
     about = (found.schema.target, coder.columns, digest, coder.counts, found.label_size())
-    return base.Source(stream, format_name, *about)
+    return base.Source(stream, format_name, *about, asides=aside)
 
 
 def _label_files(format: formats.base.Format, options: blocks.Options) -> list[inputs.Input]:
@@ -202,7 +206,7 @@ def _parsed(
         own = dataclasses.replace(
             options, ignore=(), categorical=(), skip_rows=0, late_kinds=(), is_label_file=True
         )
-        own = dataclasses.replace(own, weight=None)
+        own = dataclasses.replace(own, weight=None, time=(), logged=())
         labelled = formats.detect(label_files[0], own).read(label_files, own)
         parsed = amendments.joined(parsed, labelled, label_files[0].name)
     if options.missing:
@@ -262,7 +266,7 @@ def _encoder(
     if known.layout:
         _check_same_columns(name, known.layout, layout, found)
         layout = known.layout
-    if layout.num_features < 1:
+    if layout.num_features < 1 and not options.logged:
         why = " ".join(notes)
         raise errors.InputError(f"{name} has no features beside its label. {why}".strip())
     full = found.entries >= _DENSE_SHARE * found.rows * layout.num_features
@@ -312,6 +316,8 @@ def _classes(
 def _check(options: blocks.Options, known: Known) -> None:
     if options.decimal is not None:
         errors.check_choice("data.decimal", options.decimal, ".,")
+    if options.time[2:]:
+        raise errors.InputError("data.time takes one column, or one of days and one of hours.")
     errors.check_count("data.skip_rows", options.skip_rows, least=0)
     try:
         "".encode(codecs.lookup(options.encoding or "utf-8").name)

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import linalg
 
 from rolling_regret import errors
-from rolling_regret.streams import blocks, checks
+from rolling_regret.streams import asides, blocks, checks
 from rolling_regret.streams.features import columns
 
 _MOST_GUESSED_CLASSES = 50
@@ -38,6 +38,7 @@ class Survey:
     words: Mapping[str, frozenset[str]] = dataclasses.field(default_factory=dict)
     filled: Mapping[str, int] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    of_asides: asides.Seen = dataclasses.field(default_factory=asides.Seen)
 
     def including(self, block: blocks.ParsedRows) -> "Survey":
         """The survey of these blocks and one more."""
@@ -68,6 +69,7 @@ class Survey:
             words=words,
             filled=filled,
             notes=self.notes if self.rows else _first_notes(block),
+            of_asides=self.of_asides.including(block),
         )
 
     def classes(self, classify: bool | None) -> tuple[tuple[str, ...] | None, list[str]]:

@@ -90,13 +90,13 @@ def _scan(
         moving = real & (now.idle > 0)
         now = jax.lax.cond(moving & ~now.known, with_drift, lambda now: now, now)
         scores = product(real, now.params) + optimizer.coast(now.idle) * product(moving, now.drift)
-        loss, prediction, slope, _ = model.evaluate_scores(scores, row.labels, row.weights)
+        loss, prediction, slope, aux = model.evaluate_scores(scores, row.labels, row.weights)
         counts = row.action == dense.LEARN
         due = counts & ((slope != 0).any() | (now.idle >= _MOST_IDLE))
         now = jax.lax.cond(
             due, lambda now: learn(now, slope, features), lambda now: wait(now, counts), now
         )
-        return now, Outputs(loss, prediction)
+        return now, Outputs(loss, prediction, aux)
 
     first = _Carry(state.params, state.opt_state, state.idle, zeros, jnp.array(False))
     end, outputs = loop.scan(step, first, block)

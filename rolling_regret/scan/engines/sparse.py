@@ -114,7 +114,9 @@ class Sparse(base.Engine):
             params, opt_state = optimizer.skip(*learner, clock - updated_at)
             added = jnp.where(piece.scores, jnp.matmul(params, values, precision="highest"), 0)
             scores = jnp.where(piece.continues, scores, 0) + added
-            loss, prediction, slope, _ = linear.evaluate_scores(scores, piece.labels, piece.weights)
+            loss, prediction, slope, aux = linear.evaluate_scores(
+                scores, piece.labels, piece.weights
+            )
             gradient = jnp.outer(slope, values)
             updates, opt_state = optimizer.update(gradient, opt_state, params)
             learner = (optax.apply_updates(params, updates), opt_state)
@@ -122,7 +124,7 @@ class Sparse(base.Engine):
             table = scatter(
                 table, piece.columns, jnp.where(piece.learns, new, old).T, loop.branches
             )
-            return (table, scores, clock + piece.ticks), Outputs(loss, prediction)
+            return (table, scores, clock + piece.ticks), Outputs(loss, prediction, aux)
 
         end, outputs = loop.scan(step, (carry.table, carry.scores, carry.clock), block)
         return carry._replace(table=end[0], scores=end[1], clock=end[2]), outputs

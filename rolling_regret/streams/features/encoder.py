@@ -39,6 +39,7 @@ class Encoder:
                 unknown = block.words[name].among(known) == -2
                 self.counts["cells with a category not seen at the start"] += int(unknown.sum())
             chunk = chunks.of(features, labels, self._weights(block))
+            chunk += () if block.asides is None else (block.asides,)
             chunk = chunk if labelled.all() else chunks.sliced(chunk, labelled)
             for first in range(0, len(chunk[1]), length):
                 rows, *rest = chunks.sliced(chunk, slice(first, first + length))

@@ -164,7 +164,8 @@ class _Layout:
         self.attributes, self._options = attributes, options
         names = [attribute.name for attribute in attributes]
         roles = table.roles(names, options)
-        self._targets, self._weight, features, forced = roles
+        self._targets, self._weight, features, forced, self._time, self._logged = roles
+        self._clock = times.Clock(names[self._time[0]]) if self._time else None
         for date in (i for i in self._targets if attributes[i].kind == "date"):
             raise errors.InputError(f"The label {names[date]!r} is a date. Set data.target.")
         kinds = ["string" if i in forced else each.kind for i, each in enumerate(attributes)]
@@ -177,7 +178,7 @@ class _Layout:
         self._width = len(numbers)
         self._schema = roles.schema(
             names,
-            [f"Left out {names[i]!r}: a date." for i in features if kinds[i] == "date"],
+            [table.left_out_note(names[i], "date") for i in features if kinds[i] == "date"],
             names=[names[i] for i in numbers],
             order=[names[i] for i in sorted(numbers + self._words)],
             asked=[names[i] for i in self._words if i in forced],
@@ -220,6 +221,13 @@ class _Layout:
             labels = np.column_stack(list(map(quantities, self._targets)))
         elif self._targets:
             labels = (quantities if self._numeric_target else words)(self._targets[0])
+        asides = list(map(quantities, self._logged))
+        if self._clock:
+            written = [column(i) for i in self._time]
+            if any(len(x.rows) < count for x in written):
+                raise errors.InputError(f"{place(0)} or a later row leaves out its time.")
+            asides.insert(0, self._clock.seconds([x.text for x in written], place))
+            self._schema.time_forms[:] = self._clock.forms
         return blocks.ParsedRows(
             self._schema,
             numbers.toarray() if numbers.nnz == count * self._width else numbers,
@@ -227,6 +235,7 @@ class _Layout:
             {self.attributes[i].name: words(i) for i in self._words},
             place,
             quantities(self._weight[0]) if self._weight else weights,
+            np.column_stack(asides) if asides else None,
         )
 
     def _without_weights(

@@ -44,11 +44,14 @@ class Roles(NamedTuple):
     weight: list[int]
     features: list[int]
     asked: set[int]
+    time: list[int]
+    logged: list[int]
 
     def check_numeric(self, names: Sequence[str], is_number: Callable[[int], bool]) -> None:
-        """Refuses a weight, or one of several targets, that is no number."""
+        """Refuses a weight, a logged prediction, or one of several targets, that is no number."""
         several = self.targets if self.targets[1:] else []
-        for key, places in (("data.weight", self.weight), ("data.target with commas", several)):
+        keys = ("data.weight", "data.logged", "data.target with commas")
+        for key, places in zip(keys, (self.weight, self.logged, several), strict=True):
             for place in itertools.filterfalse(is_number, places):
                 raise errors.InputError(f"{key} needs numbers, which {names[place]!r} is not.")
 
@@ -57,6 +60,7 @@ class Roles(NamedTuple):
         targets = [names[i] for i in self.targets]
         notes = notes + [f"Each row is weighted by {names[i]!r}." for i in self.weight]
         outputs = targets if targets[1:] else []
+        fields |= {"time": [names[i] for i in self.time], "logged": [names[i] for i in self.logged]}
         return blocks.Schema(", ".join(targets) or "label", notes=notes, outputs=outputs, **fields)
 
 
@@ -72,8 +76,11 @@ def roles(names: Sequence[str], options: blocks.Options, aside: Collection[str] 
 
     ignored = {find(name, "data.ignore") for name in options.ignore}
     weight = [] if options.weight is None else [find(options.weight, "data.weight")]
-    kept = [place for place in range(len(names)) if place not in {*ignored, *weight}]
-    own = [place for place in kept if names[place] not in aside]
+    time = [find(name, "data.time") for name in options.time]
+    logged = [find(name, "data.logged") for name in options.logged]
+    taken = weight + time[:1] + logged  # A column of hours is a feature too.
+    kept = [place for place in range(len(names)) if place not in {*ignored, *taken}]
+    own = [place for place in kept if names[place] not in aside and place not in time]
     if not options.has_target:
         targets = []
     elif options.target is not None:
@@ -84,11 +91,19 @@ def roles(names: Sequence[str], options: blocks.Options, aside: Collection[str] 
         targets = own[-1:]
     else:
         raise errors.InputError("data.ignore leaves no column.")
-    for place in targets:
-        if (targets + weight).count(place) > 1:
-            raise errors.InputError(f"data.target and data.weight name {names[place]!r} twice.")
+    for place in targets + taken:
+        if (targets + taken).count(place) > 1:
+            uses = {"target": targets, "weight": weight, "time": time, "logged": logged}
+            keys = [f"data.{key}" for key, places in uses.items() if place in places]
+            raise errors.InputError(f"{' and '.join(keys)} name {names[place]!r} twice.")
     asked = {find(name, "data.categorical") for name in options.categorical}
-    return Roles(targets, weight, [place for place in kept if place not in targets], asked)
+    features = [place for place in kept if place not in targets]
+    return Roles(targets, weight, features, asked, time, logged)
+
+
+def left_out_note(name: str, kind: str) -> str:
+    use = " To use it, name it in data.time, and see data.calendar." if kind == "date" else ""
+    return f"Left out {name!r}: a {kind}.{use}"
 
 
 def partition_columns(
@@ -136,11 +151,13 @@ class Table:
     ) -> None:
         self._names, self._options, self._declared = list(names), options, declared
         found = roles(names, options, declared.aside)
-        labels, self._weight, features, asked = found
+        labels, self._weight, features, asked, self._time, self._logged = found
+        self._clock = times.Clock(names[self._time[0]]) if self._time else None
         self._target = labels[0] if len(labels) == 1 else -1  # Only a single one may be classes.
-        self._quantities = self._weight + (labels if labels[1:] else [])
-        kinds = {i: self._kind(i, first[i]) for i in (*features, *labels, *self._weight)}
+        self._quantities = self._weight + self._logged + (labels if labels[1:] else [])
+        kinds = {i: self._kind(i, first[i]) for i in (*features, *labels, *self._quantities)}
         kinds |= dict(options.late_kinds)
+        features = [i for i in features if not (i in self._time and kinds[i] == "date")]
         self._dates = [i for i in features if kinds[i] == "date" and i not in asked]
         notes = notes + [x for i in self._dates for x in times.order_notes(names[i], first[i])]
         kinds |= {i: declared.aside[names[i]] for i in features if names[i] in declared.aside}
@@ -161,7 +178,7 @@ class Table:
         self._numbers = [i for i in features if kinds[i] == "number"]
         self._words = [i for i in features if kinds[i] == "word"]
         used = sorted(self._numbers + self._words)
-        left_out = [f"Left out {names[i]!r}: a {kinds[i]}." for i in sorted({*features} - {*used})]
+        left_out = [left_out_note(names[i], kinds[i]) for i in sorted({*features} - {*used})]
         notes += [
             f"{names[i]!r} holds numbers as text. If they are codes, name it in data.categorical."
             for i in self._numbers + self._numeric_target
@@ -220,7 +237,7 @@ class Table:
         for dates in (arrays[i] for i in self._dates if _is_text(arrays[i])):
             cells.refuse_totals(_as_text(dates), place)
         self._check_empty_columns(arrays, place)
-        numeric = self._numbers + self._weight + self._numeric_target
+        numeric = self._numbers + self._logged + self._weight + self._numeric_target
         values = np.empty((count, len(numeric)))
         textual = [k for k, i in enumerate(numeric) if _is_text(arrays[i])]
 
@@ -247,8 +264,16 @@ class Table:
         elif self._options.has_target:
             labels = self._as_words(self._target, arrays[self._target])
         width = len(self._numbers)
-        weights = values[:, width] if self._weight else None
-        return blocks.ParsedRows(self._schema, values[:, :width], labels, words, place, weights)
+        numbers, logged, rest = np.split(values, [width, width + len(self._logged)], axis=1)
+        weights, asides = rest[:, 0] if self._weight else None, logged
+        if self._clock:
+            asides = np.column_stack(
+                [self._clock.seconds([arrays[i] for i in self._time], place), logged]
+            )
+            self._schema.time_forms[:] = self._clock.forms
+        return blocks.ParsedRows(
+            self._schema, numbers, labels, words, place, weights, asides if asides.size else None
+        )
 
     def _as_words(self, column: int, array: Any) -> columns.Words:
         label, has_nulls = column == self._target, self._declared.has_nulls

@@ -1,0 +1,35 @@
+"""Writes the log of a model that goes stale: boosted trees, fitted to 2011's bike rentals."""
+
+import pathlib
+from collections.abc import Sequence
+
+from absl import app
+
+from experiments import common
+
+_LEFT_OUT = ["instant", "dteday", "yr", "casual", "registered", "cnt"]
+
+
+def write_log(source: pathlib.Path, log: pathlib.Path) -> None:
+    """2012's hours, each with its features, the trees' forecast and the true count."""
+    import pandas as pd
+    from sklearn import ensemble
+
+    hours = pd.read_csv(source)
+    features, old = hours.drop(columns=_LEFT_OUT), hours["yr"] == 0
+    trees = ensemble.HistGradientBoostingRegressor(random_state=0)
+    trees.fit(features[old], hours["cnt"][old])
+    time = pd.to_datetime(hours["dteday"]) + pd.to_timedelta(hours["hr"], "h")
+    logged = features.assign(
+        time=time, forecast=trees.predict(features).round(1), rentals=hours["cnt"]
+    )
+    logged[~old].to_csv(log, index=False)
+
+
+def main(_: Sequence[str]) -> None:
+    write_log(common.real_path("bike"), pathlib.Path("bike_log.csv"))
+    print("Wrote bike_log.csv.")
+
+
+if __name__ == "__main__":
+    app.run(main)
