@@ -135,11 +135,11 @@ def _hashed(positions: np.ndarray) -> np.ndarray:
 
 def _named(features: np.ndarray, columns: columns_lib.Columns) -> str:
     """The columns that these features come from."""
-    of_words = [name for name, categories in columns.categories.items() for _ in categories]
+    ends = columns.width + np.cumsum([size for _, size in columns.blocks])
 
     def name(feature: int) -> str:
         if feature >= columns.width:
-            return repr(of_words[feature - columns.width])
+            return columns.blocks[int(np.searchsorted(ends, feature, side="right"))][0]
         return repr(columns.names[feature]) if columns.names else f"feature {feature} (from 0)"
 
     return errors.listing(dict.fromkeys(map(name, features.tolist())), _MOST_NAMED)

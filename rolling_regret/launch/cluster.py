@@ -12,11 +12,10 @@ from collections.abc import Iterator
 
 from rolling_regret import errors
 from rolling_regret.launch import group as group_lib
-from rolling_regret.launch import plan, worker
+from rolling_regret.launch import keys, plan, worker
 
 _CONNECT_SECONDS = 15
 _SAVES_PER_TASK = 4  # A task must first find its place in the data, so it should not be short.
-_PATH_KEYS = ("data.path", "data.labels")
 
 
 def snapshots(
@@ -89,7 +88,7 @@ def _work(task: _Task) -> group_lib.Snapshot:
 
 def _with_absolute_paths(group: plan.Group) -> plan.Group:
     """A worker may start in any folder, and the config may import its neighbours."""
-    paths = {key: path for key in _PATH_KEYS if (path := group.settings.get(key))}
+    paths = {key: path for key in keys.PATH_KEYS if (path := group.settings.get(key))}
     if "-" in paths.values():
         raise errors.InputError("Standard input cannot be sent to a cluster. Use a file.")
     change = {key: _absolute(path) for key, path in paths.items()}

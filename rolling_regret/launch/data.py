@@ -13,7 +13,7 @@ from scipy import sparse
 
 from rolling_regret import chunks, errors
 from rolling_regret.launch import keys, plan, problem
-from rolling_regret.results import records
+from rolling_regret.results import codec, records
 from rolling_regret.streams import base, blocks, files, generators
 from rolling_regret.streams.features import columns
 
@@ -21,8 +21,10 @@ _CHUNK_ROWS, _CHUNK_NUMBERS = 2**14, 2**22
 _OPTION_KEYS = (
     *("ignore", "categorical", "header", "decimal", "classes"),
     *("encoding", "skip_rows", "missing", "labels", "weight", "time", "logged"),
+    *("hashed", "text"),
 )
-_FILE_KEYS = ("format", *_OPTION_KEYS)
+_KNOWN_KEYS = ("classes", "num_features", "hash_bits", "calendar", "cross", "lags")
+_FILE_KEYS = ("format", *_OPTION_KEYS, "hash_bits", "calendar", "cross")
 _POLL_SECONDS = 0.1
 _ODD_NUMBER = 0x9E3779B97F4A7C15
 
@@ -33,14 +35,12 @@ def open_source(
     group: plan.Group, progress: Callable[[int], None], saved: records.About | None = None
 ) -> base.Source:
     """The samples, before scaling, up to the limit. A resumed run reads them as `saved` did."""
-    settings, reading, before = group.settings, group.reading, saved.pipe if saved else None
+    settings, reading = group.settings, group.reading
     data = {key[5:]: value for key, value in settings.items() if key.startswith("data.")}
     labels = problem.labels_of(settings, group.file.losses())
-    known = files.Known(labels.classify, data["classes"], data["num_features"])
-    if before:
-        classes, layout = tuple(before["classes"] or ()), columns.Columns(**before["columns"])
-        weighted = before.get("weighted", False)
-        known = files.Known(bool(classes), classes, data["num_features"], layout, weighted)
+    origin = saved.origin if saved else None
+    origin = codec.from_json(base.Origin, saved.pipe) if saved and saved.pipe else origin
+    known = files.Known(labels.classify, **{key: data[key] for key in _KNOWN_KEYS}, origin=origin)
     if data["path"] is None:
         source = _generated(data, settings["seed"], labels.classify)
     else:
@@ -63,8 +63,10 @@ def open_source(
     source = dataclasses.replace(source, reading=reading)
     if saved and saved.asides:
         source = dataclasses.replace(source, asides=saved.asides)
-    if before:
-        source = dataclasses.replace(source, label_size=before["label_size"])
+    if data["lags"]:
+        width = len(source.stream.classes or ()) or source.stream.num_outputs or 1
+        layout = dataclasses.replace(source.columns, lags=list(data["lags"]), lag_width=width)
+        source = dataclasses.replace(source, columns=layout)
     limit = plan.limit(settings)
     return dataclasses.replace(source, stream=source.stream.take(limit)) if limit else source
 
@@ -81,9 +83,8 @@ def is_piped(source: base.Source) -> bool:
 
 def understood(source: base.Source) -> dict[str, Any]:
     """What the first rows decided, as JSON."""
-    stream, layout = source.stream, dataclasses.asdict(source.columns)
-    labels = {"classes": stream.classes, "label_size": source.label_size}
-    return {"columns": layout, "weighted": stream.weighted} | labels
+    kept = ("columns", "weighted", "classes", "label_size")
+    return {name: getattr(source.origin, name) for name in kept}
 
 
 def _generated(data: keys.Settings, seed: int, classifies: bool | None) -> base.Source:
@@ -118,8 +119,10 @@ def checksum(chunk: chunks.Chunk, before: int) -> int:
     return zlib.crc32(np.column_stack([totals, *rest]).tobytes(), before)
 
 
-def replayed(stream: base.Stream, count: int, expected: int) -> Iterator[chunks.Chunk]:
-    """A pipe's samples after the first `count`, which must be those that were learnt before."""
+def replayed(
+    stream: base.Stream, count: int, expected: int, refusal: Exception
+) -> Iterator[chunks.Chunk]:
+    """The samples after the first `count`, which must be those that were learnt before."""
     found = 0
     for chunk in stream:
         old = min(count, len(chunk[1]))
@@ -130,10 +133,7 @@ def replayed(stream: base.Stream, count: int, expected: int) -> Iterator[chunks.
         if old < len(chunk[1]):
             yield chunks.sliced(chunk, slice(old, None))
     if count or found != expected:
-        raise errors.InputError(
-            "The piped data does not begin with the samples that this workdir has seen. If it "
-            "follows on from them, add --append. Otherwise use another --workdir."
-        )
+        raise refusal
 
 
 def regrouped(stream: Iterator[chunks.Chunk], position: int) -> Iterator[chunks.Chunk]:

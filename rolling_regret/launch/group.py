@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 
-from rolling_regret import chunks, errors, serialise
+from rolling_regret import chunks, serialise
 from rolling_regret.evaluation import scoreboard
 from rolling_regret.launch import (
     appending,
@@ -55,13 +55,20 @@ class RunningGroup:
     """Learns from raw chunks and scores them, from the stream's start or from a checkpoint.
 
     Attributes:
-        checksum: Of the samples so far, if they come through a pipe.
+        checksum: Of the samples so far, if they come through a pipe or the origin has one.
+        must_replay: The files have changed, and only their rows can show whether they just grew.
         earlier_batches: How those that were piped before this launch began.
     """
 
     def __init__(self, group: plan.Group, source: streams.Source, saved: Checkpoint | None) -> None:
         setup = group_setup.make(group, source)
         self._state, members = group_state.init(setup), setup.members
+        changed = bool(saved and saved.about.content != group_summary.content(source))
+        self.must_replay = changed and not source.grew
+        origin = saved.about.origin if saved else source.origin
+        self._has_checksum = data.is_piped(source) or bool(origin and origin.has_checksum)
+        if self.must_replay and not (origin and origin.has_checksum):
+            raise streams.changed(source.stream.name)
         if saved:
             self._state, members = _restored(setup, self._state, saved)
         self._sweep = sweep.Sweep(members)
@@ -81,6 +88,10 @@ class RunningGroup:
         return self._state.training.position
 
     @property
+    def is_as_saved(self) -> bool:
+        return self.position == self._started_at
+
+    @property
     def unsaved_rows(self) -> int:
         """The number of the curves' rows that wait for the next snapshot."""
         return sum(rows.values[0].size for board in self._unsaved for rows in board)
@@ -91,7 +102,7 @@ class RunningGroup:
         If the solves are `Abandoned`, the group is as it was. After any other error, only the last
         checkpoint can be gone on from.
         """
-        if self.position == self._started_at:  # Only now is the size of a row known.
+        if self.is_as_saved:  # Only now is the size of a row known.
             capacity.check(self._setup.budget, raw[0])
         # The learners go first and are overwritten, so they are copied if solves may follow.
         before = self._sweep.states() if self._reaches_solves(len(raw[1])) else []
@@ -101,9 +112,8 @@ class RunningGroup:
             del self._sweep  # Its memory is needed for the next.
             self._sweep = sweep.Sweep(_with_states(self._setup, before))
             raise
-        checksum = 0
+        checksum = data.checksum(raw, self.checksum) if self._has_checksum else 0
         if data.is_piped(self._setup.source):
-            checksum = data.checksum(raw, self.checksum)
             self._batch = appending.extended(self._batch, raw)
         settled += [[each.rows] if each.periods else [] for each in ended]
         unsaved = [old + new for old, new in zip(self._unsaved, settled, strict=True)]
@@ -178,6 +188,17 @@ class RunningGroup:
             batches=batches if data.is_piped(source) else None,
             reading=source.reading,
             asides=source.asides or None,
+            origin=self._origin(complete),
+        )
+
+    def _origin(self, complete: bool) -> streams.Origin | None:
+        source, limit = self._setup.source, plan.limit(self._setup.group.settings)
+        if source.origin is None or data.is_piped(source):
+            return None
+        rows = self.position if complete and self.position != limit else None
+        counts = {what: count for what, count in source.counts.items() if count and rows}
+        return dataclasses.replace(
+            source.origin, rows=rows, counts=counts, has_checksum=self._has_checksum
         )
 
 
@@ -203,11 +224,6 @@ def _with_states(setup: group_setup.Setup, states: list[RunState]) -> list[sweep
 def _restored(
     setup: group_setup.Setup, like: group_state.GroupState, saved: Checkpoint
 ) -> tuple[group_state.GroupState, list[sweep.Member]]:
-    if saved.about.content != group_summary.content(setup.source):
-        raise errors.InputError(
-            f"{setup.source.stream.name} is not the data that this workdir was started with: "
-            "it has changed, or is another file. Nothing was changed. Use another --workdir."
-        )
     initial = [state for _, _, state in setup.members]
     members = _with_states(setup, serialise.from_arrays(saved.arrays, initial, _LEARNERS_FOLDER))
     return serialise.from_arrays(saved.arrays, like), members

@@ -7,8 +7,6 @@ comparator and one measure of error share a scoreboard.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from rolling_regret.evaluation import auditing, measures, scoreboard
 from rolling_regret.launch import capacity, learners, plan, problem
 from rolling_regret.models import base as models
@@ -71,29 +69,32 @@ def make(group: plan.Group, source: streams.Source) -> Setup:
     names = [None if run.learner in own or run.logged is not None else run.learner for run in runs]
     own_losses = group.file.losses()
     made = [
-        learners.model_of(name, run.settings, source, own_losses)
+        learners.model_of(name, run.settings, problem.Task.of(source), own_losses)
         for name, run in zip(names, runs, strict=True)
     ]
     with group.file.explained():
         for model in {x for x, run in zip(made, runs, strict=True) if _loss(run) in own_losses}:
             problem.try_out(model)
-    learning = [place for place, run in enumerate(runs) if run.logged is None]
-    logs = [place for place, run in enumerate(runs) if run.logged is not None]
-    numbers, firsts = _numbered([_learning_key(runs[place]) for place in learning])
-    number_of = dict(
-        zip(learning + logs, [*numbers, *len(firsts) + np.arange(len(logs))], strict=True)
-    )
-    learner_of = [int(number_of[place]) for place in range(len(runs))]
-    audited = [_audited(runs[place], made[place], source) for place in logs]
+    learner_of = learner_numbers(runs)
+    audited = [
+        _audited(x, y, source) for x, y in zip(runs, made, strict=True) if x.logged is not None
+    ]
     board_of, board_firsts = _numbered(list(map(_scoring_key, runs, made)))
     entries = list(map(Entry, runs, names, made, learner_of, board_of))
     boards = [
         _board([entry for entry in entries if entry.board == board], source)
         for board in range(len(board_firsts))
     ]
-    distinct = [entries[learning[first]] for first in firsts]
+    distinct = [entries[learner_of.index(x)] for x in range(max(learner_of) + 1 - len(audited))]
     members, budget = _members(group, source, distinct, boards, audited)
     return Setup(group, source, entries, members, boards, budget, audited)
+
+
+def learner_numbers(runs: Sequence[plan.Run]) -> list[int]:
+    """The number of each of a group's runs' learner, as a checkpoint has it."""
+    own = [_learning_key(run) if run.logged is None else run.index for run in runs]
+    distinct = sorted(dict.fromkeys(own), key=lambda key: isinstance(key, int))
+    return list(map(distinct.index, own))
 
 
 def _audited(run: plan.Run, model: models.Model, source: streams.Source) -> Audited:

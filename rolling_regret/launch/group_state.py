@@ -18,7 +18,7 @@ from rolling_regret.results import curves
 from rolling_regret.scan import driver, late_labels, step
 from rolling_regret.scan.sweep import Sweep
 from rolling_regret.streams.features import history as history_lib
-from rolling_regret.streams.features import scaling
+from rolling_regret.streams.features import preparation, scaling
 
 
 @serialise.names(divergence="", waiting_features="waiting", waiting_labels="labels")
@@ -98,8 +98,15 @@ def update(
         problem.check_samples(model, raw, first)
     scores = group_audits.scores_of(setup, asides, first)
     _, labels, weights = chunks.parts(raw)
-    history, past = _recalled(setup, state.history, labels, setup.source.asides.times(asides))
-    scaler, features = scaler_of(setup, state).update(raw[0])
+    scaler, history, unscaled, features, past = preparation.update(
+        setup.source.columns,
+        scaler_of(setup, state),
+        state.history,
+        raw,
+        setup.source.asides.times(asides),
+        setup.group.settings["data.label_delay"],
+        _windows_as_times(setup),
+    )
     chunk, extremes = chunks.of(features, labels, weights), state.extremes
     if any(run.settings["domain.kind"] == "box" for run in setup.group.runs):
         extremes = np.maximum(extremes, bounds.extremes(chunk))
@@ -122,7 +129,7 @@ def update(
         boards=boards,
         extremes=extremes,
         scaling_block=scaler.block,
-        watched=watch.update(state.watched, raw, features, scaler.scale, first),
+        watched=watch.update(state.watched, (unscaled, labels), features, scaler.scale, first),
         history=history,
         audits=audits,
         ranks=_ranked(setup, state, outputs, chunk),
@@ -130,18 +137,11 @@ def update(
     return after_chunk, rows, ended
 
 
-def _recalled(
-    setup: Setup, history: history_lib.History, labels: np.ndarray, times: np.ndarray | None
-) -> tuple[history_lib.History, history_lib.Past]:
-    """With times, the past's labels are each scoreboard's of one window ago."""
-    delay, spacing = setup.group.settings["data.label_delay"], setup.source.asides.spacing
-    if not spacing:
-        return history, history_lib.Past(None, np.full(len(labels) + 1, delay), [])
-    runs = {entry.board: entry.run for entry in setup.entries}
-    ago = [
-        runs[i].asked.get("window", f"{x.window * spacing:f}s") for i, x in enumerate(setup.boards)
-    ]
-    return history_lib.update(history, labels, times, delay, ago)
+def _windows_as_times(setup: Setup) -> list[str]:
+    """For each scoreboard's baseline of one window ago, if the samples have times."""
+    runs, spacing = {entry.board: entry.run for entry in setup.entries}, setup.source.asides.spacing
+    boards = enumerate(setup.boards) if spacing else ()
+    return [runs[i].asked.get("window", f"{x.window * (spacing or 0):f}s") for i, x in boards]
 
 
 def _scored(
@@ -244,7 +244,7 @@ def _play(
 
 
 def _new_scaler(setup: Setup) -> scaling.Scaler:
-    settings, width = setup.group.settings, setup.source.stream.num_features
+    settings, width = setup.group.settings, setup.source.columns.num_features
     return scaling.Scaler(settings["data.scale"], width, settings["model.intercept"])
 
 

@@ -15,6 +15,7 @@ from rolling_regret.pytrees import PyTree
 from rolling_regret.regret import tracking
 from rolling_regret.results import predictor, records
 from rolling_regret.streams import base as streams
+from rolling_regret.streams.features import history
 
 _DISORDERED = "rows out of order in time, each taken to be as late as the latest before it"
 _IDENTICAL_SEEDS = (
@@ -33,7 +34,7 @@ def description(setup: Setup, state: GroupState) -> records.DataDescription:
         name=stream.name,
         format=source.format,
         rows=stream.length,
-        features=stream.num_features,
+        features=source.columns.num_features,
         target=source.target,
         classes=list(stream.classes) if stream.classes else None,
         loss=list(dict.fromkeys(entry.model.loss_name for entry in setup.entries)),
@@ -105,12 +106,14 @@ def predictor_of(
     (weights, rho), classes = entry.model.export(params), setup.source.stream.classes
     scaler = group_state.scaler_of(setup, state)
     names, link = list(classes) if classes else None, measures.link_of(entry.model)
-    return predictor.Predictor(weights, setup.source.columns, scaler, names, rho, link)
+    past = state.history if setup.source.columns.lags else history.History()
+    delay = entry.run.settings["data.label_delay"] if setup.source.columns.lags else 0
+    return predictor.Predictor(weights, setup.source.columns, scaler, names, rho, link, past, delay)
 
 
 def content(source: streams.Source) -> str:
     """Identifies the data, and how it was understood."""
-    layout = dataclasses.astuple(source.columns), source.stream.classes
+    layout = tuple(source.columns.to_json().values()), source.stream.classes
     return f"{source.digest}/{hashlib.sha256(repr(layout).encode()).hexdigest()}"
 
 
@@ -137,7 +140,30 @@ def _notes(setup: Setup) -> list[str]:
         for run in setup.group.runs
         for key, length in run.asked.items()
     )
-    return [*setup.source.stream.notes, *of_times, *of_seeds, *of_models, *of_settings, *of_regret]
+    return [
+        *setup.source.stream.notes,
+        *of_times,
+        *_lag_notes(setup),
+        *of_seeds,
+        *of_models,
+        *of_settings,
+        *of_regret,
+    ]
+
+
+def _lag_notes(setup: Setup) -> list[str]:
+    delay, spacing = setup.group.settings["data.label_delay"], setup.source.asides.spacing
+    soonest = history.usual_delay(delay, spacing) + 1
+    early = [
+        str(lag)
+        for lag in setup.source.columns.lags
+        if (history.usual_delay(lag, spacing) + 1 if isinstance(lag, str) else lag) < soonest
+    ]
+    note = (
+        f"{records.WARNING}data.lags asks for labels that have not arrived ({', '.join(early)}). "
+        f"The newest that has stands in, which is usually {soonest:,} samples old."
+    )
+    return [note] if early else []
 
 
 def _comparator_name(board: scoreboard.Plan) -> str:

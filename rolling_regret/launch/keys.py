@@ -12,11 +12,12 @@ import numpy as np
 
 from rolling_regret import domains, durations, errors
 from rolling_regret.models import network
-from rolling_regret.streams import generators
-from rolling_regret.streams.features import scaling
+from rolling_regret.streams import frames, generators
+from rolling_regret.streams.features import derived, scaling
 
 Settings = dict[str, Any]  # A value for every key, by its dotted name.
 
+PATH_KEYS = ("data.path", "data.labels")
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _WHOLE = r"""(?<!\w)'[^']*'|(?<!\w)"[^"]*"|\([^()]*\)|\[[^\[\]]*\]"""  # No comma splits these.
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
@@ -52,6 +53,8 @@ class Key:
     def _one(self, value: Any) -> Any:
         if self.timed and durations.is_duration(value):
             return value.strip() if durations.seconds(value) else self._one(0)
+        if self.name in PATH_KEYS and (frames.is_frame(value) or isinstance(value, frames.Frame)):
+            return value if isinstance(value, frames.Frame) else frames.as_path(value)
         converted: Any = None
         if self.type is bool:
             converted = _BOOLEANS.get(str(value).lower())
@@ -100,6 +103,14 @@ KEYS = {key.name: key for key in (
     Key("data.logged", str, (), "Columns that hold a deployed model's predictions, to be audited."),
     Key("data.ignore", str, (), "Columns to leave out."),
     Key("data.categorical", str, (), "Columns to treat as categories, whatever they look like."),
+    Key("data.hashed", str, (), "Columns of identifiers, each hashed whole."),
+    Key("data.text", str, (), "Columns of text, hashed word by word."),
+    Key("data.hash_bits", int, derived.HASH_BITS, "The hashed table has 2 to this power features.",
+        positive=True, below=derived.MOST_HASH_BITS + 1),
+    Key("data.calendar", str, (), "Parts of data.time to use as categories.", derived.CALENDAR),
+    Key("data.cross", str, (), "Products of columns or parts of the time, such as hour*weekday."),
+    Key("data.lags", int, (), "Past labels to use as features, in samples or times: 1,24h,7d.",
+        positive=True, timed=True),
     Key("data.header", bool, None, "Whether a CSV file has a header. Unset: detected."),
     Key("data.decimal", str, None, "A CSV file's decimal mark. Unset: detected.", (".", ",")),
     Key("data.encoding", str, None, "A text file's encoding, such as cp1252. Unset: detected."),
@@ -210,7 +221,7 @@ def lookup(name: str) -> Key:
 
 def _flattened(values: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
-        if hasattr(value, "items"):
+        if hasattr(value, "items") and not frames.is_frame(value):
             yield from _flattened(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value

@@ -26,7 +26,6 @@ from rolling_regret.optimizers import (
 )
 from rolling_regret.scan import learner as learner_lib
 from rolling_regret.scan import sweep
-from rolling_regret.streams import base as streams
 from rolling_regret.streams.features import history
 
 NETWORKS = ("dnn_gd", "dnn_adam")
@@ -126,18 +125,17 @@ def domain_of(settings: keys.Settings) -> domains.Domain | None:
 
 
 def model_of(
-    name: str | None, settings: keys.Settings, source: streams.Source, own: problem.OwnLosses
+    name: str | None, settings: keys.Settings, task: problem.Task, own: problem.OwnLosses
 ) -> Any:
     """The model that a named learner trains. None stands for a user's own."""
-    stream = source.stream
-    width = stream.num_features + settings["model.intercept"]
+    width = task.num_features + settings["model.intercept"]
     for_classes = "logistic" if settings["data.logged"] else "hinge"
-    loss = settings["model.loss"] or (for_classes if stream.classes else "squared")
+    loss = settings["model.loss"] or (for_classes if task.classes else "squared")
     if name not in NETWORKS:
-        classes, l2 = len(stream.classes or ()) or None, settings["model.l2"]
+        classes, l2 = len(task.classes or ()) or None, settings["model.l2"]
         chosen = problem.loss_named(loss, settings, own)
-        return linear.Linear(chosen, width, classes, l2, stream.num_outputs)
-    if stream.num_outputs or settings["domain.kind"] == "simplex" or loss in own:
+        return linear.Linear(chosen, width, classes, l2, task.num_outputs)
+    if task.num_outputs or settings["domain.kind"] == "simplex" or loss in own:
         raise errors.InputError(
             f"{name} takes neither several targets, nor a simplex, nor a loss of your own. Use a "
             "linear learner, such as ogd or convg_adam."
@@ -151,7 +149,7 @@ def model_of(
     shape = (name, settings["model.hidden"], settings["model.activation"], settings["model.rho"])
     momentum = settings["optimizer.b1"] if name == "dnn_adam" else 0
     radius = math.sqrt((0.5 + settings["optimizer.xi"]) / (1 - momentum))
-    return network.Network(width, *shape, radius, settings["model.unit"] or source.label_size)
+    return network.Network(width, *shape, radius, settings["model.unit"] or task.label_size)
 
 
 def optimizer_of(

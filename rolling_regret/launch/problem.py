@@ -1,7 +1,7 @@
 """The convex problem that the settings pose: its loss, and what that asks of the data."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -13,6 +13,7 @@ from rolling_regret.launch import keys
 from rolling_regret.losses import base
 from rolling_regret.models import base as models
 from rolling_regret.models import linear
+from rolling_regret.streams import base as streams
 from rolling_regret.streams import generators
 
 OwnLosses: TypeAlias = Mapping[str, Callable[..., Any]]  # What a config file's `losses()` gives.
@@ -37,6 +38,22 @@ class Labels(NamedTuple):
 
     classify: bool | None
     absent: bool = False
+
+
+class Task(NamedTuple):
+    """What a model must know of a stream. `num_features` is without the intercept."""
+
+    num_features: int
+    classes: Sequence[str] | None
+    num_outputs: int | None = None
+    label_size: float = 1.0
+
+    @staticmethod
+    def of(source: streams.Source) -> "Task":
+        stream = source.stream
+        return Task(
+            source.columns.num_features, stream.classes, stream.num_outputs, source.label_size
+        )
 
 
 def loss_named(name: str, settings: keys.Settings, own: OwnLosses) -> losses.Loss:

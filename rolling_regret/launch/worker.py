@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from rolling_regret import chunks, errors
-from rolling_regret.launch import appending, data, plan
+from rolling_regret.launch import appending, data, group_summary, plan
 from rolling_regret.launch import group as group_lib
 from rolling_regret.regret import progress, windows
 from rolling_regret.results import records
@@ -14,6 +14,10 @@ from rolling_regret.streams import base as streams
 
 _SAVING_SHARE = 0.05  # Saves are spaced so that they take no more of the time.
 _MOST_UNSAVED_ROWS = 250_000
+_NOT_FROM_THE_START = (
+    "The piped data does not begin with the samples that this workdir has seen. If it follows on "
+    "from them, add --append. Otherwise use another --workdir."
+)
 
 
 class Observer:
@@ -50,6 +54,7 @@ def snapshots(
     save_seconds: float,
     append: bool = False,
     source: streams.Source | None = None,
+    pass_over_finished: bool = False,
 ) -> Iterator[group_lib.Snapshot]:
     """Snapshots to save as they come, the last at the stream's end or when the observer stops it.
 
@@ -62,6 +67,8 @@ def snapshots(
     if append and not data.is_piped(source):
         raise errors.InputError("--append is for data that comes through a pipe.")
     _check_length(group, source.stream.length, saved)
+    if pass_over_finished and saved and _is_finished(saved.about, source):
+        return
     running = group_lib.RunningGroup(group, source, saved)
     del saved  # As large as all the learners.
     observer.started(running.describe(), running.position)
@@ -102,7 +109,7 @@ def snapshots(
                     took = time.monotonic() - now
                     saved_at = running.position
                     due = now + max(save_seconds, min(took / _SAVING_SHARE, 60 * save_seconds))
-        if not observer.out_of_time():
+        if not observer.out_of_time() and not (running.must_replay and running.is_as_saved):
             yield snapshot("full")
             return
     except group_lib.Abandoned:
@@ -134,15 +141,27 @@ def opened(
     return None
 
 
+def _is_finished(about: records.About, source: streams.Source) -> bool:
+    same = about.content == group_summary.content(source)
+    return about.complete and same and about.samples == source.stream.length
+
+
 def _rest(
     group: plan.Group, source: streams.Source, running: group_lib.RunningGroup, append: bool
 ) -> Iterator[chunks.Chunk]:
     """The samples that are yet to be learnt."""
     stream, limit = source.stream, plan.limit(group.settings)
+    if running.must_replay:
+        rest = data.replayed(
+            stream, running.position, running.checksum, streams.changed(stream.name)
+        )
+        return data.regrouped(rest, running.position)
     if not data.is_piped(source):
         return data.regrouped(stream.chunks_from(running.position), running.position)
     if not append:
-        return data.replayed(stream, running.position, running.checksum)
+        return data.replayed(
+            stream, running.position, running.checksum, errors.InputError(_NOT_FROM_THE_START)
+        )
     if limit == running.position:
         return iter(())
     new = appending.unless_repeated(iter(stream), running.earlier_batches)

@@ -29,7 +29,9 @@ def paragraphs(
     )
     advice = advice or "Choose it if bad spells are what you must avoid"
     if winner.runs[0].predicts:
-        advice += "; only an audit of logged predictions (data.logged) tells if one was recoverable"
+        advice += (
+            "; only an audit of logged predictions (data.logged) tells if the loss was recoverable"
+        )
     return [[_overview(winner, name, data, None), f"{advice}."]]
 
 

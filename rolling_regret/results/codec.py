@@ -78,7 +78,7 @@ def _read_record(kind: Any, content: Json) -> Any:
         if "nulls" in field.metadata:
             if any(content.get(name) is not None for name in field.metadata["nulls"]):
                 values[field.name] = _read(hint, content)
-        elif field.name in content or field.default is dataclasses.MISSING:
+        elif field.name in content or field.default is field.default_factory:  # Both are MISSING.
             values[field.name] = _read(hint, content[field.name])
     return kind(**values)
 

@@ -1,19 +1,18 @@
 """A run's final weights, with all that is needed to apply them to raw rows."""
 
 import dataclasses
-import decimal
 import pathlib
-import warnings
-from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
-from scipy import sparse
+from scipy import special
 
 from rolling_regret import chunks, errors, serialise
 from rolling_regret.results import codec, files
 from rolling_regret.streams.features import columns as columns_lib
-from rolling_regret.streams.features import scaling
+from rolling_regret.streams.features import history as history_lib
+from rolling_regret.streams.features import preparation, scaling
+from rolling_regret.streams.features import rows as rows_lib
 
 Link = Literal["exp", "unknown"]  # What makes a prediction of a score, if it is not one itself.
 
@@ -28,11 +27,15 @@ class _About:
     classes: list[str] | None
     rho: float | None
     link: Link | None = None
+    delay: Any = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Predictor:
-    """`weights` has the one entry "w", or a network's "w1" and "w2". A true ReLU has no `rho`."""
+    """`weights` has the one entry "w", or a network's "w1" and "w2". A true ReLU has no `rho`.
+
+    The `history` and the labels' `delay` matter only if there are lags.
+    """
 
     weights: serialise.Arrays
     columns: columns_lib.Columns
@@ -40,134 +43,77 @@ class Predictor:
     classes: list[str] | None
     rho: float | None = None
     link: Link | None = None
+    history: history_lib.History = dataclasses.field(default_factory=history_lib.History)
+    delay: history_lib.Length = 0
 
     def save(self, path: pathlib.Path) -> None:
-        columns = dataclasses.asdict(self.columns)
-        scaler = self.scaler
-        about = _About(columns, scaler.scale, scaler.intercept, self.classes, self.rho, self.link)
-        arrays = serialise.to_arrays({"weights": self.weights, "scaling": self.scaler.statistics})
-        files.write_arrays(path, codec.to_json(about), arrays)
+        scaler, how = self.scaler, (self.classes, self.rho, self.link, self.delay)
+        about = _About(self.columns.to_json(), scaler.scale, scaler.intercept, *how)
+        arrays = {"weights": self.weights, "scaling": scaler.statistics, "history": self.history}
+        files.write_arrays(path, codec.to_json(about), serialise.to_arrays(arrays))
 
     @classmethod
     def load(cls, path: pathlib.Path) -> "Predictor":
         content, arrays = files.read_arrays(path)
         about = files.parsed(_About, content, path)
-        columns = columns_lib.Columns(**about.columns)
+        columns = columns_lib.Columns.from_json(about.columns)
         width = columns.num_features
         scaler = scaling.Scaler(about.scale, width, about.intercept, arrays["scaling"])
-        stored = serialise.from_arrays(arrays, dict.fromkeys(("w", "w1", "w2")), "weights")
-        weights = {name: values for name, values in stored.items() if values is not None}
-        return cls(weights, columns, scaler, about.classes, about.rho, about.link)
+        weights = {
+            x.removeprefix("weights/"): arrays[x] for x in arrays if x.startswith("weights/")
+        }
+        history = serialise.from_arrays(arrays, history_lib.History(), "history")
+        how = about.classes, about.rho, about.link, history, about.delay
+        return cls(weights, columns, scaler, *how)
 
-    def predict(self, rows: Any) -> np.ndarray:
-        features = self.columns.encode(*_split(rows, self.columns))
+    def scores(self, rows: Any) -> np.ndarray:
+        """`(n, classes or outputs)`, from raw rows that follow those that were learnt."""
+        timed = bool(self.columns.lags) and self.history.clock is not None
+        features, times = rows_lib.encoded(rows, self.columns, timed=timed)
+        if self.columns.lags and features.shape[0]:
+            features, _ = preparation.unlabelled(
+                self.columns, self.history, features, times, self.delay
+            )
+        if not features.shape[0]:
+            features = np.zeros((0, self.columns.num_features))
         if self.scaler.scale == "standard":
             features = chunks.dense(features)
-        features = self.scaler.apply(features)
-        if "w" not in self.weights:
-            hidden = features @ self.weights["w2"].T
-            return (hidden * self.rho if self.rho else np.maximum(hidden, 0)) @ self.weights["w1"]
-        scores = features @ self.weights["w"].T
-        if self.classes is not None:
-            return _labels(self.classes)[scores.argmax(axis=1)]
-        if self.link == "unknown":
-            raise errors.InputError(
-                "This run's loss has a predict method of its own, and code is never stored. Apply "
-                "that method to the scores of the run's params."
-            )
-        scores = scores[:, 0] if scores.shape[1] == 1 else scores
-        return np.exp(scores) if self.link == "exp" else scores
+        return forward(self.weights, self.rho, self.scaler.apply(features))
+
+    def predict(self, rows: Any) -> np.ndarray:
+        return predictions(self.scores(rows), self.classes, self.link)
 
 
-def _labels(classes: list[str]) -> np.ndarray:
-    """As numbers or truth values, if that is what they were."""
-    if [name.lower() for name in classes] == ["false", "true"]:
-        return np.array([False, True])
-    try:
-        numbers = np.array(classes, float)
-        if [columns_lib.number_label(number) for number in numbers] == classes:
-            return numbers.astype(np.int64) if (numbers == numbers.round()).all() else numbers
-    except (ValueError, OverflowError):
-        pass
-    return np.array(classes)
+def forward(weights: serialise.Arrays, rho: float | None, features: chunks.Rows) -> np.ndarray:
+    """The scores of scaled rows."""
+    if "w" in weights:
+        return features @ weights["w"].T
+    hidden = features @ weights["w2"].T
+    return (hidden * rho if rho else np.maximum(hidden, 0)) @ np.atleast_2d(weights["w1"]).T
 
 
-def _split(rows: Any, layout: columns_lib.Columns) -> tuple[Any, dict[str, columns_lib.Words]]:
-    """The rows' numbers and words."""
-    named = _by_name(rows)
-    if named is None:
-        table: Any = sparse.csr_array(rows) if sparse.issparse(rows) else np.atleast_2d(rows)
-        width = len(layout.order) if layout.order else layout.width
-        if sparse.issparse(table) and table.shape[1] < width and not layout.order:
-            table = sparse.csr_array(
-                (table.data, table.indices, table.indptr), (table.shape[0], width)
-            )
-        if table.shape[1:] != (width,):
-            expected = f" ({errors.listing(layout.order)})" if layout.order else ""
-            raise errors.InputError(
-                f"Each row needs {width:,} values{expected}, but the rows have shape {table.shape}."
-            )
-        if not layout.categories:
-            return table.astype(float) if sparse.issparse(table) else _numbers(table), {}
-        named = dict(zip(layout.order or (), chunks.dense(table).T, strict=True))
-    if layout.order is None:
-        raise errors.InputError("This model's columns have no names. Pass an array of rows.")
-    folded = {str(name).strip().casefold(): values for name, values in named.items()}
-    found = {name: named.get(name, folded.get(name.casefold())) for name in layout.order}
-    if absent := [repr(name) for name, values in found.items() if values is None]:
-        raise errors.InputError(f"The rows lack the columns {errors.listing(absent)}.")
-    cells = {name: np.atleast_1d(np.asarray(values)) for name, values in found.items()}
-    if len({values.shape for values in cells.values()}) > 1:
-        raise errors.InputError("The columns must all have the same length.")
-    empty = np.zeros((len(cells[layout.order[0]]), 0))
-    numbers = np.column_stack([empty, *(_numbers(cells[name]) for name in layout.names or ())])
-    return numbers, {x: _words(x, cells[x], known) for x, known in layout.categories.items()}
+def predictions(scores: np.ndarray, classes: list[str] | None, link: Link | None) -> np.ndarray:
+    """The class or the number that each row of scores stands for."""
+    if classes is not None:
+        return rows_lib.class_labels(classes)[scores.argmax(axis=1)]
+    if link == "unknown":
+        raise errors.InputError(
+            "This run's loss has a predict method of its own, and code is never stored. Apply "
+            "that method to the run's scores."
+        )
+    scores = scores[:, 0] if scores.shape[1] == 1 else scores
+    return np.exp(scores) if link == "exp" else scores
 
 
-def _by_name(rows: Any) -> Mapping[str, Any] | None:
-    if isinstance(rows, Mapping):
-        return None if sparse.issparse(rows) else rows
-    if names := list(getattr(rows, "column_names", getattr(rows, "columns", ()))):
-        return {str(name): rows[name] for name in names}
-    if hasattr(rows, "to_dict") and all(isinstance(name, str) for name in rows.to_dict()):
-        return rows.to_dict()  # One row of a data frame.
-    if isinstance(rows, list) and rows and isinstance(rows[0], Mapping):
-        return {name: [row.get(name) for row in rows] for name in {x for row in rows for x in row}}
-    return None
+def check_probabilities(loss: str) -> None:
+    """Refuses a loss, by its name for people, whose scores are no logarithms of probabilities."""
+    if (name := loss.split()[0]) != "logistic":
+        raise errors.InputError(
+            f"The {name} loss gives scores, but no probabilities. For those, learn classes with "
+            "the logistic loss (model.loss=logistic)."
+        )
 
 
-def _is_missing(cells: np.ndarray) -> np.ndarray:
-    text = np.strings.lower(np.strings.strip(cells.astype(str)))
-    return np.isin(text, [*columns_lib.MISSING_WORDS, "<na>"]) | np.equal(cells, None)  # type: ignore
-
-
-def _numbers(cells: np.ndarray) -> np.ndarray:
-    try:
-        if cells.dtype.kind in "OUS":
-            cells = np.where(_is_missing(cells), np.nan, cells.astype(object))
-        values = cells.astype(float)
-    except ValueError as error:
-        raise errors.InputError(f"A numeric column has a word: {error}.") from error
-    if np.isinf(values).any():
-        raise errors.InputError("A numeric column is infinite (inf).")
-    return values
-
-
-def _words(column: str, cells: np.ndarray, known: list[str]) -> columns_lib.Words:
-    """The cells, spelt as the known categories are: a data frame makes 1.0 of 1, 01 or True."""
-    values, codes = np.unique(np.strings.strip(cells.astype(str)), return_inverse=True)
-    codes = np.where(_is_missing(cells) & ~np.isin(values, known)[codes], -1, codes)
-    spelling = {_meaning(name): name for name in known} | {name: name for name in known}
-    names = [spelling.get(x, spelling.get(_meaning(x), x)) for x in values.tolist()]
-    if new := sorted({names[code] for code in np.unique(codes[codes >= 0])} - set(known)):
-        message = f"{column!r} has new categories, taken as none: {errors.listing(map(repr, new))}."
-        warnings.warn(message, stacklevel=2)
-    return columns_lib.Words(codes, names)
-
-
-def _meaning(word: str) -> str | decimal.Decimal:
-    try:
-        number = decimal.Decimal({"false": "0", "true": "1"}.get(word.lower(), word))
-    except decimal.InvalidOperation:
-        return word
-    return number if number.is_finite() else word
+def probabilities(scores: np.ndarray, loss: str) -> np.ndarray:
+    check_probabilities(loss)
+    return special.softmax(scores.astype(np.float64), axis=-1)

@@ -8,6 +8,7 @@ from typing import Literal
 from rolling_regret import durations
 from rolling_regret.results import codec
 from rolling_regret.streams import asides as asides_lib
+from rolling_regret.streams import base as streams
 from rolling_regret.streams import blocks
 
 Status = Literal["ok", "pending", "diverged"]
@@ -291,12 +292,13 @@ class About:
     Attributes:
         runs: The outcomes so far, by the runs' places in the plan.
         content: Identifies the data, and how it was understood.
-        checksum: Of the samples so far, if they came through a pipe.
+        checksum: Of the samples so far, if they came through a pipe or the origin has one.
         pipe: What a pipe's first rows decided, as they may not come again.
         identity: Each run's settings in the whole plan, which must be the same to resume.
         batches: For each batch that was piped, the checksums of its first so many rows.
         reading: The version of the rules by which its files are read.
         asides: What the first rows showed of the times and the logged predictions.
+        origin: How its files were understood, and what they held.
     """
 
     runs: dict[int, Outcome]
@@ -311,3 +313,4 @@ class About:
     batches: list[dict[int, int]] | None = None
     reading: int = 1
     asides: asides_lib.Asides | None = None
+    origin: streams.Origin | None = None

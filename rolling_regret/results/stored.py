@@ -36,7 +36,8 @@ class StoredRun:
     @property
     def columns(self) -> list[str] | None:
         """The names of the columns that `predict` takes, if the data had names."""
-        return self._predictor.columns.order
+        layout = self._predictor.columns
+        return layout.order and list(dict.fromkeys([*layout.order, *layout.time]))
 
     def predict(self, rows: Any) -> np.ndarray:
         """The class or number for each raw row, scaled as at the end of the run.
@@ -48,9 +49,20 @@ class StoredRun:
                 other columns are ignored; or an array, sparse matrix or list of rows that has
                 exactly the features' columns.
         """
+        return self._usable().predict(rows)
+
+    def predict_proba(self, rows: Any) -> np.ndarray:
+        """Each class's probability, `(n, classes)`, for the logistic loss. See `predict`."""
+        return predictor.probabilities(self.scores(rows), self.summary["loss"])
+
+    def scores(self, rows: Any) -> np.ndarray:
+        """What the loss is a function of, `(n, classes or outputs)`. See `predict`."""
+        return self._usable().scores(rows)
+
+    def _usable(self) -> predictor.Predictor:
         if self.summary["status"] == "diverged":
             raise errors.InputError(f"Run {self.index} diverged, so its weights cannot predict.")
-        return self._predictor.predict(rows)
+        return self._predictor
 
     def curve(self) -> dict[str, np.ndarray]:
         """This run's columns of `curves.parquet`."""

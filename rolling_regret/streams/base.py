@@ -8,6 +8,7 @@ import numpy as np
 
 from rolling_regret import chunks, errors
 from rolling_regret.streams import asides as asides_lib
+from rolling_regret.streams import growth
 from rolling_regret.streams.features import columns as columns_lib
 from rolling_regret.streams.features import scaling
 
@@ -87,6 +88,35 @@ class Stream:
 
 
 @dataclasses.dataclass(frozen=True)
+class Origin:
+    """What the first rows of a file or a pipe decided, which holds for all that follow them.
+
+    Attributes:
+        columns: The layout, without lags, as JSON.
+        first_index: The first column's index in a sparse format.
+        extents: The files as they were. There are none for a pipe.
+        has_checksum: The learnt rows have one, by which a file that is written anew can be checked.
+        rows: The number of the files' samples, if all were learnt; and then their `counts`.
+    """
+
+    columns: dict[str, object]
+    classes: list[str] | None
+    label_size: float
+    weighted: bool = False
+    first_index: int = 0
+    dense: bool = True
+    notes: list[str] = dataclasses.field(default_factory=list)
+    extents: list[growth.Extent] = dataclasses.field(default_factory=list)
+    has_checksum: bool = False
+    rows: int | None = None
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        return tuple(self.classes) if self.classes else None
+
+
+@dataclasses.dataclass(frozen=True)
 class Source:
     """A stream whose missing values are still NaN, with what a launcher reports and stores.
 
@@ -100,6 +130,8 @@ class Source:
         counts: Rows and cells that were passed over, which grow as a one-pass stream is read.
         reading: The version of the rules by which files are read, which a workdir keeps.
         asides: What else the chunks hold, if anything.
+        origin: For a file or a pipe.
+        grew: The files begin with the very bytes of the origin that they were opened with.
     """
 
     stream: Stream
@@ -111,10 +143,20 @@ class Source:
     label_size: float = 1.0
     reading: int = READING
     asides: asides_lib.Asides = dataclasses.field(default_factory=asides_lib.Asides)
+    origin: Origin | None = None
+    grew: bool = False
 
     def split(self, chunk: chunks.Chunk) -> tuple[chunks.Chunk, np.ndarray | None]:
         """One of its chunks as a learner takes it, and its asides."""
         return (chunk[:-1], chunk[-1]) if self.asides else (chunk, None)
+
+
+def changed(name: str) -> errors.InputError:
+    """For files that a workdir cannot go on with."""
+    return errors.InputError(
+        f"{name} is not the data that this workdir was started with: it has changed, other than by "
+        "more rows at its end, or is another file. Nothing was changed. Use another --workdir."
+    )
 
 
 def skipped(stream: Iterable[chunks.Chunk], count: int) -> Iterator[chunks.Chunk]:

@@ -46,6 +46,8 @@ class Options:
     legacy: bool = False
     time: tuple[str, ...] = ()
     logged: tuple[str, ...] = ()
+    hashed: tuple[str, ...] = ()
+    text: tuple[str, ...] = ()
 
     @property
     def has_target(self) -> bool:
@@ -63,7 +65,7 @@ class Options:
 
     def refuse_column_names(self) -> None:
         """For formats that have none, where these choices would otherwise be silently dropped."""
-        for key in ("weight", "time", "logged"):
+        for key in ("weight", "time", "logged", "hashed", "text"):
             if getattr(self, key):
                 raise errors.InputError(f"data.{key} needs named columns, which this format lacks.")
         if self.ignore or self.categorical:
@@ -96,6 +98,7 @@ class Schema:
         outputs: The labels' names, if each row has several.
         time: The columns that the time is read from, and `time_forms` how its days are written.
         logged: The columns of logged predictions.
+        hashed: The word columns to hash whole, and `text` those to hash word by word.
     """
 
     target: str = "label"
@@ -110,6 +113,8 @@ class Schema:
     time: list[str] = dataclasses.field(default_factory=list)
     time_forms: list[str] = dataclasses.field(default_factory=list)
     logged: list[str] = dataclasses.field(default_factory=list)
+    hashed: list[str] = dataclasses.field(default_factory=list)
+    text: list[str] = dataclasses.field(default_factory=list)
 
 
 def _unplaced(row: int) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import glob
-import hashlib
+import io
 import lzma
 import os
 import re
@@ -14,9 +14,10 @@ import urllib.parse
 import zipfile
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 from rolling_regret import errors
+from rolling_regret.streams import frames
 
 _ARROW_CODECS = {
     b"\x1f\x8b": "gzip",
@@ -37,11 +38,15 @@ class Input:
 
     `partition` holds what the `name=value` folders above it say of all its rows. They are columns
     like any other if it was found `in_folder`, and not by a glob.
+
+    With a `front`, the file is read as those bytes, and then its own from `rest` on, if any.
     """
 
     path: str
     partition: dict[str, str | None] = dataclasses.field(default_factory=dict)
     in_folder: bool = False
+    front: bytes | None = dataclasses.field(default=None, repr=False)
+    rest: int | None = None
     _pipe: Any = None
 
     @property
@@ -50,7 +55,17 @@ class Input:
 
     @property
     def once(self) -> bool:
-        return self.path == "-" or not os.path.isfile(self.path)
+        return self.path == "-" or not (self.is_frame or os.path.isfile(self.path))
+
+    @property
+    def is_frame(self) -> bool:
+        return isinstance(self.path, frames.Frame)
+
+    def raw(self) -> IO[bytes]:
+        """A whole file's bytes as they are stored."""
+        if isinstance(self.path, frames.Frame):
+            return io.BytesIO(self.path.content)
+        return open(self.path, "rb")
 
     def head(self) -> bytes:
         """The first bytes, decompressed. They will be read again."""
@@ -64,8 +79,13 @@ class Input:
     def open(self) -> Iterator[Any]:
         """The decompressed bytes. Damage found while they are read becomes an `InputError`."""
         with explained(self.name), contextlib.ExitStack() as stack:
+            if self.front is not None:
+                stream = stack.enter_context(io.BytesIO() if self.rest is None else self.raw())
+                stream.seek(self.rest or 0)
+                yield _Rejoined(self.front, stream, wait=True)
+                return
             if not self.once:
-                yield self._decompressed(stack.enter_context(open(self.path, "rb")), stack)
+                yield self._decompressed(stack.enter_context(self.raw()), stack)
                 return
             if self._pipe is None:
                 pipe = _Pipe(sys.stdin.fileno() if self.path == "-" else os.open(self.path, 0))
@@ -113,6 +133,8 @@ def explained(name: str, *more: type[Exception]) -> Iterator[None]:
 
 def find(path: str) -> list[Input]:
     """The inputs that a file, folder or glob names, with part-2 before part-10."""
+    if isinstance(path, frames.Frame):
+        return [Input(path)]
     path = os.path.expanduser(path)
     if in_folder := os.path.isdir(path):
         root, matches = path, _files_in(path)
@@ -154,15 +176,6 @@ def _partition(path: str) -> dict[str, str | None]:
         hive = dataset.HivePartitioning(pa.schema(dict.fromkeys(names, pa.string())))
         values = dataset.get_partition_keys(hive.parse(path))
     return {name: values.get(name) for name in names}
-
-
-def digest(paths: list[str]) -> str:
-    """A hash of the files' content."""
-    whole = hashlib.sha256()
-    for path in paths:
-        with explained(path), open(path, "rb") as file:
-            whole.update(hashlib.file_digest(file, "sha256").digest())
-    return whole.hexdigest()
 
 
 class _Pipe:

@@ -45,6 +45,8 @@ class Survey:
         numbers, labels = block.numbers, block.labels
         words, filled = dict(self.words), dict(self.filled)
         for name, column in block.words.items():
+            if name in block.schema.hashed + block.schema.text:
+                continue
             filled[name] = filled.get(name, 0) + int((column.codes >= 0).sum())
             seen = words.setdefault(name, frozenset())
             if len(seen) <= blocks.MOST_CATEGORIES and not seen.issuperset(column.values):
@@ -123,12 +125,15 @@ class Survey:
             ):
                 raise errors.InputError(
                     f"data.categorical: {name!r} has more than {blocks.MOST_CATEGORIES:,} values, "
-                    "which is the limit. Merge its rare values, or name it in data.ignore."
+                    "which is the limit. Name it in data.hashed instead, or in data.ignore."
                 )
             mostly_new = len(seen) >= _LEAST_IDENTIFIERS and len(seen) > self.filled[name] / 2
             if len(seen) > blocks.MOST_CATEGORIES or (mostly_new and name.casefold() not in asked):
                 count = f"{min(len(seen), blocks.MOST_CATEGORIES):,} different values or more"
-                notes.append(f"Left out {name!r}: with {count}, it looks like an identifier.")
+                notes.append(
+                    f"Left out {name!r}: with {count}, it looks like an identifier. To use it, "
+                    "name it in data.hashed, or in data.text if it holds sentences."
+                )
             elif seen:
                 notes.append(f"One-hot encoded {name!r}: {len(seen):,} categories.")
                 notes += _lookalikes(name, seen)

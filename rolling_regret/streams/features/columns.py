@@ -2,60 +2,84 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from rolling_regret import chunks
+from rolling_regret.streams.features import derived as derived_lib
+from rolling_regret.streams.features.words import Words
 
 MISSING_WORDS = ("", "?", "na", "n/a", "#n/a", "nan", "-nan", "null")
 TOTAL_WORDS = ("total", "totals", "subtotal", "grand total")
 
 
-class Words(NamedTuple):
-    """A column of text, as indices into its distinct values. A missing cell has the index -1."""
-
-    codes: np.ndarray
-    values: list[str]
-
-    def among(self, known: Sequence[str]) -> np.ndarray:
-        """Each cell's index in `known`: -1 if it is missing, -2 if it is not there."""
-        places = {word: place for place, word in enumerate(known)}
-        return np.array([*(places.get(word, -2) for word in self.values), -1])[self.codes]
-
-
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """The features are the numeric columns, followed by one indicator for each category.
+    """The features are the numeric columns, an indicator for each category, the derived, and lags.
 
     Attributes:
         width: The number of numeric columns.
         names: Their names, if they have any.
         categories: The categories of each column of words.
-        order: The names of both kinds of column, in the file's order.
+        order: The names of all the columns that features come from, in the file's order.
+        time: The columns of the time, and `time_forms` how its days were written.
+        lags: How long ago each past label is, and `lag_width` how many features it takes.
     """
 
     width: int
     names: list[str] | None = None
     categories: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     order: list[str] | None = None
+    derived: derived_lib.Derived | None = None
+    time: Sequence[str] = ()
+    time_forms: Sequence[str] = ()
+    lags: Sequence[int | str] = ()
+    lag_width: int = 0
+
+    def to_json(self) -> dict[str, Any]:
+        """Without the later fields that are not used, so that a layout keeps its hash."""
+        fields = enumerate(dataclasses.asdict(self).items())
+        return {name: value for place, (name, value) in fields if place < 4 or value}
+
+    @staticmethod
+    def from_json(content: dict[str, Any]) -> "Columns":
+        derived = content.get("derived") and derived_lib.Derived(**content["derived"])
+        return dataclasses.replace(Columns(**content), derived=derived)
+
+    @property
+    def blocks(self) -> list[tuple[str, int]]:
+        """After the numeric columns: what the features come from, and how many."""
+        blocks = [(repr(name), len(known)) for name, known in self.categories.items()]
+        blocks += self.derived.blocks.items() if self.derived else ()
+        return blocks + [(f"the label of {lag} before", self.lag_width) for lag in self.lags]
 
     @property
     def num_features(self) -> int:
-        return self.width + sum(map(len, self.categories.values()))
+        return self.width + sum(size for _, size in self.blocks)
 
-    def encode(self, numbers: chunks.Rows, words: dict[str, Words]) -> chunks.Rows:
-        """The features. A missing word is a NaN in its first indicator; an unknown one is zero."""
-        parts: list[Any] = [numbers]
-        for name, categories in self.categories.items():
-            places = words[name].among(categories)
+    @property
+    def hashed(self) -> list[str]:
+        """The columns of text that need no list of their values."""
+        return self.derived.hashed + self.derived.text if self.derived else []
+
+    def encode(
+        self, numbers: chunks.Rows, words: dict[str, Words], times: np.ndarray | None = None
+    ) -> chunks.Rows:
+        """All but the lags. A missing word is a NaN in its first indicator; an unknown one is 0."""
+
+        def factor(name: str) -> derived_lib.Factor:
+            if name not in self.categories:
+                values = chunks.dense(numbers[:, [(self.names or []).index(name)]])[:, 0]
+                return derived_lib.Factor(np.zeros(len(values), int), values.astype(float), 1)
+            places = words[name].among(self.categories[name])
             values = np.select([places == -1, places == -2], [np.nan, 0], 1).astype(np.float32)
-            entries = (values, np.maximum(places, 0), np.arange(len(places) + 1))
-            parts.append(sparse.csr_array(entries, shape=(len(places), len(categories))))
-        if len(parts) == 1:
-            return numbers
-        return sparse.hstack([sparse.csr_array(part) for part in parts], format="csr")
+            return derived_lib.Factor(np.maximum(places, 0), values, len(self.categories[name]))
+
+        parts = [factor(name).rows() for name in self.categories]
+        parts += self.derived.encode(factor, words, times) if self.derived else ()
+        return sparse.hstack([sparse.csr_array(numbers), *parts], "csr") if parts else numbers
 
 
 def sorted_labels(labels: Sequence[str]) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 from scipy import sparse
@@ -25,14 +25,17 @@ class Encoder:
     dense: bool
     counts: collections.Counter[str]
     weighted: bool = False
+    earlier_counts: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     def encode(self, parsed: Iterable[blocks.ParsedRows]) -> Iterator[chunks.Chunk]:
         """The labelled rows, in chunks of a bounded size."""
         row_size = chunks.next_power_of_two(self.columns.num_features + 1) if self.dense else 1
         length = min(max(_CHUNK_NUMBERS // row_size, 1), _MOST_CHUNK_ROWS)
         self.counts.clear()
+        self.counts.update(self.earlier_counts)
         for block in parsed:
-            features = self.columns.encode(self._numbers(block), block.words)
+            times = block.asides[:, 0] if block.schema.time and block.asides is not None else None
+            features = self.columns.encode(self._numbers(block), block.words, times)
             labels, labelled = self._labels(block), survey.is_labelled(block.labels)
             self.counts["rows skipped for a missing label"] += int((~labelled).sum())
             for name, known in self.columns.categories.items():

@@ -164,7 +164,7 @@ class _Layout:
         self.attributes, self._options = attributes, options
         names = [attribute.name for attribute in attributes]
         roles = table.roles(names, options)
-        self._targets, self._weight, features, forced, self._time, self._logged = roles
+        self._targets, self._weight, features, forced, self._time, self._logged, *_ = roles
         self._clock = times.Clock(names[self._time[0]]) if self._time else None
         for date in (i for i in self._targets if attributes[i].kind == "date"):
             raise errors.InputError(f"The label {names[date]!r} is a date. Set data.target.")

@@ -28,7 +28,7 @@ class Preview:
     @functools.cached_property
     def members(self) -> list[str]:
         """The names inside a zip archive; none for any other file."""
-        if self.file.once or not zipfile.is_zipfile(self.file.path):
+        if self.file.once or self.file.is_frame or not zipfile.is_zipfile(self.file.path):
             return []
         with inputs.explained(self.file.name), zipfile.ZipFile(self.file.path) as archive:
             return archive.namelist()

@@ -25,7 +25,10 @@ def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blo
         with (
             inputs.explained(file.name, pa.ArrowException, ValueError),
             pyarrow.parquet.ParquetFile(
-                file.path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+                pa.BufferReader(file.raw().read()) if file.is_frame else file.path,
+                buffer_size=2**20,
+                pre_buffer=False,
+                page_checksum_verification=True,
             ) as source,
         ):
             stored, seen = source.schema_arrow.names, 0

@@ -38,7 +38,7 @@ def position(names: Sequence[str], wanted: str, key: str) -> int:
 
 
 class Roles(NamedTuple):
-    """Columns by position. `asked` are the user's categories, and `weight` has at most one."""
+    """Columns by position. `asked` are words, whatever they look like. `weight` has 0 or 1."""
 
     targets: list[int]
     weight: list[int]
@@ -46,6 +46,8 @@ class Roles(NamedTuple):
     asked: set[int]
     time: list[int]
     logged: list[int]
+    hashed: list[int]
+    text: list[int]
 
     def check_numeric(self, names: Sequence[str], is_number: Callable[[int], bool]) -> None:
         """Refuses a weight, a logged prediction, or one of several targets, that is no number."""
@@ -60,7 +62,9 @@ class Roles(NamedTuple):
         targets = [names[i] for i in self.targets]
         notes = notes + [f"Each row is weighted by {names[i]!r}." for i in self.weight]
         outputs = targets if targets[1:] else []
-        fields |= {"time": [names[i] for i in self.time], "logged": [names[i] for i in self.logged]}
+        unique = _made_unique(names)
+        for role in ("time", "logged", "hashed", "text"):
+            fields[role] = [unique[i] for i in getattr(self, role)]
         return blocks.Schema(", ".join(targets) or "label", notes=notes, outputs=outputs, **fields)
 
 
@@ -78,9 +82,11 @@ def roles(names: Sequence[str], options: blocks.Options, aside: Collection[str] 
     weight = [] if options.weight is None else [find(options.weight, "data.weight")]
     time = [find(name, "data.time") for name in options.time]
     logged = [find(name, "data.logged") for name in options.logged]
+    hashed = [find(name, "data.hashed") for name in options.hashed]
+    text = [find(name, "data.text") for name in options.text]
     taken = weight + time[:1] + logged  # A column of hours is a feature too.
     kept = [place for place in range(len(names)) if place not in {*ignored, *taken}]
-    own = [place for place in kept if names[place] not in aside and place not in time]
+    own = [x for x in kept if names[x] not in aside and x not in time + hashed + text]
     if not options.has_target:
         targets = []
     elif options.target is not None:
@@ -91,14 +97,15 @@ def roles(names: Sequence[str], options: blocks.Options, aside: Collection[str] 
         targets = own[-1:]
     else:
         raise errors.InputError("data.ignore leaves no column.")
-    for place in targets + taken:
-        if (targets + taken).count(place) > 1:
+    for place in (named := targets + taken + hashed + text):
+        if named.count(place) > 1 or (place in ignored and place in hashed + text):
             uses = {"target": targets, "weight": weight, "time": time, "logged": logged}
+            uses |= {"hashed": hashed, "text": text, "ignore": list(ignored)}
             keys = [f"data.{key}" for key, places in uses.items() if place in places]
             raise errors.InputError(f"{' and '.join(keys)} name {names[place]!r} twice.")
     asked = {find(name, "data.categorical") for name in options.categorical}
     features = [place for place in kept if place not in targets]
-    return Roles(targets, weight, features, asked, time, logged)
+    return Roles(targets, weight, features, {*asked, *hashed, *text}, time, logged, hashed, text)
 
 
 def left_out_note(name: str, kind: str) -> str:
@@ -151,7 +158,7 @@ class Table:
     ) -> None:
         self._names, self._options, self._declared = list(names), options, declared
         found = roles(names, options, declared.aside)
-        labels, self._weight, features, asked, self._time, self._logged = found
+        labels, self._weight, features, asked, self._time, self._logged, *_ = found
         self._clock = times.Clock(names[self._time[0]]) if self._time else None
         self._target = labels[0] if len(labels) == 1 else -1  # Only a single one may be classes.
         self._quantities = self._weight + self._logged + (labels if labels[1:] else [])

@@ -1,0 +1,114 @@
+"""`read`: a file or a data frame as a stream, for the library."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rolling_regret import chunks, errors
+from rolling_regret.streams import base, blocks, files, frames
+from rolling_regret.streams.features import derived
+
+
+def read(
+    path: Any,
+    *,
+    format: str | None = None,
+    target: str | int | None = None,
+    ignore: Sequence[str] = (),
+    categorical: Sequence[str] = (),
+    header: bool | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    skip_rows: int = 0,
+    missing: Sequence[str] = (),
+    labels: Any = None,
+    weight: str | int | None = None,
+    classify: bool | None = None,
+    classes: Sequence[str] = (),
+    num_features: int | None = None,
+    shuffle: bool = False,
+    seed: int = 0,
+    cache: bool = True,
+    hashed: Sequence[str] = (),
+    text: Sequence[str] = (),
+    hash_bits: int = derived.HASH_BITS,
+    time: str | Sequence[str] = (),
+    calendar: Sequence[str] = (),
+    cross: Sequence[str] = (),
+) -> base.Stream:
+    """A file as a stream, in memory that does not depend on its length. Missing features are 0.
+
+    Args:
+        path: A file, a folder or glob of files that make one stream, "-" for standard input, or a
+            data frame of pandas, polars or Arrow.
+        format: "csv", "libsvm", "yahoo", "arff", "parquet", "npz" or "idx". By default, detected.
+        target: The label's column, by name or by position from 0; by default the last. In a
+            multilabel or Yahoo file, the label to predict. Numeric columns "a,b" give labels of
+            the shape `(n, 2)`.
+        ignore: Columns to leave out.
+        categorical: Columns to treat as categories, whatever they look like.
+        header: Whether a CSV file has a header. By default, detected.
+        decimal: A CSV file's decimal mark, "." or ",". By default, detected.
+        encoding: A text file's encoding, by Python's name for it. By default, detected.
+        skip_rows: The lines at the top of a text file that are no data.
+        missing: The words or numbers for a missing value, in place of "NA", "?" and the like.
+        labels: A second file that holds the labels, one for each row.
+        weight: The column of sample weights. Chunks are then `(features, labels, weights)`.
+        classify: Whether the labels are classes. By default, words and up to 50 whole numbers are.
+        classes: All the classes. With `num_features`, this spares a sparse file its first pass.
+        num_features: The largest index of a sparse format.
+        shuffle: Give the samples in a random order.
+        seed: Chooses that order.
+        cache: Keep a large text file's parsed form under `~/.cache/rolling_regret`.
+        hashed: Columns of identifiers, each hashed whole into a table of features.
+        text: Columns of text, hashed word by word into the same table.
+        hash_bits: The table has 2 to this power features.
+        time: The column of times, for the next two.
+        calendar: Its parts to use as categories: "hour", "weekday", "weekend", "day", "month".
+        cross: Products of columns or such parts, as in "hour*weekday".
+
+    >>> _ = open("pets.csv", "w").write("kg,coat,pet\\n4,long,cat\\n30,short,dog\\n")
+    >>> stream = rr.streams.read("pets.csv")
+    >>> stream.classes, stream.arrays()[0].tolist()
+    (('cat', 'dog'), [[4.0, 1.0, 0.0], [30.0, 0.0, 1.0]])
+    """
+    options = blocks.Options(
+        target=None if target is None else str(target),
+        ignore=_names(ignore),
+        categorical=_names(categorical),
+        header=header,
+        decimal=decimal,
+        encoding=encoding,
+        skip_rows=skip_rows,
+        missing=_names(missing),
+        labels=None if labels is None else _path(labels),
+        weight=None if weight is None else str(weight),
+        classify=classify,
+        classes=_names(classes),
+        time=_names(time),
+        hashed=_names(hashed),
+        text=_names(text),
+    )
+    known = files.Known(
+        classify, options.classes, num_features, hash_bits, _names(calendar), _names(cross)
+    )
+    source = files.open_files(_path(path), format, options, known, seed if shuffle else None, cache)
+
+    def chunks_from(start: int) -> Iterator[chunks.Chunk]:
+        return (source.split(chunk)[0] for chunk in source.stream.chunks_from(start))
+
+    stream = dataclasses.replace(source.stream, chunks_from=chunks_from)
+    return stream.scaled("none", intercept=False)
+
+
+def _path(given: Any) -> str:
+    if frames.is_frame(given):
+        return frames.as_path(given)
+    if not isinstance(given, str | os.PathLike):
+        raise errors.InputError(f"read takes a path or a data frame, not {type(given).__name__}.")
+    return os.fspath(given)
+
+
+def _names(names: Sequence[object]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(map(str, names))
