@@ -6,6 +6,7 @@ import setuptools
 
 HERE = pathlib.Path(__file__).parent
 CLUSTER = ["distributed>=2025.1"]
+SKLEARN = ["scikit-learn>=1.6"]
 
 setuptools.setup(
     name="rolling_regret",
@@ -23,18 +24,20 @@ setuptools.setup(
     install_requires=(HERE / "requirements.txt").read_text("utf-8").split(),
     extras_require={
         "cluster": CLUSTER,
-        "bench": ["osqp", "river", "scikit-learn", "statsmodels", "vowpalwabbit"],
+        "sklearn": SKLEARN,
+        "bench": ["osqp", "pandas", "river", "scikit-learn", "statsmodels", "vowpalwabbit"],
         "dev": [
             *CLUSTER,
+            *SKLEARN,
             "cvxpy",
             "flax",
             "mypy",
             "pandas",
+            "polars",
             "pytest",
             "pytest-xdist",
             "river",
             "ruff",
-            "scikit-learn",
         ],
     },
     entry_points={"console_scripts": ["rolling-regret = rolling_regret.launch.main:main"]},

@@ -91,10 +91,16 @@ def _cost_rows() -> Iterator[Sequence[object]]:
             table = pa.table(columns | {"p": log.predictions, "y": log.data[1]})
             pyarrow.csv.write_csv(table, path := folder / "log.csv")
             settings = {"data.path": path, "data.logged": "p", "learners": ""}
-            command = common.command(folder / "out", *common.config_flags(settings))
-            seconds, megabytes = common.measured_process(command)
-        library = common.seconds(log.audit)
-        yield f"{periods * WINDOW:,}", f"{library:.1f}", f"{seconds:.1f}", f"{megabytes:.0f}"
+            measured = [
+                common.measured_process(
+                    common.command(
+                        folder / f"{x}", *common.config_flags(settings | {"regret.enabled": x})
+                    )
+                )
+                for x in (False, True)
+            ]
+        cells = (f"{seconds:.0f} s, {megabytes:.0f} MB" for seconds, megabytes in measured)
+        yield f"{periods * WINDOW:,}", f"{common.seconds(log.audit):.1f} s", *cells
 
 
 def main(_: Sequence[str]) -> None:
@@ -103,7 +109,7 @@ def main(_: Sequence[str]) -> None:
     tables = {
         "alarms": (("loss", "features", *HARDSHIPS), _alarm_rows),
         "power": (("loss", "features", *power), _power_rows),
-        "cost": (("rows", "rr.audit, s", "the command, s", "its peak MB"), _cost_rows),
+        "cost": (("rows", "rr.audit", "the command", "with certified regret"), _cost_rows),
     }
     if unknown := set(_PARTS.value) - set(tables):
         sys.exit(f"There is no part {unknown.pop()!r}. Choose from {list(tables)}.")

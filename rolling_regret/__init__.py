@@ -13,6 +13,7 @@ from rolling_regret.losses import Loss
 from rolling_regret.models.custom import Custom
 from rolling_regret.models.linear import Linear
 from rolling_regret.models.network import Network
+from rolling_regret.opened import load
 from rolling_regret.optimizers.auto import auto
 from rolling_regret.optimizers.convg_adam import ConvgAdamState, convg_adam, scale_by_convg_adam
 from rolling_regret.optimizers.dnn import DnnAdamState, DnnGDState, dnn_adam, dnn_gd
@@ -25,10 +26,10 @@ from rolling_regret.regret.optima import window_optima
 from rolling_regret.regret.outcome import Regret
 from rolling_regret.regret.tracker import RegretTracker, adaptive_regret, window_regret
 from rolling_regret.regret.windows import window_sums
-from rolling_regret.results.stored import load
 from rolling_regret.scan.learner import Learner, RunResult, run
 from rolling_regret.scan.pure import init_state, scan_stream
 from rolling_regret.scan.state import RunState
+from rolling_regret.serving.live import Live
 
 __all__ = [
     "Auditor",
@@ -45,6 +46,7 @@ __all__ = [
     "L1Ball",
     "Learner",
     "Linear",
+    "Live",
     "Loss",
     "Network",
     "OGDState",

@@ -1,5 +1,6 @@
 """Chunks: features, labels and perhaps weights, a row per sample; and ways to cut and join them."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -42,17 +43,27 @@ def of(features: Any, labels: Any, weights: Any) -> Chunk:
     return (features, labels) if weights is None else (features, labels, weights)
 
 
+def as_array(values: Any) -> np.ndarray:
+    """`np.asarray`; but a frame's mixed floats, flags and gaps become floats, and not objects."""
+    array = np.asarray(values)
+    if array.dtype == object and hasattr(values, "__arrow_c_stream__"):
+        with contextlib.suppress(TypeError, ValueError):
+            is_pandas = hasattr(values, "iloc")  # Whose own kind of gap is no number.
+            return values.to_numpy(float, na_value=np.nan) if is_pandas else array.astype(float)
+    return array
+
+
 def checked(chunk: Any) -> Chunk:
     """The chunk as host arrays, with as many labels and weights as rows."""
     features, labels, weights = parts(chunk)
-    labels = np.asarray(labels)
+    labels = as_array(labels)
     if sparse.issparse(features):
         features = sparse.csr_array(features)
         if not features.has_canonical_format:
             features = features.copy()
             features.sum_duplicates()
     else:
-        features = np.asarray(features)
+        features = as_array(features)
     if features.dtype.kind in "OUS":
         raise errors.InputError(f"features must be numbers, not {features.dtype}.")
     if not labels.ndim or features.shape[:1] != labels.shape[:1]:
@@ -67,7 +78,7 @@ def checked_weights(weights: Any, count: int) -> np.ndarray | None:
     """Sample weights in float64, if there are any."""
     if weights is None:
         return None
-    weights = np.asarray(weights)
+    weights = as_array(weights)
     if weights.shape != (count,) or weights.dtype.kind not in "biuf":
         raise errors.InputError(
             f"Sample weights must be {count} numbers, not {weights.dtype} of shape {weights.shape}."

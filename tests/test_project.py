@@ -20,7 +20,7 @@ from rolling_regret.launch import keys
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PLAIN = {"errors", "chunks", "durations"}
+PLAIN = {"errors", "chunks", "durations", "scores"}
 BASE = PLAIN | {
     "pytrees",
     "shapes",
@@ -34,6 +34,7 @@ BASE = PLAIN | {
 MAY_IMPORT = {
     "errors": set(),
     "durations": set(),
+    "scores": {"errors"},
     "chunks": {"errors"},
     "pytrees": set(),
     "shapes": {"errors", "pytrees"},

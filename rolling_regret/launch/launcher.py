@@ -5,7 +5,7 @@ import pathlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from rolling_regret import errors
+from rolling_regret import errors, opened
 from rolling_regret.launch import cluster, config_file, fitting, group, keys, plan, store, worker
 from rolling_regret.results import files, stored
 from rolling_regret.streams import base as streams
@@ -19,7 +19,7 @@ SAVE_SECONDS = 5.0
 class Launch(NamedTuple):
     """The workdir's results, and whether a signal ended the launch early."""
 
-    results: stored.Results
+    results: opened.Results
     interrupted: bool
 
 
@@ -28,7 +28,7 @@ def run_config(
     workdir: str | os.PathLike[str],
     *,
     overrides: Mapping[str, object] | None = None,
-) -> stored.Results:
+) -> opened.Results:
     """Does what the `rolling-regret` command does: runs or resumes, and writes the report.
 
     Progress goes to standard error. On the main thread, Ctrl-C or SIGTERM saves, writes the report
@@ -91,12 +91,15 @@ def launch(
                     observer,
                     save_seconds=save_seconds,
                     append=append,
-                    source=sources.pop(each.index, None),
+                    source=None
+                    if kept.has_started(each.index)
+                    else sources.pop(each.data_key, None),
+                    pass_over_finished=kept.gained_runs,
                 )
 
     def remotely(address: str) -> Iterator[group.Snapshot]:
-        saved = {x.index: found for x in planned.groups if (found := kept.checkpoint(x.index))}
-        observer.say(f"Sending {len(planned.groups)} group(s) of runs to {address}.")
+        saved = {x.index: found for x in kept.groups() if (found := kept.checkpoint(x.index))}
+        observer.say(f"Sending {len(kept.groups())} group(s) of runs to {address}.")
         for snapshot in cluster.snapshots(address, kept.groups(), saved, observer, save_seconds):
             about = snapshot.checkpoint.about
             observer.describe(about.data)
@@ -113,7 +116,7 @@ def launch(
                 del snapshot  # It would still be held while the next is made.
         if observer.stopping() and not (workdir / files.SUMMARY).exists():
             raise KeyboardInterrupt
-        results = stored.load(workdir)
+        results = opened.load(workdir)
         show(results)
         page.write(results)
     return Launch(results, observer.stopping())
@@ -121,7 +124,7 @@ def launch(
 
 def _fitted(
     planned: plan.Plan, workdir: pathlib.Path, observer: worker.Observer
-) -> tuple[plan.Plan, dict[int, streams.Source]]:
+) -> tuple[plan.Plan, dict[str, streams.Source]]:
     """The complete plan, and the sources that were opened for it: a pipe opens only once."""
     found, sources = {}, {}
     for each in filter(fitting.needs_data, planned.groups):
@@ -133,7 +136,7 @@ def _fitted(
         ):
             found[each.index] = saved.asides
         elif source := worker.opened(each, None, observer):
-            sources[each.index], found[each.index] = source, source.asides
+            sources[each.data_key], found[each.index] = source, source.asides
         else:
             raise KeyboardInterrupt
     return fitting.fitted(planned, found), sources

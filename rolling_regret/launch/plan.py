@@ -1,9 +1,10 @@
 """Expands a config into runs, and gathers those that can share a pass over the data."""
 
+import collections
 import dataclasses
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rolling_regret import durations, errors, losses
@@ -48,6 +49,11 @@ class Group:
     def settings(self) -> keys.Settings:
         """Right for all its runs in the keys that concern the data."""
         return self.runs[0].settings
+
+    @property
+    def data_key(self) -> str:
+        """Equal for groups that see the same samples."""
+        return repr(_data_key(self.settings, self.file.losses()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,6 +117,22 @@ def arranged(planned: Plan, placed: Sequence[tuple[Run, int]]) -> Plan:
         members.setdefault(group, []).append(run)
     groups = [Group(index, members[index], planned.groups[0].file) for index in sorted(members)]
     return Plan(planned.settings, runs, groups)
+
+
+def continuing(planned: Plan, places: Sequence[int], started: Mapping[int, int]) -> Plan:
+    """The plan with the runs at these places first, as a workdir has them.
+
+    `started` gives the group of each of those that has a checkpoint. The others form new groups.
+    """
+    planned_group = {run.index: group.index for group in planned.groups for run in group.runs}
+    free = (number for number in itertools.count() if number not in started.values())
+    numbers: dict[int, int] = collections.defaultdict(free.__next__)
+    order = dict.fromkeys([*places, *range(len(planned.runs))])
+    placed = [
+        (planned.runs[place], started[index] if index in started else numbers[planned_group[place]])
+        for index, place in enumerate(order)
+    ]
+    return arranged(planned, placed)
 
 
 def with_stride(settings: keys.Settings) -> keys.Settings:

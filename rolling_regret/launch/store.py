@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+import json
 import pathlib
 import platform
 
@@ -14,19 +15,30 @@ _FOLLOWING = ("stride", "losses()")
 
 
 class Store:
-    """Opening one reads and checks every checkpoint and the curves, and writes nothing."""
+    """Opening one reads and checks every checkpoint and the curves, and writes nothing.
+
+    Attributes:
+        gained_runs: The plan has runs that the workdir lacked.
+    """
 
     def __init__(self, workdir: pathlib.Path, planned: plan.Plan) -> None:
-        self._workdir, self._plan, self._identity = workdir, planned, planned.identity()
-        self._abouts: dict[int, records.About] = {}
-        for path in sorted((workdir / files.CHECKPOINT).glob("group-*")):
-            about = _read_checkpoint(path).about
-            self._check_same_config(about.identity or [])
-            self._abouts[about.group] = about
+        self._workdir, paths = workdir, sorted((workdir / files.CHECKPOINT).glob("group-*"))
+        self._abouts = {x.group: x for x in (_read_checkpoint(path).about for path in paths)}
+        stored = [about.identity or [] for about in self._abouts.values()]
         if not self._abouts:
             files.check_nothing_foreign(workdir)
         if not self._abouts and (workdir / files.SUMMARY).exists():
-            self._check_same_config(files.read_json(workdir / files.CONFIG).get("runs", []))
+            stored = [files.read_json(workdir / files.CONFIG).get("runs", [])]
+        longest = max(stored, key=len, default=[])
+        places = self._places(longest, planned.identity())
+        started = {run: about.group for about in self._abouts.values() for run in about.runs}
+        self._plan = plan.continuing(planned, places, started)
+        self._identity = self._plan.identity()
+        if any(self._places(x, self._identity) != list(range(len(x))) for x in stored):
+            raise self._refusal("its checkpoints are of different sweeps")
+        self.gained_runs = 0 < len(longest) < len(planned.runs)
+        if self.gained_runs and any(about.pipe for about in self._abouts.values()):
+            raise self._refusal("it has fewer runs, and new ones cannot see what was piped before")
         self._check_curves()
         unfinished = [about for about in self._abouts.values() if not about.complete]
         resumed = unfinished or list(self._abouts.values())
@@ -40,8 +52,11 @@ class Store:
             for each in self._plan.groups
         ]
 
+    def has_started(self, index: int) -> bool:
+        return index in self._abouts
+
     def checkpoint(self, index: int) -> group.Checkpoint | None:
-        if index not in self._abouts:
+        if not self.has_started(index):
             return None
         return _read_checkpoint(files.checkpoint_path(self._workdir, index))
 
@@ -87,31 +102,48 @@ class Store:
             curves.check(self._workdir, due)
             curves.check(self._workdir, periods, files.PERIODS)
 
-    def _check_same_config(self, stored: list[codec.Json]) -> None:
-        identity = self._identity
+    def _places(self, stored: list[codec.Json], identity: list[codec.Json]) -> list[int]:
+        """Where the plan has each stored run. It may have more."""
         if not any(plan.IMPORTS in run for run in stored):
             identity = [{k: v for k, v in run.items() if k != plan.IMPORTS} for run in identity]
-        if stored == identity:
-            return
-        difference = f"it has {len(stored)} runs, and this config's learners, step_sizes and sweep "
-        difference += f"make {len(self._identity)}"
-        pairs = zip(stored, identity, strict=True) if len(stored) == len(identity) else ()
-        for old, new in pairs:
-            # A changed window or loss also changes what follows from it.
-            if changed := sorted(
-                (k for k in old | new if old.get(k) != new.get(k)), key=_FOLLOWING.__contains__
-            ):
-                was, now = (settings.get(changed[0], "the default") for settings in (old, new))
-                difference = f"{changed[0]} was {was}, and is now {now}"
-                if changed[0] in ("learners()", plan.IMPORTS):
-                    difference = "learners() has changed, or what it imports"
-                elif changed[0] == "losses()":
-                    difference = "losses() has changed, or what it imports"
-                break
-        raise errors.InputError(
+        free: dict[str, list[int]] = {}
+        for place, run in enumerate(identity):
+            free.setdefault(json.dumps(run, sort_keys=True), []).append(place)
+        places = []
+        for run in stored:
+            if not (found := free.get(json.dumps(run, sort_keys=True))):
+                raise self._refusal(_difference(run, len(stored), identity))
+            places.append(found.pop(0))
+        return places
+
+    def _refusal(self, difference: str) -> errors.InputError:
+        return errors.InputError(
             f"{self._workdir} holds a run with a different config: {difference}. Nothing was "
             "changed. Use another --workdir, or the same config to go on."
         )
+
+
+def _difference(old: codec.Json, count: int, identity: list[codec.Json]) -> str:
+    """Why none of the plan's runs is this one, of the `count` that are stored."""
+    if count > len(identity):
+        return (
+            f"it has {count} runs, and this config's learners, step_sizes and sweep make "
+            f"{len(identity)}"
+        )
+
+    def changes(new: codec.Json) -> list[str]:
+        # A changed window or loss also changes what follows from it.
+        return sorted(
+            (k for k in old | new if old.get(k) != new.get(k)), key=_FOLLOWING.__contains__
+        )
+
+    nearest = min(identity, key=lambda new: len(changes(new)))
+    key = next(iter(changes(nearest)), "the number of runs")
+    if key in ("learners()", plan.IMPORTS, "losses()"):
+        return (
+            f"{'losses()' if key == 'losses()' else 'learners()'} has changed, or what it imports"
+        )
+    return f"{key} was {old.get(key, 'the default')}, and is now {nearest.get(key, 'the default')}"
 
 
 def saved_about(workdir: pathlib.Path, index: int) -> records.About | None:

@@ -129,5 +129,5 @@ def _no_weights(key: jax.Array) -> PyTree:
 def _on_host(leaf: Any) -> chunks.Rows:
     if pytrees.is_key(leaf):
         raise errors.InputError("Samples cannot hold random keys. A Custom loss is given one.")
-    leaf = leaf if sparse.issparse(leaf) else np.asarray(leaf)
+    leaf = leaf if sparse.issparse(leaf) else chunks.as_array(leaf)
     return chunks.checked((leaf, np.zeros(leaf.shape[:1])))[0]

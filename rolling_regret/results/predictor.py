@@ -5,9 +5,9 @@ import pathlib
 from typing import Any, Literal
 
 import numpy as np
-from scipy import special
 
 from rolling_regret import chunks, errors, serialise
+from rolling_regret import scores as scores_lib
 from rolling_regret.results import codec, files
 from rolling_regret.streams.features import columns as columns_lib
 from rolling_regret.streams.features import history as history_lib
@@ -78,18 +78,10 @@ class Predictor:
             features = np.zeros((0, self.columns.num_features))
         if self.scaler.scale == "standard":
             features = chunks.dense(features)
-        return forward(self.weights, self.rho, self.scaler.apply(features))
+        return scores_lib.forward(self.weights, self.rho, self.scaler.apply(features))
 
     def predict(self, rows: Any) -> np.ndarray:
         return predictions(self.scores(rows), self.classes, self.link)
-
-
-def forward(weights: serialise.Arrays, rho: float | None, features: chunks.Rows) -> np.ndarray:
-    """The scores of scaled rows."""
-    if "w" in weights:
-        return features @ weights["w"].T
-    hidden = features @ weights["w2"].T
-    return (hidden * rho if rho else np.maximum(hidden, 0)) @ np.atleast_2d(weights["w1"]).T
 
 
 def predictions(scores: np.ndarray, classes: list[str] | None, link: Link | None) -> np.ndarray:
@@ -103,17 +95,3 @@ def predictions(scores: np.ndarray, classes: list[str] | None, link: Link | None
         )
     scores = scores[:, 0] if scores.shape[1] == 1 else scores
     return np.exp(scores) if link == "exp" else scores
-
-
-def check_probabilities(loss: str) -> None:
-    """Refuses a loss, by its name for people, whose scores are no logarithms of probabilities."""
-    if (name := loss.split()[0]) != "logistic":
-        raise errors.InputError(
-            f"The {name} loss gives scores, but no probabilities. For those, learn classes with "
-            "the logistic loss (model.loss=logistic)."
-        )
-
-
-def probabilities(scores: np.ndarray, loss: str) -> np.ndarray:
-    check_probabilities(loss)
-    return special.softmax(scores.astype(np.float64), axis=-1)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rolling_regret import errors
-from rolling_regret.results import curves, files, predictor, ranking, records
+from rolling_regret import errors, scores
+from rolling_regret.results import curves, files, predictor, records
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ class StoredRun:
 
     def predict_proba(self, rows: Any) -> np.ndarray:
         """Each class's probability, `(n, classes)`, for the logistic loss. See `predict`."""
-        return predictor.probabilities(self.scores(rows), self.summary["loss"])
+        return scores.probabilities(self.scores(rows), self.summary["loss"])
 
     def scores(self, rows: Any) -> np.ndarray:
         """What the loss is a function of, `(n, classes or outputs)`. See `predict`."""
@@ -111,18 +111,6 @@ class Results:
         """`summary` as a typed record."""
         return files.parsed(records.Summary, self.summary, self.workdir / files.SUMMARY)
 
-    @property
-    def best(self) -> StoredRun:
-        """The run with the least worst window loss.
-
-        Seeds are ranked by their mean, and the first is returned. If the sweep varies the problem
-        (data, loss, window or burn-in), this is the best on the first that has a result.
-        """
-        for comparison in ranking.comparisons(self.record.runs):
-            if comparison.winner:
-                return self.runs[comparison.winner.index]
-        raise errors.InputError(f"Every run in {self.workdir} diverged or has no window yet.")
-
     def check_curves(self) -> None:
         """Raises an `InputError` if a part of `curves.parquet` is damaged or missing."""
         curves.check(self.workdir, {run.index: _due_starts(run, self.config) for run in self.runs})
@@ -133,12 +121,12 @@ def _due_starts(run: StoredRun, config: dict[str, Any]) -> range:
     return curves.due_starts(samples, window, burn_in, config["runs"][run.index]["stride"])
 
 
-def load(workdir: str | os.PathLike[str]) -> Results:
-    """Opens the results that the `rolling-regret` command stored, also while it is running."""
+def load(workdir: str | os.PathLike[str], run_type: type[StoredRun] = StoredRun) -> Results:
+    """What is stored, with runs of that type."""
     path = pathlib.Path(workdir).expanduser().resolve()
     summary = files.read_json(path / files.SUMMARY)
     runs = [
-        StoredRun(path, index, run, run["learner"], run["step_size"])
+        run_type(path, index, run, run["learner"], run["step_size"])
         for index, run in enumerate(summary["runs"])
     ]
     return Results(path, files.read_json(path / files.CONFIG), summary, runs)

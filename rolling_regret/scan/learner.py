@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from rolling_regret import chunks, errors, pytrees
+from rolling_regret import scores as scores_lib
 from rolling_regret.models import base as models
 from rolling_regret.models import custom
 from rolling_regret.optimizers import base as optimizers
@@ -38,6 +39,7 @@ class RunResult:
         params: The final weights.
         state: Continues the run when passed as `state=`.
         aux: The metrics of a `Custom` loss, each with a first axis of n. Otherwise None.
+        scores: If asked for, what each sample's loss is a function of, `(n, classes or outputs)`.
     """
 
     losses: np.ndarray
@@ -45,6 +47,15 @@ class RunResult:
     params: PyTree
     state: RunState
     aux: PyTree = None
+    scores: np.ndarray | None = None
+    _loss: str = dataclasses.field(default="", repr=False)
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        """Each class's, `(n, classes)`, for the logistic loss and `scores=True`."""
+        if self.scores is None:
+            raise errors.InputError("Probabilities need the scores: pass scores=True to run.")
+        return scores_lib.probabilities(self.scores, self._loss)
 
 
 def run(
@@ -56,6 +67,7 @@ def run(
     state: RunState | None = None,
     seed: int = 0,
     label_delay: int = 0,
+    scores: bool = False,
 ) -> RunResult:
     """Streams data through an optimizer: each sample is scored, and then learnt from.
 
@@ -74,12 +86,14 @@ def run(
         seed: Seeds the model's initial weights and draws.
         label_delay: Learn from each sample only so many samples after scoring it. The last so many
             are then never learnt, and are not in the state.
+        scores: Also keep each sample's scores, for the result's `scores` and `probabilities`.
 
     >>> data = np.ones((3, 1)), np.full(3, 4.0)
     >>> rr.run(rr.ogd(0.5), rr.Linear("squared", num_features=1), data).losses.tolist()
     [8.0, 2.0, 0.5]
     """
     errors.check_count("label_delay", label_delay, least=0)
+    model = custom.as_model(model).with_scores() if scores else model
     setup, progress = _started(optimizer, model, params, state, seed)
     parts, waiting = [], None
     for given in chunks.iterate(data):
@@ -92,7 +106,8 @@ def run(
         _warn_if_spoilt(chunk, parts[-1])
     losses, predictions, aux = driver.concatenated(parts)
     state = driver.state_of(setup, progress)
-    return RunResult(losses, predictions, driver.params_of(setup, state), state, aux)
+    more = (None, aux, setup.model.loss_name) if scores else (aux, None, "")
+    return RunResult(losses, predictions, driver.params_of(setup, state), state, *more)
 
 
 class Learner:
@@ -130,9 +145,15 @@ class Learner:
         """
         chunk = _checked(self._setup.model, chunk)
         count = pytrees.length(chunk)
-        learn = np.ones(count, bool) if learn is None else np.asarray(learn, bool)
+        learn = np.ones(count, bool) if learn is None else np.asarray(learn)
         if learn.shape != (count,):
             raise errors.InputError(f"learn needs {count} flags, not {learn.shape}.")
+        if count and learn.dtype != bool:
+            raise errors.InputError(
+                f"learn needs True or False for each sample, not {learn.dtype}. Sample weights go "
+                "in the chunk, as its third array."
+            )
+        learn = learn.astype(bool, copy=False)
         after, outputs = journal.advance(self._setup, self._journal, chunk, learn)
         _warn_if_spoilt(chunk, outputs, learn)
         scored = Scored(outputs.losses, outputs.predictions)

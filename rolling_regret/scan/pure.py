@@ -135,6 +135,7 @@ def _floating(leaf: Any) -> Any:
 
 
 def _on_device(leaf: Any) -> jax.Array:
+    leaf = chunks.as_array(leaf) if hasattr(leaf, "__arrow_c_stream__") else leaf
     if not isinstance(leaf, jax.Array | np.ndarray) or leaf.dtype == object:
         raise errors.InputError(
             f"scan_stream takes dense arrays of numbers, not {type(leaf).__name__}. For lists, "

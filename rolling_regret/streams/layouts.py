@@ -7,7 +7,7 @@ from rolling_regret import errors
 from rolling_regret.streams import base, blocks, checks, survey
 from rolling_regret.streams.features import columns, derived
 
-_WIDEST_ALWAYS_DENSE = 1024
+WIDEST_ALWAYS_DENSE = 1024
 _DENSE_SHARE = 0.1
 
 
@@ -69,7 +69,7 @@ def origin_of(
         label_size=before.label_size if before else found.label_size(),
         weighted=before.weighted if before else found.weighted,
         first_index=first_index,
-        dense=full or layout.num_features <= _WIDEST_ALWAYS_DENSE,
+        dense=full or layout.num_features <= WIDEST_ALWAYS_DENSE,
         notes=notes,
     )
 

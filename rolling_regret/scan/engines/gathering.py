@@ -38,7 +38,7 @@ class Block(NamedTuple):
 class _Carry(NamedTuple):
     """`clock` counts the samples since `pack`. In `rest`, what the table holds has no columns."""
 
-    table: jax.Array
+    table: Any
     clock: jax.Array
     rest: RunState
 
@@ -84,16 +84,10 @@ class Gathering(base.Engine):
         narrow = dataclasses.replace(model, num_features=block.columns.shape[1])  # type: ignore[type-var]
 
         def act(now: _Carry, row: Block) -> tuple[_Carry, step.Outputs]:
-            old = jax.lax.optimization_barrier(
-                now.table.at[row.columns].get(mode="promise_in_bounds").T
-            )
-            learner, updated_at = _from_fields(old, now.rest[:2])
-            learner = optimizer.skip(*learner, now.clock - updated_at)
+            old, learner = gathered(optimizer, now, row.columns)
             sample = models.Sample(row.values, row.labels, None, row.weights)
             learner, outputs = step.learn(optimizer, narrow, learner, sample)
-            new, hollow = _to_fields(
-                learner, now.rest[:2], jnp.full_like(updated_at, now.clock + 1)
-            )
+            new, hollow = _to_fields(learner, now.rest[:2], jnp.full_like(old[-1:], now.clock + 1))
             learns = row.action == dense.LEARN
             new, hollow = jax.tree.map(
                 lambda x, y: jnp.where(learns, x, y) if x.size else y,
@@ -105,6 +99,13 @@ class Gathering(base.Engine):
 
         end, outputs = loop.scan(act, carry._replace(rest=carry.rest._replace(key=None)), block)
         return end._replace(rest=end.rest._replace(key=carry.rest.key)), outputs
+
+
+def gathered(optimizer: Any, carry: _Carry, columns: jax.Array) -> tuple[jax.Array, PyTree]:
+    """These features' fields as they are stored, and their current `(params, opt_state)`."""
+    fields = jax.lax.optimization_barrier(carry.table.at[columns].get(mode="promise_in_bounds").T)
+    learner, updated_at = _from_fields(fields, carry.rest[:2])
+    return fields, optimizer.skip(*learner, carry.clock - updated_at)
 
 
 @jax.jit

@@ -12,6 +12,7 @@ from rolling_regret.streams.features import derived as derived_lib
 from rolling_regret.streams.features.words import Words
 
 MISSING_WORDS = ("", "?", "na", "n/a", "#n/a", "nan", "-nan", "null")
+MISSING_IN_PYTHON = (*MISSING_WORDS, "<na>")
 TOTAL_WORDS = ("total", "totals", "subtotal", "grand total")
 
 

@@ -24,7 +24,12 @@ def encoded(
     if named is None:
         table = _table(rows, layout)
         if not (layout.categories or layout.derived):
-            return table.astype(float) if sparse.issparse(table) else _numbers(table), None
+            if not sparse.issparse(table):
+                return _numbers(table), None
+            table = table.astype(float)
+            table.sum_duplicates()
+            table.data = _numbers(table.data)
+            return table, None
         named = dict(zip(layout.order or (), chunks.dense(table).T, strict=True))
     if layout.order is None:
         raise errors.InputError("This model's columns have no names. Pass an array of rows.")
@@ -39,6 +44,24 @@ def encoded(
     words |= {name: _words(name, cells[name], None) for name in layout.hashed}
     times = _times(layout, [cells[name] for name in layout.time]) if timed else None
     return layout.encode(numbers, words, times), times
+
+
+def by_position(row: Mapping[Any, Any], width: int) -> chunks.Rows:
+    """One sparse row, from its values by their columns' numbers."""
+    for key in row:
+        if not (isinstance(key, int | np.integer) and 0 <= key < width):
+            raise errors.InputError(
+                f"The columns have no names, so a key is a number below {width:,}, not {key!r}."
+            )
+    values = _numbers(_cells(list(row.values())))
+    return sparse.csr_array(
+        (values, (np.zeros(len(row), int), np.array(list(row), int))), (1, width)
+    )
+
+
+def quantities(labels: Any) -> np.ndarray:
+    """Numeric labels as floats, NaN where one is missing."""
+    return _numbers(_cells(labels), "label")
 
 
 def class_numbers(labels: Any, classes: Sequence[str]) -> np.ndarray:
@@ -122,7 +145,7 @@ def _by_name(rows: Any) -> Mapping[str, Any] | None:
 def _is_missing(cells: np.ndarray) -> np.ndarray:
     text = np.strings.lower(np.strings.strip(cells.astype(str)))
     nothing = np.array([cell is None for cell in cells.flat], bool).reshape(cells.shape)
-    return np.isin(text, [*columns_lib.MISSING_WORDS, "<na>"]) | nothing
+    return np.isin(text, columns_lib.MISSING_IN_PYTHON) | nothing
 
 
 def _numbers(cells: np.ndarray, name: str | None = None) -> np.ndarray:

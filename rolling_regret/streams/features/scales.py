@@ -8,6 +8,8 @@ import numpy as np
 
 from rolling_regret import errors
 
+_TINIEST = np.finfo(np.float64).smallest_subnormal
+
 
 def unscaled_dense(
     statistics: np.ndarray,
@@ -23,6 +25,10 @@ def unscaled_dense(
 def unscaled_sparse(
     statistics: np.ndarray, values: np.ndarray, indices: np.ndarray, learn: bool
 ) -> tuple[np.ndarray, np.ndarray]:
+    return statistics, values
+
+
+def unscaled_one(statistics: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return statistics, values
 
 
@@ -64,6 +70,11 @@ def maxabs_sparse(
     return statistics, values / np.where(divisor > 0, divisor, 1)
 
 
+def maxabs_one(statistics: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    largest = np.maximum(statistics[0], np.abs(values))
+    return largest[None], values / np.maximum(largest, _TINIEST)
+
+
 def _raised(statistics: np.ndarray, features: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """With these features' maxima raised. Wide statistics are copied only if there are any."""
     if len(features):
@@ -97,6 +108,17 @@ def standard_dense(
     mean, deviation = moments(*totals)
     out[:] = np.where(present, shifted - mean, 0) / np.where(deviation > 0, deviation, np.inf)
     return statistics
+
+
+def standard_one(statistics: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    after = statistics.copy()
+    np.copyto(after[0], values, where=after[1] == 0)
+    shifted = values - after[0]
+    after[1] += 1
+    after[2] += shifted
+    after[3] += shifted * shifted
+    mean, deviation = moments(after[1], after[2], after[3])
+    return after, (shifted - mean) / np.where(deviation > 0, deviation, np.inf)
 
 
 def moments(

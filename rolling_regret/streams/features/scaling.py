@@ -23,18 +23,21 @@ class Scale(NamedTuple):
         sparse: `(statistics, values, indices, learn) -> (statistics, values)`, on stored entries.
         refresh: For a scale that learns from whole blocks of raw rows, and not row by row:
             `(statistics, block, position)`, which alone writes to the statistics that it is given.
+        one: `(statistics, values) -> (statistics, values)`: `dense` for one row with nothing
+            missing, at a far lower fixed cost.
     """
 
     statistics: int
     dense: Callable[[np.ndarray, np.ndarray, np.ndarray | None, bool, np.ndarray], np.ndarray]
     sparse: Callable[[np.ndarray, np.ndarray, np.ndarray, bool], tuple[np.ndarray, np.ndarray]]
     refresh: Callable[[np.ndarray, chunks.Rows, int], None] | None = None
+    one: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]] | None = None
 
 
 SCALES = {
-    "none": Scale(0, scales.unscaled_dense, scales.unscaled_sparse),
-    "maxabs": Scale(1, scales.maxabs_dense, scales.maxabs_sparse),
-    "standard": Scale(4, scales.standard_dense, scales.standard_sparse),
+    "none": Scale(0, scales.unscaled_dense, scales.unscaled_sparse, one=scales.unscaled_one),
+    "maxabs": Scale(1, scales.maxabs_dense, scales.maxabs_sparse, one=scales.maxabs_one),
+    "standard": Scale(4, scales.standard_dense, scales.standard_sparse, one=scales.standard_one),
     "robust": Scale(2, robust.scale_dense, robust.scale_sparse, robust.refresh),
 }
 

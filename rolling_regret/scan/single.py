@@ -1,0 +1,245 @@
+"""A learner that takes one sample per call, where the cost of the call itself is what counts.
+
+Each argument of a compiled function costs about a microsecond, so the state's leaves are packed
+into one array per type, and a sample into one or two.
+"""
+
+import abc
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rolling_regret import fusion, hardware, pytrees, scores
+from rolling_regret.models import base as models
+from rolling_regret.pytrees import PyTree
+from rolling_regret.scan import driver, step
+from rolling_regret.scan.engines import base, dense, gathering
+from rolling_regret.scan.state import RunState, caught_up
+
+_LEAST_ENTRIES = 16
+
+
+class Row(NamedTuple):
+    """One sample's features, with the columns that they are in if they are sparse."""
+
+    columns: np.ndarray | None
+    values: np.ndarray
+
+
+class _Layout(NamedTuple):
+    """A pytree's structure, and its leaves' shapes and types."""
+
+    structure: Any
+    leaves: tuple[jax.ShapeDtypeStruct, ...]
+
+    @staticmethod
+    def of(tree: PyTree) -> "_Layout":
+        leaves, structure = jax.tree.flatten(jax.eval_shape(lambda: tree))
+        return _Layout(structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))
+
+    @property
+    def _types(self) -> list[Any]:
+        return list(dict.fromkeys(leaf.dtype for leaf in self.leaves if leaf.size))
+
+    def packed(self, tree: PyTree) -> tuple[jax.Array, ...]:
+        pairs = list(zip(jax.tree.leaves(tree), self.leaves, strict=True))
+        return tuple(
+            jnp.concatenate(
+                [jnp.ravel(x) for x, like in pairs if like.dtype == kind and like.size], dtype=kind
+            )
+            for kind in self._types
+        )
+
+    def unpacked(self, arrays: tuple[jax.Array, ...]) -> PyTree:
+        rest, leaves = dict(zip(self._types, arrays, strict=True)), []
+        for like in self.leaves:
+            whole = rest[like.dtype] if like.size else np.zeros(0, like.dtype)
+            leaves.append(whole[: like.size].reshape(like.shape))
+            rest |= {like.dtype: whole[like.size :]} if like.size else {}
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+class Stepper(abc.ABC):
+    """Holds one run's state on the device. It checks nothing."""
+
+    def __init__(self, setup: driver.Setup, state: RunState, label_shape: tuple[int, ...]) -> None:
+        self._setup, self._label_shape = setup, label_shape
+        self._dtype = np.dtype(jax.tree.leaves(state.params)[0].dtype)
+        self._key, self._position = np.array(state.key), int(state.position)
+
+    @abc.abstractmethod
+    def scores(self, row: Row) -> np.ndarray:
+        """Of the current weights."""
+
+    @abc.abstractmethod
+    def learn(self, row: Row, label: Any, weight: float) -> None:
+        """Takes one step."""
+
+    @property
+    @abc.abstractmethod
+    def state(self) -> RunState:
+        """A copy of the state."""
+
+    def _numbers(self, values: np.ndarray, length: int, label: Any, weight: float) -> np.ndarray:
+        """The values, padded to `length`; then the label; and last the weight."""
+        numbers = np.zeros(length + math.prod(self._label_shape) + 1, self._dtype)
+        numbers[: len(values)], numbers[length:-1], numbers[-1] = values, label, weight
+        return numbers
+
+
+def stepper(
+    setup: driver.Setup, state: RunState, label_shape: tuple[int, ...], sparse_rows: bool
+) -> Stepper:
+    """The quickest for the setup."""
+    gathers = sparse_rows and not isinstance(setup.for_sparse_rows, dense.Dense)
+    return (_Sparse if gathers else _Dense)(setup, state, label_shape)
+
+
+class _Dense(Stepper):
+    def __init__(self, setup: driver.Setup, state: RunState, label_shape: tuple[int, ...]) -> None:
+        super().__init__(setup, state, label_shape)
+        state = caught_up(state, setup.recipe)
+        halves = np.array(divmod(self._position, 2**32)[::-1], np.uint32)
+        drawing = (state.key, halves) if setup.model.is_random else None
+        whole = (state.params, state.opt_state, drawing, setup.recipe, setup.model)
+        self._layout, self._width = _Layout.of(whole), setup.model.num_features  # type: ignore[attr-defined]
+        self._arrays = _packed(self._layout, whole)
+        self._step = _dense_step(self._layout, label_shape)
+        self._shape = getattr(state.params, "shape", None)  # A linear model's come first.
+
+    def scores(self, row: Row) -> np.ndarray:
+        if self._shape is None:
+            params = self._layout.unpacked(jax.device_get(self._arrays))[0]
+            return scores.forward(*self._setup.model.export(params), self._dense(row))
+        weights = np.asarray(self._arrays[0])[: math.prod(self._shape)].reshape(self._shape)
+        return (weights if row.columns is None else weights[:, row.columns]) @ row.values
+
+    def learn(self, row: Row, label: Any, weight: float) -> None:
+        numbers = self._numbers(self._dense(row), self._width, label, weight)
+        self._arrays, self._position = self._step(self._arrays, numbers), self._position + 1
+
+    @property
+    def state(self) -> RunState:
+        params, opt_state, *_ = _unpacked(self._layout, self._arrays)
+        return RunState(params, opt_state, self._key, self._position)
+
+    def _dense(self, row: Row) -> np.ndarray:
+        if row.columns is None:
+            return row.values
+        values = np.zeros(self._width)
+        values[row.columns] = row.values
+        return values
+
+
+class _Sparse(Stepper):
+    _ENGINE = gathering.Gathering()
+    _table: jax.Array
+    _arrays: tuple[jax.Array, ...]
+    _step: Callable[..., PyTree]
+
+    def __init__(self, setup: driver.Setup, state: RunState, label_shape: tuple[int, ...]) -> None:
+        super().__init__(setup, state, label_shape)
+        self._width, self._packed_at = state.params.shape[-1], self._position
+        self._pack(caught_up(state, setup.recipe))
+
+    def scores(self, row: Row) -> np.ndarray:
+        weights = np.asarray(self._weights(self._table, self._arrays, self._columns(row)))
+        return weights[:, : len(row.values)] @ row.values
+
+    def learn(self, row: Row, label: Any, weight: float) -> None:
+        if self._position - self._packed_at >= self._ENGINE.period:
+            self._pack(caught_up(self.state, self._setup.recipe))
+        columns = self._columns(row)
+        numbers = self._numbers(row.values, len(columns), label, weight)
+        self._table, self._arrays = self._step(self._table, self._arrays, columns, numbers)
+        self._position += 1
+
+    @property
+    def state(self) -> RunState:
+        carry = _unpacked(self._layout, self._arrays)[0]._replace(table=self._table)
+        return self._ENGINE.unpack(carry)._replace(key=self._key, position=self._position)
+
+    def _pack(self, state: RunState) -> None:
+        setup, bare = self._setup, state._replace(key=None, position=None, recipe=None)
+        carry = self._ENGINE.pack(setup.recipe, bare)
+        whole = (carry._replace(table=None), setup.recipe, setup.model)
+        self._layout, self._packed_at = _Layout.of(whole), self._position
+        self._table, self._arrays = carry.table, _packed(self._layout, whole)
+        self._weights, self._step = _sparse_functions(self._layout, self._label_shape, setup.device)
+
+    def _columns(self, row: Row) -> np.ndarray:
+        """Few lengths, as each is compiled anew. Padding points at the table's spare row."""
+        length = _LEAST_ENTRIES
+        while length < len(row.values):
+            length *= 4
+        columns = np.full(length, self._width, np.int32)
+        assert row.columns is not None
+        columns[: len(row.values)] = row.columns
+        return columns
+
+
+_packed = jax.jit(_Layout.packed, static_argnums=0)
+_unpacked = jax.jit(_Layout.unpacked, static_argnums=0)
+
+
+def _split(
+    numbers: jax.Array, label_shape: tuple[int, ...], model: Any
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    end = len(numbers) - math.prod(label_shape) - 1
+    label = numbers[end:-1].reshape(label_shape)
+    return (
+        numbers[:end],
+        label.astype(int) if getattr(model, "classifies", False) else label,
+        numbers[-1],
+    )
+
+
+def _compiled(function: Callable[..., PyTree], **how: Any) -> Callable[..., PyTree]:
+    options = hardware.fusing_options() if hardware.current().fuses() else None
+    whole = fusion.as_one_kernel(function) if options else function
+    return jax.jit(whole, compiler_options=options, **how)
+
+
+@functools.cache
+def _dense_step(layout: _Layout, label_shape: tuple[int, ...]) -> Callable[..., PyTree]:
+    def learn(arrays: tuple[jax.Array, ...], numbers: jax.Array) -> tuple[jax.Array, ...]:
+        params, opt_state, drawing, recipe, model = layout.unpacked(arrays)
+        (features, label, weight), noise = _split(numbers, label_shape, model), None
+        if drawing:
+            key, (low, high) = drawing
+            noise = pytrees.take(step.draws(model, key, low[None], high[None]), 0)
+            drawing = key, jnp.stack([low + 1, high + (low + 1 == 0)])
+        sample = models.Sample(features, label, noise, weight)
+        learner, _ = step.learn(recipe.build(), model, (params, opt_state), sample)
+        return layout.packed((*learner, drawing, recipe, model))
+
+    return _compiled(learn)
+
+
+@functools.cache
+def _sparse_functions(
+    layout: _Layout, label_shape: tuple[int, ...], device: hardware.Hardware
+) -> tuple[Callable[..., PyTree], Callable[..., PyTree]]:
+    """One that gives some columns' weights, and the step, which overwrites the table."""
+
+    def weights(table: jax.Array, arrays: tuple[jax.Array, ...], columns: jax.Array) -> jax.Array:
+        carry, recipe, _ = layout.unpacked(arrays)
+        return gathering.gathered(recipe.build(), carry._replace(table=table), columns)[1][0]
+
+    def learn(
+        table: jax.Array, arrays: tuple[jax.Array, ...], columns: jax.Array, numbers: jax.Array
+    ) -> PyTree:
+        carry, recipe, model = layout.unpacked(arrays)
+        row = gathering.Block(columns, *_split(numbers, label_shape, model), jnp.int32(dense.LEARN))
+        loop, block = base.Loop(jax.lax.scan, device.sequential), pytrees.take(row, None)
+        carry, _ = gathering.Gathering().scan(
+            recipe, model, carry._replace(table=table), block, loop
+        )
+        return carry.table, layout.packed((carry._replace(table=None), recipe, model))
+
+    return _compiled(weights), _compiled(learn, donate_argnums=0)

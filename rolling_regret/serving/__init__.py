@@ -1,0 +1,1 @@
+"""A finished run's learner, at work on raw rows."""
