@@ -171,7 +171,18 @@ def _event_rows(folder: pathlib.Path) -> Iterator[Sequence[str]]:
     values = np.random.default_rng(0).normal(size=(_EVENTS, 65))
     dense = pd.DataFrame(values).add_prefix("x").assign(y=1 * (values.sum(axis=1) > 0))
     hashed = {"data.hashed": "user,advert,site", "data.hash_bits": 20}
-    for name, frame, more in (("65 dense", dense, {}), ("2^20 hashed", clicks(_EVENTS), hashed)):
+    many = pd.concat(
+        [clicks(_EVENTS, x).iloc[:, :3].add_suffix(f"{x}") + f".{x}" for x in range(10)], axis=1
+    )
+    cases = {
+        "65 dense": (dense, {}),
+        "2^20 hashed, 3 per row": (clicks(_EVENTS), hashed),
+        "2^20 hashed, 30 per row": (
+            many.assign(y=dense["y"]),
+            hashed | {"data.hashed": list(many)},
+        ),
+    }
+    for name, (frame, more) in cases.items():
         rows, labels = frame.iloc[:, :-1].to_dict("records"), frame.iloc[:, -1].tolist()
         config = {"data.path": frame, "model.loss": "logistic", "regret.enabled": False} | more
         config |= {"learners": "ogd,convg_adam,auto", "step_sizes": 0.1}

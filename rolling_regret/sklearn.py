@@ -39,7 +39,9 @@ class _Online(base.BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "live_")
 
-    def _forget(self) -> None:
+    def _start_afresh(self, weights: Any) -> None:
+        if weights is not None and not np.asarray(weights).any():
+            raise errors.InputError("Every sample weight is zero, so there is nothing to fit.")
         if hasattr(self, "live_"):
             del self.live_
 
@@ -57,9 +59,7 @@ class _Online(base.BaseEstimator):
         return live.Live(blueprint.Blueprint(self.learner, step, keys.parsed(given), layout, names))
 
     def _learnt(self, learner: live.Live, features: Any, labels: Any, weights: Any) -> Self:
-        if weights is not None:
-            weights = validation._check_sample_weight(weights, features, dtype=np.float64)
-        learner.learn(features, labels, weights)
+        learner.learn(features, labels, None if weights is None else np.asarray(weights))
         self.live_ = learner
         return self
 
@@ -100,7 +100,7 @@ class OnlineClassifier(base.ClassifierMixin, _Online):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Starts afresh, and takes one pass."""
-        self._forget()
+        self._start_afresh(sample_weight)
         return self._learn(X, y, None, sample_weight)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
@@ -158,7 +158,7 @@ class OnlineRegressor(base.RegressorMixin, _Online):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Starts afresh, and takes one pass."""
-        self._forget()
+        self._start_afresh(sample_weight)
         return self.partial_fit(X, y, sample_weight)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:

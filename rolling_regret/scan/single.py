@@ -1,7 +1,7 @@
 """A learner that takes one sample per call, where the cost of the call itself is what counts.
 
 Each argument of a compiled function costs about a microsecond, so the state's leaves are packed
-into one array per type, and a sample into one or two.
+into one array per type, and a sample into one.
 """
 
 import abc
@@ -29,6 +29,9 @@ class Row(NamedTuple):
 
     columns: np.ndarray | None
     values: np.ndarray
+
+
+_NO_ROW = Row(np.zeros(0, int), np.zeros(0))
 
 
 class _Layout(NamedTuple):
@@ -137,6 +140,8 @@ class _Dense(Stepper):
 
 
 class _Sparse(Stepper):
+    """Even scores need the device here, so a step waits to share the next row's call."""
+
     _ENGINE = gathering.Gathering()
     _table: jax.Array
     _arrays: tuple[jax.Array, ...]
@@ -144,23 +149,24 @@ class _Sparse(Stepper):
 
     def __init__(self, setup: driver.Setup, state: RunState, label_shape: tuple[int, ...]) -> None:
         super().__init__(setup, state, label_shape)
-        self._width, self._packed_at = state.params.shape[-1], self._position
+        self._width, self._integers = state.params.shape[-1], f"i{self._dtype.itemsize}"
+        self._pending: tuple[Row, Any, float] | None = None
         self._pack(caught_up(state, setup.recipe))
 
     def scores(self, row: Row) -> np.ndarray:
-        weights = np.asarray(self._weights(self._table, self._arrays, self._columns(row)))
-        return weights[:, : len(row.values)] @ row.values
+        return np.asarray(self._stepped(row))[:, : len(row.values)] @ row.values
 
     def learn(self, row: Row, label: Any, weight: float) -> None:
         if self._position - self._packed_at >= self._ENGINE.period:
             self._pack(caught_up(self.state, self._setup.recipe))
-        columns = self._columns(row)
-        numbers = self._numbers(row.values, len(columns), label, weight)
-        self._table, self._arrays = self._step(self._table, self._arrays, columns, numbers)
-        self._position += 1
+        if self._pending:
+            self._stepped(_NO_ROW)
+        self._pending, self._position = (row, label, weight), self._position + 1
 
     @property
     def state(self) -> RunState:
+        if self._pending:
+            self._stepped(_NO_ROW)
         carry = _unpacked(self._layout, self._arrays)[0]._replace(table=self._table)
         return self._ENGINE.unpack(carry)._replace(key=self._key, position=self._position)
 
@@ -170,17 +176,22 @@ class _Sparse(Stepper):
         whole = (carry._replace(table=None), setup.recipe, setup.model)
         self._layout, self._packed_at = _Layout.of(whole), self._position
         self._table, self._arrays = carry.table, _packed(self._layout, whole)
-        self._weights, self._step = _sparse_functions(self._layout, self._label_shape, setup.device)
+        self._step = _sparse_step(self._layout, self._label_shape, setup.device)
 
-    def _columns(self, row: Row) -> np.ndarray:
-        """Few lengths, as each is compiled anew. Padding points at the table's spare row."""
-        length = _LEAST_ENTRIES
-        while length < len(row.values):
+    def _stepped(self, following: Row) -> jax.Array:
+        """Takes any pending step, and gives the weights of the following row's columns."""
+        (row, label, weight), length = self._pending or (_NO_ROW, 0, -1), _LEAST_ENTRIES
+        while length < max(len(row.values), len(following.values)):  # Each is compiled anew.
             length *= 4
-        columns = np.full(length, self._width, np.int32)
-        assert row.columns is not None
+        # All goes as integers, since a column's bits would be a denormal float, and be flushed.
+        numbers = self._numbers(row.values, 3 * length, label, weight).view(self._integers)
+        columns: Any = numbers[length : 3 * length]
+        columns[:] = self._width  # Padding points at the table's spare row.
         columns[: len(row.values)] = row.columns
-        return columns
+        columns[length : length + len(following.values)] = following.columns
+        self._table, self._arrays, weights = self._step(self._table, self._arrays, numbers)
+        self._pending = None
+        return weights
 
 
 _packed = jax.jit(_Layout.packed, static_argnums=0)
@@ -222,24 +233,25 @@ def _dense_step(layout: _Layout, label_shape: tuple[int, ...]) -> Callable[..., 
 
 
 @functools.cache
-def _sparse_functions(
+def _sparse_step(
     layout: _Layout, label_shape: tuple[int, ...], device: hardware.Hardware
-) -> tuple[Callable[..., PyTree], Callable[..., PyTree]]:
-    """One that gives some columns' weights, and the step, which overwrites the table."""
+) -> Callable[..., PyTree]:
+    """It overwrites the table. A negative weight says that there is nothing to learn."""
 
-    def weights(table: jax.Array, arrays: tuple[jax.Array, ...], columns: jax.Array) -> jax.Array:
-        carry, recipe, _ = layout.unpacked(arrays)
-        return gathering.gathered(recipe.build(), carry._replace(table=table), columns)[1][0]
-
-    def learn(
-        table: jax.Array, arrays: tuple[jax.Array, ...], columns: jax.Array, numbers: jax.Array
-    ) -> PyTree:
+    def learn(table: jax.Array, arrays: tuple[jax.Array, ...], numbers: jax.Array) -> PyTree:
         carry, recipe, model = layout.unpacked(arrays)
-        row = gathering.Block(columns, *_split(numbers, label_shape, model), jnp.int32(dense.LEARN))
-        loop, block = base.Loop(jax.lax.scan, device.sequential), pytrees.take(row, None)
-        carry, _ = gathering.Gathering().scan(
-            recipe, model, carry._replace(table=table), block, loop
+        entries, label, weight = _split(numbers.view(table.dtype), label_shape, model)
+        values, (_, columns, following) = (
+            entries[: len(entries) // 3],
+            jnp.split(numbers[: len(entries)], 3),
         )
-        return carry.table, layout.packed((carry._replace(table=None), recipe, model))
+        row = gathering.Block(
+            columns, values, label, weight, jnp.where(weight < 0, dense.PAD, dense.LEARN)
+        )
+        loop, block = base.Loop(jax.lax.scan, device.sequential), pytrees.take(row, None)
+        carry = carry._replace(table=table)
+        carry, _ = gathering.Gathering().scan(recipe, model, carry, block, loop)
+        weights = gathering.gathered(recipe.build(), carry, following)[1][0]
+        return carry.table, layout.packed((carry._replace(table=None), recipe, model)), weights
 
-    return _compiled(weights), _compiled(learn, donate_argnums=0)
+    return _compiled(learn, donate_argnums=0)

@@ -3,7 +3,6 @@
 Each stopped after 20 samples. `results.json` has what that release gave for the whole file.
 """
 
-import dataclasses
 import json
 import pathlib
 import shutil
@@ -34,7 +33,7 @@ def test_a_workdir_goes_on_with_the_reading_that_it_began_with(case, tmp_path, m
 
 
 def test_a_group_that_had_not_started_reads_as_the_others_did(tmp_path):
-    planned = plan.make(config_file.ConfigFile(), keys.parsed(RESULTS["sales"]["config"]))
-    planned.groups.append(dataclasses.replace(planned.groups[0], index=1))
+    file = config_file.ConfigFile(source="def sweep(add): add(); add({'data.scale': 'none'})")
+    planned = plan.make(file, keys.parsed(RESULTS["sales"]["config"]))
     old, new = (store.Store(x, planned).groups()[1] for x in (LEGACY / "sales", tmp_path))
     assert (old.reading, new.reading) == (base.LEGACY_READING, base.READING)
