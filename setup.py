@@ -30,6 +30,7 @@ setuptools.setup(
             *CLUSTER,
             *SKLEARN,
             "cvxpy",
+            "equinox",
             "flax",
             "mypy",
             "pandas",

@@ -20,7 +20,7 @@ from sklearn import datasets
 import rolling_regret as rr
 from experiments import common, peers
 from rolling_regret import chunks
-from rolling_regret.scan import learner, sweep
+from rolling_regret.scan import sweep
 
 _PARTS = flags.DEFINE_list(
     "parts", ["dense", "chain", "sparse", "sweep", "overhead"], "What to time."
@@ -158,7 +158,7 @@ def _bare_scans(optimizers: Sequence[Any]) -> float:
     """The compiled scans alone, over one chunk again and again."""
     chunk = next(iter(rr.streams.generate("digits").scaled("none")))
     model = rr.Linear("hinge", 785, 10, l2=0.01)
-    runs = sweep.Sweep([(x, model, learner.initial_state(x, model, None, 0)) for x in optimizers])
+    runs = sweep.Sweep([sweep.Member(x, model, rr.init_state(x, model)) for x in optimizers])
     runs.update(chunk)
     return common.seconds(lambda: [runs.update(chunk) for _ in range(_MILLION // len(chunk[1]))])
 

@@ -14,6 +14,7 @@ from rolling_regret.models.custom import Custom
 from rolling_regret.models.linear import Linear
 from rolling_regret.models.network import Network
 from rolling_regret.opened import load
+from rolling_regret.optimizers.adabound import adabound
 from rolling_regret.optimizers.auto import auto
 from rolling_regret.optimizers.convg_adam import ConvgAdamState, convg_adam, scale_by_convg_adam
 from rolling_regret.optimizers.dnn import DnnAdamState, DnnGDState, dnn_adam, dnn_gd
@@ -56,6 +57,7 @@ __all__ = [
     "RunState",
     "SelfTuningState",
     "Simplex",
+    "adabound",
     "adaptive_regret",
     "audit",
     "auto",

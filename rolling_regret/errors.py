@@ -41,9 +41,9 @@ def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
         )
 
 
-def suggestion(word: str, choices: Iterable[str]) -> str:
+def suggestion(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that offers the nearest choice, or nothing."""
-    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 

@@ -1,10 +1,15 @@
 """`load`: a workdir's stored results, with what the rest of the library can do with them."""
 
 import os
+from typing import TYPE_CHECKING
 
 from rolling_regret import errors
-from rolling_regret.results import ranking, stored
+from rolling_regret.results import ranking, stored, table
 from rolling_regret.serving import handover, live
+
+if TYPE_CHECKING:
+    import matplotlib.figure
+    import pyarrow
 
 
 class Run(stored.StoredRun):
@@ -35,6 +40,24 @@ class Results(stored.Results):
             if comparison.winner:
                 return self.runs[comparison.winner.index]
         raise errors.InputError(f"Every run in {self.workdir} diverged or has no window yet.")
+
+    def table(self) -> "pyarrow.Table":
+        """The report's ranking: a row for each learner and setting, with its seeds together.
+
+        Each measure is their mean, and `NAME_std` their sample standard deviation. Both are null
+        if any seed has diverged, and the row is then ranked last. `seeds` and `diverged` count
+        them. Each swept key has a column.
+        """
+        return table.of(self.record.runs)
+
+    def figures(self) -> dict[str, "matplotlib.figure.Figure"]:
+        """The report's figures, drawn anew, by their names in the workdir's `figures`.
+
+        They heed `matplotlibrc` and `rcParams`, and their `savefig` embeds TrueType fonts.
+        """
+        from rolling_regret.report import page
+
+        return page.all_figures(self)
 
 
 def load(workdir: str | os.PathLike[str]) -> Results:

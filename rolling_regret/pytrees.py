@@ -48,6 +48,16 @@ def take(samples: PyTree, rows: Any) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[rows], samples)
 
 
+def grouped(samples: PyTree, size: int) -> PyTree:
+    """With the first axis cut into `(groups, size)`."""
+    return jax.tree.map(lambda x: x.reshape(len(x) // size, size, *x.shape[1:]), samples)
+
+
+def ungrouped(groups: PyTree) -> PyTree:
+    """The inverse of `grouped`."""
+    return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), groups)
+
+
 def copy(tree: PyTree) -> PyTree:
     """A copy on the device. Weak types become strong, as a first step would make them."""
     return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), tree)

@@ -11,8 +11,9 @@ def forward(weights: dict[str, np.ndarray], rho: float | None, features: Any) ->
     """The scores of scaled rows, from a model's `export`."""
     if "w" in weights:
         return features @ weights["w"].T
-    hidden = features @ weights["w2"].T
-    return (hidden * rho if rho else np.maximum(hidden, 0)) @ np.atleast_2d(weights["w1"]).T
+    hidden = features @ weights["w2"].T + weights.get("b2", 0)
+    passed = hidden * rho if rho else np.maximum(hidden, 0)
+    return passed @ np.atleast_2d(weights["w1"]).T + weights.get("b1", 0)
 
 
 def probabilities(scores: np.ndarray, loss: str) -> np.ndarray:

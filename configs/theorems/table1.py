@@ -7,9 +7,7 @@ after N^2 samples: any earlier, and a diminishing step works. `window` is the lo
 
 from collections.abc import Callable
 
-import jax.numpy as jnp
 import ml_collections
-import optax
 
 import rolling_regret as rr
 
@@ -24,12 +22,6 @@ def get_config() -> ml_collections.ConfigDict:
     config.step_sizes = (1.0,)
     config.window = 512
     return config
-
-
-def learners() -> dict[str, Callable[[float], optax.GradientTransformation]]:
-    return {
-        "convg_adam_diminishing": lambda eta1: rr.convg_adam(lambda t: eta1 / jnp.sqrt(t + 1.0))
-    }
 
 
 def sweep(add: Callable[..., None], config: ml_collections.ConfigDict) -> None:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rolling_regret import chunks
+from rolling_regret import chunks, pytrees
 from rolling_regret.models import base as models
 from rolling_regret.models import custom
 from rolling_regret.pytrees import PyTree
@@ -20,6 +20,7 @@ from rolling_regret.regret import tracker, tracking
 
 NEVER = -1
 _RUNAWAY_FACTOR = 1e6
+_EVERY = 61  # A prime, so that it does not fall into step with a periodic stream.
 
 
 class DivergenceState(NamedTuple):
@@ -60,7 +61,7 @@ def diverged_at(
     params = model.init(jax.random.key(0)) if params is None else params
     state, first = init(len(np.atleast_2d(losses))), 0
     for own, chunk in tracker.paired(np.atleast_2d(losses), data, model):
-        initial = np.broadcast_to(model.losses_of(params, chunk, first), own.shape)
+        initial = np.broadcast_to(initial_losses(model, params, chunk, first), own.shape)
         state, _ = update(state, own, initial, first)
         first += own.shape[1]
     found = [None if sample == NEVER else sample for sample in state.diverged_at.tolist()]
@@ -70,6 +71,17 @@ def diverged_at(
 def init(runs: int) -> DivergenceState:
     """The state before any sample."""
     return DivergenceState(np.zeros((2, runs)), np.full(runs, NEVER))
+
+
+def initial_losses(
+    model: models.Model, params: PyTree, chunk: chunks.Chunk, first: int
+) -> np.ndarray:
+    """`(n,)`. A network would spend a third more time on them, so a few samples stand for all."""
+    if model.comparator():
+        return model.losses_of(params, chunk, first)
+    losses, few = np.zeros(pytrees.length(chunk)), slice(-first % _EVERY, None, _EVERY)
+    losses[few] = _EVERY * model.losses_of(params, pytrees.take(chunk, few), -(-first // _EVERY))
+    return losses
 
 
 def update(

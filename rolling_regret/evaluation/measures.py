@@ -25,14 +25,16 @@ class Measure(NamedTuple):
         return "coverage" if self.quantile else "loss" if self.loss else None
 
 
-def loss_of(model: models.Model) -> losses.Loss:
-    """The loss of a linear model's scores, or of a network's output."""
-    return model.score_loss if isinstance(model, linear.Linear) else losses.Squared()
+def predicts(model: models.Model) -> bool:
+    """Whether it estimates the label, so that errors and baselines mean something."""
+    return bool(model.score_loss and model.score_loss.predicts)
 
 
 def link_of(model: models.Model) -> predictor.Link | None:
     """What a stored predictor must apply to the scores."""
-    predict = type(loss_of(model)).predict
+    if model.score_loss is None:
+        return "no scores"
+    predict = type(model.score_loss).predict
     if predict is losses.Loss.predict:
         return None
     return "exp" if predict is losses.Poisson.predict else "unknown"
@@ -42,20 +44,20 @@ def mean_loss_name(model: models.Model) -> records.MeanLoss | None:
     """What a mean of the model's losses amounts to, if that has a usual name."""
     if isinstance(model, linear.Linear) and model.penalised:
         return None
-    if isinstance(loss_of(model), losses.Squared):
+    if isinstance(model.score_loss, losses.Squared):
         return "half the squared error"
-    return "log loss" if isinstance(loss_of(model), losses.Logistic) else None
+    return "log loss" if isinstance(model.score_loss, losses.Logistic) else None
 
 
 def of(model: models.Model) -> Measure:
     """The squared error suits a prediction of the mean. Any other is judged by its own loss."""
-    loss = loss_of(model)
-    if isinstance(model, linear.Linear) and model.classifies:
+    loss = model.score_loss
+    if model.classifies:
         return Measure(classifies=True)
     if isinstance(loss, losses.Pinball):
         return Measure(quantile=loss.quantile)
     # Behind a link, a baseline's guess is no score, so the loss cannot judge it.
-    if isinstance(loss, losses.Squared) or link_of(model) or not loss.predicts:
+    if isinstance(loss, losses.Squared) or link_of(model) or not predicts(model):
         return Measure()
     return Measure(loss=loss)
 

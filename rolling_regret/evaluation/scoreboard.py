@@ -1,8 +1,9 @@
 """Window statistics of the runs that share a window and a comparator, and so their solves.
 
 A scoreboard sums several series over every window: each run's loss, then each run's error, then
-the baselines' errors, and last any sample weights, by which the errors are averaged. It settles
-them in the same segments as the regret, and keeps only the totals. The windows at every `stride`
+the baselines' errors, then any metrics, and last any sample weights, by which the errors and the
+metrics are averaged. It settles them
+in the same segments as the regret, and keeps only the totals. The windows at every `stride`
 starts are handed back, as rows for the stored curves.
 """
 
@@ -19,7 +20,8 @@ from rolling_regret.results import curves, records
 class Plan(NamedTuple):
     """What stays fixed. `runs` are their numbers in the curves; `regret` is None if not wanted.
 
-    If `timed`, the samples have times, and there is the baseline of one window ago.
+    If `timed`, the samples have times, and there is the baseline of one window ago. Each of
+    `seeds` lists the places of some runs, whose mean loss also gets a regret.
     """
 
     runs: tuple[int, ...]
@@ -30,6 +32,8 @@ class Plan(NamedTuple):
     measure: measures.Measure = measures.Measure()
     weighted: bool = False
     timed: bool = False
+    metrics: tuple[str, ...] = ()
+    seeds: tuple[tuple[int, ...], ...] = ()
 
     @property
     def baselines(self) -> tuple[str, ...]:
@@ -61,12 +65,19 @@ class ScoreboardState(NamedTuple):
 
 def init(plan: Plan) -> ScoreboardState:
     """The state before any sample."""
-    series = 2 * len(plan.runs) + len(plan.baselines) + plan.weighted
+    series = _error_series(plan).stop + plan.weighted
     totals = Totals(np.zeros(series), np.full(series, -np.inf), np.full(series, -1))
     if plan.timed:
-        spans, regret_spans = (np.full((count, 2), np.nan) for count in (series, len(plan.runs)))
+        spans, regret_spans = (
+            np.full((count, 2), np.nan) for count in (series, len(plan.runs) + len(plan.seeds))
+        )
         totals = totals._replace(spans=spans, regret_spans=regret_spans)
     return ScoreboardState(segments.Buffer(), totals, plan.regret and tracking.TrackerState())
+
+
+def with_metrics(errors: np.ndarray, metrics: np.ndarray) -> np.ndarray:
+    """For `update`, from `(runs, metrics, n)`. Negated, they also give their lowest windows."""
+    return np.vstack([errors, *metrics, *-metrics])
 
 
 def update(
@@ -84,7 +95,8 @@ def update(
     """
     tracked, regret = state.regret, None
     if plan.regret and tracked:
-        tracked, regret = tracking.update(plan.regret, tracked, losses, chunk)
+        means = [losses[list(places)].mean(axis=0) for places in plan.seeds]
+        tracked, regret = tracking.update(plan.regret, tracked, np.vstack([losses, *means]), chunk)
     if plan.weighted:
         errors = np.vstack([np.where(chunk[2] > 0, errors, 0) * chunk[2], chunk[2]])
     columns = {"series": np.vstack([losses, errors]).T} | ({"times": times} if plan.timed else {})
@@ -119,7 +131,7 @@ def standing(
         totals = _with_regret_spans(plan, totals, state.buffer.held(), regret.worst.start)
     runs = len(plan.runs)
     means, errors = totals.total[:runs] / samples, _errors(plan, totals, samples)
-    baselines = dict(zip(plan.baselines, errors[runs:], strict=True))
+    baselines = dict(zip(plan.baselines, errors[runs:], strict=False))
     scores = [
         records.Scores(
             mean_loss=float(means[row]),
@@ -131,6 +143,8 @@ def standing(
             baselines={} if plan.measure.quantile else baselines,
             regret_message=_message(regret, row) if regret else None,
             mean_weight=float(totals.total[-1] / samples) if plan.weighted else 1.0,
+            metrics=_metrics(plan, errors, row) or None,
+            expected_regret=_expected(plan, totals, regret.worst, row) if regret else None,
         )
         for row in range(runs)
     ]
@@ -138,7 +152,25 @@ def standing(
 
 
 def _error_series(plan: Plan) -> slice:
-    return slice(len(plan.runs), 2 * len(plan.runs) + len(plan.baselines))
+    """With the metrics."""
+    runs = len(plan.runs)
+    return slice(runs, 2 * runs * (1 + len(plan.metrics)) + len(plan.baselines))
+
+
+def _metrics(plan: Plan, errors: list[records.Error], row: int) -> dict[str, records.Metric]:
+    count, first = len(plan.metrics), len(plan.runs) + len(plan.baselines)
+    own, negated = (errors[first + (x + row) * count :] for x in (0, len(plan.runs)))
+    found = zip(plan.metrics, own, negated, strict=False)
+    return {name: records.Metric(x.mean, 0 - y.worst, x.worst) for name, x, y in found}
+
+
+def _expected(
+    plan: Plan, totals: Totals, worst: outcome.Worst, row: int
+) -> records.ExpectedRegret | None:
+    for mean, places in enumerate(plan.seeds, len(plan.runs)):
+        if row in places:
+            return records.ExpectedRegret(len(places), _worst_regret(plan, totals, worst, mean))
+    return None
 
 
 def _errors(plan: Plan, totals: Totals, samples: int) -> list[records.Error]:
@@ -256,16 +288,19 @@ def _rows(
 ) -> curves.Rows:
     """The stored columns, from `(series, windows)` sums."""
     loss = sums[: len(plan.runs)]
-    error, baseline_errors = np.split(sums[_error_series(plan)], [len(plan.runs)])
+    ends = np.cumsum([len(loss), len(plan.baselines), len(loss) * len(plan.metrics)])
+    error, baseline_errors, metrics, _ = np.split(sums[_error_series(plan)], ends)
     columns = {"window_loss": loss, "running_max": worst_so_far, "error": error / plan.window}
     for name, total in zip(plan.baselines, baseline_errors, strict=True):
         total = np.nan if plan.measure.quantile else total
         columns[f"{name}_error"] = np.broadcast_to(total / plan.window, loss.shape)
     if regret:
-        columns["regret_lower"] = regret.lower[:, starts - regret.first]
-        columns["regret_upper"] = regret.upper[:, starts - regret.first]
+        columns["regret_lower"] = regret.lower[: len(loss), starts - regret.first]
+        columns["regret_upper"] = regret.upper[: len(loss), starts - regret.first]
     if times is not None:
         columns["time"] = np.broadcast_to(times, loss.shape)
+    for place, name in enumerate(plan.metrics):
+        columns[curves.metric_column(name)] = metrics[place :: len(plan.metrics)] / plan.window
     columns = dict.fromkeys(curves.COLUMNS, np.full_like(loss, np.nan)) | columns
     values = np.array(list(columns.values()))
     values = np.where(np.isfinite(values), values, np.nan)

@@ -31,6 +31,7 @@ def for_run(
 ) -> float | None:
     """The bound on every window's regret, if a theorem covers the run."""
     plain = not (settings["optimizer.clip"] or settings["data.label_delay"])
+    plain &= settings["batch_size"] == 1
     if not (plain and settings["domain.kind"] == "box" and name in _BOUNDS and step):
         return None
     if (convex := model.comparator()) is None:

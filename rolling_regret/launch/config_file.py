@@ -1,9 +1,9 @@
-"""Loads a config file: any of `get_config()`, `sweep(add[, config])`, `learners()`, `losses()`."""
+"""Loads a config file, which defines any of the `HOOKS`."""
 
-import ast
 import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
 import pathlib
 import sys
@@ -12,9 +12,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from rolling_regret import errors
-from rolling_regret.launch import keys
+from rolling_regret.launch import keys, source_code
 
-_ALWAYS_USED = frozenset({"*"})  # A star may import any name.
+HOOKS = ("get_config", "sweep", "learners", "losses", "models", "streams")
+
+
+class _Explained(errors.InputError):
+    """It names its place in the file already."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +38,9 @@ class ConfigFile:
         except (OSError, UnicodeDecodeError) as error:
             raise errors.InputError(f"The config file {path} cannot be read: {error}.") from error
         file = cls(path, source, argument if colon else None)
-        if not {"get_config", "sweep", "learners", "losses"} & set(file._executed()):
-            raise errors.InputError(
-                f"{path} defines none of get_config, sweep, learners and losses."
-            )
+        if not set(HOOKS) & set(file._shared):
+            lines = [f"{path} defines none of {errors.listing(HOOKS)}.", *file.near_misses()]
+            raise errors.InputError(" ".join(lines))
         return file
 
     @property
@@ -62,46 +65,70 @@ class ConfigFile:
             points.append(keys.parsed({**(changes or {}), **more}))
 
         sweep = self._executed().get("sweep", lambda add: add())
-        config = (
-            keys.as_config(self.settings(overrides)) if _required_arguments(sweep) == 2 else None
-        )
+        config = keys.as_config(self.settings(overrides)) if takes_config(sweep) else None
         with self.explained():
             sweep(add) if config is None else sweep(add, config)
         if not points:
             raise errors.InputError(f"{self.path}: sweep(add) never calls add.")
         return points
 
-    def learners(self) -> dict[str, Callable[[float], Any]]:
-        with self.explained():
-            return dict(self._executed().get("learners", dict)())
+    def learners(self) -> dict[str, Callable[..., Any]]:
+        return self._tables["learners"]
 
     def losses(self) -> dict[str, Callable[..., Any]]:
-        """What `losses()` names. A file may also use that name for something else of its own."""
-        function = self._executed().get("losses")
+        return self._tables["losses"]
+
+    def models(self) -> dict[str, Callable[..., Any]]:
+        return self._tables["models"]
+
+    def stream_names(self) -> list[str]:
+        return list(self._tables["streams"])
+
+    def streams(self) -> dict[str, Callable[..., Any]]:
+        """From a fresh run of the file, so that an iterator at its top starts again."""
+        return self._table(self._executed().get("streams"))
+
+    def near_misses(self) -> list[str]:
+        """A sentence for each function that nothing calls, and whose name is nearly a hook's."""
+        unused = source_code.unused_functions(self.source)
+        lacking = [hook for hook in HOOKS if hook not in self._shared]
+        lines = [
+            f"{self.path} defines {name}(), which is never called.{hint}"
+            for name in sorted(unused - set(HOOKS))
+            if (
+                hint := errors.suggestion(name.lower().removeprefix("get_"), lacking, 0.75)
+                or errors.suggestion(f"get_{name.removeprefix('get_')}", lacking, 0.85)
+            )
+        ]
+        return lines + [
+            f"{self.path}: {hook} is ignored, unless {hook}() returns a dict of functions."
+            for hook in ("losses", "models", "streams")
+            if hook in unused and not self._tables[hook]
+        ]
+
+    @functools.cached_property
+    def _shared(self) -> dict[str, Any]:
+        """One run of the file serves all groups, whose functions then share compilations."""
+        return self._executed()
+
+    @functools.cached_property
+    def _tables(self) -> dict[str, dict[str, Callable[..., Any]]]:
+        tables = {x: self._table(self._shared.get(x)) for x in ("losses", "models", "streams")}
+        namespace = self._shared
+        with self.explained():
+            return tables | {"learners": dict(namespace.get("learners", dict)())}
+
+    def _table(self, function: object) -> dict[str, Callable[..., Any]]:
+        """What a hook names. A file may also use a hook's name for something else of its own."""
         if not inspect.isfunction(function) or _required_arguments(function):
             return {}
         with self.explained():
             found = function()
         return {x: y for x, y in found.items() if callable(y)} if isinstance(found, Mapping) else {}
 
-    def source_of(self, function: str) -> str:
-        """The code that a function depends on in this file, to notice a change on resuming."""
-        return "\n".join(map(ast.unparse, _needed(ast.parse(self.source).body, function, _defined)))
-
-    def imports_of(self, function: str) -> str:
-        """What `source_of` leaves out: where the names that it uses are imported from."""
-        body = ast.parse(self.source).body
-        needed = _needed(body, function, lambda node: _defined(node) | set(_imported(node)))
-        used = _ALWAYS_USED.union([function], *map(_mentioned, needed))
-        covered = _needed(body, function, _defined)
-        lines = []
-        for statement in needed:
-            if isinstance(statement, ast.Import | ast.ImportFrom):
-                lines += [f"{x} = {y}" for x, y in _imported(statement).items() if x in used]
-            elif statement not in covered:
-                lines.append(ast.unparse(statement))
-        # Only the order of a name's own imports matters.
-        return "\n".join(sorted(dict.fromkeys(lines), key=lambda line: line.split(" = ")[0]))
+    def __reduce__(self) -> tuple[type, tuple[str, str, str | None]]:
+        """Only the text travels."""
+        return ConfigFile, (self.path, self.source, self.argument)
 
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:
@@ -111,9 +138,11 @@ class ConfigFile:
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
             lines = [frame.lineno for frame in frames if frame.filename == self.path]
+            if isinstance(error, _Explained):
+                raise
             place = f"{self.path}, line {lines[-1]}" if lines else self.path
             kind = "" if isinstance(error, errors.InputError) else f"{type(error).__name__}: "
-            raise errors.InputError(f"{place}: {kind}{' '.join(str(error).split())}") from error
+            raise _Explained(f"{place}: {kind}{' '.join(str(error).split())}") from error
 
     def _executed(self) -> dict[str, Any]:
         """A fresh namespace each time, so that nothing leaks from one file into the next."""
@@ -136,56 +165,23 @@ def overridden(config: Any, overrides: keys.Settings) -> keys.Settings:
     return keys.parsed(config) | overrides
 
 
+def takes_config(function: object) -> bool:
+    """Whether a sweep, or a learner, asks for the config after its first argument."""
+    return _required_arguments(function) == 2
+
+
 def _required_arguments(function: object) -> int:
     """An argument with a default is the file's own."""
-    parameters = inspect.signature(function).parameters.values() if callable(function) else ()
-    return sum(x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD for x in parameters)
-
-
-def _needed(
-    body: list[ast.stmt], function: str, defined: Callable[[ast.stmt], set[str]]
-) -> list[ast.stmt]:
-    """The statements that define a function, or in turn a name that such a statement mentions."""
-    wanted = _ALWAYS_USED | {function}
-    kept: list[ast.stmt] = []
-    while kept != (found := [node for node in body if defined(node) & wanted]):
-        kept = found
-        wanted = wanted.union(*map(_mentioned, kept))
-    return kept
-
-
-def _imported(statement: ast.stmt) -> dict[str, str]:
-    """The names that a statement at the top of a file imports, and what each stands for."""
-    names: dict[str, str] = {}
-    for node in () if isinstance(statement, ast.FunctionDef) else ast.walk(statement):
-        if isinstance(node, ast.ImportFrom):
-            names |= {x.asname or x.name: f"{node.module}.{x.name}" for x in node.names}
-        elif isinstance(node, ast.Import):
-            for alias in node.names:
-                module = alias.name if alias.asname else alias.name.partition(".")[0]
-                names[alias.asname or module] = module
-    return names
-
-
-def _mentioned(node: ast.AST) -> set[str]:
-    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
-
-
-def _defined(statement: ast.stmt) -> set[str]:
-    """The names whose value a statement at the top of a file may set."""
-    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-        return {statement.name}
-    if isinstance(statement, ast.Assign):
-        return set().union(*map(_mentioned, statement.targets))
-    if isinstance(statement, ast.AnnAssign):
-        return _mentioned(statement.target)
-    return _mentioned(statement)
+    with contextlib.suppress(TypeError, ValueError):  # Not everything has a signature.
+        parameters = inspect.signature(function).parameters.values()  # type: ignore[arg-type]
+        return sum(x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD for x in parameters)
+    return 0
 
 
 def _set_if_present(config: Any, name: str, value: Any) -> None:
     """Sets the file's own field, so that fields derived from it with `get_ref` follow."""
-    section, _, field = name.rpartition(".")
-    holder = config.get(section, {}) if section else config
+    *sections, field = name.split(".")
+    holder = functools.reduce(lambda node, section: node.get(section, {}), sections, config)
     if field in holder and value is not None and hasattr(holder, "ignore_type"):
         with holder.ignore_type(), contextlib.suppress(TypeError):
             holder[field] = value

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from rolling_regret import chunks, errors
-from rolling_regret.launch import keys, plan, problem
+from rolling_regret.launch import keys, own_streams, plan, problem
 from rolling_regret.results import codec, records
 from rolling_regret.streams import base, blocks, files, generators
 from rolling_regret.streams.features import columns
@@ -41,8 +41,11 @@ def open_source(
     origin = saved.origin if saved else None
     origin = codec.from_json(base.Origin, saved.pipe) if saved and saved.pipe else origin
     known = files.Known(labels.classify, **{key: data[key] for key in _KNOWN_KEYS}, origin=origin)
-    if data["path"] is None:
-        source = _generated(data, settings["seed"], labels.classify)
+    if group.has_own_stream:
+        _refuse_keys_of_files(data | {"classes": ()})
+        source = own_streams.open_source(group)
+    elif data["path"] is None:
+        source = _generated(data, plan.data_seed(settings), labels.classify)
     else:
         options = blocks.Options(
             target=data["target"],
@@ -56,7 +59,7 @@ def open_source(
             data["format"] or _format_of(saved),
             options,
             known,
-            settings["seed"] if data["shuffle"] else None,
+            plan.data_seed(settings) if data["shuffle"] else None,
             data["cache"],
             progress,
         )
@@ -67,7 +70,7 @@ def open_source(
         width = len(source.stream.classes or ()) or source.stream.num_outputs or 1
         layout = dataclasses.replace(source.columns, lags=list(data["lags"]), lag_width=width)
         source = dataclasses.replace(source, columns=layout)
-    limit = plan.limit(settings)
+    limit = group.limit
     return dataclasses.replace(source, stream=source.stream.take(limit)) if limit else source
 
 
@@ -87,11 +90,15 @@ def understood(source: base.Source) -> dict[str, Any]:
     return {name: getattr(source.origin, name) for name in kept}
 
 
-def _generated(data: keys.Settings, seed: int, classifies: bool | None) -> base.Source:
-    name, target = data["generator"], data["target"]
+def _refuse_keys_of_files(data: keys.Settings) -> None:
     for key in _FILE_KEYS:
         if data[key] != keys.KEYS[f"data.{key}"].default:
             raise errors.InputError(f"data.{key} applies to a file. Set data.path too.")
+
+
+def _generated(data: keys.Settings, seed: int, classifies: bool | None) -> base.Source:
+    name, target = data["generator"], data["target"]
+    _refuse_keys_of_files(data)
     if target is not None and not target.isdecimal():
         raise errors.InputError(f"data.target is {target!r}, but there is no data.path.")
     stream = generators.generate(

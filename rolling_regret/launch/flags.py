@@ -9,8 +9,9 @@ from typing import NamedTuple
 from absl import app, flags
 
 from rolling_regret import errors, losses
-from rolling_regret.launch import config_file, keys, learners, memory
+from rolling_regret.launch import config_file, keys, learners, memory, user_keys
 from rolling_regret.report import terminal
+from rolling_regret.streams import generators
 
 USAGE = """\
 Streams data through online learners, and reports each one's worst window.
@@ -69,7 +70,9 @@ def split(argv: Sequence[str]) -> ConfigFlags:
         if not argument.startswith("-") or name.split(".")[0] not in ("config", "noconfig"):
             rest.append(argument)
             continue
-        key = keys.lookup(name.partition(".")[2]) if "." in name else None
+        dotted = name.partition(".")[2]
+        is_users = dotted.startswith(user_keys.PREFIX)
+        key = keys.lookup(dotted) if "." in name and not is_users else None
         if not has_value:
             if waiting and not waiting[0].startswith("--"):
                 value = waiting.pop(0)
@@ -77,10 +80,14 @@ def split(argv: Sequence[str]) -> ConfigFlags:
                 value = str(not name.startswith("no"))
             else:
                 raise errors.InputError(f"--{name} needs a value, as in --{name}=VALUE.")
-        if key:
+        if is_users:
+            overrides[dotted] = user_keys.Text(value)
+        elif key:
             overrides[key.name] = key.parse(value)
         else:
             file = config_file.ConfigFile.read(value)
+    if any(isinstance(value, user_keys.Text) for value in overrides.values()):
+        overrides = user_keys.typed(overrides, file.settings({}))
     return ConfigFlags(file, overrides, rest)
 
 
@@ -117,6 +124,7 @@ def help_text(module: str) -> str:
     entries = [(f"--{x.name}", x.help) for x in flags.FLAGS.get_flags_for_module(module)]
     entries.append(("--config", "A config file. Without one, the defaults below apply."))
     entries += [(f"--config.{key.name}", meaning(key)) for key in keys.KEYS.values()]
+    entries.append(("--config.user.KEY", "A key of the config file's own."))
     width = min(os.get_terminal_size().columns if sys.stdout.isatty() else 100, 100)
     lines = (
         textwrap.fill(f"  {name:30}{text}", max(width, 60), subsequent_indent=" " * 32)
@@ -127,7 +135,11 @@ def help_text(module: str) -> str:
 
 def meaning(key: keys.Key) -> str:
     """A key's meaning, with its choices and default."""
-    extensible = {"learners": list(learners.LEARNERS), "model.loss": list(losses.LOSSES)}
+    extensible = {
+        "learners": list(learners.LEARNERS),
+        "model.loss": list(losses.LOSSES),
+        "data.generator": list(generators.GENERATORS),
+    }
     choices = extensible.get(key.name, key.choices)
     listed = isinstance(key.default, tuple)
     default = ",".join(map(str, key.default)) if listed else key.default

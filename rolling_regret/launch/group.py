@@ -73,7 +73,7 @@ class RunningGroup:
             self._state, members = _restored(setup, self._state, saved)
         self._sweep = sweep.Sweep(members)
         # Of the initial states, only the weights are needed from here on.
-        lean = [(x, y, start._replace(opt_state=None)) for x, y, start in setup.members]
+        lean = [x._replace(state=x.state._replace(opt_state=None)) for x in setup.members]
         self._setup = setup._replace(members=lean)
         self._unsaved: list[list[curves.Rows]] = []
         self._forget_unsaved()
@@ -192,7 +192,7 @@ class RunningGroup:
         )
 
     def _origin(self, complete: bool) -> streams.Origin | None:
-        source, limit = self._setup.source, plan.limit(self._setup.group.settings)
+        source, limit = self._setup.source, self._setup.group.limit
         if source.origin is None or data.is_piped(source):
             return None
         rows = self.position if complete and self.position != limit else None
@@ -218,12 +218,12 @@ def _standing(
 
 def _with_states(setup: group_setup.Setup, states: list[RunState]) -> list[sweep.Member]:
     pairs = zip(setup.members, states, strict=True)
-    return [(optimizer, model, state) for (optimizer, model, _), state in pairs]
+    return [member._replace(state=state) for member, state in pairs]
 
 
 def _restored(
     setup: group_setup.Setup, like: group_state.GroupState, saved: Checkpoint
 ) -> tuple[group_state.GroupState, list[sweep.Member]]:
-    initial = [state for _, _, state in setup.members]
+    initial = [member.state for member in setup.members]
     members = _with_states(setup, serialise.from_arrays(saved.arrays, initial, _LEARNERS_FOLDER))
     return serialise.from_arrays(saved.arrays, like), members

@@ -4,11 +4,14 @@ Runs that differ only in how they are scored share a learner. Runs with one wind
 comparator and one measure of error share a scoreboard.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import optax
+
 from rolling_regret.evaluation import auditing, measures, scoreboard
-from rolling_regret.launch import capacity, learners, plan, problem
+from rolling_regret.launch import capacity, config_file, learners, modelling, plan, problem
 from rolling_regret.models import base as models
 from rolling_regret.regret import comparators, tracking
 from rolling_regret.scan import sweep
@@ -31,6 +34,7 @@ class Entry(NamedTuple):
     model: models.Model
     learner: int
     board: int
+    metrics: tuple[str, ...]
 
 
 class Audited(NamedTuple):
@@ -39,7 +43,10 @@ class Audited(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """`members` are the distinct learners, in their initial states."""
+    """`members` are the distinct learners, in their initial states.
+
+    If it `has_auc`, there are two classes, and every run's outputs have its scores.
+    """
 
     group: plan.Group
     source: streams.Source
@@ -48,11 +55,7 @@ class Setup(NamedTuple):
     boards: list[scoreboard.Plan]
     budget: capacity.Budget
     audited: list[Audited]
-
-    @property
-    def has_auc(self) -> bool:
-        """Whether there are two classes, and so every run's outputs have its scores."""
-        return len(self.source.stream.classes or ()) == 2
+    has_auc: bool
 
     def entry_of(self, learner: int) -> Entry:
         """The first of the runs that share a learner."""
@@ -65,29 +68,69 @@ class Setup(NamedTuple):
 
 def make(group: plan.Group, source: streams.Source) -> Setup:
     """Builds the learners, or refuses a group that cannot fit in memory."""
-    runs, own = group.runs, group.file.learners()
-    names = [None if run.learner in own or run.logged is not None else run.learner for run in runs]
-    own_losses = group.file.losses()
-    made = [
-        learners.model_of(name, run.settings, problem.Task.of(source), own_losses)
-        for name, run in zip(names, runs, strict=True)
-    ]
-    with group.file.explained():
-        for model in {x for x, run in zip(made, runs, strict=True) if _loss(run) in own_losses}:
-            problem.try_out(model)
-    learner_of = learner_numbers(runs)
+    runs, learner_of = group.runs, learner_numbers(group.runs)
+    firsts = [learner_of.index(number) for number in range(max(learner_of) + 1)]
+    models_made: dict[str, tuple[models.Model, tuple[str, ...]]] = {}
+    built = [_built(runs[first], group.file, source, models_made) for first in firsts]
+    of_runs = [built[number] for number in learner_of]
     audited = [
-        _audited(x, y, source) for x, y in zip(runs, made, strict=True) if x.logged is not None
+        _audited(runs[x], y.model, source)
+        for x, y in zip(firsts, built, strict=True)
+        if not y.optimizer
     ]
-    board_of, board_firsts = _numbered(list(map(_scoring_key, runs, made)))
-    entries = list(map(Entry, runs, names, made, learner_of, board_of))
+    board_of, board_firsts = _numbered(list(map(_scoring_key, runs, of_runs)))
+    entries = [
+        Entry(run, own.name, own.model, learner, board, own.metrics)
+        for run, own, learner, board in zip(runs, of_runs, learner_of, board_of, strict=True)
+    ]
     boards = [
         _board([entry for entry in entries if entry.board == board], source)
         for board in range(len(board_firsts))
     ]
-    distinct = [entries[learner_of.index(x)] for x in range(max(learner_of) + 1 - len(audited))]
-    members, budget = _members(group, source, distinct, boards, audited)
-    return Setup(group, source, entries, members, boards, budget, audited)
+    has_auc = len(source.stream.classes or ()) == 2 and all(x.model.score_loss for x in built)
+    pairs = [
+        (x.optimizer, x.model.with_scores() if has_auc else x.model) for x in built if x.optimizer
+    ]
+    challengers = [(x.plan.setup.recipe.build(), x.plan.setup.model) for x in audited]
+    windows = [board.window for board in boards if board.regret]
+    # A challenger is in float64, and so counts twice.
+    budget = capacity.budget(
+        pairs + 2 * challengers, windows, group.settings["data.scale"], source.stream.length
+    )
+    capacity.check(budget)
+    members = [learners.started(*x, runs[i].settings) for x, i in zip(pairs, firsts, strict=False)]
+    return Setup(group, source, entries, members, boards, budget, audited, has_auc)
+
+
+class _Built(NamedTuple):
+    name: str | None
+    optimizer: optax.GradientTransformation | None
+    model: models.Model
+    metrics: tuple[str, ...]
+
+
+def _built(
+    run: plan.Run,
+    file: config_file.ConfigFile,
+    source: streams.Source,
+    made: dict[str, tuple[models.Model, tuple[str, ...]]],
+) -> _Built:
+    """Runs with equal settings get one and the same own model, and so share its compilation."""
+    own, settings, task = file.learners().get(run.learner), run.settings, problem.Task.of(source)
+    name, optimizer = None if own or run.logged is not None else run.learner, None
+    if run.logged is None:
+        with file.explained() if own else contextlib.nullcontext():
+            how = run.step_size, settings, own, source.asides.spacing
+            optimizer = learners.optimizer_of(run.learner, *how)
+    is_own = bool(optimizer) and settings["model.name"] in file.models()
+    if is_own and repr(settings) in made:
+        return _Built(name, optimizer, *made[repr(settings)])
+    model, metrics = modelling.model_of(name, optimizer, settings, task, file), tuple[str, ...]()
+    if is_own or settings["model.loss"] in file.losses():
+        with file.explained():
+            metrics = modelling.metric_names(model, task)
+    made |= {repr(settings): (model, metrics)} if is_own else {}
+    return _Built(name, optimizer, model, metrics)
 
 
 def learner_numbers(runs: Sequence[plan.Run]) -> list[int]:
@@ -102,39 +145,6 @@ def _audited(run: plan.Run, model: models.Model, source: streams.Source) -> Audi
     return Audited(run, auditing.plan(model, run.settings["window"], delay))
 
 
-def _members(
-    group: plan.Group,
-    source: streams.Source,
-    entries: Sequence[Entry],
-    boards: Sequence[scoreboard.Plan],
-    audited: Sequence[Audited],
-) -> tuple[list[sweep.Member], capacity.Budget]:
-    own, runs = group.file.learners(), [entry.run for entry in entries]
-    with group.file.explained():
-        optimizers = [
-            learners.optimizer_of(
-                run.learner,
-                run.step_size,
-                run.settings,
-                own.get(run.learner),
-                source.asides.spacing,
-            )
-            for run in runs
-        ]
-    binary = len(source.stream.classes or ()) == 2
-    made = (entry.model.with_scores() if binary else entry.model for entry in entries)
-    pairs = list(zip(optimizers, made, strict=True))
-    challengers = [(x.plan.setup.recipe.build(), x.plan.setup.model) for x in audited]
-    windows = [board.window for board in boards if board.regret]
-    # A challenger is in float64, and so counts twice.
-    budget = capacity.budget(
-        pairs + 2 * challengers, windows, group.settings["data.scale"], source.stream.length
-    )
-    capacity.check(budget)
-    members = [learners.started(*pair, run.settings) for pair, run in zip(pairs, runs, strict=True)]
-    return members, budget
-
-
 def _board(entries: Sequence[Entry], source: streams.Source) -> scoreboard.Plan:
     run, model = entries[0].run, entries[0].model
     settings, regret = run.settings, None
@@ -145,11 +155,18 @@ def _board(entries: Sequence[Entry], source: streams.Source) -> scoreboard.Plan:
         regret = tracking.plan(model, window, domain=domain, burn_in=burn_in, **options)
     runs = tuple(entry.run.index for entry in entries)
     kind = measures.of(model), source.stream.weighted, bool(source.asides.spacing)
-    return scoreboard.Plan(runs, window, burn_in, settings["stride"], regret, *kind)
+    more = entries[0].metrics, _seeds(entries) if regret else ()
+    return scoreboard.Plan(runs, window, burn_in, settings["stride"], regret, *kind, *more)
 
 
-def _loss(run: plan.Run) -> str | None:
-    return run.settings["model.loss"]
+def _seeds(entries: Sequence[Entry]) -> tuple[tuple[int, ...], ...]:
+    """The places of the runs that differ only in seed, on data that has its own."""
+    places: dict[str, list[int]] = {}
+    for place, run in enumerate(entry.run for entry in entries):
+        if run.settings["data.seed"] is not None:
+            key = repr((run.learner, run.step_size, run.settings | {"seed": None}))
+            places.setdefault(key, []).append(place)
+    return tuple(tuple(each) for each in places.values() if len(each) > 1)
 
 
 def _has_regret(run: plan.Run, model: models.Model) -> bool:
@@ -157,19 +174,20 @@ def _has_regret(run: plan.Run, model: models.Model) -> bool:
 
 
 def _learning_key(run: plan.Run) -> str:
-    learning = [value for key, value in run.settings.items() if not key.startswith(_SCORING_KEYS)]
+    unread = () if run.reads_config else _SCORING_KEYS
+    learning = sorted(x for x in run.settings.items() if not x[0].startswith(unread))
     # A learner without a step size tunes itself to the window.
     return repr((run.learner, run.step_size or run.settings["window"], learning))
 
 
-def _scoring_key(run: plan.Run, model: models.Model) -> str:
-    settings = run.settings
+def _scoring_key(run: plan.Run, built: _Built) -> str:
+    settings, model = run.settings, built.model
     names = ("window", "burn_in", "stride", *(f"regret.{name}" for name in _REGRET_OPTIONS))
     posed = None
     if _has_regret(run, model):
         chosen = comparators.choose(model, learners.domain_of(settings), settings["regret.radius"])
         posed = chosen.model, chosen.domain
-    return repr((posed, measures.of(model), [settings[name] for name in names]))
+    return repr((posed, measures.of(model), built.metrics, [settings[name] for name in names]))
 
 
 def _numbered(keys: list[str]) -> tuple[list[int], list[int]]:

@@ -155,12 +155,19 @@ def _scored(
     boards, rows = {}, []
     for index, board in enumerate(setup.boards):
         own = [outputs[learner] for learner in setup.learners_on(index)]
-        predictions = [*(x.predictions for x in own), *guesses]
+        unknown = np.full(chunk[1].shape, np.nan)
+        predictions = [
+            *(unknown if x.predictions is None else x.predictions for x in own),
+            *guesses,
+        ]
         if board.timed:
             ago = past.labels[index]
             predictions.append(np.where(np.isnan(ago), guesses.last_label, ago))
         errors = measures.errors(board.measure, np.array(predictions, np.float64), chunk[1])
         losses = np.array([x.losses for x in own], np.float64)
+        if board.metrics:
+            metrics = np.array([jax.tree.leaves(x.aux) for x in own], np.float64)
+            errors = scoreboard.with_metrics(errors, metrics)
         boards[_board_name(index)], settled = scoreboard.update(
             board, state.board(index), losses, errors, chunk, past.clock
         )
@@ -195,7 +202,8 @@ def probed(setup: Setup, sweep: Sweep, state: TrainingState) -> TrainingState:
     for learner, run_state in enumerate(sweep.states()):
         entry = setup.entry_of(learner)
         step_size, opt_state = entry.run.step_size, run_state.opt_state
-        row.append(learners.effective_step(entry.name, step_size, opt_state, state.position))
+        updates = state.position // entry.run.settings["batch_size"]
+        row.append(learners.effective_step(entry.name, step_size, opt_state, updates))
     return state._replace(probes=np.vstack([state.probes, row]))
 
 
@@ -213,7 +221,9 @@ def _train(
         parts.append(scored)
     outputs = [driver.concatenated(own) for own in zip(*parts, strict=True)]
     losses = np.array([x.losses for x in outputs], np.float64)
-    initial = [model.losses_of(start.params, chunk, first) for _, model, start in setup.members]
+    initial = [
+        divergence.initial_losses(x.model, x.state.params, chunk, first) for x in setup.members
+    ]
     watched, overflowed = divergence.update(state.divergence, losses, np.array(initial), first)
     for learner in np.flatnonzero(overflowed.any(axis=1)):
         outputs[learner] = _spoilt(outputs[learner], overflowed[learner])

@@ -19,9 +19,11 @@ from rolling_regret.streams.features import history
 
 _DISORDERED = "rows out of order in time, each taken to be as late as the latest before it"
 _IDENTICAL_SEEDS = (
-    f"{records.WARNING}the seeds give identical runs, as the file is read in its own order from "
-    "zero weights. Set data.shuffle or model.init_scale."
+    f"{records.WARNING}the seeds give identical runs, as they see the same samples from zero "
+    "weights. Set model.init_scale; or leave data.seed unset, and for a file set data.shuffle."
 )
+_TRUE_RELU = "The network has a true ReLU, and so window loss but no certified regret."
+_NOT_OF_THE_DATA = {"seed", "data.seed", "batch_size"}  # The last can only set where chunks end.
 
 
 def description(setup: Setup, state: GroupState) -> records.DataDescription:
@@ -46,6 +48,7 @@ def description(setup: Setup, state: GroupState) -> records.DataDescription:
         label_warning=watch.label_warning(state.watched, _learning_dtype()),
         outputs=stream.num_outputs,
         spacing=source.asides.spacing,
+        reads=sorted(source.reads & set(setup.group.settings) - _NOT_OF_THE_DATA) or None,
     )
 
 
@@ -61,7 +64,7 @@ def outcome(
         comparator=_comparator_name(board),
         status="ok" if scores else "pending",
         bound=None,
-        predicts=measures.loss_of(entry.model).predicts,
+        predicts=measures.predicts(entry.model),
         penalised=run.settings["model.l2"] > 0,
         measure=board.measure.name,
         quantile=board.measure.quantile,
@@ -131,6 +134,11 @@ def _notes(setup: Setup) -> list[str]:
     of_models = dict.fromkeys(
         note for x in setup.entries for note in x.model.notes() + learners.notes(x.name, x.model)
     )
+    of_models |= {
+        _TRUE_RELU: None
+        for x in setup.entries
+        if getattr(x.model, "activation", None) not in (None, x.run.settings["model.activation"])
+    }
     doubts = (x for entry in setup.entries for x in problem.warnings(entry.run.settings))
     of_settings = [records.WARNING + doubt for doubt in dict.fromkeys(doubts)]
     long = (tracking.forewarning(board.regret) for board in setup.boards if board.regret)

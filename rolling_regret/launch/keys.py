@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from rolling_regret import domains, durations, errors
+from rolling_regret.launch import user_keys
 from rolling_regret.models import network
-from rolling_regret.streams import frames, generators
+from rolling_regret.streams import frames
 from rolling_regret.streams.features import derived, scaling
 
 Settings = dict[str, Any]  # A value for every key, by its dotted name.
@@ -91,8 +92,9 @@ _STEP_SIZES = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 KEYS = {key.name: key for key in (
     Key("data.path", str, None, "A file, a folder, a glob, or - for standard input. Unset: "
         "data.generator."),
-    Key("data.generator", str, "digits", "The endless stream to use without a path.",
-        generators.GENERATORS),
+    Key("data.generator", str, "digits", "The stream to use without a path."),
+    Key("data.seed", int, None, "The seed of a generator or of data.shuffle. Unset: seed.",
+        below=2**32),
     Key("data.format", str, None, "csv, tsv, libsvm, yahoo, arff, parquet, npz or idx. Unset: "
         "detected."),
     Key("data.target", str, None, "The label's column, by name or position from 0; numeric columns "
@@ -120,7 +122,7 @@ KEYS = {key.name: key for key in (
     Key("data.labels", str, None, "A second file that holds the labels, one for each row."),
     Key("data.limit", int, None, "Stop after so many samples; 0 for no limit. Unset: the whole "
         "file, 10,000 digits, or 50,000 samples of another generator."),
-    Key("data.shuffle", bool, False, "Read a file in a random order, drawn from seed."),
+    Key("data.shuffle", bool, False, "Read a file in a random order."),
     Key("data.label_delay", int, 0, "Learn from a label only so many samples after predicting it, "
         "or after a time such as 24h.", timed=True),
     Key("data.scale", str, None, "Scaling, from the samples so far. Unset: maxabs for files; none "
@@ -130,6 +132,8 @@ KEYS = {key.name: key for key in (
     Key("data.classes", str, (), "All the classes. Unset: from a first pass."),
     Key("data.period", int, 5000, "Samples between a generator's changes.", positive=True),
     Key("data.cache", bool, True, "Keep a large text file's parsed form for later runs."),
+    Key("model.name", str, None, "A config file's model, or network for the paper's, to be trained "
+        "by every learner. Unset: linear, but a network for dnn_gd and dnn_adam."),
     Key("model.loss", str, None, "The loss. Unset: hinge for words or up to 50 whole numbers, else "
         "squared. With data.logged, classes get logistic."),
     Key("model.quantile", float, 0.5, "The quantile that the pinball loss predicts.", positive=True,
@@ -139,8 +143,11 @@ KEYS = {key.name: key for key in (
     Key("model.l2", float, None, "The penalty on every sample. Unset: 0, or 0.01 for the digits."),
     Key("model.intercept", bool, True, "Append a constant 1 to the features."),
     Key("model.init_scale", float, 0.0, "Standard deviation of a linear model's initial weights."),
-    Key("model.hidden", int, 8, "Hidden units, for dnn_gd and dnn_adam.", positive=True),
-    Key("model.activation", str, "scalar", "Their activation.", network.ACTIVATIONS),
+    Key("model.hidden", int, 8, "The network's hidden units.", positive=True),
+    Key("model.activation", str, "scalar", "Their activation. It is relu with biases, several "
+        "outputs, or any loss but squared.", network.ACTIVATIONS),
+    Key("model.bias", bool, None, "Whether the network has biases. Unset: if it has classes or "
+        "several outputs."),
     Key("model.rho", float, 0.5, "The probability that it passes.", positive=True),
     Key("model.unit", float, None, "The networks' output is multiplied by this. Unset: about the "
         "size of a file's labels, or 1 for a generator.", positive=True),
@@ -157,6 +164,17 @@ KEYS = {key.name: key for key in (
     Key("optimizer.clip", float, None, "Limit each gradient's norm. Unset: no limit.",
         positive=True),
     Key("optimizer.xi", float, 1.0, "Sets the radius of w1, for dnn_gd and dnn_adam."),
+    Key("optimizer.alpha", float, None, "Their limit on the norm of w2, which needs a domain. "
+        "Unset: no limit.", positive=True),
+    Key("optimizer.b11", float, None, "DnnAdam's b1 for w1. Unset: optimizer.b1.", below=1),
+    Key("optimizer.b12", float, None, "DnnAdam's b1 for w2. Unset: optimizer.b1.", below=1),
+    Key("optimizer.b21", float, None, "DnnAdam's b2 for w1. Unset: optimizer.b2.", below=1),
+    Key("optimizer.b22", float, None, "DnnAdam's b2 for w2. Unset: optimizer.b2.", below=1),
+    Key("optimizer.gamma1", float, 0.99, "Each step multiplies DnnAdam's b11 by this.",
+        positive=True, below=1),
+    Key("optimizer.gamma2", float, 0.99, "The same for b12.", positive=True, below=1),
+    Key("batch_size", int, 1, "Samples per update, whose gradients are averaged. Losses and "
+        "windows stay per sample.", positive=True, below=2**20),
     Key("window", int, 1000, "Samples per window, or a time such as 7d.", positive=True,
         timed=True),
     Key("burn_in", int, 0, "Windows that start earlier are not candidates for the worst. In "
@@ -180,6 +198,8 @@ KEYS = {key.name: key for key in (
 def default_config() -> Any:
     """The command's defaults as a locked `ml_collections.ConfigDict`, for a config file to change.
 
+    Only `config.user` takes new keys.
+
     >>> config = rr.default_config()
     >>> config.model.loss = "logistic"
     >>> config.window
@@ -188,18 +208,34 @@ def default_config() -> Any:
     return as_config(defaults())
 
 
-def as_config(settings: Settings) -> Any:
-    """The settings as a nested, locked `ml_collections.ConfigDict`."""
+def as_config(settings: Settings, reads: set[str] | None = None) -> Any:
+    """The settings as a nested, locked `ConfigDict`. `reads` gains each key that is read."""
     import ml_collections
 
-    # Not type-safe: `Key.parse` checks values, and takes 1e6 for a count and a list for a tuple.
-    config = ml_collections.ConfigDict(type_safe=False)
+    seen: set[str] = set()
+
+    def section(prefix: str) -> Any:
+        class Watched(ml_collections.ConfigDict):
+            def __getitem__(self, key: str) -> Any:
+                seen.add(prefix + key)
+                return super().__getitem__(key)
+
+        # Not type-safe: `Key.parse` checks values, and takes 1e6 for a count.
+        return (ml_collections.ConfigDict if reads is None else Watched)(type_safe=False)
+
+    sections = {"": section(""), user_keys.PREFIX: section(user_keys.PREFIX)}
+    sections[""]["user"] = sections[user_keys.PREFIX]
     for key, value in settings.items():
-        section, _, name = key.rpartition(".")
-        if section and section not in config:
-            config[section] = ml_collections.ConfigDict(type_safe=False)
-        (config[section] if section else config)[name] = value
-    return config.lock()
+        prefix, (*folders, name) = "", key.split(".")
+        for folder in folders:
+            if (inner := f"{prefix}{folder}.") not in sections:
+                sections[prefix][folder] = sections[inner] = section(inner)
+            prefix = inner
+        sections[prefix][name] = value
+    sections[""].lock()
+    sections[user_keys.PREFIX].unlock()
+    seen = seen if reads is None else reads  # Building it was no reading.
+    return sections[""]
 
 
 def defaults() -> Settings:
@@ -208,7 +244,16 @@ def defaults() -> Settings:
 
 def parsed(values: Mapping[str, Any]) -> Settings:
     """Nested or dotted keys as checked settings."""
-    return {name: lookup(name).parse(value) for name, value in _flattened(values)}
+    return {
+        name: user_keys.checked(name, x)
+        if name.startswith(user_keys.PREFIX)
+        else lookup(name).parse(x)
+        for name, x in _flattened(values)
+    }
+
+
+def first_set(settings: Settings, *names: str) -> Any:
+    return next(settings[name] for name in names if settings[name] is not None)
 
 
 def lookup(name: str) -> Key:

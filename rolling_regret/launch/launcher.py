@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rolling_regret import errors, opened
 from rolling_regret.launch import cluster, config_file, fitting, group, keys, plan, store, worker
-from rolling_regret.results import files, stored
+from rolling_regret.results import files, records, stored
 from rolling_regret.streams import base as streams
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def run_config(
 
     Args:
         config: A `ConfigDict` such as `default_config()`, or a dict of nested or dotted keys;
-            neither is changed. Or the path of a config file, whose `sweep` and `learners` then
+            neither is changed. Or the path of a config file, whose other functions then
             apply. `FILE.py:TEXT` calls its `get_config(TEXT)`.
         workdir: The folder for results and checkpoints.
         overrides: Values by dotted key, like the command's `--config.KEY=VALUE`.
@@ -108,6 +108,8 @@ def launch(
 
     with files.locked(workdir):
         observer = console.ConsoleObserver()
+        for line in plan.warnings(planned):
+            observer.say(records.WARNING + line)
         with observer.watching():
             planned, sources = _fitted(planned, workdir, observer)
             kept = store.Store(workdir, planned)

@@ -5,14 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from rolling_regret import chunks, errors, losses
-from rolling_regret.evaluation import measures
 from rolling_regret.launch import keys
 from rolling_regret.losses import base
 from rolling_regret.models import base as models
-from rolling_regret.models import linear
 from rolling_regret.streams import base as streams
 from rolling_regret.streams import generators
 
@@ -41,18 +40,35 @@ class Labels(NamedTuple):
 
 
 class Task(NamedTuple):
-    """What a model must know of a stream. `num_features` is without the intercept."""
+    """What a model must know of a stream. `num_features` is without the intercept.
+
+    A config file's `models()` gets it as `stream`.
+    """
 
     num_features: int
     classes: Sequence[str] | None
     num_outputs: int | None = None
     label_size: float = 1.0
+    packing: Any = None
+    label_type: Any = float
+
+    @property
+    def example(self) -> Any:
+        """Zeros like one sample's features."""
+        row = jnp.zeros(self.num_features)
+        return self.packing.unpacked(row) if self.packing and not self.packing.is_plain else row
 
     @staticmethod
     def of(source: streams.Source) -> "Task":
         stream = source.stream
+        given = jax.dtypes.canonicalize_dtype(source.label_type or float)
         return Task(
-            source.columns.num_features, stream.classes, stream.num_outputs, source.label_size
+            source.columns.num_features,
+            stream.classes,
+            stream.num_outputs,
+            source.label_size,
+            source.packing,
+            np.int32 if stream.classes else given,
         )
 
 
@@ -73,7 +89,7 @@ def labels_of(settings: keys.Settings, own: OwnLosses) -> Labels:
     if not settings["model.loss"]:
         return Labels(None)
     loss = loss_named(settings["model.loss"], settings, own)
-    generated = not settings["data.path"] and generators.GENERATORS[settings["data.generator"]]
+    generated = not settings["data.path"] and generators.GENERATORS.get(settings["data.generator"])
     declared = bool(generated.classes if generated else settings["data.classes"])
     named = settings["data.target"] or settings["data.labels"]
     absent = isinstance(loss, losses.LogWealth) and not named
@@ -87,13 +103,8 @@ def needs_raw_features(settings: keys.Settings) -> bool:
 
 def is_portfolio(model: models.Model, settings: keys.Settings) -> bool:
     """Whether the loss is exactly minus the logarithm of the growth of wealth."""
-    posed = [settings[x] for x in ("domain.kind", "domain.radius", "data.scale", "model.l2")]
-    return isinstance(measures.loss_of(model), losses.LogWealth) and posed == [
-        "simplex",
-        1,
-        "none",
-        0,
-    ]
+    posed = {"domain.kind": "simplex", "domain.radius": 1, "data.scale": "none", "model.l2": 0}
+    return isinstance(model.score_loss, losses.LogWealth) and posed.items() <= settings.items()
 
 
 def warnings(settings: keys.Settings) -> list[str]:
@@ -109,18 +120,17 @@ def warnings(settings: keys.Settings) -> list[str]:
     for name, (_, key) in _WITH_A_KEY.items():
         if settings[key] != keys.KEYS[key].default and settings["model.loss"] != name:
             lines.append(f"{key} applies only where model.loss is {name}.")
+    if settings["model.name"] not in (None, "network"):
+        unheeded = [x for x in ("model.l2", "model.init_scale") if settings[x]]
+        lines += [
+            f"{x} reaches your own model only if that reads it from the config." for x in unheeded
+        ]
     return lines
-
-
-def try_out(model: linear.Linear) -> None:
-    """Traces a user's loss once, so that a mistake in it shows before any work."""
-    label = np.zeros(model.num_outputs or (), np.int32 if model.classifies else np.float32)
-    jax.eval_shape(model.evaluate_scores, np.zeros(model.shape[0], np.float32), label, None)
 
 
 def check_samples(model: models.Model, raw: chunks.Chunk, first: int) -> None:
     """Refuses the first sample that the loss is not defined for, by its place in the stream."""
-    loss = measures.loss_of(model)
+    loss = model.score_loss
     if isinstance(loss, losses.LogWealth):
         values = chunks.dense(raw[0])
         rule = "log_wealth needs every price ratio: the new price over the old, and not a return"

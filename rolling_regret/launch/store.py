@@ -11,7 +11,7 @@ from rolling_regret.launch import group, plan
 from rolling_regret.results import codec, curves, files, records
 
 _LIBRARIES = ("rolling_regret", "jax", "jaxlib", "optax", "numpy", "scipy", "pyarrow")
-_FOLLOWING = ("stride", "losses()")
+_FOLLOWING = ("stride", plan.READS_CONFIG, "losses()", "models()", "streams()")
 
 
 class Store:
@@ -78,10 +78,11 @@ class Store:
 
     def _summary(self) -> records.Summary:
         runs, abouts = {}, [self._abouts.get(each.index) for each in self._plan.groups]
+        read = {key for about in abouts if about for key in about.data.reads or ()}
         for each, about in zip(self._plan.groups, abouts, strict=True):
             for run in each.runs:
                 outcome = about.runs[run.index] if about else records.NOT_STARTED
-                runs[run.index] = _run_summary(run, each.index, outcome)
+                runs[run.index] = _run_summary(run, each.index, outcome, read)
         return records.Summary(
             resumed_at=self._resumed_at,
             complete=all(about and about.complete for about in abouts),
@@ -139,10 +140,9 @@ def _difference(old: codec.Json, count: int, identity: list[codec.Json]) -> str:
 
     nearest = min(identity, key=lambda new: len(changes(new)))
     key = next(iter(changes(nearest)), "the number of runs")
-    if key in ("learners()", plan.IMPORTS, "losses()"):
-        return (
-            f"{'losses()' if key == 'losses()' else 'learners()'} has changed, or what it imports"
-        )
+    if key.endswith("()") or key == plan.IMPORTS:
+        hook = "learners()" if key in (plan.IMPORTS, plan.READS_CONFIG) else key
+        return f"{hook} has changed, or what it imports"
     return f"{key} was {old.get(key, 'the default')}, and is now {nearest.get(key, 'the default')}"
 
 
@@ -157,7 +157,9 @@ def _read_checkpoint(path: pathlib.Path) -> group.Checkpoint:
     return group.Checkpoint(files.parsed(records.About, about, path), arrays)
 
 
-def _run_summary(run: plan.Run, group: int, outcome: records.Outcome) -> records.RunSummary:
+def _run_summary(
+    run: plan.Run, group: int, outcome: records.Outcome, read: set[str]
+) -> records.RunSummary:
     return records.RunSummary(
         learner=run.learner,
         step_size=run.step_size,
@@ -166,6 +168,7 @@ def _run_summary(run: plan.Run, group: int, outcome: records.Outcome) -> records
         seed=run.settings["seed"],
         overrides=run.overrides,
         group=group,
+        data_keys=sorted(read & set(run.overrides)) or None,
         **vars(outcome),
     )
 
@@ -173,8 +176,8 @@ def _run_summary(run: plan.Run, group: int, outcome: records.Outcome) -> records
 def _nested(settings: codec.Json) -> codec.Json:
     result: codec.Json = {}
     for key, value in settings.items():
-        section, _, name = key.rpartition(".")
-        (result.setdefault(section, {}) if section else result)[name] = value
+        section, _, name = key.partition(".")
+        (result.setdefault(section, {}) if name else result)[name or section] = value
     return result
 
 

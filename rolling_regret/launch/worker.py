@@ -150,7 +150,7 @@ def _rest(
     group: plan.Group, source: streams.Source, running: group_lib.RunningGroup, append: bool
 ) -> Iterator[chunks.Chunk]:
     """The samples that are yet to be learnt."""
-    stream, limit = source.stream, plan.limit(group.settings)
+    stream, limit = source.stream, group.limit
     if running.must_replay:
         rest = data.replayed(
             stream, running.position, running.checksum, streams.changed(stream.name)
@@ -176,7 +176,7 @@ def _check_length(
         return
     for run in group.runs:
         windows.check_candidates(length, run.settings["window"], run.settings["burn_in"])
-    limit = plan.limit(group.settings)
+    limit = group.limit
     if saved and limit and saved.about.samples > limit:
         raise errors.InputError(
             f"This workdir is already at sample {saved.about.samples:,}, past the limit of "

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import chunks, errors, hardware, losses, pytrees
+from rolling_regret import chunks, errors, hardware, losses, pytrees, serialise
 from rolling_regret.pytrees import PyTree
 
 if TYPE_CHECKING:
     from rolling_regret.models.linear import Linear
 
-_BLOCK_NUMBERS, _MOST_BLOCK_ROWS = 2**20, 1024
+_BLOCK_NUMBERS, _MOST_BLOCK_ROWS, _FEW_ROWS = 2**20, 1024, 64
 
 
 class Evaluation(NamedTuple):
@@ -99,6 +99,21 @@ class Model(abc.ABC):
     def loss_name(self) -> str:
         """The loss in words, for a report."""
 
+    @property
+    def score_loss(self) -> losses.Loss | None:
+        """The loss as a function of the scores, if the model has scores and so predicts."""
+        return None
+
+    @property
+    def classifies(self) -> bool:
+        """Whether it predicts class numbers."""
+        return False
+
+    def evaluate_batch(self, params: PyTree, batch: Sample) -> Evaluation:
+        """`evaluate` for each sample along the first axis, but with their mean gradient."""
+        found = jax.vmap(lambda sample: self.evaluate(params, *sample))(batch)
+        return found._replace(gradient=jax.tree.map(lambda x: x.mean(axis=0), found.gradient))
+
     def draw(self, key: jax.Array) -> Any:
         """One sample's random draws, made ahead of the scan. None for most models."""
         del key
@@ -113,7 +128,7 @@ class Model(abc.ABC):
 
     def _check_loss_is_that_of(self, owner: type) -> None:
         """A subclass with another loss would otherwise get a certificate for its parent's."""
-        methods = ("__call__", "evaluate", "objective", "score_loss", "_predict")
+        methods = ("__call__", "evaluate", "objective", "score_loss", "_predict", "_scores")
         for name in methods:
             if getattr(type(self), name, None) is not getattr(owner, name, None):
                 raise errors.InputError(
@@ -133,8 +148,8 @@ class Model(abc.ABC):
         raise errors.InputError(f"A {type(self).__name__} has no scores. Return them as a metric.")
 
     def export(self, params: PyTree) -> tuple[dict[str, np.ndarray], float | None]:
-        """The weights as a stored predictor takes them, and its `rho`."""
-        raise NotImplementedError
+        """The weights as they are stored, and the `rho` of a probabilistic ReLU."""
+        return serialise.to_arrays(params), None
 
     def notes(self) -> list[str]:
         """What a reader of the results must know about this model."""
@@ -146,10 +161,12 @@ class Model(abc.ABC):
         `params` may be a function of the sample's index, of which `first` is the first.
         """
         chunk = chunks.parts(self.checked(chunk))
-        params = jax.tree_util.Partial(params) if callable(params) else params
+        params = params if not is_path(params) else jax.tree_util.Partial(params)
+        jax.tree.map(check_weight, None if is_path(params) else params)
         row_size = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(chunk[0]))
         length = min(max(_BLOCK_NUMBERS // max(row_size, 1), 1), _MOST_BLOCK_ROWS)
         parts, count = [np.zeros(0)], pytrees.length(chunk)
+        length = min(length, _FEW_ROWS) if count < _MOST_BLOCK_ROWS // 2 else length
         for begin in range(0, count, length):
             rows = pytrees.take(chunk, slice(begin, begin + length))
             block = jax.tree.map(lambda x: chunks.padded(chunks.dense(x), length), rows)
@@ -159,12 +176,26 @@ class Model(abc.ABC):
         return np.concatenate(parts)
 
 
+def is_path(params: Any) -> bool:
+    """Whether it is a function that gives weights, and not a module that can be called."""
+    is_plain = jax.tree_util.all_leaves([params]) or isinstance(params, jax.tree_util.Partial)
+    return callable(params) and is_plain
+
+
+def check_weight(leaf: Any) -> None:
+    if callable(leaf) or isinstance(leaf, str):
+        raise errors.InputError(
+            f"Weights must be numbers, but one of them is {leaf!r:.60}. Split a module first, with "
+            "equinox.partition(module, equinox.is_array) or nnx.split."
+        )
+
+
 @hardware.certifying_jit()
 @functools.partial(jax.vmap, in_axes=(None, None, 0, 0, 0, 0))
 def _block_losses(
     model: Model, params: PyTree, index: jax.Array, features: PyTree, label: PyTree, weight: Any
 ) -> jax.Array:
-    params = params(index) if callable(params) else params
+    params = params(index) if is_path(params) else params
     if model.takes_float64:
         params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float64), params)
     noise = model.draw(jax.random.fold_in(jax.random.key(0), index))

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from rolling_regret import chunks, errors, pytrees, shapes
-from rolling_regret.models import base
+from rolling_regret.models import base, differentiated
 from rolling_regret.pytrees import PyTree
 
 LossFunction: TypeAlias = Callable[[PyTree, PyTree, PyTree], Any]
@@ -20,7 +20,7 @@ LossFunction: TypeAlias = Callable[[PyTree, PyTree, PyTree], Any]
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, init=False)
-class Custom(base.Model):
+class Custom(differentiated.Differentiated):
     """Any weights and any loss of one sample, which JAX differentiates.
 
     Args:
@@ -38,7 +38,7 @@ class Custom(base.Model):
     """
 
     _init: Callable[[jax.Array], PyTree]
-    _loss: Callable[..., Any]
+    loss: Callable[..., Any]
     takes_float64 = False
     loss_name = "custom"
 
@@ -54,7 +54,7 @@ class Custom(base.Model):
                 raise errors.InputError(
                     f"A Custom loss must take (params, features, label, key): {error}."
                 ) from None
-        vars(self).update(_init=init, _loss=loss)
+        vars(self).update(_init=init, loss=loss)
 
     def init(self, key: jax.Array) -> PyTree:
         return self._init(key)
@@ -68,19 +68,16 @@ class Custom(base.Model):
     def objective(self, sample: base.Sample) -> Callable[..., jax.Array]:
         return lambda params: base.times(sample.weight, self._with_metrics(params, *sample[:3])[0])
 
-    def evaluate(
-        self, params: PyTree, features: PyTree, label: PyTree, noise: jax.Array, weight: Any = None
-    ) -> base.Evaluation:
-        differentiated = jax.value_and_grad(self._with_metrics, has_aux=True)
-        (loss, metrics), gradient = differentiated(params, features, label, noise)
-        return base.Evaluation(loss, None, gradient, jax.tree.map(jnp.asarray, metrics)).weighted(
-            weight
-        )
+    def _traced(
+        self, varied: PyTree, params: PyTree, sample: base.Sample
+    ) -> tuple[jax.Array, base.Evaluation]:
+        loss, metrics = self._with_metrics(varied, *sample[:3])
+        return loss, base.Evaluation(loss, None, None, jax.tree.map(jnp.asarray, metrics))
 
     def checked(self, chunk: Any) -> chunks.Chunk:
         features, labels, weights = chunks.parts(chunk)
         # A plain function has always taken a tuple for an array of rows, as it does a list.
-        arrays = (list, tuple) if isinstance(self._loss, _WithoutKey) else (list,)
+        arrays = (list, tuple) if isinstance(self.loss, _WithoutKey) else (list,)
         features, labels = (
             jax.tree.map(_on_host, part, is_leaf=lambda node: type(node) in arrays)
             for part in (features, labels)
@@ -93,7 +90,7 @@ class Custom(base.Model):
         shapes.check_samples("The data", (features, labels))
 
     def _with_metrics(self, *arguments: PyTree) -> tuple[jax.Array, PyTree]:
-        result = self._loss(*arguments)
+        result = self.loss(*arguments)
         loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
         shapes.check("The loss of one sample, a scalar,", loss, ())
         return loss, metrics

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rolling_regret import numerics
+from rolling_regret import errors, numerics
 from rolling_regret.optimizers import base, moments
 from rolling_regret.pytrees import PyTree
 
@@ -20,7 +20,7 @@ class AdaBoundState(NamedTuple):
 
 
 def adabound(
-    learning_rate: float,
+    learning_rate: optax.ScalarOrSchedule,
     b1: float = 0.9,
     b2: float = 0.999,
     final_rate: float = 0.1,
@@ -29,7 +29,22 @@ def adabound(
     """Adam with each step size clipped to a band that closes on `final_rate` (Luo et al. 2019).
 
     At update t, from 1, the band is `final_rate * [1 - 1 / (gamma t + 1), 1 + 1 / (gamma t)]`.
+
+    Args:
+        learning_rate: Adam's step size, or a schedule.
+        b1: Decay of the gradient's average.
+        b2: Decay of the squared gradient's average.
+        final_rate: The step size of the gradient descent that it turns into.
+        gamma: How fast the band closes.
+
+    >>> optimizer = rr.adabound(0.01)
+    >>> updates, _ = optimizer.update(jnp.array(5.0), optimizer.init(jnp.zeros(())))
+    >>> round(float(updates), 4)
+    -0.01
     """
+    for name, value in {"learning_rate": learning_rate, "final_rate": final_rate}.items():
+        errors.check_number(name, value)
+    errors.check_number("gamma", gamma, positive=True)
     base.check_decay("b1", b1)
     base.check_decay("b2", b2)
 
@@ -44,10 +59,11 @@ def adabound(
         count = jnp.asarray(optax.safe_increment(state.count))
         m = jax.tree.map(lambda m, g: moments.first(m, g, b1), state.m, updates)
         v = jax.tree.map(lambda v, g: moments.second(v, g, b2), state.v, updates)
+        eta = base.step_size(learning_rate, state.count)
 
         def step(m: jax.Array, v: jax.Array) -> jax.Array:
             t = count.astype(m.dtype)
-            rate = learning_rate * jnp.sqrt(1 - b2**t) / (1 - b1**t) / (numerics.sqrt(v) + 1e-8)
+            rate = eta * jnp.sqrt(1 - b2**t) / (1 - b1**t) / (numerics.sqrt(v) + 1e-8)
             least, most = 1 - 1 / (gamma * t + 1), 1 + 1 / (gamma * t)
             return -jnp.clip(rate, final_rate * least, final_rate * most) * m
 

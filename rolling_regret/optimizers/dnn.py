@@ -1,21 +1,24 @@
 """Algorithms 3 and 4, DnnGD and DnnAdam, with the projections of appendix A.1.
 
 Both train a two-layer network `{"w1": (n,), "w2": (n, d)}`, whose function stays the same when
-`w1` is multiplied and `w2` divided by one positive number.
+`w1` is multiplied and `w2` divided by one positive number. Beyond the paper, `w1` may have a row
+for each of k outputs, and there may be biases: `b2` is one more column of `w2`, and `b1` is never
+rescaled. `layers.py` finds all of those in a Flax or Equinox module.
 """
 
 import numbers
-from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from rolling_regret import domains, errors, numerics
-from rolling_regret.optimizers import base, moments
+from rolling_regret.optimizers import base, layers, moments
+from rolling_regret.optimizers.layers import Layers
+from rolling_regret.pytrees import PyTree
 
-Layers: TypeAlias = dict[str, jax.Array]
+_HIDDEN = ("w2", "b2")
 
 
 class DnnGDState(NamedTuple):
@@ -42,6 +45,8 @@ def dnn_gd(
     """Deep network gradient descent (Fang and Klabjan 2019, Algorithm 3). Goes last in a chain.
 
     After a gradient step, `w1` is rescaled to the radius `r = sqrt(1/2 + xi)`, and `w2` inversely.
+    With k outputs the radius is `r * sqrt(k)`. The weights are a `Network`'s, or two dense layers
+    of Flax or Equinox with a ReLU between them.
 
     Args:
         learning_rate: The step size eta, or a schedule.
@@ -63,11 +68,11 @@ def dnn_gd(
         return DnnGDState(base.new_counter())
 
     def update(
-        updates: Layers, state: DnnGDState, params: Layers | None = None, **extra_args: Any
-    ) -> tuple[Layers, DnnGDState]:
+        updates: PyTree, state: DnnGDState, params: PyTree | None = None, **extra_args: Any
+    ) -> tuple[PyTree, DnnGDState]:
         del extra_args
         eta = base.step_size(learning_rate, state.count)
-        steps = _move(params, updates, eta, radius, domain, alpha, metric=None)
+        steps = _move(params, layers.of(updates), eta, radius, domain, alpha, metric=None)
         return steps, DnnGDState(jnp.asarray(optax.safe_increment(state.count)))
 
     return base.rule(init, update, base.Recipe(dnn_gd, (learning_rate, xi, domain, alpha)))
@@ -116,20 +121,21 @@ def dnn_adam(
 
     def init(params: Any) -> DnnAdamState:
         _check_params(params, radius, domain, alpha)
-        m, v, vhat = (base.zero_moments(_layers(params)) for _ in range(3))
-        return DnnAdamState(base.new_counter(), m, v, {**vhat, "w2": vhat["w2"][0]})
+        m, v, vhat = (base.zero_moments(layers.of(params)) for _ in range(3))
+        return DnnAdamState(base.new_counter(), m, v, _shared(vhat))
 
     def update(
-        updates: Layers, state: DnnAdamState, params: Layers | None = None, **extra_args: Any
-    ) -> tuple[Layers, DnnAdamState]:
+        updates: PyTree, state: DnnAdamState, params: PyTree | None = None, **extra_args: Any
+    ) -> tuple[PyTree, DnnAdamState]:
         del extra_args
-        base.check_gradient(_layers(updates), state.m)
+        base.check_gradient(gradient := layers.of(updates), state.m)
         k = state.count.astype(state.m["w1"].dtype)
-        momentum = {"w1": b11 * gamma1**k, "w2": b12 * gamma2**k}
-        m = jax.tree.map(moments.first, state.m, _layers(updates), momentum)
-        v = jax.tree.map(moments.second, state.v, _layers(updates), {"w1": b21, "w2": b22})
-        vhat = jax.tree.map(jnp.maximum, state.vhat, {"w1": v["w1"], "w2": v["w2"].max(axis=0)})
-        direction = jax.tree.map(moments.normalised, m, {**vhat, "w2": vhat["w2"][None]})
+        momentum = {x: b12 * gamma2**k if x in _HIDDEN else b11 * gamma1**k for x in gradient}
+        decay = {x: b22 if x in _HIDDEN else b21 for x in gradient}
+        m = jax.tree.map(moments.first, state.m, gradient, momentum)
+        v = jax.tree.map(moments.second, state.v, gradient, decay)
+        vhat = jax.tree.map(jnp.maximum, state.vhat, _shared(v))
+        direction = {x: moments.normalised(m[x], jnp.broadcast_to(vhat[x], m[x].shape)) for x in m}
         eta = base.step_size(learning_rate, state.count)
         steps = _move(params, direction, eta, radius, domain, alpha, numerics.sqrt(vhat["w2"]))
         return steps, DnnAdamState(jnp.asarray(optax.safe_increment(state.count)), m, v, vhat)
@@ -138,34 +144,36 @@ def dnn_adam(
     return base.rule(init, update, base.Recipe(dnn_adam, args))
 
 
-def _layers(tree: Mapping[str, Any]) -> Layers:
-    """Without the entries that `optax.masked` has emptied."""
-    return {name: entry for name, entry in tree.items() if jax.tree.leaves(entry)}
+def _shared(v: Layers) -> Layers:
+    """Step 10: all hidden units take the largest."""
+    return {name: entry.max(axis=0) if name in _HIDDEN else entry for name, entry in v.items()}
 
 
 def _move(
-    params: Any,
+    params: PyTree,
     direction: Layers,
     eta: Any,
     radius: float,
     domain: domains.Domain | None,
     alpha: float | None,
     metric: jax.Array | None,
-) -> Layers:
+) -> PyTree:
     """The update that steps, rescales and projects."""
-    params = base.require_params(params, "The rescaling")
-    base.check_gradient(_layers(direction), _layers(params))
-    old1, old2 = jnp.asarray(params["w1"]), jnp.asarray(params["w2"])
-    wide = jnp.promote_types(old1.dtype, jnp.float32)
-    w1 = (old1 - eta * direction["w1"]).astype(wide)
-    w2 = (old2 - eta * direction["w2"]).astype(wide)
-    factor = numerics.norm(w1) / radius
+    old = jax.tree.map(jnp.asarray, layers.of(base.require_params(params, "The rescaling")))
+    base.check_gradient(direction, old)
+    wide = jnp.promote_types(old["w1"].dtype, jnp.float32)
+    new = {name: (old[name] - eta * direction[name]).astype(wide) for name in old}
+    factor = numerics.norm(new["w1"]) / (radius * _outputs(old) ** 0.5)
     # At w1 = 0 the network computes zero, which the old w1 and w2 = 0 do too.
-    w1, w2 = jnp.where(factor == 0, old1, w1 / jnp.where(factor == 0, 1, factor)), w2 * factor
+    new["w1"] = jnp.where(factor == 0, old["w1"], new["w1"] / jnp.where(factor == 0, 1, factor))
+    new |= {name: new[name] * factor for name in _HIDDEN if name in new}
     if domain is not None:
-        w2 = _project(w1, w2, domain, alpha, metric)
-    steps = {"w1": (w1 - old1).astype(old1.dtype), "w2": (w2 - old2).astype(old2.dtype)}
-    return type(params)({**params, **steps})
+        new["w2"] = _project(new["w1"].ravel(), new["w2"], domain, alpha, metric)
+    return layers.like(params, {x: (new[x] - old[x]).astype(old[x].dtype) for x in old})
+
+
+def _outputs(found: Layers) -> int:
+    return jnp.shape(found["w1"])[0] if jnp.ndim(found["w1"]) == 2 else 1
 
 
 def _project(
@@ -202,18 +210,13 @@ def _check_settings(
 def _check_params(
     params: Any, radius: float, domain: domains.Domain | None, alpha: float | None
 ) -> None:
-    shapes = jax.tree.map(jnp.shape, params)
-    named = isinstance(params, Mapping) and set(_layers(params)) == {"w1", "w2"}
-    w1, w2 = (list(getattr(params[x], "shape", ())) if named else [] for x in ("w1", "w2"))
-    if len(w1) != 1 or len(w2) != 2 or w1[0] != w2[0]:
-        raise errors.InputError(
-            'The weights must be {"w1": (n,), "w2": (n, d)}, for n hidden units and d features, '
-            f"not {shapes}."
-        )
+    found = layers.of(params)
+    if domain is not None and _outputs(found) > 1:
+        raise errors.InputError("A domain is for a network with one output, as in appendix A.1.")
     if domain is None or alpha is None:
         return
     if all(isinstance(x, numbers.Real) for x in (radius, alpha, domain.radius)):
-        reach = domain.reach(w2[1])
+        reach = domain.reach(jnp.shape(found["w2"])[1])
         if reach > alpha * radius:
             raise errors.InputError(
                 f"{domain} reaches {reach:.4g} from zero, but with alpha = {alpha:g} theta can "

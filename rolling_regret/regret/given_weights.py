@@ -30,7 +30,8 @@ def comparator_regret(
         model: A model, or a function `loss(params, features, label)`.
         data: `(features, labels)`, or an iterable of such chunks.
         comparator: Fixed weights, or a function from the sample's index to that moment's weights.
-            The index is traced, so index a JAX array with it: `lambda t: path[t]`.
+            The index is traced, so index a JAX array with it: `lambda t: path[t]`. A module that
+            is a pytree, as Equinox's are, counts as weights.
         window: The number of samples in a window.
         burn_in: Windows that start earlier are not candidates for the worst.
 

@@ -36,11 +36,12 @@ def figure(
         *(np.repeat(list(map(unit.value, total, weight)), 2) for total in (loss, loss - gain)),
         np.repeat(stale > 0, 2),
     )
-    axes.plot(x, logged, color=style.COLOURS[1], label="as logged", zorder=3)
-    axes.plot(x, corrected, color=style.COLOURS[0], label="with the challenger's correction")
+    blue, orange, *_ = style.colours()
+    axes.plot(x, logged, color=orange, label="as logged", zorder=3)
+    axes.plot(x, corrected, color=blue, label="with the challenger's correction")
     floor = np.where(shaded, corrected, logged)
     label = "recovered, in stale periods" if shaded.any() else ""
-    axes.fill_between(x, floor, logged, color=style.COLOURS[1], alpha=0.2, lw=0, label=label)
+    axes.fill_between(x, floor, logged, color=orange, alpha=0.2, lw=0, label=label)
     axes.set_ylabel(unit.name)
     axes.set_ylim(bottom=min(axes.dataLim.y0, 0))
     style.add_legend(drawn)

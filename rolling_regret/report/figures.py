@@ -1,6 +1,7 @@
 """The report's figures for one comparison."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,9 +10,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from rolling_regret.report import findings, style, terminal, thinning
+from rolling_regret.results import curves as curves_lib
 from rolling_regret.results import ranking, records
 
-_MOST_FAMILIES = 8
+_MOST_FAMILIES = _MOST_METRICS = 8
 _TIGHT_SHARE = 0.25
 _WORST_SHOWN = 100  # Times the winner's loss. Anything above would flatten the rest.
 
@@ -46,7 +48,7 @@ class Painter:
         self._families = [*self._best, *lost][:_MOST_FAMILIES]
         ordered = sorted(self._families, key=lambda x: self._first_index(x.family))
         self._colours = {
-            x.family: colour for x, colour in zip(ordered, style.COLOURS, strict=False)
+            x.family: colour for x, colour in zip(ordered, style.colours(), strict=False)
         }
         facts = (
             data.name,
@@ -58,6 +60,7 @@ class Painter:
 
     def all(self) -> Iterator[Figure]:
         yield self._split()
+        yield from self._metrics()
         if not all(each.runs[0].logged for each in self._families):
             yield self._by_step_size()
         if self._run.predicts:
@@ -225,6 +228,21 @@ class Painter:
         elif axes.dataLim.y0 >= 0:
             axes.set_ylim(bottom=0)
         return self._finished("error", f"Rolling {name}", caption, drawn, self._best)
+
+    def _metrics(self) -> Iterator[Figure]:
+        names = list(dict.fromkeys(name for each in self._best for name in each.metric_names))
+        stems = [re.sub(r"\W", "_", name.lower(), flags=re.ASCII)[:40] for name in names]
+        for place, name in enumerate(names[:_MOST_METRICS]):
+            drawn, (axes,) = style.new_figure(self._title)
+            shown = [each for each in self._best if name in each.metric_names]
+            for each in shown:
+                self._line(axes, each, curves_lib.metric_column(name))
+            axes.set(ylabel=style.shortened(terminal.printable(f"{name} per window")))
+            caption = "The model's own metric, averaged over each window, at each best step size."
+            if place == _MOST_METRICS - 1 and names[_MOST_METRICS:]:
+                caption += " The table has the other metrics."
+            stem = stems[place] + f"_{place}" * (stems.count(stems[place]) > 1)
+            yield self._finished(f"metric_{stem}", f"Window {name}", caption, drawn, shown)
 
     def _running_max(self) -> Figure:
         drawn, (axes,) = style.new_figure(self._title)

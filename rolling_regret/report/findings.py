@@ -76,9 +76,11 @@ def answer(comparison: ranking.Comparison, data: records.DataDescription | None)
             where += wording.true_span(run.window, regret.span, data)
         where = "" if over else where
         lines.append(f"Its worst regret was {bounds}{where}. Comparator: {run.comparator}.")
+        lines += _expected_regret(winner)
         lines.append(_meaning_of_regret(regret))
         lines += _in_wealth(run) if run.is_portfolio else []
-    if not math.isfinite(winner.error().mean):  # No sample has any weight.
+    lines += [_metric(winner, name) for name in winner.metric_names]
+    if not math.isfinite(winner.error().mean):  # Nothing is predicted, or has any weight.
         return lines
     if run.quantile:
         lines.append(_coverage(run, run.quantile, seeds))
@@ -89,6 +91,24 @@ def answer(comparison: ranking.Comparison, data: records.DataDescription | None)
         own = error_text(winner.error().mean, run, classifies)
         lines.append(f"Its {error_name(run, classifies)} was {own}, against {others}.")
     return lines
+
+
+def _expected_regret(winner: ranking.Contender) -> list[str]:
+    if not (regret := winner.expected_regret):
+        return []
+    where = wording.stretch(regret.start, winner.runs[0].window, regret.span)
+    return [
+        f"That is the mean of the seeds' worst windows. The worst window of their mean, which "
+        f"estimates the paper's equation 3, had {interval(regret.lower, regret.upper)}, {where}."
+    ]
+
+
+def _metric(contender: ranking.Contender, name: str) -> str:
+    mean, lowest, highest = (
+        mean_and_spread(contender.values(ranking.metric(name, field))) or "not a number"
+        for field in ("mean", "lowest", "highest")
+    )
+    return f"Its {name} was {mean} overall, and from {lowest} to {highest} by window."
 
 
 def _meaning_of_regret(regret: records.WorstRegret) -> str:
@@ -176,6 +196,7 @@ def warnings(comparison: ranking.Comparison, data: records.DataDescription | Non
     run = winner.runs[0]
     lines += _baseline_warnings(winner, bool(data and data.classes))
     lines += _coverage_warnings(winner)
+    lines += _loss_warnings(comparison)
     lines += _edge_warnings(comparison)
     lines += _neighbour_warnings(comparison.steps_of(winner.family), winner)
     if (
@@ -229,6 +250,14 @@ def _coverage_warnings(winner: ranking.Contender) -> list[str]:
     ]
 
 
+def _loss_warnings(comparison: ranking.Comparison) -> list[str]:
+    runs = [each.runs[0] for each in comparison.contenders if each.status == "ok"]
+    losses = list(dict.fromkeys(run.loss for run in runs))
+    if not (losses[1:] and any("model.name" in run.overrides for run in runs)):
+        return []
+    return [f"This ranking holds only if these are one and the same: {wording.joined(losses)}."]
+
+
 def _edge_warnings(comparison: ranking.Comparison) -> list[str]:
     """A rival that is badly tuned makes the winner's lead too large, so every family counts."""
     grids = [(best, comparison.steps_of(best.family)) for best in comparison.best_of_each]
@@ -268,7 +297,8 @@ def _is_separable(run: records.RunSummary) -> bool:
 def table(comparison: ranking.Comparison, classifies: bool) -> tuple[list[str], list[list[str]]]:
     """The ranking's headings and rows, without columns that are empty."""
     rows = [_cells(each, classifies) for each in comparison.contenders]
-    headings = [name for name in max(rows, key=len) if any(row.get(name) for row in rows)]
+    names = dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row)
+    headings = [name for name in names if any(row.get(name) for row in rows)]
     return headings, [[row.get(name, "") for name in headings] for row in rows]
 
 
@@ -289,16 +319,23 @@ def _cells(contender: ranking.Contender, classifies: bool) -> dict[str, str]:
     tight = all(x.scored.worst_regret.converged for x in runs if x.scored.worst_regret)
     bound = statistics.fmean(math.nan if run.bound is None else run.bound for run in runs)
     error = error_text(contender.error().mean, runs[0], classifies)
-    return cells | {
+    mean = contender.expected_regret
+    cells |= {
         "worst loss": mean_and_spread(contender.values(ranking.worst_loss)),
         "from": wording.beginning(first.worst_loss.start, first.worst_loss.span) if single else "",
         "worst regret": _regret_interval(contender) + ("" if tight else " (not tight)"),
         "from ": wording.beginning(regret.start, regret.span) if single and regret else "",
+        "expected regret": interval(mean.lower, mean.upper) if mean else "",
         "bound": number(bound),
         "mean loss": mean_and_spread(contender.values(lambda scores: scores.mean_loss)),
         "coverage" if runs[0].quantile else "error": error if runs[0].predicts else "",
         "AUC": "" if first.auc is None else f"{contender.mean(lambda x: x.auc or 0):.3f}",
     }
+    for name in contender.metric_names:  # The spaces keep a user's name apart from ours.
+        windows = (contender.mean(ranking.metric(name, end)) for end in ("lowest", "highest"))
+        cells[f"  {name}"] = mean_and_spread(contender.values(ranking.metric(name)))
+        cells[f"  {name} by window "] = " to ".join(filter(None, map(number, windows)))
+    return cells
 
 
 def status(summary: records.Summary) -> list[str]:

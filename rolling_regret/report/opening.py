@@ -51,6 +51,8 @@ def _overview(
         measures.append(f"an error rate of {scores.error.mean:.1%}")
     elif run.predicts and not (run.mean_is or run.measure) and math.isfinite(scores.error.mean):
         measures.insert(0, f"an RMSE of {wording.number(math.sqrt(scores.error.mean))}")
+    metrics = [x for x in (scores.metrics or {}).items() if math.isfinite(x[1].mean)][:2]
+    measures += [f"a mean {name} of {wording.number(metric.mean)}" for name, metric in metrics]
     measures += [] if scores.auc is None else [f"an AUC of {scores.auc:.3f}"]
     if period:
         where = wording.stretch(period.start, run.window, period.span)

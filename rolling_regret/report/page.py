@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 Save = Callable[[str, "matplotlib.figure.Figure"], bytes]
 
 _FIGURE_FILE = re.compile(
-    r"(regret|step_size|error|running_max|effective_step|window_length|audit)(-\d+)*\.(png|pdf)"
+    r"(regret|step_size|error|running_max|effective_step|window_length|audit|metric_\w*)"
+    r"(-\d+)*\.(png|pdf)"
 )
 
 
@@ -64,13 +65,30 @@ def write(results: stored.Results) -> None:
         saved.add(name)
         return images["png"]
 
-    periods = {x.index: x.periods() for x in results.runs if results.record.runs[x.index].audit}
-    page = html(results.record, results.config, thinning.thinned(results), save, periods)
-    files.write(results.workdir / files.REPORT, page.encode())
+    files.write(results.workdir / files.REPORT, _page(results, save).encode())
     # Those of an earlier report may show a winner that has since diverged.
     for path in folder.glob("*"):
         if _FIGURE_FILE.fullmatch(path.name) and path.stem not in saved:
             path.unlink()
+
+
+def all_figures(results: stored.Results) -> dict[str, "matplotlib.figure.Figure"]:
+    """By their names in the workdir."""
+    from rolling_regret.report import style
+
+    found = {}
+
+    def keep(name: str, drawn: "matplotlib.figure.Figure") -> bytes:
+        found[name] = style.finished(drawn)
+        return b""
+
+    _page(results, keep)
+    return found
+
+
+def _page(results: stored.Results, save: Save) -> str:
+    periods = {x.index: x.periods() for x in results.runs if results.record.runs[x.index].audit}
+    return html(results.record, results.config, thinning.thinned(results), save, periods)
 
 
 def html(

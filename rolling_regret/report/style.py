@@ -1,7 +1,8 @@
-"""The look that all figures share. Text is never parsed as mathematics."""
+"""The look that all figures share, wherever `matplotlibrc` does not ask for another."""
 
 import contextlib
 import io
+import itertools
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -18,17 +19,19 @@ from rolling_regret.report import terminal
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999933")
 GREY = "#777777"
+_TEXT_STAYS_TEXT: Any = {"text.parse_math": False, "text.usetex": False}
 _SETTINGS: Any = {
-    "text.parse_math": False,
+    "pdf.fonttype": 42,  # TrueType, as publishers require.
+    "ps.fonttype": 42,
     "font.size": 9.5,
-    "axes.titlesize": 10,
+    "axes.titlesize": "medium",
     "axes.titlelocation": "left",
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
     "grid.alpha": 0.25,
     "legend.frameon": False,
-    "legend.fontsize": 8.5,
+    "legend.fontsize": "small",
     "lines.linewidth": 1.5,
     "savefig.dpi": 120,
 }
@@ -38,18 +41,39 @@ _LONGEST_TEXT = 110
 @contextlib.contextmanager
 def applied() -> Iterator[None]:
     """Figures must be drawn and saved inside this."""
-    with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
+    ours = {key: value for key, value in _SETTINGS.items() if not _is_set(key)}
+    with matplotlib.rc_context(ours | _TEXT_STAYS_TEXT), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
+
+
+def _is_set(key: Any) -> bool:
+    return bool(matplotlib.rcParams[key] != matplotlib.rcParamsDefault[key])
+
+
+def colours() -> list[Any]:
+    """As many as `COLOURS`."""
+    own = matplotlib.rcParams["axes.prop_cycle"].by_key().get("color")
+    cycle = itertools.cycle(own if own and _is_set("axes.prop_cycle") else COLOURS)
+    return list(itertools.islice(cycle, len(COLOURS)))
+
+
+class _Figure(figure.Figure):
+    """Fonts are embedded, and ticks are made, only when it is saved."""
+
+    def savefig(self, *args: Any, **kwargs: Any) -> None:
+        with applied():
+            super().savefig(*args, **kwargs)
 
 
 def new_figure(
     title: str, rows: int = 1, columns: int = 1, *, sharex: bool = False, sharey: bool = False
 ) -> tuple[figure.Figure, list[Axes]]:
     """A figure, and its axes row by row."""
-    result = figure.Figure((9, 0.9 + 2.7 * rows), layout="constrained")
+    width, height = matplotlib.rcParams["figure.figsize"] if _is_set("figure.figsize") else (9, 3.6)
+    result = _Figure((width, height / 4 * (1 + 3 * rows)), layout="constrained")
     title = shortened(terminal.printable(title))
-    result.suptitle(title, x=0.01, ha="left", fontsize=9.5, color=GREY)
+    result.suptitle(title, x=0.01, ha="left", fontsize="medium", color=GREY)
     grid = list(result.subplots(rows, columns, squeeze=False, sharex=sharex, sharey=sharey).flat)
     for axes in grid:  # Few enough that positions in the millions do not touch.
         axes.locator_params(axis="x", nbins=8 // columns)
@@ -65,7 +89,8 @@ def add_legend(drawn: figure.Figure) -> None:
         entries |= {
             label: x for label, x in named.items() if label and not label.startswith("_child")
         }
-    columns = max(1, min(len(entries), 120 // (8 + max(map(len, entries), default=0))))
+    letters = int(127 * drawn.get_figwidth() / matplotlib.rcParams["font.size"])
+    columns = max(1, min(len(entries), letters // (8 + max(map(len, entries), default=0))))
     labels = [f" {shortened(label)}" for label in entries]
     # The legend gets room of its own, so that a long one cannot squeeze the axes away.
     drawn.set_figheight(drawn.get_figheight() + 0.2 * ((len(entries) - 1) // columns))
@@ -105,13 +130,20 @@ def plain_numbers(axis: Axis) -> None:
         axis.set_minor_formatter(ticker.NullFormatter())
 
 
-def rendered(drawn: figure.Figure, kind: str) -> bytes:
-    """The figure as "png" or "pdf"."""
+def finished(drawn: figure.Figure) -> figure.Figure:
+    """With its ticks, which depend on all that was drawn."""
     for axes in drawn.axes:
         if not has_dates(axes.xaxis):
             plain_numbers(axes.xaxis)
         plain_numbers(axes.yaxis)
+    return drawn
+
+
+def rendered(drawn: figure.Figure, kind: str) -> bytes:
+    """The figure as "png" or "pdf"."""
     buffer = io.BytesIO()
-    drawn.savefig(buffer, format=kind, metadata={"CreationDate": None} if kind == "pdf" else None)
+    finished(drawn).savefig(
+        buffer, format=kind, metadata={"CreationDate": None} if kind == "pdf" else None
+    )
     drawn.set_layout_engine("none")  # The layout is settled, and is most of the cost.
     return buffer.getvalue()

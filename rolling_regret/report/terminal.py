@@ -76,7 +76,9 @@ def show(results: stored.Results) -> None:
 def _grid(headings: list[str], rows: list[list[str]]) -> table.Table:
     grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for place, heading in enumerate(headings):
-        grid.add_column(heading.strip(), justify="right" if place else "left", overflow="fold")
+        grid.add_column(
+            plain(heading.strip()), justify="right" if place else "left", overflow="fold"
+        )
     for place, row in enumerate(rows):
         grid.add_row(*map(plain, row), style=None if place else "bold")
     return grid

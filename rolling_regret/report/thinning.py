@@ -7,12 +7,13 @@ from rolling_regret.results import curves, stored
 Curve = dict[str, np.ndarray]
 
 _BINS = 500
+_NO_MEANS = ("start", "time", "count", "window_loss", "regret_lower", "regret_upper")
 
 
 def thinned(results: stored.Results) -> dict[int, Curve]:
     """Each run's curve with one window per bin of starts: the one with the narrowest band.
 
-    Errors are the bin's means, `running_max` is its last, and `peak` its largest window loss.
+    Errors and metrics are the bin's means, `running_max` its last, and `peak` its largest loss.
     """
     runs = results.record.runs
     pieces: dict[int, list[Curve]] = {}
@@ -43,8 +44,8 @@ def _binned(curve: Curve, samples: int) -> Curve:
     result = {name: values[chosen] for name, values in curve.items()}
     result["count"] = np.add.reduceat(curve["count"], firsts)
     for name in curve:
-        if name.endswith("error"):
-            result[name] = np.add.reduceat(curve[name] * curve["count"], firsts) / result["count"]
-        elif name in ("peak", "running_max"):
+        if name in ("peak", "running_max"):
             result[name] = np.fmax.reduceat(curve[name], firsts)
+        elif name not in _NO_MEANS:
+            result[name] = np.add.reduceat(curve[name] * curve["count"], firsts) / result["count"]
     return result

@@ -44,7 +44,7 @@ def figure(
     certified = [x for x in methods if any(math.isfinite(y.lower) for y in points[x])]
     if not certified:
         return None
-    shown = dict(zip(certified, style.COLOURS, strict=False))
+    shown = dict(zip(certified, style.colours(), strict=False))
     data = next(filter(None, (findings.data_of(each, summary) for each in series)))
     loss = next(filter(None, (x.runs[0].loss for x in contenders)), "")
     drawn, (axes,) = style.new_figure(" · ".join(filter(None, (data.name, loss, name))))

@@ -41,6 +41,12 @@ class Rows(NamedTuple):
     folder: str = files.CURVES
 
 
+def metric_column(name: str) -> str:
+    """A metric's own name, unless that may be another column's."""
+    taken = name in (*COLUMNS, "run", "start", "time", "period_ago_error", "peak", "count")
+    return f"metric_{name}" if taken or name.startswith("metric_") else name
+
+
 def concatenated(parts: Sequence[Rows]) -> Rows:
     """Consecutive rows of the same runs as one."""
     starts = np.concatenate([part.starts for part in parts])

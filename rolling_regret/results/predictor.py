@@ -1,6 +1,7 @@
 """A run's final weights, with all that is needed to apply them to raw rows."""
 
 import dataclasses
+import functools
 import pathlib
 from typing import Any, Literal
 
@@ -14,7 +15,8 @@ from rolling_regret.streams.features import history as history_lib
 from rolling_regret.streams.features import preparation, scaling
 from rolling_regret.streams.features import rows as rows_lib
 
-Link = Literal["exp", "unknown"]  # What makes a prediction of a score, if it is not one itself.
+# What makes a prediction of a score, if it is not one itself.
+Link = Literal["exp", "unknown", "no scores"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +34,7 @@ class _About:
 
 @dataclasses.dataclass(frozen=True)
 class Predictor:
-    """`weights` has the one entry "w", or a network's "w1" and "w2". A true ReLU has no `rho`.
+    """`weights` has the one entry "w", or a network's, or a user's. A true ReLU has no `rho`.
 
     The `history` and the labels' `delay` matter only if there are lags.
     """
@@ -66,8 +68,24 @@ class Predictor:
         how = about.classes, about.rho, about.link, history, about.delay
         return cls(weights, columns, scaler, *how)
 
+    @property
+    def params(self) -> Any:
+        """A user's pytree comes back as nested dicts, by the names along its leaves' paths."""
+        if self.link != "no scores":
+            return self.weights.get("w", self.weights)
+        tree: dict[str, Any] = {}
+        for name, values in self.weights.items():
+            *folders, leaf = name.split("/")
+            functools.reduce(lambda node, x: node.setdefault(x, {}), folders, tree)[leaf] = values
+        return tree.get("", tree)
+
     def scores(self, rows: Any) -> np.ndarray:
         """`(n, classes or outputs)`, from raw rows that follow those that were learnt."""
+        if self.link == "no scores":
+            raise errors.InputError(
+                "This run's model is a config file's own, and code is never stored. Apply that "
+                "model to the run's params."
+            )
         timed = bool(self.columns.lags) and self.history.clock is not None
         features, times = rows_lib.encoded(rows, self.columns, timed=timed)
         if self.columns.lags and features.shape[0]:

@@ -36,6 +36,11 @@ def regret_upper(scores: records.Scores) -> float:
     return scores.worst_regret.upper if scores.worst_regret else math.nan
 
 
+def metric(name: str, field: str = "mean") -> Measure:
+    """A field of one of a model's own metrics."""
+    return lambda scores: getattr((scores.metrics or {}).get(name), field, math.nan)
+
+
 @dataclasses.dataclass(frozen=True)
 class Contender:
     """A learner with its settings: runs that differ only in seed. The first is at `index`."""
@@ -53,9 +58,7 @@ class Contender:
     @property
     def method(self) -> str:
         """Its family, without the settings that only say how it is scored."""
-        own = [
-            x for x in _varied(self.runs[0]) if not x[0].startswith(_PROBLEM_KEYS + _SCORING_KEYS)
-        ]
+        own = [x for x in _of_method(self.runs[0]) if not x[0].startswith(_SCORING_KEYS)]
         return f"{self.learner} ({_described(own)})" if own else self.learner
 
     @property
@@ -83,6 +86,16 @@ class Contender:
     def mean(self, measure: Measure) -> float:
         return statistics.fmean(self.values(measure))
 
+    @property
+    def metric_names(self) -> list[str]:
+        return list(next((x.scores.metrics or {} for x in self.runs if x.scores), {}))
+
+    @property
+    def expected_regret(self) -> records.WorstRegret | None:
+        """Equation 3, if all its seeds saw one stream together."""
+        found = self.runs[0].scored.expected_regret if self.status == "ok" else None
+        return found.worst if found and found.seeds == len(self.runs) else None
+
     def error(self, baseline: str | None = None) -> records.Error:
         """Its error, or the named baseline's on its data, averaged over the seeds."""
         found = [x.scored.baselines[baseline] if baseline else x.scored.error for x in self.runs]
@@ -92,7 +105,7 @@ class Contender:
 
     @property
     def _own_settings(self) -> str:
-        return _described(item for item in _varied(self.runs[0]) if not _sets_problem(item[0]))
+        return _described(_of_method(self.runs[0]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,8 +121,7 @@ class Comparison:
 
     def settings(self, without: Sequence[str]) -> str:
         """Its name, without these keys."""
-        varied = _varied(self.contenders[0].runs[0])
-        return _described(x for x in varied if _sets_problem(x[0]) and x[0] not in without)
+        return _described(x for x in _of_problem(self.contenders[0].runs[0]) if x[0] not in without)
 
     @property
     def winner(self) -> Contender | None:
@@ -139,8 +151,8 @@ def comparisons(runs: Sequence[records.RunSummary]) -> list[Comparison]:
     """The runs grouped by problem, in the sweep's order."""
     problems: dict[str, dict[tuple[str, float | None, str], list[int]]] = {}
     for index, run in enumerate(runs):
-        problem = _described(item for item in _varied(run) if _sets_problem(item[0]))
-        key = (run.learner, run.step_size, _described(_varied(run), repr))
+        problem = _described(_of_problem(run))
+        key = (run.learner, run.step_size, _described(varied(run), repr))
         problems.setdefault(problem, {}).setdefault(key, []).append(index)
     result = []
     for name, members in problems.items():
@@ -172,17 +184,27 @@ def window_series(found: Sequence[Comparison]) -> dict[str, list[Comparison]]:
 
 def paired_differences(first: Contender, second: Contender) -> list[float]:
     """The second's worst window loss less the first's, for each seed that both have."""
-    theirs = {run.seed: run.scored.worst_loss.value for run in second.runs}
-    shared = (run for run in first.runs if run.seed in theirs)
-    return [theirs[run.seed] - run.scored.worst_loss.value for run in shared]
+    theirs = {_seeds(run): run.scored.worst_loss.value for run in second.runs}
+    shared = (run for run in first.runs if _seeds(run) in theirs)
+    return [theirs[_seeds(run)] - run.scored.worst_loss.value for run in shared]
 
 
-def _varied(run: records.RunSummary) -> list[tuple[str, object]]:
-    return sorted(item for item in run.overrides.items() if item[0] != "seed")
+def varied(run: records.RunSummary) -> list[tuple[str, object]]:
+    """The sweep's settings, without the seeds."""
+    return sorted(item for item in run.overrides.items() if item[0] not in ("seed", "data.seed"))
 
 
-def _sets_problem(key: str) -> bool:
-    return key.startswith(_PROBLEM_KEYS)
+def _seeds(run: records.RunSummary) -> tuple[int, object]:
+    return run.seed, run.overrides.get("data.seed")
+
+
+def _of_problem(run: records.RunSummary) -> list[tuple[str, object]]:
+    read = run.data_keys or ()
+    return [x for x in varied(run) if x[0].startswith(_PROBLEM_KEYS) or x[0] in read]
+
+
+def _of_method(run: records.RunSummary) -> list[tuple[str, object]]:
+    return [x for x in varied(run) if x not in _of_problem(run)]
 
 
 def _described(settings: Iterable[tuple[str, object]], show: Callable[[object], str] = str) -> str:

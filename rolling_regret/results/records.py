@@ -75,6 +75,23 @@ class Error:
 
 
 @dataclasses.dataclass(frozen=True)
+class Metric:
+    """One of a model's own metrics: its mean over the stream, and its extreme means in a window."""
+
+    mean: float
+    lowest: float
+    highest: float
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpectedRegret:
+    """Equation 3: the worst window of the mean regret of so many seeds, on one stream."""
+
+    seeds: int
+    worst: WorstRegret
+
+
+@dataclasses.dataclass(frozen=True)
 class Scores:
     """How a run did, once it has seen a whole window.
 
@@ -94,6 +111,8 @@ class Scores:
     regret_message: str | None
     auc: float | None = None
     mean_weight: float = 1.0
+    metrics: dict[str, Metric] | None = None
+    expected_regret: ExpectedRegret | None = None
 
     @property
     def regret_warning(self) -> str | None:
@@ -151,7 +170,10 @@ class EffectiveStep:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Heading:
-    """The part of a run's summary that is known in advance. `overrides` are the sweep's."""
+    """The part of a run's summary that is known in advance. `overrides` are the sweep's.
+
+    `data_keys` are those of them that a config file's stream depends on.
+    """
 
     learner: str
     step_size: float | None
@@ -160,6 +182,7 @@ class Heading:
     seed: int
     overrides: dict[str, object]
     group: int
+    data_keys: list[str] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -241,6 +264,7 @@ class DataDescription:
         label_warning: Names the labels' size, if it makes the losses underflow or overflow.
         outputs: The number of labels of each sample, if it has several.
         spacing: The usual seconds between samples, if they have times.
+        reads: The keys that a config file's stream has read.
     """
 
     name: str
@@ -258,6 +282,7 @@ class DataDescription:
     label_warning: str | None = None
     outputs: int | None = None
     spacing: float | None = None
+    reads: list[str] | None = None
 
     @property
     def short_name(self) -> str:

@@ -24,9 +24,12 @@ class StoredRun:
     step_size: float | None
 
     @property
-    def params(self) -> np.ndarray | dict[str, np.ndarray]:
-        """The final weights, which apply to scaled features with the intercept last."""
-        return self._predictor.weights.get("w", self._predictor.weights)
+    def params(self) -> Any:
+        """The final weights, which apply to scaled features with any intercept last.
+
+        Those of your own model are nested dicts, which is what Flax's linen takes.
+        """
+        return self._predictor.params
 
     @property
     def classes(self) -> list[str] | None:

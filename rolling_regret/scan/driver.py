@@ -12,7 +12,7 @@ from rolling_regret import chunks, errors, hardware, pytrees
 from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
 from rolling_regret.pytrees import PyTree
-from rolling_regret.scan import engines, kernels, step
+from rolling_regret.scan import batches, engines, kernels, step
 from rolling_regret.scan.engines.base import Engine
 from rolling_regret.scan.state import RunState, caught_up
 
@@ -32,6 +32,7 @@ class Setup(NamedTuple):
     for_sparse_rows: Engine
     device: hardware.Hardware
     stacked: bool = False
+    batch_size: int = 1
 
     def lifted(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A function of one run, for all the runs."""
@@ -44,6 +45,7 @@ class Progress(NamedTuple):
     engine: Engine | None
     carry: PyTree
     position: int
+    pending: batches.Pending = None
 
 
 def setup_of(
@@ -52,23 +54,32 @@ def setup_of(
     params: PyTree,
     *,
     stacked: bool = False,
+    batch_size: int = 1,
 ) -> Setup:
     """Picks the engines for one run, or for each of a stack of runs like it."""
     device = hardware.current()
     branches = kernels.branches(device, stacked)
     for_dense, for_sparse = (
-        engines.choose(optimizer, model, params, sparse_rows=sparse_rows, branches=branches)
+        engines.choose(
+            optimizer,
+            model,
+            params,
+            sparse_rows=sparse_rows,
+            branches=branches,
+            batch_size=batch_size,
+        )
         for sparse_rows in (False, True)
     )
-    return Setup(optimizers.recipe_of(optimizer), model, for_dense, for_sparse, device, stacked)
+    recipe = optimizers.recipe_of(optimizer)
+    return Setup(recipe, model, for_dense, for_sparse, device, stacked, batch_size)
 
 
 def start(setup: Setup, state: RunState) -> Progress:
     """A copy of one run's state, after any steps that another optimizer had put off."""
     if state.recipe is not None and not _same(state.recipe, setup.recipe):
         state = caught_up(state, state.recipe)
-    carry = pytrees.copy(state._replace(position=None, recipe=None))
-    return Progress(None, carry, int(state.position))
+    carry = pytrees.copy(state._replace(position=None, recipe=None, pending=None))
+    return Progress(None, carry, int(state.position), jax.device_get(state.pending))
 
 
 def advance(
@@ -78,12 +89,30 @@ def advance(
 
     The memory of the old progress is reused, so it cannot be used again.
     """
+    if setup.batch_size == 1 and progress.pending is None:
+        return _advanced(setup, progress, chunk, learn)
+    held = batches.count(progress.pending)
+    rows, learn = (
+        batches.after_pending(progress.pending, chunk),
+        np.append(np.ones(held, bool), learn),
+    )
+    progress, outputs = _advanced(setup, progress, rows, learn)
+    waiting = np.flatnonzero(learn)[learn.sum() // setup.batch_size * setup.batch_size :]
+    progress = progress._replace(
+        position=progress.position - len(waiting), pending=batches.pending_of(rows, waiting)
+    )
+    return progress, _samples(setup, outputs, slice(held, None))
+
+
+def _advanced(
+    setup: Setup, progress: Progress, chunk: chunks.Chunk, learn: np.ndarray
+) -> tuple[Progress, step.Outputs]:
     engine = setup.for_sparse_rows if sparse.issparse(chunk[0]) else setup.for_dense_rows
     if not len(learn):  # Scoring a blank sample shows what kinds of output there are.
         blank = jax.tree.map(lambda leaf: chunks.padded(chunks.dense(leaf), 1), chunk)
         spare = progress._replace(carry=pytrees.copy(progress.carry))
-        _, scored = advance(setup, spare, blank, np.zeros(1, bool))
-        return progress, pytrees.take(scored, (slice(None),) * setup.stacked + (slice(0),))
+        _, scored = _advanced(setup, spare, blank, np.zeros(1, bool))
+        return progress, _samples(setup, scored, slice(0))
     parts: list[step.Outputs] = []
     while len(learn):
         if progress.engine != engine:
@@ -108,7 +137,9 @@ def advance(
 def state_of(setup: Setup, progress: Progress) -> RunState:
     """A copy of the state, with its steps still put off."""
     state = _unpacked(setup, progress) if progress.engine else pytrees.copy(progress.carry)
-    state = state._replace(key=np.array(state.key), position=progress.position)
+    state = state._replace(
+        key=np.array(state.key), position=progress.position, pending=progress.pending
+    )
     if state.idle is None or not np.any(state.idle):
         return state._replace(idle=None)
     # A stack rounds its recipes' numbers, so those would no longer match their own runs.
@@ -117,7 +148,7 @@ def state_of(setup: Setup, progress: Progress) -> RunState:
 
 def params_of(setup: Setup, state: RunState) -> PyTree:
     """The current weights of a state from `state_of`."""
-    return setup.lifted(caught_up)(state._replace(position=None), setup.recipe).params
+    return setup.lifted(caught_up)(state._replace(position=None, pending=None), setup.recipe).params
 
 
 def concatenated(parts: Sequence[step.Outputs], axis: int = 0) -> step.Outputs:
@@ -125,6 +156,10 @@ def concatenated(parts: Sequence[step.Outputs], axis: int = 0) -> step.Outputs:
     if not parts:
         return step.Outputs(np.zeros(0, np.float32), None)
     return jax.tree.map(lambda *arrays: np.concatenate(arrays, axis), *parts)
+
+
+def _samples(setup: Setup, outputs: step.Outputs, rows: slice) -> step.Outputs:
+    return pytrees.take(outputs, (slice(None), rows) if setup.stacked else rows)
 
 
 def _unpacked(setup: Setup, progress: Progress) -> RunState:

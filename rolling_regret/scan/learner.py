@@ -67,6 +67,7 @@ def run(
     state: RunState | None = None,
     seed: int = 0,
     label_delay: int = 0,
+    batch_size: int = 1,
     scores: bool = False,
 ) -> RunResult:
     """Streams data through an optimizer: each sample is scored, and then learnt from.
@@ -86,6 +87,8 @@ def run(
         seed: Seeds the model's initial weights and draws.
         label_delay: Learn from each sample only so many samples after scoring it. The last so many
             are then never learnt, and are not in the state.
+        batch_size: Samples per update, whose gradients are averaged. Each is scored before its
+            batch is learnt. Those of an unfinished batch wait in the state.
         scores: Also keep each sample's scores, for the result's `scores` and `probabilities`.
 
     >>> data = np.ones((3, 1)), np.full(3, 4.0)
@@ -94,7 +97,7 @@ def run(
     """
     errors.check_count("label_delay", label_delay, least=0)
     model = custom.as_model(model).with_scores() if scores else model
-    setup, progress = _started(optimizer, model, params, state, seed)
+    setup, progress = _started(optimizer, model, params, state, seed, batch_size)
     parts, waiting = [], None
     for given in chunks.iterate(data):
         chunk = _checked(setup.model, given)
@@ -130,8 +133,9 @@ class Learner:
         params: PyTree | None = None,
         state: RunState | None = None,
         seed: int = 0,
+        batch_size: int = 1,
     ) -> None:
-        self._setup, progress = _started(optimizer, model, params, state, seed)
+        self._setup, progress = _started(optimizer, model, params, state, seed, batch_size)
         self._journal = journal.Journal(progress)
 
     def update(self, chunk: Any, *, learn: np.ndarray | None = None) -> Scored:
@@ -186,7 +190,9 @@ def _started(
     params: PyTree | None,
     state: RunState | None,
     seed: int,
+    batch_size: int,
 ) -> tuple[driver.Setup, driver.Progress]:
+    errors.check_count("batch_size", batch_size)
     model = custom.as_model(model)
     if state is None:
         state = initial_state(optimizer, model, params, seed)
@@ -195,7 +201,7 @@ def _started(
     else:
         pure.check_state(optimizer, state)
     _refuse_tracers((optimizers.recipe_of(optimizer), model, state))
-    setup = driver.setup_of(optimizer, model, state.params)
+    setup = driver.setup_of(optimizer, model, state.params, batch_size=batch_size)
     return setup, driver.start(setup, state)
 
 

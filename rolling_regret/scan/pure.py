@@ -14,7 +14,7 @@ from rolling_regret.models import custom
 from rolling_regret.optimizers import base as optimizers
 from rolling_regret.optimizers import protocol
 from rolling_regret.pytrees import PyTree
-from rolling_regret.scan import step
+from rolling_regret.scan import batches, step
 from rolling_regret.scan.state import RunState, caught_up
 
 
@@ -52,6 +52,8 @@ def scan_stream(
     model: models.Model | custom.LossFunction,
     state: RunState,
     data: chunks.Chunk,
+    *,
+    batch_size: int = 1,
 ) -> tuple[RunState, step.Outputs]:
     """Scores each sample and then learns from it, in one `lax.scan`.
 
@@ -65,6 +67,8 @@ def scan_stream(
         state: From `init_state`, an earlier call, or `run`.
         data: `(features, labels)`: dense arrays, or pytrees of them, with n samples on axis 0.
             A third entry gives the samples' weights, `(n,)`.
+        batch_size: Samples per update, as for `run`. It sets shapes, so it cannot be traced. The
+            state keeps its structure only if n is a multiple of it.
 
     Returns:
         The state after the last sample, whose `params` are current; and the outputs, which have
@@ -78,20 +82,45 @@ def scan_stream(
     [[8.0, 2.0, 0.5], [8.0, 0.0, 0.0]]
     """
     model, recipe = custom.as_model(model), optimizers.recipe_of(optimizer)
+    errors.check_count("batch_size", batch_size)
     check_state(optimizer, state)
     features, labels, weights = jax.tree.map(_on_device, chunks.parts(data))
     model.check_shapes(features, labels)
     count, state = pytrees.length((features, labels)), caught_up(state, recipe)
     if weights is not None:
         shapes.check("Sample weights", weights, (count,))
+    held, rows = batches.count(state.pending), (features, labels, weights)
+    if held or batch_size > 1:
+        rows, count = batches.after_pending(state.pending, rows, jnp), held + count
     noise = step.draws(model, state.key, *_halves(state.position, count))
-    (params, opt_state), outputs = jax.lax.scan(
-        functools.partial(step.learn, recipe.build(), model),
-        (state.params, state.opt_state),
-        models.Sample(features, labels, noise, weights),
-    )
+    samples, learnt = models.Sample(*rows[:2], noise, rows[2]), count - count % batch_size
+    (params, opt_state), outputs = _scanned(recipe.build(), model, state[:2], samples, batch_size)
     position = state.position if isinstance(state.position, int) else jnp.uint32(state.position)
-    return RunState(params, opt_state, state.key, position + count), outputs
+    pending = batches.pending_of(rows, np.arange(learnt, count))
+    state = RunState(params, opt_state, state.key, position + learnt, pending=pending)
+    return state, pytrees.take(outputs, slice(held, None))
+
+
+def _scanned(
+    optimizer: optax.GradientTransformationExtraArgs,
+    model: models.Model,
+    learner: PyTree,
+    samples: models.Sample,
+    size: int,
+) -> tuple[PyTree, step.Outputs]:
+    if size == 1:
+        return jax.lax.scan(functools.partial(step.learn, optimizer, model), learner, samples)
+
+    def learn(learner: PyTree, batch: models.Sample) -> tuple[PyTree, step.Outputs]:
+        found = model.evaluate_batch(learner[0], batch)
+        outputs = step.Outputs(found.loss, found.prediction, found.aux)
+        return step.apply_batch(optimizer, model, learner, batch, found), outputs
+
+    end = pytrees.length(samples) // size * size
+    whole, rest = (pytrees.take(samples, x) for x in (slice(end), slice(end, None)))
+    learner, outputs = jax.lax.scan(learn, learner, pytrees.grouped(whole, size))
+    scored = jax.vmap(functools.partial(step.score, model, learner[0]))(rest)
+    return learner, jax.tree.map(lambda *x: jnp.concatenate(x), pytrees.ungrouped(outputs), scored)
 
 
 def check_state(optimizer: optax.GradientTransformation, state: RunState) -> None:
@@ -131,6 +160,7 @@ def _wrapped(key: Any) -> jax.Array:
 
 def _floating(leaf: Any) -> Any:
     """Whole numbers as floats, since every update would be rounded away."""
+    models.check_weight(leaf)
     return leaf if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) else jnp.asarray(leaf, float)
 
 

@@ -30,6 +30,13 @@ class Row(NamedTuple):
     columns: np.ndarray | None
     values: np.ndarray
 
+    def dense(self, width: int) -> np.ndarray:
+        if self.columns is None:
+            return self.values
+        values = np.zeros(width)
+        values[self.columns] = self.values
+        return values
+
 
 _NO_ROW = Row(np.zeros(0, int), np.zeros(0))
 
@@ -99,6 +106,8 @@ def stepper(
     setup: driver.Setup, state: RunState, label_shape: tuple[int, ...], sparse_rows: bool
 ) -> Stepper:
     """The quickest for the setup."""
+    if setup.batch_size > 1:
+        return _Batches(setup, state, label_shape)
     gathers = sparse_rows and not isinstance(setup.for_sparse_rows, dense.Dense)
     return (_Sparse if gathers else _Dense)(setup, state, label_shape)
 
@@ -118,12 +127,12 @@ class _Dense(Stepper):
     def scores(self, row: Row) -> np.ndarray:
         if self._shape is None:
             params = self._layout.unpacked(jax.device_get(self._arrays))[0]
-            return scores.forward(*self._setup.model.export(params), self._dense(row))
+            return scores.forward(*self._setup.model.export(params), row.dense(self._width))
         weights = np.asarray(self._arrays[0])[: math.prod(self._shape)].reshape(self._shape)
         return (weights if row.columns is None else weights[:, row.columns]) @ row.values
 
     def learn(self, row: Row, label: Any, weight: float) -> None:
-        numbers = self._numbers(self._dense(row), self._width, label, weight)
+        numbers = self._numbers(row.dense(self._width), self._width, label, weight)
         self._arrays, self._position = self._step(self._arrays, numbers), self._position + 1
 
     @property
@@ -131,12 +140,25 @@ class _Dense(Stepper):
         params, opt_state, *_ = _unpacked(self._layout, self._arrays)
         return RunState(params, opt_state, self._key, self._position)
 
-    def _dense(self, row: Row) -> np.ndarray:
-        if row.columns is None:
-            return row.values
-        values = np.zeros(self._width)
-        values[row.columns] = row.values
-        return values
+
+class _Batches(Stepper):
+    """Most samples only wait for their batch, so the ordinary scan will do."""
+
+    def __init__(self, setup: driver.Setup, state: RunState, label_shape: tuple[int, ...]) -> None:
+        super().__init__(setup, state, label_shape)
+        self._progress, self._width = driver.start(setup, state), setup.model.num_features  # type: ignore[attr-defined]
+
+    def scores(self, row: Row) -> np.ndarray:
+        weights = self._setup.model.export(self._progress.carry.params)
+        return scores.forward(*weights, row.dense(self._width))
+
+    def learn(self, row: Row, label: Any, weight: float) -> None:
+        chunk = self._setup.model.checked((row.dense(self._width)[None], [label], [weight]))
+        self._progress, _ = driver.advance(self._setup, self._progress, chunk, np.ones(1, bool))
+
+    @property
+    def state(self) -> RunState:
+        return driver.state_of(self._setup, self._progress)
 
 
 class _Sparse(Stepper):

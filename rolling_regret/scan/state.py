@@ -9,6 +9,7 @@ from rolling_regret import errors, serialise
 from rolling_regret.optimizers import base as optimizers
 from rolling_regret.optimizers import convg_adam, ogd
 from rolling_regret.pytrees import PyTree
+from rolling_regret.scan import batches
 
 # The rules that are stored beside the steps that they put off, by name. Any other's steps are
 # taken by the optimizer that goes on.
@@ -30,6 +31,7 @@ class RunState(NamedTuple):
             a Python integer. `init_state` gives a uint32, so its draws repeat after 2^32 samples.
         idle: The zero-gradient steps that each feature has yet to take, if any were put off.
         recipe: The optimizer that is to take them, if it is not simply the one that continues.
+        pending: The samples that are scored, and wait for their batch to fill, if there are any.
     """
 
     params: PyTree
@@ -38,6 +40,7 @@ class RunState(NamedTuple):
     position: Any
     idle: Any = None
     recipe: optimizers.Recipe | None = None
+    pending: batches.Pending = None
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The state as named NumPy arrays, for a checkpoint."""
@@ -50,13 +53,17 @@ class RunState(NamedTuple):
     @staticmethod
     def from_arrays(arrays: dict[str, np.ndarray], like: "RunState") -> "RunState":
         """The inverse of `to_arrays`. `like` is any state of the same optimizer and model."""
-        like = like._replace(idle=None, recipe=None)
+        like = like._replace(idle=None, recipe=None, pending=None)
+        waiting = [f"pending/{x}" for x in range(sum(x.startswith("pending/") for x in arrays))]
         shapes = {name: values.shape for name, values in like.to_arrays().items()}
-        if shapes != {x: arrays[x].shape for x in arrays if x not in ("idle", *_SKIPPING)}:
+        if shapes != {
+            x: arrays[x].shape for x in arrays if x not in ("idle", *_SKIPPING, *waiting)
+        }:
             raise errors.InputError("The saved state is not that of this optimizer and model.")
         rules: Any = [_SKIPPING[x](*arrays[x].tolist()) for x in arrays if x in _SKIPPING]
         state = RunState(**serialise.from_arrays(arrays, like._asdict()))
-        return state._replace(recipe=rules[0].recipe if rules else None)
+        pending = tuple(arrays[x] for x in waiting) or None
+        return state._replace(recipe=rules[0].recipe if rules else None, pending=pending)
 
 
 def caught_up(state: RunState, recipe: optimizers.Recipe) -> RunState:
@@ -64,7 +71,7 @@ def caught_up(state: RunState, recipe: optimizers.Recipe) -> RunState:
     if state.idle is None:
         return state
     params, opt_state = _skip(state.recipe or recipe, state.params, state.opt_state, state.idle)
-    return RunState(params, opt_state, state.key, state.position)
+    return state._replace(params=params, opt_state=opt_state, idle=None, recipe=None)
 
 
 @jax.jit

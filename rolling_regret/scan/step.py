@@ -38,11 +38,35 @@ def learn(
     sample: models.Sample,
 ) -> tuple[tuple[PyTree, PyTree], Outputs]:
     """`(params, opt_state)` after the sample, and the sample's outputs from before."""
-    params, opt_state = learner
-    loss, prediction, gradient, aux = model.evaluate(params, *sample)
+    loss, prediction, gradient, aux = model.evaluate(learner[0], *sample)
     extras = protocol.extras_of(loss, gradient, model.objective(sample), _linear(model, sample))
-    updates, opt_state = protocol.update(optimizer, gradient, opt_state, params, extras)
-    return (optax.apply_updates(params, updates), opt_state), Outputs(loss, prediction, aux)
+    return _updated(optimizer, learner, extras), Outputs(loss, prediction, aux)
+
+
+def apply_batch(
+    optimizer: optax.GradientTransformationExtraArgs,
+    model: models.Model,
+    learner: tuple[PyTree, PyTree],
+    batch: models.Sample,
+    found: models.Evaluation,
+) -> tuple[PyTree, PyTree]:
+    """`(params, opt_state)` after one step on the mean loss, given `model.evaluate_batch`."""
+
+    def objective(params: PyTree) -> jax.Array:
+        return jax.vmap(lambda sample: model.objective(sample)(params))(batch).mean()
+
+    extras = protocol.extras_of(found.loss.mean(), found.gradient, objective)
+    return _updated(optimizer, learner, extras)
+
+
+def _updated(
+    optimizer: optax.GradientTransformationExtraArgs,
+    learner: tuple[PyTree, PyTree],
+    extras: dict[str, Any],
+) -> tuple[PyTree, PyTree]:
+    params, opt_state = learner
+    updates, opt_state = protocol.update(optimizer, extras["grad"], opt_state, params, extras)
+    return optax.apply_updates(params, updates), opt_state
 
 
 def _linear(model: models.Model, sample: models.Sample) -> protocol.LinearSample | None:

@@ -19,7 +19,14 @@ from rolling_regret.pytrees import PyTree
 from rolling_regret.scan import driver, step
 from rolling_regret.scan.state import RunState
 
-Member = tuple[optax.GradientTransformation, models.Model, RunState]
+
+class Member(NamedTuple):
+    """One run of a sweep."""
+
+    optimizer: optax.GradientTransformation
+    model: models.Model
+    state: RunState
+    batch_size: int = 1
 
 
 class _Team(NamedTuple):
@@ -40,16 +47,18 @@ class Sweep:
     """
 
     def __init__(self, members: Sequence[Member]) -> None:
+        members = [Member(*member) for member in members]
         kinds: dict[object, list[int]] = collections.defaultdict(list)
-        for place, (optimizer, model, state) in enumerate(members):
-            kinds[jax.tree.structure((optimizers.recipe_of(optimizer), model, state))].append(place)
+        for place, (optimizer, model, state, batch_size) in enumerate(members):
+            structure = jax.tree.structure((optimizers.recipe_of(optimizer), model, state))
+            kinds[structure, batch_size, *map(np.shape, jax.tree.leaves(state))].append(place)
         stack = hardware.current().stacks_runs
         if stack:
             self._teams = [_stacked_team(places, members) for places in kinds.values()]
         else:
             # The kinds of run take turns, so that the threads compile them side by side.
             turns = itertools.chain(*itertools.zip_longest(*kinds.values()))
-            self._teams = [_alone(place, *members[place]) for place in turns if place is not None]
+            self._teams = [_alone(place, members[place]) for place in turns if place is not None]
         self._pool = concurrent.futures.ThreadPoolExecutor(1 if stack else usable_cores())
 
     def update(self, chunk: chunks.Chunk, learn: np.ndarray | None = None) -> step.Outputs:
@@ -71,7 +80,9 @@ class Sweep:
 
     def states(self) -> list[RunState]:
         """Each run's state."""
-        return self._per_run([driver.state_of(x.setup, x.progress) for x in self._teams])
+        states = [driver.state_of(x.setup, x.progress)._replace(pending=None) for x in self._teams]
+        pending = {place: x.progress.pending for x in self._teams for place in x.places}
+        return [x._replace(pending=pending[i]) for i, x in enumerate(self._per_run(states))]
 
     def params(self) -> list[PyTree]:
         """Each run's weights."""
@@ -91,10 +102,9 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _alone(
-    place: int, optimizer: optax.GradientTransformation, model: models.Model, state: RunState
-) -> _Team:
-    setup = driver.setup_of(optimizer, model, state.params)
+def _alone(place: int, member: Member) -> _Team:
+    optimizer, model, state, batch_size = member
+    setup = driver.setup_of(optimizer, model, state.params, batch_size=batch_size)
     return _Team([place], model, setup, driver.start(setup, state))
 
 
@@ -103,11 +113,11 @@ def _stacked_team(places: list[int], members: Sequence[Member]) -> _Team:
     devices = jax.local_devices()[: len(places)]
     mesh = jax.sharding.Mesh(np.array(devices), ("runs",))
     sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("runs"))
-    runs = [_alone(x, *members[x]) for x in places + places[-1:] * (-len(places) % len(devices))]
+    runs = [_alone(x, members[x]) for x in places + places[-1:] * (-len(places) % len(devices))]
     parts = [(run.setup.recipe, run.model, run.progress.carry) for run in runs]
     recipe, model, carry = jax.device_put(jax.tree.map(lambda *x: jnp.stack(x), *parts), sharding)
-    optimizer, first, state = members[places[0]]
-    setup = driver.setup_of(optimizer, first, state.params, stacked=True)
+    optimizer, first, state, batch_size = members[places[0]]
+    setup = driver.setup_of(optimizer, first, state.params, stacked=True, batch_size=batch_size)
     progress = runs[0].progress._replace(carry=carry)
     return _Team(places, first, setup._replace(recipe=recipe, model=model), progress)
 

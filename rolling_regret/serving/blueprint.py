@@ -6,7 +6,7 @@ import os
 import optax
 
 from rolling_regret import errors, losses
-from rolling_regret.launch import config_file, keys, learners, problem
+from rolling_regret.launch import config_file, keys, learners, modelling, problem
 from rolling_regret.models import base as models
 from rolling_regret.results import codec
 from rolling_regret.streams.features import columns as columns_lib
@@ -44,9 +44,11 @@ class Blueprint:
                 "that file as config=."
             )
         file = (
-            config_file.ConfigFile.read(os.fspath(config)) if config else config_file.ConfigFile()
+            config_file.ConfigFile.read(os.fspath(config))
+            if config and self.own_code
+            else config_file.ConfigFile()
         )
-        own, own_losses = (file.learners(), file.losses()) if self.own_code else ({}, {})
+        own, own_losses = file.learners(), file.losses()
         settings, width = (
             self.all_settings(),
             columns_lib.Columns.from_json(self.columns).num_features,
@@ -59,4 +61,4 @@ class Blueprint:
         name = None if self.learner in own else self.learner
         how = self.step_size, settings, own.get(self.learner), self.spacing
         optimizer = learners.optimizer_of(self.learner, *how)
-        return optimizer, learners.model_of(name, settings, task, own_losses)
+        return optimizer, modelling.model_of(name, optimizer, settings, task, file)

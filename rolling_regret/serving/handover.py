@@ -3,7 +3,7 @@
 import numpy as np
 
 from rolling_regret import errors, serialise
-from rolling_regret.launch import group_setup, keys, plan
+from rolling_regret.launch import group_setup, keys, plan, user_keys
 from rolling_regret.results import codec, files, predictor, records, stored
 from rolling_regret.serving import blueprint
 
@@ -29,6 +29,11 @@ def of(
     about = files.parsed(records.About, content, path)
     if about.identity is None or about.runs[run.index].status == "diverged":
         raise errors.InputError(f"Run {run.index} has diverged, so it cannot go on.")
+    if "models()" in about.identity[run.index]:
+        raise errors.InputError(
+            f"Run {run.index} has a model of your own, whose predictions Live cannot know. To go "
+            "on, run the command on more data, or give rr.Learner the run's params."
+        )
     members = sorted(about.runs)
     runs = [_run(index, about.identity[index], about.runs[index].logged) for index in members]
     number = group_setup.learner_numbers(runs)[members.index(run.index)]
@@ -48,18 +53,20 @@ def of(
         outputs=about.data.outputs,
         label_size=_label_size(about, model, state),
         spacing=about.data.spacing,
-        own_code=any(key.endswith("()") for key in identity),
+        own_code=bool({"learners()", "losses()"} & set(identity)),
     ), state
 
 
 def _settings(identity: codec.Json) -> codec.Json:
-    return {key: x for key, x in identity.items() if key in keys.KEYS and key not in _NO_SETTINGS}
+    known = (x for x in identity if x in keys.KEYS or x.startswith(user_keys.PREFIX))
+    return {key: identity[key] for key in known if key not in _NO_SETTINGS}
 
 
 def _run(index: int, identity: codec.Json, logged: bool) -> plan.Run:
     settings = keys.defaults() | keys.parsed(_settings(identity))
     name, step = (identity[key] for key in _NO_SETTINGS)
-    return plan.Run(index, name, step, settings, {}, logged=0 if logged else None)
+    reads_config = plan.READS_CONFIG in identity
+    return plan.Run(index, name, step, settings, {}, 0 if logged else None, {}, reads_config)
 
 
 def _label_size(about: records.About, model: predictor.Predictor, state: serialise.Arrays) -> float:

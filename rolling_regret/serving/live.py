@@ -79,10 +79,14 @@ class Live:
         self._columns = columns_lib.Columns.from_json(blueprint.columns)
         self._delay, width = settings["data.label_delay"], self._columns.num_features
         self._blank = scaling.Scaler(settings["data.scale"], width, settings["model.intercept"])
-        state = _State(learners.started(optimizer, model, settings)[2], 0, self._blank.statistics)
+        state = _State(
+            learners.started(optimizer, model, settings).state, 0, self._blank.statistics
+        )
         state = serialise.from_arrays(arrays, state) if arrays else state
         assert state.learner
-        self._setup = driver.setup_of(optimizer, model, state.learner.params)
+        self._setup = driver.setup_of(
+            optimizer, model, state.learner.params, batch_size=settings["batch_size"]
+        )
         self._dense = width <= layouts.WIDEST_ALWAYS_DENSE or self._blank.scale == "standard"
         self._state = state._replace(learner=None, scaling=state.scaling.copy())
         self._stepper, self._position = self._stepper_of(state.learner), state.position

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -132,6 +133,9 @@ class Source:
         asides: What else the chunks hold, if anything.
         origin: For a file or a pipe.
         grew: The files begin with the very bytes of the origin that they were opened with.
+        packing: How a config file's stream has been turned into rows.
+        label_type: That of such a stream's labels.
+        reads: The config's keys that such a stream has looked at so far.
     """
 
     stream: Stream
@@ -145,6 +149,9 @@ class Source:
     asides: asides_lib.Asides = dataclasses.field(default_factory=asides_lib.Asides)
     origin: Origin | None = None
     grew: bool = False
+    packing: Any = None
+    reads: set[str] = dataclasses.field(default_factory=set)
+    label_type: Any = None
 
     def split(self, chunk: chunks.Chunk) -> tuple[chunks.Chunk, np.ndarray | None]:
         """One of its chunks as a learner takes it, and its asides."""

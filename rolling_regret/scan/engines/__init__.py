@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
 from rolling_regret.pytrees import PyTree
-from rolling_regret.scan.engines import base, coasting, dense, gathering, sparse
+from rolling_regret.scan.engines import base, batched, coasting, dense, gathering, sparse
 
 # Up to this size, updating every weight costs less than finding the few that change.
 _WIDEST_ALWAYS_DENSE = 1024
@@ -13,9 +13,17 @@ _LEAST_WEIGHTS_TO_COAST = 1024
 
 
 def choose(
-    optimizer: object, model: models.Model, params: PyTree, *, sparse_rows: bool, branches: bool
+    optimizer: object,
+    model: models.Model,
+    params: PyTree,
+    *,
+    sparse_rows: bool,
+    branches: bool,
+    batch_size: int = 1,
 ) -> base.Engine:
     """The quickest engine that takes exactly the optimizer's steps."""
+    if batch_size > 1:
+        return batched.Batched(batch_size)
     loss = model.separable_loss()
     if loss is None or not isinstance(optimizer, optimizers.Rule) or optimizer.skip is None:
         return dense.Dense()

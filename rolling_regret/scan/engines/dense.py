@@ -48,12 +48,9 @@ class Dense(base.Engine):
 
     def blocks(
         self, chunk: chunks.Chunk, learn: np.ndarray, position: int
-    ) -> Iterator[tuple[Block, slice]]:
-        row_size = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(chunk[0]))
-        length = min(max(_BLOCK_NUMBERS // chunks.next_power_of_two(row_size), 1), _MOST_BLOCK_ROWS)
-        action = np.where(learn, LEARN, SCORE).astype(np.int32)
-        positions = (position + np.cumsum(learn) - learn).astype("<u8").view("<u4").reshape(-1, 2)
-        whole = Block(*chunks.parts(chunk), action, positions)
+    ) -> Iterator[tuple[Block, Any]]:
+        length, action = block_length(chunk), np.where(learn, LEARN, SCORE).astype(np.int32)
+        whole = Block(*chunks.parts(chunk), action, positions(learn, position))
         for first in range(0, len(learn), length):
             rows = pytrees.take(whole, slice(first, first + length))
             block = jax.tree.map(lambda leaf: chunks.padded(chunks.dense(leaf), length), rows)
@@ -90,3 +87,13 @@ class Dense(base.Engine):
         rows = (block.action, models.Sample(block.features, block.labels, noise, block.weights))
         (params, opt_state), outputs = loop.scan(act, (carry.params, carry.opt_state), rows)
         return carry._replace(params=params, opt_state=opt_state), outputs
+
+
+def block_length(chunk: chunks.Chunk) -> int:
+    row_size = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(chunk[0]))
+    return min(max(_BLOCK_NUMBERS // chunks.next_power_of_two(row_size), 1), _MOST_BLOCK_ROWS)
+
+
+def positions(learn: np.ndarray, first: int) -> np.ndarray:
+    """For a `Block`."""
+    return (first + np.cumsum(learn) - learn).astype("<u8").view("<u4").reshape(-1, 2)

@@ -1,0 +1,103 @@
+"""The scan that takes one step for each batch of samples."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rolling_regret import chunks, pytrees
+from rolling_regret.models import base as models
+from rolling_regret.optimizers import base as optimizers
+from rolling_regret.pytrees import PyTree
+from rolling_regret.scan import step
+from rolling_regret.scan.engines import base, dense
+
+
+@dataclasses.dataclass(frozen=True)
+class Batched(dense.Dense):
+    """Its chunks begin with a batch. The samples after their last whole one are only scored."""
+
+    size: int
+
+    def blocks(
+        self, chunk: chunks.Chunk, learn: np.ndarray, position: int
+    ) -> Iterator[tuple[dense.Block, Any]]:
+        steps = max(dense.block_length(chunk) // self.size, 1)
+        whole = dense.Block(*chunks.parts(chunk), None, dense.positions(learn, position))
+        rows, action, reported = _in_order(len(learn), self.size)
+        if not learn.all():
+            rows, action, reported = _scored_first(learn, self.size)
+        for first in range(0, len(action), steps):
+            part = slice(first * self.size, (first + steps) * self.size)
+            block = jax.tree.map(
+                lambda leaf: chunks.padded(leaf, steps * self.size),
+                pytrees.take(whole, part if rows is None else rows[part]),
+            )
+            actions = chunks.padded(action[first : first + steps], steps)
+            yield block._replace(action=actions), np.flatnonzero(reported[part])
+
+    def scan(
+        self,
+        recipe: optimizers.Recipe,
+        model: models.Model,
+        carry: PyTree,
+        block: dense.Block,
+        loop: base.Loop,
+    ) -> tuple[PyTree, step.Outputs]:
+        optimizer = recipe.build()
+
+        def work(learner: PyTree, action: jax.Array, batch: models.Sample) -> PyTree:
+            # One computation scores whole and unfinished batches, so both are rounded alike.
+            found = model.evaluate_batch(learner[0], batch)
+            learner = jax.lax.cond(
+                action == dense.LEARN,
+                lambda learner: step.apply_batch(optimizer, model, learner, batch, found),
+                lambda learner: learner,
+                learner,
+            )
+            return learner, step.Outputs(found.loss, found.prediction, found.aux)
+
+        def pad(learner: PyTree, action: jax.Array, batch: models.Sample) -> PyTree:
+            return learner, jax.tree.map(jnp.zeros_like, work(learner, action, batch)[1])
+
+        def act(learner: PyTree, row: tuple[jax.Array, models.Sample]) -> PyTree:
+            if not loop.branches:
+                return work(learner, *row)
+            return jax.lax.cond(row[0] == dense.PAD, pad, work, learner, *row)
+
+        noise = step.draws(model, carry.key, block.position[:, 0], block.position[:, 1])
+        samples = models.Sample(block.features, block.labels, noise, block.weights)
+        rows = block.action, pytrees.grouped(samples, self.size)
+        (params, opt_state), outputs = loop.scan(act, (carry.params, carry.opt_state), rows)
+        return carry._replace(params=params, opt_state=opt_state), pytrees.ungrouped(outputs)
+
+
+# The row in each place of each step, or None for their own order; each step's action; and the
+# places whose outputs are the rows'.
+_Schedule = tuple[np.ndarray | None, np.ndarray, np.ndarray]
+
+
+def _in_order(count: int, size: int) -> _Schedule:
+    action = np.full(math.ceil(count / size), dense.SCORE, np.int32)
+    action[: count // size] = dense.LEARN
+    return None, action, np.ones(count, bool)
+
+
+def _scored_first(learn: np.ndarray, size: int) -> _Schedule:
+    """All the rows that meet the same weights are scored in order. Their batch follows them."""
+    learnt = np.cumsum(learn) - learn
+    batch = learnt // size
+    members = np.bincount(batch)
+    learning_step = np.cumsum(-(-members // size) + 1) - 1
+    first_step = np.append(0, learning_step[:-1] + 1)
+    places = (first_step * size - np.cumsum(members) + members)[batch] + np.arange(len(learn))
+    action = np.full(learning_step[-1] + 1, dense.SCORE, np.int32)
+    action[learning_step[: learn.sum() // size]] = dense.LEARN
+    rows, reported = np.zeros(len(action) * size, np.int64), np.zeros(len(action) * size, bool)
+    rows[places], reported[places] = np.arange(len(learn)), True
+    rows[(learning_step[batch] * size + learnt % size)[learn]] = np.flatnonzero(learn)
+    return rows, action, reported
