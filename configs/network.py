@@ -1,7 +1,6 @@
-"""DnnGD and DnnAdam on eight teacher networks, one per seed.
+"""DnnGD and DnnAdam on one teacher network's stream, from eight seeds of the weights and draws.
 
-The report averages each seed's worst window. Equation 3 is the worst window of the average, on one
-stream, which `experiments/network_theorems.py` measures.
+The report gives equation 3: the worst window of the regret's mean over those seeds.
 """
 
 from collections.abc import Callable
@@ -14,6 +13,7 @@ import rolling_regret as rr
 def get_config() -> ml_collections.ConfigDict:
     config = rr.default_config()
     config.data.generator = "teacher"
+    config.data.seed = 0
     config.data.limit = 10_000
     config.model.intercept = False
     config.learners = ("dnn_gd", "dnn_adam")

@@ -4,49 +4,30 @@ The expectation is a mean over seeds of the initial weights and the draws, on on
 configs/theorems/network.py describes the runs.
 """
 
-import pathlib
 from typing import Any
 
 import numpy as np
-import pyarrow.parquet
 
 import rolling_regret as rr
 from experiments import common
 from rolling_regret.report import style
-from rolling_regret.results import stored
+from rolling_regret.results import ranking, stored
 
 CONFIG = common.CONFIGS / "theorems/network.py"
-_SAVED_SAMPLES = 2**20
-
-
-def run(
-    config: str | pathlib.Path, overrides: dict[str, Any], folder: pathlib.Path
-) -> stored.Results:
-    """Runs the config on one teacher's saved stream, so that the seeds all see the same samples."""
-    path = folder / "teacher.npz"
-    features, labels = rr.streams.generate("teacher").take(_SAVED_SAMPLES).arrays()
-    folder.mkdir(parents=True, exist_ok=True)
-    np.savez(path, X=features, y=labels)
-    return rr.run_config(config, folder / "runs", overrides={"data.path": path} | overrides)
 
 
 def measure(results: stored.Results, learner: str) -> tuple[list[int], np.ndarray, np.ndarray]:
     """The windows; the worst of the mean regret, `(windows,)`; each seed's, `(windows, seeds)`."""
-    by_window: dict[int, list[int]] = {}
-    for each in results.runs:
-        if each.learner == learner:
-            by_window.setdefault(each.summary["window"], []).append(each.index)
-    curves = pyarrow.parquet.read_table(
-        results.workdir / "curves.parquet", columns=["run", "regret_upper"]
-    )
-    runs, upper = (np.asarray(column) for column in curves.columns)
-    regrets = [np.stack([upper[runs == index] for index in seeds]) for seeds in by_window.values()]
-    expected = np.array([regret.mean(axis=0).max() for regret in regrets])
-    return list(by_window), expected, np.array([regret.max(axis=1) for regret in regrets])
+    found = ranking.comparisons(results.record.runs)
+    own = [x for comparison in found for x in comparison.contenders if x.learner == learner]
+    by_seed = np.array([x.values(ranking.regret_upper) for x in own])
+    expected = [x.expected_regret.upper if x.expected_regret else np.nan for x in own]
+    return [x.runs[0].window for x in own], np.array(expected), by_seed
 
 
 def main(config: str | None, overrides: dict[str, Any]) -> None:
-    results, rows = run(config or CONFIG, overrides, common.workdir("network_theorems")), []
+    workdir, rows = common.workdir("network_theorems"), []
+    results = rr.run_config(config or CONFIG, workdir, overrides=overrides)
     common.check_one_step_size(results)
     seeds = len({each.summary["seed"] for each in results.runs})
     learners = dict.fromkeys(each.learner for each in results.runs)

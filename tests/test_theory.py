@@ -74,7 +74,7 @@ def test_theorems_3_and_4(name, workdir, tmp_path):
         f"{network_theorems.CONFIG.read_text()}\n"
         "import functools\nsweep = functools.partial(sweep, seeds=4)\n"
     )
-    results = network_theorems.run(fewer_seeds, {"window": 4096, "learners": name}, workdir)
+    results = rr.run_config(fewer_seeds, workdir, overrides={"window": 4096, "learners": name})
     windows, expected, by_seed = network_theorems.measure(results, name)
     assert (windows, by_seed.shape) == ([256, 1024, 4096], (3, 4))
     assert common.slope(windows, expected) <= 0.6

@@ -1,7 +1,6 @@
 """Theorems 3 and 4, on streams of two windows. experiments/network_theorems.py draws them.
 
-`window` is the longest window N. A learner's step is `step_sizes` times its eta1 / sqrt(N). A seed
-also chooses a generated teacher, so the experiment sets data.path to one teacher's saved stream.
+`window` is the longest window N. A learner's step is `step_sizes` times its eta1 / sqrt(N).
 """
 
 from collections.abc import Callable
@@ -17,13 +16,12 @@ SHORTEST_WINDOW = 256
 def get_config() -> ml_collections.ConfigDict:
     config = rr.default_config()
     config.data.generator = "teacher"
-    config.data.scale = "none"
+    config.data.seed = 0
     config.model.intercept = False
     config.model.unit = 1.0
     config.learners = tuple(ETA1)
     config.step_sizes = (1.0,)
     config.window = 65_536
-    config.stride = 1  # The mean over seeds is taken in every window.
     return config
 
 

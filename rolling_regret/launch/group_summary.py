@@ -22,7 +22,6 @@ _IDENTICAL_SEEDS = (
     f"{records.WARNING}the seeds give identical runs, as they see the same samples from zero "
     "weights. Set model.init_scale; or leave data.seed unset, and for a file set data.shuffle."
 )
-_TRUE_RELU = "The network has a true ReLU, and so window loss but no certified regret."
 _NOT_OF_THE_DATA = {"seed", "data.seed", "batch_size"}  # The last can only set where chunks end.
 
 
@@ -134,11 +133,6 @@ def _notes(setup: Setup) -> list[str]:
     of_models = dict.fromkeys(
         note for x in setup.entries for note in x.model.notes() + learners.notes(x.name, x.model)
     )
-    of_models |= {
-        _TRUE_RELU: None
-        for x in setup.entries
-        if getattr(x.model, "activation", None) not in (None, x.run.settings["model.activation"])
-    }
     doubts = (x for entry in setup.entries for x in problem.warnings(entry.run.settings))
     of_settings = [records.WARNING + doubt for doubt in dict.fromkeys(doubts)]
     long = (tracking.forewarning(board.regret) for board in setup.boards if board.regret)

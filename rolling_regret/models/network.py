@@ -170,8 +170,9 @@ class Network(differentiated.Differentiated):
         return weights, None if self.activation == "relu" else self.rho
 
     def notes(self) -> list[str]:
-        note = f"The networks predict in units of {self.unit:g} (model.unit)."
-        return [] if self.unit == 1 else [note]
+        unit = f"The networks predict in units of {self.unit:g} (model.unit)."
+        relu = "The networks have a true ReLU, and so window loss but no certified regret."
+        return [unit] * (self.unit != 1) + [relu] * (self.activation == "relu")
 
     def _predict(self, params: Any, features: jax.Array) -> jax.Array:
         shapes.check("w1", params["w1"], (None,))

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import logging
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -36,6 +37,7 @@ _SETTINGS: Any = {
     "savefig.dpi": 120,
 }
 _LONGEST_TEXT = 110
+logging.getLogger("fontTools.subset").setLevel(logging.WARNING)  # absl would show each glyph.
 
 
 @contextlib.contextmanager

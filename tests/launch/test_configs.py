@@ -42,7 +42,13 @@ def table1(window):
 
 
 def network_theorems(window):
-    settings = TEACHER | {"data.limit": 2 * window, "window": window, "stride": 1, "model.unit": 1}
+    settings = TEACHER | {
+        "data.limit": 2 * window,
+        "window": window,
+        "model.unit": 1,
+        "data.seed": 0,
+    }
+    settings["stride"] = window // 10
     seeds = [settings | {"seed": seed} for seed in range(16)]
     step = 1 / window**0.5
     return runs(["dnn_gd"], [step], *seeds) + runs(["dnn_adam"], [step / 4], *seeds)
@@ -64,7 +70,25 @@ BIKES = {"data.path": "bike_hourly.csv", "data.target": "cnt", "data.scale": "ma
 BIKES |= {"data.ignore": ("instant", "dteday", "casual", "registered"), "data.categorical": ("hr",)}
 BIKES |= {"model.loss": "pinball", "model.quantile": 0.9, "burn_in": 1000, "regret.radius": 10_000}
 PRICES = SHARES | {"data.generator": "prices", "data.limit": 20_000, "model.loss": "log_wealth"}
+MLP = {"data.generator": "turning", "data.limit": 20_000, "model.name": "mlp"}
+MLP |= {"model.intercept": False}
+PERMUTED = {"data.generator": "permuted", "data.period": 3000, "data.limit": 600_000}
+PERMUTED |= {"model.name": "network", "model.loss": "logistic", "model.hidden": 32}
+PERMUTED |= {"model.intercept": False, "batch_size": 16, "user.memory": 100}
 EXPECTED = {
+    "flax_mlp.py": runs(
+        ["convg_adam"],
+        (1e-3, 3e-3, 0.01),
+        *(
+            MLP | {"seed": seed, "batch_size": size, "user.dropout": rate}
+            for seed, size, rate in itertools.product((0, 1), (8, 32), (0.0, 0.3))
+        ),
+    ),
+    "permuted_digits.py": runs(
+        ("dnn_gd", "dnn_adam", *PAIR, "ogd_diminishing", "optax_adam", "convg_adam_memory"),
+        (3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0),
+        *(PERMUTED | {"seed": seed} for seed in range(3)),
+    ),
     "forecast_combination.py": runs(["ogd"], (1e-9, 1e-8, 1e-7, 1e-6), EXPERTS)
     + runs(["convg_adam"], (1.0, 10.0, 100.0, 1000.0), EXPERTS),
     "quantile.py": runs(PAIR, (0.3, 1.0, 3.0, 10.0, 30.0, 100.0), BIKES),
@@ -81,7 +105,7 @@ EXPECTED = {
     "network.py": runs(
         ("dnn_gd", "dnn_adam"),
         (0.003, 0.01, 0.03, 0.1, 0.3),
-        *(TEACHER | {"data.limit": 10_000, "seed": seed} for seed in range(8)),
+        *(TEACHER | {"data.limit": 10_000, "data.seed": 0, "seed": seed} for seed in range(8)),
     ),
     "own_optimizer.py": runs(
         (*PAIR, "clipped_momentum", "rmsprop"),
