@@ -72,7 +72,7 @@ def dnn_gd(
     ) -> tuple[PyTree, DnnGDState]:
         del extra_args
         eta = base.step_size(learning_rate, state.count)
-        steps = _move(params, layers.of(updates), eta, radius, domain, alpha, metric=None)
+        steps = _move(params, _gradient(updates, params), eta, radius, domain, alpha, metric=None)
         return steps, DnnGDState(jnp.asarray(optax.safe_increment(state.count)))
 
     return base.rule(init, update, base.Recipe(dnn_gd, (learning_rate, xi, domain, alpha)))
@@ -128,7 +128,7 @@ def dnn_adam(
         updates: PyTree, state: DnnAdamState, params: PyTree | None = None, **extra_args: Any
     ) -> tuple[PyTree, DnnAdamState]:
         del extra_args
-        base.check_gradient(gradient := layers.of(updates), state.m)
+        gradient = _gradient(updates, params)
         k = state.count.astype(state.m["w1"].dtype)
         momentum = {x: b12 * gamma2**k if x in _HIDDEN else b11 * gamma1**k for x in gradient}
         decay = {x: b22 if x in _HIDDEN else b21 for x in gradient}
@@ -142,6 +142,11 @@ def dnn_adam(
 
     args = (learning_rate, b11, b12, b21, b22, gamma1, gamma2, xi, domain, alpha)
     return base.rule(init, update, base.Recipe(dnn_adam, args))
+
+
+def _gradient(updates: PyTree, params: PyTree | None) -> Layers:
+    base.check_gradient(updates, base.require_params(params, "The rescaling"))
+    return layers.of(updates)
 
 
 def _shared(v: Layers) -> Layers:
@@ -159,8 +164,7 @@ def _move(
     metric: jax.Array | None,
 ) -> PyTree:
     """The update that steps, rescales and projects."""
-    old = jax.tree.map(jnp.asarray, layers.of(base.require_params(params, "The rescaling")))
-    base.check_gradient(direction, old)
+    old = jax.tree.map(jnp.asarray, layers.of(params))
     wide = jnp.promote_types(old["w1"].dtype, jnp.float32)
     new = {name: (old[name] - eta * direction[name]).astype(wide) for name in old}
     factor = numerics.norm(new["w1"]) / (radius * _outputs(old) ** 0.5)

@@ -11,7 +11,7 @@ import pytest
 import threadpoolctl
 
 import rolling_regret as rr
-from rolling_regret.launch import config_file, flags, launcher, main
+from rolling_regret.launch import flags, launcher, main, source_code
 
 
 def test_a_flagfile_gives_config_flags_in_its_place(tmp_path):
@@ -42,10 +42,10 @@ def test_a_flagfile_gives_config_flags_in_its_place(tmp_path):
 )
 def test_only_the_imports_that_learners_uses_count(old, new, same):
     before, after = (
-        config_file.ConfigFile(source=f"{x}\ndef learners(): return {{'own': make}}")
+        source_code.imports_of(f"{x}\ndef learners(): return {{'own': make}}", "learners")
         for x in (old, new)
     )
-    assert (before.imports_of("learners") == after.imports_of("learners")) == same
+    assert (before == after) == same
 
 
 def wrapped(cause):
