@@ -17,7 +17,7 @@ setuptools.setup(
     python_requires=">=3.11",
     packages=setuptools.find_packages(include=["rolling_regret", "rolling_regret.*"]),
     package_data={
-        "rolling_regret": ["py.typed"],
+        "rolling_regret": ["py.typed", "__init__.pyi"],
         "rolling_regret.report": ["*.jinja"],
         "rolling_regret.streams": ["mnist/*"],
     },

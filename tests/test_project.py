@@ -20,7 +20,7 @@ from rolling_regret.launch import keys
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PLAIN = {"errors", "chunks", "durations", "scores"}
+PLAIN = {"errors", "chunks", "durations", "scores", "frames"}
 BASE = PLAIN | {
     "pytrees",
     "shapes",
@@ -34,6 +34,8 @@ BASE = PLAIN | {
 MAY_IMPORT = {
     "errors": set(),
     "durations": set(),
+    "escaping": set(),
+    "frames": {"errors"},
     "scores": {"errors"},
     "chunks": {"errors"},
     "pytrees": set(),
@@ -52,7 +54,7 @@ MAY_IMPORT = {
     "regret": BASE | {"models"},
     "results": PLAIN | {"serialise", "streams"},
     "evaluation": BASE | {"models", "optimizers", "scan", "regret", "results", "streams"},
-    "report": {"errors", "durations", "results"},
+    "report": {"errors", "durations", "escaping", "results"},
 }
 
 
@@ -105,7 +107,7 @@ def test_imports_run_one_way(part):
 def test_importing_has_no_side_effects():
     code = (
         "import sys, jax, optax; from absl import flags;"
-        "before = dict(jax.config.values), set(flags.FLAGS); import rolling_regret;"
+        "before = dict(jax.config.values), set(flags.FLAGS); from rolling_regret import *;"
         "assert before == (dict(jax.config.values), set(flags.FLAGS));"
         "heavy = {'matplotlib', 'pyarrow', 'jinja2', 'safetensors', 'rich', 'ml_collections'};"
         "assert not heavy & set(sys.modules)"

@@ -8,10 +8,8 @@ from typing import NamedTuple
 
 from absl import app, flags
 
-from rolling_regret import errors, losses
-from rolling_regret.launch import config_file, keys, learners, memory, user_keys
-from rolling_regret.report import terminal
-from rolling_regret.streams import generators
+from rolling_regret import errors, escaping
+from rolling_regret.launch import choices, config_file, keys, memory, user_keys
 
 USAGE = """\
 Streams data through online learners, and reports each one's worst window.
@@ -51,7 +49,7 @@ def run(program: Callable[[ConfigFlags], None], argv: Sequence[str]) -> None:
         if memory.ran_out(error):
             message = _OUT_OF_MEMORY
         elif isinstance(error, errors.InputError):
-            message = terminal.printable(str(error))
+            message = escaping.printable(str(error))
         else:
             raise
         print(f"rolling-regret: {message}", file=sys.stderr)
@@ -63,7 +61,7 @@ def run(program: Callable[[ConfigFlags], None], argv: Sequence[str]) -> None:
 
 def split(argv: Sequence[str]) -> ConfigFlags:
     """Takes the config's flags out of the arguments."""
-    file, overrides, rest, waiting = config_file.ConfigFile(), {}, [], _with_flagfiles(argv)
+    file_name, overrides, rest, waiting = None, {}, [], _with_flagfiles(argv)
     while waiting:
         argument = waiting.pop(0)
         name, has_value, value = argument.lstrip("-").partition("=")
@@ -85,7 +83,9 @@ def split(argv: Sequence[str]) -> ConfigFlags:
         elif key:
             overrides[key.name] = key.parse(value)
         else:
-            file = config_file.ConfigFile.read(value)
+            file_name = value
+    # Only now, as the file is likely to import JAX, and a mistyped key should not wait for that.
+    file = config_file.ConfigFile() if file_name is None else config_file.ConfigFile.read(file_name)
     if any(isinstance(value, user_keys.Text) for value in overrides.values()):
         overrides = user_keys.typed(overrides, file.settings({}))
     return ConfigFlags(file, overrides, rest)
@@ -136,12 +136,12 @@ def help_text(module: str) -> str:
 def meaning(key: keys.Key) -> str:
     """A key's meaning, with its choices and default."""
     extensible = {
-        "learners": list(learners.LEARNERS),
-        "model.loss": list(losses.LOSSES),
-        "data.generator": list(generators.GENERATORS),
+        "learners": choices.LEARNERS,
+        "model.loss": choices.LOSSES,
+        "data.generator": choices.GENERATORS,
     }
-    choices = extensible.get(key.name, key.choices)
+    names = extensible.get(key.name, key.choices)
     listed = isinstance(key.default, tuple)
     default = ",".join(map(str, key.default)) if listed else key.default
-    parts = [key.meaning, f"From: {', '.join(map(repr, choices))}." if choices else ""]
+    parts = [key.meaning, f"From: {', '.join(map(repr, names))}." if names else ""]
     return " ".join(filter(None, [*parts, "" if default in (None, "") else f"Default: {default}."]))

@@ -10,14 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from rolling_regret import domains, durations, errors
-from rolling_regret.launch import user_keys
-from rolling_regret.models import network
-from rolling_regret.streams import frames
-from rolling_regret.streams.features import derived, scaling
+from rolling_regret import durations, errors, frames
+from rolling_regret.launch import choices, user_keys
 
 Settings = dict[str, Any]  # A value for every key, by its dotted name.
 
+SAVE_SECONDS = 5.0
 PATH_KEYS = ("data.path", "data.labels")
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _WHOLE = r"""(?<!\w)'[^']*'|(?<!\w)"[^"]*"|\([^()]*\)|\[[^\[\]]*\]"""  # No comma splits these.
@@ -107,9 +105,9 @@ KEYS = {key.name: key for key in (
     Key("data.categorical", str, (), "Columns to treat as categories, whatever they look like."),
     Key("data.hashed", str, (), "Columns of identifiers, each hashed whole."),
     Key("data.text", str, (), "Columns of text, hashed word by word."),
-    Key("data.hash_bits", int, derived.HASH_BITS, "The hashed table has 2 to this power features.",
-        positive=True, below=derived.MOST_HASH_BITS + 1),
-    Key("data.calendar", str, (), "Parts of data.time to use as categories.", derived.CALENDAR),
+    Key("data.hash_bits", int, choices.HASH_BITS, "The hashed table has 2 to this power features.",
+        positive=True, below=choices.MOST_HASH_BITS + 1),
+    Key("data.calendar", str, (), "Parts of data.time to use as categories.", choices.CALENDAR),
     Key("data.cross", str, (), "Products of columns or parts of the time, such as hour*weekday."),
     Key("data.lags", int, (), "Past labels to use as features, in samples or times: 1,24h,7d.",
         positive=True, timed=True),
@@ -126,7 +124,7 @@ KEYS = {key.name: key for key in (
     Key("data.label_delay", int, 0, "Learn from a label only so many samples after predicting it, "
         "or after a time such as 24h.", timed=True),
     Key("data.scale", str, None, "Scaling, from the samples so far. Unset: maxabs for files; none "
-        "for generators, a simplex or log_wealth.", scaling.SCALES),
+        "for generators, a simplex or log_wealth.", choices.SCALES),
     Key("data.num_features", int, None, "A sparse format's largest index, or a generator's width. "
         "Unset: from a first pass.", positive=True),
     Key("data.classes", str, (), "All the classes. Unset: from a first pass."),
@@ -145,14 +143,14 @@ KEYS = {key.name: key for key in (
     Key("model.init_scale", float, 0.0, "Standard deviation of a linear model's initial weights."),
     Key("model.hidden", int, 8, "The network's hidden units.", positive=True),
     Key("model.activation", str, "scalar", "Their activation. It is relu with biases, several "
-        "outputs, or any loss but squared.", network.ACTIVATIONS),
+        "outputs, or any loss but squared.", choices.ACTIVATIONS),
     Key("model.bias", bool, None, "Whether the network has biases. Unset: if it has classes or "
         "several outputs."),
     Key("model.rho", float, 0.5, "The probability that it passes.", positive=True),
     Key("model.unit", float, None, "The networks' output is multiplied by this. Unset: about the "
         "size of a file's labels, or 1 for a generator.", positive=True),
     Key("domain.kind", str, "none", "The set that holds every learner and the comparator.",
-        ("none", *domains.DOMAINS)),
+        ("none", *choices.DOMAINS)),
     Key("domain.radius", float, 1.0, "Its radius, or a simplex's sum.", positive=True),
     Key("learners", str, ("ogd", "convg_adam"), "Each runs at every step size. With data.logged, "
         "there may be none."),

@@ -13,8 +13,6 @@ from rolling_regret.streams import base as streams
 if TYPE_CHECKING:
     import ml_collections
 
-SAVE_SECONDS = 5.0
-
 
 class Launch(NamedTuple):
     """The workdir's results, and whether a signal ended the launch early."""
@@ -70,7 +68,7 @@ def launch(
     *,
     scheduler: str | None = None,
     append: bool = False,
-    save_seconds: float = SAVE_SECONDS,
+    save_seconds: float = keys.SAVE_SECONDS,
     show: Callable[[stored.Results], None] = lambda results: None,
 ) -> Launch:
     """Locks the workdir, starts or resumes every group, and writes the report.

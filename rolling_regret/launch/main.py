@@ -1,17 +1,15 @@
-"""The `rolling-regret` command."""
+"""The `rolling-regret` command. JAX is loaded only once the flags are known to be right."""
 
+import os
 import pathlib
 import sys
 from collections.abc import Sequence
 
-import threadpoolctl
 from absl import flags, logging
 
-from rolling_regret import errors
+from rolling_regret import errors, escaping
 from rolling_regret.launch import flags as config_flags
-from rolling_regret.launch import launcher, plan
-from rolling_regret.report import page, terminal
-from rolling_regret.results import files, stored
+from rolling_regret.launch import keys
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "The folder for results and checkpoints. Required.")
 _SCHEDULER = flags.DEFINE_string("scheduler", None, "A Dask scheduler to send the sweep to.")
@@ -20,7 +18,7 @@ _APPEND = flags.DEFINE_bool(
 )
 _REPORT_ONLY = flags.DEFINE_bool("report_only", False, "Redraw the report from stored results.")
 _SAVE_SECONDS = flags.DEFINE_float(
-    "save_seconds", launcher.SAVE_SECONDS, "The least time between checkpoints.", lower_bound=0
+    "save_seconds", keys.SAVE_SECONDS, "The least time between checkpoints.", lower_bound=0
 )
 
 
@@ -30,9 +28,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if {"--help", "-help", "-h", "--helpshort"} & set(argv):
         print(config_flags.help_text(__name__))
         return
-    # BLAS threads spin while they wait, which starves them and all else on a busy machine.
-    with threadpoolctl.threadpool_limits(1, user_api="blas"):
-        config_flags.run(_launch, argv)
+    # On some processors, XLA logs a false error for all cached code (jax-ml/jax#38445).
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    config_flags.run(_launch, argv)
 
 
 def _launch(given: config_flags.ConfigFlags) -> None:
@@ -41,18 +39,28 @@ def _launch(given: config_flags.ConfigFlags) -> None:
     if not _WORKDIR.value:
         raise errors.InputError("Name a folder for the results, as in --workdir=out. See --help.")
     workdir = pathlib.Path(_WORKDIR.value).expanduser()
+
+    import threadpoolctl
+
+    from rolling_regret.launch import compile_cache, launcher, plan
+    from rolling_regret.report import page, terminal
+    from rolling_regret.results import files, stored
+
     if _REPORT_ONLY.value:
         results = stored.load(workdir)
         results.check_curves()
         terminal.show(results)
         page.write(results)
     else:
-        launcher.launch(
-            plan.make(given.file, given.overrides),
-            workdir,
-            scheduler=_SCHEDULER.value,
-            append=_APPEND.value,
-            save_seconds=_SAVE_SECONDS.value,
-            show=terminal.show,
-        )
-    print(f"Report: {terminal.printable(str(workdir / files.REPORT))}")
+        compile_cache.enable()
+        # BLAS threads spin while they wait, which starves them and all else on a busy machine.
+        with threadpoolctl.threadpool_limits(1, user_api="blas"):
+            launcher.launch(
+                plan.make(given.file, given.overrides),
+                workdir,
+                scheduler=_SCHEDULER.value,
+                append=_APPEND.value,
+                save_seconds=_SAVE_SECONDS.value,
+                show=terminal.show,
+            )
+    print(f"Report: {escaping.printable(str(workdir / files.REPORT))}")

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterator
 
 from rolling_regret import errors
-from rolling_regret.scan import sweep
 
 # Threads' stacks and the allocator's arenas take addresses, but next to no memory.
 _RESERVED_BYTES, _RESERVED_BYTES_PER_CORE = 5e8, 2e8
@@ -31,6 +30,8 @@ def available_bytes(root: pathlib.Path = pathlib.Path("/")) -> float:
     import resource
 
     import pyarrow
+
+    from rolling_regret.scan import sweep
 
     pyarrow.allocate_buffer(1)  # Its allocator's first call maps a gigabyte, which must be counted.
     page = os.sysconf("SC_PAGE_SIZE")

@@ -9,7 +9,8 @@ import matplotlib.figure
 import numpy as np
 from matplotlib.axes import Axes
 
-from rolling_regret.report import findings, style, terminal, thinning
+from rolling_regret import escaping
+from rolling_regret.report import findings, style, thinning
 from rolling_regret.results import curves as curves_lib
 from rolling_regret.results import ranking, records
 
@@ -184,7 +185,7 @@ class Painter:
         """Draws a family, and returns the middle of each member's interval."""
         members, colour = self._comparison.steps_of(best.family), self._colour(best)
         values = np.array([(x.mean(lower) + x.mean(upper)) / 2 for x in members])
-        label = terminal.printable(best.family)
+        label = escaping.printable(best.family)
         if best.step_size is None:
             if np.isfinite(values[0]):
                 axes.axhline(values[0], color=colour, ls="--", label=label)
@@ -237,7 +238,7 @@ class Painter:
             shown = [each for each in self._best if name in each.metric_names]
             for each in shown:
                 self._line(axes, each, curves_lib.metric_column(name))
-            axes.set(ylabel=style.shortened(terminal.printable(f"{name} per window")))
+            axes.set(ylabel=style.shortened(escaping.printable(f"{name} per window")))
             caption = "The model's own metric, averaged over each window, at each best step size."
             if place == _MOST_METRICS - 1 and names[_MOST_METRICS:]:
                 caption += " The table has the other metrics."
@@ -362,4 +363,4 @@ def _band(
 
 
 def _label(contender: ranking.Contender) -> str:
-    return terminal.printable(contender.name)
+    return escaping.printable(contender.name)

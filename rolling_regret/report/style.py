@@ -15,7 +15,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
-from rolling_regret.report import terminal
+from rolling_regret import escaping
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999933")
@@ -74,7 +74,7 @@ def new_figure(
     """A figure, and its axes row by row."""
     width, height = matplotlib.rcParams["figure.figsize"] if _is_set("figure.figsize") else (9, 3.6)
     result = _Figure((width, height / 4 * (1 + 3 * rows)), layout="constrained")
-    title = shortened(terminal.printable(title))
+    title = shortened(escaping.printable(title))
     result.suptitle(title, x=0.01, ha="left", fontsize="medium", color=GREY)
     grid = list(result.subplots(rows, columns, squeeze=False, sharex=sharex, sharey=sharey).flat)
     for axes in grid:  # Few enough that positions in the millions do not touch.

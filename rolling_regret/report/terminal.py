@@ -1,34 +1,16 @@
 """The report on a terminal. Text from the data is never taken as markup or control codes."""
 
-import re
-
 from rich import box, console, table, text
 
-from rolling_regret import errors
+from rolling_regret import errors, escaping
 from rolling_regret.report import audits, findings, opening
 from rolling_regret.results import ranking, records, stored
 
-_UNPRINTABLE = re.compile(
-    r"""
-    (?P<flag> \U0001f3f4 [\U000e0030-\U000e007a]{3,7} \U000e007f )  # An emoji, spelt in tags.
-    | [\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]  # Controls, line breaks and surrogates.
-    | [\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]  # Controls of direction.
-    | [\xad\u180e\u200b\u2060-\u2065\u206a-\u206f\ufeff\ufff9-\ufffb]  # Invisible.
-    | [\U00013430-\U0001343f\U0001bca0-\U0001bca3\U0001d173-\U0001d17a\U000e0000-\U000e007f]
-    | (?<![^\x00-\u05ff\u200c\u200d]) [\u200c\u200d]  # Only emoji and later scripts use joiners.
-    """,
-    re.VERBOSE,
-)
 _WIDTH_IN_A_FILE = 200
 
 
-def printable(line: str) -> str:
-    """With the characters that are unseen, or that steer the text around them, spelt out."""
-    return _UNPRINTABLE.sub(lambda match: match["flag"] or ascii(match[0])[1:-1], line)
-
-
 def plain(line: str, style: str = "") -> text.Text:
-    return text.Text(printable(line), style)
+    return text.Text(escaping.printable(line), style)
 
 
 def facts(data: records.DataDescription) -> dict[str, str]:

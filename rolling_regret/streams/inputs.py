@@ -16,8 +16,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-from rolling_regret import errors
-from rolling_regret.streams import frames
+from rolling_regret import errors, frames
 
 _ARROW_CODECS = {
     b"\x1f\x8b": "gzip",

@@ -11,7 +11,7 @@ import pytest
 import threadpoolctl
 
 import rolling_regret as rr
-from rolling_regret.launch import flags, launcher, main, source_code
+from rolling_regret.launch import flags, launcher, source_code
 
 
 def test_a_flagfile_gives_config_flags_in_its_place(tmp_path):
@@ -78,16 +78,21 @@ def test_another_error_keeps_its_traceback(command, monkeypatch):
         command()
 
 
-def test_blas_has_one_thread_during_the_command_only(monkeypatch):
+def test_blas_has_one_thread_during_the_command_only(command, monkeypatch):
     def threads():
         pools = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
         return {pool["num_threads"] for pool in pools}
 
     during = []
-    monkeypatch.setattr(flags, "run", lambda *arguments: during.append(threads()))
+
+    def launch(*arguments, **options):
+        during.append(threads())
+        raise rr.InputError("Enough.")
+
+    monkeypatch.setattr(launcher, "launch", launch)
     with threadpoolctl.threadpool_limits(2, user_api="blas"):
         before = threads()  # One that CVXPY brings is built for a single thread.
-        main.main(["rolling-regret"])
+        command(status=2)
         assert 2 in before and (during, threads()) == ([{1}], before)
 
 

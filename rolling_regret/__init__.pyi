@@ -1,0 +1,81 @@
+from . import evaluation, losses, streams, theory
+from .domains import Ball, Box, Domain, L1Ball, Simplex
+from .errors import InputError
+from .evaluation.auditor import Auditor, audit
+from .launch.keys import default_config
+from .launch.launcher import run_config
+from .losses import Loss
+from .models.custom import Custom
+from .models.linear import Linear
+from .models.network import Network
+from .opened import load
+from .optimizers.adabound import adabound
+from .optimizers.auto import auto
+from .optimizers.convg_adam import ConvgAdamState, convg_adam, scale_by_convg_adam
+from .optimizers.dnn import DnnAdamState, DnnGDState, dnn_adam, dnn_gd
+from .optimizers.fixed_share import FixedShareState, fixed_share
+from .optimizers.kalman import KalmanState, kalman
+from .optimizers.ogd import OGDState, ogd
+from .optimizers.self_tuning import SelfTuningState, self_tuning
+from .regret.given_weights import comparator_regret
+from .regret.optima import window_optima
+from .regret.outcome import Regret
+from .regret.tracker import RegretTracker, adaptive_regret, window_regret
+from .regret.windows import window_sums
+from .scan.learner import Learner, RunResult, run
+from .scan.pure import init_state, scan_stream
+from .scan.state import RunState
+from .serving.live import Live
+
+__all__ = [
+    "Auditor",
+    "Ball",
+    "Box",
+    "ConvgAdamState",
+    "Custom",
+    "DnnAdamState",
+    "DnnGDState",
+    "Domain",
+    "FixedShareState",
+    "InputError",
+    "KalmanState",
+    "L1Ball",
+    "Learner",
+    "Linear",
+    "Live",
+    "Loss",
+    "Network",
+    "OGDState",
+    "Regret",
+    "RegretTracker",
+    "RunResult",
+    "RunState",
+    "SelfTuningState",
+    "Simplex",
+    "adabound",
+    "adaptive_regret",
+    "audit",
+    "auto",
+    "comparator_regret",
+    "convg_adam",
+    "default_config",
+    "dnn_adam",
+    "dnn_gd",
+    "evaluation",
+    "fixed_share",
+    "init_state",
+    "kalman",
+    "load",
+    "losses",
+    "ogd",
+    "run",
+    "run_config",
+    "scale_by_convg_adam",
+    "scan_stream",
+    "self_tuning",
+    "streams",
+    "theory",
+    "window_optima",
+    "window_regret",
+    "window_sums",
+]
