@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -55,6 +56,13 @@ def current() -> Hardware:
     if jax.default_backend() != "cpu":
         return ACCELERATOR
     return dataclasses.replace(CPU, stacks_runs=jax.local_device_count() > 1)
+
+
+def free_bytes() -> float:
+    """The room in the accelerators' own memory, when work is spread evenly. A CPU has no limit."""
+    known = filter(None, (device.memory_stats() for device in jax.local_devices()))
+    free = [x["bytes_limit"] - x["bytes_in_use"] for x in known if "bytes_limit" in x]
+    return len(free) * min(free) if free else math.inf
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """The accelerator's code paths, on whatever device is at hand, with XLA's optimisations on."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,8 @@ import pytest
 
 import rolling_regret as rr
 from rolling_regret import hardware
+from rolling_regret.launch import capacity
+from rolling_regret.regret.solvers import batches
 from rolling_regret.scan import learner, sweep
 from tests import reference
 from tests.regret.test_certificates import assert_certified
@@ -61,3 +65,33 @@ def test_a_certificates_product_and_reduction_are_compiled_rightly():
     rows = np.random.default_rng(0).normal(size=(16_385, 3))
     with jax.enable_x64(True):
         np.testing.assert_allclose(squared_lengths(rows), np.square(rows) @ [1, 4, 9], rtol=1e-12)
+
+
+def test_in_lockstep_the_solvers_batches_are_filled_and_the_worst_window_is_the_same(monkeypatch):
+    model, data = rr.Linear("hinge", 3, 3, 0.01), reference.random_data(3, 900, 3, 3)
+    losses = rr.run(rr.ogd(0.1), model, data).losses
+    expected, sizes, solve = rr.window_regret(losses, model, data, 200).worst, [], batches.solve
+
+    def counted(posed, warm, jobs, effort):
+        assert len({job[:2] for job in jobs}) == len(jobs)
+        sizes.append(len(jobs))
+        return solve(posed, warm, jobs, effort)
+
+    monkeypatch.setattr(hardware, "current", lambda: hardware.ACCELERATOR)
+    monkeypatch.setattr(batches, "solve", counted)
+    found = rr.window_regret(losses, model, data, 200).worst
+    assert found.converged and found.lower <= expected.upper and expected.lower <= found.upper
+    assert np.mean(sizes) > 0.6 * hardware.ACCELERATOR.cheap_solves
+
+
+def test_a_sweep_that_does_not_fit_on_the_accelerators_is_refused(monkeypatch):
+    def refusal(*used):
+        stats = [{"bytes_limit": 10**8, "bytes_in_use": x} for x in used]
+        devices = [types.SimpleNamespace(memory_stats=x.copy) for x in stats]
+        monkeypatch.setattr(jax, "local_devices", lambda: devices)
+        capacity.check(capacity.budget([(rr.ogd(0.1), rr.Linear("squared", 10**6))] * 10, []))
+
+    refusal(0, 0)
+    for used in ([0], [0, 9 * 10**7]):  # The weights alone take 40 MB.
+        with pytest.raises(rr.InputError, match=r"0\.1 GB on the accelerator.*fewer step sizes"):
+            refusal(*used)

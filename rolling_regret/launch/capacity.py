@@ -7,7 +7,7 @@ import jax
 import optax
 from scipy import sparse
 
-from rolling_regret import chunks, errors, pytrees
+from rolling_regret import chunks, errors, hardware, pytrees
 from rolling_regret.evaluation import watch
 from rolling_regret.launch import memory
 from rolling_regret.models import base as models
@@ -21,6 +21,7 @@ _WEIGHT_COPIES = 2  # The initial weights, and those for the models' files.
 _BYTES_PER_FEATURE = 150  # The scaler's statistics, and each sparse run's times.
 _RAW_ENTRY_BYTES = 24  # A kept raw value, its successor and a checkpoint's copy.
 _SORTED_ENTRY_BYTES = 48  # While the ranges of such rows are measured.
+_DEVICE_STATE_COPIES = 3  # Each run's own, their stack, and a checkpoint's.
 _SEGMENT_COPIES = 8
 _DUAL_COPIES = 12
 _SOLVER_WEIGHT_COPIES = 40  # The warm starts, and a solve's iterates.
@@ -33,6 +34,7 @@ class Budget(NamedTuple):
         state_bytes: Of all the learners' weights and optimizers; `weight_bytes` of the former.
         windows: That of each scoreboard that certifies regret.
         raw_bytes: For the raw rows that the watch and the scale keep, per entry of a row.
+        on_device: The bytes that were free in the accelerators' own memory.
     """
 
     available: float
@@ -43,6 +45,7 @@ class Budget(NamedTuple):
     weight_bytes: int
     windows: Sequence[int]
     raw_bytes: int
+    on_device: float
 
 
 def budget(
@@ -64,7 +67,8 @@ def budget(
     kept = [watch.SAMPLE_ROWS] + [robust.BLOCK] * (scale == "robust")
     kept = [min(count, length or count) for count in kept]
     raw_bytes = _RAW_ENTRY_BYTES * sum(kept) + _SORTED_ENTRY_BYTES * max(kept) * (scale != "none")
-    return Budget(memory.available_bytes(), len(learners), *shape, *sizes, windows, raw_bytes)
+    free, on_device = memory.available_bytes(), hardware.free_bytes()
+    return Budget(free, len(learners), *shape, *sizes, windows, raw_bytes, on_device)
 
 
 def needs(budget: Budget, rows: chunks.Rows | None = None) -> tuple[float, float, float]:
@@ -88,6 +92,7 @@ def needs(budget: Budget, rows: chunks.Rows | None = None) -> tuple[float, float
 def check(budget: Budget, rows: chunks.Rows | None = None) -> None:
     """Refuses a group whose `needs` exceed what is available."""
     learning, regret, raw = needs(budget, rows)
+    _check_device(budget, regret)
     if (total := learning + regret + raw) <= budget.available:
         return
     cause = "compiled code and buffers, which any run needs. Raise the limit on memory"
@@ -109,4 +114,15 @@ def check(budget: Budget, rows: chunks.Rows | None = None) -> None:
     raise errors.InputError(
         f"This needs about {total / 1e9:,.1f} GB more, and the machine and its "
         f"limits leave {budget.available / 1e9:,.1f} GB. Most of it is for {cause}."
+    )
+
+
+def _check_device(budget: Budget, regret: float) -> None:
+    learning = _DEVICE_STATE_COPIES * budget.state_bytes
+    if learning + regret <= budget.on_device:
+        return
+    remedy = "Use fewer step sizes or learners" if learning > regret else "Lower window"
+    raise errors.InputError(
+        f"This needs about {(learning + regret) / 1e9:,.1f} GB on the accelerator, which has "
+        f"{budget.on_device / 1e9:,.1f} GB free. {remedy}, or set JAX_PLATFORMS=cpu."
     )

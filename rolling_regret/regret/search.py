@@ -8,12 +8,14 @@ the widest group around it that its slack can pay for. If that is not enough, th
 group is at most half as wide. Most windows are thereby shown not to be the worst, unsolved.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from rolling_regret import hardware
 from rolling_regret.regret import bounds as bounds_lib
 from rolling_regret.regret import progress, worst
 from rolling_regret.regret.problems import Problems
@@ -188,39 +190,55 @@ def _until_met(search: Search, needs_of: Callable[[bounds_lib.Bounds], _Needs]) 
 def _next_batch(
     search: Search, optima: bounds_lib.Bounds, needs: _Needs
 ) -> tuple[list[slice], list[batches.Job]]:
-    """Groups of windows that are far apart and call for the same method, and a job for each."""
-    groups: list[slice] = []
-    jobs: list[batches.Job] = []
+    """Groups of windows that call for the same method, and a job for each."""
     unsettled = needs.lower > optima.lower
     if not unsettled.any():
-        return groups, jobs
-    posed, window = search.problems.posed, search.window
+        return [], []
+    posed = search.problems.posed
     unsettled &= search.failures < len(batches.methods_for(posed))
+    room = min(batches.batch_size(posed), search.budget - search.solves)
+    chosen = list(itertools.islice(_by_urgency(search, optima, needs, unsettled), room))
+    return [group for group, _ in chosen], [job for _, job in chosen]
+
+
+def _by_urgency(
+    search: Search, optima: bounds_lib.Bounds, needs: _Needs, unsettled: np.ndarray
+) -> Iterator[tuple[slice, batches.Job]]:
+    """First, groups that are far apart, as a solve may settle its neighbours.
+
+    In lockstep an empty place in a batch costs as much as a job. So there, the groups between
+    those follow, and then the narrower ones that would be next if all of them fell short.
+    """
+    posed, window, narrowest = search.problems.posed, search.window, search.narrowest.copy()
     guess = np.clip(optima.guess, optima.lower, optima.upper)
     # The least slack comes first: such a window may raise the worst regret, which settles others.
     slack = np.where(unsettled, guess - needs.lower, np.inf)
     effort = search.failures[slack.argmin()]
-    while len(jobs) < min(batches.batch_size(posed), search.budget - search.solves):
-        tightest = int(slack.argmin())
-        if slack[tightest] == np.inf or search.failures[tightest] != effort:
-            break
-        per_sample = guess[tightest] / window  # What leaving a sample out takes off the bound.
-        affordable = 1 + _CAUTION * slack[tightest] / per_sample if per_sample > 0 else window
-        width = max(int(min(affordable, search.narrowest[tightest] // 2)), 1)
-        width = width if posed.model.score_loss.nonnegative else 1  # Left-out samples may lower it.
-        group = _group_around(tightest, width, unsettled & (search.failures >= effort))
-        # Leaving out samples costs a wide group more accuracy than a loose solve does.
-        left_out = (group.stop - group.start - 1) * max(per_sample, 0)
-        open_gap = optima.upper[tightest] - optima.lower[tightest]
-        gap = max(min(needs.tolerance[tightest], open_gap) / 2, left_out / 10)
-        # The tolerance grows with the worst regret so far, so at first it is needlessly strict.
-        if effort == 0 and not batches.converges_fast(posed):
-            gap = max(gap, open_gap * _LEAST_SHRINK if open_gap < np.inf else 0)
-        groups.append(group)
-        jobs.append(_on_shared(group, window, gap, needs.enough[group].max()))
-        slack[max(group.start - window // 8, 0) : group.stop + window // 8] = np.inf
-        unsettled[group] = False
-    return groups, jobs
+    lockstep, again = not hardware.current().sequential, unsettled & (search.failures == effort)
+    for apart in (window // 8, *[0] * (window.bit_length() * lockstep)):
+        while slack[tightest := int(slack.argmin())] < np.inf:
+            if search.failures[tightest] != effort:
+                break
+            per_sample = guess[tightest] / window  # What leaving a sample out takes off the bound.
+            affordable = 1 + _CAUTION * slack[tightest] / per_sample if per_sample > 0 else window
+            width = max(int(min(affordable, narrowest[tightest] // 2)), 1)
+            width = (
+                width if posed.model.score_loss.nonnegative else 1
+            )  # Left-out ones may lower it.
+            group = _group_around(tightest, width, unsettled & (search.failures >= effort))
+            # Leaving out samples costs a wide group more accuracy than a loose solve does.
+            left_out = (group.stop - group.start - 1) * max(per_sample, 0)
+            open_gap = optima.upper[tightest] - optima.lower[tightest]
+            gap = max(min(needs.tolerance[tightest], open_gap) / 2, left_out / 10)
+            # The tolerance grows with the worst regret so far, so at first it is needlessly strict.
+            if effort == 0 and not batches.converges_fast(posed):
+                gap = max(gap, open_gap * _LEAST_SHRINK if open_gap < np.inf else 0)
+            yield group, _on_shared(group, window, gap, needs.enough[group].max())
+            slack[max(group.start - apart, 0) : group.stop + apart] = np.inf
+            unsettled[group], narrowest[group] = False, group.stop - group.start
+            again[group] &= group.stop - group.start > 1
+        unsettled = again & unsettled if (again & unsettled).any() else again.copy()
+        slack = np.where(unsettled, guess - needs.lower, np.inf)
 
 
 def _group_around(member: int, width: int, unsettled: np.ndarray) -> slice:
