@@ -97,4 +97,12 @@ def check_count(features: PyTree, count: int) -> None:
 
 
 def copied(chunk: chunks.Chunk) -> chunks.Chunk:
-    return jax.tree.map(lambda leaf: leaf.copy(), chunk)
+    """At addresses that spare JAX a second copy."""
+
+    def copy(leaf: chunks.Rows) -> chunks.Rows:
+        if sparse.issparse(leaf):
+            return leaf.copy()
+        (result := chunks.aligned_empty(leaf.shape, leaf.dtype))[...] = leaf
+        return result
+
+    return jax.tree.map(copy, chunk)

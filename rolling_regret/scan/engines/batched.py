@@ -50,9 +50,15 @@ class Batched(dense.Dense):
     ) -> tuple[PyTree, step.Outputs]:
         optimizer = recipe.build()
 
-        def work(learner: PyTree, action: jax.Array, batch: models.Sample) -> PyTree:
-            # One computation scores whole and unfinished batches, so both are rounded alike.
-            found = model.evaluate_batch(learner[0], batch)
+        def blank(params: PyTree, batch: models.Sample) -> models.Evaluation:
+            return jax.tree.map(jnp.zeros_like, model.evaluate_batch(params, batch))
+
+        def act(learner: PyTree, row: tuple[jax.Array, models.Sample]) -> PyTree:
+            # One computation scores whole and unfinished batches, so both are rounded alike. The
+            # two branches are not nested, as XLA would then copy the state at each step.
+            action, batch = row
+            is_padding = loop.branches and action == dense.PAD
+            found = jax.lax.cond(is_padding, blank, model.evaluate_batch, learner[0], batch)
             learner = jax.lax.cond(
                 action == dense.LEARN,
                 lambda learner: step.apply_batch(optimizer, model, learner, batch, found),
@@ -60,14 +66,6 @@ class Batched(dense.Dense):
                 learner,
             )
             return learner, step.Outputs(found.loss, found.prediction, found.aux)
-
-        def pad(learner: PyTree, action: jax.Array, batch: models.Sample) -> PyTree:
-            return learner, jax.tree.map(jnp.zeros_like, work(learner, action, batch)[1])
-
-        def act(learner: PyTree, row: tuple[jax.Array, models.Sample]) -> PyTree:
-            if not loop.branches:
-                return work(learner, *row)
-            return jax.lax.cond(row[0] == dense.PAD, pad, work, learner, *row)
 
         noise = step.draws(model, carry.key, block.position[:, 0], block.position[:, 1])
         samples = models.Sample(block.features, block.labels, noise, block.weights)

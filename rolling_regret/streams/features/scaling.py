@@ -108,6 +108,8 @@ class Scaler:
         if is_sparse:
             statistics, values = scale.sparse(self.statistics, values, features.indices, learn)
             rows = self._sparse_rows(features, values.astype(dtype, copy=False))
+        elif not (scale.statistics or self.intercept) and values.dtype == dtype:
+            statistics, rows = self.statistics, values
         else:
             rows = chunks.aligned_empty((len(values), self.width + self.intercept), dtype)
             rows[:, self.width :] = 1
