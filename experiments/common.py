@@ -19,11 +19,10 @@ import numpy as np
 from absl import flags
 
 import rolling_regret as rr
-from rolling_regret import chunks
+from rolling_regret import chunks, cores
 from rolling_regret.launch import flags as command_flags
 from rolling_regret.report import style
 from rolling_regret.results import stored
-from rolling_regret.scan import sweep
 
 OUT = flags.DEFINE_string("out", "out/experiments", "The folder for figures and workdirs.")
 DATA = flags.DEFINE_string("data", None, "The folder of real streams; see docs/benchmarks.md.")
@@ -206,7 +205,7 @@ def print_machine(*libraries: str) -> None:
     if listing.exists():
         names = (line for line in listing.read_text().splitlines() if line.startswith("model name"))
         processor = next(names, f":{processor}").split(":")[1].strip()
-    print(f"{processor}, {sweep.usable_cores()} cores, JAX on {jax.devices()[0].device_kind}")
+    print(f"{processor}, {cores.usable()} cores, JAX on {jax.devices()[0].device_kind}")
     print(f"Python {platform.python_version()}, {', '.join(versions)}")
 
 

@@ -88,7 +88,7 @@ def command(tmp_path, monkeypatch, capsys):
             pytest.raises(SystemExit) as end,
         ):
             if not draw:
-                patch.setattr(page, "write", lambda results: None)
+                patch.setattr(page, "write", lambda *arguments: None)
             main.main(["rolling-regret", f"--workdir={workdir}", *keys, *arguments])
         command.out, command.err = capsys.readouterr()
         assert (end.value.code or 0) == status, command.err

@@ -20,7 +20,7 @@ from rolling_regret.launch import keys
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PLAIN = {"errors", "chunks", "durations", "scores", "frames"}
+PLAIN = {"errors", "chunks", "durations", "scores", "frames", "cores"}
 BASE = PLAIN | {
     "pytrees",
     "shapes",
@@ -35,6 +35,7 @@ MAY_IMPORT = {
     "errors": set(),
     "durations": set(),
     "escaping": set(),
+    "cores": set(),
     "frames": {"errors"},
     "scores": {"errors"},
     "chunks": {"errors"},
@@ -54,7 +55,7 @@ MAY_IMPORT = {
     "regret": BASE | {"models"},
     "results": PLAIN | {"serialise", "streams"},
     "evaluation": BASE | {"models", "optimizers", "scan", "regret", "results", "streams"},
-    "report": {"errors", "durations", "escaping", "results"},
+    "report": {"errors", "durations", "escaping", "cores", "results"},
 }
 
 

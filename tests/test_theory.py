@@ -55,7 +55,7 @@ def test_conditions():
 @pytest.fixture
 def workdir(tmp_path, monkeypatch):
     """A folder for runs whose report is not drawn."""
-    monkeypatch.setattr(page, "write", lambda results: None)
+    monkeypatch.setattr(page, "write", lambda *arguments: None)
     return tmp_path / "out"
 
 

@@ -1,5 +1,7 @@
 """The `rolling-regret` command. JAX is loaded only once the flags are known to be right."""
 
+import atexit
+import gc
 import os
 import pathlib
 import sys
@@ -10,7 +12,9 @@ from absl import flags, logging
 from rolling_regret import errors, escaping
 from rolling_regret.launch import flags as config_flags
 from rolling_regret.launch import keys
+from rolling_regret.report import assistant as assistant_lib
 
+_OBJECTS_PER_COLLECTION = 50_000
 _WORKDIR = flags.DEFINE_string("workdir", None, "The folder for results and checkpoints. Required.")
 _SCHEDULER = flags.DEFINE_string("scheduler", None, "A Dask scheduler to send the sweep to.")
 _APPEND = flags.DEFINE_bool(
@@ -24,6 +28,9 @@ _SAVE_SECONDS = flags.DEFINE_float(
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the command, and exits."""
+    if argv is None:  # The process is ours, and would spend a tenth of a short run on collecting.
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        atexit.register(gc.freeze)
     argv = list(sys.argv if argv is None else argv)
     if {"--help", "-help", "-h", "--helpshort"} & set(argv):
         print(config_flags.help_text(__name__))
@@ -39,7 +46,15 @@ def _launch(given: config_flags.ConfigFlags) -> None:
     if not _WORKDIR.value:
         raise errors.InputError("Name a folder for the results, as in --workdir=out. See --help.")
     workdir = pathlib.Path(_WORKDIR.value).expanduser()
+    with assistant_lib.started() as assistant:
+        _run(given, workdir, assistant)
 
+
+def _run(
+    given: config_flags.ConfigFlags,
+    workdir: pathlib.Path,
+    assistant: assistant_lib.Assistant | None,
+) -> None:
     import threadpoolctl
 
     from rolling_regret.launch import compile_cache, launcher, plan
@@ -50,7 +65,7 @@ def _launch(given: config_flags.ConfigFlags) -> None:
         results = stored.load(workdir)
         results.check_curves()
         terminal.show(results)
-        page.write(results)
+        page.write(results, assistant)
     else:
         compile_cache.enable()
         # BLAS threads spin while they wait, which starves them and all else on a busy machine.
@@ -62,5 +77,6 @@ def _launch(given: config_flags.ConfigFlags) -> None:
                 append=_APPEND.value,
                 save_seconds=_SAVE_SECONDS.value,
                 show=terminal.show,
+                assistant=assistant,
             )
     print(f"Report: {escaping.printable(str(workdir / files.REPORT))}")

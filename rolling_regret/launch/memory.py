@@ -8,7 +8,7 @@ import pathlib
 import sys
 from collections.abc import Iterator
 
-from rolling_regret import errors
+from rolling_regret import cores, errors
 
 # Threads' stacks and the allocator's arenas take addresses, but next to no memory.
 _RESERVED_BYTES, _RESERVED_BYTES_PER_CORE = 5e8, 2e8
@@ -31,14 +31,12 @@ def available_bytes(root: pathlib.Path = pathlib.Path("/")) -> float:
 
     import pyarrow
 
-    from rolling_regret.scan import sweep
-
     pyarrow.allocate_buffer(1)  # Its allocator's first call maps a gigabyte, which must be counted.
     page = os.sysconf("SC_PAGE_SIZE")
     pages = _text(root / "proc/self/statm").split() or ["0"] * 7
     mapped, resident, _, _, _, writable, _ = (int(count) * page for count in pages)
     room: float = min([os.sysconf("SC_PHYS_PAGES") * page, *_cgroup_limits(root)]) - resident
-    reserved = _RESERVED_BYTES + _RESERVED_BYTES_PER_CORE * sweep.usable_cores()
+    reserved = _RESERVED_BYTES + _RESERVED_BYTES_PER_CORE * cores.usable()
     for kind, used in ((resource.RLIMIT_AS, mapped + reserved), (resource.RLIMIT_DATA, writable)):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             room = min(room, limit - used)

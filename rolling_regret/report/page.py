@@ -2,12 +2,15 @@
 
 import base64
 import importlib.resources
+import itertools
 import json
+import pathlib
 import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from rolling_regret import escaping
+from rolling_regret.report import assistant as assistant_lib
 from rolling_regret.report import audits, findings, opening, terminal, thinning
 from rolling_regret.results import codec, files, ranking, records, stored
 
@@ -53,24 +56,42 @@ class _Section(NamedTuple):
     rows: list[list[str]]
 
 
-def write(results: stored.Results) -> None:
+def write(results: stored.Results, assistant: assistant_lib.Assistant | None = None) -> None:
     """Draws the report into the workdir."""
-    folder, saved = results.workdir / files.FIGURES, set()
+    folder, saved, all_drawn = results.workdir / files.FIGURES, set(), False
+    if assistant:
+        has_drawn = assistant(results.workdir)
+        draw_half(results, 1)
+        all_drawn = has_drawn()
 
     def save(name: str, drawn: "matplotlib.figure.Figure") -> bytes:
-        from rolling_regret.report import style
-
-        images = {kind: style.rendered(drawn, kind) for kind in ("png", "pdf")}
-        for kind, image in images.items():
-            files.write(folder / f"{name}.{kind}", image)
         saved.add(name)
-        return images["png"]
+        return (folder / f"{name}.png").read_bytes() if all_drawn else _store(folder, name, drawn)
 
     files.write(results.workdir / files.REPORT, _page(results, save).encode())
     # Those of an earlier report may show a winner that has since diverged.
     for path in folder.glob("*"):
         if _FIGURE_FILE.fullmatch(path.name) and path.stem not in saved:
             path.unlink()
+
+
+def draw_half(results: stored.Results, half: int) -> None:
+    """Writes every other figure, from the first or from the second."""
+    folder, places = results.workdir / files.FIGURES, itertools.count()
+
+    def save(name: str, drawn: "matplotlib.figure.Figure") -> bytes:
+        return _store(folder, name, drawn) if next(places) % 2 == half else b""
+
+    _page(results, save)
+
+
+def _store(folder: pathlib.Path, name: str, drawn: "matplotlib.figure.Figure") -> bytes:
+    from rolling_regret.report import style
+
+    images = {kind: style.rendered(drawn, kind) for kind in ("png", "pdf")}
+    for kind, image in images.items():
+        files.write(folder / f"{name}.{kind}", image)
+    return images["png"]
 
 
 def all_figures(results: stored.Results) -> dict[str, "matplotlib.figure.Figure"]:

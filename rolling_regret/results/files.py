@@ -12,7 +12,6 @@ import numpy as np
 
 from rolling_regret import errors
 from rolling_regret.results import codec
-from rolling_regret.serialise import Arrays
 
 FORMAT = 1
 CONFIG, SUMMARY, REPORT = "config.json", "summary.json", "report.html"
@@ -102,7 +101,7 @@ def parsed(kind: type[codec.Record], content: codec.Json, path: pathlib.Path) ->
         return codec.from_json(kind, content)
 
 
-def write_arrays(path: pathlib.Path, about: codec.Json, arrays: Arrays) -> None:
+def write_arrays(path: pathlib.Path, about: codec.Json, arrays: dict[str, np.ndarray]) -> None:
     """A safetensors file, with JSON and a checksum in its metadata."""
     import safetensors.numpy
 
@@ -126,7 +125,7 @@ def write_arrays(path: pathlib.Path, about: codec.Json, arrays: Arrays) -> None:
     _replace(path, fill)
 
 
-def read_arrays(path: pathlib.Path) -> tuple[codec.Json, Arrays]:
+def read_arrays(path: pathlib.Path) -> tuple[codec.Json, dict[str, np.ndarray]]:
     import safetensors
 
     with _reading(path, safetensors.SafetensorError), safetensors.safe_open(path, "np") as file:
@@ -160,7 +159,7 @@ def _checked_format(path: pathlib.Path, content: codec.Json) -> codec.Json:
     return content
 
 
-def _checksum(text: str, arrays: Arrays) -> str:
+def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
     value = zlib.crc32(text.encode())
     for name, values in sorted(arrays.items()):
         value = zlib.crc32(f"{name}{values.dtype}{values.shape}".encode(), value)

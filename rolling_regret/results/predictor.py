@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rolling_regret import chunks, errors, serialise
+from rolling_regret import chunks, errors
 from rolling_regret import scores as scores_lib
 from rolling_regret.results import codec, files
 from rolling_regret.streams.features import columns as columns_lib
@@ -39,7 +39,7 @@ class Predictor:
     The `history` and the labels' `delay` matter only if there are lags.
     """
 
-    weights: serialise.Arrays
+    weights: dict[str, np.ndarray]
     columns: columns_lib.Columns
     scaler: scaling.Scaler
     classes: list[str] | None
@@ -52,6 +52,8 @@ class Predictor:
         scaler, how = self.scaler, (self.classes, self.rho, self.link, self.delay)
         about = _About(self.columns.to_json(), scaler.scale, scaler.intercept, *how)
         arrays = {"weights": self.weights, "scaling": scaler.statistics, "history": self.history}
+        from rolling_regret import serialise  # Drawing a report needs no JAX.
+
         files.write_arrays(path, codec.to_json(about), serialise.to_arrays(arrays))
 
     @classmethod
@@ -64,6 +66,8 @@ class Predictor:
         weights = {
             x.removeprefix("weights/"): arrays[x] for x in arrays if x.startswith("weights/")
         }
+        from rolling_regret import serialise
+
         history = serialise.from_arrays(arrays, history_lib.History(), "history")
         how = about.classes, about.rho, about.link, history, about.delay
         return cls(weights, columns, scaler, *how)

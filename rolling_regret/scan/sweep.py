@@ -3,7 +3,6 @@
 import collections
 import concurrent.futures
 import itertools
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rolling_regret import chunks, hardware, pytrees
+from rolling_regret import chunks, cores, hardware, pytrees
 from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
 from rolling_regret.pytrees import PyTree
@@ -59,7 +58,7 @@ class Sweep:
             # The kinds of run take turns, so that the threads compile them side by side.
             turns = itertools.chain(*itertools.zip_longest(*kinds.values()))
             self._teams = [_alone(place, members[place]) for place in turns if place is not None]
-        self._pool = concurrent.futures.ThreadPoolExecutor(1 if stack else usable_cores())
+        self._pool = concurrent.futures.ThreadPoolExecutor(1 if stack else cores.usable())
 
     def update(self, chunk: chunks.Chunk, learn: np.ndarray | None = None) -> step.Outputs:
         """As `Learner.update`, with a row of losses per run, and lists of the other outputs."""
@@ -95,11 +94,6 @@ class Sweep:
             rows = _unstacked(found, len(team.places)) if team.setup.stacked else [found]
             runs.update(zip(team.places, rows, strict=True))
         return [runs[place] for place in range(len(runs))]
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _alone(place: int, member: Member) -> _Team:

@@ -171,7 +171,7 @@ def test_a_limit_takes_the_longer_windows_out_of_a_figure():
     [("digits.py", 2), ("network.py", 16), ("own_optimizer.py", 15), ("targeting.py", 2)],
 )
 def test_a_config_runs(name, count, tmp_path, monkeypatch):
-    monkeypatch.setattr(page, "write", lambda results: None)
+    monkeypatch.setattr(page, "write", lambda *arguments: None)
     few = {"data.limit": 40, "window": 20, "step_sizes": 0.01, "regret.enabled": False}
     results = rr.run_config(common.CONFIGS / name, tmp_path / "out", overrides=few)
     summaries = [run.summary for run in results.runs]

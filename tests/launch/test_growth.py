@@ -82,7 +82,7 @@ def test_new_rows_keep_the_layout_and_their_line_numbers(command, frame, parsed)
 
 def test_a_config_may_hold_a_frame_that_grows(command, frame, monkeypatch):
     config = {key.replace("__", "."): value for key, value in SETTINGS.items()}
-    monkeypatch.setattr("rolling_regret.report.page.write", lambda results: None)
+    monkeypatch.setattr("rolling_regret.report.page.write", lambda *arguments: None)
     rr.run_config(config | {"data.path": frame[:1000]}, "out")
     grown, whole = (rr.run_config(config | {"data": {"path": frame}}, x) for x in ("out", "whole"))
     assert grown.summary["runs"] == whole.summary["runs"] and grown.summary["resumed_at"]

@@ -1,14 +1,18 @@
 """What the command loads before it answers, and what it keeps for its next launch."""
 
+import contextlib
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from rolling_regret import domains, losses
+import rolling_regret as rr
+from rolling_regret import cores, domains, losses
 from rolling_regret.launch import choices, compile_cache, learners
 from rolling_regret.models import network
+from rolling_regret.report import assistant, page
 from rolling_regret.streams import generators
 from rolling_regret.streams.features import derived, scaling
 
@@ -78,3 +82,25 @@ def test_a_folder_that_others_can_write_to_is_not_trusted(tmp_path):
     for mode, private in ((0o700, True), (0o755, True), (0o770, False), (0o707, False)):
         tmp_path.chmod(mode)
         assert compile_cache.is_private(tmp_path) == private
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_report_is_the_same_with_an_assistant(fails, command, tmp_path, monkeypatch):
+    def written():
+        paths = [tmp_path / "out/report.html", *tmp_path.glob("out/figures/*")]
+        return {path.name: path.read_bytes() for path in paths}
+
+    settings = {"learners": "ogd", "step_sizes": 0.1, "window": 20, "regret__enabled": False}
+    command(data__generator="teacher", data__limit=60, draw=True, **settings)
+    alone, stored, store = written(), [], page._store
+    shutil.rmtree(tmp_path / "out/figures")
+    monkeypatch.setattr(page, "_store", lambda *x: stored.append(x[1]) or store(*x))
+    monkeypatch.setattr(cores, "usable", lambda: 2)
+    with monkeypatch.context() as patch, contextlib.ExitStack() as stack:
+        patch.delitem(sys.modules, "matplotlib")
+        patch.setattr(sys, "executable", shutil.which("false") if fails else sys.executable)
+        started = stack.enter_context(assistant.started())
+        patch.undo()
+        page.write(rr.load("out"), started)
+    assert written() == alone
+    assert len(set(stored)) == (len(alone) // 2 if fails else len(alone) // 4)

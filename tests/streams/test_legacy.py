@@ -19,7 +19,7 @@ RESULTS = json.loads((LEGACY / "results.json").read_text())
 
 @pytest.mark.parametrize("case", RESULTS)
 def test_a_workdir_goes_on_with_the_reading_that_it_began_with(case, tmp_path, monkeypatch):
-    monkeypatch.setattr("rolling_regret.report.page.write", lambda results: None)
+    monkeypatch.setattr("rolling_regret.report.page.write", lambda *arguments: None)
     monkeypatch.chdir(shutil.copytree(LEGACY, tmp_path / "legacy"))
     config, data, run = RESULTS[case].values()
     now = rr.streams.read(config["data.path"], target="y")
