@@ -1,8 +1,9 @@
-"""Functions whose derivatives stay finite at zero, where the plain ones give NaN."""
+"""Arithmetic whose plain form is slow, or has a derivative of NaN at zero."""
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from rolling_regret.pytrees import PyTree
 
@@ -30,3 +31,15 @@ def scaled_norm(tree: PyTree) -> jax.Array:
     """`norm`, also where its square would overflow or underflow."""
     unit = jax.lax.stop_gradient(above_zero(optax.tree.max(jax.tree.map(jnp.abs, tree))))
     return unit * norm(jax.tree.map(lambda leaf: leaf / unit, tree))
+
+
+def precision() -> str | None:
+    """What gives products the full precision of their arrays.
+
+    A CPU gives that anyway. Asked for it, jaxlib 0.12.2 adds one term at a time, ten times slower.
+    """
+    return None if jax.default_backend() == "cpu" else "highest"
+
+
+def product(left: ArrayLike, right: ArrayLike) -> jax.Array:
+    return jnp.matmul(left, right, precision=precision())

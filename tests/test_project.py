@@ -46,7 +46,7 @@ MAY_IMPORT = {
     "fusion": {"pytrees"},
     "serialise": PLAIN | {"pytrees"},
     "domains": {"errors", "pytrees", "numerics"},
-    "losses": {"errors"},
+    "losses": {"errors", "numerics"},
     "theory": {"errors"},
     "optimizers": BASE - {"losses"},
     "models": BASE,

@@ -6,6 +6,8 @@ import math
 import jax
 import jax.numpy as jnp
 
+from rolling_regret import numerics
+
 _MOST_UNROLLED_ROWS = 4
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
 _SERIES_TERMS = 11  # The next is below 1e-18.
@@ -17,7 +19,7 @@ def row_sum(values: jax.Array) -> jax.Array:
         return functools.reduce(jnp.add, values)
     if values.ndim != 2:
         return values.sum(axis=0)
-    return jnp.matmul(jnp.ones_like(values[:, 0]), values, precision="highest")
+    return numerics.product(jnp.ones_like(values[:, 0]), values)
 
 
 def row_max(values: jax.Array) -> jax.Array:
@@ -27,7 +29,7 @@ def row_max(values: jax.Array) -> jax.Array:
 
 def total(values: jax.Array) -> jax.Array:
     """The sum along a long last axis, as a product: a reduction takes one term at a time."""
-    return jnp.matmul(values, jnp.ones(values.shape[-1], values.dtype), precision="highest")
+    return numerics.product(values, jnp.ones(values.shape[-1], values.dtype))
 
 
 def log(values: jax.Array) -> jax.Array:

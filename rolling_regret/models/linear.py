@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import chunks, errors, losses, pytrees, shapes
+from rolling_regret import chunks, errors, losses, numerics, pytrees, shapes
 from rolling_regret.losses import base as loss_base
 from rolling_regret.losses import classes
 from rolling_regret.models import base, tables
@@ -94,7 +94,7 @@ class Linear(base.Model):
     def __call__(self, params: jax.Array, features: jax.Array, label: jax.Array) -> jax.Array:
         shapes.check("The weights", params, self.shape)
         params = jnp.asarray(params)
-        scores = jnp.matmul(params, jnp.asarray(features, params.dtype), precision="highest")
+        scores = numerics.product(params, jnp.asarray(features, params.dtype))
         penalty = self.l2 / 2 * _squared_norm(params) if self.penalised else 0
         return self.score_loss.value(scores, jnp.asarray(label)) + penalty
 
@@ -114,7 +114,7 @@ class Linear(base.Model):
         shapes.check_alike(
             "One sample", (features, label), (params[0], self._like_label(label.ndim))
         )
-        scores = jnp.matmul(params, features, precision="highest")
+        scores = numerics.product(params, features)
         loss, prediction, slope, aux = self.evaluate_scores(scores, label, weight)
         gradient = jnp.outer(slope, features)
         if self.penalised:
@@ -201,5 +201,5 @@ class _Scoring(Linear):
 def _squared_norm(weights: jax.Array) -> jax.Array:
     """Row by row, since XLA vectorises a sum of arrays on a CPU, but not a reduction."""
     if len(weights) > _MOST_UNROLLED_ROWS:
-        return jnp.vdot(weights, weights, precision="highest")
+        return jnp.vdot(weights, weights, precision=numerics.precision())
     return jnp.sum(sum(row * row for row in weights))

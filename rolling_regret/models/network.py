@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import chunks, errors, losses, pytrees, shapes
+from rolling_regret import chunks, errors, losses, numerics, pytrees, shapes
 from rolling_regret.models import base, differentiated, linear
 
 ACTIVATIONS = ("scalar", "per_unit", "relu")
@@ -124,7 +124,7 @@ class Network(differentiated.Differentiated):
         features, label, noise, _ = sample
 
         def residual(params: Any, mask: jax.Array) -> jax.Array:
-            outputs = params["w1"] * jnp.matmul(params["w2"], features, precision="highest")
+            outputs = params["w1"] * numerics.product(params["w2"], features)
             return jnp.where(mask, outputs, 0).sum() - label / self.unit
 
         if self._is_extended:
@@ -177,16 +177,16 @@ class Network(differentiated.Differentiated):
     def _predict(self, params: Any, features: jax.Array) -> jax.Array:
         shapes.check("w1", params["w1"], (None,))
         shapes.check("w2", params["w2"], (len(params["w1"]), self.num_features))
-        inputs = jnp.matmul(params["w2"], features, precision="highest")
+        inputs = numerics.product(params["w2"], features)
         passed = jax.nn.relu(inputs) if self.activation == "relu" else self.rho * inputs
         return self.unit * jnp.sum(params["w1"] * passed)
 
     def _scores(self, params: Any, features: jax.Array) -> jax.Array:
         shapes.check("w2", params["w2"], (None, self.num_features))
-        inputs = jnp.matmul(params["w2"], features, precision="highest") + params.get("b2", 0)
+        inputs = numerics.product(params["w2"], features) + params.get("b2", 0)
         w1 = jnp.atleast_2d(params["w1"])
         shapes.check("w1", w1, (self._head.shape[0], len(inputs)))
-        scores = jnp.matmul(w1, jax.nn.relu(inputs), precision="highest") + params.get("b1", 0)
+        scores = numerics.product(w1, jax.nn.relu(inputs)) + params.get("b1", 0)
         return self.unit * scores
 
 

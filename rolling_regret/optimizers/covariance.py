@@ -56,7 +56,7 @@ class Shared(Form):
 
     def times(self, covariance: jax.Array, gradient: jax.Array) -> jax.Array:
         return (
-            jnp.stack([_apply(covariance, row) for row in gradient])
+            jnp.stack([numerics.product(covariance, row) for row in gradient])
             if len(gradient) < 3
             else gradient @ covariance
         )
@@ -88,7 +88,7 @@ class Full(Shared):
         return jnp.eye(shape[0] * shape[1])
 
     def times(self, covariance: jax.Array, gradient: jax.Array) -> jax.Array:
-        return _apply(covariance, gradient.ravel()).reshape(gradient.shape)
+        return numerics.product(covariance, gradient.ravel()).reshape(gradient.shape)
 
     def spread(self, covariance: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return jnp.abs(covariance).sum(axis=0).reshape(shape)
@@ -155,15 +155,11 @@ def _curvatures(curvature: jax.Array, direction: jax.Array) -> tuple[jax.Array, 
     return along, along if len(curvature) < 3 else jnp.trace(curvature) / len(curvature)
 
 
-def _apply(matrix: jax.Array, vector: jax.Array) -> jax.Array:
-    return jnp.matmul(matrix, vector, precision="highest")
-
-
 def _downdated(
     covariance: jax.Array, evidence: jax.Array, weight: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Sherman and Morrison's formula; and the variance along the evidence, from before."""
-    gain = _apply(covariance, evidence)
+    gain = numerics.product(covariance, evidence)
     variance = jnp.maximum(jnp.sum(gain * evidence), 0)
     gain *= numerics.sqrt(jnp.maximum(weight, 0) / (1 + jnp.abs(weight) * variance))
     return covariance - jnp.outer(gain, gain), variance

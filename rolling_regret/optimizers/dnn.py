@@ -188,7 +188,7 @@ def _project(
     metric: jax.Array | None,
 ) -> jax.Array:
     """Projects theta, then shrinks only the part of `w2` that theta does not depend on."""
-    theta = jnp.matmul(w1, w2, precision="highest")
+    theta = numerics.product(w1, w2)
     squared_norm = jnp.sum(w1 * w1)
     lift = w1 / jnp.where(squared_norm == 0, 1, squared_norm)
     along, across = jnp.outer(lift, domain.project(theta, metric)), w2 - jnp.outer(lift, theta)

@@ -187,7 +187,7 @@ def _from_sample(
     state: KalmanState, sample: protocol.LinearSample, weights: jax.Array
 ) -> tuple[KalmanState, _Evidence]:
     features = sample.features.astype(state.sizes.dtype)
-    scores = jnp.matmul(weights.astype(features.dtype), features, precision="highest")
+    scores = numerics.product(weights.astype(features.dtype), features)
     (loss, slope), curvature = sample.loss_and_slope(scores), sample.curvature(scores)
     steepness, rate = (
         jnp.sum(slope * slope),

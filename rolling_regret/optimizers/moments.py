@@ -20,10 +20,9 @@ def second(v: jax.Array, gradient: jax.Array, decay: Any) -> jax.Array:
 def normalised(m: jax.Array, vhat: jax.Array) -> jax.Array:
     """`m / sqrt(vhat)`, or 0 where `vhat` is 0, as it is when a tiny gradient's square underflows.
 
-    The inner `where` keeps derivatives with respect to hyperparameters finite.
+    With the `where` inside the root, derivatives with respect to hyperparameters stay finite.
     """
-    unseen = vhat == 0
-    return jnp.where(unseen, 0, m * jax.lax.rsqrt(jnp.where(unseen, 1, vhat)))
+    return m * jax.lax.rsqrt(jnp.where(vhat == 0, jnp.inf, vhat))
 
 
 def _average(moment: jax.Array, value: jax.Array, decay: Any) -> jax.Array:

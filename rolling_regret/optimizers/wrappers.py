@@ -3,11 +3,13 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 
 from rolling_regret import domains
 from rolling_regret.optimizers import base, protocol
+from rolling_regret.pytrees import PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +32,18 @@ class Clipped:
     factory: base.Factory
 
     def __call__(self, norm: float, *args: Any) -> optax.GradientTransformation:
-        return optax.chain(
-            optax.clip_by_global_norm(norm), protocol.with_extras(self.factory(*args))
+        inner = self.factory(*args)
+        chain = optax.chain(optax.clip_by_global_norm(norm), protocol.with_extras(inner))
+        if not (isinstance(inner, base.Rule) and (inner_skip := inner.skip)):
+            return chain
+
+        def skip(params: PyTree, state: PyTree, idle: jax.Array) -> tuple[PyTree, PyTree]:
+            params, skipped = inner_skip(params, state[1], idle)  # Zero is never clipped.
+            return params, (state[0], skipped)
+
+        recipe = base.Recipe(self, (norm, *args))
+        return base.rule(
+            chain.init, chain.update, recipe, skip=skip, separable=False, coast=inner.coast
         )
 
 

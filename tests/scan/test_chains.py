@@ -8,7 +8,9 @@ import pytest
 
 import rolling_regret as rr
 from rolling_regret import fusion
-from tests.scan.test_run import DATA, MODEL, cut
+from rolling_regret.optimizers import wrappers
+from rolling_regret.scan import engines
+from tests.scan.test_run import DATA, MODEL, cut, uneven_rows
 
 
 def plain_loop(optimizer, data):
@@ -67,3 +69,21 @@ def test_a_sort_in_a_domain_of_our_own_rule_falls_back():
     optimizer, data = rr.ogd(0.1, Sorted(1.0)), cut(DATA, 30)[0]
     found = rr.run(optimizer, MODEL, data).losses
     np.testing.assert_allclose(found, plain_loop(optimizer, data), rtol=1e-4)
+
+
+@pytest.mark.parametrize(("rows", "engine"), [("sparse", "Gathering"), ("dense", "Coasting")])
+def test_a_clipped_rule_still_puts_off_idle_steps(rows, engine):
+    features, labels = uneven_rows(120)
+    model, dense = rr.Linear("hinge", 1500, 3), features.toarray()
+    twice = np.tile(np.arange(120), 2)  # So that some samples have no loss.
+    features, dense, labels = features[twice], dense[twice], labels[twice]
+    clipped = wrappers.Clipped(rr.convg_adam)(0.5, 0.05)
+    chosen = engines.choose(
+        clipped, model, model.init(), sparse_rows=rows == "sparse", branches=True
+    )
+    found = rr.run(clipped, model, (features if rows == "sparse" else dense, labels))
+    chain = optax.chain(optax.clip_by_global_norm(0.5), rr.convg_adam(0.05))
+    expected = rr.run(chain, model, (dense, labels))
+    assert type(chosen).__name__ == engine and (expected.losses == 0).sum() > 20
+    np.testing.assert_allclose(found.losses, expected.losses, atol=1e-4)
+    np.testing.assert_allclose(found.params, expected.params, atol=1e-4)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import fusion
+from rolling_regret import fusion, numerics
 from rolling_regret.regret.solvers.problem import Best, Goal, Problem
 
 _ORDERS = 8
@@ -67,7 +67,7 @@ def solve(
             (weights, news), place, old = carry, places[turn], olds[turn]
             label, features = labels[..., place], matrix[place]
             size = l2 / (counts[place] * jnp.sum(features * features) + 1e-6 * l2)
-            new = loss.dual_step(old, jnp.matmul(weights, features), label, size)
+            new = loss.dual_step(old, numerics.product(weights, features), label, size)
             change = counts[place] / l2 * (loss.slope(new, label) - loss.slope(old, label))
             moves = (jnp.abs(new - old) > _LEAST_MOVE).any()
             weights = jax.lax.cond(

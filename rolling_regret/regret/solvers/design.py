@@ -1,7 +1,6 @@
 """A segment's feature rows on the device, dense or sparse, behind the same two products."""
 
 import dataclasses
-import functools
 from typing import Any, TypeAlias
 
 import jax
@@ -9,15 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks, hardware, pytrees
+from rolling_regret import chunks, hardware, numerics, pytrees
 
 # Rows that are this narrow, or this full, are quicker as a dense matrix and not much larger.
 _WIDEST_ALWAYS_DENSE = 256
 _DENSE_SHARE = 0.05
 _WIDEST_BY_COLUMN = 12
 _MOST_OUTER_NUMBERS, _BLOCK_NUMBERS = 2**23, 2**16
-
-matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 @pytrees.traced("matrix")
@@ -40,11 +37,11 @@ class DenseRows:
 
     def scores(self, weights: jax.Array) -> jax.Array:
         """`W Z^T`: `(k, features) -> (k, samples)`."""
-        return jnp.einsum("kd,nd->kn", weights, self.matrix, precision="highest")
+        return jnp.einsum("kd,nd->kn", weights, self.matrix, precision=numerics.precision())
 
     def correlate(self, slopes: jax.Array) -> jax.Array:
         """`A Z`: `(k, samples) -> (k, features)`."""
-        return matmul(slopes, self.matrix)
+        return numerics.product(slopes, self.matrix)
 
     def correlate_exactly(self, slopes: jax.Array) -> jax.Array:
         """`correlate`, rounded as one product is, however many samples there are.
@@ -65,10 +62,10 @@ class DenseRows:
             # One large product, with factors that a loop computes only once.
             (left, right), entry_of = _triangle(width)
             outer = self.matrix[:, left] * self.matrix[:, right]
-            grams = matmul(curvature[pairs], outer)[:, entry_of]
+            grams = numerics.product(curvature[pairs], outer)[:, entry_of]
         else:
             grams = jax.lax.map(
-                lambda c: matmul(self.matrix.T * c[None], self.matrix),
+                lambda c: numerics.product(self.matrix.T * c[None], self.matrix),
                 curvature[pairs],
                 batch_size=4,
             )
@@ -122,7 +119,7 @@ class ThinRows(DenseRows):
         return sum(rest, first)
 
     def correlate(self, slopes: jax.Array) -> jax.Array:
-        return jnp.stack([matmul(slopes, column) for column in self.columns], axis=1)
+        return jnp.stack([numerics.product(slopes, column) for column in self.columns], axis=1)
 
 
 def thinned(rows: DenseRows) -> DenseRows:

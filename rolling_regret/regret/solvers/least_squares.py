@@ -14,7 +14,7 @@ import numpy as np
 
 from rolling_regret import hardware, numerics, pytrees
 from rolling_regret.regret import windows
-from rolling_regret.regret.solvers import design, rank
+from rolling_regret.regret.solvers import rank
 
 # The cost per window is the cube of the width.
 WIDEST = 256
@@ -170,20 +170,20 @@ def _fit(factor: jax.Array, offset: jax.Array, window: jax.Array) -> _Fit:
     left, values, right = jnp.linalg.svd(features * scale[None], full_matrices=False)
     spanned = values > jnp.maximum(RANK_TOLERANCE * values[0], tolerance)
     basis = (right * scale[None] / jnp.where(spanned, values, 1)[:, None]).T
-    explained = jnp.where(spanned, design.matmul(target, left), 0)
-    weights = design.matmul(basis, explained)
-    residual = jnp.sum(jnp.square(target - design.matmul(left, explained)))
+    explained = jnp.where(spanned, numerics.product(target, left), 0)
+    weights = numerics.product(basis, explained)
+    residual = jnp.sum(jnp.square(target - numerics.product(left, explained)))
     error = _BACKWARD_ERROR * (jnp.sum(jnp.abs(weights) * norms) + jnp.linalg.norm(target))
     return _Fit(basis, spanned, weights, residual, tolerance, error)
 
 
 def _group_residuals(fit: _Fit, others: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
     features, target = others[:, :-1], others[:, -1]
-    whitened = design.matmul(features, fit.basis)
+    whitened = numerics.product(features, fit.basis)
     # In a direction that the shared rows lack, a value as small as its own rounding is zero.
-    noise = fit.tolerance * design.matmul(jnp.abs(features), jnp.abs(fit.basis).max(axis=1))
+    noise = fit.tolerance * numerics.product(jnp.abs(features), jnp.abs(fit.basis).max(axis=1))
     whitened = jnp.where(fit.spanned[None] | (jnp.abs(whitened) > noise[:, None]), whitened, 0)
-    rows = jnp.column_stack([whitened, target - design.matmul(features, fit.weights)])
+    rows = jnp.column_stack([whitened, target - numerics.product(features, fit.weights)])
     grams = windows.sliding_sums(rows[:, :, None] * rows[:, None, :], count)[: (len(rows) + 1) // 2]
     identity = jnp.eye(rows.shape[1])[None]
     added = jnp.append(fit.spanned, fit.residual)[None]

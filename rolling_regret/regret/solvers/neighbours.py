@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from rolling_regret import hardware, pytrees
+from rolling_regret import hardware, numerics, pytrees
 from rolling_regret.losses import vectorised
 from rolling_regret.losses.base import PiecewiseLinear
 from rolling_regret.regret.solvers import certificates, design, interior_point, posing
@@ -192,14 +192,16 @@ def _derivatives(
             rows.matrix[places],
             *(whole.counted(x)[..., places] for x in (slopes, curvature)),
         )
-        hessians = jnp.einsum("klp,pi,pj->pkilj", bend, z, z, precision="highest")
+        hessians = jnp.einsum("klp,pi,pj->pkilj", bend, z, z, precision=numerics.precision())
         return slope.T[:, :, None] * z[:, None], hessians.reshape(
             len(z), slope.size // len(z) * z.shape[1], -1
         )
 
     def slid(at_anchor: jax.Array, entering: jax.Array, leaving: jax.Array) -> jax.Array:
         # As a product with a triangle of ones, since there are few terms and they are long.
-        totals = jnp.tensordot(jnp.tri(len(entering)), entering - leaving, 1, precision="highest")
+        totals = jnp.tensordot(
+            jnp.tri(len(entering)), entering - leaving, 1, precision=numerics.precision()
+        )
         return (at_anchor - totals[anchor])[None] + totals
 
     leaving = jnp.maximum(group.starts - 1, 0)

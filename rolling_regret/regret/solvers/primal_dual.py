@@ -36,13 +36,13 @@ class _Metric(NamedTuple):
     rest: jax.Array
 
     def split(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-        along = design.matmul(weights, self.basis.T)
-        return along, weights - design.matmul(along, self.basis)
+        along = numerics.product(weights, self.basis.T)
+        return along, weights - numerics.product(along, self.basis)
 
     def power(self, weights: jax.Array, exponent: float) -> jax.Array:
         along, across = self.split(weights)
         along *= self.values[None] ** exponent
-        return design.matmul(along, self.basis) + across * self.rest**exponent
+        return numerics.product(along, self.basis) + across * self.rest**exponent
 
 
 class _Iterate(NamedTuple):
@@ -99,7 +99,7 @@ def _weights_step(problem: Problem, metric: _Metric, old: _Iterate, size: jax.Ar
         length = jnp.linalg.norm(across)
         along, shortened = problem.domain.project((along, length), stiffness)
         across *= shortened / numerics.above_zero(length)
-    return design.matmul(along, metric.basis) + across
+    return numerics.product(along, metric.basis) + across
 
 
 def _assess(problem: Problem, point: _Iterate) -> tuple[Best, jax.Array]:
@@ -144,8 +144,12 @@ def _metric(problem: Problem) -> _Metric:
         basis = gram(random(min(_DENSE_RANK if dense else _SPARSE_RANK, width)))
         basis = jnp.linalg.qr(gram(jnp.linalg.qr(basis.T)[0].T).T)[0].T
         projected = rows.scores(basis)
-        values, rotation = jnp.linalg.eigh(design.matmul(problem.counted(projected), projected.T))
-        metric = _Metric(design.matmul(rotation.T, basis), floored(values), floored(values).min())
+        values, rotation = jnp.linalg.eigh(
+            numerics.product(problem.counted(projected), projected.T)
+        )
+        metric = _Metric(
+            numerics.product(rotation.T, basis), floored(values), floored(values).min()
+        )
 
     def power_step(_: int, vectors: jax.Array) -> jax.Array:
         vectors /= jnp.linalg.norm(vectors, axis=1, keepdims=True) + 1e-30

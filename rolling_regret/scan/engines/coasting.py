@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rolling_regret import pytrees
+from rolling_regret import numerics, pytrees
 from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
 from rolling_regret.pytrees import PyTree
@@ -83,7 +83,7 @@ def _scan(
         def product(wanted: jax.Array, weights: jax.Array) -> jax.Array:
             return jax.lax.cond(
                 wanted,
-                lambda: jnp.matmul(weights, features, precision="highest"),
+                lambda: numerics.product(weights, features),
                 lambda: zeros[:, 0],
             )
 

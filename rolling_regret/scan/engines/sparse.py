@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rolling_regret import chunks, pytrees
+from rolling_regret import chunks, numerics, pytrees
 from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
 from rolling_regret.pytrees import PyTree
@@ -112,7 +112,7 @@ class Sparse(base.Engine):
             old = jax.lax.optimization_barrier(gathered.T)
             learner, updated_at = _from_fields(old, like)
             params, opt_state = optimizer.skip(*learner, clock - updated_at)
-            added = jnp.where(piece.scores, jnp.matmul(params, values, precision="highest"), 0)
+            added = jnp.where(piece.scores, numerics.product(params, values), 0)
             scores = jnp.where(piece.continues, scores, 0) + added
             loss, prediction, slope, aux = linear.evaluate_scores(
                 scores, piece.labels, piece.weights
