@@ -7,10 +7,13 @@ import functools
 import itertools
 import pathlib
 import subprocess
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
+import jax
 import numpy as np
 import optax
 from absl import app, flags
@@ -19,14 +22,16 @@ from sklearn import datasets
 
 import rolling_regret as rr
 from experiments import common, peers
-from rolling_regret import chunks
-from rolling_regret.scan import sweep
+from rolling_regret import chunks, fusion, hardware
+from rolling_regret.optimizers import wrappers
+from rolling_regret.scan import kernels, sweep
 
 _PARTS = flags.DEFINE_list(
-    "parts", ["dense", "chain", "sparse", "sweep", "overhead"], "What to time."
+    "parts", ["fusion", "dense", "every_step", "sparse", "sweep", "overhead"], "What to time."
 )
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "Each time is the least of so many.")
 _RIVER_SAMPLES, _MILLION = 1000, 1_000_000
+_NEVER_FUSED = {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
 _SWEEP_STEPS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3)
 
 Ratio = tuple[str, float]
@@ -85,25 +90,62 @@ def _dense(data: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
         yield f"making a digit / {name}", making / each[name]
 
 
-def _chain(data: chunks.Chunk, _: pathlib.Path) -> Iterator[Ratio]:
-    model, rule = rr.Linear("logistic", data[0].shape[1], 10), rr.convg_adam(0.003)
-    optimizers = {
-        "ConvgAdam": rule,
-        "ConvgAdam, clipped": optax.chain(optax.clip_by_global_norm(10.0), rule),
-    }
-    entrants = {name: _ours(optimizer, data, model) for name, optimizer in optimizers.items()}
-    bare, chained = _race("the logistic loss", entrants, data[1]).values()
-    yield "chain(clip_by_global_norm, convg_adam) / convg_adam", chained / bare
+def _every_step(data: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
+    """The cases in which no step can be put off."""
+    rule = rr.convg_adam(0.003)
+    for title, loss, l2 in (("logistic", "logistic", 0.0), ("penalised hinge", "hinge", 0.01)):
+        model = rr.Linear(loss, data[0].shape[1], 10, l2)
+        entrants = {
+            "OGD": _ours(rr.ogd(0.003), data, model),
+            "ConvgAdam": _ours(rule, data, model),
+            "ConvgAdam, clipped": _ours(
+                optax.chain(optax.clip_by_global_norm(10), rule), data, model
+            ),
+            "C loop": peers.c_loop(data, 0.003, folder, loss, l2),
+        }
+        ogd, bare, chained, in_c = _race(title, entrants, data[1]).values()
+        yield f"ConvgAdam / C loop, {title}", bare / in_c
+        yield f"chain(clip_by_global_norm, convg_adam) / convg_adam, {title}", chained / bare
+        if hardware.current().sequential and not l2 and ogd > in_c:
+            sys.exit(
+                "FAILED: OGD is slower than ConvgAdam in C. XLA no longer vectorises the scores."
+            )
+
+
+def _fusion(_: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
+    """Fails if XLA has stopped making a scan one kernel."""
+    if not hardware.current().sequential:
+        return
+    if not hardware.current().fuses():
+        sys.exit("FAILED: XLA does not know the options in hardware.fusing_options().")
+    data = rr.streams.generate("abrupt_classes").take(200_000).arrays()
+    run = _ours(rr.convg_adam(0.01), data)
+    kernels.compiled.cache_clear()
+    with (
+        mock.patch.object(fusion, "as_one_kernel", jax.jit),
+        mock.patch.object(hardware, "fusing_options", lambda: _NEVER_FUSED),
+    ):
+        apart = common.seconds(run, 3)
+    kernels.compiled.cache_clear()
+    yield "a narrow model's scan as one kernel / as many", (ratio := common.seconds(run, 3) / apart)
+    if ratio > 0.75:
+        sys.exit("FAILED: XLA no longer makes a scan one kernel, as fusion.as_one_kernel asks.")
 
 
 def _sparse(_: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
     data = rr.streams.generate("targeting").take(200_000).arrays()
     wide = rr.streams.generate("targeting", num_features=10**6).take(200_000).arrays()
     entrants = {"OGD": _ours(rr.ogd(0.01), data), "ConvgAdam": _ours(rr.convg_adam(0.01), data)}
+    clipped = wrappers.Clipped(rr.convg_adam)(10.0, 0.01)  # As optimizer.clip makes it.
+    entrants["ConvgAdam, clipped"] = _ours(clipped, data)
     entrants |= _vowpal_pair(data, folder / "sparse.vw", "0.1")
     entrants["OGD, a million features"] = _ours(rr.ogd(0.01), wide)
     entrants["ConvgAdam, a million features"] = _ours(rr.convg_adam(0.01), wide)
     each = _race("13,346 features, 64 per row", entrants, data[1], wide[1])
+    yield (
+        "sparse ConvgAdam, clipped / Vowpal Wabbit, adaptive",
+        each["ConvgAdam, clipped"] / each["Vowpal Wabbit, adaptive"],
+    )
     for ours, theirs in (("OGD", "Vowpal Wabbit, sgd"), ("ConvgAdam", "Vowpal Wabbit, adaptive")):
         yield f"sparse {ours} / {theirs}", each[ours] / each[theirs]
         yield (
@@ -182,7 +224,8 @@ def main(_: Sequence[str]) -> None:
     images = common.real_arrays("MNIST") if common.DATA.value else digits.arrays()
     parts = {
         "dense": _dense,
-        "chain": _chain,
+        "every_step": _every_step,
+        "fusion": _fusion,
         "sparse": _sparse,
         "sweep": _sweep,
         "overhead": _overhead,

@@ -88,21 +88,23 @@ def river(data: chunks.Chunk) -> Peer:
     return run
 
 
-def c_loop(data: chunks.Chunk, step_size: float, folder: pathlib.Path) -> Peer:
-    """`convg_adam.c`. It returns its share of losses of at least 1, which are its mistakes."""
-    source, library = pathlib.Path(__file__).with_name("convg_adam.c"), folder / "convg_adam.so"
+def c_loop(
+    data: chunks.Chunk, step_size: float, folder: pathlib.Path, loss: str = "hinge", l2: float = 0.0
+) -> Peer:
+    """`convg_adam.c`."""
+    source, library = pathlib.Path(__file__).with_name("convg_adam.c"), folder / f"{loss}{l2}.so"
     options = ["-O3", "-march=native", "-ffast-math", "-shared", "-fPIC"]
-    subprocess.run(["cc", *options, source, "-o", library], check=True)
+    options += [f"-DLOGISTIC={int(loss == 'logistic')}", f"-DL2={l2}f"]
+    subprocess.run(["cc", *options, source, "-o", library, "-lm"], check=True)
     features, labels = np.ascontiguousarray(data[0], np.float32), data[1].astype(np.int32)
     compiled = ctypes.CDLL(str(library))
 
     def run() -> float:
         state = chunks.aligned_empty((4, 10, features.shape[1]), np.float32)
-        state[:], losses = 0, np.zeros(len(labels), np.float32)
-        pointers = [
-            array.ctypes.data_as(ctypes.c_void_p) for array in (features, labels, state, losses)
-        ]
+        state[:], losses, predictions = 0, np.zeros(len(labels), np.float32), np.zeros_like(labels)
+        arrays = features, labels, state, losses, predictions
+        pointers = [array.ctypes.data_as(ctypes.c_void_p) for array in arrays]
         compiled.run(*pointers[:2], *features.shape, 10, ctypes.c_float(step_size), *pointers[2:])
-        return float(np.mean(losses >= 1))
+        return float(np.mean(predictions != labels))
 
     return run
