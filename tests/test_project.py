@@ -91,6 +91,13 @@ def test_the_manual_lists_every_key():
     assert [name for name in keys.KEYS if f"`{name}`" not in manual] == []
 
 
+def test_the_reference_lists_every_public_name():
+    modules = {x: getattr(rr, x) for x in ("evaluation", "losses", "streams", "theory")}
+    names = [f"{prefix}.{name}" for prefix, module in modules.items() for name in module.__all__]
+    page = (ROOT / "docs/reference.md").read_text()
+    assert {x for x in (*rr.__all__, *names) if f"`{x}`" not in page} == set(modules)
+
+
 @pytest.mark.parametrize("part", MAY_IMPORT)
 def test_imports_run_one_way(part):
     paths = [*ROOT.glob(f"rolling_regret/{part}.py"), *ROOT.glob(f"rolling_regret/{part}/**/*.py")]
