@@ -6,6 +6,7 @@ import runpy
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import rolling_regret as rr
@@ -13,11 +14,12 @@ from rolling_regret.results import files
 
 RELEASE = pathlib.Path(__file__).parent / "fixtures/release_0_1"
 PROGRAM = runpy.run_path(str(RELEASE / "program.py"))
+SECOND = RELEASE.with_name("release_0_2")
 CASES = runpy.run_path(str(RELEASE / "config.py"))["CASES"]
 
 
-def recorded(name):
-    return json.loads((RELEASE / name).read_text())
+def recorded(name, release=RELEASE):
+    return json.loads((release / name).read_text())
 
 
 def assert_holds(found, expected, rel, place=""):
@@ -35,9 +37,10 @@ def assert_holds(found, expected, rel, place=""):
         )
 
 
-def test_signatures_only_gain_optional_parameters():
+@pytest.mark.parametrize("release", [RELEASE, SECOND], ids=lambda x: x.name)
+def test_signatures_only_gain_optional_parameters(release):
     now = PROGRAM["interface"]()["names"]
-    for name, before in recorded("interface.json")["names"].items():
+    for name, before in recorded("interface.json", release)["names"].items():
         assert name in now
         placed = [x for x in before if x[1] != "KEYWORD_ONLY"]
         assert [x[:2] for x in now[name][: len(placed)]] == [x[:2] for x in placed], name
@@ -46,9 +49,10 @@ def test_signatures_only_gain_optional_parameters():
         assert all(defaults[x] for x in defaults.keys() - {x[0] for x in before}), name
 
 
-def test_config_keys_keep_their_defaults():
+@pytest.mark.parametrize("release", [RELEASE, SECOND], ids=lambda x: x.name)
+def test_config_keys_keep_their_defaults(release):
     now = json.loads(json.dumps(PROGRAM["interface"]()["config"]))
-    assert_holds(now, recorded("interface.json")["config"], rel=0)
+    assert_holds(now, recorded("interface.json", release)["config"], rel=0)
 
 
 def test_a_program_keeps_its_results():
@@ -71,3 +75,16 @@ def test_a_half_finished_workdir_goes_on_to_the_releases_own_result(command, cas
         for x in (RELEASE / case, pathlib.Path("out"))
     )
     assert {x for x in before if not x.endswith("idle")} <= set(now)
+
+
+@pytest.mark.parametrize("case", ["audit", "features"])
+def test_a_workdir_and_a_live_learner_of_the_second_release_go_on(command, case):
+    shutil.copytree(SECOND / case, "out")
+    shutil.copy(SECOND / "log.csv", ".")
+    summary = command(f"--config={SECOND}/config.py:{case}", data__limit=260)
+    assert summary["resumed_at"] == 150
+    assert_holds(summary["runs"], recorded(f"{case}.json", SECOND), rel=1e-3)
+    if case == "features":
+        live, rest = rr.Live.load(SECOND / "live.safetensors"), pd.read_csv("log.csv")[150:]
+        live.learn(rest.drop(columns="y"), rest["y"])
+        np.testing.assert_allclose(live.params, rr.load("out").best.params, atol=1e-4)
