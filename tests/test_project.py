@@ -74,6 +74,8 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, tmp_path, monke
     text, names = page.read_text(), {}
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists()
+    if "nnx" in text:
+        pytest.importorskip("flax.nnx", exc_type=ImportError)  # It can lag behind JAX.
     monkeypatch.chdir(tmp_path)
     with jax.numpy_rank_promotion("allow"):
         for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):

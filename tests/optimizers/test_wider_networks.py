@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen
 from scipy import special
 
 import rolling_regret as rr
@@ -60,6 +60,7 @@ def with_linen():
 
 
 def with_nnx():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # It can lag behind JAX.
     rngs = nnx.Rngs(0)
     hidden, output = nnx.Linear(5, 4, rngs=rngs), nnx.Linear(4, 3, rngs=rngs)
     graph, params = nnx.split(nnx.Sequential(hidden, nnx.relu, output))
