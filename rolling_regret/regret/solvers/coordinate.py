@@ -51,6 +51,7 @@ def solve(
     """
     loss, labels, counts, l2 = problem.loss, problem.labels, problem.counts, problem.l2
     matrix = problem.rows.matrix
+    sizes = l2 / (counts * jnp.sum(matrix * matrix, axis=1) + 1e-6 * l2)
     rng = np.random.default_rng(0)
     orders = jnp.array([rng.permutation(len(counts)) for _ in range(_ORDERS)], jnp.int32)
 
@@ -65,13 +66,12 @@ def solve(
             turn: jax.Array, carry: tuple[jax.Array, jax.Array]
         ) -> tuple[jax.Array, jax.Array]:
             (weights, news), place, old = carry, places[turn], olds[turn]
-            label, features = labels[..., place], matrix[place]
-            size = l2 / (counts[place] * jnp.sum(features * features) + 1e-6 * l2)
-            new = loss.dual_step(old, numerics.product(weights, features), label, size)
+            label, scores = labels[..., place], numerics.product(weights, matrix[place])
+            new = loss.dual_step(old, scores, label, sizes[place])
             change = counts[place] / l2 * (loss.slope(new, label) - loss.slope(old, label))
             moves = (jnp.abs(new - old) > _LEAST_MOVE).any()
             weights = jax.lax.cond(
-                moves, lambda w: w - jnp.outer(change, features), lambda w: w, weights
+                moves, lambda w: w - jnp.outer(change, matrix[place]), lambda w: w, weights
             )
             return weights, jax.lax.dynamic_update_index_in_dim(
                 news, jnp.where(moves, new, old), turn, 0
