@@ -24,14 +24,17 @@ import rolling_regret as rr
 from experiments import common, peers
 from rolling_regret import chunks, fusion, hardware
 from rolling_regret.optimizers import wrappers
+from rolling_regret.regret.solvers import batches
 from rolling_regret.scan import kernels, sweep
 
 _PARTS = flags.DEFINE_list(
-    "parts", ["fusion", "dense", "every_step", "sparse", "sweep", "overhead"], "What to time."
+    "parts",
+    ["fusion", "solver", "dense", "every_step", "sparse", "sweep", "overhead"],
+    "What to time.",
 )
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "Each time is the least of so many.")
 _RIVER_SAMPLES, _MILLION = 1000, 1_000_000
-_NEVER_FUSED = {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
+_NEVER_FUSED = {"xla_disable_hlo_passes": "small-while-loop-hoisting,tree_reduction_rewriter"}
 _SWEEP_STEPS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3)
 
 Ratio = tuple[str, float]
@@ -132,6 +135,30 @@ def _fusion(_: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
         sys.exit("FAILED: XLA no longer makes a scan one kernel, as fusion.as_one_kernel asks.")
 
 
+def _solver_fusion(data: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
+    """Fails if XLA has stopped making the coordinate solver's loop one kernel."""
+    if not hardware.current().fuses():
+        return
+    first = data[0][:3000], data[1][:3000]
+    model = rr.Linear("hinge", first[0].shape[1], 10, l2=0.01)
+    losses = rr.run(rr.convg_adam(0.003), model, first).losses
+    run = functools.partial(rr.window_regret, losses, model, first, 1000, burn_in=1000)
+    fused = common.seconds(run, 3)
+    unfused = jax.jit(
+        functools.partial(batches._proposed),  # A new function, so that it is traced anew.
+        static_argnames=("method", "plan"),
+        compiler_options=(hardware.fusing_options() or {}) | _NEVER_FUSED,
+    )
+    with (
+        mock.patch.object(fusion, "as_one_kernel", jax.jit),
+        mock.patch.object(batches, "_with_fusion", unfused),
+    ):
+        ratio = fused / common.seconds(run, 3)
+    yield "the coordinate solver as one kernel / as many", ratio
+    if ratio > 0.75:
+        sys.exit("FAILED: XLA no longer makes the solver's loop one kernel.")
+
+
 def _sparse(_: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
     data = rr.streams.generate("targeting").take(200_000).arrays()
     wide = rr.streams.generate("targeting", num_features=10**6).take(200_000).arrays()
@@ -226,6 +253,7 @@ def main(_: Sequence[str]) -> None:
         "dense": _dense,
         "every_step": _every_step,
         "fusion": _fusion,
+        "solver": _solver_fusion,
         "sparse": _sparse,
         "sweep": _sweep,
         "overhead": _overhead,

@@ -66,6 +66,7 @@ def solve(
             turn: jax.Array, carry: tuple[jax.Array, jax.Array]
         ) -> tuple[jax.Array, jax.Array]:
             (weights, news), place, old = carry, places[turn], olds[turn]
+            # The row is read where it is used. XLA will not fuse a loop with independent copies.
             label, scores = labels[..., place], numerics.product(weights, matrix[place])
             new = loss.dual_step(old, scores, label, sizes[place])
             change = counts[place] / l2 * (loss.slope(new, label) - loss.slope(old, label))
