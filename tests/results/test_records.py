@@ -12,22 +12,24 @@ from rolling_regret.results import codec, files, ranking, records
 
 FIXTURES = pathlib.Path(__file__).parent.parent / "fixtures"
 WORKDIRS = sorted(path.parent for path in FIXTURES.glob("*/*/summary.json"))
+FIRST_RELEASE = ("format1", "release_0_1")
 HEADING = {"learner": "ogd", "step_size": 0.1, "window": 9, "burn_in": 0, "seed": 0, "group": 0}
 NO_SCORES = {"overrides": {}, "mean_loss": None, "worst_loss": None, "worst_regret": None}
 
 
-def as_released(run):
+def as_in_first_release(run):
     return {key: value for key, value in run.items() if key not in ("predicts", "penalised")}
 
 
 @pytest.mark.parametrize("workdir", WORKDIRS, ids=lambda path: path.name)
 def test_stored_files_pass_through_the_records_unchanged(workdir):
+    as_stored = as_in_first_release if workdir.parent.name in FIRST_RELEASE else dict
     stored = json.loads((workdir / "summary.json").read_text())
     again = codec.to_json(codec.from_json(records.Summary, stored))
-    assert again | {"format": 1, "runs": list(map(as_released, again["runs"]))} == stored
+    assert again | {"format": 1, "runs": list(map(as_stored, again["runs"]))} == stored
     stored, _ = files.read_arrays(files.checkpoint_path(workdir, 0))
     again = codec.to_json(codec.from_json(records.About, stored))
-    runs = {index: as_released(run) for index, run in again["runs"].items()}
+    runs = {index: as_stored(run) for index, run in again["runs"].items()}
     assert again | {"format": 1, "runs": runs} == stored
 
 
@@ -42,7 +44,7 @@ def test_a_run_without_scores_keeps_its_keys(outcome):
     stored = HEADING | NO_SCORES | outcome
     run = codec.from_json(records.RunSummary, stored)
     assert run.scores is None
-    assert as_released(codec.to_json(run)) == stored | {"bound": None}
+    assert as_in_first_release(codec.to_json(run)) == stored | {"bound": None}
 
 
 @pytest.mark.parametrize(
