@@ -97,7 +97,8 @@ def test_the_reference_lists_every_public_name():
     modules = {x: getattr(rr, x) for x in ("evaluation", "losses", "streams", "theory")}
     names = [f"{prefix}.{name}" for prefix, module in modules.items() for name in module.__all__]
     page = (ROOT / "docs/reference.md").read_text()
-    assert {x for x in (*rr.__all__, *names) if f"`{x}`" not in page} == set(modules)
+    names += [name for name in rr.__all__ if name not in modules]
+    assert [name for name in names if f"`{name}`" not in page] == []
 
 
 @pytest.mark.parametrize("part", MAY_IMPORT)
