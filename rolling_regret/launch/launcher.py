@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rolling_regret import errors, opened
 from rolling_regret.launch import cluster, config_file, fitting, group, keys, plan, store, worker
-from rolling_regret.report import assistant as assistant_lib
+from rolling_regret.report import assistant
 from rolling_regret.results import files, records, stored
 from rolling_regret.streams import base as streams
 
@@ -71,7 +71,7 @@ def launch(
     append: bool = False,
     save_seconds: float = keys.SAVE_SECONDS,
     show: Callable[[stored.Results], None] = lambda results: None,
-    assistant: assistant_lib.Assistant | None = None,
+    draw: assistant.Draw = assistant.unaided,
 ) -> Launch:
     """Locks the workdir, starts or resumes every group, and writes the report.
 
@@ -80,7 +80,6 @@ def launch(
     """
     # Imported late, as importing the package must not load rich.
     from rolling_regret.launch import console
-    from rolling_regret.report import page
 
     def locally() -> Iterator[group.Snapshot]:
         for each in kept.groups():
@@ -120,7 +119,7 @@ def launch(
             raise KeyboardInterrupt
         results = opened.load(workdir)
         show(results)
-        page.write(results, assistant)
+        draw(results)
     return Launch(results, observer.stopping())
 
 

@@ -12,7 +12,7 @@ from absl import flags, logging
 from rolling_regret import errors, escaping
 from rolling_regret.launch import flags as config_flags
 from rolling_regret.launch import keys
-from rolling_regret.report import assistant as assistant_lib
+from rolling_regret.report import assistant
 
 _OBJECTS_PER_COLLECTION = 50_000
 _WORKDIR = flags.DEFINE_string("workdir", None, "The folder for results and checkpoints. Required.")
@@ -46,26 +46,22 @@ def _launch(given: config_flags.ConfigFlags) -> None:
     if not _WORKDIR.value:
         raise errors.InputError("Name a folder for the results, as in --workdir=out. See --help.")
     workdir = pathlib.Path(_WORKDIR.value).expanduser()
-    with assistant_lib.started() as assistant:
-        _run(given, workdir, assistant)
+    with assistant.started() as draw:
+        _run(given, workdir, draw)
 
 
-def _run(
-    given: config_flags.ConfigFlags,
-    workdir: pathlib.Path,
-    assistant: assistant_lib.Assistant | None,
-) -> None:
+def _run(given: config_flags.ConfigFlags, workdir: pathlib.Path, draw: assistant.Draw) -> None:
     import threadpoolctl
 
     from rolling_regret.launch import compile_cache, launcher, plan
-    from rolling_regret.report import page, terminal
+    from rolling_regret.report import terminal
     from rolling_regret.results import files, stored
 
     if _REPORT_ONLY.value:
         results = stored.load(workdir)
         results.check_curves()
         terminal.show(results)
-        page.write(results, assistant)
+        draw(results)
     else:
         compile_cache.enable()
         # BLAS threads spin while they wait, which starves them and all else on a busy machine.
@@ -77,6 +73,6 @@ def _run(
                 append=_APPEND.value,
                 save_seconds=_SAVE_SECONDS.value,
                 show=terminal.show,
-                assistant=assistant,
+                draw=draw,
             )
     print(f"Report: {escaping.printable(str(workdir / files.REPORT))}")

@@ -1,16 +1,16 @@
 """`report.html`, which needs no other file, and its figures as PNG and PDF."""
 
 import base64
+import functools
 import importlib.resources
-import itertools
 import json
+import operator
 import pathlib
 import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from rolling_regret import escaping
-from rolling_regret.report import assistant as assistant_lib
 from rolling_regret.report import audits, findings, opening, terminal, thinning
 from rolling_regret.results import codec, files, ranking, records, stored
 
@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
     from rolling_regret.report import figures
 
-Save = Callable[[str, "matplotlib.figure.Figure"], bytes]
+Png = Callable[[], bytes]  # Called only once all the figures have been handed over.
+Save = Callable[[str, "matplotlib.figure.Figure"], Png]
+Run = Callable[[Callable[[], None]], Callable[[], None] | None]
 
 _FIGURE_FILE = re.compile(
     r"(regret|step_size|error|running_max|effective_step|window_length|audit|metric_\w*)"
@@ -30,7 +32,11 @@ _FIGURE_FILE = re.compile(
 class _Picture(NamedTuple):
     heading: str
     caption: str
-    png: str  # In base 64.
+    png: Png
+
+    @property
+    def encoded(self) -> str:
+        return base64.b64encode(self.png()).decode()
 
 
 class _Audit(NamedTuple):
@@ -56,17 +62,23 @@ class _Section(NamedTuple):
     rows: list[list[str]]
 
 
-def write(results: stored.Results, assistant: assistant_lib.Assistant | None = None) -> None:
-    """Draws the report into the workdir."""
-    folder, saved, all_drawn = results.workdir / files.FIGURES, set(), False
-    if assistant:
-        has_drawn = assistant(results.workdir)
-        draw_half(results, 1)
-        all_drawn = has_drawn()
+def write(results: stored.Results, run: Run = operator.call) -> None:
+    """Draws the report into the workdir.
 
-    def save(name: str, drawn: "matplotlib.figure.Figure") -> bytes:
+    `run` does the job of saving one figure, or starts it and gives a function that waits for it.
+    """
+    folder, saved = results.workdir / files.FIGURES, set()
+
+    def save(name: str, drawn: "matplotlib.figure.Figure") -> Png:
         saved.add(name)
-        return (folder / f"{name}.png").read_bytes() if all_drawn else _store(folder, name, drawn)
+        wait = run(functools.partial(_store, folder, name, drawn))
+
+        def png() -> bytes:
+            if wait:
+                wait()
+            return (folder / f"{name}.png").read_bytes()
+
+        return png
 
     files.write(results.workdir / files.REPORT, _page(results, save).encode())
     # Those of an earlier report may show a winner that has since diverged.
@@ -75,23 +87,11 @@ def write(results: stored.Results, assistant: assistant_lib.Assistant | None = N
             path.unlink()
 
 
-def draw_half(results: stored.Results, half: int) -> None:
-    """Writes every other figure, from the first or from the second."""
-    folder, places = results.workdir / files.FIGURES, itertools.count()
-
-    def save(name: str, drawn: "matplotlib.figure.Figure") -> bytes:
-        return _store(folder, name, drawn) if next(places) % 2 == half else b""
-
-    _page(results, save)
-
-
-def _store(folder: pathlib.Path, name: str, drawn: "matplotlib.figure.Figure") -> bytes:
+def _store(folder: pathlib.Path, name: str, drawn: "matplotlib.figure.Figure") -> None:
     from rolling_regret.report import style
 
-    images = {kind: style.rendered(drawn, kind) for kind in ("png", "pdf")}
-    for kind, image in images.items():
-        files.write(folder / f"{name}.{kind}", image)
-    return images["png"]
+    for kind in ("png", "pdf"):
+        files.write(folder / f"{name}.{kind}", style.rendered(drawn, kind))
 
 
 def all_figures(results: stored.Results) -> dict[str, "matplotlib.figure.Figure"]:
@@ -100,9 +100,9 @@ def all_figures(results: stored.Results) -> dict[str, "matplotlib.figure.Figure"
 
     found = {}
 
-    def keep(name: str, drawn: "matplotlib.figure.Figure") -> bytes:
+    def keep(name: str, drawn: "matplotlib.figure.Figure") -> Png:
         found[name] = style.finished(drawn)
-        return b""
+        return bytes
 
     _page(results, keep)
     return found
@@ -120,7 +120,7 @@ def html(
     save: Save,
     periods: dict[int, thinning.Curve] | None = None,
 ) -> str:
-    """The page. Each figure is handed to `save` with its name, which returns it as a PNG."""
+    """The page. Each figure is handed to `save` with its name."""
     import jinja2
 
     comparisons = ranking.comparisons(summary.runs)
@@ -230,5 +230,4 @@ def _overviews(
 
 
 def _saved(figure: "figures.Figure", save: Save, suffix: str) -> _Picture:
-    png = base64.b64encode(save(figure.name + suffix, figure.drawn)).decode()
-    return _Picture(figure.heading, figure.caption, png)
+    return _Picture(figure.heading, figure.caption, save(figure.name + suffix, figure.drawn))

@@ -25,7 +25,7 @@ def reports(tmp_path, monkeypatch):
     """The results whose report was asked for. None is drawn."""
     monkeypatch.chdir(tmp_path)
     asked = []
-    monkeypatch.setattr(page, "write", lambda results, assistant: asked.append(results))
+    monkeypatch.setattr(page, "write", asked.append)
     return asked
 
 

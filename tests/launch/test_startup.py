@@ -94,13 +94,14 @@ def test_the_report_is_the_same_with_an_assistant(fails, command, tmp_path, monk
     command(data__generator="teacher", data__limit=60, draw=True, **settings)
     alone, stored, store = written(), [], page._store
     shutil.rmtree(tmp_path / "out/figures")
+    (tmp_path / "out/report.html").unlink()
     monkeypatch.setattr(page, "_store", lambda *x: stored.append(x[1]) or store(*x))
     monkeypatch.setattr(cores, "usable", lambda: 2)
     with monkeypatch.context() as patch, contextlib.ExitStack() as stack:
         patch.delitem(sys.modules, "matplotlib")
         patch.setattr(sys, "executable", shutil.which("false") if fails else sys.executable)
-        started = stack.enter_context(assistant.started())
+        draw = stack.enter_context(assistant.started())
         patch.undo()
-        page.write(rr.load("out"), started)
+        draw(rr.load("out"))
     assert written() == alone
-    assert len(set(stored)) == (len(alone) // 2 if fails else len(alone) // 4)
+    assert len(set(stored)) == (len(alone) // 2 if fails else 0)

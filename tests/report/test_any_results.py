@@ -69,7 +69,8 @@ def reported(summary, capsys, rasterise=False):
             assert np.isfinite([axes.get_xlim(), axes.get_ylim()]).all()
         texts = [*drawn.texts, *drawn.legends[0].texts]
         drawn_texts.append("\n".join(text.get_text() for text in texts))
-        return style.rendered(drawn, "png") if rasterise else b""
+        png = style.rendered(drawn, "png") if rasterise else b""
+        return lambda: png
 
     terminal.show(types.SimpleNamespace(record=summary))
     config = {"config": {"data.path": summary.groups[0].name}, "versions": {}}
