@@ -24,12 +24,14 @@ class Hardware:
         stacks_runs: A sweep's runs go under vmap, sharded over the devices, and not into threads.
         cheap_solves: How many problems of a millisecond go into one call.
         costly_solves: The same for larger problems.
+        lanes: How many such calls run side by side, when none needs the answer of another.
     """
 
     sequential: bool
     stacks_runs: bool
     cheap_solves: int
     costly_solves: int
+    lanes: int
 
     def fuses(self) -> bool:
         """Whether `fusion.scan` can make a loop one kernel, under `fusing_options`."""
@@ -40,8 +42,10 @@ class Hardware:
         return jax.lax.map(function, items) if self.sequential else jax.vmap(function)(items)
 
 
-CPU = Hardware(sequential=True, stacks_runs=False, cheap_solves=4, costly_solves=1)
-ACCELERATOR = Hardware(sequential=False, stacks_runs=True, cheap_solves=32, costly_solves=32)
+CPU = Hardware(sequential=True, stacks_runs=False, cheap_solves=4, costly_solves=1, lanes=2)
+ACCELERATOR = Hardware(
+    sequential=False, stacks_runs=True, cheap_solves=32, costly_solves=32, lanes=1
+)
 
 
 # That pass turns a sum, such as a gradient's norm, into a form that is not vectorised.

@@ -57,9 +57,8 @@ class Tolerance(NamedTuple):
 def unsolved(lower: jax.Array, upper: jax.Array, rounding: jax.Array) -> Bounds:
     """Bounds that no solve has had a part in."""
     rounding = jnp.where(jnp.isfinite(rounding), rounding, 0)
-    return Bounds(
-        lower, upper, rounding, upper, jnp.full_like(upper, jnp.inf), jnp.full(len(upper), -1)
-    )
+    source = jnp.full(len(upper), -1, int)  # A weak type would have `folded` compiled twice.
+    return Bounds(lower, upper, rounding, upper, jnp.full_like(upper, jnp.inf), source)
 
 
 @hardware.certifying_jit()

@@ -8,6 +8,8 @@ the widest group around it that its slack can pay for. If that is not enough, th
 group is at most half as wide. Most windows are thereby shown not to be the worst, unsolved.
 """
 
+import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -19,7 +21,7 @@ from rolling_regret import hardware
 from rolling_regret.regret import bounds as bounds_lib
 from rolling_regret.regret import progress, worst
 from rolling_regret.regret.problems import Problems
-from rolling_regret.regret.solvers import batches, neighbours
+from rolling_regret.regret.solvers import batches, lanes, neighbours
 
 _CAUTION = 0.8  # The share of a window's guessed slack that its group may use up.
 _STALLED = 0.9  # A solve that leaves this share of a gap has failed.
@@ -182,8 +184,11 @@ def _until_met(search: Search, needs_of: Callable[[bounds_lib.Bounds], _Needs]) 
         groups, jobs = _next_batch(search, before, needs)
         if not jobs:
             break
-        search, met = _solve(search, jobs, effort=int(search.failures[groups[0]].min()))
-        search = _with_attempts(search, groups, met, before, needs)
+        effort = int(search.failures[groups[0]].min())
+        with jax.enable_x64(True):
+            solved = batches.solve(search.problems.posed, search.warm, jobs, effort)
+        search = _including(search, solved)
+        search = _with_attempts(search, groups, np.asarray(solved.answers.met), before, needs)
     return search
 
 
@@ -276,19 +281,15 @@ def _on_union(group: slice, window: int, gap: float) -> batches.Job:
 
 
 def _solve_all(search: Search, jobs: list[batches.Job]) -> Search:
-    size = batches.batch_size(search.problems.posed)
-    for first in range(0, len(jobs), size):
-        search, _ = _solve(search, jobs[first : first + size], effort=0)
-    return search
+    with contextlib.closing(lanes.solved(search.problems.posed, search.warm, jobs)) as solved:
+        return functools.reduce(_including, solved, search)
 
 
-def _solve(search: Search, jobs: list[batches.Job], effort: int) -> tuple[Search, np.ndarray]:
-    """Also says which jobs reached their goals."""
+def _including(search: Search, solved: batches.Solved) -> Search:
+    size, jobs, answers, warm = solved
     with jax.enable_x64(True):
-        batch, answers, warm = batches.solve(search.problems.posed, search.warm, jobs, effort)
-        bounds = bounds_lib.folded(search.bounds, batch, answers, search.window)
-    search = _after(search._replace(warm=warm), bounds, answers.weights, len(jobs), answers.breach)
-    return search, np.asarray(answers.met)
+        bounds = bounds_lib.folded(search.bounds, jobs, answers, search.window)
+    return _after(search._replace(warm=warm), bounds, answers.weights, size, answers.breach)
 
 
 def _after(

@@ -28,7 +28,7 @@ _MOST_CHEAP_WEIGHTS = 64
 # One compilation serves all jobs that exceed the window by at most a part in this many.
 USUAL_EXCESS = 10
 _FIRST_DUAL_STEP = 0.1
-_WARM_STARTS = 16
+WARM_STARTS = 16
 
 
 class Job(NamedTuple):
@@ -88,6 +88,15 @@ class WarmStarts(NamedTuple):
     recent: tuple[tuple[int, np.ndarray, float], ...]
 
 
+class Solved(NamedTuple):
+    """So many jobs, padded and stacked; their answers, still on the device; new warm starts."""
+
+    size: int
+    jobs: Job
+    answers: Answer
+    warm: WarmStarts | None
+
+
 def methods_for(posed: posing.Posed) -> list[Method]:
     """The methods to try on a job, from the quickest on."""
     newton = [Method.NEWTON] * (posed.suits_newton and posed.size <= _MOST_WEIGHTS_NEWTON)
@@ -115,14 +124,8 @@ def batch_size(posed: posing.Posed) -> int:
     return device.cheap_solves if is_cheap(posed) else device.costly_solves
 
 
-def solve(
-    posed: posing.Posed, warm: WarmStarts | None, jobs: Sequence[Job], effort: int
-) -> tuple[Job, Answer, WarmStarts | None]:
-    """Solves up to `batch_size` jobs with the method number `effort`, in one call. Needs x64.
-
-    Returns:
-        The jobs, padded and stacked; their answers, still on the device; and new warm starts.
-    """
+def solve(posed: posing.Posed, warm: WarmStarts | None, jobs: Sequence[Job], effort: int) -> Solved:
+    """Solves up to `batch_size` jobs with the method number `effort`, in one call. Needs x64."""
     method, longest, length = methods_for(posed)[effort], posed.longest, len(posed.counts)
     span = min(2 * longest, length)
     usual = min(longest + longest // USUAL_EXCESS, span)
@@ -138,7 +141,7 @@ def solve(
     answers = _certified(posed, (batch, offsets, proposals), method is Method.NEWTON, plan)
     if warm and starts:
         warm = _remembered(warm, jobs, offsets, jax.device_get(proposals.end))
-    return batch, answers, warm
+    return Solved(len(jobs), batch, answers, warm)
 
 
 def _cold_start(posed: posing.Posed) -> WarmStarts:
@@ -169,7 +172,7 @@ def _remembered(
             weights, solved, size = end
             own = solved[:, job.first - offset :][:, : job.length]
             dual[:, job.first : job.first + job.length] = own
-            recent = (*recent, (job.first, weights.astype(float), float(size)))[-_WARM_STARTS:]
+            recent = (*recent, (job.first, weights.astype(float), float(size)))[-WARM_STARTS:]
     return WarmStarts(dual, recent)
 
 

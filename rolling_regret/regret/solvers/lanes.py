@@ -1,0 +1,58 @@
+"""Solves jobs that are all known beforehand on several cores.
+
+The jobs are cut into lanes of neighbours, and each solve starts from those before it in its lane.
+The number of lanes is fixed, so the answers do not depend on the cores, or on which lane is ahead.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Generator, Sequence
+from concurrent import futures
+
+import jax
+import numpy as np
+
+from rolling_regret import hardware
+from rolling_regret.regret.solvers import batches, posing
+
+
+def solved(
+    posed: posing.Posed, warm: batches.WarmStarts | None, jobs: Sequence[batches.Job]
+) -> Generator[batches.Solved, None, None]:
+    """Batches of the jobs, which are in the stream's order. Closing this drops those not begun."""
+    size = batches.batch_size(posed)
+    calls = [jobs[first : first + size] for first in range(0, len(jobs), size)]
+    parts = [x for x in np.array_split(range(len(calls)), hardware.current().lanes) if len(x)]
+
+    def solve(own: Sequence[batches.Job], before: futures.Future | None) -> batches.Solved:
+        with jax.enable_x64(True):
+            found = batches.solve(posed, before.result().warm if before else warm, own, effort=0)
+        jax.block_until_ready(found.answers)
+        return found
+
+    with contextlib.ExitStack() as stack:
+        lanes: list[list[futures.Future]] = [[] for _ in parts]
+        for lane, part in zip(lanes, parts, strict=True):
+            thread = futures.ThreadPoolExecutor(1)
+            stack.callback(thread.shutdown, cancel_futures=True)
+            for call in part:
+                lane.append(thread.submit(solve, calls[call], lane[-1] if lane else None))
+        latest, firsts = [warm] * len(lanes), [calls[part[0]][0].first for part in parts]
+        for turn in itertools.zip_longest(*lanes):
+            for place, future in enumerate(filter(None, turn)):
+                latest[place] = (found := future.result()).warm
+                yield found._replace(warm=_joined(latest, firsts))
+
+
+def _joined(
+    lanes: Sequence[batches.WarmStarts | None], firsts: Sequence[int]
+) -> batches.WarmStarts | None:
+    """Each lane's warm starts, from its first sample on."""
+    known = [(warm, first) for warm, first in zip(lanes, firsts, strict=True) if warm]
+    if not known:
+        return None
+    dual = known[0][0].dual.copy()
+    for warm, first in known[1:]:
+        dual[:, first:] = warm.dual[:, first:]
+    share = batches.WARM_STARTS // len(known)
+    return batches.WarmStarts(dual, tuple(x for warm, _ in known for x in warm.recent[-share:]))
