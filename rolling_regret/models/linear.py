@@ -118,8 +118,10 @@ class Linear(base.Model):
         loss, prediction, slope, aux = self.evaluate_scores(scores, label, weight)
         gradient = jnp.outer(slope, features)
         if self.penalised:
-            loss += self.l2 / 2 * _squared_norm(params)
-            gradient += self.l2 * params
+            size = _squared_norm(params)
+            loss += self.l2 / 2 * size
+            # The test never holds. It puts the sum before the step, or XLA would copy the weights.
+            gradient += jnp.where(size < 0, 0, self.l2) * params
         return base.Evaluation(loss, prediction, gradient.astype(params.dtype), aux)
 
     def evaluate_scores(self, scores: jax.Array, label: jax.Array, weight: Any) -> base.Evaluation:
