@@ -1,5 +1,6 @@
 """Times whole commands, in units of `python -c "import jax, optax"`. They take turns."""
 
+import compileall
 import itertools
 import os
 import pathlib
@@ -9,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 from absl import app
 
+import rolling_regret
 from experiments import common
 
 _ROUNDS = 3
@@ -16,6 +18,7 @@ _ROUNDS = 3
 
 def main(_: Sequence[str]) -> None:
     common.print_machine("matplotlib")
+    compileall.compile_dir(rolling_regret.__path__[0], quiet=1)  # As installing it would.
     with common.scratch() as folder:
         fresh = (folder / str(count) for count in itertools.count())
 

@@ -102,7 +102,7 @@ def self_tuning(
         # Without barriers, XLA works out each expert's step again wherever it is used.
         plain, adaptive = jax.lax.optimization_barrier((plain, adaptive))
         first, second = jnp.split(state.shares, 2)
-        mixture = jax.tree.map(lambda x, y: _mixed(first, x) + _mixed(second, y), plain, adaptive)
+        mixture = optax.tree.add(mixing.mean(first, [plain]), mixing.mean(second, [adaptive]))
         return optax.tree.sub(mixture, params), state._replace(plain=plain, adaptive=adaptive)
 
     return base.rule(init, update, base.Recipe(self_tuning, (window, domain)))
@@ -188,9 +188,3 @@ def _reweighted(
 
 def _along(values: jax.Array, experts: jax.Array) -> jax.Array:
     return values.reshape(-1, *[1] * (experts.ndim - 1))
-
-
-def _mixed(shares: jax.Array, experts: jax.Array) -> jax.Array:
-    # A sum of slices becomes one pass over memory, which a reduction across experts does not.
-    terms = (shares[i].astype(experts.dtype) * experts[i] for i in range(1, len(shares)))
-    return sum(terms, shares[0].astype(experts.dtype) * experts[0])
