@@ -1,26 +1,31 @@
+import gc
 import itertools
 import json
 import os
 import pathlib
+import platform
 
 import chex
 import jax
 import pytest
 from absl.testing import flagsaver
 
-from rolling_regret.launch import main
+from rolling_regret.launch import compile_cache, main
 from rolling_regret.report import page
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+gc.set_threshold(50_000)  # Tracing makes so many objects that collecting them shows.
 _TESTS_BEGUN = itertools.count(1)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_caches(tmp_path_factory):
-    """Keeps the readers' cache out of the home folder. The tests' processes share compilations."""
+def private_caches(tmp_path_factory, pytestconfig):
+    """Keeps caches out of the home folder. Compiled code is kept until `--cache-clear`."""
     folder = tmp_path_factory.getbasetemp().parent if "PYTEST_XDIST_WORKER" in os.environ else None
     folder = folder or tmp_path_factory.getbasetemp()
-    compiled = str(folder / "compiled")
+    kept = pytestconfig.cache.mkdir("compiled")
+    compile_cache.trim(kept, 2**30)
+    compiled = str(kept / platform.node())
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
         for option, value in (
