@@ -165,16 +165,17 @@ def settle(
     work = search.start(
         posed, candidates, min(plan.max_solves, _quick_solves(plan)) if quick else plan.max_solves
     )
-    curve = plan.curve and not quick and alive.any() and work.budget
+    curve = plan.curve and alive.any() and work.budget
 
     # A loss that can be negative allows no groups, so finding its worst window takes them all.
+    # A quick look sweeps too, as another way to solve would take seconds to compile.
     nonnegative = plan.comparator.model.score_loss.nonnegative
     if plan.every_window or not nonnegative or (curve and posed.sweeps_cheaply):
         work = search.sweep(work, tolerance)
     work = search.settle_worst(work, state.worst.lower, plan.rtol)
     if plan.every_window:
         work = search.settle_all(work, tolerance)
-    elif curve and nonnegative and _has_curve(plan, segment):
+    elif curve and not quick and nonnegative and _has_curve(plan, segment):
         work = search.trace_curve(work, np.nan_to_num(loss[alive], nan=np.inf).min(axis=0))
 
     optima = work.optima

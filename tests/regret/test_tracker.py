@@ -141,3 +141,11 @@ def test_a_quick_look_is_wider_and_changes_nothing(monkeypatch):
     assert quick.solves == 8 and not quick.worst.converged and "quick look" in quick.message
     assert quick.worst.lower <= full.worst.upper and full.worst.lower <= quick.worst.upper
     assert full.worst == rr.window_regret(np.ones(400), model, data, 16).worst
+
+
+def test_a_quick_look_at_a_smooth_loss_compiles_no_second_solver(compilations):
+    tracker = rr.RegretTracker(rr.Linear("logistic", 3, 2, l2=0.01), 200, curve=True)
+    tracker.update(np.ones(400), cut(DATA, 400)[0])
+    full, count = tracker.result(), len(compilations)
+    assert tracker.result(quick=True).worst.lower == full.worst.lower
+    assert len(compilations) == count
