@@ -4,6 +4,7 @@ Every learner must also show that it learnt. This runs unchanged on an accelerat
 """
 
 import functools
+import inspect
 import itertools
 import pathlib
 import subprocess
@@ -123,13 +124,12 @@ def _fusion(_: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
         sys.exit("FAILED: XLA does not know the options in hardware.fusing_options().")
     data = rr.streams.generate("abrupt_classes").take(200_000).arrays()
     run = _ours(rr.convg_adam(0.01), data)
-    kernels.compiled.cache_clear()
     with (
+        mock.patch.object(kernels, "compiled", hardware.once(inspect.unwrap(kernels.compiled))),
         mock.patch.object(fusion, "as_one_kernel", jax.jit),
         mock.patch.object(hardware, "fusing_options", lambda: _NEVER_FUSED),
     ):
         apart = common.seconds(run, 3)
-    kernels.compiled.cache_clear()
     yield "a narrow model's scan as one kernel / as many", (ratio := common.seconds(run, 3) / apart)
     if ratio > 0.75:
         sys.exit("FAILED: XLA no longer makes a scan one kernel, as fusion.as_one_kernel asks.")

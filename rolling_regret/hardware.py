@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -69,6 +70,18 @@ def free_bytes() -> float:
     return len(free) * min(free) if free else math.inf
 
 
+def once(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`functools.cache` that holds other threads back, or each would compile a jit of its own."""
+    cached, lock = functools.cache(function), threading.Lock()
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        with lock:
+            return cached(*args)
+
+    return call
+
+
 @functools.cache
 def cpu_options(**options: Any) -> dict[str, Any] | None:
     """These compiler options, if the device is a CPU and XLA knows of them all."""
@@ -110,9 +123,7 @@ def _jit(
 ) -> Callable[..., Any]:
     """The options are found at the first call. Within a caller's own jit, the caller's apply."""
     inner = jax.jit(function, static_argnames=static)
-    outermost = functools.cache(
-        lambda: jax.jit(function, static_argnames=static, compiler_options=options())
-    )
+    outermost = once(lambda: jax.jit(function, static_argnames=static, compiler_options=options()))
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:

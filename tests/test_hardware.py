@@ -1,6 +1,8 @@
 """The accelerator's code paths, on whatever device is at hand, with XLA's optimisations on."""
 
+import time
 import types
+from concurrent import futures
 
 import jax
 import jax.numpy as jnp
@@ -95,3 +97,10 @@ def test_a_sweep_that_does_not_fit_on_the_accelerators_is_refused(monkeypatch):
     for used in ([0], [0, 9 * 10**7]):  # The weights alone take 40 MB.
         with pytest.raises(rr.InputError, match=r"0\.1 GB on the accelerator.*fewer step sizes"):
             refusal(*used)
+
+
+def test_threads_that_ask_at_once_get_the_same_kernel():
+    kernel = hardware.once(lambda: time.sleep(0.05) or object())
+    with futures.ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: kernel(), range(2))
+    assert first is second

@@ -10,7 +10,7 @@ from rolling_regret import fusion, hardware
 from rolling_regret.scan.engines import base
 
 
-@functools.cache
+@hardware.once
 def compiled(engine: base.Engine, device: hardware.Hardware, stacked: bool) -> Callable[..., Any]:
     """`engine.scan(recipe, model, carry, block)` under jit, updating its carry in place.
 
