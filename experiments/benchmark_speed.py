@@ -10,7 +10,7 @@ import pathlib
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -116,6 +116,15 @@ def _every_step(data: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
             )
 
 
+def _over_unfused(run: Callable[[], object], *patches: Any) -> float:
+    """The two take turns, or a change in the machine's load could pass for a change in XLA."""
+    unfused = mock.patch.object(fusion, "as_one_kernel", jax.jit)(lambda: run())
+    for patch in patches:
+        unfused = patch(unfused)
+    times = common.race({"fused": run, "unfused": unfused}, 1 + _ROUNDS.value)
+    return times["fused"] / times["unfused"]
+
+
 def _fusion(_: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
     """Fails if XLA has stopped making a scan one kernel."""
     if not hardware.current().sequential:
@@ -124,13 +133,12 @@ def _fusion(_: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
         sys.exit("FAILED: XLA does not know the options in hardware.fusing_options().")
     data = rr.streams.generate("abrupt_classes").take(200_000).arrays()
     run = _ours(rr.convg_adam(0.01), data)
-    with (
+    ratio = _over_unfused(
+        run,
         mock.patch.object(kernels, "compiled", hardware.once(inspect.unwrap(kernels.compiled))),
-        mock.patch.object(fusion, "as_one_kernel", jax.jit),
         mock.patch.object(hardware, "fusing_options", lambda: _NEVER_FUSED),
-    ):
-        apart = common.seconds(run, 3)
-    yield "a narrow model's scan as one kernel / as many", (ratio := common.seconds(run, 3) / apart)
+    )
+    yield "a narrow model's scan as one kernel / as many", ratio
     if ratio > 0.75:
         sys.exit("FAILED: XLA no longer makes a scan one kernel, as fusion.as_one_kernel asks.")
 
@@ -143,17 +151,12 @@ def _solver_fusion(data: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
     model = rr.Linear("hinge", first[0].shape[1], 10, l2=0.01)
     losses = rr.run(rr.convg_adam(0.003), model, first).losses
     run = functools.partial(rr.window_regret, losses, model, first, 1000, burn_in=1000)
-    fused = common.seconds(run, 3)
     unfused = jax.jit(
         functools.partial(batches._proposed),  # A new function, so that it is traced anew.
         static_argnames=("method", "plan"),
         compiler_options=(hardware.fusing_options() or {}) | _NEVER_FUSED,
     )
-    with (
-        mock.patch.object(fusion, "as_one_kernel", jax.jit),
-        mock.patch.object(batches, "_with_fusion", unfused),
-    ):
-        ratio = fused / common.seconds(run, 3)
+    ratio = _over_unfused(run, mock.patch.object(batches, "_with_fusion", unfused))
     yield "the coordinate solver as one kernel / as many", ratio
     if ratio > 0.75:
         sys.exit("FAILED: XLA no longer makes the solver's loop one kernel.")
