@@ -131,16 +131,19 @@ def _fusion(_: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
         return
     if not hardware.current().fuses():
         sys.exit("FAILED: XLA does not know the options in hardware.fusing_options().")
-    data = rr.streams.generate("abrupt_classes").take(200_000).arrays()
-    run = _ours(rr.convg_adam(0.01), data)
-    ratio = _over_unfused(
-        run,
-        mock.patch.object(kernels, "compiled", hardware.once(inspect.unwrap(kernels.compiled))),
-        mock.patch.object(hardware, "fusing_options", lambda: _NEVER_FUSED),
-    )
-    yield "a narrow model's scan as one kernel / as many", ratio
-    if ratio > 0.75:
-        sys.exit("FAILED: XLA no longer makes a scan one kernel, as fusion.as_one_kernel asks.")
+    unfused = hardware.once(inspect.unwrap(kernels.compiled))
+    for rows, name, rule in (
+        ("narrow", "abrupt_classes", rr.convg_adam(0.01)),
+        ("sparse", "targeting", rr.ogd(0.01)),
+    ):
+        ratio = _over_unfused(
+            _ours(rule, rr.streams.generate(name).take(200_000).arrays()),
+            mock.patch.object(kernels, "compiled", unfused),
+            mock.patch.object(hardware, "fusing_options", lambda: _NEVER_FUSED),
+        )
+        yield f"a scan of {rows} rows as one kernel / as many", ratio
+        if ratio > 0.75:
+            sys.exit(f"FAILED: XLA no longer makes a scan of {rows} rows one kernel.")
 
 
 def _solver_fusion(data: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:

@@ -27,7 +27,8 @@ from rolling_regret.scan.state import RunState
 from rolling_regret.scan.step import Outputs
 
 PIECE = 64
-_BLOCK_STEPS = 1024
+# From 1,024 on, the columns and values are both large, and JAX 0.12.2 no longer makes one kernel.
+_BLOCK_STEPS = 768
 _MOST_COUNT = np.iinfo(np.int32).max
 
 
