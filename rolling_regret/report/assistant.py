@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from rolling_regret.results import stored
 
 Draw = Callable[["stored.Results"], None]
+_OBJECTS_PER_COLLECTION = 200_000
 _JOBS_PER_CORE = 3  # Figures differ in cost, so with one each a core would idle at the end.
 
 
@@ -38,6 +39,7 @@ def started() -> Iterator[Draw]:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__],
                 stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,  # It ends only with the last fork.
                 stderr=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,  # Out of Ctrl-C's reach, as the report follows that.
@@ -56,7 +58,8 @@ def started() -> Iterator[Draw]:
             yield draw
         finally:
             if process.returncode is None:
-                os.killpg(process.pid, signal.SIGKILL)
+                with contextlib.suppress(OSError):  # It may have ended already.
+                    os.killpg(process.pid, signal.SIGKILL)
 
 
 class _Forks:
@@ -83,7 +86,7 @@ class _Forks:
 
 
 def _main() -> None:
-    gc.disable()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     sys.modules["pandas"] = None  # type: ignore[assignment]  # pyarrow would load it for nothing.
     import jinja2  # noqa: F401
 
@@ -93,6 +96,7 @@ def _main() -> None:
     with style.applied():  # Loads the fonts and both backends.
         blank, _ = style.new_figure("")
         style.rendered(blank, "png"), style.rendered(blank, "pdf")
+    gc.freeze()  # Or each fork would copy every page that a collection visits.
     if workdir := os.fsdecode(sys.stdin.buffer.read()):  # Empty if the command has died.
         page.write(stored.load(workdir), _Forks().start)
     os._exit(0)  # Every file is on disk, and the command is waiting.

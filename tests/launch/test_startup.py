@@ -105,3 +105,13 @@ def test_the_report_is_the_same_with_an_assistant(fails, command, tmp_path, monk
         draw(rr.load("out"))
     assert written() == alone
     assert len(set(stored)) == (len(alone) // 2 if fails else 0)
+
+
+def test_a_figure_that_cannot_be_saved_is_a_message_also_with_an_assistant(command, tmp_path):
+    settings = {"learners": "ogd", "step_sizes": 0.1, "window": 20, "regret__enabled": False}
+    command(data__generator="teacher", data__limit=60, **settings)
+    (tmp_path / "out/figures/error.pdf/in the way").mkdir(parents=True)
+    call = [sys.executable, "-m", "rolling_regret", "--workdir=out", "--report_only"]
+    done = subprocess.run(call, capture_output=True, text=True)
+    assert done.returncode == 2 and "error.pdf could not be written" in done.stderr
+    assert not (tmp_path / "out/report.html").exists()

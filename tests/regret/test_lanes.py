@@ -22,14 +22,14 @@ def curve():
 
 @pytest.fixture
 def slowed(monkeypatch):
-    """Holds up the jobs that `is_slow` picks, and lists the thread of every call."""
+    """Holds up the jobs by `hundredths` of a second, and lists the thread of every call."""
 
-    def slowed(is_slow):
+    def slowed(hundredths):
         threads = []
 
         def held(posed, warm, jobs, effort):
             threads.append(threading.current_thread())
-            time.sleep(0.01 * is_slow(jobs[0]))
+            time.sleep(0.01 * hundredths(jobs[0]))
             return solve(posed, warm, jobs, effort)
 
         monkeypatch.setattr(batches, "solve", held)
@@ -51,7 +51,7 @@ def test_the_bounds_do_not_depend_on_which_lane_is_ahead(slowed):
 def test_an_abandoned_search_drops_its_jobs_and_leaves_no_thread(slowed):
     every = slowed(lambda job: False)
     curve()
-    begun = slowed(lambda job: True)
+    begun = slowed(lambda job: 20 * (threading.current_thread() is not threading.main_thread()))
 
     def stop_in_the_lanes(solves):
         if begun[-1] is not threading.main_thread():
