@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import itertools
 import json
@@ -11,7 +12,7 @@ import pytest
 from absl.testing import flagsaver
 
 from rolling_regret.launch import compile_cache, main
-from rolling_regret.report import page
+from rolling_regret.report import assistant
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 gc.set_threshold(50_000)  # Tracing makes so many objects that collecting them shows.
@@ -92,8 +93,8 @@ def command(tmp_path, monkeypatch, capsys):
             monkeypatch.context() as patch,
             pytest.raises(SystemExit) as end,
         ):
-            if not draw:
-                patch.setattr(page, "write", lambda *arguments: None)
+            drawing = assistant.unaided if draw else lambda results: None
+            patch.setattr(assistant, "started", lambda: contextlib.nullcontext(drawing))
             main.main(["rolling-regret", f"--workdir={workdir}", *keys, *arguments])
         command.out, command.err = capsys.readouterr()
         assert (end.value.code or 0) == status, command.err
