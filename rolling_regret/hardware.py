@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -71,13 +70,15 @@ def free_bytes() -> float:
 
 
 def once(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`functools.cache` that holds other threads back, or each would compile a jit of its own."""
-    cached, lock = functools.cache(function), threading.Lock()
+    """A cache that gives racing threads one and the same result, so that they share one jit.
+
+    It has no lock, which an interrupt could leave held.
+    """
+    kept: dict[tuple[Any, ...], Any] = {}
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        with lock:
-            return cached(*args)
+        return kept[args] if args in kept else kept.setdefault(args, function(*args))
 
     return call
 
