@@ -4,6 +4,7 @@ The jobs are cut into lanes of neighbours, and each solve starts from those befo
 The number of lanes is fixed, so the answers do not depend on the cores, or on which lane is ahead.
 """
 
+import collections
 import contextlib
 import itertools
 from collections.abc import Generator, Sequence
@@ -19,29 +20,35 @@ from rolling_regret.regret.solvers import batches, posing
 def solved(
     posed: posing.Posed, warm: batches.WarmStarts | None, jobs: Sequence[batches.Job]
 ) -> Generator[batches.Solved, None, None]:
-    """Batches of the jobs, which are in the stream's order. Closing this drops those not begun."""
+    """Batches of the jobs, which are in the stream's order. Only the last has warm starts.
+
+    Closing this drops those not begun.
+    """
     size = batches.batch_size(posed)
     calls = [jobs[first : first + size] for first in range(0, len(jobs), size)]
-    parts = [x for x in np.array_split(range(len(calls)), hardware.current().lanes) if len(x)]
+    lanes = [x for x in np.array_split(range(len(calls)), hardware.current().lanes) if len(x)]
+    latest, firsts = [warm] * len(lanes), [calls[lane[0]][0].first for lane in lanes]
 
-    def solve(own: Sequence[batches.Job], before: futures.Future | None) -> batches.Solved:
+    def solve(place: int, call: int) -> batches.Solved:
         with jax.enable_x64(True):
-            found = batches.solve(posed, before.result().warm if before else warm, own, effort=0)
+            found = batches.solve(posed, latest[place], calls[call], effort=0)
+        latest[place] = found.warm
         jax.block_until_ready(found.answers)
-        return found
+        return found._replace(warm=None)
 
     with contextlib.ExitStack() as stack:
-        lanes: list[list[futures.Future]] = [[] for _ in parts]
-        for lane, part in zip(lanes, parts, strict=True):
-            thread = futures.ThreadPoolExecutor(1)
+        threads = [futures.ThreadPoolExecutor(1) for _ in lanes]
+        for thread in threads:
             stack.callback(thread.shutdown, cancel_futures=True)
-            for call in part:
-                lane.append(thread.submit(solve, calls[call], lane[-1] if lane else None))
-        latest, firsts = [warm] * len(lanes), [calls[part[0]][0].first for part in parts]
-        for turn in itertools.zip_longest(*lanes):
-            for place, future in enumerate(filter(None, turn)):
-                latest[place] = (found := future.result()).warm
-                yield found._replace(warm=_joined(latest, firsts))
+        waiting = collections.deque(
+            threads[place].submit(solve, place, call)
+            for turn in itertools.zip_longest(*lanes)
+            for place, call in enumerate(turn)
+            if call is not None
+        )
+        while waiting:
+            found = waiting.popleft().result()
+            yield found if waiting else found._replace(warm=_joined(latest, firsts))
 
 
 def _joined(
