@@ -8,7 +8,6 @@ the widest group around it that its slack can pay for. If that is not enough, th
 group is at most half as wide. Most windows are thereby shown not to be the worst, unsolved.
 """
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -181,34 +180,29 @@ def _until_met(search: Search, needs_of: Callable[[bounds_lib.Bounds], _Needs]) 
     while search.solves < search.budget:
         before = search.optima
         needs = needs_of(before)
-        groups, jobs = _next_batch(search, before, needs)
-        if not jobs:
+        if not (jobs := _next_round(search, before, needs)):
             break
-        effort = int(search.failures[groups[0]].min())
-        with jax.enable_x64(True):
-            solved = batches.solve(search.problems.posed, search.warm, jobs, effort)
-        search = _including(search, solved)
-        search = _with_attempts(search, groups, np.asarray(solved.answers.met), before, needs)
+        effort = int(search.failures[_group_of(jobs[0], search.window)].min())
+        with lanes.solving(search.problems.posed, search.warm, sorted(jobs), effort) as answered:
+            for solved in answered:
+                search = _with_attempts(_including(search, solved), solved, before, needs)
     return search
 
 
-def _next_batch(
-    search: Search, optima: bounds_lib.Bounds, needs: _Needs
-) -> tuple[list[slice], list[batches.Job]]:
-    """Groups of windows that call for the same method, and a job for each."""
+def _next_round(search: Search, optima: bounds_lib.Bounds, needs: _Needs) -> list[batches.Job]:
+    """A batch for each lane, of jobs that call for the same method."""
     unsettled = needs.lower > optima.lower
     if not unsettled.any():
-        return [], []
+        return []
     posed = search.problems.posed
     unsettled &= search.failures < len(batches.methods_for(posed))
-    room = min(batches.batch_size(posed), search.budget - search.solves)
-    chosen = list(itertools.islice(_by_urgency(search, optima, needs, unsettled), room))
-    return [group for group, _ in chosen], [job for _, job in chosen]
+    room = min(batches.batch_size(posed) * hardware.current().lanes, search.budget - search.solves)
+    return list(itertools.islice(_by_urgency(search, optima, needs, unsettled), room))
 
 
 def _by_urgency(
     search: Search, optima: bounds_lib.Bounds, needs: _Needs, unsettled: np.ndarray
-) -> Iterator[tuple[slice, batches.Job]]:
+) -> Iterator[batches.Job]:
     """First, groups that are far apart, as a solve may settle its neighbours.
 
     In lockstep an empty place in a batch costs as much as a job. So there, the groups between
@@ -227,9 +221,8 @@ def _by_urgency(
             per_sample = guess[tightest] / window  # What leaving a sample out takes off the bound.
             affordable = 1 + _CAUTION * slack[tightest] / per_sample if per_sample > 0 else window
             width = max(int(min(affordable, narrowest[tightest] // 2)), 1)
-            width = (
-                width if posed.model.score_loss.nonnegative else 1
-            )  # Left-out ones may lower it.
+            if not posed.model.score_loss.nonnegative:  # Samples left out could lower the optimum.
+                width = 1
             group = _group_around(tightest, width, unsettled & (search.failures >= effort))
             # Leaving out samples costs a wide group more accuracy than a loose solve does.
             left_out = (group.stop - group.start - 1) * max(per_sample, 0)
@@ -238,7 +231,7 @@ def _by_urgency(
             # The tolerance grows with the worst regret so far, so at first it is needlessly strict.
             if effort == 0 and not batches.converges_fast(posed):
                 gap = max(gap, open_gap * _LEAST_SHRINK if open_gap < np.inf else 0)
-            yield group, _on_shared(group, window, gap, needs.enough[group].max())
+            yield _on_shared(group, window, gap, needs.enough[group].max())
             slack[max(group.start - apart, 0) : group.stop + apart] = np.inf
             unsettled[group], narrowest[group] = False, group.stop - group.start
             again[group] &= group.stop - group.start > 1
@@ -257,11 +250,12 @@ def _group_around(member: int, width: int, unsettled: np.ndarray) -> slice:
 
 
 def _with_attempts(
-    search: Search, groups: list[slice], met: np.ndarray, before: bounds_lib.Bounds, needs: _Needs
+    search: Search, solved: batches.Solved, before: bounds_lib.Bounds, needs: _Needs
 ) -> Search:
     """Records each group's width, and the failures of windows that were solved alone."""
     narrowest, failures, now = search.narrowest.copy(), search.failures.copy(), search.optima
-    for group, goal_met in zip(groups, met, strict=False):
+    for job, goal_met in zip(solved.jobs, np.asarray(solved.answers.met), strict=False):
+        group = _group_of(job, search.window)
         width, first = group.stop - group.start, group.start
         narrowest[group] = np.minimum(narrowest[group], width)
         if width == 1 and now.lower[first] < needs.lower[first]:
@@ -275,21 +269,26 @@ def _on_shared(group: slice, window: int, gap: float, enough: float = np.inf) ->
     return batches.Job(group.stop - 1, window - (group.stop - 1 - group.start), gap, enough)
 
 
+def _group_of(job: batches.Job, window: int) -> slice:
+    """The windows that hold all of a job's samples."""
+    return slice(job.first + job.length - window, job.first + 1)
+
+
 def _on_union(group: slice, window: int, gap: float) -> batches.Job:
     """The job on the samples that any of a group's windows holds."""
     return batches.Job(group.start, window + (group.stop - 1 - group.start), gap, np.inf)
 
 
 def _solve_all(search: Search, jobs: list[batches.Job]) -> Search:
-    with contextlib.closing(lanes.solved(search.problems.posed, search.warm, jobs)) as solved:
-        return functools.reduce(_including, solved, search)
+    with lanes.solving(search.problems.posed, search.warm, jobs, effort=0) as answered:
+        return functools.reduce(_including, answered, search)
 
 
 def _including(search: Search, solved: batches.Solved) -> Search:
-    size, jobs, answers, warm = solved
+    jobs, padded, answers, warm = solved
     with jax.enable_x64(True):
-        bounds = bounds_lib.folded(search.bounds, jobs, answers, search.window)
-    return _after(search._replace(warm=warm), bounds, answers.weights, size, answers.breach)
+        bounds = bounds_lib.folded(search.bounds, padded, answers, search.window)
+    return _after(search._replace(warm=warm), bounds, answers.weights, len(jobs), answers.breach)
 
 
 def _after(

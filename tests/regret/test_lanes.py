@@ -16,8 +16,8 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 MODEL, DATA = rr.Linear("hinge", 90, 3, l2=0.05), reference.random_data(0, 60, 90, classes=3)
 
 
-def curve():
-    return rr.window_regret(np.ones(60), MODEL, DATA, 16, curve=True)
+def regret(curve=True):
+    return rr.window_regret(np.ones(60), MODEL, DATA, 16, curve=curve)
 
 
 @pytest.fixture
@@ -39,25 +39,25 @@ def slowed(monkeypatch):
     return slowed
 
 
-def test_the_bounds_do_not_depend_on_which_lane_is_ahead(slowed):
+@pytest.mark.parametrize("curve", [False, True])
+def test_the_bounds_do_not_depend_on_which_lane_is_ahead(slowed, curve):
     threads = slowed(lambda job: job.first < 22)
-    first = curve()
+    first = regret(curve)
     slowed(lambda job: job.first >= 22)
-    second = curve()
-    assert len(set(threads) - {threading.main_thread()}) >= 2
+    second = regret(curve)
+    assert len(set(threads)) >= 2
     np.testing.assert_array_equal([first.lower, first.upper], [second.lower, second.upper])
 
 
 def test_an_abandoned_search_drops_its_jobs_and_leaves_no_thread(slowed):
-    every = slowed(lambda job: False)
-    curve()
-    begun = slowed(lambda job: 20 * (threading.current_thread() is not threading.main_thread()))
+    for_the_worst, in_all = regret(curve=False).solves, regret().solves
+    begun = slowed(lambda job: 20 * (len(begun) > for_the_worst))
 
-    def stop_in_the_lanes(solves):
-        if begun[-1] is not threading.main_thread():
+    def stop_in_the_curve(solves):
+        if solves > for_the_worst:
             raise KeyboardInterrupt
 
-    with progress.watched(stop_in_the_lanes), pytest.raises(KeyboardInterrupt):
-        curve()
-    assert len(begun) < len(every) - 10
-    assert {x for x in begun if x.is_alive()} == {threading.main_thread()}
+    with progress.watched(stop_in_the_curve), pytest.raises(KeyboardInterrupt):
+        regret()
+    assert len(begun) < in_all - 10
+    assert not any(thread.is_alive() for thread in begun)

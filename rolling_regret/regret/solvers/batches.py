@@ -89,10 +89,10 @@ class WarmStarts(NamedTuple):
 
 
 class Solved(NamedTuple):
-    """So many jobs, padded and stacked; their answers, still on the device; new warm starts."""
+    """Jobs; the same, padded and stacked; their answers, still on the device; new warm starts."""
 
-    size: int
-    jobs: Job
+    jobs: Sequence[Job]
+    padded: Job
     answers: Answer
     warm: WarmStarts | None
 
@@ -141,7 +141,7 @@ def solve(posed: posing.Posed, warm: WarmStarts | None, jobs: Sequence[Job], eff
     answers = _certified(posed, (batch, offsets, proposals), method is Method.NEWTON, plan)
     if warm and starts:
         warm = _remembered(warm, jobs, offsets, jax.device_get(proposals.end))
-    return Solved(len(jobs), batch, answers, warm)
+    return Solved(jobs, batch, answers, warm)
 
 
 def _cold_start(posed: posing.Posed) -> WarmStarts:

@@ -1,4 +1,4 @@
-"""Solves jobs that are all known beforehand on several cores.
+"""Solves jobs on several cores.
 
 The jobs are cut into lanes of neighbours, and each solve starts from those before it in its lane.
 The number of lanes is fixed, so the answers do not depend on the cores, or on which lane is ahead.
@@ -7,7 +7,7 @@ The number of lanes is fixed, so the answers do not depend on the cores, or on w
 import collections
 import contextlib
 import itertools
-from collections.abc import Generator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent import futures
 
 import jax
@@ -17,12 +17,13 @@ from rolling_regret import hardware
 from rolling_regret.regret.solvers import batches, posing
 
 
-def solved(
-    posed: posing.Posed, warm: batches.WarmStarts | None, jobs: Sequence[batches.Job]
-) -> Generator[batches.Solved, None, None]:
+@contextlib.contextmanager
+def solving(
+    posed: posing.Posed, warm: batches.WarmStarts | None, jobs: Sequence[batches.Job], effort: int
+) -> Iterator[Iterator[batches.Solved]]:
     """Batches of the jobs, which are in the stream's order. Only the last has warm starts.
 
-    Closing this drops those not begun.
+    Leaving the context drops those not begun.
     """
     size = batches.batch_size(posed)
     calls = [jobs[first : first + size] for first in range(0, len(jobs), size)]
@@ -31,28 +32,33 @@ def solved(
 
     def solve(place: int, call: int) -> batches.Solved:
         with jax.enable_x64(True):
-            found = batches.solve(posed, latest[place], calls[call], effort=0)
+            found = batches.solve(posed, latest[place], calls[call], effort)
         latest[place] = found.warm
         jax.block_until_ready(found.answers)
         return found._replace(warm=None)
+
+    def in_turn(waiting: collections.deque[futures.Future]) -> Iterator[batches.Solved]:
+        while waiting:
+            found = waiting.popleft().result()
+            yield found if waiting else found._replace(warm=_joined(warm, latest, firsts))
 
     with contextlib.ExitStack() as stack:
         threads = [futures.ThreadPoolExecutor(1) for _ in lanes]
         for thread in threads:
             stack.callback(thread.shutdown, cancel_futures=True)
-        waiting = collections.deque(
+        submitted = (
             threads[place].submit(solve, place, call)
             for turn in itertools.zip_longest(*lanes)
             for place, call in enumerate(turn)
             if call is not None
         )
-        while waiting:
-            found = waiting.popleft().result()
-            yield found if waiting else found._replace(warm=_joined(latest, firsts))
+        yield in_turn(collections.deque(submitted))
 
 
 def _joined(
-    lanes: Sequence[batches.WarmStarts | None], firsts: Sequence[int]
+    before: batches.WarmStarts | None,
+    lanes: Sequence[batches.WarmStarts | None],
+    firsts: Sequence[int],
 ) -> batches.WarmStarts | None:
     """Each lane's warm starts, from its first sample on."""
     known = [(warm, first) for warm, first in zip(lanes, firsts, strict=True) if warm]
@@ -62,4 +68,6 @@ def _joined(
     for warm, first in known[1:]:
         dual[:, first:] = warm.dual[:, first:]
     share = batches.WARM_STARTS // len(known)
-    return batches.WarmStarts(dual, tuple(x for warm, _ in known for x in warm.recent[-share:]))
+    parts = [before.recent if before else (), *(warm.recent[-share:] for warm, _ in known)]
+    recent = {id(start): start for part in parts for start in part}
+    return batches.WarmStarts(dual, tuple(recent.values())[-batches.WARM_STARTS :])
