@@ -14,6 +14,7 @@ from matplotlib import dates, figure, ticker
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.backends import backend_agg
 
 from rolling_regret import escaping
 
@@ -21,6 +22,7 @@ from rolling_regret import escaping
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999933")
 GREY = "#777777"
 _TEXT_STAYS_TEXT: Any = {"text.parse_math": False, "text.usetex": False}
+_NO_LAYOUT: Any = {"figure.autolayout": False, "figure.constrained_layout.use": False}
 _SETTINGS: Any = {
     "pdf.fonttype": 42,  # TrueType, as publishers require.
     "ps.fonttype": 42,
@@ -144,8 +146,19 @@ def finished(drawn: figure.Figure) -> figure.Figure:
 def rendered(drawn: figure.Figure, kind: str) -> bytes:
     """The figure as "png" or "pdf"."""
     buffer = io.BytesIO()
-    finished(drawn).savefig(
-        buffer, format=kind, metadata={"CreationDate": None} if kind == "pdf" else None
-    )
-    drawn.set_layout_engine("none")  # The layout is settled, and is most of the cost.
+    if drawn.get_layout_engine():
+        _lay_out(finished(drawn))
+    drawn.savefig(buffer, format=kind, metadata={"CreationDate": None} if kind == "pdf" else None)
     return buffer.getvalue()
+
+
+def _lay_out(drawn: Any) -> None:
+    """Once and for all, as a figure with any layout engine is drawn twice for each file."""
+    with applied(), matplotlib.rc_context(_NO_LAYOUT):
+        for label in drawn.findobj(lambda artist: hasattr(artist, "set_fontfeatures")):
+            label.set_fontfeatures(["-liga"])  # For one ligature, a PDF embeds its font again.
+        backend_agg.FigureCanvasAgg(drawn)  # It remembers the size of each text.
+        if (dpi := matplotlib.rcParams["savefig.dpi"]) != "figure":
+            drawn.set_dpi(dpi)
+        drawn.get_layout_engine().execute(drawn)
+        drawn.set_layout_engine(None)
