@@ -1,12 +1,15 @@
 """Sums over every window of a sequence."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import chunks, errors, hardware
+from rolling_regret import errors, hardware
+
+_SERIES_PER_CALL, _LONGEST_SHORT = 8, 2**14
 
 
 def window_sums(values: Any, window: int, axis: int = 0) -> Any:
@@ -59,14 +62,20 @@ def sliding_sums(values: jax.Array, window: Any) -> jax.Array:
 
 
 def device_window_sums(values: np.ndarray, window: int, capacity: int) -> np.ndarray:
-    """The `window_sums` of a host array, in float64, worked out on the device.
+    """The `window_sums` of a host array `(n, series)`, in float64, worked out on the device.
 
     The values are padded to `capacity`, so that neither their number nor the window is compiled in.
+    Short series go a fixed number at a time, as compiling would cost more than all their sums.
     """
-    check_length(len(values), window)
+    length, series = values.shape
+    check_length(length, window)
+    width = _SERIES_PER_CALL if capacity <= _LONGEST_SHORT else max(series, 1)
+    calls = max(math.ceil(series / width), 1)
+    padded = np.zeros((capacity, calls * width))
+    padded[:length, :series] = values
     with jax.enable_x64(True):
-        sums = _compiled_sums(chunks.padded(np.asarray(values, np.float64), capacity), window)
-    return np.asarray(sums)[: len(values) - window + 1]
+        sums = [_compiled_sums(x, window) for x in np.hsplit(padded, calls)]
+    return np.hstack(sums)[: length - window + 1, :series]
 
 
 def check_length(length: int, window: int) -> None:
@@ -98,7 +107,9 @@ def _running_totals(values: jax.Array, restarts: jax.Array) -> jax.Array:
 
     if not hardware.current().sequential:
         return jax.lax.associative_scan(add, (values, restarts))[0]
-    first = jnp.zeros_like(values[0])
-    return jax.lax.scan(lambda x, row: (add((x, row[1]), row)[0],) * 2, first, (values, restarts))[
-        1
-    ]
+
+    def step(total: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        total, _ = add((total, row[1]), row)
+        return total, total
+
+    return jax.lax.scan(step, jnp.zeros_like(values[0]), (values, restarts))[1]
