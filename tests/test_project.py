@@ -55,7 +55,7 @@ MAY_IMPORT = {
     "regret": BASE | {"models"},
     "results": PLAIN | {"serialise", "streams"},
     "evaluation": BASE | {"models", "optimizers", "scan", "regret", "results", "streams"},
-    "report": {"errors", "durations", "escaping", "cores", "results"},
+    "report": {"errors", "durations", "escaping", "cores", "frames", "results"},
 }
 
 

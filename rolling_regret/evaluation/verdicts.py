@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from rolling_regret.results.records import FALSE_ALARMS
 
@@ -25,6 +24,8 @@ def of(gains: np.ndarray, delay: int, unit: float) -> Verdict:
         delay: The most labels that were outstanding. So many neighbours may share their luck.
         unit: The loss that one nat of evidence stands for.
     """
+    from scipy import special  # Slow to load, and most launches audit nothing.
+
     count = min(max(len(gains) // (delay + 1), _FEWEST_BLOCKS), len(gains))
     blocks = np.add.reduceat(gains, np.arange(count) * len(gains) // count)
     total = float(gains.sum())

@@ -1,6 +1,7 @@
 """The `rolling-regret` command. JAX is loaded only once the flags are known to be right."""
 
 import atexit
+import functools
 import gc
 import os
 import pathlib
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 
 from absl import flags, logging
 
-from rolling_regret import errors, escaping
+from rolling_regret import errors, escaping, frames
 from rolling_regret.launch import flags as config_flags
 from rolling_regret.launch import keys
 from rolling_regret.report import assistant
@@ -28,7 +29,7 @@ _SAVE_SECONDS = flags.DEFINE_float(
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the command, and exits."""
-    if argv is None:  # The process is ours, and would spend a tenth of a short run on collecting.
+    if own_process := argv is None:  # It would spend a tenth of a short run on collecting.
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
         atexit.register(gc.freeze)
     argv = list(sys.argv if argv is None else argv)
@@ -37,10 +38,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
     # On some processors, XLA logs a false error for all cached code (jax-ml/jax#38445).
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    config_flags.run(_launch, argv)
+    config_flags.run(functools.partial(_launch, own_process=own_process), argv)
 
 
-def _launch(given: config_flags.ConfigFlags) -> None:
+def _launch(given: config_flags.ConfigFlags, own_process: bool) -> None:
+    if own_process and not (given.file_name or _SCHEDULER.value):
+        frames.hide_pandas()
     if not flags.FLAGS["verbosity"].present:
         logging.set_verbosity(logging.WARNING)
     if not _WORKDIR.value:

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from rolling_regret import cores
+from rolling_regret import cores, frames
 
 if TYPE_CHECKING:
     from rolling_regret.results import stored
@@ -87,8 +87,9 @@ class _Forks:
 
 def _main() -> None:
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    sys.modules["pandas"] = None  # type: ignore[assignment]  # pyarrow would load it for nothing.
+    frames.hide_pandas()
     import jinja2  # noqa: F401
+    import pyarrow.parquet  # noqa: F401
 
     from rolling_regret.report import audit_figure, page, style, window_length  # noqa: F401
     from rolling_regret.results import stored

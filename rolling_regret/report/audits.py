@@ -1,7 +1,6 @@
 """What an audit says, in words and tables."""
 
 import numpy as np
-from scipy import special
 
 from rolling_regret import durations
 from rolling_regret.report import wording
@@ -47,6 +46,8 @@ def advice(
     unit = wording.unit_of(run, data)
     if not audit.stale:
         return "Nothing here calls for retraining, though other features or models may do better."
+    from scipy import special  # Slow to load, and most reports have no audit.
+
     beyond_chance = special.bdtrc(audit.stale - 1, audit.periods, records.FALSE_ALARMS) < _BY_CHANCE
     if not (beyond_chance or audit.latest.stale):
         return "So few could be false alarms, and the latest period was not stale: keep watching."

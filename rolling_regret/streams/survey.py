@@ -6,7 +6,6 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 
 import numpy as np
-from scipy import linalg
 
 from rolling_regret import errors
 from rolling_regret.streams import asides, blocks, checks
@@ -53,7 +52,7 @@ class Survey:
                 words[name] = seen.union(column.values)
         label_norm, distinct = self.label_norm, self.labels
         if not isinstance(labels, columns.Words):
-            label_norm = math.hypot(label_norm, linalg.norm(np.nan_to_num(labels).ravel()))
+            label_norm = float(np.hypot.reduce(np.nan_to_num(labels).ravel(), initial=label_norm))
         if len(distinct) <= blocks.MOST_CLASSES:
             distinct = distinct.union(_distinct(labels))
         index_zero = block.schema.indexed and bool(numbers.nnz and numbers.indices.min() == 0)

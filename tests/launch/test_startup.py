@@ -15,6 +15,7 @@ from rolling_regret.models import network
 from rolling_regret.report import assistant, page
 from rolling_regret.streams import generators
 from rolling_regret.streams.features import derived, scaling
+from tests import test_release
 
 
 def test_the_choices_are_those_of_the_tables():
@@ -90,8 +91,8 @@ def test_the_report_is_the_same_with_an_assistant(fails, command, tmp_path, monk
         paths = [tmp_path / "out/report.html", *tmp_path.glob("out/figures/*")]
         return {path.name: path.read_bytes() for path in paths}
 
-    settings = {"learners": "ogd", "step_sizes": 0.1, "window": 20, "regret__enabled": False}
-    command(data__generator="teacher", data__limit=60, draw=True, **settings)
+    shutil.copytree(test_release.SECOND / "audit", "out")
+    command("--report_only", draw=True)
     alone, stored, store = written(), [], page._store
     shutil.rmtree(tmp_path / "out/figures")
     (tmp_path / "out/report.html").unlink()
