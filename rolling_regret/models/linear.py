@@ -168,7 +168,7 @@ class Linear(base.Model):
         return {"w": np.asarray(params)}, None
 
     def losses_of(self, params: Any, chunk: chunks.Chunk, first: int = 0) -> np.ndarray:
-        if base.is_path(params) or np.shape(params) != self.shape or np.any(params):
+        if base.is_path(params) or np.shape(params) != self.shape or np.asarray(params).any():
             return super().losses_of(params, chunk, first)
         # Zero weights, which most runs start from, need no pass over the features.
         _, labels, weights = chunks.parts(self.checked(chunk))
