@@ -1,6 +1,5 @@
 import contextlib
 import gc
-import itertools
 import json
 import os
 import pathlib
@@ -11,12 +10,13 @@ import jax
 import pytest
 from absl.testing import flagsaver
 
+from rolling_regret import hardware
 from rolling_regret.launch import compile_cache, main
 from rolling_regret.report import assistant
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 gc.set_threshold(50_000)  # Tracing makes so many objects that collecting them shows.
-_TESTS_BEGUN = itertools.count(1)
+_QUICK_SINCE_CLEARING = []
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -39,10 +39,16 @@ def private_caches(tmp_path_factory, pytestconfig):
 
 
 @pytest.fixture(autouse=True)
-def few_executables():
-    """Each holds many memory maps, and a process that reaches Linux's limit on those crashes."""
-    if next(_TESTS_BEGUN) % 40 == 0:
+def few_executables(request):
+    """Each holds many memory maps, and a process that reaches Linux's limit on those crashes.
+
+    Nor may a test of optimised code be handed what `quick_compilation` has left in JAX's caches.
+    """
+    quick = "quick_compilation" in request.fixturenames
+    if len(_QUICK_SINCE_CLEARING) == 40 or (any(_QUICK_SINCE_CLEARING) and not quick):
         jax.clear_caches()
+        _QUICK_SINCE_CLEARING.clear()
+    _QUICK_SINCE_CLEARING.append(quick)
 
 
 @pytest.fixture(autouse=True)
@@ -51,8 +57,17 @@ def fresh_trace_counts():
 
 
 @pytest.fixture
-def quick_compilation():
-    """For tests of mathematics on tiny problems, which would spend their time optimising code."""
+def quick_compilation(monkeypatch):
+    """For tests of logic on tiny problems, which would spend their time optimising code."""
+    # These compile in a third of the time. Only JAX 0.10 has them, and no public switch for them.
+    if older_emitters := hardware.cpu_options(xla_cpu_use_fusion_emitters=False):
+        from jax._src import compiler
+
+        def options(*args, env_options_overrides=None, usual=compiler.get_compile_options, **rest):
+            overrides = older_emitters | dict(env_options_overrides or {})
+            return usual(*args, env_options_overrides=overrides, **rest)
+
+        monkeypatch.setattr(compiler, "get_compile_options", options)
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)

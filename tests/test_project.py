@@ -59,6 +59,7 @@ MAY_IMPORT = {
 }
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_docstring_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = (x.name for x in pkgutil.walk_packages(rr.__path__, "rolling_regret."))

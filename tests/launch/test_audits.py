@@ -13,6 +13,7 @@ import rolling_regret as rr
 from experiments import audit as logs
 from experiments import frozen_trees
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 LOG = {"data__path": "log.csv", "data__logged": "p", "learners": "", "data__scale": "none"}
 
 

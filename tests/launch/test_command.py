@@ -10,6 +10,7 @@ from experiments import common
 from rolling_regret.launch import keys, learners, memory
 from tests import reference
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 QUICK = {"data__path": "data.csv", "window": 200, "step_sizes": 0.1, "regret__enabled": False}
 
 

@@ -11,6 +11,7 @@ from rolling_regret.launch import config_file, console, keys, plan, store, worke
 from rolling_regret.regret import progress
 from tests.launch.test_resume import content
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 SETTINGS = {"data.path": "data.csv", "window": 200, "step_sizes": 0.1, "regret.max_solves": 8}
 FLAGS = [f"--config.{key}={value}" for key, value in SETTINGS.items()]
 

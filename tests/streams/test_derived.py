@@ -44,7 +44,7 @@ def test_calendar_parts_and_products():
     times, x = pd.date_range("1969-12-25", periods=200, freq="41h"), np.arange(200.0) % 9
     parts = {
         "hour": times.hour,
-        "weekday": times.weekday,
+        "weekday": times.day_of_week,
         "day": times.day - 1,
         "month": times.month - 1,
     }
@@ -54,7 +54,7 @@ def test_calendar_parts_and_products():
     expected = [
         np.eye(size)[part] for size, part in zip((24, 7, 31, 12), parts.values(), strict=True)
     ]
-    crossed = np.eye(2)[1 * (times.weekday >= 5)] * x[:, None]
+    crossed = np.eye(2)[1 * (times.day_of_week >= 5)] * x[:, None]
     np.testing.assert_array_equal(found, np.column_stack([x, *expected, crossed, x * x]))
     with pytest.raises(rr.InputError, match="Did you mean 'weekday'"):
         features({"t": times, "x": x}, time="t", cross="x*weekdy")
