@@ -1,5 +1,6 @@
 """Solves that run side by side."""
 
+import dataclasses
 import threading
 import time
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import rolling_regret as rr
+from rolling_regret import hardware
 from rolling_regret.regret import progress
 from rolling_regret.regret.solvers import batches
 from tests import reference
@@ -45,8 +47,14 @@ def test_the_bounds_do_not_depend_on_which_lane_is_ahead(slowed, curve):
     first = regret(curve)
     slowed(lambda job: job.first >= 22)
     second = regret(curve)
-    assert len(set(threads)) >= 2
+    assert len(set(threads) - {threading.main_thread()}) >= 2
     np.testing.assert_array_equal([first.lower, first.upper], [second.lower, second.upper])
+
+
+def test_one_lane_stays_in_the_callers_thread(slowed, monkeypatch):
+    threads = slowed(lambda job: False)
+    monkeypatch.setattr(hardware, "CPU", dataclasses.replace(hardware.CPU, lanes=1))
+    assert regret().worst.converged and set(threads) == {threading.current_thread()}
 
 
 def test_an_abandoned_search_drops_its_jobs_and_leaves_no_thread(slowed):
@@ -60,4 +68,4 @@ def test_an_abandoned_search_drops_its_jobs_and_leaves_no_thread(slowed):
     with progress.watched(stop_in_the_curve), pytest.raises(KeyboardInterrupt):
         regret()
     assert len(begun) < in_all - 10
-    assert not any(thread.is_alive() for thread in begun)
+    assert {x for x in begun if x.is_alive()} <= {threading.main_thread()}

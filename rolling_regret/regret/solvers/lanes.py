@@ -21,7 +21,7 @@ from rolling_regret.regret.solvers import batches, posing
 def solving(
     posed: posing.Posed, warm: batches.WarmStarts | None, jobs: Sequence[batches.Job], effort: int
 ) -> Iterator[Iterator[batches.Solved]]:
-    """Batches of the jobs, which are in the stream's order. Only the last has warm starts.
+    """Batches of the jobs, which are in the stream's order. The last has the warm starts of all.
 
     Leaving the context drops those not begun.
     """
@@ -42,6 +42,9 @@ def solving(
             found = waiting.popleft().result()
             yield found if waiting else found._replace(warm=_joined(warm, latest, firsts))
 
+    if len(lanes) == 1:  # As on any accelerator. Another thread would not see `default_device`.
+        yield (solve(0, call)._replace(warm=latest[0]) for call in range(len(calls)))
+        return
     with contextlib.ExitStack() as stack:
         threads = [futures.ThreadPoolExecutor(1) for _ in lanes]
         for thread in threads:
