@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import rolling_regret as rr
+from rolling_regret.regret import windows
 from tests import reference
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -41,3 +42,13 @@ class TestAwkwardValues:
 def test_bad_window(window):
     with pytest.raises(rr.InputError, match="window"):
         rr.window_sums(np.ones(3), window)
+
+
+@pytest.mark.parametrize(("capacity", "shared"), [(64, True), (2**15, False)])
+def test_the_devices_sums_of_any_number_of_series(capacity, shared, compilations):
+    values = np.random.default_rng(0).normal(size=(50, 17))
+    for series in (1, 8, 17):
+        compilations.clear()
+        found = windows.device_window_sums(values[:, :series], 7, capacity)
+        np.testing.assert_allclose(found, reference.sums(values[:, :series], 7), atol=1e-13)
+    assert bool(compilations) != shared

@@ -174,3 +174,9 @@ def test_every_invisible_format_character_is_spelt_out():
 )
 def test_right_to_left_text_and_emoji_stay(text):
     assert escaping.printable(text) == text
+
+
+def test_a_pdf_embeds_its_font_once():
+    drawn, (axes,) = style.new_figure("fixed")
+    axes.set_xlabel("first sample")
+    assert style.rendered(drawn, "pdf").count(b"/FontFile2") == 1
