@@ -135,7 +135,8 @@ def _notes(setup: Setup) -> list[str]:
     )
     doubts = (x for entry in setup.entries for x in problem.warnings(entry.run.settings))
     of_settings = [records.WARNING + doubt for doubt in dict.fromkeys(doubts)]
-    long = (tracking.forewarning(board.regret) for board in setup.boards if board.regret)
+    samples = setup.source.stream.length
+    long = (tracking.forewarning(x.regret, samples) for x in setup.boards if x.regret)
     of_regret = map(records.with_config_keys, dict.fromkeys(filter(None, long)))
     of_times = dict.fromkeys(
         f"{key} = {length} is taken as {run.settings[key]:,} samples, at their usual spacing."

@@ -16,7 +16,7 @@ from rolling_regret.regret.worst import LOSS_SHARE, WorstSoFar
 _SOLVES_PER_SEGMENT = 4096
 _QUICK_LOOK_WEIGHTS = 8192
 # A solve costs about the window times the weights squared, until a first-order method takes over.
-_MOST_COSTLY_WEIGHTS, _LONG_WORK = 256, 2.5e8
+_MOST_COSTLY_WEIGHTS, _LONG_WORK, _LONG_STREAM = 256, 2.5e8, 100_000
 # The curve is traced in this many first segments, and in half as many per doubling after that.
 _TRACED_SEGMENTS = 8
 
@@ -97,11 +97,12 @@ def plan(
     return Plan(comparator, window, burn_in, rtol, max_solves, every_window, curve, window)
 
 
-def forewarning(plan: Plan) -> str | None:
+def forewarning(plan: Plan, samples: int | None) -> str | None:
     """If certifying is likely to take minutes: a sentence that says why, and what to set."""
     (rows, width), window = plan.comparator.model.shape, plan.window
     weights = rows * width
     work = window * weights * min(weights, _MOST_COSTLY_WEIGHTS)
+    work *= min((samples or math.inf) / _LONG_STREAM, 1)
     if plan.comparator.closed_form or not plan.max_solves:
         return None
     if plan.every_window and weights > neighbours.MOST_WEIGHTS:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import rolling_regret as rr
+from rolling_regret.regret import tracking
 from tests import reference
 from tests.scan.test_run import cut
 
@@ -149,3 +150,20 @@ def test_a_quick_look_at_a_smooth_loss_compiles_no_second_solver(compilations):
     full, count = tracker.result(), len(compilations)
     assert tracker.result(quick=True).worst.lower == full.worst.lower
     assert len(compilations) == count
+
+
+@pytest.mark.parametrize(
+    ("width", "samples", "options", "advice"),
+    [
+        (785, 10_000, {}, None),  # The demo.
+        (785, 60_000, {}, "may take minutes"),
+        (785, None, {}, "may take minutes"),
+        (785, None, {"max_solves": 0}, None),
+        (785, 2000, {"every_window": True}, "Turn it off"),
+        (8, None, {"every_window": True}, None),
+    ],
+)
+def test_only_long_work_is_announced(width, samples, options, advice):
+    plan = tracking.plan(rr.Linear("hinge", width, 10, l2=0.01), 1000, **options)
+    found = tracking.forewarning(plan, samples)
+    assert advice in found if advice else found is None
