@@ -101,8 +101,8 @@ def forewarning(plan: Plan, samples: int | None) -> str | None:
     """If certifying is likely to take minutes: a sentence that says why, and what to set."""
     (rows, width), window = plan.comparator.model.shape, plan.window
     weights = rows * width
-    work = window * weights * min(weights, _MOST_COSTLY_WEIGHTS)
-    work *= min((samples or math.inf) / _LONG_STREAM, 1)
+    share = min((samples or math.inf) / _LONG_STREAM, 1)
+    work = share * window * weights * min(weights, _MOST_COSTLY_WEIGHTS)
     if plan.comparator.closed_form or not plan.max_solves:
         return None
     if plan.every_window and weights > neighbours.MOST_WEIGHTS:
