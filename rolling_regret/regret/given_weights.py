@@ -50,12 +50,10 @@ def comparator_regret(
         seen += own.shape[-1]
     capacity = chunks.next_power_of_two(seen)
     loss, regret = (
-        np.array(windows.device_window_sums(np.atleast_2d(x).T, window, capacity).T)
+        np.array(windows.device_window_sums(x.T, window, capacity).T)
         for x in (losses, np.hstack(parts))
     )
-    rows = outcome.Windows(0, loss, regret, regret)
+    rows = outcome.Windows(0, *np.atleast_2d(loss, regret, regret))
     found = worst.WorstSoFar.empty(len(rows.loss)).including(rows, np.zeros(1), burn_in)
     verdict = found.verdict(rtol=0, single=losses.ndim == 1)
-    if losses.ndim == 1:
-        loss, regret = loss[0], regret[0]
     return outcome.Regret(0, loss, regret, regret, verdict, domain=None, solves=0, message=None)

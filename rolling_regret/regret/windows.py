@@ -62,20 +62,21 @@ def sliding_sums(values: jax.Array, window: Any) -> jax.Array:
 
 
 def device_window_sums(values: np.ndarray, window: int, capacity: int) -> np.ndarray:
-    """The `window_sums` of a host array `(n, series)`, in float64, worked out on the device.
+    """The `window_sums` of a host array, in float64, worked out on the device.
 
     The values are padded to `capacity`, so that neither their number nor the window is compiled in.
     Short series go a fixed number at a time, as compiling would cost more than all their sums.
     """
-    length, series = values.shape
+    length, series = len(values), math.prod(values.shape[1:])
     check_length(length, window)
     width = _SERIES_PER_CALL if capacity <= _LONGEST_SHORT else max(series, 1)
     calls = max(math.ceil(series / width), 1)
     padded = np.zeros((capacity, calls * width))
-    padded[:length, :series] = values
+    padded[:length, :series] = values.reshape(length, series)
     with jax.enable_x64(True):
         sums = [_compiled_sums(x, window) for x in np.hsplit(padded, calls)]
-    return np.hstack(sums)[: length - window + 1, :series]
+    count = length - window + 1
+    return np.hstack(sums)[:count, :series].reshape(count, *values.shape[1:])
 
 
 def check_length(length: int, window: int) -> None:
