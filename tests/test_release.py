@@ -4,6 +4,7 @@ import json
 import pathlib
 import runpy
 import shutil
+import sys
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,8 @@ RELEASE = pathlib.Path(__file__).parent / "fixtures/release_0_1"
 PROGRAM = runpy.run_path(str(RELEASE / "program.py"))
 SECOND = RELEASE.with_name("release_0_2")
 CASES = runpy.run_path(str(RELEASE / "config.py"))["CASES"]
+KINDS = RELEASE.with_name("release_0_2_kinds")
+KIND_NAMES = list(json.loads((KINDS / "results.json").read_text()))[:-1]
 
 
 def recorded(name, release=RELEASE):
@@ -88,3 +91,67 @@ def test_a_workdir_and_a_live_learner_of_the_second_release_go_on(command, case)
         live, rest = rr.Live.load(SECOND / "live.safetensors"), pd.read_csv("log.csv")[150:]
         live.learn(rest.drop(columns="y"), rest["y"])
         np.testing.assert_allclose(live.params, rr.load("out").best.params, atol=1e-4)
+
+
+@pytest.fixture
+def kinds(command, monkeypatch):
+    """Runs a case on a copy of the fixtures, with the whole table on standard input."""
+    shutil.copytree(KINDS, ".", dirs_exist_ok=True)
+    with open("table.csv") as table:
+        monkeypatch.setattr(sys, "stdin", table)
+        yield lambda case, how, **more: command(
+            f"--config=config.py:{case}", workdir=f"{case}/{how}", **more
+        )
+
+
+def some_rows(case):
+    rows = pd.read_csv(KINDS / "table.csv").query("b != -999")[-6:]
+    return {"libsvm": np.eye(1100)[:6], "sweep": np.eye(4)}.get(case, rows)
+
+
+@pytest.mark.parametrize("how", ["finished", "interrupted"])
+@pytest.mark.parametrize("case", KIND_NAMES)
+def test_each_kind_of_workdir_opens_predicts_and_resumes(kinds, case, how):
+    expected, run = recorded("results.json", KINDS)[case], rr.load(f"{case}/{how}").runs[0]
+    found = run.params["w"] if case == "custom_model" else run.scores(some_rows(case))
+    np.testing.assert_allclose(found, expected[how], rtol=1e-6)
+    summary = kinds(case, how)
+    assert summary["resumed_at"] == run.summary["samples"] and summary["complete"]
+    assert_holds(summary["runs"], expected["runs"], rel=1e-3)
+    curve = rr.load(f"{case}/{how}").runs[0].curve()
+    assert curve.keys() == expected["curve"].keys()
+    for name in curve.keys() - {"regret_lower", "regret_upper"}:
+        np.testing.assert_allclose(curve[name][-3:], np.array(expected["curve"][name], float), 1e-3)
+
+
+@pytest.mark.parametrize("case", ["features", "libsvm", "network", "arff"])
+def test_a_live_file_goes_on_as_its_workdir_does(kinds, case):
+    lives = rr.Live.load(f"{case}/live.safetensors"), rr.load(f"{case}/finished").best.live()
+    rest = pd.read_csv("table.csv").replace(-999, np.nan)[150:]
+    samples = {"features": (rest, rest.y, rest.w), "arff": (rest, rest.n, rest.w)}
+    samples["libsvm"] = [x[150:] for x in rr.streams.read("wide.svm").arrays()]
+    kinds(case, "finished")
+    expected = rr.load(f"{case}/finished").best.scores(some_rows(case))
+    for live in lives:
+        live.learn(*samples.get(case, (rest, rest.n)))
+        if case != "features":  # There, a row's time lets Live learn the labels that are due.
+            np.testing.assert_allclose(live.scores(some_rows(case)), expected, 1e-3, 1e-4)
+        if case != "network":
+            np.testing.assert_allclose(
+                live.params, rr.load(f"{case}/finished").best.params, 0, 1e-4
+            )
+
+
+@pytest.mark.parametrize("name", ["lazy", "batched", "tracker", "auditor"])
+def test_stored_arrays_go_on(name):
+    fresh, data, play = runpy.run_path(str(KINDS / "states.py"))["objects"]()[name]
+    with np.load(KINDS / "states.npz") as file:
+        arrays = {x.split(":")[1]: file[x] for x in file if x.startswith(name)}
+    rest = tuple(part[150:] for part in data)
+    if play:
+        fresh.restore(arrays)
+        found = play(fresh, rest)
+    else:
+        state = rr.RunState.from_arrays(arrays, rr.init_state(fresh["optimizer"], fresh["model"]))
+        found = rr.run(**fresh, data=rest, state=state).losses[-10:]
+    np.testing.assert_allclose(found, recorded("results.json", KINDS)["states"][name], 1e-3, 1e-5)
