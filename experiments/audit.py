@@ -11,7 +11,7 @@ from scipy import special
 
 import rolling_regret as rr
 from experiments import common
-from rolling_regret import chunks
+from rolling_regret._core import chunks
 from rolling_regret.evaluation import auditor
 
 WINDOW, LOSSES, WIDTHS = 1000, ("squared", "logistic"), (5, 50, 150)

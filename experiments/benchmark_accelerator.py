@@ -16,7 +16,7 @@ from absl import app, flags
 
 import rolling_regret as rr
 from experiments import common
-from rolling_regret import hardware
+from rolling_regret._core import hardware
 from rolling_regret.regret.solvers import batches
 from rolling_regret.scan import sweep
 

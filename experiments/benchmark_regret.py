@@ -16,7 +16,7 @@ from statsmodels.regression import rolling
 
 import rolling_regret as rr
 from experiments import common
-from rolling_regret import chunks
+from rolling_regret._core import chunks
 
 _RELEASE = flags.DEFINE_string(
     "release", None, "A checkout of an earlier release, to time as well."

@@ -23,10 +23,10 @@ from sklearn import datasets
 
 import rolling_regret as rr
 from experiments import common, peers
-from rolling_regret import chunks, fusion, hardware
+from rolling_regret._core import chunks, fusion, hardware
 from rolling_regret.optimizers import wrappers
 from rolling_regret.regret.solvers import batches
-from rolling_regret.scan import kernels, sweep
+from rolling_regret.scan import driver, sweep
 
 _PARTS = flags.DEFINE_list(
     "parts",
@@ -131,14 +131,14 @@ def _fusion(_: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
         return
     if not hardware.current().fuses():
         sys.exit("FAILED: XLA does not know the options in hardware.fusing_options().")
-    unfused = hardware.once(inspect.unwrap(kernels.compiled))
+    unfused = hardware.once(inspect.unwrap(driver._compiled_scan))
     for rows, name, rule in (
         ("narrow", "abrupt_classes", rr.convg_adam(0.01)),
         ("sparse", "targeting", rr.ogd(0.01)),
     ):
         ratio = _over_unfused(
             _ours(rule, rr.streams.generate(name).take(200_000).arrays()),
-            mock.patch.object(kernels, "compiled", unfused),
+            mock.patch.object(driver, "compiled", unfused),
             mock.patch.object(hardware, "fusing_options", lambda: _NEVER_FUSED),
         )
         yield f"a scan of {rows} rows as one kernel / as many", ratio

@@ -19,7 +19,7 @@ import numpy as np
 from absl import flags
 
 import rolling_regret as rr
-from rolling_regret import chunks, cores
+from rolling_regret._core import chunks, machine
 from rolling_regret.launch import flags as command_flags
 from rolling_regret.report import style
 from rolling_regret.results import stored
@@ -205,7 +205,7 @@ def print_machine(*libraries: str) -> None:
     if listing.exists():
         names = (line for line in listing.read_text().splitlines() if line.startswith("model name"))
         processor = next(names, f":{processor}").split(":")[1].strip()
-    print(f"{processor}, {cores.usable()} cores, JAX on {jax.devices()[0].device_kind}")
+    print(f"{processor}, {machine.usable_cores()} cores, JAX on {jax.devices()[0].device_kind}")
     print(f"Python {platform.python_version()}, {', '.join(versions)}")
 
 

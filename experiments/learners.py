@@ -13,7 +13,7 @@ from absl import app, flags
 
 import rolling_regret as rr
 from experiments import common, rivals
-from rolling_regret import chunks
+from rolling_regret._core import chunks
 
 _SETS = {
     "Design": ("Elec2", "bike", "MNIST", "yeast", "Phishing", "TrumpApproval"),

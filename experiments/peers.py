@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks
+from rolling_regret._core import chunks
 
 Peer = Callable[[], float]
 

@@ -16,7 +16,7 @@ from scipy import sparse
 
 import rolling_regret as rr
 from experiments import common
-from rolling_regret import chunks
+from rolling_regret._core import chunks
 from rolling_regret.optimizers import base
 
 # Where a tool gives probabilities, one that was rounded to zero costs it a finite loss.

@@ -1,6 +1,6 @@
 from . import evaluation, losses, streams, theory
+from ._core.errors import InputError
 from .domains import Ball, Box, Domain, L1Ball, Simplex
-from .errors import InputError
 from .evaluation.auditor import Auditor, audit
 from .launch.keys import default_config
 from .launch.launcher import run_config
@@ -17,10 +17,9 @@ from .optimizers.fixed_share import FixedShareState, fixed_share
 from .optimizers.kalman import KalmanState, kalman
 from .optimizers.ogd import OGDState, ogd
 from .optimizers.self_tuning import SelfTuningState, self_tuning
-from .regret.given_weights import comparator_regret
 from .regret.optima import window_optima
-from .regret.outcome import Regret
-from .regret.tracker import RegretTracker, adaptive_regret, window_regret
+from .regret.results import Regret
+from .regret.tracker import RegretTracker, adaptive_regret, comparator_regret, window_regret
 from .regret.windows import window_sums
 from .scan.learner import Learner, RunResult, run
 from .scan.pure import init_state, scan_stream

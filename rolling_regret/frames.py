@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 
 
 class Frame(str):

@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 from rolling_regret.results import ranking, stored, table
 from rolling_regret.serving import handover, live
 

@@ -6,7 +6,7 @@ import numpy as np
 from sklearn import base
 from sklearn.utils import metaestimators, multiclass, validation
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 from rolling_regret.launch import keys, learners
 from rolling_regret.serving import blueprint, live
 from rolling_regret.streams.features import columns

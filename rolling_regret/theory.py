@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 
 __all__ = [
     "Condition",

@@ -10,7 +10,7 @@ import jax
 import pytest
 from absl.testing import flagsaver
 
-from rolling_regret import hardware
+from rolling_regret._core import hardware
 from rolling_regret.launch import compile_cache, main
 from rolling_regret.report import assistant
 

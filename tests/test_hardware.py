@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import rolling_regret as rr
-from rolling_regret import hardware
+from rolling_regret._core import hardware
 from rolling_regret.launch import capacity
 from rolling_regret.regret.solvers import batches
 from rolling_regret.scan import learner, sweep

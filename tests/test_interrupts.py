@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rolling_regret as rr
-from rolling_regret.scan import journal
+from rolling_regret.scan import learner as learner_lib
 from tests import reference
 from tests.scan import test_coasting
 from tests.scan.test_run import DATA, MODEL, cut, uneven_rows
@@ -61,7 +61,7 @@ def interrupt_everywhere(make, update, places):
     ids=["dense", "coasting", "sparse", "sparse, with chunks smaller than the state"],
 )
 def test_a_learner(model, data, call_bytes, monkeypatch):
-    monkeypatch.setattr(journal, "_CALL_BYTES", call_bytes)
+    monkeypatch.setattr(learner_lib, "_CALL_BYTES", call_bytes)
     optimizer, chunks = rr.convg_adam(0.01), cut(data, len(data[1]) // 4)
     whole = rr.run(optimizer, model, data)
 

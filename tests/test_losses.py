@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import rolling_regret as rr
-from rolling_regret import chunks
-from rolling_regret.losses import vectorised
+from rolling_regret._core import chunks
+from rolling_regret.losses import base as losses
 from tests import reference
 from tests.scan.test_coasting import DATA as WIDE
 from tests.scan.test_run import cut, uneven_rows
@@ -45,7 +45,7 @@ def test_values_gradients_and_planes(loss):
 def test_the_vectorised_logarithm_is_as_good_as_the_librarys():
     values = np.concatenate([np.geomspace(1e-307, 1e308, 9999), 1 + RNG.normal(size=9999) / 5, [1]])
     with jax.enable_x64(True):
-        found = np.asarray(jax.jit(vectorised.log)(values))
+        found = np.asarray(jax.jit(losses.vector_log)(values))
     assert (np.abs(found - np.log(values)) <= 4 * np.spacing(np.abs(np.log(values)))).all()
 
 

@@ -1,6 +1,5 @@
 """Convex sets, for a learner's weights and for the comparator. Each is one class."""
 
-from rolling_regret.domains.ball import Ball
 from rolling_regret.domains.base import (
     Constrained,
     Domain,
@@ -9,9 +8,7 @@ from rolling_regret.domains.base import (
     check_domain,
     holds_zero,
 )
-from rolling_regret.domains.box import Box
-from rolling_regret.domains.l1_ball import L1Ball
-from rolling_regret.domains.simplex import Simplex
+from rolling_regret.domains.sets import Ball, Box, L1Ball, Simplex
 
 __all__ = [
     "DOMAINS",

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rolling_regret import errors, numerics, pytrees
-from rolling_regret.pytrees import PyTree
+from rolling_regret._core import errors, numerics, pytrees
+from rolling_regret._core.pytrees import PyTree
 
 _LEAST_RELATIVE_WEIGHT = 1e-12
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from rolling_regret import chunks, errors
+from rolling_regret._core import chunks, errors
 from rolling_regret.evaluation import challenger, logged, verdicts
 from rolling_regret.models import base as models
 from rolling_regret.models import linear

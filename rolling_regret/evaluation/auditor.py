@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rolling_regret import chunks, errors, serialise
+from rolling_regret._core import chunks, errors, serialise
 from rolling_regret.evaluation import auditing, logged
 from rolling_regret.models import linear
 

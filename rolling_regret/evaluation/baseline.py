@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 
 
 class Guesses(NamedTuple):

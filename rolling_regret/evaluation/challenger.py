@@ -11,7 +11,8 @@ import numpy as np
 import optax
 from scipy import sparse
 
-from rolling_regret import chunks, losses
+from rolling_regret import losses
+from rolling_regret._core import chunks
 from rolling_regret.models import linear
 from rolling_regret.optimizers import fixed_share, kalman, ogd
 from rolling_regret.scan.state import RunState

@@ -12,10 +12,10 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rolling_regret import chunks, pytrees
+from rolling_regret._core import chunks, pytrees
+from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.models import custom
-from rolling_regret.pytrees import PyTree
 from rolling_regret.regret import tracker, tracking
 
 NEVER = -1

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rolling_regret import errors, losses
+from rolling_regret import losses
+from rolling_regret._core import errors
 from rolling_regret.evaluation import measures
 from rolling_regret.models import base as models
 from rolling_regret.models import linear

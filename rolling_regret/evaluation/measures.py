@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from rolling_regret import chunks, losses
+from rolling_regret import losses
+from rolling_regret._core import chunks
 from rolling_regret.models import base as models
 from rolling_regret.models import linear
 from rolling_regret.results import predictor, records

@@ -5,7 +5,7 @@ The places are fixed, so the record is the same however the stream is cut, and i
 
 from collections.abc import Iterator
 
-from rolling_regret import chunks
+from rolling_regret._core import chunks
 
 _FIRST = 128
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rolling_regret import chunks, serialise
+from rolling_regret._core import chunks, serialise
 from rolling_regret.evaluation import baseline, measures, noise
-from rolling_regret.regret import outcome, segments, tracking, windows
+from rolling_regret.regret import results, tracking, windows
 from rolling_regret.results import curves, records
 
 
@@ -28,7 +28,7 @@ class Plan(NamedTuple):
     window: int
     burn_in: int
     stride: int
-    regret: tracking.Plan | None
+    regret: tracking.Options | None
     measure: measures.Measure = measures.Measure()
     weighted: bool = False
     timed: bool = False
@@ -58,7 +58,7 @@ class Totals(NamedTuple):
 class ScoreboardState(NamedTuple):
     """The series' unsettled samples, the totals of the settled ones, and the regret's state."""
 
-    buffer: segments.Buffer
+    buffer: windows.Buffer
     totals: Totals
     regret: tracking.TrackerState | None
 
@@ -72,7 +72,9 @@ def init(plan: Plan) -> ScoreboardState:
             np.full((count, 2), np.nan) for count in (series, len(plan.runs) + len(plan.seeds))
         )
         totals = totals._replace(spans=spans, regret_spans=regret_spans)
-    return ScoreboardState(segments.Buffer(), totals, plan.regret and tracking.TrackerState())
+    return ScoreboardState(
+        windows.Buffer(), totals, tracking.TrackerState() if plan.regret else None
+    )
 
 
 def with_metrics(errors: np.ndarray, metrics: np.ndarray) -> np.ndarray:
@@ -100,11 +102,11 @@ def update(
     if plan.weighted:
         errors = np.vstack([np.where(chunk[2] > 0, errors, 0) * chunk[2], chunk[2]])
     columns = {"series": np.vstack([losses, errors]).T} | ({"times": times} if plan.timed else {})
-    buffer, completed = segments.push(state.buffer, plan.window, **columns)
+    buffer, completed = windows.push(state.buffer, plan.window, **columns)
     totals, settled = state.totals, []
     for segment in completed:
         # Its last samples also begin the next segment, which counts them.
-        counted = segments.starts_per_segment(plan.window)
+        counted = windows.starts_per_segment(plan.window)
         totals, rows = _settle(plan, totals, segment, regret, counted)
         if tracked:
             totals = _with_regret_spans(plan, totals, segment, np.asarray(tracked.worst.start))
@@ -165,7 +167,7 @@ def _metrics(plan: Plan, errors: list[records.Error], row: int) -> dict[str, rec
 
 
 def _expected(
-    plan: Plan, totals: Totals, worst: outcome.Worst, row: int
+    plan: Plan, totals: Totals, worst: results.Worst, row: int
 ) -> records.ExpectedRegret | None:
     for mean, places in enumerate(plan.seeds, len(plan.runs)):
         if row in places:
@@ -187,7 +189,7 @@ def _errors(plan: Plan, totals: Totals, samples: int) -> list[records.Error]:
 
 
 def _worst_regret(
-    plan: Plan, totals: Totals, worst: outcome.Worst, row: int
+    plan: Plan, totals: Totals, worst: results.Worst, row: int
 ) -> records.WorstRegret:
     lower, upper, start, converged = (
         field[row].item() for field in (worst.lower, worst.upper, worst.start, worst.converged)
@@ -202,7 +204,7 @@ def _worst_regret(
     )
 
 
-def _message(regret: outcome.Regret, row: int) -> str | None:
+def _message(regret: results.Regret, row: int) -> str | None:
     """It concerns the runs whose worst window is loose or, if there are none, all of them."""
     converged = regret.worst.converged
     return regret.message if not converged[row] or converged.all() else None
@@ -211,8 +213,8 @@ def _message(regret: outcome.Regret, row: int) -> str | None:
 def _settle(
     plan: Plan,
     before: Totals,
-    segment: segments.Segment,
-    regret: outcome.Windows | None,
+    segment: windows.Segment,
+    regret: results.Windows | None,
     counted: int,
 ) -> tuple[Totals, curves.Rows]:
     """The totals with the segment's windows and its first `counted` samples, and its rows."""
@@ -242,7 +244,7 @@ def _settle(
 
 
 def _spans(
-    plan: Plan, before: np.ndarray | None, segment: segments.Segment, starts: np.ndarray
+    plan: Plan, before: np.ndarray | None, segment: windows.Segment, starts: np.ndarray
 ) -> np.ndarray | None:
     """With the times of those windows that lie in this segment."""
     if before is None or len(times := segment.columns["times"]) < plan.window:
@@ -253,7 +255,7 @@ def _spans(
 
 
 def _with_regret_spans(
-    plan: Plan, totals: Totals, segment: segments.Segment, starts: np.ndarray
+    plan: Plan, totals: Totals, segment: windows.Segment, starts: np.ndarray
 ) -> Totals:
     return totals._replace(regret_spans=_spans(plan, totals.regret_spans, segment, starts))
 
@@ -275,7 +277,7 @@ def _window_sums(series: np.ndarray, window: int) -> np.ndarray:
     """`(windows, series)`, where there may be no window."""
     if len(series) < window:
         return series[:0]
-    return windows.device_window_sums(series, window, segments.capacity(len(series), window))
+    return windows.device_window_sums(series, window, windows.padded_length(len(series), window))
 
 
 def _rows(
@@ -283,7 +285,7 @@ def _rows(
     starts: np.ndarray,
     sums: np.ndarray,
     worst_so_far: np.ndarray,
-    regret: outcome.Windows | None,
+    regret: results.Windows | None,
     times: np.ndarray | None,
 ) -> curves.Rows:
     """The stored columns, from `(series, windows)` sums."""

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rolling_regret import chunks, errors
-from rolling_regret.streams.features import columns as columns_lib
-from rolling_regret.streams.features import robust, scales, scaling
+from rolling_regret._core import chunks, errors
+from rolling_regret.streams.features import columns, robust, scales, scaling
 
 SAMPLE_ROWS = 256
 _FEWEST_VALUES = 8
@@ -58,7 +57,7 @@ def update(
 
 
 def column_warnings(
-    state: WatchState, scaler: scaling.Scaler, columns: columns_lib.Columns
+    state: WatchState, scaler: scaling.Scaler, columns: columns.Columns
 ) -> list[str]:
     """Sentences that name the features which the scale silences, or lets leap."""
     if state.features is None or scaler.scale not in ("maxabs", "standard"):
@@ -133,7 +132,7 @@ def _hashed(positions: np.ndarray) -> np.ndarray:
     return mixed
 
 
-def _named(features: np.ndarray, columns: columns_lib.Columns) -> str:
+def _named(features: np.ndarray, columns: columns.Columns) -> str:
     """The columns that these features come from."""
     ends = columns.width + np.cumsum([size for _, size in columns.blocks])
 

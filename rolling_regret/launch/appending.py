@@ -7,7 +7,7 @@ few rows, so a live stream waits no longer than it does for its columns to be un
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from rolling_regret import chunks, errors
+from rolling_regret._core import chunks, errors
 from rolling_regret.launch import data
 from rolling_regret.results import records
 

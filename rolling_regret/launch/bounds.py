@@ -5,7 +5,8 @@ import math
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks, theory
+from rolling_regret import theory
+from rolling_regret._core import chunks
 from rolling_regret.launch import keys
 from rolling_regret.models import base as models
 

@@ -7,12 +7,11 @@ import jax
 import optax
 from scipy import sparse
 
-from rolling_regret import chunks, errors, hardware, pytrees
+from rolling_regret._core import chunks, errors, hardware, machine, pytrees
+from rolling_regret._core.pytrees import PyTree
 from rolling_regret.evaluation import watch
-from rolling_regret.launch import memory
 from rolling_regret.models import base as models
-from rolling_regret.pytrees import PyTree
-from rolling_regret.regret import segments
+from rolling_regret.regret import windows
 from rolling_regret.streams.features import robust
 
 _FIXED_BYTES = 5e8  # Compiled code, the chunks that are read ahead, and the report.
@@ -67,7 +66,7 @@ def budget(
     kept = [watch.SAMPLE_ROWS] + [robust.BLOCK] * (scale == "robust")
     kept = [min(count, length or count) for count in kept]
     raw_bytes = _RAW_ENTRY_BYTES * sum(kept) + _SORTED_ENTRY_BYTES * max(kept) * (scale != "none")
-    free, on_device = memory.available_bytes(), hardware.free_bytes()
+    free, on_device = machine.available_bytes(), hardware.free_bytes()
     return Budget(free, len(learners), *shape, *sizes, windows, raw_bytes, on_device)
 
 
@@ -82,7 +81,7 @@ def needs(budget: Budget, rows: chunks.Rows | None = None) -> tuple[float, float
         per_entry += (4 * _SEGMENT_COPIES + 16 * budget.classes) * sparse.issparse(rows)
     regret = 0.0
     for window in budget.windows:
-        samples = segments.starts_per_segment(window) + window
+        samples = windows.starts_per_segment(window) + window
         used_features = min(budget.features, samples * entries)
         regret += samples * (entries * per_entry + 8 * _DUAL_COPIES * budget.classes)
         regret += 8 * _SOLVER_WEIGHT_COPIES * budget.classes * used_features

@@ -10,7 +10,7 @@ import logging
 import os
 from collections.abc import Iterator
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 from rolling_regret.launch import group as group_lib
 from rolling_regret.launch import keys, plan, worker
 

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 from rolling_regret.launch import keys, source_code
 
 HOOKS = ("get_config", "sweep", "learners", "losses", "models", "streams")

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks, errors
+from rolling_regret._core import chunks, errors
 from rolling_regret.launch import keys, own_streams, plan, problem
 from rolling_regret.results import codec, records
 from rolling_regret.streams import base, blocks, files, generators

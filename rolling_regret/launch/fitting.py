@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 
-from rolling_regret import durations, errors
+from rolling_regret._core import durations, errors
 from rolling_regret.launch import plan
 from rolling_regret.streams import asides
 

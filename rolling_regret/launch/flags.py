@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from absl import app, flags
 
-from rolling_regret import errors, escaping
-from rolling_regret.launch import choices, config_file, keys, memory, user_keys
+from rolling_regret._core import errors, machine
+from rolling_regret.launch import choices, config_file, keys, user_keys
 
 USAGE = """\
 Streams data through online learners, and reports each one's worst window.
@@ -46,10 +46,10 @@ def run(program: Callable[[ConfigFlags], None], argv: Sequence[str]) -> None:
         given = split(argv)
         app.run(lambda _: program(given), given.rest, flags_parser=parse_rest)
     except Exception as error:
-        if memory.ran_out(error):
+        if machine.ran_out(error):
             message = _OUT_OF_MEMORY
         elif isinstance(error, errors.InputError):
-            message = escaping.printable(str(error))
+            message = errors.printable(str(error))
         else:
             raise
         print(f"rolling-regret: {message}", file=sys.stderr)

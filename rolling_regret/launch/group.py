@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 
-from rolling_regret import chunks, serialise
+from rolling_regret._core import chunks, serialise
 from rolling_regret.evaluation import scoreboard
 from rolling_regret.launch import (
     appending,
@@ -17,7 +17,7 @@ from rolling_regret.launch import (
     group_summary,
     plan,
 )
-from rolling_regret.regret import segments
+from rolling_regret.regret import windows
 from rolling_regret.results import curves, predictor, records
 from rolling_regret.scan import sweep
 from rolling_regret.scan.state import RunState
@@ -148,7 +148,7 @@ class RunningGroup:
         """Whether so many more samples complete a segment whose regret may need solves."""
         return any(
             self.position + count - self._state.board(index).buffer.first
-            >= segments.starts_per_segment(board.window) + board.window - 1
+            >= windows.starts_per_segment(board.window) + board.window - 1
             for index, board in enumerate(self._setup.boards)
             if board.regret and not board.regret.comparator.closed_form
         )
@@ -207,7 +207,7 @@ def _standing(
 ) -> tuple[list[records.Scores], curves.Rows] | None:
     if look != "unsolved" or not board.regret or board.regret.comparator.closed_form:
         return scoreboard.standing(board, state, quick=look == "quick")
-    board = board._replace(regret=board.regret._replace(max_solves=0))
+    board = board._replace(regret=dataclasses.replace(board.regret, max_solves=0))
     if not (standing := scoreboard.standing(board, state, quick=True)):
         return None
     scores, rows = standing

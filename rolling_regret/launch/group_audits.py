@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rolling_regret import chunks, errors
+from rolling_regret._core import chunks, errors
 from rolling_regret.evaluation import audit_totals, auditing, logged
 from rolling_regret.launch.group_setup import Audited, Setup
 from rolling_regret.results import curves, files, records

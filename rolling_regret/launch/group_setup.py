@@ -152,7 +152,7 @@ def _board(entries: Sequence[Entry], source: streams.Source) -> scoreboard.Plan:
     if _has_regret(run, model):
         options = {name: settings[f"regret.{name}"] for name in _REGRET_OPTIONS}
         domain = learners.domain_of(settings)
-        regret = tracking.plan(model, window, domain=domain, burn_in=burn_in, **options)
+        regret = tracking.Options(model, window, domain=domain, burn_in=burn_in, **options)
     runs = tuple(entry.run.index for entry in entries)
     kind = measures.of(model), source.stream.weighted, bool(source.asides.spacing)
     more = entries[0].metrics, _seeds(entries) if regret else ()

@@ -10,15 +10,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from rolling_regret import chunks, pytrees, serialise
+from rolling_regret._core import chunks, pytrees, serialise
 from rolling_regret.evaluation import auc, baseline, divergence, measures, probes, scoreboard, watch
 from rolling_regret.launch import bounds, group_audits, learners, problem
 from rolling_regret.launch.group_setup import Setup
 from rolling_regret.results import curves
 from rolling_regret.scan import driver, late_labels, step
 from rolling_regret.scan.sweep import Sweep
-from rolling_regret.streams.features import history as history_lib
-from rolling_regret.streams.features import preparation, scaling
+from rolling_regret.streams.features import history, preparation, scaling
 
 
 @serialise.names(divergence="", waiting_features="waiting", waiting_labels="labels")
@@ -61,7 +60,7 @@ class GroupState(NamedTuple):
     extremes: np.ndarray
     scaling_block: chunks.Rows | None = None
     watched: watch.WatchState = watch.WatchState()
-    history: history_lib.History = history_lib.History()
+    history: history.History = history.History()
     audits: Sequence[group_audits.AuditedState] = ()
     ranks: np.ndarray | None = None
 
@@ -150,7 +149,7 @@ def _scored(
     outputs: list[step.Outputs],
     guesses: baseline.Guesses,
     chunk: chunks.Chunk,
-    past: history_lib.Past,
+    past: history.Past,
 ) -> tuple[dict[str, scoreboard.ScoreboardState], list[list[curves.Rows]]]:
     boards, rows = {}, []
     for index, board in enumerate(setup.boards):
@@ -208,7 +207,7 @@ def probed(setup: Setup, sweep: Sweep, state: TrainingState) -> TrainingState:
 
 
 def _train(
-    setup: Setup, sweep: Sweep, state: TrainingState, chunk: chunks.Chunk, past: history_lib.Past
+    setup: Setup, sweep: Sweep, state: TrainingState, chunk: chunks.Chunk, past: history.Past
 ) -> tuple[TrainingState, list[step.Outputs]]:
     """Each learner's outputs. Its losses and predictions are NaN once its total has overflowed."""
     first, length, parts = state.position, len(chunk[1]), []

@@ -6,12 +6,12 @@ import hashlib
 import jax
 import numpy as np
 
-from rolling_regret import durations
+from rolling_regret._core import durations
+from rolling_regret._core.pytrees import PyTree
 from rolling_regret.evaluation import auc, audit_totals, divergence, measures, scoreboard, watch
 from rolling_regret.launch import bounds, group_state, learners, problem
 from rolling_regret.launch.group_setup import Entry, Setup
 from rolling_regret.launch.group_state import GroupState
-from rolling_regret.pytrees import PyTree
 from rolling_regret.regret import tracking
 from rolling_regret.results import predictor, records
 from rolling_regret.streams import base as streams
@@ -88,7 +88,9 @@ def outcome(
             worst_regret=dataclasses.replace(scores.worst_regret, converged=False),
             regret_message=watch.label_warning(state.watched, _learning_dtype()),
         )
-    in_ball = run.settings["domain.kind"] == "none" and board.regret and board.regret.domain
+    in_ball = (
+        run.settings["domain.kind"] == "none" and board.regret and board.regret.comparator.stated
+    )
     samples, steps = training.probes[:, 0].astype(np.int64), training.probes[:, 1 + entry.learner]
     return dataclasses.replace(
         known,
@@ -172,4 +174,8 @@ def _lag_notes(setup: Setup) -> list[str]:
 def _comparator_name(board: scoreboard.Plan) -> str:
     if board.regret is None:
         return "none (window loss only)"
-    return board.regret.domain.describe() if board.regret.domain else "all weights"
+    return (
+        board.regret.comparator.stated.describe()
+        if board.regret.comparator.stated
+        else "all weights"
+    )

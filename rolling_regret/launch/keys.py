@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from rolling_regret import durations, errors, frames
+from rolling_regret import frames
+from rolling_regret._core import durations, errors
 from rolling_regret.launch import choices, user_keys
 
 Settings = dict[str, Any]  # A value for every key, by its dotted name.

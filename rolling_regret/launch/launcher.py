@@ -5,7 +5,8 @@ import pathlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from rolling_regret import errors, opened
+from rolling_regret import opened
+from rolling_regret._core import errors
 from rolling_regret.launch import cluster, config_file, fitting, group, keys, plan, store, worker
 from rolling_regret.report import assistant
 from rolling_regret.results import files, records, stored

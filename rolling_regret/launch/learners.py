@@ -21,8 +21,7 @@ from rolling_regret.optimizers import (
     self_tuning,
     wrappers,
 )
-from rolling_regret.scan import learner as learner_lib
-from rolling_regret.scan import sweep
+from rolling_regret.scan import learner, sweep
 from rolling_regret.streams.features import history
 
 _SECOND_MOMENTS = ("vhat", "nu_max", "nu", "sum_of_squares")
@@ -145,7 +144,7 @@ def started(optimizer: Any, model: Any, settings: keys.Settings) -> sweep.Member
         params = model.init(key)
         params = params + scale * jax.random.normal(key, model.shape) if scale else params
         params = domain.project(params) if (domain := domain_of(settings)) else params
-    state = learner_lib.initial_state(optimizer, model, params, settings["seed"])
+    state = learner.initial_state(optimizer, model, params, settings["seed"])
     return sweep.Member(optimizer, model, state, settings["batch_size"])
 
 

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 from absl import flags, logging
 
-from rolling_regret import errors, escaping, frames
+from rolling_regret import frames
+from rolling_regret._core import errors
 from rolling_regret.launch import flags as config_flags
 from rolling_regret.launch import keys
 from rolling_regret.report import assistant
@@ -78,4 +79,4 @@ def _run(given: config_flags.ConfigFlags, workdir: pathlib.Path, draw: assistant
                 show=terminal.show,
                 draw=draw,
             )
-    print(f"Report: {escaping.printable(str(workdir / files.REPORT))}")
+    print(f"Report: {errors.printable(str(workdir / files.REPORT))}")

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rolling_regret import errors
+from rolling_regret._core import errors
+from rolling_regret._core.pytrees import PyTree
 from rolling_regret.launch import config_file, keys, own_learners, packing, problem
 from rolling_regret.models import base, custom, linear, network
-from rolling_regret.pytrees import PyTree
 
 NETWORK = "network"
 NETWORK_LEARNERS = ("dnn_gd", "dnn_adam")

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rolling_regret import domains, errors
+from rolling_regret import domains
+from rolling_regret._core import errors
+from rolling_regret._core.pytrees import PyTree
 from rolling_regret.launch import config_file, keys
-from rolling_regret.optimizers import base, dnn, protocol, wrappers
-from rolling_regret.pytrees import PyTree
+from rolling_regret.optimizers import base, dnn, wrappers
 
 _ALGORITHMS = {dnn.DnnGDState: "dnn_gd", dnn.DnnAdamState: "dnn_adam"}
 _LAYERS = {"w1": np.ones(1, np.float32), "w2": np.ones((1, 1), np.float32)}
@@ -82,7 +83,7 @@ def _takes_tracers(factory: Callable[..., Any], args: tuple[float, ...], weights
 
 
 def _idle_step(optimizer: optax.GradientTransformation, weights: PyTree) -> PyTree:
-    optimizer, gradient = protocol.with_extras(optimizer), optax.tree.zeros_like(weights)
-    protocol.check_state(state := optimizer.init(weights))
-    extras = protocol.extras_of(jnp.zeros(()), gradient, optax.tree.sum)
-    return protocol.update(optimizer, gradient, state, weights, extras)[0]
+    optimizer, gradient = base.with_extras(optimizer), optax.tree.zeros_like(weights)
+    base.check_state(state := optimizer.init(weights))
+    extras = base.extras_of(jnp.zeros(()), gradient, optax.tree.sum)
+    return base.call_update(optimizer, gradient, state, weights, extras)[0]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks, errors, pytrees
+from rolling_regret._core import chunks, errors, pytrees
 from rolling_regret.launch import keys, packing, plan, problem
 from rolling_regret.streams import base
 from rolling_regret.streams.features import columns

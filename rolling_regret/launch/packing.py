@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks, errors
-from rolling_regret.pytrees import PyTree
+from rolling_regret._core import chunks, errors
+from rolling_regret._core.pytrees import PyTree
 
 _LARGEST_WHOLE = 2**24  # Beyond it, float32 skips whole numbers.
 

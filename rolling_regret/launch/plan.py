@@ -7,7 +7,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rolling_regret import durations, errors, losses
+from rolling_regret import losses
+from rolling_regret._core import durations, errors
 from rolling_regret.launch import (
     config_file,
     keys,

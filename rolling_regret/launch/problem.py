@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import chunks, errors, losses
+from rolling_regret import losses
+from rolling_regret._core import chunks, errors
 from rolling_regret.launch import keys
 from rolling_regret.losses import base
 from rolling_regret.models import base as models

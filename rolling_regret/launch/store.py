@@ -6,7 +6,7 @@ import json
 import pathlib
 import platform
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 from rolling_regret.launch import group, plan
 from rolling_regret.results import codec, curves, files, records
 

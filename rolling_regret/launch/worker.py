@@ -5,10 +5,10 @@ import dataclasses
 import time
 from collections.abc import Iterator
 
-from rolling_regret import chunks, errors
+from rolling_regret._core import chunks, errors
 from rolling_regret.launch import appending, data, group_summary, plan
 from rolling_regret.launch import group as group_lib
-from rolling_regret.regret import progress, windows
+from rolling_regret.regret import search, windows
 from rolling_regret.results import records
 from rolling_regret.streams import base as streams
 
@@ -80,7 +80,7 @@ def snapshots(
         observer.solved(solves)
 
     def snapshot(look: group_lib.Look, complete: bool = False) -> group_lib.Snapshot:
-        with progress.watched(solved):
+        with search.watched(solved):
             return running.snapshot(look, complete=complete)
 
     try:
@@ -97,7 +97,7 @@ def snapshots(
                         yield snapshot("quick")
                     raise
                 if chunk is not None:
-                    with progress.watched(solved):
+                    with search.watched(solved):
                         ended = running.update(chunk)
                     for each in ended if data.is_piped(source) else ():
                         observer.audited(each.name, each.periods)

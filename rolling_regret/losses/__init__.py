@@ -1,14 +1,8 @@
 """Convex losses of a linear model's scores, for `Linear`. Each is one class."""
 
 from rolling_regret.losses.base import Loss
-from rolling_regret.losses.hinge import Hinge
-from rolling_regret.losses.huber import Huber
-from rolling_regret.losses.log_wealth import LogWealth
-from rolling_regret.losses.logistic import Logistic
-from rolling_regret.losses.pinball import Pinball
-from rolling_regret.losses.poisson import Poisson
-from rolling_regret.losses.product import Product
-from rolling_regret.losses.squared import Squared
+from rolling_regret.losses.classification import Hinge, Logistic
+from rolling_regret.losses.regression import Huber, LogWealth, Pinball, Poisson, Product, Squared
 
 __all__ = ["Huber", "LogWealth", "Pinball", "Poisson"]
 

@@ -1,4 +1,4 @@
-"""What the scan, the regret and the command need of a model."""
+"""What the scan, the regret and the command need of a model, and what the models share."""
 
 import abc
 import functools
@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import chunks, errors, hardware, losses, pytrees, serialise
-from rolling_regret.pytrees import PyTree
+from rolling_regret import losses
+from rolling_regret._core import chunks, errors, hardware, pytrees, serialise, shapes
+from rolling_regret._core.pytrees import PyTree
 
 if TYPE_CHECKING:
     from rolling_regret.models.linear import Linear
@@ -200,3 +201,80 @@ def _block_losses(
         params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float64), params)
     noise = model.draw(jax.random.fold_in(jax.random.key(0), index))
     return model.objective(Sample(features, label, noise, weight))(params)
+
+
+class Differentiated(Model):
+    """A subclass says what to differentiate."""
+
+    @abc.abstractmethod
+    def _traced(
+        self, varied: PyTree, params: PyTree, sample: Sample
+    ) -> tuple[jax.Array, Evaluation]:
+        """The number to differentiate in `varied`, at `params`; and all but the gradient."""
+
+    def evaluate(
+        self, params: PyTree, features: PyTree, label: PyTree, noise: Any, weight: Any = None
+    ) -> Evaluation:
+        sample = Sample(features, label, noise)
+        gradient, found = jax.grad(self._traced, has_aux=True)(params, params, sample)
+        return found._replace(gradient=gradient).weighted(weight)
+
+    def evaluate_batch(self, params: PyTree, batch: Sample) -> Evaluation:
+        def mean(varied: PyTree) -> tuple[jax.Array, Evaluation]:
+            values, found = jax.vmap(self._traced, (None, None, 0))(varied, params, batch)
+            return times(batch.weight, values).mean(), found.weighted(batch.weight)
+
+        gradient, found = jax.grad(mean, has_aux=True)(params)
+        return found._replace(gradient=gradient)
+
+
+def check_table_shapes(
+    features: Any, labels: Any, num_features: int, label: tuple[int, ...] = ()
+) -> None:
+    """Requires `(n, num_features)` and `(n, *label)`."""
+    shapes.check("features", features, (None, num_features))
+    shapes.check("labels", labels, (jnp.shape(features)[0], *label))
+
+
+def checked_table(
+    chunk: Any, check: Callable[[Any, Any], None], num_classes: int | None
+) -> chunks.Chunk:
+    """A chunk of float rows whose shapes pass the `check`, with class numbers or float labels."""
+    features, labels, *weights = chunks.checked(chunk)
+    check(features, labels)
+    if features.dtype not in (np.float32, np.float64):
+        features = features.astype(np.float32 if features.dtype.itemsize <= 2 else np.float64)
+    if labels.dtype.kind in "OUS":
+        raise errors.InputError(
+            "labels must be numbers. np.unique(labels, return_inverse=True) numbers classes."
+        )
+    if num_classes is None:
+        return features, labels.astype(np.float64, copy=False), *weights
+    wrong = ~((labels >= 0) & (labels < num_classes) & (labels == np.floor(labels)))
+    if wrong.any():
+        row = int(wrong.argmax())
+        raise errors.InputError(
+            f"labels must be class numbers from 0 to {num_classes - 1}, but row {row} of the "
+            f"chunk has {labels[row]}."
+        )
+    return features, labels.astype(np.int32, copy=False), *weights
+
+
+def exported_scores(weights: dict[str, np.ndarray], rho: float | None, features: Any) -> np.ndarray:
+    """The scores of scaled rows, from a model's `export`."""
+    if "w" in weights:
+        return features @ weights["w"].T
+    hidden = features @ weights["w2"].T + weights.get("b2", 0)
+    passed = hidden * rho if rho else np.maximum(hidden, 0)
+    return passed @ np.atleast_2d(weights["w1"]).T + weights.get("b1", 0)
+
+
+def probabilities(scores: np.ndarray, loss: str) -> np.ndarray:
+    """Along the last axis, if the loss of that name makes the scores their logarithms."""
+    if (name := loss.split()[0]) != "logistic":
+        raise errors.InputError(
+            f"The {name} loss gives scores, but no probabilities. For those, learn classes with "
+            "the logistic loss (model.loss=logistic)."
+        )
+    odds = np.exp(scores - scores.max(axis=-1, keepdims=True), dtype=np.float64)
+    return odds / odds.sum(axis=-1, keepdims=True)

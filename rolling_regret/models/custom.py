@@ -11,16 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks, errors, pytrees, shapes
-from rolling_regret.models import base, differentiated
-from rolling_regret.pytrees import PyTree
+from rolling_regret._core import chunks, errors, pytrees, shapes
+from rolling_regret._core.pytrees import PyTree
+from rolling_regret.models import base
 
 LossFunction: TypeAlias = Callable[[PyTree, PyTree, PyTree], Any]
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, init=False)
-class Custom(differentiated.Differentiated):
+class Custom(base.Differentiated):
     """Any weights and any loss of one sample, which JAX differentiates.
 
     Args:

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import chunks, errors, losses, numerics, pytrees, shapes
+from rolling_regret import losses
+from rolling_regret._core import chunks, errors, numerics, pytrees, shapes
 from rolling_regret.losses import base as loss_base
-from rolling_regret.losses import classes
-from rolling_regret.models import base, tables
+from rolling_regret.losses import classification
+from rolling_regret.models import base
 
 _MOST_UNROLLED_ROWS = 32
 
@@ -129,12 +130,14 @@ class Linear(base.Model):
         loss = self.score_loss
         value = loss.value(scores, label)
         shapes.check("The loss of one sample, a scalar,", value, ())
-        prediction = classes.lowest_argmax(scores) if self.classifies else loss.predict(scores)
+        prediction = (
+            classification.lowest_argmax(scores) if self.classifies else loss.predict(scores)
+        )
         prediction = prediction if self.classifies or self.num_outputs else prediction[0]
         return base.Evaluation(value, prediction, loss.gradient(scores, label)).weighted(weight)
 
     def checked(self, chunk: Any) -> chunks.Chunk:
-        chunk = tables.checked(
+        chunk = base.checked_table(
             chunk, self.check_shapes, self.num_classes if self.classifies else None
         )
         self.score_loss.check_labels(chunk[1])
@@ -142,7 +145,7 @@ class Linear(base.Model):
 
     def check_shapes(self, features: jax.Array, labels: jax.Array) -> None:
         label = self._like_label(np.ndim(labels) - 1).shape
-        tables.check_shapes(features, labels, self.num_features, label)
+        base.check_table_shapes(features, labels, self.num_features, label)
 
     def _like_label(self, rank: int) -> np.ndarray:
         """A single output, or a user's loss, may also take one number per sample."""

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import chunks, errors, losses, numerics, pytrees, shapes
-from rolling_regret.models import base, differentiated, linear
+from rolling_regret import losses
+from rolling_regret._core import chunks, errors, numerics, pytrees, shapes
+from rolling_regret.models import base, linear
 
 ACTIVATIONS = ("scalar", "per_unit", "relu")
 _HE = 2**0.5  # Of the hidden layer, the usual start for a ReLU. The theorems want a small one.
@@ -19,7 +20,7 @@ _RADII = {"dnn_gd": 1.5**0.5, "dnn_adam": (1.5 / (1 - 0.8)) ** 0.5}
 
 @pytrees.traced("rho", "radius", "unit")
 @dataclasses.dataclass(frozen=True)
-class Network(differentiated.Differentiated):
+class Network(base.Differentiated):
     """The network `w1 . sigma(w2 z)`, with weights `{"w1": (n,), "w2": (n, d)}`.
 
     The probabilistic ReLU passes its input with probability `rho`. With two independent draws and

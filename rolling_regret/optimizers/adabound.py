@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rolling_regret import errors, numerics
-from rolling_regret.optimizers import base, moments
-from rolling_regret.pytrees import PyTree
+from rolling_regret._core import errors, numerics
+from rolling_regret._core.pytrees import PyTree
+from rolling_regret.optimizers import base
 
 
 class AdaBoundState(NamedTuple):
@@ -57,8 +57,8 @@ def adabound(
         del params, extra_args
         base.check_gradient(updates, state.m)
         count = jnp.asarray(optax.safe_increment(state.count))
-        m = jax.tree.map(lambda m, g: moments.first(m, g, b1), state.m, updates)
-        v = jax.tree.map(lambda v, g: moments.second(v, g, b2), state.v, updates)
+        m = jax.tree.map(lambda m, g: base.first_moment(m, g, b1), state.m, updates)
+        v = jax.tree.map(lambda v, g: base.second_moment(v, g, b2), state.v, updates)
         eta = base.step_size(learning_rate, state.count)
 
         def step(m: jax.Array, v: jax.Array) -> jax.Array:

@@ -1,15 +1,22 @@
-"""The recipe with nothing to tune: Kalman filters and the paper's rules, under fixed share."""
+"""The recipe with nothing to tune: Kalman filters and scale-free rules, under fixed share."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rolling_regret import domains, errors
-from rolling_regret.optimizers import base, covariance, fixed_share, kalman, scale_free
-from rolling_regret.pytrees import PyTree
+from rolling_regret import domains
+from rolling_regret._core import errors, numerics
+from rolling_regret._core.pytrees import PyTree
+from rolling_regret.optimizers import base, convg_adam, covariance, fixed_share, kalman, ogd
 
+_MEMORY = 10_000  # In samples.
+# Where nothing else stops an overshoot, no rung is above this times the samples so far. A mixture
+# would otherwise pay for its wildest experts before it has had time to judge them.
+_RISE = 0.25
 # Each filter's drift and prior. The wide priors suit features that are far from zero.
 # fmt: off
 _FILTERS = (
@@ -21,6 +28,73 @@ _DIAGONAL_FILTERS = ((1e-7, 0.01), (1e-5, 0.1))
 _WIDEST_PRIOR = max(prior for _, prior in _FILTERS)
 _FIRST_GAP = 8  # In units of the first loss.
 _RUNGS = 30 * 4.0 ** -np.arange(7)
+
+
+class ScaleFreeState(NamedTuple):
+    """`scales` are slow averages whose ratio is the unit of the step size."""
+
+    count: jax.Array  # type: ignore[assignment]
+    scales: jax.Array
+    inner: PyTree
+
+
+def scale_free(name: base.Static, rung: Any, domain: domains.Domain | None) -> base.Rule:
+    """The named rule, with a step that changes a typical loss by about `rung` times that loss.
+
+    The loss is taken at zero weights, so that the unit depends on the data and not on the learner.
+    A loss that can be negative has no such size: there a step is `rung` tenths of the radius.
+    """
+    plain = name.value == "ogd"
+
+    def rule(step: Any) -> Any:
+        # Without momentum, a weight rests while its feature does, however the step size moves.
+        return ogd.ogd(step, domain) if plain else convg_adam.convg_adam(step, 0.0, domain=domain)
+
+    def init(params: PyTree) -> ScaleFreeState:
+        return ScaleFreeState(base.new_counter(), jnp.zeros(2), rule(0.0).init(params))
+
+    def measures(gradient: PyTree, value_fn: Any, linear: base.LinearSample | None) -> Any:
+        if linear and not linear.nonnegative:
+            size = numerics.norm(gradient) if plain else 1.0
+            return (domain.radius if domain else 1) / 10, size
+        at = linear.loss_and_gradient if linear else jax.value_and_grad(value_fn)
+        loss, gradient = at(optax.tree.zeros_like(gradient))
+        return jnp.abs(loss), optax.tree.norm(
+            gradient, **({"squared": True} if plain else {"ord": 1})
+        )
+
+    def update(
+        updates: PyTree,
+        state: ScaleFreeState,
+        params: PyTree | None = None,
+        *,
+        value: jax.Array,
+        value_fn: Callable[[PyTree], jax.Array],
+        linear: base.LinearSample | None = None,
+        **extra_args: Any,
+    ) -> tuple[PyTree, ScaleFreeState]:
+        del extra_args
+        count = jnp.asarray(optax.safe_increment(state.count))
+        seen = jnp.array(measures(updates, value_fn, linear), state.scales.dtype)
+        scales = state.scales + (seen - state.scales) / jnp.minimum(count, _MEMORY).astype(
+            seen.dtype
+        )
+        reached = jnp.minimum(rung, _RISE * count) if linear and linear.bounded_slope else rung
+        step = reached * scales[0] / numerics.above_zero(scales[1])
+        if plain and linear:
+            step = step / jnp.maximum(step * linear.l2, 1)
+        steps, inner = rule(step).update(updates, state.inner, params)
+        if not linear or (linear.nonnegative and not linear.bounded_slope):
+            # On a parabola, a longer step would overshoot its bottom, and then run away.
+            descent = numerics.above_zero(-optax.tree.vdot(updates, steps))
+            steps = optax.tree.scale(jnp.minimum(2 * jnp.abs(value) / descent, 1), steps)
+        return steps, ScaleFreeState(count, scales, inner)
+
+    def skip(params: PyTree, state: ScaleFreeState, idle: jax.Array) -> tuple[PyTree, PyTree]:
+        return params, state._replace(inner=rule(0.0).skip(params, state.inner, idle)[1])
+
+    recipe = base.Recipe(scale_free, (name, rung, domain))
+    return base.rule(init, update, recipe, skip=None if domain else skip, separable=False)
 
 
 def auto(
@@ -57,7 +131,7 @@ def _auto(window: Any, domain: domains.Domain | None, delay: base.Static) -> bas
         widest = max(_WIDEST_PRIOR / lag**2, 1.0)
         experts = [kalman.kalman(x / lag**2, domain, prior=min(y, widest)) for x, y in filters]
         for rule in ("ogd", "convg_adam"):
-            experts += [scale_free.scale_free(base.Static(rule), x / lag, domain) for x in _RUNGS]
+            experts += [scale_free(base.Static(rule), x / lag, domain) for x in _RUNGS]
         return fixed_share.fixed_share(experts, window, label_delay=delay.value)
 
     def init(params: PyTree) -> PyTree:

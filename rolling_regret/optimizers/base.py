@@ -1,21 +1,108 @@
-"""What the update rules share: how they describe themselves to the scan, and common steps."""
+"""What the update rules share: how the scan calls them and knows them, and their common steps."""
 
 import dataclasses
+import inspect
+import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rolling_regret import domains, errors, pytrees, shapes
-from rolling_regret.optimizers import protocol
-from rolling_regret.pytrees import PyTree
+from rolling_regret import domains
+from rolling_regret._core import errors, pytrees, shapes
+from rolling_regret._core.pytrees import PyTree
 
 Skip: TypeAlias = Callable[[PyTree, PyTree, jax.Array], tuple[PyTree, PyTree]]
 Coast: TypeAlias = Callable[[jax.Array], jax.Array]
 Factory: TypeAlias = Callable[..., optax.GradientTransformation]
+
+
+class LinearSample(NamedTuple):
+    """One sample of a linear model, for optimizers that use more than its gradient.
+
+    Attributes:
+        loss_and_slope: Of the scores, without the penalty.
+        curvature: The Hessian in the scores.
+        loss_and_gradient: Of the weights, with the penalty.
+        nonnegative: Whether the loss is known never to be negative.
+        bounded_slope: Whether its slope stays bounded however large the scores are.
+    """
+
+    features: jax.Array
+    l2: Any
+    loss_and_slope: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+    curvature: Callable[[jax.Array], jax.Array]
+    loss_and_gradient: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+    nonnegative: bool
+    bounded_slope: bool
+
+
+def extras_of(
+    loss: jax.Array,
+    gradient: PyTree,
+    objective: Callable[..., Any],
+    linear: LinearSample | None = None,
+) -> dict[str, Any]:
+    """One sample's loss, its gradient and its function, under all the names that optax has."""
+    return ({"linear": linear} if linear else {}) | {
+        "value": loss,
+        "grad": gradient,
+        "value_fn": objective,
+        "obj_fn": objective,
+        "grad_fn": lambda params, _: jax.grad(objective)(params),
+    }
+
+
+def call_update(
+    optimizer: optax.GradientTransformationExtraArgs,
+    gradient: PyTree,
+    state: PyTree,
+    params: PyTree,
+    extras: dict[str, Any],
+) -> tuple[PyTree, PyTree]:
+    """`optimizer.update`, with those of the extra arguments that it takes."""
+    taken = inspect.signature(optimizer.update).parameters
+    if _holds(state, optax.contrib.SAMState):  # It takes no others, and a chain hides that.
+        extras = {"grad_fn": extras["grad_fn"]}
+    elif all(x.kind != x.VAR_KEYWORD for x in taken.values()):
+        extras = {name: value for name, value in extras.items() if name in list(taken)[3:]}
+    try:
+        updates, after = optimizer.update(gradient, state, params, **extras)
+    except TypeError as error:
+        if not _holds(state, optax.MultiStepsState):
+            raise
+        raise errors.InputError(
+            f"The optimizer failed: {error}. The scan passes {errors.listing(extras)}, but "
+            "optax.chain hides them from a MultiSteps."
+        ) from error
+    if jax.tree.structure(updates) == jax.tree.structure(params):  # type: ignore[operator]
+        name = "The optimizer gets one sample's gradient, not a batch as dpsgd expects. Its updates"
+        shapes.check_alike(name, updates, params)
+    return updates, after
+
+
+def _holds(state: PyTree, kind: type) -> bool:
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
+    return any(isinstance(node, kind) for node in nodes)
+
+
+def check_state(state: PyTree) -> None:
+    """Refuses an optimizer whose state shows that it does not update plain weights."""
+    if _holds(state, optax.LookaheadState):
+        raise errors.InputError(
+            "optax.lookahead needs fast and slow weights, and the scan keeps one set. Use the "
+            "optimizer inside it, or optax.contrib.schedule_free for an average of its iterates."
+        )
+
+
+def with_extras(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+    """The optimizer, accepting extra arguments."""
+    if isinstance(optimizer, optax.MultiSteps):  # It passes them on, but does not say so.
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    return optax.with_extra_args_support(optimizer)
 
 
 @pytrees.traced("args")
@@ -30,7 +117,7 @@ class Recipe:
     args: tuple[Any, ...] = ()
 
     def build(self) -> optax.GradientTransformationExtraArgs:
-        return protocol.with_extras(self.factory(*self.args))
+        return with_extras(self.factory(*self.args))
 
 
 @jax.tree_util.register_static
@@ -169,3 +256,31 @@ def descend(
         return steps
     params = require_params(params, "A domain")
     return optax.tree.sub(domain.project(optax.tree.add(params, steps), metric), params)
+
+
+def first_moment(m: jax.Array, gradient: jax.Array, decay: Any) -> jax.Array:
+    """`decay * m + (1 - decay) * g`."""
+    return _average(m, _squarable(gradient, m), decay)
+
+
+def second_moment(v: jax.Array, gradient: jax.Array, decay: Any) -> jax.Array:
+    """`decay * v + (1 - decay) * g^2`."""
+    return _average(v, jnp.square(_squarable(gradient, v)), decay)
+
+
+def normalised(m: jax.Array, vhat: jax.Array) -> jax.Array:
+    """`m / sqrt(vhat)`, or 0 where `vhat` is 0, as it is when a tiny gradient's square underflows.
+
+    With the `where` inside the root, derivatives with respect to hyperparameters stay finite.
+    """
+    return m * jax.lax.rsqrt(jnp.where(vhat == 0, jnp.inf, vhat))
+
+
+def _average(moment: jax.Array, value: jax.Array, decay: Any) -> jax.Array:
+    return jnp.asarray(decay, moment.dtype) * moment + jnp.asarray(1 - decay, moment.dtype) * value
+
+
+def _squarable(gradient: jax.Array, like: jax.Array) -> jax.Array:
+    """The gradient, capped so that its square is finite. An infinite maximum would never heal."""
+    cap = math.sqrt(float(jnp.finfo(like.dtype).max)) / 2
+    return jnp.clip(jnp.asarray(gradient, like.dtype), -cap, cap)

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rolling_regret import domains, errors, numerics
-from rolling_regret.optimizers import base, moments
-from rolling_regret.pytrees import PyTree
+from rolling_regret import domains
+from rolling_regret._core import errors, numerics
+from rolling_regret._core.pytrees import PyTree
+from rolling_regret.optimizers import base
 
 
 class ConvgAdamState(NamedTuple):
@@ -139,8 +140,8 @@ def _observe(
 ) -> ConvgAdamState:
     """Steps 5 to 7."""
     base.check_gradient(gradient, state.m)
-    m = jax.tree.map(lambda m, g: moments.first(m, g, b1), state.m, gradient)
-    v = jax.tree.map(lambda v, g: moments.second(v, g, b2), state.v, gradient)
+    m = jax.tree.map(lambda m, g: base.first_moment(m, g, b1), state.m, gradient)
+    v = jax.tree.map(lambda v, g: base.second_moment(v, g, b2), state.v, gradient)
     count = jnp.asarray(optax.safe_increment(state.count))
     if memory is None or state.block_steps is None:
         return ConvgAdamState(count, m, v, jax.tree.map(jnp.maximum, state.vhat, v))
@@ -152,7 +153,7 @@ def _observe(
 
 
 def _direction(state: ConvgAdamState) -> PyTree:
-    return jax.tree.map(moments.normalised, state.m, state.vhat)
+    return jax.tree.map(base.normalised, state.m, state.vhat)
 
 
 def _power(decay: float, steps: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from rolling_regret import numerics
+from rolling_regret._core import numerics
 
 _MOST_FULL, _MOST_SHARED = 128, 256
 # An update subtracts, and its rounding could leave a direction of negative variance. Adding this

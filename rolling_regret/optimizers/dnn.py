@@ -7,18 +7,76 @@ rescaled. `layers.py` finds all of those in a Flax or Equinox module.
 """
 
 import numbers
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from rolling_regret import domains, errors, numerics
-from rolling_regret.optimizers import base, layers, moments
-from rolling_regret.optimizers.layers import Layers
-from rolling_regret.pytrees import PyTree
+from rolling_regret import domains
+from rolling_regret._core import errors, numerics
+from rolling_regret._core.pytrees import PyTree
+from rolling_regret.optimizers import base
 
+Layers: TypeAlias = dict[str, jax.Array]
+
+_LETTERS = {"kernel": "w", "weight": "w", "bias": "b"}  # Flax's names, and Equinox's.
 _HIDDEN = ("w2", "b2")
+
+
+class _Place(NamedTuple):
+    name: str
+    transposed: bool = False
+
+
+def _layers_of(tree: PyTree) -> Layers:
+    """`w2` is `(hidden, features)`, and `w1` `(hidden,)` or `(outputs, hidden)`."""
+    return _arranged(tree, _places(tree))
+
+
+def _as_tree_like(tree: PyTree, found: Layers) -> PyTree:
+    """The inverse of `of`, in the structure of this tree."""
+    leaves = [found[x.name].T if x.transposed else found[x.name] for x in _places(tree)]
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def _arranged(tree: PyTree, places: list[_Place]) -> Layers:
+    pairs = zip(places, jax.tree.leaves(tree), strict=True)
+    return {place.name: leaf.T if place.transposed else leaf for place, leaf in pairs}
+
+
+def _places(tree: PyTree) -> list[_Place]:
+    """Of each leaf. If either layer could come first, the one that is first in the tree does."""
+    paths = [
+        [jax.tree_util.keystr((key,), simple=True) for key in path]
+        for path, _ in jax.tree.leaves_with_path(tree)
+    ]
+    readings = [[_Place("/".join(path)) for path in paths]]
+    kinds = [next((x for x in reversed(path) if x in _LETTERS), "") for path in paths]
+    if all(kinds):
+        owners = [tuple(path[: path.index(x)]) for path, x in zip(paths, kinds, strict=True)]
+        readings = [
+            [
+                _Place(_LETTERS[kind] + ("2" if owner == hidden else "1"), kind == "kernel")
+                for owner, kind in zip(owners, kinds, strict=True)
+            ]
+            for hidden in dict.fromkeys(owners)
+        ]
+    for places in readings:
+        if len(found := _arranged(tree, places)) == len(places) and _is_network(found):
+            return places
+    raise errors.InputError(
+        'The weights must be {"w1": (n,), "w2": (n, d)}, for n hidden units and d features; with k '
+        'outputs, "w1" is (k, n), and the biases are "b1": (k,) and "b2": (n,). Two dense layers '
+        f"of Flax or Equinox will do too, but not {jax.tree.map(jnp.shape, tree)}."
+    )
+
+
+def _is_network(found: Layers) -> bool:
+    w1, w2 = (jnp.shape(found.get(name, 0)) for name in ("w1", "w2"))
+    due = {"w1": w1, "w2": w2, "b1": w1[:-1], "b2": w2[:1]}
+    chained = len(w1) in (1, 2) and len(w2) == 2 and w1[-1] == w2[0]
+    return chained and all(jnp.shape(leaf) == due.get(name) for name, leaf in found.items())
 
 
 class DnnGDState(NamedTuple):
@@ -121,7 +179,7 @@ def dnn_adam(
 
     def init(params: Any) -> DnnAdamState:
         _check_params(params, radius, domain, alpha)
-        m, v, vhat = (base.zero_moments(layers.of(params)) for _ in range(3))
+        m, v, vhat = (base.zero_moments(_layers_of(params)) for _ in range(3))
         return DnnAdamState(base.new_counter(), m, v, _shared(vhat))
 
     def update(
@@ -132,10 +190,10 @@ def dnn_adam(
         k = state.count.astype(state.m["w1"].dtype)
         momentum = {x: b12 * gamma2**k if x in _HIDDEN else b11 * gamma1**k for x in gradient}
         decay = {x: b22 if x in _HIDDEN else b21 for x in gradient}
-        m = jax.tree.map(moments.first, state.m, gradient, momentum)
-        v = jax.tree.map(moments.second, state.v, gradient, decay)
+        m = jax.tree.map(base.first_moment, state.m, gradient, momentum)
+        v = jax.tree.map(base.second_moment, state.v, gradient, decay)
         vhat = jax.tree.map(jnp.maximum, state.vhat, _shared(v))
-        direction = {x: moments.normalised(m[x], jnp.broadcast_to(vhat[x], m[x].shape)) for x in m}
+        direction = {x: base.normalised(m[x], jnp.broadcast_to(vhat[x], m[x].shape)) for x in m}
         eta = base.step_size(learning_rate, state.count)
         steps = _move(params, direction, eta, radius, domain, alpha, numerics.sqrt(vhat["w2"]))
         return steps, DnnAdamState(jnp.asarray(optax.safe_increment(state.count)), m, v, vhat)
@@ -146,7 +204,7 @@ def dnn_adam(
 
 def _gradient(updates: PyTree, params: PyTree | None) -> Layers:
     base.check_gradient(updates, base.require_params(params, "The rescaling"))
-    return layers.of(updates)
+    return _layers_of(updates)
 
 
 def _shared(v: Layers) -> Layers:
@@ -164,7 +222,7 @@ def _move(
     metric: jax.Array | None,
 ) -> PyTree:
     """The update that steps, rescales and projects."""
-    old = jax.tree.map(jnp.asarray, layers.of(params))
+    old = jax.tree.map(jnp.asarray, _layers_of(params))
     wide = jnp.promote_types(old["w1"].dtype, jnp.float32)
     new = {name: (old[name] - eta * direction[name]).astype(wide) for name in old}
     factor = numerics.norm(new["w1"]) / (radius * _outputs(old) ** 0.5)
@@ -173,7 +231,7 @@ def _move(
     new |= {name: new[name] * factor for name in _HIDDEN if name in new}
     if domain is not None:
         new["w2"] = _project(new["w1"].ravel(), new["w2"], domain, alpha, metric)
-    return layers.like(params, {x: (new[x] - old[x]).astype(old[x].dtype) for x in old})
+    return _as_tree_like(params, {x: (new[x] - old[x]).astype(old[x].dtype) for x in old})
 
 
 def _outputs(found: Layers) -> int:
@@ -214,7 +272,7 @@ def _check_settings(
 def _check_params(
     params: Any, radius: float, domain: domains.Domain | None, alpha: float | None
 ) -> None:
-    found = layers.of(params)
+    found = _layers_of(params)
     if domain is not None and _outputs(found) > 1:
         raise errors.InputError("A domain is for a network with one output, as in appendix A.1.")
     if domain is None or alpha is None:

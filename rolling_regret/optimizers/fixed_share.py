@@ -12,13 +12,51 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rolling_regret import errors, numerics, pytrees
-from rolling_regret.optimizers import base, mixing, protocol
-from rolling_regret.pytrees import PyTree
+from rolling_regret._core import errors, numerics, pytrees
+from rolling_regret._core.pytrees import PyTree
+from rolling_regret.optimizers import base
 
 _MOST_SNAPSHOTS = 8
 _CAUTION = 3  # The temperature, in units of gap / ln(experts * window). The proof uses this value.
 _DELAY_SCALE = 20  # Late feedback calls for a higher temperature: twice, at this delay.
+
+
+def refuse_masks(name: str, params: PyTree) -> None:
+    """Each expert differentiates `value_fn` itself, so it needs all the weights."""
+    nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
+    if any(isinstance(node, optax.MaskedNode) for node in nodes):
+        raise errors.InputError(f"{name} needs all of value_fn's weights: mask none.")
+
+
+def required_value_fn(
+    name: str, gradient: PyTree, params: PyTree | None, value_fn: Callable[..., jax.Array] | None
+) -> tuple[PyTree, Callable[..., jax.Array]]:
+    """The weights and the sample's loss, without which no mixture can update."""
+    params = base.require_params(params, name)
+    base.check_gradient(gradient, params)
+    if value_fn is None:
+        raise errors.InputError(f"{name} needs update(..., value_fn=this_samples_loss).")
+    return params, value_fn
+
+
+def repeated(tree: PyTree, count: int) -> PyTree:
+    """So many copies, along a new leading axis."""
+    return jax.tree.map(lambda leaf: jnp.stack([leaf] * count), tree)
+
+
+def weighted_mean(shares: jax.Array, teams: Sequence[PyTree]) -> PyTree:
+    """The weighted mean of all the teams' experts. One without a share may hold anything."""
+
+    def mixed(*stacks: jax.Array) -> jax.Array:
+        # A sum of slices becomes one pass over memory, which a reduction across experts does not.
+        experts = (expert for stack in stacks for expert in stack)
+        first, *rest = (
+            jnp.where(share > 0, share.astype(x.dtype) * x, 0)
+            for share, x in zip(shares, experts, strict=True)
+        )
+        return sum(rest, first)
+
+    return jax.tree.map(mixed, *teams)
 
 
 class FixedShareState(NamedTuple):
@@ -95,12 +133,12 @@ def _mixture(experts: tuple[base.Recipe, ...], window: Any, delay: base.Static) 
     depth = min(delay.value, _MOST_SNAPSHOTS)
 
     def init(params: PyTree) -> FixedShareState:
-        mixing.refuse_masks("A mixture", params)
-        weights = tuple(mixing.repeated(params, team.size) for team in teams)
+        refuse_masks("A mixture", params)
+        weights = tuple(repeated(params, team.size) for team in teams)
         states = tuple(map(_fresh_states, teams, weights))
-        protocol.check_state(states)
+        base.check_state(states)
         shares = jnp.ones(len(experts)) / len(experts)
-        snapshots = mixing.repeated((weights, shares), depth) if depth else None
+        snapshots = repeated((weights, shares), depth) if depth else None
         return FixedShareState(
             base.new_counter(), weights, states, shares, jnp.zeros(()), snapshots
         )
@@ -112,17 +150,17 @@ def _mixture(experts: tuple[base.Recipe, ...], window: Any, delay: base.Static) 
         *,
         value_fn: Callable[[PyTree], jax.Array] | None = None,
         value: jax.Array | None = None,
-        linear: protocol.LinearSample | None = None,
+        linear: base.LinearSample | None = None,
         **extra_args: Any,
     ) -> tuple[PyTree, FixedShareState]:
         del extra_args
-        params, value_fn = mixing.required("A mixture", updates, params, value_fn)
+        params, value_fn = required_value_fn("A mixture", updates, params, value_fn)
         differentiated = linear.loss_and_gradient if linear else jax.value_and_grad(value_fn)
 
         def learn(rule: Any, weights: PyTree, own: PyTree) -> tuple[PyTree, PyTree, jax.Array]:
             loss, gradient = differentiated(weights)
-            extras = protocol.extras_of(loss, gradient, value_fn, linear)
-            steps, own = protocol.update(rule, gradient, own, weights, extras)
+            extras = base.extras_of(loss, gradient, value_fn, linear)
+            steps, own = base.call_update(rule, gradient, own, weights, extras)
             return optax.apply_updates(weights, steps), own, loss
 
         learnt = map(lambda team, *own: team.each(learn, *own), teams, state.weights, state.states)
@@ -131,7 +169,7 @@ def _mixture(experts: tuple[base.Recipe, ...], window: Any, delay: base.Static) 
         if depth:
             state, (old, shares) = _recalled(state, delay.value, depth)
             judged = jnp.concatenate([jax.vmap(value_fn)(team) for team in old])
-            played = value_fn(mixing.mean(shares, old))
+            played = value_fn(weighted_mean(shares, old))
         broken = ~jnp.isfinite(jnp.concatenate(losses))
         state = _reweighted(state, jnp.where(broken, jnp.inf, judged), played, window, delay.value)
         now = weights, states
@@ -142,14 +180,14 @@ def _mixture(experts: tuple[base.Recipe, ...], window: Any, delay: base.Static) 
         )
         count = jnp.asarray(optax.safe_increment(state.count))
         state = state._replace(count=count, weights=weights, states=states)
-        return optax.tree.sub(mixing.mean(state.shares, weights), params), state
+        return optax.tree.sub(weighted_mean(state.shares, weights), params), state
 
     def skip(params: PyTree, state: FixedShareState, idle: jax.Array) -> tuple[PyTree, PyTree]:
         def rested(team: _Team, *own: PyTree) -> PyTree:
             return team.each(lambda rule, *own: rule.skip(*own, idle), *own)
 
         weights, states = zip(*map(rested, teams, state.weights, state.states), strict=True)
-        return mixing.mean(state.shares, weights), state._replace(weights=weights, states=states)
+        return weighted_mean(state.shares, weights), state._replace(weights=weights, states=states)
 
     skips = not depth and all(getattr(run[0].build(), "skip", None) for run in runs)
     recipe = base.Recipe(_mixture, (experts, window, delay))
@@ -186,7 +224,7 @@ def _restarted(
     """The experts, with those whose loss was not finite begun again from the mixture."""
 
     def restart(team: _Team, weights: PyTree, states: PyTree, losses: jax.Array) -> PyTree:
-        start = mixing.repeated(params, team.size)
+        start = repeated(params, team.size)
         # On the few features that a sparse scan shows, `init` may choose another form of state.
         anew = jax.tree.map(
             lambda new, old: new if new.shape == old.shape else jnp.nan_to_num(old),

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import optax
 from jax import flatten_util
 
-from rolling_regret import domains, errors, numerics
-from rolling_regret.optimizers import base, covariance, protocol
-from rolling_regret.pytrees import PyTree
+from rolling_regret import domains
+from rolling_regret._core import errors, numerics
+from rolling_regret._core.pytrees import PyTree
+from rolling_regret.optimizers import base, covariance
 
 _MEMORY = 10_000  # In samples, of the averages that set the units.
 _SAMPLES_TO_TELL_SIZES = 8
@@ -107,7 +108,7 @@ def kalman(
         state: KalmanState,
         params: PyTree | None = None,
         *,
-        linear: protocol.LinearSample | None = None,
+        linear: base.LinearSample | None = None,
         **extra_args: Any,
     ) -> tuple[PyTree, KalmanState]:
         del extra_args
@@ -184,7 +185,7 @@ def _from_gradient(gradient: jax.Array) -> _Evidence:
 
 
 def _from_sample(
-    state: KalmanState, sample: protocol.LinearSample, weights: jax.Array
+    state: KalmanState, sample: base.LinearSample, weights: jax.Array
 ) -> tuple[KalmanState, _Evidence]:
     features = sample.features.astype(state.sizes.dtype)
     scores = numerics.product(weights.astype(features.dtype), features)

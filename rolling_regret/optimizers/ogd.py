@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from rolling_regret import domains, errors
+from rolling_regret import domains
+from rolling_regret._core import errors
+from rolling_regret._core.pytrees import PyTree
 from rolling_regret.optimizers import base
-from rolling_regret.pytrees import PyTree
 
 
 class OGDState(NamedTuple):

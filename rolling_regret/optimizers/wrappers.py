@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from rolling_regret import domains
-from rolling_regret.optimizers import base, protocol
-from rolling_regret.pytrees import PyTree
+from rolling_regret._core.pytrees import PyTree
+from rolling_regret.optimizers import base
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Projected:
         if domain is None:
             return self.factory(*args)
         project = optax.stateless(lambda steps, params: base.descend(steps, -1, params, domain))
-        return optax.chain(protocol.with_extras(self.factory(*args)), project)
+        return optax.chain(base.with_extras(self.factory(*args)), project)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Clipped:
 
     def __call__(self, norm: float, *args: Any) -> optax.GradientTransformation:
         inner = self.factory(*args)
-        chain = optax.chain(optax.clip_by_global_norm(norm), protocol.with_extras(inner))
+        chain = optax.chain(optax.clip_by_global_norm(norm), base.with_extras(inner))
         if not (isinstance(inner, base.Rule) and (inner_skip := inner.skip)):
             return chain
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import hardware
+from rolling_regret._core import hardware
 from rolling_regret.models import base as models
 from rolling_regret.models import linear
 from rolling_regret.regret import windows
-from rolling_regret.regret.solvers import batches, certificates, neighbours, posing
+from rolling_regret.regret.solvers import batches, certificates, neighbours, problem
 
 _LEAST_SETTLED = 4  # An anchor that settles fewer windows was not worth its neighbours' cost.
 _MOST_POOR_ANCHORS = 2
@@ -57,32 +57,38 @@ class Tolerance(NamedTuple):
 def unsolved(lower: jax.Array, upper: jax.Array, rounding: jax.Array) -> Bounds:
     """Bounds that no solve has had a part in."""
     rounding = jnp.where(jnp.isfinite(rounding), rounding, 0)
-    source = jnp.full(len(upper), -1, int)  # A weak type would have `folded` compiled twice.
+    source = jnp.full(len(upper), -1, int)  # A weak type would have `merge_bounds` compiled twice.
     return Bounds(lower, upper, rounding, upper, jnp.full_like(upper, jnp.inf), source)
 
 
 @hardware.certifying_jit()
-def at_zero(model: linear.Linear, labels: jax.Array, counts: jax.Array, window: Any) -> Bounds:
+def at_zero(
+    model: linear.Linear, labels: jax.Array, sample_weights: jax.Array, window: Any
+) -> Bounds:
     """The bounds of zero loss and of zero weights, which need no features."""
-    totals = windows.sliding_sums(models.times(counts, model.losses_at_zero(labels)), window)
+    totals = windows.sliding_sums(
+        models.times(sample_weights, model.losses_at_zero(labels)), window
+    )
     upper = totals * (1 + 1e-12 + 2**-52 * window)
     return unsolved(jnp.zeros_like(totals), upper, model.score_loss.negligible * totals)
 
 
 @hardware.certifying_jit()
-def at_start(posed: posing.Posed) -> Bounds:
+def at_start(segment: problem.SegmentData) -> Bounds:
     """The bounds of the initial weights, for a loss or a domain that `at_zero` does not suit."""
-    whole, sizes = posed.cut(0, len(posed.counts))
-    weights, loss = certificates.feasible_weights(whole, posed.start()), whole.loss
+    whole, sizes = segment.cut(0, len(segment.sample_weights))
+    weights, loss = certificates.feasible_weights(whole, segment.start()), whole.loss
     values = certificates.sample_losses(whole, weights, sizes)
-    values += certificates.penalty(posed.model.l2, weights, len(values))
-    upper, size = windows.sliding_sums(jnp.column_stack([values, jnp.abs(values)]), posed.window).T
+    values += certificates.penalty(segment.model.l2, weights, len(values))
+    upper, size = windows.sliding_sums(
+        jnp.column_stack([values, jnp.abs(values)]), segment.window
+    ).T
     lower = jnp.full_like(upper, 0 if loss.nonnegative else -jnp.inf)
     return unsolved(lower, upper, loss.negligible * size)
 
 
 @hardware.certifying_jit()
-def folded(bounds: Bounds, jobs: batches.Job, answers: batches.Answer, window: Any) -> Bounds:
+def merge_bounds(bounds: Bounds, jobs: batches.Job, answers: batches.Answer, window: Any) -> Bounds:
     """The bounds with what a batch of solves proves about every window."""
 
     def fold(bounds: Bounds, solved: tuple[Any, ...]) -> tuple[Bounds, None]:
@@ -113,7 +119,7 @@ def folded(bounds: Bounds, jobs: batches.Job, answers: batches.Answer, window: A
     return jax.lax.scan(fold, bounds, (jobs, answers, jnp.arange(len(answers.lower))))[0]
 
 
-class Swept(NamedTuple):
+class SolvedGroup(NamedTuple):
     """The bounds after a group, its windows' weights, its solves, and any breach of convexity."""
 
     bounds: Bounds
@@ -123,14 +129,14 @@ class Swept(NamedTuple):
 
 
 @hardware.certifying_jit("thorough")
-def swept(
-    posed: posing.Posed,
+def solve_group(
+    segment: problem.SegmentData,
     bounds: Bounds,
     tolerance: Tolerance,
     first: Any,
     budget: Any,
     thorough: bool,
-) -> Swept:
+) -> SolvedGroup:
     """Brings the group of windows from `first` within their tolerance, an anchor at a time.
 
     Unless it is to be `thorough`, it leaves off when anchors settle hardly any of their neighbours.
@@ -154,12 +160,12 @@ def swept(
         found, tried, poor, _ = carry
         waiting = is_loose(found) & ~tried
         anchor = _middle_of_first_run(waiting)
-        after, breach = neighbours.tightened(posed, first, anchor, gaps[anchor], found, is_loose)
+        after, breach = neighbours.refine(segment, first, anchor, gaps[anchor], found, is_loose)
         settled = waiting.sum() - (is_loose(after) & waiting).sum()
         poor = jnp.where(settled < _LEAST_SETTLED, poor + 1, 0)
         return after, tried.at[anchor].set(True), poor, breach
 
-    known = neighbours.Found(own.lower, own.upper, jnp.zeros((size, *posed.shape)))
+    known = neighbours.Found(own.lower, own.upper, jnp.zeros((size, *segment.shape)))
     carry = (known, jnp.zeros(size, bool), jnp.array(0), jnp.array(False))
     found, tried, _, breach = jax.lax.while_loop(unfinished, anchored, carry)
     better = found.upper < own.upper
@@ -175,7 +181,7 @@ def swept(
     bounds = jax.tree.map(
         lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, first, 0), bounds, own
     )
-    return Swept(bounds, found.weights, tried.sum(), breach)
+    return SolvedGroup(bounds, found.weights, tried.sum(), breach)
 
 
 def on_host(bounds: Bounds, count: int) -> Bounds:

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import chunks, domains, errors, pytrees, shapes
+from rolling_regret import domains
+from rolling_regret._core import chunks, errors, pytrees, shapes
 from rolling_regret.models import base as models
-from rolling_regret.regret import bounds, problems, search, segments, tracking, windows
+from rolling_regret.regret import bounds, problems, search, tracking, windows
 from rolling_regret.regret.solvers import neighbours
 
 
@@ -55,32 +56,34 @@ def window_optima(
     >>> rr.window_optima(rr.Linear("squared", 1), data, window=2).upper.round(3).tolist()
     [0.0, 4.0, 0.0]
     """
-    plan = tracking.plan(model, window, domain=domain, rtol=rtol, radius=radius, every_window=True)
-    if pytrees.is_traced((plan.comparator, data)):
-        return _traced(plan, data)
+    options = tracking.Options(
+        model, window, domain=domain, rtol=rtol, radius=radius, every_window=True
+    )
+    if pytrees.is_traced((options.comparator, data)):
+        return _traced(options, data)
     with jax.core.eval_context():
-        lower, upper = _searched(plan, data)
+        lower, upper = _searched(options, data)
     return Optima(jnp.asarray(_rounded(lower, -np.inf)), jnp.asarray(_rounded(upper, np.inf)))
 
 
-def _traced(plan: tracking.Plan, data: Any) -> Optima:
+def _traced(options: tracking.Options, data: Any) -> Optima:
     if not jax.enable_x64.value:
         raise errors.InputError(
             "A certificate needs float64. To trace window_optima, turn on jax_enable_x64; or call "
             "it outside jit or vmap, and pass its result in."
         )
     features, labels, weights = jax.tree.map(jnp.asarray, chunks.parts(data))
-    plan.comparator.model.check_shapes(features, labels)
+    options.comparator.model.check_shapes(features, labels)
     if weights is not None:
         shapes.check("Sample weights", weights, (len(labels),))
-    windows.check_length(len(labels), plan.window)
+    windows.check_length(len(labels), options.window)
     features, weights = jax.tree.map(lambda x: x.astype(jnp.float64), (features, weights))
-    labels = labels.astype(jnp.int32 if plan.comparator.model.classifies else jnp.float64)
-    comparator, chunk = _constant((plan.comparator, chunks.of(features, labels, weights)))
-    posed = problems.Problems(comparator, chunk, plan.window, plan.window)
-    found, count = posed.first_bounds(), len(labels) - plan.window + 1
+    labels = labels.astype(jnp.int32 if options.comparator.model.classifies else jnp.float64)
+    comparator, chunk = _constant((options.comparator, chunks.of(features, labels, weights)))
+    posed = problems.Problems(comparator, chunk, options.window, options.window)
+    found, count = posed.first_bounds(), len(labels) - options.window + 1
     if not comparator.closed_form:
-        found = _all_swept(posed, found, count, plan.rtol)
+        found = _all_swept(posed, found, count, options.rtol)
     return Optima(found.lower[:count], found.upper[:count])
 
 
@@ -88,19 +91,19 @@ def _all_swept(
     posed: problems.Problems, first: bounds.Bounds, count: int, rtol: float
 ) -> bounds.Bounds:
     """As one scan over the groups of windows. A loss that is not convex gets no lower bounds."""
-    if not (posed.posed.suits_newton and posed.posed.size <= neighbours.MOST_WEIGHTS):
+    if not (posed.segment.suits_newton and posed.segment.size <= neighbours.MOST_WEIGHTS):
         raise errors.InputError(
             f"With more than {neighbours.MOST_WEIGHTS} weights, or a domain of one's own, the "
             "optima need a search from the host. Call window_optima outside jit."
         )
-    size = neighbours.group_size(posed.posed)
+    size = neighbours.group_size(posed.segment)
 
     def sweep(found: bounds.Bounds, start: jax.Array) -> tuple[bounds.Bounds, jax.Array]:
         starts = start + jnp.arange(size)
         tolerance = _relative_to_optimum(
             jnp.where(starts < count, 0, jnp.inf), first.upper[starts], rtol
         )
-        swept = bounds.swept(posed.posed, found, tolerance, start, size, True)
+        swept = bounds.solve_group(posed.segment, found, tolerance, start, size, True)
         return swept.bounds, swept.breach
 
     found, breaches = jax.lax.scan(sweep, first, jnp.arange(0, count, size))
@@ -124,15 +127,15 @@ def _refuse_derivative(primals: Any, tangents: Any) -> Any:
     )
 
 
-def _searched(plan: tracking.Plan, data: chunks.Data) -> np.ndarray:
-    buffer, parts = segments.Buffer(), []
+def _searched(options: tracking.Options, data: chunks.Data) -> np.ndarray:
+    buffer, parts = windows.Buffer(), []
     for chunk in chunks.iterate(data):
-        columns = tracking.checked_columns(plan.comparator, chunk, buffer)
-        buffer, whole = segments.push(buffer, plan.window, **columns)
-        parts += [_settled(plan, segment) for segment in whole]
-    windows.check_length(buffer.samples, plan.window)
-    if buffer.samples - buffer.first >= plan.window:
-        parts.append(_settled(plan, buffer.held()))
+        columns = tracking.checked_columns(options.comparator, chunk, buffer)
+        buffer, whole = windows.push(buffer, options.window, **columns)
+        parts += [_settled(options, segment) for segment in whole]
+    windows.check_length(buffer.samples, options.window)
+    if buffer.samples - buffer.first >= options.window:
+        parts.append(_settled(options, buffer.held()))
     lower, upper, loose = np.hstack(parts)
     if loose.any():
         message = f"The bounds of {int(loose.sum()):,} windows are valid but wider than rtol."
@@ -140,11 +143,13 @@ def _searched(plan: tracking.Plan, data: chunks.Data) -> np.ndarray:
     return np.array([lower, upper])
 
 
-def _settled(plan: tracking.Plan, segment: segments.Segment) -> np.ndarray:
+def _settled(options: tracking.Options, segment: windows.Segment) -> np.ndarray:
     """Each window's lower bound, its upper bound, and whether they are too far apart."""
-    count = len(segment.columns["labels"]) - plan.window + 1
-    work = search.start(tracking.problems_of(plan, segment), np.zeros((0, count)), plan.max_solves)
-    tolerance = _relative_to_optimum(np.zeros(count), work.optima.upper, plan.rtol)
+    count = len(segment.columns["labels"]) - options.window + 1
+    work = search.start(
+        tracking.problems_of(options, segment), np.zeros((0, count)), options.budget
+    )
+    tolerance = _relative_to_optimum(np.zeros(count), work.optima.upper, options.rtol)
     optima = search.settle_all(search.sweep(work, tolerance), tolerance).optima
     return np.array(
         [optima.lower, optima.upper, optima.upper - optima.lower > tolerance.allowed(optima)]

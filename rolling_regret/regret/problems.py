@@ -6,11 +6,12 @@ import functools
 import jax
 import numpy as np
 
-from rolling_regret import chunks, domains, errors, pytrees
+from rolling_regret import domains
+from rolling_regret._core import chunks, errors, pytrees
 from rolling_regret.losses.base import Conjugate, PiecewiseLinear
 from rolling_regret.models import linear
-from rolling_regret.regret import bounds, closed_forms, comparators, segments
-from rolling_regret.regret.solvers import design, neighbours, posing
+from rolling_regret.regret import bounds, comparators, windows
+from rolling_regret.regret.solvers import design, neighbours, problem
 
 _LEAST_GROUP = 8
 _MOST_WEIGHTS_NEAR_KINKS = 64
@@ -32,24 +33,24 @@ class Problems:
         samples = len(self.chunk[1])
         if pytrees.is_traced(self.chunk):  # Then it is not a segment, but a whole stream.
             return samples + neighbours.MOST_WINDOWS
-        return segments.capacity(samples, self.longest)
+        return windows.padded_length(samples, self.longest)
 
     @functools.cached_property
-    def posed(self) -> posing.Posed:
+    def segment(self) -> problem.SegmentData:
         """On the device."""
         model, domain = self._as_one_row() or self.comparator[:2]
         with jax.enable_x64(True):
-            return posing.posed(
+            return problem.segment_data(
                 model, domain, self._narrowed[0], self.window, self.longest, self.capacity
             )
 
     @property
     def can_sweep(self) -> bool:
         """Whether solving a group of neighbours at once beats solving them one by one."""
-        posed = self.posed
+        segment = self.segment
         most = _MOST_WEIGHTS_NEAR_KINKS if self._has_kinks else neighbours.MOST_WEIGHTS
-        fits = posed.suits_newton and posed.size <= most
-        return fits and neighbours.group_size(posed) >= _LEAST_GROUP
+        fits = segment.suits_newton and segment.size <= most
+        return fits and neighbours.group_size(segment) >= _LEAST_GROUP
 
     @property
     def sweeps_cheaply(self) -> bool:
@@ -68,16 +69,18 @@ class Problems:
         with jax.enable_x64(True):
             if self.comparator.closed_form:
                 sizes = (self.window, self.longest, self.capacity)
-                return closed_forms.bounds(self.comparator, self._narrowed[0], *sizes)
+                return comparators.closed_form_bounds(self.comparator, self._narrowed[0], *sizes)
             if (
                 isinstance(model.score_loss, Conjugate)
                 and domains.holds_zero(domain)
                 and not traced
             ):
-                counts = np.ones(len(labels)) if weights is None else weights
-                padded = (chunks.padded(values, self.capacity) for values in (labels, counts))
+                sample_weights = np.ones(len(labels)) if weights is None else weights
+                padded = (
+                    chunks.padded(values, self.capacity) for values in (labels, sample_weights)
+                )
                 return bounds.at_zero(model, *padded, self.window)
-            found = bounds.at_start(self.posed)
+            found = bounds.at_start(self.segment)
         count = len(labels) - self.window + 1
         if not traced and not np.isfinite(bounds.on_host(found, count).upper).all():
             raise errors.InputError(
@@ -92,7 +95,7 @@ class Problems:
         with jax.enable_x64(True):
             if self.comparator.closed_form:
                 own = pytrees.take(chunk, slice(start, start + self.window))
-                solved = closed_forms.weights_of(self.comparator, own)
+                solved = comparators.closed_form_weights(self.comparator, own)
             elif solved is None:
                 initial = model.init()
                 return np.asarray(domain.project(initial) if domain else initial) / gain

@@ -8,6 +8,8 @@ the widest group around it that its slack can pay for. If that is not enough, th
 group is at most half as wide. Most windows are thereby shown not to be the worst, unsolved.
 """
 
+import contextlib
+import contextvars
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -16,17 +18,38 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from rolling_regret import hardware
+from rolling_regret._core import hardware
 from rolling_regret.regret import bounds as bounds_lib
-from rolling_regret.regret import progress, worst
+from rolling_regret.regret import results
 from rolling_regret.regret.problems import Problems
-from rolling_regret.regret.solvers import batches, lanes, neighbours
+from rolling_regret.regret.solvers import batches, neighbours
 
+_CALLBACK: contextvars.ContextVar[Callable[[int], None]] = contextvars.ContextVar(
+    "callback", default=lambda solves: None
+)
 _CAUTION = 0.8  # The share of a window's guessed slack that its group may use up.
 _STALLED = 0.9  # A solve that leaves this share of a gap has failed.
 _LEAST_SHRINK = 1 / 256  # The most that a first-order solve is asked to close a gap.
 _CURVE_BAND = 0.1
 _CURVE_SOLVES = {True: 512, False: 128}  # Per segment, by whether solves are cheap.
+
+
+@contextlib.contextmanager
+def watched(callback: Callable[[int], None]) -> Iterator[None]:
+    """Calls back after each batch of solves in this thread, with the number in that segment so far.
+
+    The callback may raise. A tracker is then as it was before the call that was abandoned.
+    """
+    token = _CALLBACK.set(callback)
+    try:
+        yield
+    finally:
+        _CALLBACK.reset(token)
+
+
+def _report_progress(solves: int) -> None:
+    """Tells the watcher, if there is one."""
+    _CALLBACK.get()(solves)
 
 
 class Search(NamedTuple):
@@ -39,7 +62,7 @@ class Search(NamedTuple):
         bounds: What is known of the optima, on the device.
         witnesses: Per run, the weights behind its largest regret so far. None before any solve.
         narrowest: Per window, the fewest windows in a group that it was solved in.
-        failures: Per window, how many of the solver's methods failed on it alone.
+        failures: Per window, how many solvers failed on it alone.
         warm: What earlier solves leave for later ones to start from.
         solves: The number so far.
     """
@@ -97,7 +120,7 @@ def settle_worst(search: Search, known: np.ndarray, rtol: float) -> Search:
     losses, known = search.candidates[counted], known[counted, None]
     # Half the share, as the window that ends up worst may have a smaller loss than this one.
     least = np.maximum(
-        np.where(np.isfinite(losses), rtol * worst.LOSS_SHARE / 2 * abs(losses), 0),
+        np.where(np.isfinite(losses), rtol * results.LOSS_SHARE / 2 * abs(losses), 0),
         search.optima.rounding,
     )
 
@@ -115,8 +138,8 @@ def sweep(search: Search, tolerance: bounds_lib.Tolerance) -> Search:
     """Brings all windows within the tolerance, a group of neighbours at a time, where that pays."""
     if not (search.budget and search.problems.can_sweep):
         return search
-    posed, count = search.problems.posed, len(search.failures)
-    size = neighbours.group_size(posed)
+    segment, count = search.problems.segment, len(search.failures)
+    size = neighbours.group_size(segment)
     losses, floors = (
         np.pad(
             np.broadcast_to(x, tolerance.losses.shape), ((0, 0), (0, size)), constant_values=np.inf
@@ -131,8 +154,8 @@ def sweep(search: Search, tolerance: bounds_lib.Tolerance) -> Search:
                 losses=losses[:, first:][:, :size], floors=floors[:, first:][:, :size]
             )
             with jax.enable_x64(True):
-                found = bounds_lib.swept(
-                    posed, search.bounds, own, first, search.budget - search.solves, False
+                found = bounds_lib.solve_group(
+                    segment, search.bounds, own, first, search.budget - search.solves, False
                 )
             search = _after(search, found.bounds, found.weights, int(found.solves), found.breach)
     return search
@@ -152,7 +175,7 @@ def settle_all(search: Search, tolerance: bounds_lib.Tolerance) -> Search:
 def trace_curve(search: Search, losses: np.ndarray) -> Search:
     """Narrows the band to a share of `losses`, in ever smaller groups, within an allowance."""
     allowance = min(
-        search.budget, search.solves + _CURVE_SOLVES[batches.is_cheap(search.problems.posed)]
+        search.budget, search.solves + _CURVE_SOLVES[batches.is_cheap(search.problems.segment)]
     )
     band, count, window = _CURVE_BAND * losses + search.optima.rounding, len(losses), search.window
 
@@ -183,20 +206,24 @@ def _until_met(search: Search, needs_of: Callable[[bounds_lib.Bounds], _Needs]) 
         if not (jobs := _next_round(search, before, needs)):
             break
         effort = int(search.failures[_group_of(jobs[0], search.window)].min())
-        with lanes.solving(search.problems.posed, search.warm, sorted(jobs), effort) as answered:
+        with batches.solving(
+            search.problems.segment, search.warm, sorted(jobs), effort
+        ) as answered:
             for solved in answered:
                 search = _with_attempts(_including(search, solved), solved, before, needs)
     return search
 
 
 def _next_round(search: Search, optima: bounds_lib.Bounds, needs: _Needs) -> list[batches.Job]:
-    """A batch for each lane, of jobs that call for the same method."""
+    """A batch for each lane, of jobs that call for the same solver."""
     unsettled = needs.lower > optima.lower
     if not unsettled.any():
         return []
-    posed = search.problems.posed
-    unsettled &= search.failures < len(batches.methods_for(posed))
-    room = min(batches.batch_size(posed) * hardware.current().lanes, search.budget - search.solves)
+    segment = search.problems.segment
+    unsettled &= search.failures < len(batches.solvers_for(segment))
+    room = min(
+        batches.batch_size(segment) * hardware.current().lanes, search.budget - search.solves
+    )
     return list(itertools.islice(_by_urgency(search, optima, needs, unsettled), room))
 
 
@@ -208,7 +235,7 @@ def _by_urgency(
     In lockstep an empty place in a batch costs as much as a job. So there, the groups between
     those follow, and then the narrower ones that would be next if all of them fell short.
     """
-    posed, window, narrowest = search.problems.posed, search.window, search.narrowest.copy()
+    segment, window, narrowest = search.problems.segment, search.window, search.narrowest.copy()
     guess = np.clip(optima.guess, optima.lower, optima.upper)
     # The least slack comes first: such a window may raise the worst regret, which settles others.
     slack = np.where(unsettled, guess - needs.lower, np.inf)
@@ -221,7 +248,9 @@ def _by_urgency(
             per_sample = guess[tightest] / window  # What leaving a sample out takes off the bound.
             affordable = 1 + _CAUTION * slack[tightest] / per_sample if per_sample > 0 else window
             width = max(int(min(affordable, narrowest[tightest] // 2)), 1)
-            if not posed.model.score_loss.nonnegative:  # Samples left out could lower the optimum.
+            if (
+                not segment.model.score_loss.nonnegative
+            ):  # Samples left out could lower the optimum.
                 width = 1
             group = _group_around(tightest, width, unsettled & (search.failures >= effort))
             # Leaving out samples costs a wide group more accuracy than a loose solve does.
@@ -229,7 +258,7 @@ def _by_urgency(
             open_gap = optima.upper[tightest] - optima.lower[tightest]
             gap = max(min(needs.tolerance[tightest], open_gap) / 2, left_out / 10)
             # The tolerance grows with the worst regret so far, so at first it is needlessly strict.
-            if effort == 0 and not batches.converges_fast(posed):
+            if effort == 0 and not batches.converges_fast(segment):
                 gap = max(gap, open_gap * _LEAST_SHRINK if open_gap < np.inf else 0)
             yield _on_shared(group, window, gap, needs.enough[group].max())
             slack[max(group.start - apart, 0) : group.stop + apart] = np.inf
@@ -280,14 +309,14 @@ def _on_union(group: slice, window: int, gap: float) -> batches.Job:
 
 
 def _solve_all(search: Search, jobs: list[batches.Job]) -> Search:
-    with lanes.solving(search.problems.posed, search.warm, jobs, effort=0) as answered:
+    with batches.solving(search.problems.segment, search.warm, jobs, effort=0) as answered:
         return functools.reduce(_including, answered, search)
 
 
 def _including(search: Search, solved: batches.Solved) -> Search:
     jobs, padded, answers, warm = solved
     with jax.enable_x64(True):
-        bounds = bounds_lib.folded(search.bounds, padded, answers, search.window)
+        bounds = bounds_lib.merge_bounds(search.bounds, padded, answers, search.window)
     return _after(search._replace(warm=warm), bounds, answers.weights, len(jobs), answers.breach)
 
 
@@ -298,7 +327,7 @@ def _after(
     if np.asarray(breach).any():
         raise search.problems.not_convex()
     search = search._replace(bounds=bounds, solves=search.solves + solves)
-    progress.report(search.solves)
+    _report_progress(search.solves)
     optima = search.optima
     sources = optima.source[(search.candidates - optima.upper).argmax(axis=1)]
     pairs = zip(search.witnesses, sources, strict=True)

@@ -1,16 +1,21 @@
-"""Certified regret against each window's own optimum: chunk by chunk, or for a whole stream."""
+"""The shells around the regret: chunk by chunk, for a whole stream, or against given weights."""
 
 import copy
 import dataclasses
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
-from rolling_regret import chunks, domains, errors, pytrees, serialise
+from rolling_regret import domains
+from rolling_regret._core import chunks, errors, pytrees, serialise
+from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
-from rolling_regret.regret import outcome, tracking
+from rolling_regret.models import custom
+from rolling_regret.regret import results as results_lib
+from rolling_regret.regret import tracking, windows
 
 _SHORTEST_SHARED, _SHARED_RANGE = 1024, 16
 
@@ -44,35 +49,27 @@ class RegretTracker:
         every_window: bool = False,
         curve: bool = False,
     ) -> None:
-        self._plan = tracking.plan(
-            model,
-            window,
-            domain=domain,
-            burn_in=burn_in,
-            rtol=rtol,
-            radius=radius,
-            max_solves=max_solves,
-            every_window=every_window,
-            curve=curve,
-        )._replace(keeps_weights=True)
+        self._options = tracking.Options(
+            model, window, domain, burn_in, rtol, radius, max_solves, every_window, curve
+        )
         self._state = tracking.TrackerState()
-        self.domain = self._plan.domain
+        self.domain = self._options.comparator.stated
 
-    def update(self, losses: Any, chunk: Any) -> outcome.Windows:
+    def update(self, losses: Any, chunk: Any) -> results_lib.Windows:
         """Takes the next samples and their losses, and returns the windows that are now settled.
 
         If it fails or is interrupted, the tracker is as it was.
         """
-        self._state, settled = tracking.update(self._plan, self._state, losses, chunk)
+        self._state, settled = tracking.update(self._options, self._state, losses, chunk)
         return settled
 
-    def result(self, *, quick: bool = False) -> outcome.Regret:
+    def result(self, *, quick: bool = False) -> results_lib.Regret:
         """The verdict so far, with the windows that `update` has not returned yet.
 
         It changes nothing, so the stream can go on. A `quick` look spends few solves on those
         windows, so its bounds may be wider.
         """
-        return tracking.result(self._plan, self._state, quick=quick)
+        return tracking.result(self._options, self._state, quick=quick)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The tracker's state as named arrays, for a checkpoint."""
@@ -83,7 +80,7 @@ class RegretTracker:
         """Continues from the `to_arrays` of a tracker that had the same arguments."""
         state = serialise.from_arrays(copy.deepcopy(arrays), tracking.TrackerState())
         saved = arrays["problem"].tobytes() if "problem" in arrays else self._problem
-        if saved != self._problem or not state.buffer.suits(self._plan.window):
+        if saved != self._problem or not state.buffer.suits(self._options.window):
             before = saved.decode(errors="replace") if saved != self._problem else "another window"
             raise errors.InputError(
                 f"This state is that of a tracker for {before}, not for {self._problem.decode()}."
@@ -93,7 +90,11 @@ class RegretTracker:
     @property
     def _problem(self) -> bytes:
         """The arguments on which the meaning of a state depends."""
-        (model, domain, *_), window, burn_in = self._plan[:3]
+        (model, domain, *_), window, burn_in = (
+            self._options.comparator,
+            self._options.window,
+            self._options.burn_in,
+        )
         within = domain.describe() if domain else "all weights"
         text = f"window {window}, burn_in {burn_in}, {model.loss_name} on {model.shape}, {within}"
         return text.encode()
@@ -112,7 +113,7 @@ def window_regret(
     max_solves: int | None = None,
     every_window: bool = False,
     curve: bool = False,
-) -> outcome.Regret:
+) -> results_lib.Regret:
     """Certified bounds on every window's regret: its loss, less the least that fixed weights get.
 
     The squared loss over all weights is exact. Otherwise every window has valid bounds, and the
@@ -139,18 +140,10 @@ def window_regret(
     >>> regret.upper.round(6).tolist(), regret.worst.start
     ([10.0, -0.5, 1.5], 0)
     """
-    plan = tracking.plan(
-        model,
-        window,
-        domain=domain,
-        burn_in=burn_in,
-        rtol=rtol,
-        radius=radius,
-        max_solves=max_solves,
-        every_window=every_window,
-        curve=curve,
+    options = tracking.Options(
+        model, window, domain, burn_in, rtol, radius, max_solves, every_window, curve
     )
-    return _in_one_pass([plan], losses, model, data)[0]
+    return _in_one_pass([options], losses, model, data)[0]
 
 
 def adaptive_regret(
@@ -159,7 +152,7 @@ def adaptive_regret(
     data: chunks.Data,
     windows: Iterable[int] = (10, 100, 1000),
     **options: Any,
-) -> dict[int, outcome.Regret]:
+) -> dict[int, results_lib.Regret]:
     """`window_regret` for several window lengths, from one pass over the data.
 
     A length is not compiled in. All up to 1,024 share one compilation, as do those within each
@@ -179,9 +172,12 @@ def adaptive_regret(
     """
     if not isinstance(windows, Iterable) or not (lengths := list(dict.fromkeys(windows))):
         raise errors.InputError(f"windows must be some lengths, like (10, 100), not {windows!r}.")
-    plans = [tracking.plan(model, window, **options) for window in lengths]
-    plans = [plan._replace(longest=_shared_length(plan.window, lengths)) for plan in plans]
-    return dict(zip(map(int, lengths), _in_one_pass(plans, losses, model, data), strict=True))
+    several = [tracking.Options(model, window, **options) for window in lengths]
+    several = [
+        dataclasses.replace(each, padded_window=_shared_length(each.window, lengths))
+        for each in several
+    ]
+    return dict(zip(map(int, lengths), _in_one_pass(several, losses, model, data), strict=True))
 
 
 def _shared_length(window: int, lengths: list[int]) -> int:
@@ -194,20 +190,19 @@ def _shared_length(window: int, lengths: list[int]) -> int:
 
 
 def _in_one_pass(
-    plans: list[tracking.Plan], losses: Any, model: models.Model, data: chunks.Data
-) -> list[outcome.Regret]:
-    plans = [plan._replace(keeps_weights=True) for plan in plans]
-    states, settled = [tracking.TrackerState() for _ in plans], [[] for _ in plans]  # type: ignore[var-annotated]
+    several: list[tracking.Options], losses: Any, model: models.Model, data: chunks.Data
+) -> list[results_lib.Regret]:
+    states, settled = [tracking.TrackerState() for _ in several], [[] for _ in several]  # type: ignore[var-annotated]
     for pair in paired(losses, data, model):
-        for place, plan in enumerate(plans):
-            states[place], windows = tracking.update(plan, states[place], *pair)
+        for place, each in enumerate(several):
+            states[place], windows = tracking.update(each, states[place], *pair)
             settled[place].append(windows)
     results = []
-    for plan, state, parts in zip(plans, states, settled, strict=True):
-        last = tracking.result(plan, state)
+    for each, state, parts in zip(several, states, settled, strict=True):
+        last = tracking.result(each, state)
         if last.message:
             warnings.warn(last.message, RuntimeWarning, stacklevel=3)
-        results.append(dataclasses.replace(last, **vars(outcome.concatenated([*parts, last]))))
+        results.append(dataclasses.replace(last, **vars(results_lib.concatenated([*parts, last]))))
     return results
 
 
@@ -227,3 +222,50 @@ def paired(
             f"There are {total:,} losses but {'at least ' * (seen > total)}{seen:,} samples. Pass "
             "the same data as to the learner; a generator that it used up must be made again."
         )
+
+
+def comparator_regret(
+    losses: np.ndarray,
+    model: models.Model | custom.LossFunction,
+    data: chunks.Data,
+    comparator: PyTree | Callable[[jax.Array], PyTree],
+    window: int = 1000,
+    *,
+    burn_in: int = 0,
+) -> results_lib.Regret:
+    """Every window's loss, less that of the comparator. The lower and upper bounds are equal.
+
+    A model's loss is evaluated in float64, and a loss function in the precision that `run` uses.
+
+    Args:
+        losses: A learner's loss on each sample: `(n,)`, or `(runs, n)`.
+        model: A model, or a function `loss(params, features, label)`.
+        data: `(features, labels)`, or an iterable of such chunks.
+        comparator: Fixed weights, or a function from the sample's index to that moment's weights.
+            The index is traced, so index a JAX array with it: `lambda t: path[t]`. A module that
+            is a pytree, as Equinox's are, counts as weights.
+        window: The number of samples in a window.
+        burn_in: Windows that start earlier are not candidates for the worst.
+
+    >>> model, data = rr.Linear("squared", 1), (np.ones((3, 1)), np.array([0.0, 1.0, 2.0]))
+    >>> truth = lambda t: jnp.full((1, 1), 1.0 * t)
+    >>> rr.comparator_regret([1.0, 2.0, 3.0], model, data, truth, window=2).upper.tolist()
+    [3.0, 5.0]
+    """
+    errors.check_count("window", window)
+    errors.check_count("burn_in", burn_in, least=0)
+    losses, model = tracking.checked_losses(losses), custom.as_model(model)
+    windows.check_candidates(losses.shape[-1], window, burn_in)
+    parts, seen = [], 0
+    for own, chunk in paired(losses, data, model):
+        parts.append(own - model.losses_of(comparator, chunk, seen))
+        seen += own.shape[-1]
+    capacity = chunks.next_power_of_two(seen)
+    loss, regret = (
+        np.array(windows.device_window_sums(x.T, window, capacity).T)
+        for x in (losses, np.hstack(parts))
+    )
+    rows = results_lib.Windows(0, *np.atleast_2d(loss, regret, regret))
+    found = results_lib.WorstSoFar.empty(len(rows.loss)).including(rows, np.zeros(1), burn_in)
+    verdict = found.verdict(rtol=0, single=losses.ndim == 1)
+    return results_lib.Regret(0, loss, regret, regret, verdict, domain=None, solves=0, message=None)

@@ -13,7 +13,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from rolling_regret import cores, frames
+from rolling_regret import frames
+from rolling_regret._core import machine
 
 if TYPE_CHECKING:
     from rolling_regret.results import stored
@@ -34,7 +35,7 @@ def unaided(results: "stored.Results") -> None:
 def started() -> Iterator[Draw]:
     """It is not started with one core, or if a config file may have set matplotlib's style."""
     process = None
-    if cores.usable() > 1 and hasattr(os, "fork") and "matplotlib" not in sys.modules:
+    if machine.usable_cores() > 1 and hasattr(os, "fork") and "matplotlib" not in sys.modules:
         with contextlib.suppress(OSError):
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__],
@@ -69,7 +70,7 @@ class _Forks:
         self._running: list[int] = []
 
     def start(self, job: Callable[[], None]) -> Callable[[], None]:
-        self._wait(leaving=_JOBS_PER_CORE * cores.usable() - 1)
+        self._wait(leaving=_JOBS_PER_CORE * machine.usable_cores() - 1)
         if child := os.fork():
             self._running.append(child)
             return self._wait
@@ -91,7 +92,7 @@ def _main() -> None:
     import jinja2  # noqa: F401
     import pyarrow.parquet  # noqa: F401
 
-    from rolling_regret.report import audit_figure, page, style, window_length  # noqa: F401
+    from rolling_regret.report import page, style
     from rolling_regret.results import stored
 
     with style.applied():  # Loads the fonts and both backends.

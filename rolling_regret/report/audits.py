@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rolling_regret import durations
+from rolling_regret._core import durations
 from rolling_regret.report import wording
 from rolling_regret.results import records
 

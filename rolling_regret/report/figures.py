@@ -9,10 +9,9 @@ import matplotlib.figure
 import numpy as np
 from matplotlib.axes import Axes
 
-from rolling_regret import escaping
+from rolling_regret._core import errors
 from rolling_regret.report import findings, style, thinning
-from rolling_regret.results import curves as curves_lib
-from rolling_regret.results import ranking, records
+from rolling_regret.results import curves, ranking, records
 
 _MOST_FAMILIES = _MOST_METRICS = 8
 _TIGHT_SHARE = 0.25
@@ -185,7 +184,7 @@ class Painter:
         """Draws a family, and returns the middle of each member's interval."""
         members, colour = self._comparison.steps_of(best.family), self._colour(best)
         values = np.array([(x.mean(lower) + x.mean(upper)) / 2 for x in members])
-        label = escaping.printable(best.family)
+        label = errors.printable(best.family)
         if best.step_size is None:
             if np.isfinite(values[0]):
                 axes.axhline(values[0], color=colour, ls="--", label=label)
@@ -237,8 +236,8 @@ class Painter:
             drawn, (axes,) = style.new_figure(self._title)
             shown = [each for each in self._best if name in each.metric_names]
             for each in shown:
-                self._line(axes, each, curves_lib.metric_column(name))
-            axes.set(ylabel=style.shortened(escaping.printable(f"{name} per window")))
+                self._line(axes, each, curves.metric_column(name))
+            axes.set(ylabel=style.shortened(errors.printable(f"{name} per window")))
             caption = "The model's own metric, averaged over each window, at each best step size."
             if place == _MOST_METRICS - 1 and names[_MOST_METRICS:]:
                 caption += " The table has the other metrics."
@@ -363,4 +362,4 @@ def _band(
 
 
 def _label(contender: ranking.Contender) -> str:
-    return escaping.printable(contender.name)
+    return errors.printable(contender.name)

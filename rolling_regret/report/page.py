@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from rolling_regret import escaping
+from rolling_regret._core import errors
 from rolling_regret.report import audits, findings, opening, terminal, thinning
 from rolling_regret.results import codec, files, ranking, records, stored
 
@@ -140,7 +140,7 @@ def html(
     @jinja2.pass_context
     def shown(_: object, value: object) -> object:
         """A macro's result is markup, whose text has been through here already."""
-        return value if hasattr(value, "__html__") else escaping.printable(str(value))
+        return value if hasattr(value, "__html__") else errors.printable(str(value))
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, finalize=shown

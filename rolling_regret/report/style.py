@@ -16,7 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.backends import backend_agg
 
-from rolling_regret import escaping
+from rolling_regret._core import errors
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999933")
@@ -76,7 +76,7 @@ def new_figure(
     """A figure, and its axes row by row."""
     width, height = matplotlib.rcParams["figure.figsize"] if _is_set("figure.figsize") else (9, 3.6)
     result = _Figure((width, height / 4 * (1 + 3 * rows)), layout="constrained")
-    title = shortened(escaping.printable(title))
+    title = shortened(errors.printable(title))
     result.suptitle(title, x=0.01, ha="left", fontsize="medium", color=GREY)
     grid = list(result.subplots(rows, columns, squeeze=False, sharex=sharex, sharey=sharey).flat)
     for axes in grid:  # Few enough that positions in the millions do not touch.

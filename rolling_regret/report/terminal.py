@@ -2,7 +2,7 @@
 
 from rich import box, console, table, text
 
-from rolling_regret import errors, escaping
+from rolling_regret._core import errors
 from rolling_regret.report import audits, findings, opening
 from rolling_regret.results import ranking, records, stored
 
@@ -10,7 +10,7 @@ _WIDTH_IN_A_FILE = 200
 
 
 def plain(line: str, style: str = "") -> text.Text:
-    return text.Text(escaping.printable(line), style)
+    return text.Text(errors.printable(line), style)
 
 
 def facts(data: records.DataDescription) -> dict[str, str]:

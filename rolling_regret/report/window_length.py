@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
-from rolling_regret import escaping
+from rolling_regret._core import errors
 from rolling_regret.report import figures, findings, style
 from rolling_regret.results import ranking, records
 
@@ -52,7 +52,7 @@ def figure(
     windows = np.array([each.window for each in series])
     axes.set(xscale="log", yscale="log", xlabel="window length N", ylabel="worst regret")
     for place, (method, colour) in enumerate(shown.items()):
-        _draw(axes, escaping.printable(method), points[method], colour, place)
+        _draw(axes, errors.printable(method), points[method], colour, place)
     _draw_root(axes, windows, [point for method in shown for point in points[method]])
     axes.set_xlim(windows[0] / 1.3, windows[-1] * 1.3)
     style.add_legend(drawn)

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from rolling_regret import durations
+from rolling_regret._core import durations
 from rolling_regret.results import records
 
 

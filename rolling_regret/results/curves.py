@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 from rolling_regret.results import files
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 from rolling_regret.results import codec
 
 FORMAT = 1

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rolling_regret import chunks, errors
-from rolling_regret import scores as scores_lib
+from rolling_regret._core import chunks, errors
+from rolling_regret.models import base as models
 from rolling_regret.results import codec, files
 from rolling_regret.streams.features import columns as columns_lib
 from rolling_regret.streams.features import history as history_lib
@@ -52,7 +52,7 @@ class Predictor:
         scaler, how = self.scaler, (self.classes, self.rho, self.link, self.delay)
         about = _About(self.columns.to_json(), scaler.scale, scaler.intercept, *how)
         arrays = {"weights": self.weights, "scaling": scaler.statistics, "history": self.history}
-        from rolling_regret import serialise  # Drawing a report needs no JAX.
+        from rolling_regret._core import serialise  # Drawing a report needs no JAX.
 
         files.write_arrays(path, codec.to_json(about), serialise.to_arrays(arrays))
 
@@ -66,7 +66,7 @@ class Predictor:
         weights = {
             x.removeprefix("weights/"): arrays[x] for x in arrays if x.startswith("weights/")
         }
-        from rolling_regret import serialise
+        from rolling_regret._core import serialise
 
         history = serialise.from_arrays(arrays, history_lib.History(), "history")
         how = about.classes, about.rho, about.link, history, about.delay
@@ -100,7 +100,7 @@ class Predictor:
             features = np.zeros((0, self.columns.num_features))
         if self.scaler.scale == "standard":
             features = chunks.dense(features)
-        return scores_lib.forward(self.weights, self.rho, self.scaler.apply(features))
+        return models.exported_scores(self.weights, self.rho, self.scaler.apply(features))
 
     def predict(self, rows: Any) -> np.ndarray:
         return predictions(self.scores(rows), self.classes, self.link)

@@ -5,11 +5,10 @@ import math
 import re
 from typing import Literal
 
-from rolling_regret import durations
+from rolling_regret._core import durations
 from rolling_regret.results import codec
-from rolling_regret.streams import asides as asides_lib
+from rolling_regret.streams import asides, blocks
 from rolling_regret.streams import base as streams
-from rolling_regret.streams import blocks
 
 Status = Literal["ok", "pending", "diverged"]
 Measure = Literal["coverage", "loss"]
@@ -337,5 +336,5 @@ class About:
     identity: list[codec.Json] | None = None
     batches: list[dict[int, int]] | None = None
     reading: int = 1
-    asides: asides_lib.Asides | None = None
+    asides: asides.Asides | None = None
     origin: streams.Origin | None = None

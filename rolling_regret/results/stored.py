@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rolling_regret import errors, scores
+from rolling_regret._core import errors
+from rolling_regret.models import base as models
 from rolling_regret.results import curves, files, predictor, records
 
 
@@ -56,7 +57,7 @@ class StoredRun:
 
     def predict_proba(self, rows: Any) -> np.ndarray:
         """Each class's probability, `(n, classes)`, for the logistic loss. See `predict`."""
-        return scores.probabilities(self.scores(rows), self.summary["loss"])
+        return models.probabilities(self.scores(rows), self.summary["loss"])
 
     def scores(self, rows: Any) -> np.ndarray:
         """What the loss is a function of, `(n, classes or outputs)`. See `predict`."""

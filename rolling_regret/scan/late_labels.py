@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from rolling_regret import chunks, errors, pytrees
+from rolling_regret._core import chunks, errors, pytrees
 
 Samples = TypeVar("Samples")  # A pytree of arrays or CSR arrays, with samples on the first axis.
 

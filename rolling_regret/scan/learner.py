@@ -1,5 +1,11 @@
-"""The shells around the scan, for data on the host: `run`, and `Learner` for a chunk at a time."""
+"""The shells around the scan, for data on the host: `run`, and `Learner` for a chunk at a time.
 
+A copy of the state before each chunk would do, but a million weights cost more to copy than a few
+sparse rows cost to learn. So while the chunks are smaller than the state, they are kept beside one
+old copy, from which a lost state can be learnt again.
+"""
+
+import copy
 import dataclasses
 import warnings
 from typing import Any, NamedTuple
@@ -8,14 +14,54 @@ import jax
 import numpy as np
 import optax
 
-from rolling_regret import chunks, errors, pytrees
-from rolling_regret import scores as scores_lib
+from rolling_regret._core import chunks, errors, pytrees
+from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.models import custom
 from rolling_regret.optimizers import base as optimizers
-from rolling_regret.pytrees import PyTree
-from rolling_regret.scan import driver, journal, late_labels, pure, step
+from rolling_regret.scan import driver, late_labels, pure, step
 from rolling_regret.scan.state import RunState
+
+_CALL_BYTES = 2**20  # A call takes as long as copying this much, however small its chunk is.
+
+
+class _Journal(NamedTuple):
+    """`latest` is `backup` after the `entries`, and is overwritten only if there is a backup."""
+
+    latest: driver.ScanState
+    backup: driver.ScanState | None = None
+    entries: tuple[tuple[chunks.Chunk, np.ndarray], ...] = ()
+    size: int = 0
+
+
+def _advance(
+    setup: driver.Setup, journal: _Journal, chunk: chunks.Chunk, learn: np.ndarray
+) -> tuple[_Journal, step.Outputs]:
+    """`driver.advance`, after which, or after whose failure, the old journal is still good."""
+    latest = _current(setup, journal)
+    size = journal.size + _CALL_BYTES + pytrees.size_in_bytes(chunk)
+    if size >= pytrees.size_in_bytes(latest.carry):
+        progress, outputs = driver.advance(setup, _copied(latest), chunk, learn)
+        return _Journal(progress), outputs
+    backup, working = (journal.backup, latest) if journal.backup else (latest, _copied(latest))
+    progress, outputs = driver.advance(setup, working, chunk, learn)
+    entries = (*journal.entries, copy.deepcopy((chunk, learn)))
+    return _Journal(progress, backup, entries, size), outputs
+
+
+def _current(setup: driver.Setup, journal: _Journal) -> driver.ScanState:
+    """The latest progress, learnt again from the backup if a failed call overwrote it."""
+    leaves = jax.tree.leaves(journal.latest.carry)
+    if journal.backup is None or not any(leaf.is_deleted() for leaf in leaves):
+        return journal.latest
+    progress = _copied(journal.backup)
+    for chunk, learn in journal.entries:
+        progress, _ = driver.advance(setup, progress, chunk, learn)
+    return progress
+
+
+def _copied(progress: driver.ScanState) -> driver.ScanState:
+    return progress._replace(carry=pytrees.copy(progress.carry))
 
 
 class _Pair(NamedTuple):
@@ -55,7 +101,7 @@ class RunResult:
         """Each class's, `(n, classes)`, for the logistic loss and `scores=True`."""
         if self.scores is None:
             raise errors.InputError("Probabilities need the scores: pass scores=True to run.")
-        return scores_lib.probabilities(self.scores, self._loss)
+        return models.probabilities(self.scores, self._loss)
 
 
 def run(
@@ -136,7 +182,7 @@ class Learner:
         batch_size: int = 1,
     ) -> None:
         self._setup, progress = _started(optimizer, model, params, state, seed, batch_size)
-        self._journal = journal.Journal(progress)
+        self._journal = _Journal(progress)
 
     def update(self, chunk: Any, *, learn: np.ndarray | None = None) -> Scored:
         """Scores each sample of `(features, labels)` and then learns from it.
@@ -158,7 +204,7 @@ class Learner:
                 "in the chunk, as its third array."
             )
         learn = learn.astype(bool, copy=False)
-        after, outputs = journal.advance(self._setup, self._journal, chunk, learn)
+        after, outputs = _advance(self._setup, self._journal, chunk, learn)
         _warn_if_spoilt(chunk, outputs, learn)
         scored = Scored(outputs.losses, outputs.predictions)
         scored.aux = outputs.aux
@@ -173,7 +219,7 @@ class Learner:
     @property
     def state(self) -> RunState:
         """A copy of the run's state."""
-        return driver.state_of(self._setup, journal.current(self._setup, self._journal))
+        return driver.state_of(self._setup, _current(self._setup, self._journal))
 
 
 def initial_state(
@@ -191,7 +237,7 @@ def _started(
     state: RunState | None,
     seed: int,
     batch_size: int,
-) -> tuple[driver.Setup, driver.Progress]:
+) -> tuple[driver.Setup, driver.ScanState]:
     errors.check_count("batch_size", batch_size)
     model = custom.as_model(model)
     if state is None:

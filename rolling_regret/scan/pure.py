@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rolling_regret import chunks, domains, errors, pytrees, shapes
+from rolling_regret import domains
+from rolling_regret._core import chunks, errors, pytrees, shapes
+from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.models import custom
 from rolling_regret.optimizers import base as optimizers
-from rolling_regret.optimizers import protocol
-from rolling_regret.pytrees import PyTree
-from rolling_regret.scan import batches, step
-from rolling_regret.scan.state import RunState, caught_up
+from rolling_regret.scan import state as state_lib
+from rolling_regret.scan import step
+from rolling_regret.scan.state import RunState, flush
 
 
 def init_state(
@@ -43,7 +44,7 @@ def init_state(
         if domain and not (model.is_random or domains.holds_zero(domain)):
             params = domain.project(params)
     params = pytrees.copy(jax.tree.map(_floating, params))
-    protocol.check_state(opt_state := optimizer.init(params))
+    optimizers.check_state(opt_state := optimizer.init(params))
     return RunState(params, opt_state, jax.random.key_data(draw_key), jnp.uint32(0))
 
 
@@ -86,17 +87,17 @@ def scan_stream(
     check_state(optimizer, state)
     features, labels, weights = jax.tree.map(_on_device, chunks.parts(data))
     model.check_shapes(features, labels)
-    count, state = pytrees.length((features, labels)), caught_up(state, recipe)
+    count, state = pytrees.length((features, labels)), flush(state, recipe)
     if weights is not None:
         shapes.check("Sample weights", weights, (count,))
-    held, rows = batches.count(state.pending), (features, labels, weights)
+    held, rows = state_lib.pending_count(state.pending), (features, labels, weights)
     if held or batch_size > 1:
-        rows, count = batches.after_pending(state.pending, rows, jnp), held + count
+        rows, count = state_lib.after_pending(state.pending, rows, jnp), held + count
     noise = step.draws(model, state.key, *_halves(state.position, count))
     samples, learnt = models.Sample(*rows[:2], noise, rows[2]), count - count % batch_size
     (params, opt_state), outputs = _scanned(recipe.build(), model, state[:2], samples, batch_size)
     position = state.position if isinstance(state.position, int) else jnp.uint32(state.position)
-    pending = batches.pending_of(rows, np.arange(learnt, count))
+    pending = state_lib.pending_of(rows, np.arange(learnt, count))
     state = RunState(params, opt_state, state.key, position + learnt, pending=pending)
     return state, pytrees.take(outputs, slice(held, None))
 
@@ -113,8 +114,7 @@ def _scanned(
 
     def learn(learner: PyTree, batch: models.Sample) -> tuple[PyTree, step.Outputs]:
         found = model.evaluate_batch(learner[0], batch)
-        outputs = step.Outputs(found.loss, found.prediction, found.aux)
-        return step.apply_batch(optimizer, model, learner, batch, found), outputs
+        return step.apply_batch(optimizer, model, learner, batch, found), step.outputs_of(found)
 
     end = pytrees.length(samples) // size * size
     whole, rest = (pytrees.take(samples, x) for x in (slice(end), slice(end, None)))

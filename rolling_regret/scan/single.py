@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import fusion, hardware, pytrees, scores
+from rolling_regret._core import fusion, hardware, pytrees
+from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
-from rolling_regret.pytrees import PyTree
 from rolling_regret.scan import driver, step
-from rolling_regret.scan.engines import base, dense, gathering
-from rolling_regret.scan.state import RunState, caught_up
+from rolling_regret.scan.engines import dense, sparse
+from rolling_regret.scan.state import RunState, flush
 
 _LEAST_ENTRIES = 16
 
@@ -115,7 +115,7 @@ def stepper(
 class _Dense(Stepper):
     def __init__(self, setup: driver.Setup, state: RunState, label_shape: tuple[int, ...]) -> None:
         super().__init__(setup, state, label_shape)
-        state = caught_up(state, setup.recipe)
+        state = flush(state, setup.recipe)
         halves = np.array(divmod(self._position, 2**32)[::-1], np.uint32)
         drawing = (state.key, halves) if setup.model.is_random else None
         whole = (state.params, state.opt_state, drawing, setup.recipe, setup.model)
@@ -127,7 +127,7 @@ class _Dense(Stepper):
     def scores(self, row: Row) -> np.ndarray:
         if self._shape is None:
             params = self._layout.unpacked(jax.device_get(self._arrays))[0]
-            return scores.forward(*self._setup.model.export(params), row.dense(self._width))
+            return models.exported_scores(*self._setup.model.export(params), row.dense(self._width))
         weights = np.asarray(self._arrays[0])[: math.prod(self._shape)].reshape(self._shape)
         return (weights if row.columns is None else weights[:, row.columns]) @ row.values
 
@@ -150,7 +150,7 @@ class _Batches(Stepper):
 
     def scores(self, row: Row) -> np.ndarray:
         weights = self._setup.model.export(self._progress.carry.params)
-        return scores.forward(*weights, row.dense(self._width))
+        return models.exported_scores(*weights, row.dense(self._width))
 
     def learn(self, row: Row, label: Any, weight: float) -> None:
         chunk = self._setup.model.checked((row.dense(self._width)[None], [label], [weight]))
@@ -164,7 +164,7 @@ class _Batches(Stepper):
 class _Sparse(Stepper):
     """Even scores need the device here, so a step waits to share the next row's call."""
 
-    _ENGINE = gathering.Gathering()
+    _ENGINE = sparse.Gathering()
     _table: jax.Array
     _arrays: tuple[jax.Array, ...]
     _step: Callable[..., PyTree]
@@ -173,14 +173,14 @@ class _Sparse(Stepper):
         super().__init__(setup, state, label_shape)
         self._width, self._integers = state.params.shape[-1], f"i{self._dtype.itemsize}"
         self._pending: tuple[Row, Any, float] | None = None
-        self._pack(caught_up(state, setup.recipe))
+        self._pack(flush(state, setup.recipe))
 
     def scores(self, row: Row) -> np.ndarray:
         return np.asarray(self._stepped(row))[:, : len(row.values)] @ row.values
 
     def learn(self, row: Row, label: Any, weight: float) -> None:
         if self._position - self._packed_at >= self._ENGINE.period:
-            self._pack(caught_up(self.state, self._setup.recipe))
+            self._pack(flush(self.state, self._setup.recipe))
         if self._pending:
             self._stepped(_NO_ROW)
         self._pending, self._position = (row, label, weight), self._position + 1
@@ -267,13 +267,13 @@ def _sparse_step(
             entries[: len(entries) // 3],
             jnp.split(numbers[: len(entries)], 3),
         )
-        row = gathering.Block(
+        row = sparse.PaddedRows(
             columns, values, label, weight, jnp.where(weight < 0, dense.PAD, dense.LEARN)
         )
-        loop, block = base.Loop(jax.lax.scan, device.sequential), pytrees.take(row, None)
+        loop, block = dense.Loop(jax.lax.scan, device.sequential), pytrees.take(row, None)
         carry = carry._replace(table=table)
-        carry, _ = gathering.Gathering().scan(recipe, model, carry, block, loop)
-        weights = gathering.gathered(recipe.build(), carry, following)[1][0]
+        carry, _ = sparse.Gathering().scan(recipe, model, carry, block, loop)
+        weights = sparse.gathered(recipe.build(), carry, following)[1][0]
         return carry.table, layout.packed((carry._replace(table=None), recipe, model)), weights
 
     return _compiled(learn, donate_argnums=0)

@@ -1,22 +1,43 @@
-"""What a run carries from one chunk to the next."""
+"""What a run carries from one chunk to the next, with the samples of an unfinished batch."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
-from rolling_regret import errors, serialise
+from rolling_regret._core import chunks, errors, pytrees, serialise
+from rolling_regret._core.pytrees import PyTree
 from rolling_regret.optimizers import base as optimizers
 from rolling_regret.optimizers import convg_adam, ogd
-from rolling_regret.pytrees import PyTree
-from rolling_regret.scan import batches
 
+Pending: TypeAlias = tuple[Any, ...] | None  # The leaves of a chunk with weights, if any wait.
 # The rules that are stored beside the steps that they put off, by name. Any other's steps are
 # taken by the optimizer that goes on.
 _SKIPPING: dict[str, optimizers.Factory] = {
     "recipe/ogd": ogd.ogd,
     "recipe/convg_adam": convg_adam.convg_adam,
 }
+
+
+def after_pending(pending: Pending, chunk: chunks.Chunk, xp: Any = np) -> chunks.Chunk:
+    """The pending samples and then the chunk's, dense and with weights. `xp` joins them."""
+    features, labels, weights = jax.tree.map(chunks.dense, chunks.parts(chunk))
+    weights = xp.ones(pytrees.length(chunk)) if weights is None else weights
+    leaves, structure = jax.tree.flatten((features, labels, weights))
+    if pending is None:
+        return features, labels, weights
+    if [x.shape[1:] for x in pending] != [x.shape[1:] for x in leaves]:
+        raise errors.InputError("These samples are unlike those that wait for their batch to fill.")
+    return jax.tree.unflatten(structure, map(xp.concatenate, zip(pending, leaves, strict=True)))
+
+
+def pending_of(rows: chunks.Chunk, places: np.ndarray) -> Pending:
+    """A copy of those rows."""
+    return tuple(jax.tree.leaves(pytrees.take(rows, places))) if len(places) else None
+
+
+def pending_count(pending: Pending) -> int:
+    return len(pending[0]) if pending else 0
 
 
 class RunState(NamedTuple):
@@ -40,7 +61,7 @@ class RunState(NamedTuple):
     position: Any
     idle: Any = None
     recipe: optimizers.Recipe | None = None
-    pending: batches.Pending = None
+    pending: Pending = None
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The state as named NumPy arrays, for a checkpoint."""
@@ -66,7 +87,7 @@ class RunState(NamedTuple):
         return state._replace(recipe=rules[0].recipe if rules else None, pending=pending)
 
 
-def caught_up(state: RunState, recipe: optimizers.Recipe) -> RunState:
+def flush(state: RunState, recipe: optimizers.Recipe) -> RunState:
     """The state with no steps put off. `recipe` takes them, unless the state names its own."""
     if state.idle is None:
         return state

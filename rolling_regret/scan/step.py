@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
+from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.models import linear
-from rolling_regret.optimizers import protocol
-from rolling_regret.pytrees import PyTree
+from rolling_regret.optimizers import base as optimizers
 
 
 class Outputs(NamedTuple):
@@ -27,8 +27,7 @@ class Outputs(NamedTuple):
 
 def score(model: models.Model, params: PyTree, sample: models.Sample) -> Outputs:
     """The sample's outputs. Under jit, the gradient is never computed."""
-    found = model.evaluate(params, *sample)
-    return Outputs(found.loss, found.prediction, found.aux)
+    return outputs_of(model.evaluate(params, *sample))
 
 
 def learn(
@@ -39,7 +38,7 @@ def learn(
 ) -> tuple[tuple[PyTree, PyTree], Outputs]:
     """`(params, opt_state)` after the sample, and the sample's outputs from before."""
     loss, prediction, gradient, aux = model.evaluate(learner[0], *sample)
-    extras = protocol.extras_of(loss, gradient, model.objective(sample), _linear(model, sample))
+    extras = optimizers.extras_of(loss, gradient, model.objective(sample), _linear(model, sample))
     return _updated(optimizer, learner, extras), Outputs(loss, prediction, aux)
 
 
@@ -55,7 +54,7 @@ def apply_batch(
     def objective(params: PyTree) -> jax.Array:
         return jax.vmap(lambda sample: model.objective(sample)(params))(batch).mean()
 
-    extras = protocol.extras_of(found.loss.mean(), found.gradient, objective)
+    extras = optimizers.extras_of(found.loss.mean(), found.gradient, objective)
     return _updated(optimizer, learner, extras)
 
 
@@ -65,16 +64,18 @@ def _updated(
     extras: dict[str, Any],
 ) -> tuple[PyTree, PyTree]:
     params, opt_state = learner
-    updates, opt_state = protocol.update(optimizer, extras["grad"], opt_state, params, extras)
+    updates, opt_state = optimizers.call_update(
+        optimizer, extras["grad"], opt_state, params, extras
+    )
     return optax.apply_updates(params, updates), opt_state
 
 
-def _linear(model: models.Model, sample: models.Sample) -> protocol.LinearSample | None:
+def _linear(model: models.Model, sample: models.Sample) -> optimizers.LinearSample | None:
     """What an optimizer may ask of a linear model. Under jit, what it does not ask is free."""
     if not isinstance(model, linear.Linear):
         return None
     loss, growth = model.score_loss, model.score_loss.slope_growth
-    return protocol.LinearSample(
+    return optimizers.LinearSample(
         sample.features,
         model.l2,
         lambda scores: model.evaluate_scores(scores, sample.label, sample.weight)[::2],
@@ -96,3 +97,7 @@ def draws(model: models.Model, key: jax.Array, low: jax.Array, high: jax.Array) 
         return model.draw(jax.random.fold_in(era, low))
 
     return jax.vmap(draw)(low, high)
+
+
+def outputs_of(found: models.Evaluation) -> Outputs:
+    return Outputs(found.loss, found.prediction, found.aux)

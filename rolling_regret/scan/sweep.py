@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rolling_regret import chunks, cores, hardware, pytrees
+from rolling_regret._core import chunks, hardware, machine, pytrees
+from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
-from rolling_regret.pytrees import PyTree
 from rolling_regret.scan import driver, step
 from rolling_regret.scan.state import RunState
 
@@ -34,7 +34,7 @@ class _Team(NamedTuple):
     places: list[int]
     model: models.Model
     setup: driver.Setup
-    progress: driver.Progress
+    progress: driver.ScanState
 
 
 class Sweep:
@@ -58,7 +58,7 @@ class Sweep:
             # The kinds of run take turns, so that the threads compile them side by side.
             turns = itertools.chain(*itertools.zip_longest(*kinds.values()))
             self._teams = [_alone(place, members[place]) for place in turns if place is not None]
-        self._pool = concurrent.futures.ThreadPoolExecutor(1 if stack else cores.usable())
+        self._pool = concurrent.futures.ThreadPoolExecutor(1 if stack else machine.usable_cores())
 
     def update(self, chunk: chunks.Chunk, learn: np.ndarray | None = None) -> step.Outputs:
         """As `Learner.update`, with a row of losses per run, and lists of the other outputs."""

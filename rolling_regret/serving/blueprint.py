@@ -5,11 +5,12 @@ import os
 
 import optax
 
-from rolling_regret import errors, losses
+from rolling_regret import losses
+from rolling_regret._core import errors
 from rolling_regret.launch import config_file, keys, learners, modelling, problem
 from rolling_regret.models import base as models
 from rolling_regret.results import codec
-from rolling_regret.streams.features import columns as columns_lib
+from rolling_regret.streams.features import columns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Blueprint:
         own, own_losses = file.learners(), file.losses()
         settings, width = (
             self.all_settings(),
-            columns_lib.Columns.from_json(self.columns).num_features,
+            columns.Columns.from_json(self.columns).num_features,
         )
         errors.check_choice("The learner", self.learner, [*learners.LEARNERS, *own])
         errors.check_choice(

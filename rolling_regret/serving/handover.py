@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rolling_regret import errors, serialise
+from rolling_regret._core import errors, serialise
 from rolling_regret.launch import group_setup, keys, plan, user_keys
 from rolling_regret.results import codec, files, predictor, records, stored
 from rolling_regret.serving import blueprint

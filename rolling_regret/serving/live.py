@@ -13,18 +13,16 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks, errors, pytrees, serialise
-from rolling_regret import scores as scores_lib
+from rolling_regret._core import chunks, errors, pytrees, serialise
 from rolling_regret.evaluation import measures
 from rolling_regret.launch import learners
+from rolling_regret.models import base as models
 from rolling_regret.results import codec, files, predictor
 from rolling_regret.scan import driver, late_labels, single
 from rolling_regret.scan.state import RunState
-from rolling_regret.serving import blueprint as blueprint_lib
+from rolling_regret.serving import blueprint
 from rolling_regret.streams import layouts
-from rolling_regret.streams.features import columns as columns_lib
-from rolling_regret.streams.features import history as history_lib
-from rolling_regret.streams.features import one_row, preparation, scaling
+from rolling_regret.streams.features import columns, history, one_row, preparation, scaling
 from rolling_regret.streams.features import rows as rows_lib
 
 _ONE = np.ones(1)
@@ -38,7 +36,7 @@ class _State(NamedTuple):
     position: int
     scaling: np.ndarray
     block: chunks.Rows | None = None
-    history: history_lib.History = history_lib.History()
+    history: history.History = history.History()
     waiting: late_labels.Waiting = late_labels.Waiting()
 
 
@@ -69,14 +67,14 @@ class Live:
 
     def __init__(
         self,
-        blueprint: blueprint_lib.Blueprint,
+        blueprint: blueprint.Blueprint,
         arrays: serialise.Arrays | None = None,
         *,
         config: str | os.PathLike[str] | None = None,
     ) -> None:
         self._blueprint, self._lock = blueprint, threading.RLock()
         settings, (optimizer, model) = blueprint.all_settings(), blueprint.built(config)
-        self._columns = columns_lib.Columns.from_json(blueprint.columns)
+        self._columns = columns.Columns.from_json(blueprint.columns)
         self._delay, width = settings["data.label_delay"], self._columns.num_features
         self._blank = scaling.Scaler(settings["data.scale"], width, settings["model.intercept"])
         state = _State(
@@ -112,7 +110,7 @@ class Live:
 
     def predict_proba_one(self, row: Any) -> dict[Any, float]:
         """Each class's probability, for the logistic loss."""
-        found = scores_lib.probabilities(self.scores_one(row), self._loss)
+        found = models.probabilities(self.scores_one(row), self._loss)
         return dict(zip(self._labels, found.tolist(), strict=True))
 
     def scores_one(self, row: Any) -> np.ndarray:
@@ -142,7 +140,7 @@ class Live:
 
     def predict_proba(self, rows: Any) -> np.ndarray:
         """`(n, classes)`, with the classes in sorted order. See `predict`."""
-        return scores_lib.probabilities(self.scores(rows), self._loss)
+        return models.probabilities(self.scores(rows), self._loss)
 
     def scores(self, rows: Any) -> np.ndarray:
         """`(n, classes or outputs)`. See `predict`."""
@@ -150,7 +148,7 @@ class Live:
             raw, past = self._unlabelled(rows)
             features = self._finite(self._scaler().apply(raw))
             self._learn_what_is_due(past)
-            return scores_lib.forward(*self._setup.model.export(self.params), features)
+            return models.exported_scores(*self._setup.model.export(self.params), features)
 
     def learn(self, rows: Any, labels: Any, weights: Any = None) -> None:
         """Learns from a batch in order: a frame, a dict of columns, a list of dicts or an array."""
@@ -203,15 +201,13 @@ class Live:
             raise errors.InputError(
                 f"{file} was not saved by a Live. Use rr.load(workdir).best.live()."
             )
-        return cls(
-            files.parsed(blueprint_lib.Blueprint, content["live"], file), arrays, config=config
-        )
+        return cls(files.parsed(blueprint.Blueprint, content["live"], file), arrays, config=config)
 
-    def __reduce__(self) -> tuple[type, tuple[blueprint_lib.Blueprint, serialise.Arrays]]:
+    def __reduce__(self) -> tuple[type, tuple[blueprint.Blueprint, serialise.Arrays]]:
         """For `copy.deepcopy`, and for tools that send objects between processes."""
         return type(self), self._parts()
 
-    def _parts(self) -> tuple[blueprint_lib.Blueprint, serialise.Arrays]:
+    def _parts(self) -> tuple[blueprint.Blueprint, serialise.Arrays]:
         with self._lock:
             state = self._state._replace(
                 learner=self._stepper.state,
@@ -282,13 +278,13 @@ class Live:
         raw = chunks.dense(raw) if self._dense else sparse.csr_array(raw)
         return raw, times if self._timed else None
 
-    def _unlabelled(self, rows: Any) -> tuple[chunks.Rows, history_lib.Past | None]:
+    def _unlabelled(self, rows: Any) -> tuple[chunks.Rows, history.Past | None]:
         raw, times = self._encoded(rows)
         if not raw.shape[0]:
             return np.zeros((0, self._blank.width)), None
         return preparation.unlabelled(self._columns, self._state.history, raw, times, self._delay)
 
-    def _learn_what_is_due(self, past: history_lib.Past | None) -> None:
+    def _learn_what_is_due(self, past: history.Past | None) -> None:
         """With a delay by the clock, a row's time shows which waiting labels have arrived."""
         chunk = self._waiting().chunk
         if chunk and past and (due := len(chunk[1]) - past.outstanding[0]) > 0:

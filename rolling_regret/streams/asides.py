@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rolling_regret import durations, errors
+from rolling_regret._core import durations, errors
 from rolling_regret.streams import blocks
 
 _FIRST_ROWS = 20_000

@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rolling_regret import chunks, errors
-from rolling_regret.streams import asides as asides_lib
-from rolling_regret.streams import growth
-from rolling_regret.streams.features import columns as columns_lib
-from rolling_regret.streams.features import scaling
+from rolling_regret._core import chunks, errors
+from rolling_regret.streams import asides, growth
+from rolling_regret.streams.features import columns, scaling
 
 LEGACY_READING, READING = 1, 2
 
@@ -141,12 +139,12 @@ class Source:
     stream: Stream
     format: str
     target: str
-    columns: columns_lib.Columns
+    columns: columns.Columns
     digest: str = ""
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     label_size: float = 1.0
     reading: int = READING
-    asides: asides_lib.Asides = dataclasses.field(default_factory=asides_lib.Asides)
+    asides: asides.Asides = dataclasses.field(default_factory=asides.Asides)
     origin: Origin | None = None
     grew: bool = False
     packing: Any = None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks, errors
+from rolling_regret._core import chunks, errors
 from rolling_regret.streams.features.columns import MISSING_WORDS, Words
 
 MOST_FEATURES = 2**26

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from rolling_regret import chunks
+from rolling_regret._core import chunks
 from rolling_regret.streams import blocks, records
 from rolling_regret.streams.features.columns import Words
 

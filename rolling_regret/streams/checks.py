@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks, errors
+from rolling_regret._core import chunks, errors
 from rolling_regret.streams import blocks
 from rolling_regret.streams.features import columns
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from rolling_regret import chunks
+from rolling_regret._core import chunks
 
 IMAGES = 5000
 _SIDE = 28

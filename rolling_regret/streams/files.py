@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from rolling_regret import chunks, errors
+from rolling_regret._core import chunks, errors
 from rolling_regret.streams import (
     amendments,
     asides,
@@ -19,10 +19,10 @@ from rolling_regret.streams import (
     growth,
     inputs,
     layouts,
+    shuffle,
     survey,
 )
 from rolling_regret.streams import cache as cache_lib
-from rolling_regret.streams import shuffle as shuffle_lib
 from rolling_regret.streams.features import columns, derived, encoder
 from rolling_regret.streams.layouts import Known
 
@@ -134,7 +134,7 @@ def _opened(
         stream = coder.encode(parser())
         if shuffle_seed is not None:
             size = 8 * found.rows * layout.num_features if coder.dense else 12 * found.entries
-            stream = shuffle_lib.shuffled(stream, size + 24 * found.rows, shuffle_seed)
+            stream = shuffle.shuffled(stream, size + 24 * found.rows, shuffle_seed)
         return base.skipped(stream, start)
 
     stream = base.Stream(

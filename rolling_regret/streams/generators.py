@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rolling_regret import chunks, errors
+from rolling_regret._core import chunks, errors
 from rolling_regret.streams import base, digits, synthetic
 
 # Each block has its own random numbers, so a stream can start anywhere at no cost.

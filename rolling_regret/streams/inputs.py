@@ -16,7 +16,8 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-from rolling_regret import errors, frames
+from rolling_regret import frames
+from rolling_regret._core import errors
 
 _ARROW_CODECS = {
     b"\x1f\x8b": "gzip",

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 from rolling_regret.streams import base, blocks, checks, survey
 from rolling_regret.streams.features import columns, derived
 

@@ -5,7 +5,8 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rolling_regret import chunks, errors, frames
+from rolling_regret import frames
+from rolling_regret._core import chunks, errors
 from rolling_regret.streams import base, blocks, files
 from rolling_regret.streams.features import derived
 

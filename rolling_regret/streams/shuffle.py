@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from rolling_regret import chunks, errors
+from rolling_regret._core import chunks, errors
 from rolling_regret.streams import records
 
 PILE_BYTES = 2**26

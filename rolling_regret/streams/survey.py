@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 from rolling_regret.streams import asides, blocks, checks
 from rolling_regret.streams.features import columns
 

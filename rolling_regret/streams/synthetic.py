@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks
+from rolling_regret._core import chunks
 
 Sampler: TypeAlias = Callable[[np.random.Generator, np.ndarray], chunks.Chunk]
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rolling_regret import serialise
+from rolling_regret._core import serialise
 from rolling_regret.evaluation import measures, scoreboard
 from rolling_regret.results import curves
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from rolling_regret import serialise
+from rolling_regret._core import serialise
 from rolling_regret.evaluation import watch
 from rolling_regret.streams.features import columns, scaling
 

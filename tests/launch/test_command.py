@@ -7,7 +7,8 @@ import pytest
 
 import rolling_regret as rr
 from experiments import common
-from rolling_regret.launch import keys, learners, memory
+from rolling_regret._core import machine
+from rolling_regret.launch import keys, learners
 from tests import reference
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -161,7 +162,7 @@ def test_every_format_gives_the_same_losses_and_reports_missing_values(command, 
 
 
 def test_a_run_that_cannot_fit_is_refused(command, monkeypatch):
-    monkeypatch.setattr(memory, "available_bytes", lambda: 8e9)
+    monkeypatch.setattr(machine, "available_bytes", lambda: 8e9)
     pathlib.Path("wide.svm").write_text("".join(f"{i} 60000000:1\n" for i in range(40)))
     assert "40 x 60,000,001 weights" in command(data__path="wide.svm", window=5, status=2)
 

@@ -6,7 +6,8 @@ import pytest
 from scipy import sparse
 
 import rolling_regret as rr
-from rolling_regret.launch import capacity, memory
+from rolling_regret._core import machine
+from rolling_regret.launch import capacity
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
 
@@ -30,7 +31,7 @@ def system(root, files):
 def test_a_cgroups_limit_counts_less_what_is_in_use(tmp_path, cgroup, limits):
     files = {f"sys/fs/cgroup/{name}": limit for name, limit in limits.items()}
     root = system(tmp_path, files | {"proc/self/cgroup": cgroup})
-    assert memory.available_bytes(root) == 10**8 - 1000 * PAGE
+    assert machine.available_bytes(root) == 10**8 - 1000 * PAGE
 
 
 @pytest.mark.parametrize(
@@ -39,11 +40,11 @@ def test_a_cgroups_limit_counts_less_what_is_in_use(tmp_path, cgroup, limits):
 def test_a_ulimit_counts(tmp_path, monkeypatch, kind, pages):
     limits = {kind: (10**9, 10**9)}
     monkeypatch.setattr(resource, "getrlimit", lambda x: limits.get(x, [resource.RLIM_INFINITY]))
-    assert memory.available_bytes(system(tmp_path, {})) <= 10**9 - pages * PAGE
+    assert machine.available_bytes(system(tmp_path, {})) <= 10**9 - pages * PAGE
 
 
 def test_the_regret_is_judged_by_the_rows_and_not_by_their_width(monkeypatch):
-    monkeypatch.setattr(memory, "available_bytes", lambda: 4e9)
+    monkeypatch.setattr(machine, "available_bytes", lambda: 4e9)
     budget = capacity.budget([(rr.ogd(0.1), rr.Linear("squared", 200_000))], [1000])
     capacity.check(budget, sparse.eye_array(3, 200_000, format="csr"))
     with pytest.raises(rr.InputError, match="Lower window"):
@@ -51,7 +52,7 @@ def test_the_regret_is_judged_by_the_rows_and_not_by_their_width(monkeypatch):
 
 
 def test_the_raw_rows_that_are_kept_count(monkeypatch):
-    monkeypatch.setattr(memory, "available_bytes", lambda: 3e9)
+    monkeypatch.setattr(machine, "available_bytes", lambda: 3e9)
     learners, rows = [(rr.ogd(0.1), rr.Linear("squared", 200_000))], np.ones((1, 200_000))
     needed = {
         scale: sum(capacity.needs(capacity.budget(learners, [], scale), rows))
@@ -66,7 +67,7 @@ def test_the_raw_rows_that_are_kept_count(monkeypatch):
 
 
 def test_twenty_learners_of_a_million_features_do_not_fit_in_two_gigabytes(monkeypatch):
-    monkeypatch.setattr(memory, "available_bytes", lambda: 2e9)
+    monkeypatch.setattr(machine, "available_bytes", lambda: 2e9)
     model = rr.Linear("hinge", 2**20, num_classes=2)
     learners = [(rr.ogd(0.1), model), (rr.convg_adam(0.1), model)] * 10
     with pytest.raises(rr.InputError, match="20 learners of 2 x 1,048,576 weights"):

@@ -9,7 +9,8 @@ import sys
 import pytest
 
 import rolling_regret as rr
-from rolling_regret import cores, domains, losses
+from rolling_regret import domains, losses
+from rolling_regret._core import machine
 from rolling_regret.launch import choices, compile_cache, learners
 from rolling_regret.models import network
 from rolling_regret.report import assistant, page
@@ -97,7 +98,7 @@ def test_the_report_is_the_same_with_an_assistant(fails, command, tmp_path, monk
     shutil.rmtree(tmp_path / "out/figures")
     (tmp_path / "out/report.html").unlink()
     monkeypatch.setattr(page, "_store", lambda *x: stored.append(x[1]) or store(*x))
-    monkeypatch.setattr(cores, "usable", lambda: 2)
+    monkeypatch.setattr(machine, "usable", lambda: 2)
     with monkeypatch.context() as patch, contextlib.ExitStack() as stack:
         patch.delitem(sys.modules, "matplotlib")
         patch.setattr(sys, "executable", shutil.which("false") if fails else sys.executable)

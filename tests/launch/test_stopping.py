@@ -8,7 +8,7 @@ import types
 import pytest
 
 from rolling_regret.launch import config_file, console, keys, plan, store, worker
-from rolling_regret.regret import progress
+from rolling_regret.regret import search
 from tests.launch.test_resume import content
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -69,11 +69,11 @@ def test_a_stop_does_not_wait_for_a_silent_pipe(monkeypatch):
 
 def test_solves_are_reported_only_to_the_innermost_watcher():
     outer, inner = [], []
-    with progress.watched(outer.append):
-        with progress.watched(inner.append):
-            progress.report(1)
-        progress.report(2)
-    progress.report(3)
+    with search.watched(outer.append):
+        with search.watched(inner.append):
+            search._report_progress(1)
+        search._report_progress(2)
+    search._report_progress(3)
     assert (inner, outer) == ([1], [2])
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import rolling_regret as rr
-from rolling_regret import hardware
-from rolling_regret.regret import progress
+from rolling_regret._core import hardware
+from rolling_regret.regret import search
 from rolling_regret.regret.solvers import batches
 from tests import reference
 
@@ -65,7 +65,7 @@ def test_an_abandoned_search_drops_its_jobs_and_leaves_no_thread(slowed):
         if solves > for_the_worst:
             raise KeyboardInterrupt
 
-    with progress.watched(stop_in_the_curve), pytest.raises(KeyboardInterrupt):
+    with search.watched(stop_in_the_curve), pytest.raises(KeyboardInterrupt):
         regret()
     assert len(begun) < in_all - 10
     assert {x for x in begun if x.is_alive()} <= {threading.main_thread()}

@@ -10,7 +10,7 @@ import unicodedata
 import numpy as np
 import pytest
 
-from rolling_regret import escaping
+from rolling_regret._core import errors
 from rolling_regret.launch import learners
 from rolling_regret.report import page, style, terminal, window_length
 from rolling_regret.results import ranking
@@ -157,7 +157,7 @@ def test_a_control_of_direction_is_spelt_out_everywhere(capsys):
 
 def test_every_invisible_format_character_is_spelt_out():
     controls = [chr(x) for x in range(0xF0000) if unicodedata.category(chr(x)) == "Cf"]
-    kept = [x for x in controls if x in escaping.printable(f"a{x}b")]
+    kept = [x for x in controls if x in errors.printable(f"a{x}b")]
     # These are signs that one can see, such as the Arabic number sign.
     assert all(re.match("ARABIC|SYRIAC|KAITHI", unicodedata.name(x)) for x in kept)
     assert "\u061c" not in kept
@@ -173,7 +173,7 @@ def test_every_invisible_format_character_is_spelt_out():
     ],
 )
 def test_right_to_left_text_and_emoji_stay(text):
-    assert escaping.printable(text) == text
+    assert errors.printable(text) == text
 
 
 def test_a_pdf_embeds_its_font_once():

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import rolling_regret as rr
-from rolling_regret import fusion
+from rolling_regret._core import fusion
 from rolling_regret.optimizers import wrappers
 from rolling_regret.scan import engines
 from tests.scan.test_run import DATA, MODEL, cut, uneven_rows
@@ -71,7 +71,7 @@ def test_a_sort_in_a_domain_of_our_own_rule_falls_back():
     np.testing.assert_allclose(found, plain_loop(optimizer, data), rtol=1e-4)
 
 
-@pytest.mark.parametrize(("rows", "engine"), [("sparse", "Gathering"), ("dense", "Coasting")])
+@pytest.mark.parametrize(("rows", "engine"), [("sparse", "Gathering"), ("dense", "LazyUpdates")])
 def test_a_clipped_rule_still_puts_off_idle_steps(rows, engine):
     features, labels = uneven_rows(120)
     model, dense = rr.Linear("hinge", 1500, 3), features.toarray()

@@ -8,7 +8,7 @@ import pytest
 from scipy import sparse
 
 import rolling_regret as rr
-from rolling_regret import hardware
+from rolling_regret._core import hardware
 from rolling_regret.scan import sweep
 from tests import reference
 from tests.scan.test_run import cut

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from rolling_regret import chunks, errors
+from rolling_regret._core import chunks, errors
 from rolling_regret.scan import late_labels
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rolling_regret as rr
-from rolling_regret import chunks
+from rolling_regret._core import chunks
 from rolling_regret.streams import blocks
 from rolling_regret.streams.formats import text
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import rolling_regret as rr
-from rolling_regret import chunks
+from rolling_regret._core import chunks
 from rolling_regret.streams.features import hashing
 
 

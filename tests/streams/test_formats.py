@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rolling_regret as rr
-from rolling_regret import chunks
+from rolling_regret._core import chunks
 from rolling_regret.streams import cache, shuffle
 from rolling_regret.streams.formats import libsvm, text
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rolling_regret as rr
-from rolling_regret import chunks
+from rolling_regret._core import chunks
 from rolling_regret.streams import generators
 
 

@@ -3,7 +3,7 @@ import pytest
 from scipy import sparse
 
 import rolling_regret as rr
-from rolling_regret import chunks
+from rolling_regret._core import chunks
 from rolling_regret.streams.features import robust, scaling
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from rolling_regret import chunks
+from rolling_regret._core import chunks
 from rolling_regret.streams.features import scaling
 
 

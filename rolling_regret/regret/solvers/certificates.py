@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from rolling_regret import domains
-from rolling_regret.losses import vectorised
+from rolling_regret.losses import base as losses
 from rolling_regret.regret.solvers import design
 from rolling_regret.regret.solvers.problem import Problem
 
@@ -21,16 +21,16 @@ def lower_bound(
     """
     loss, labels, rows = problem.loss, problem.labels, problem.rows
     dual = loss.feasible(dual.astype(jnp.float64))
-    slopes, of_sum = problem.counted(loss.slope(dual, labels)), _EPS * (dual.shape[1] + 8)
+    slopes, of_sum = problem.weighted(loss.slope(dual, labels)), _EPS * (dual.shape[1] + 8)
     if exact_sums and isinstance(rows, design.DenseRows):
         gradient, of_products = rows.correlate_exactly(slopes), _EPS * (2 + of_sum * dual.shape[1])
     else:
         gradient, of_products = rows.correlate(slopes), of_sum
     value, of_sample = problem.dual_objective(dual, gradient), _EPS * (len(dual) + 2)
 
-    errors = of_products * vectorised.row_sum(jnp.abs(slopes))
-    errors += of_sample * problem.counted(loss.slope_size(dual, labels))
-    gradient_error = vectorised.total(jnp.where(errors > 0, errors * row_sizes, 0))
+    errors = of_products * losses.row_sum(jnp.abs(slopes))
+    errors += of_sample * problem.weighted(loss.slope_size(dual, labels))
+    gradient_error = losses.total(jnp.where(errors > 0, errors * row_sizes, 0))
     gradient_error += _EPS * (gradient.size + 8) * jnp.abs(gradient).sum()
     reach = (jnp.abs(gradient).max() + gradient_error) / problem.l2  # Of the best response.
     if problem.domain is not None:
@@ -66,7 +66,7 @@ def sample_losses(
     errors = loss.steepest(scores, labels, distance) * distance
     errors += _EPS * (len(values) + 8) * jnp.abs(values)
     errors += _EPS * (len(scores) + 2) * loss.value_size(scores, labels)
-    return problem.counted(jnp.where(jnp.isnan(values + errors), jnp.inf, values + errors))
+    return problem.weighted(jnp.where(jnp.isnan(values + errors), jnp.inf, values + errors))
 
 
 def penalty(l2: jax.Array | float, weights: jax.Array, terms: int) -> jax.Array:
@@ -91,4 +91,4 @@ def breaks_convexity(problem: Problem, weights: jax.Array) -> jax.Array:
     breach = (excess > margin).any(axis=(0, 1)) | (
         loss.nonnegative & (values < -1e-6 * sizes).any(0)
     )
-    return jnp.any(breach & (problem.counts > 0))
+    return jnp.any(breach & (problem.sample_weights > 0))

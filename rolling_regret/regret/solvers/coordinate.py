@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import fusion, numerics
-from rolling_regret.regret.solvers.problem import Best, Goal, Problem
+from rolling_regret._core import fusion, numerics
+from rolling_regret.regret.solvers.problem import Best, Goal, Problem, Solution, Start
 
 _ORDERS = 8
 _LEAST_MOVE = 1e-6
@@ -24,7 +24,7 @@ _MOST_LEFT = 0.25  # And at most this share of the bound.
 _MEAN_FADES = 0.8  # Per pass.
 
 
-class _Progress(NamedTuple):
+class _AscentState(NamedTuple):
     """`gain` is by how much the latest pass raised the lower bound."""
 
     iterate: "_Iterate"
@@ -42,22 +42,22 @@ class _Iterate(NamedTuple):
     moved: jax.Array
 
 
-def solve(
-    problem: Problem, goal: Goal, dual: jax.Array, most_passes: int, lower_only: Any
-) -> tuple[Best, jax.Array]:
-    """The best bounds that were reached from any dual point, and an estimate of the optimum.
-
-    If it is `lower_only` that matters, it gives up once that has stalled short of the goal.
-    """
-    loss, labels, counts, l2 = problem.loss, problem.labels, problem.counts, problem.l2
+def solve(problem: Problem, goal: Goal, start: Start, most_passes: int) -> Solution:
+    """From the start's dual point, which determines the weights."""
+    loss, labels, sample_weights, l2 = (
+        problem.loss,
+        problem.labels,
+        problem.sample_weights,
+        problem.l2,
+    )
     matrix = problem.rows.matrix
-    sizes = l2 / (counts * jnp.sum(matrix * matrix, axis=1) + 1e-6 * l2)
+    sizes = l2 / (sample_weights * jnp.sum(matrix * matrix, axis=1) + 1e-6 * l2)
     rng = np.random.default_rng(0)
-    orders = jnp.array([rng.permutation(len(counts)) for _ in range(_ORDERS)], jnp.int32)
+    orders = jnp.array([rng.permutation(len(sample_weights)) for _ in range(_ORDERS)], jnp.int32)
 
     def one_pass(now: _Iterate, number: jax.Array) -> tuple[_Iterate, jax.Array]:
         order = orders[number % _ORDERS]
-        wanted = jnp.where(number % _PASSES_PER_ROUND == 0, counts > 0, now.moved)[order]
+        wanted = jnp.where(number % _PASSES_PER_ROUND == 0, sample_weights > 0, now.moved)[order]
         places, count = order[jnp.nonzero(wanted, size=len(order))[0]], wanted.sum()
         # Read from one array and written to another, as XLA would copy a shared one at each visit.
         olds = now.duals[places]
@@ -69,7 +69,7 @@ def solve(
             # The row is read where it is used. XLA will not fuse a loop with independent copies.
             label, scores = labels[..., place], numerics.product(weights, matrix[place])
             new = loss.dual_step(old, scores, label, sizes[place])
-            change = counts[place] / l2 * (loss.slope(new, label) - loss.slope(old, label))
+            change = sample_weights[place] / l2 * (loss.slope(new, label) - loss.slope(old, label))
             moves = (jnp.abs(new - old) > _LEAST_MOVE).any()
             weights = jax.lax.cond(
                 moves, lambda w: w - jnp.outer(change, matrix[place]), lambda w: w, weights
@@ -88,38 +88,42 @@ def solve(
         duals = now.duals.at[visited].set(news, mode="drop")
         return _Iterate(weights, duals, (duals != now.duals).any(axis=1)), _mean(ends)
 
-    def advance(before: _Progress) -> _Progress:
+    def advance(before: _AscentState) -> _AscentState:
         now, latest = one_pass(before.iterate, before.passes)
         mean = before.mean + jnp.maximum(1 - _MEAN_FADES, 1 / (before.passes + 1)).astype(
             l2.dtype
         ) * (latest - before.mean)
         lower = problem.dual_objective(now.duals.T, -l2 * now.weights)
         upper = jax.lax.cond(
-            ~lower_only & ((before.passes + 1) % _PASSES_PER_ROUND == 0),
+            ~goal.lower_only & ((before.passes + 1) % _PASSES_PER_ROUND == 0),
             lambda: problem.objective(mean, problem.rows.scores(mean)),
             lambda: jnp.inf + l2,
         )
         best = before.best.improved(Best(mean, upper, now.duals.T, lower))
-        return _Progress(now, mean, best, lower - before.best.lower, before.passes + 1)
+        return _AscentState(now, mean, best, lower - before.best.lower, before.passes + 1)
 
-    def estimate(now: _Progress) -> jax.Array:
+    def estimate(now: _AscentState) -> jax.Array:
         rest = jnp.fmin(_GAINS_LEFT * now.gain, _MOST_LEFT * now.best.lower)
         return jnp.fmin(now.best.lower + rest, now.best.upper)
 
-    def unfinished(now: _Progress) -> jax.Array:
+    def unfinished(now: _AscentState) -> jax.Array:
         stalled = (now.best.lower + 2 * _GAINS_LEFT * now.gain < goal.enough) & (
             now.gain < goal.gap
         )
         return (
-            ~problem.is_met(goal, now.best) & ~(lower_only & stalled) & (now.passes < most_passes)
+            ~problem.is_met(goal, now.best)
+            & ~(goal.lower_only & stalled)
+            & (now.passes < most_passes)
         )
 
-    dual = loss.feasible(dual)
+    dual = loss.feasible(start.dual)
     weights = -problem.dual_gradient(dual) / l2
     unknown = Best(weights, jnp.inf + l2, dual, problem.dual_objective(dual, -l2 * weights))
-    first = _Progress(_Iterate(weights, dual.T, counts > 0), weights, unknown, jnp.inf + l2, 0)
+    first = _AscentState(
+        _Iterate(weights, dual.T, sample_weights > 0), weights, unknown, jnp.inf + l2, 0
+    )
     end = jax.lax.while_loop(unfinished, advance, first)
-    return end.best, estimate(end)
+    return Solution(end.best, estimate(end), start.size)
 
 
 def _mean(stack: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks, hardware, numerics, pytrees
+from rolling_regret._core import chunks, hardware, numerics, pytrees
 
 # Rows that are this narrow, or this full, are quicker as a dense matrix and not much larger.
 _WIDEST_ALWAYS_DENSE = 256

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rolling_regret.losses import vectorised
+from rolling_regret.losses import base as losses
 from rolling_regret.losses.base import PiecewiseLinear
-from rolling_regret.regret.solvers.problem import Best, Goal, Problem
+from rolling_regret.regret.solvers.problem import Best, Goal, Problem, Solution, Start
 
 MOST_STEPS = 80
 _TO_BOUNDARY = 0.99
@@ -40,7 +40,13 @@ class Point(NamedTuple):
     domain: _Pairs | None
 
 
-def solve(
+def solve(problem: Problem, goal: Goal, start: Start, most_steps: int) -> Solution:
+    """From the start's weights."""
+    best, _ = iterate(problem, goal, start.weights, most_steps)
+    return Solution(best, best.upper, start.size)
+
+
+def iterate(
     problem: Problem, goal: Goal, start: jax.Array, most_steps: int = MOST_STEPS
 ) -> tuple[Best, Point]:
     """Solves in float64, from weights in the domain, until the goal is met or the steps run out."""
@@ -113,10 +119,14 @@ def _start(problem: Problem, weights: jax.Array) -> Point:
     domain: Any = problem.domain
     point = Point(weights if domain is None else domain.variables_at(weights), None, None)
     scores = _scores(problem, point)
-    size = problem.counted(jnp.abs(problem.loss.value(scores, problem.labels))).sum() + 1e-12
+    size = problem.weighted(jnp.abs(problem.loss.value(scores, problem.labels))).sum() + 1e-12
     if isinstance(problem.loss, PiecewiseLinear):
         margins = problem.loss.margins(scores, problem.labels)
-        slack = margins.max(axis=0, keepdims=True) - margins + size / (problem.counts.sum() + 1e-12)
+        slack = (
+            margins.max(axis=0, keepdims=True)
+            - margins
+            + size / (problem.sample_weights.sum() + 1e-12)
+        )
         point = point._replace(margins=_Pairs(slack, jnp.full_like(slack, 1 / len(slack))))
     if domain is not None:
         slack = jnp.maximum(-domain.constraints(point.variables), _LEAST_FIRST_SLACK)
@@ -144,7 +154,7 @@ def _direction(
         slack, multiplier = point.margins  # type: ignore[misc]
         stiffness = multiplier / slack
         push = wanted[0] / slack + stiffness * rise
-        level = (vectorised.row_sum(push) / vectorised.row_sum(stiffness))[None]
+        level = (losses.row_sum(push) / losses.row_sum(stiffness))[None]
         return _Pairs(level - rise, push - stiffness * level)
 
     def domain_change(rise: Any) -> _Pairs:
@@ -179,7 +189,7 @@ def _direction(
 
 
 def _is_counted(problem: Problem, point: Any) -> jax.Array:
-    return jax.lax.broadcast_to_rank(problem.counts > 0, point.margins.slack.ndim)
+    return jax.lax.broadcast_to_rank(problem.sample_weights > 0, point.margins.slack.ndim)
 
 
 def _step(problem: Problem, point: Point, least_gap: jax.Array) -> Point:
@@ -189,7 +199,7 @@ def _step(problem: Problem, point: Point, least_gap: jax.Array) -> Point:
         curvature = loss.mixed_curvature(point.margins.multiplier / point.margins.slack)
     else:
         curvature = loss.curvature(_scores(problem, point), problem.labels)
-    solve_newton = newton_solver(problem, point, rows.hessian(problem.counted(curvature)))
+    solve_newton = newton_solver(problem, point, rows.hessian(problem.weighted(curvature)))
 
     def products(of: Point) -> list[Any]:
         margins, domain = (pairs.slack * pairs.multiplier if pairs else None for pairs in of[1:])
@@ -200,7 +210,7 @@ def _step(problem: Problem, point: Point, least_gap: jax.Array) -> Point:
 
     def total(products: list[Any]) -> Any:
         margins, domain = products
-        return sum(map(jnp.sum, jax.tree.leaves([jax.tree.map(problem.counted, margins), domain])))
+        return sum(map(jnp.sum, jax.tree.leaves([jax.tree.map(problem.weighted, margins), domain])))
 
     wanted = jax.tree.map(jnp.negative, products(point))
     direction, fall = _direction(problem, point, solve_newton, wanted)
@@ -211,7 +221,7 @@ def _step(problem: Problem, point: Point, least_gap: jax.Array) -> Point:
         shares = products(jax.tree.map(jnp.ones_like, point))
         if point.margins:
             # A sample's weight multiplies its products, and must not starve the rest.
-            shares[0] *= jnp.sum(problem.counts > 0) / problem.counts.sum()
+            shares[0] *= jnp.sum(problem.sample_weights > 0) / problem.sample_weights.sum()
         if problem.domain and problem.domain.round:
             # The ball weighs as several constraints: near its curved edge, steps would be short.
             shares[1] += (total(shares) - 1) / 20

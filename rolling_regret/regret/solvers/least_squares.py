@@ -4,6 +4,9 @@ Normal equations square the condition number, so they are formed in better coord
 neighbouring windows shares most of its samples. One QR factorisation of those gives coordinates in
 which they are orthonormal and fitted, and only the few other samples go through window sums. A
 window whose Cholesky factor still shows cancellation is solved again, by singular values.
+
+A fill value of 1e20 in two columns of one row makes them parallel to float64 precision. Rank does
+not depend on how rows and columns are scaled, so a better scaling can prove that they are not.
 """
 
 from typing import Any, NamedTuple
@@ -12,9 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import hardware, numerics, pytrees
+from rolling_regret._core import hardware, numerics, pytrees
 from rolling_regret.regret import windows
-from rolling_regret.regret.solvers import rank
 
 # The cost per window is the cube of the width.
 WIDEST = 256
@@ -29,9 +31,11 @@ _LEAST_PIVOT = 1e-5
 _GROUP_NUMBERS = 2**21
 _RETRY_BATCH = 32
 _SHARED_GROUP_SIZE = 16  # Where windows of all lengths share one compilation.
+_SAFE_RANGE = 1e10  # Between the largest and the smallest magnitude in a column.
+_CLEARLY_SPANNED = 1e-9
 
 
-class _Group(NamedTuple):
+class _Factored(NamedTuple):
     """Neighbouring windows. Of n, window k holds the shared rows, and n others from row k.
 
     Attributes:
@@ -67,7 +71,7 @@ class _Solved(NamedTuple):
     rank: jax.Array
 
 
-class _Block(NamedTuple):
+class _Batch(NamedTuple):
     """The rows of a fixed number of groups, each of `stride` windows. Padding is not `wanted`."""
 
     rows: Any
@@ -99,13 +103,13 @@ def optima(features: Any, labels: Any, window: int, longest: int, l2: Any) -> An
             jax.lax.dynamic_slice_in_dim(table, first, length) if traced else table[first:][:length]
         )
         wanted = xp.arange(groups * size) < xp.minimum(count - first, groups * stride)
-        return _solve_block(_Block(rows, wanted, xp.sqrt(window * l2), window, stride), size)
+        return _solve_block(_Batch(rows, wanted, xp.sqrt(window * l2), window, stride), size)
 
     found = jax.lax.map(solve, firsts) if traced else np.array([solve(first) for first in firsts])
     return found[:, : groups * stride].reshape(-1, 2)[:count]
 
 
-def _solve_block(block: _Block, size: int) -> jax.Array:
+def _solve_block(block: _Batch, size: int) -> jax.Array:
     """The bounds of a block's windows. The rare steps are compiled only if they are needed."""
     solved, groups, (doubtful, suspect, bounds) = _by_window_sums(block, size, hardware.current())
     if pytrees.is_traced(doubtful) or doubtful:
@@ -115,31 +119,31 @@ def _solve_block(block: _Block, size: int) -> jax.Array:
     return bounds
 
 
-def _assessed(block: _Block, solved: _Solved) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _assessed(block: _Batch, solved: _Solved) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Whether any window is in doubt, whether any rank is suspect, and the bounds."""
     squares, error, ranks = solved
     margin = error * (jnp.sqrt(squares) + error) + _RELATIVE_MARGIN * squares
-    suspect = rank.suspect(block.rows[:, :-1], block.ridge, ranks, block.window)
+    suspect = _rank_is_suspect(block.rows[:, :-1], block.ridge, ranks, block.window)
     bounds = jnp.column_stack([squares / 2 - margin, squares / 2 + margin])
     return (block.wanted & jnp.isnan(squares)).any(), (block.wanted & suspect).any(), bounds
 
 
 @hardware.certifying_jit()
-def _without_hidden_directions(block: _Block, ranks: jax.Array, bounds: jax.Array) -> jax.Array:
+def _without_hidden_directions(block: _Batch, ranks: jax.Array, bounds: jax.Array) -> jax.Array:
     ranks = jnp.where(block.wanted, ranks, block.rows.shape[1])
-    hidden = rank.understated(block.rows[:, :-1], block.ridge, ranks, block.window)
+    hidden = _rank_is_understated(block.rows[:, :-1], block.ridge, ranks, block.window)
     return bounds.at[:, 0].set(jnp.where(hidden, 0, bounds[:, 0]))
 
 
 @hardware.certifying_jit("size", "device")
 def _by_window_sums(
-    block: _Block, size: int, device: hardware.Hardware
-) -> tuple[_Solved, _Group, tuple[jax.Array, ...]]:
+    block: _Batch, size: int, device: hardware.Hardware
+) -> tuple[_Solved, _Factored, tuple[jax.Array, ...]]:
     rows, wanted, ridge, window, stride = block
     is_feature = jnp.arange(rows.shape[1]) < rows.shape[1] - 1
     places, slots = jnp.arange(len(rows) - len(wanted) + size)[:, None], jnp.arange(2 * size - 1)
 
-    def solve(first: jax.Array) -> tuple[_Solved, _Group]:
+    def solve(first: jax.Array) -> tuple[_Solved, _Factored]:
         span = jax.lax.dynamic_slice_in_dim(rows, first, len(places))
         # With a free intercept, subtracting a row that all these windows hold changes no optimum.
         common = span[window - 1]
@@ -153,7 +157,9 @@ def _by_window_sums(
         others = jnp.where(slots[:, None] < 2 * stride - 1, others, 0)
         fit = _fit(factor, offset, window)
         residuals, ranks = _group_residuals(fit, others, stride)
-        return _Solved(residuals, jnp.full(size, fit.error), ranks), _Group(factor, others, offset)
+        return _Solved(residuals, jnp.full(size, fit.error), ranks), _Factored(
+            factor, others, offset
+        )
 
     solved, groups = device.map(solve, stride * jnp.arange(len(wanted) // size))
     solved = pytrees.take(solved, divmod(jnp.arange(len(wanted)), stride))
@@ -202,7 +208,7 @@ def _group_residuals(fit: _Fit, others: jax.Array, count: jax.Array) -> tuple[ja
 
 @hardware.certifying_jit()
 def _by_singular_values(
-    block: _Block, solved: _Solved, groups: _Group
+    block: _Batch, solved: _Solved, groups: _Factored
 ) -> tuple[_Solved, tuple[jax.Array, ...]]:
     """Solves again, a batch at a time, the windows that are in doubt."""
     _, wanted, _, window, stride = block
@@ -224,3 +230,46 @@ def _by_singular_values(
 
     solved = jax.lax.fori_loop(0, -(-doubtful.sum() // _RETRY_BATCH), retry, solved)
     return solved, _assessed(block, solved)
+
+
+def _rank_is_suspect(
+    features: jax.Array, ridge: jax.Array, ranks: jax.Array, window: jax.Array
+) -> jax.Array:
+    """For each window, whether its rank falls short while some column has a huge range."""
+    sizes, width = jnp.abs(features), features.shape[1]
+    lopsided = (sizes.max(axis=0) / _SAFE_RANGE > _least(sizes)).any()
+    return lopsided & (ranks < jnp.where(ridge > 0, width, jnp.minimum(width, window)))
+
+
+def _rank_is_understated(
+    features: jax.Array, ridge: jax.Array, ranks: jax.Array, window: jax.Array
+) -> jax.Array:
+    """For each window, whether its rows and the penalty's span more than `ranks` directions."""
+    penalty = ridge * jnp.eye(features.shape[1])
+    # No window spans more than all the rows do, which usually clears them all at once.
+    doubtful = _rank_is_suspect(features, ridge, ranks, window)
+    doubtful &= ranks < _balanced_rank(jnp.vstack([features, penalty]))
+
+    def spans_more(start: jax.Array) -> jax.Array:
+        rows = jax.lax.dynamic_slice_in_dim(features, start, len(features) - len(ranks) + 1)
+        rows = jnp.where(jnp.arange(len(rows))[:, None] < window, rows, 0)
+        return ranks[start] < _balanced_rank(jnp.vstack([rows, penalty]))
+
+    return jax.lax.map(
+        lambda start: jax.lax.cond(doubtful[start], spans_more, lambda _: False, start),
+        jnp.arange(len(ranks)),
+    )
+
+
+def _least(sizes: jax.Array) -> jax.Array:
+    return sizes.min(axis=0, where=sizes > 0, initial=jnp.inf)
+
+
+def _balanced_rank(rows: jax.Array) -> jax.Array:
+    """With the least entry of each column scaled to one, and then the largest of each row."""
+    rows = jnp.clip(rows / _least(jnp.abs(rows))[None], -1e300, 1e300)
+    for axis in (1, 0):
+        largest = jnp.abs(rows).max(axis=axis, keepdims=True)
+        rows = rows / numerics.above_zero(largest)
+    values = jnp.linalg.svdvals(rows)
+    return jnp.sum(values > _CLEARLY_SPANNED * values[0])

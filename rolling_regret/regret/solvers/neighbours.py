@@ -20,10 +20,10 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from rolling_regret import hardware, numerics, pytrees
-from rolling_regret.losses import vectorised
+from rolling_regret._core import hardware, numerics, pytrees
+from rolling_regret.losses import base
 from rolling_regret.losses.base import PiecewiseLinear
-from rolling_regret.regret.solvers import certificates, design, interior_point, posing
+from rolling_regret.regret.solvers import certificates, design, interior_point, problem
 from rolling_regret.regret.solvers.problem import Best, Goal, Problem
 
 MOST_WEIGHTS, MOST_WINDOWS = 256, 128
@@ -46,7 +46,7 @@ class Found(NamedTuple):
         return Found(jnp.fmax(self.lower, other.lower), jnp.fmin(self.upper, other.upper), weights)
 
 
-class _Group(NamedTuple):
+class _Neighbours(NamedTuple):
     """The problem on all the group's rows, their sizes, and the windows' starts among them."""
 
     whole: Problem
@@ -55,7 +55,7 @@ class _Group(NamedTuple):
     window: jax.Array
 
     def problem(self, place: jax.Array) -> Problem:
-        return posing.restricted(self.whole, self.starts[place], self.window)
+        return problem.restricted(self.whole, self.starts[place], self.window)
 
     def certified(
         self, place: jax.Array, weights: jax.Array, dual: jax.Array, **how: bool
@@ -63,7 +63,7 @@ class _Group(NamedTuple):
         problem = self.problem(place)
         weights = certificates.feasible_weights(problem, weights)
         losses = certificates.sample_losses(problem, weights, self.row_sizes, **how)
-        upper = vectorised.total(losses) + certificates.penalty(problem.l2, weights, 1)
+        upper = base.total(losses) + certificates.penalty(problem.l2, weights, 1)
         return Found(certificates.lower_bound(problem, dual, self.row_sizes, **how), upper, weights)
 
 
@@ -72,15 +72,15 @@ IsLoose: TypeAlias = Callable[[Found, jax.Array], jax.Array]
 _Improve: TypeAlias = Callable[[Found, jax.Array], Found]
 
 
-def group_size(posed: posing.Posed) -> int:
+def group_size(segment: problem.SegmentData) -> int:
     """How many windows to take at once: a power of two."""
-    most = MOST_WINDOWS // (4 if isinstance(posed.model.score_loss, PiecewiseLinear) else 1)
-    fitting = _GROUP_NUMBERS // max(posed.shape[0] * posed.longest // _BATCH, posed.size**2)
+    most = MOST_WINDOWS // (4 if isinstance(segment.model.score_loss, PiecewiseLinear) else 1)
+    fitting = _GROUP_NUMBERS // max(segment.shape[0] * segment.longest // _BATCH, segment.size**2)
     return 1 << max(min(most, fitting), 1).bit_length() - 1
 
 
-def tightened(
-    posed: posing.Posed,
+def refine(
+    segment: problem.SegmentData,
     first: jax.Array,
     anchor: jax.Array,
     gap: jax.Array,
@@ -91,17 +91,19 @@ def tightened(
 
     Each solve aims well within `gap`. Also says whether the loss turned out not to be convex.
     """
-    size, total = len(known.lower), len(posed.counts)
-    length = min(posed.longest + size - 1, total)
+    size, total = len(known.lower), len(segment.sample_weights)
+    length = min(segment.longest + size - 1, total)
     offset = jnp.minimum(first, total - length)
-    group = _Group(*posed.cut(offset, length), first - offset + jnp.arange(size), posed.window)
-    best, point = interior_point.solve(group.problem(anchor), Goal(gap / 16), posed.start())
+    group = _Neighbours(
+        *segment.cut(offset, length), first - offset + jnp.arange(size), segment.window
+    )
+    best, point = interior_point.iterate(group.problem(anchor), Goal(gap / 16), segment.start())
     own = group.certified(anchor, best.weights, best.dual, exact_sums=True)
     own = pytrees.take(known, anchor).improved(own)
     known = jax.tree.map(lambda values, value: values.at[anchor].set(value), known, own)
 
     if isinstance(group.whole.loss, PiecewiseLinear):
-        improve = _near_kinks(group, best, Goal(gap / 2), posed.start())
+        improve = _near_kinks(group, best, Goal(gap / 2), segment.start())
     else:
         improve = _by_newton(group, anchor, point, is_loose)
 
@@ -116,7 +118,7 @@ def tightened(
 
 
 def _by_newton(
-    group: _Group, anchor: jax.Array, point: interior_point.Point, is_loose: IsLoose
+    group: _Neighbours, anchor: jax.Array, point: interior_point.Point, is_loose: IsLoose
 ) -> _Improve:
     """Newton's steps from the anchor's point, with each window's Hessian there."""
     whole = dataclasses.replace(group.whole, rows=design.thinned(group.whole.rows))
@@ -146,7 +148,7 @@ def _by_newton(
         def for_each(values: jax.Array) -> jax.Array:
             return jnp.broadcast_to(values, (len(places), *values.shape))
 
-        def advance(now: _Progress) -> _Progress:
+        def advance(now: _NewtonState) -> _NewtonState:
             slopes = jax.lax.cond(
                 now.steps == 0,
                 lambda: (for_each(first_dual), gradients[places]),
@@ -157,15 +159,15 @@ def _by_newton(
             # The first steps may be far off, and still be on their way.
             closing = (gaps < now.gaps / 2) | (now.steps < 2)
             go_on = (is_loose(found, places) & closing).any() & (now.steps < _MOST_NEWTON_STEPS)
-            return _Progress(variables, found, gaps, now.steps + 1, go_on)
+            return _NewtonState(variables, found, gaps, now.steps + 1, go_on)
 
-        first = _Progress(for_each(point.variables), known, known.upper, 0, True)
+        first = _NewtonState(for_each(point.variables), known, known.upper, 0, True)
         return jax.lax.while_loop(lambda now: now.go_on, advance, first).found
 
     return improve
 
 
-class _Progress(NamedTuple):
+class _NewtonState(NamedTuple):
     variables: jax.Array
     found: Found
     gaps: jax.Array
@@ -174,7 +176,7 @@ class _Progress(NamedTuple):
 
 
 def _derivatives(
-    group: _Group, anchor: jax.Array, scores: jax.Array
+    group: _Neighbours, anchor: jax.Array, scores: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Each window's gradient and Hessian at the scores.
 
@@ -190,7 +192,7 @@ def _derivatives(
     def of_samples(places: jax.Array) -> tuple[jax.Array, jax.Array]:
         z, slope, bend = (
             rows.matrix[places],
-            *(whole.counted(x)[..., places] for x in (slopes, curvature)),
+            *(whole.weighted(x)[..., places] for x in (slopes, curvature)),
         )
         hessians = jnp.einsum("klp,pi,pj->pkilj", bend, z, z, precision=numerics.precision())
         return slope.T[:, :, None] * z[:, None], hessians.reshape(
@@ -205,12 +207,12 @@ def _derivatives(
         return (at_anchor - totals[anchor])[None] + totals
 
     leaving = jnp.maximum(group.starts - 1, 0)
-    at_anchor = rows.correlate(own.counted(slopes)), rows.hessian(own.counted(curvature))
+    at_anchor = rows.correlate(own.weighted(slopes)), rows.hessian(own.weighted(curvature))
     edges = of_samples(group.starts + group.window - 1), of_samples(leaving)
     return jax.tree.map(slid, at_anchor, *edges)
 
 
-def _near_kinks(group: _Group, anchor: Best, goal: Goal, start: jax.Array) -> _Improve:
+def _near_kinks(group: _Neighbours, anchor: Best, goal: Goal, start: jax.Array) -> _Improve:
     """Solves each window's problem as if only the samples nearest a kink change slope."""
     whole = group.whole
     loss: Any = whole.loss
@@ -221,7 +223,9 @@ def _near_kinks(group: _Group, anchor: Best, goal: Goal, start: jax.Array) -> _I
     leads = margins.max(axis=0) - margins.max(axis=0, where=others, initial=-jnp.inf)
     leads = leads.reshape(-1, scores.shape[1]).min(axis=0)
     places = jnp.arange(len(leads)) - group.starts[0]
-    used = (whole.counts > 0) & (places >= 0) & (places < group.window + len(group.starts) - 1)
+    used = (
+        (whole.sample_weights > 0) & (places >= 0) & (places < group.window + len(group.starts) - 1)
+    )
     count = min(max(_LEAST_NEAR_KINK, _NEAR_KINK_PER_WEIGHT * start.size), len(leads))
     near = jnp.argsort(jnp.where(used, leads, jnp.inf))[:count]
     dual = loss.dual_at(scores, whole.labels)
@@ -229,16 +233,16 @@ def _near_kinks(group: _Group, anchor: Best, goal: Goal, start: jax.Array) -> _I
     @jax.vmap
     def solve(place: jax.Array) -> Found:
         problem = group.problem(place)
-        far = dataclasses.replace(problem, counts=problem.counts.at[near].set(0))
+        far = dataclasses.replace(problem, sample_weights=problem.sample_weights.at[near].set(0))
         small = dataclasses.replace(
             problem,
             rows=design.DenseRows(rows.matrix[near]),
             labels=whole.labels[..., near],
-            counts=problem.counts[near],
-            tilt=far.dual_gradient(dual),
+            sample_weights=problem.sample_weights[near],
+            linear_term=far.dual_gradient(dual),
             offset=far.total(loss.dual_value(dual, whole.labels)),
         )
-        best, _ = interior_point.solve(small, goal, start, _MOST_SMALL_STEPS)
+        best, _ = interior_point.iterate(small, goal, start, _MOST_SMALL_STEPS)
         return group.certified(place, best.weights, dual.at[:, near].set(best.dual))
 
     return lambda known, places: known.improved(solve(places))

@@ -10,22 +10,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rolling_regret import domains, numerics
+from rolling_regret import domains
+from rolling_regret._core import numerics
 from rolling_regret.regret.solvers import design
-from rolling_regret.regret.solvers.problem import Best, Goal, Problem
+from rolling_regret.regret.solvers.problem import Best, Goal, Problem, Solution, Start
 
 _STEPS_PER_CHECK = 16
 _WIDEST_EXACT_METRIC = 256
 _DENSE_RANK = 12
 _SPARSE_RANK = 4
-
-
-class Start(NamedTuple):
-    """Where a solve begins, and the dual step size that it adapts from."""
-
-    weights: Any
-    dual: Any
-    size: Any
 
 
 class _Metric(NamedTuple):
@@ -52,8 +45,8 @@ class _Iterate(NamedTuple):
     gradient: jax.Array
 
 
-def solve(problem: Problem, goal: Goal, start: Start, most_steps: int) -> tuple[Best, jax.Array]:
-    """The best bounds that were reached, and the adapted step size."""
+def solve(problem: Problem, goal: Goal, start: Start, most_steps: int) -> Solution:
+    """From the start's weights, dual point and step size."""
     metric = _metric(problem)
 
     def step(carry: tuple[_Iterate, _Iterate], size: jax.Array) -> tuple[_Iterate, _Iterate]:
@@ -82,7 +75,7 @@ def solve(problem: Problem, goal: Goal, start: Start, most_steps: int) -> tuple[
     first = _Iterate(weights, problem.rows.scores(weights), dual, problem.dual_gradient(dual))
     carry = (first, _assess(problem, first)[0], start.size, jnp.int32(0))
     _, best, size, _ = jax.lax.while_loop(unfinished, stretch, carry)  # type: ignore[arg-type]
-    return best, size
+    return Solution(best, best.upper, size)
 
 
 def _weights_step(problem: Problem, metric: _Metric, old: _Iterate, size: jax.Array) -> jax.Array:
@@ -126,7 +119,7 @@ def _metric(problem: Problem) -> _Metric:
     width, dense = rows.shape[1], isinstance(rows, design.DenseRows)
 
     def gram(vectors: jax.Array) -> jax.Array:
-        return rows.correlate(problem.counted(rows.scores(vectors)))
+        return rows.correlate(problem.weighted(rows.scores(vectors)))
 
     def floored(values: jax.Array) -> jax.Array:
         return jnp.maximum(values, 10 * jnp.finfo(dtype).eps * values.max() + 1e-30)
@@ -135,7 +128,7 @@ def _metric(problem: Problem) -> _Metric:
         return jax.random.normal(jax.random.key(0), (count, width), dtype)
 
     if problem.domain and not problem.domain.round:
-        diagonal = floored(rows.squared().correlate(problem.counts[None]))
+        diagonal = floored(rows.squared().correlate(problem.sample_weights[None]))
         metric = _Metric(jnp.zeros((0, width), dtype), jnp.zeros(0, dtype), diagonal)
     elif dense and width <= _WIDEST_EXACT_METRIC:
         values, vectors = jnp.linalg.eigh(gram(jnp.eye(width, dtype=dtype)))
@@ -145,7 +138,7 @@ def _metric(problem: Problem) -> _Metric:
         basis = jnp.linalg.qr(gram(jnp.linalg.qr(basis.T)[0].T).T)[0].T
         projected = rows.scores(basis)
         values, rotation = jnp.linalg.eigh(
-            numerics.product(problem.counted(projected), projected.T)
+            numerics.product(problem.weighted(projected), projected.T)
         )
         metric = _Metric(
             numerics.product(rotation.T, basis), floored(values), floored(values).min()

@@ -2,14 +2,14 @@
 
 import jax.numpy as jnp
 
+from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
-from rolling_regret.pytrees import PyTree
-from rolling_regret.scan.engines import base, batched, coasting, dense, gathering, sparse
+from rolling_regret.scan.engines import batched, dense, lazy, sparse
 
 # Up to this size, updating every weight costs less than finding the few that change.
 _WIDEST_ALWAYS_DENSE = 1024
-_LEAST_WEIGHTS_TO_COAST = 1024
+_LEAST_LAZY_WEIGHTS = 1024
 
 
 def choose(
@@ -20,7 +20,7 @@ def choose(
     sparse_rows: bool,
     branches: bool,
     batch_size: int = 1,
-) -> base.Engine:
+) -> dense.Engine:
     """The quickest engine that takes exactly the optimizer's steps."""
     if batch_size > 1:
         return batched.Batched(batch_size)
@@ -30,7 +30,7 @@ def choose(
     if jnp.result_type(params).itemsize < 4:  # Idle steps are counted in the weights' type.
         return dense.Dense()
     if sparse_rows and params.shape[-1] > _WIDEST_ALWAYS_DENSE:
-        return sparse.Sparse() if optimizer.separable else gathering.Gathering()
-    if branches and optimizer.coast and loss.often_flat and params.size >= _LEAST_WEIGHTS_TO_COAST:
-        return coasting.Coasting()
+        return sparse.Sparse() if optimizer.separable else sparse.Gathering()
+    if branches and optimizer.coast and loss.often_flat and params.size >= _LEAST_LAZY_WEIGHTS:
+        return lazy.LazyUpdates()
     return dense.Dense()

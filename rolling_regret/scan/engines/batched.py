@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import chunks, pytrees
+from rolling_regret._core import chunks, pytrees
+from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
-from rolling_regret.pytrees import PyTree
 from rolling_regret.scan import step
-from rolling_regret.scan.engines import base, dense
+from rolling_regret.scan.engines import dense
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Batched(dense.Dense):
         model: models.Model,
         carry: PyTree,
         block: dense.Block,
-        loop: base.Loop,
+        loop: dense.Loop,
     ) -> tuple[PyTree, step.Outputs]:
         optimizer = recipe.build()
 
@@ -65,7 +65,7 @@ class Batched(dense.Dense):
                 lambda learner: learner,
                 learner,
             )
-            return learner, step.Outputs(found.loss, found.prediction, found.aux)
+            return learner, step.outputs_of(found)
 
         noise = step.draws(model, carry.key, block.position[:, 0], block.position[:, 1])
         samples = models.Sample(block.features, block.labels, noise, block.weights)
@@ -86,16 +86,26 @@ def _in_order(count: int, size: int) -> _Schedule:
 
 
 def _scored_first(learn: np.ndarray, size: int) -> _Schedule:
-    """All the rows that meet the same weights are scored in order. Their batch follows them."""
-    learnt = np.cumsum(learn) - learn
-    batch = learnt // size
-    members = np.bincount(batch)
-    learning_step = np.cumsum(-(-members // size) + 1) - 1
-    first_step = np.append(0, learning_step[:-1] + 1)
-    places = (first_step * size - np.cumsum(members) + members)[batch] + np.arange(len(learn))
+    """The schedule for rows of which only some are learnt, as when labels come late.
+
+    The weights change only when a batch of learnt rows is full, which cuts the rows into phases
+    that meet the same weights. A phase takes as many steps as it needs to score all its rows, a
+    batch's worth at a time, and then one step to learn its batch. With a size of 2, and rows
+    a, B, c, D, e of which B and D are learnt, the steps are: score aB, score cD, learn BD, score e.
+    Unused places hold row 0, and are not reported.
+    """
+    learnt_before = np.cumsum(learn) - learn
+    phase = learnt_before // size
+    rows_in_phase = np.bincount(phase)
+    scoring_steps = -(-rows_in_phase // size)
+    learning_step = np.cumsum(scoring_steps + 1) - 1
     action = np.full(learning_step[-1] + 1, dense.SCORE, np.int32)
     action[learning_step[: learn.sum() // size]] = dense.LEARN
+
+    place_in_phase = np.arange(len(learn)) - (np.cumsum(rows_in_phase) - rows_in_phase)[phase]
+    scored_at = (learning_step - scoring_steps)[phase] * size + place_in_phase
+    learnt_at = learning_step[phase] * size + learnt_before % size
     rows, reported = np.zeros(len(action) * size, np.int64), np.zeros(len(action) * size, bool)
-    rows[places], reported[places] = np.arange(len(learn)), True
-    rows[(learning_step[batch] * size + learnt % size)[learn]] = np.flatnonzero(learn)
+    rows[scored_at], reported[scored_at] = np.arange(len(learn)), True
+    rows[learnt_at[learn]] = np.flatnonzero(learn)
     return rows, action, reported

@@ -1,29 +1,73 @@
-"""The scan over dense rows, for any optimizer and model.
+"""What an engine is, and the one over dense rows, which serves any optimizer and model.
 
 Chunks are cut into blocks of one fixed length, so every chunk size runs the same compiled code.
 """
 
+import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret import chunks, pytrees
+from rolling_regret._core import chunks, pytrees
+from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
-from rolling_regret.pytrees import PyTree
 from rolling_regret.scan import step
-from rolling_regret.scan.engines import base
-from rolling_regret.scan.state import RunState, caught_up
+from rolling_regret.scan.state import RunState, flush
 
 _BLOCK_NUMBERS = 2**20  # A block of this many numbers stays in a CPU's cache.
 _MOST_BLOCK_ROWS = 4096
 PAD, LEARN, SCORE = range(3)
+
+
+class Loop(NamedTuple):
+    """How to loop on the hardware at hand: a `lax.scan`, and whether control flow is cheap."""
+
+    scan: Callable[..., PyTree]
+    branches: bool
+
+
+class Engine(abc.ABC):
+    """A way to take the same steps, with its own layout of the state (the carry) and the data.
+
+    `blocks` runs on the host. The rest are pure functions of one run, which a sweep may vmap.
+
+    Attributes:
+        period: The state must be flushed and packed anew at every multiple of this position.
+    """
+
+    period: ClassVar[int | None] = None
+
+    @abc.abstractmethod
+    def pack(self, recipe: optimizers.Recipe, state: RunState) -> PyTree:
+        """The carry of a state, whose pending steps, if any, are `recipe`'s."""
+
+    @abc.abstractmethod
+    def unpack(self, carry: PyTree) -> RunState:
+        """The state, without a position or a recipe. It shares no memory with the carry."""
+
+    @abc.abstractmethod
+    def blocks(
+        self, chunk: chunks.Chunk, learn: np.ndarray, position: int
+    ) -> Iterator[tuple[PyTree, Any]]:
+        """The chunk in blocks of one shape, each with the index of its samples' outputs."""
+
+    @abc.abstractmethod
+    def scan(
+        self,
+        recipe: optimizers.Recipe,
+        model: models.Model,
+        carry: PyTree,
+        block: PyTree,
+        loop: Loop,
+    ) -> tuple[PyTree, step.Outputs]:
+        """Runs one block."""
 
 
 class Block(NamedTuple):
@@ -37,11 +81,11 @@ class Block(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Dense(base.Engine):
+class Dense(Engine):
     """Takes `step.learn` on every sample. The carry is the state itself."""
 
     def pack(self, recipe: optimizers.Recipe, state: RunState) -> PyTree:
-        return caught_up(state, recipe)
+        return flush(state, recipe)
 
     def unpack(self, carry: PyTree) -> RunState:
         return pytrees.copy(carry)
@@ -62,7 +106,7 @@ class Dense(base.Engine):
         model: models.Model,
         carry: PyTree,
         block: Block,
-        loop: base.Loop,
+        loop: Loop,
     ) -> tuple[PyTree, step.Outputs]:
         learn = functools.partial(step.learn, recipe.build(), model)
         score = functools.partial(step.score, model)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks
+from rolling_regret._core import chunks
 from rolling_regret.streams.features import derived as derived_lib
 from rolling_regret.streams.features.words import Words
 

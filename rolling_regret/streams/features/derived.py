@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 from rolling_regret.streams.features import hashing
 from rolling_regret.streams.features.words import Words
 

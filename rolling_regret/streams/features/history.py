@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from rolling_regret import durations
+from rolling_regret._core import durations
 
 Length: TypeAlias = int | str
 

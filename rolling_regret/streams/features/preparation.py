@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks
-from rolling_regret.streams.features import columns as columns_lib
+from rolling_regret._core import chunks
+from rolling_regret.streams.features import columns, scaling
 from rolling_regret.streams.features import history as history_lib
-from rolling_regret.streams.features import scaling
 
 
 class Prepared(NamedTuple):
@@ -23,7 +22,7 @@ class Prepared(NamedTuple):
 
 
 def update(
-    columns: columns_lib.Columns,
+    columns: columns.Columns,
     scaler: scaling.Scaler,
     history: history_lib.History,
     chunk: chunks.Chunk,
@@ -38,7 +37,7 @@ def update(
 
 
 def unlabelled(
-    columns: columns_lib.Columns,
+    columns: columns.Columns,
     history: history_lib.History,
     rows: chunks.Rows,
     times: np.ndarray | None,
@@ -52,7 +51,7 @@ def unlabelled(
 
 
 def _with_lags(
-    columns: columns_lib.Columns,
+    columns: columns.Columns,
     history: history_lib.History,
     chunk: chunks.Chunk,
     times: np.ndarray | None,
@@ -71,7 +70,7 @@ def _with_lags(
     return history, past._replace(labels=past.labels[len(lagged) :]), rows
 
 
-def _as_features(columns: columns_lib.Columns, labels: np.ndarray) -> np.ndarray:
+def _as_features(columns: columns.Columns, labels: np.ndarray) -> np.ndarray:
     """Numbers as they are, and classes as indicators."""
     if columns.lag_width > 1 and labels.ndim == 1:
         return (labels[:, None] == np.arange(columns.lag_width)).astype(np.float32)

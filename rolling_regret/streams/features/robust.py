@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks
+from rolling_regret._core import chunks
 
 BLOCK = 256
 _BOUND = 2.0

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks, errors
-from rolling_regret.streams.features import columns as columns_lib
+from rolling_regret._core import chunks, errors
+from rolling_regret.streams.features import columns
 
 
 def encoded(
-    rows: Any, layout: columns_lib.Columns, *, timed: bool
+    rows: Any, layout: columns.Columns, *, timed: bool
 ) -> tuple[chunks.Rows, np.ndarray | None]:
     """The features without lags; and the times, if the features need them or it is `timed`."""
     timed |= bool(layout.derived and layout.derived.needs_time)
@@ -80,14 +80,14 @@ def class_labels(classes: Sequence[str]) -> np.ndarray:
         return np.array([False, True])
     try:
         numbers = np.array(classes, float)
-        if [columns_lib.number_label(number) for number in numbers] == list(classes):
+        if [columns.number_label(number) for number in numbers] == list(classes):
             return numbers.astype(np.int64) if (numbers == numbers.round()).all() else numbers
     except (ValueError, OverflowError):
         pass
     return np.array(classes)
 
 
-def _table(rows: Any, layout: columns_lib.Columns) -> Any:
+def _table(rows: Any, layout: columns.Columns) -> Any:
     if not (sparse.issparse(rows) or isinstance(rows, np.ndarray)):
         rows = np.array(rows, object if layout.categories or layout.derived else None)
     table: Any = sparse.csr_array(rows) if sparse.issparse(rows) else np.atleast_2d(rows)
@@ -117,7 +117,7 @@ def _cells(values: Any) -> np.ndarray:
     return np.atleast_1d(np.asarray(values))
 
 
-def _times(layout: columns_lib.Columns, cells: list[np.ndarray]) -> np.ndarray:
+def _times(layout: columns.Columns, cells: list[np.ndarray]) -> np.ndarray:
     import pyarrow as pa
 
     from rolling_regret.streams.formats import times
@@ -145,7 +145,7 @@ def _by_name(rows: Any) -> Mapping[str, Any] | None:
 def _is_missing(cells: np.ndarray) -> np.ndarray:
     text = np.strings.lower(np.strings.strip(cells.astype(str)))
     nothing = np.array([cell is None for cell in cells.flat], bool).reshape(cells.shape)
-    return np.isin(text, columns_lib.MISSING_IN_PYTHON) | nothing
+    return np.isin(text, columns.MISSING_IN_PYTHON) | nothing
 
 
 def _numbers(cells: np.ndarray, name: str | None = None) -> np.ndarray:
@@ -161,18 +161,18 @@ def _numbers(cells: np.ndarray, name: str | None = None) -> np.ndarray:
     return values
 
 
-def _words(column: str, cells: np.ndarray, known: list[str] | None) -> columns_lib.Words:
+def _words(column: str, cells: np.ndarray, known: list[str] | None) -> columns.Words:
     """The cells, spelt as the known categories are: a data frame makes 1.0 of 1, 01 or True."""
     values, codes = np.unique(np.strings.strip(cells.astype(str)), return_inverse=True)
     codes = np.where(_is_missing(cells) & ~np.isin(values, known or [])[codes], -1, codes)
     if known is None:
-        return columns_lib.Words(codes, values.tolist())
+        return columns.Words(codes, values.tolist())
     spelling = _spelling(known)
     names = [spelling.get(x, spelling.get(_meaning(x), x)) for x in values.tolist()]
     if new := sorted({names[code] for code in np.unique(codes[codes >= 0])} - set(known)):
         message = f"{column!r} has new categories, taken as none: {errors.listing(map(repr, new))}."
         warnings.warn(message, stacklevel=2)
-    return columns_lib.Words(codes, names)
+    return columns.Words(codes, names)
 
 
 def _spelling(known: Sequence[str]) -> dict[str | decimal.Decimal, str]:

@@ -6,7 +6,7 @@ the statistics before it is scaled.
 
 import numpy as np
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 
 _TINIEST = np.finfo(np.float64).smallest_subnormal
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks
+from rolling_regret._core import chunks
 from rolling_regret.streams.features import robust, scales
 
 # Narrow data stays in float64 for exact least squares. Wide data is mostly memory traffic.

@@ -7,7 +7,7 @@ import functools
 import importlib
 import re
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 from rolling_regret.streams import blocks, inputs
 from rolling_regret.streams.formats import base
 

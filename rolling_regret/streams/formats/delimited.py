@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.csv
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 from rolling_regret.streams import blocks, inputs
 from rolling_regret.streams.formats import base, text
 from rolling_regret.streams.formats import dialect as dialect_lib

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 from rolling_regret.streams import blocks
 from rolling_regret.streams.features import columns
 from rolling_regret.streams.formats import cells, text

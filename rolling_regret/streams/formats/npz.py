@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 from rolling_regret.streams import blocks, inputs
 from rolling_regret.streams.formats import arrays, base, table
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 from rolling_regret.streams import blocks, inputs
 from rolling_regret.streams.features import columns
 from rolling_regret.streams.formats import cells, times

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import charset_normalizer
 import numpy as np
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 from rolling_regret.streams import blocks, inputs
 
 PIECE_BYTES = 2**21

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 from rolling_regret.streams.formats import cells
 
 _ROWS = 2000

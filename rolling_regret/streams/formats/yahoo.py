@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow.compute as pc
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 from rolling_regret.streams import blocks, inputs
 from rolling_regret.streams.formats import base, cells, libsvm, text
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from rolling_regret.pytrees import PyTree
+from rolling_regret._core.pytrees import PyTree
 
 
 @jax.custom_jvp

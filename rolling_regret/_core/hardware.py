@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from rolling_regret import pytrees
-from rolling_regret.pytrees import PyTree
+from rolling_regret._core import pytrees
+from rolling_regret._core.pytrees import PyTree
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 

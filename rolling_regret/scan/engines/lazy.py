@@ -1,7 +1,7 @@
-"""The scan over dense rows for the hinge loss, whose gradient is zero on most samples.
+"""Lazy updates on dense rows, for the hinge loss, whose gradient is zero on most samples.
 
 While the gradient stays zero, momentum carries the weights along one line. Scoring a sample then
-takes two products and writes nothing. The idle steps are taken in closed form at the next mistake.
+takes two products and writes nothing. Pending steps are taken in closed form at the next mistake.
 """
 
 import dataclasses
@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rolling_regret import numerics, pytrees
+from rolling_regret._core import numerics, pytrees
+from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
-from rolling_regret.pytrees import PyTree
-from rolling_regret.scan.engines import base, dense
-from rolling_regret.scan.state import RunState, caught_up
+from rolling_regret.scan.engines import dense
+from rolling_regret.scan.state import RunState, flush
 from rolling_regret.scan.step import Outputs
 
 _MOST_IDLE = 2**22  # Floats count them, so they are taken well before 2^24.
@@ -33,13 +33,13 @@ class _Carry(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Coasting(dense.Dense):
+class LazyUpdates(dense.Dense):
     """The carry is the state, with one number of idle steps for all the weights."""
 
     def pack(self, recipe: optimizers.Recipe, state: RunState) -> RunState:
         if state.idle is not None and (state.idle == state.idle[0]).all():
             return state._replace(idle=state.idle[0])
-        return caught_up(state, recipe)._replace(idle=jnp.zeros((), state.params.dtype))
+        return flush(state, recipe)._replace(idle=jnp.zeros((), state.params.dtype))
 
     def unpack(self, carry: RunState) -> RunState:
         return pytrees.copy(carry._replace(idle=jnp.full(carry.params.shape[-1], carry.idle)))
@@ -50,14 +50,14 @@ class Coasting(dense.Dense):
         model: models.Model,
         carry: RunState,
         block: dense.Block,
-        loop: base.Loop,
+        loop: dense.Loop,
     ) -> tuple[RunState, Outputs]:
-        assert loop.branches, "Coasting saves nothing where both sides of a branch are computed."
+        assert loop.branches, "This saves nothing where both sides of a branch are computed."
         return _scan(recipe.build(), model, carry, block, loop)
 
 
 def _scan(
-    optimizer: Any, model: Any, state: RunState, block: dense.Block, loop: base.Loop
+    optimizer: Any, model: Any, state: RunState, block: dense.Block, loop: dense.Loop
 ) -> tuple[RunState, Outputs]:
     zeros = jnp.zeros_like(state.params)
 

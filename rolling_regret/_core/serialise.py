@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import chunks, errors, pytrees
-from rolling_regret.pytrees import Class, PyTree
+from rolling_regret._core import chunks, errors, pytrees
+from rolling_regret._core.pytrees import Class, PyTree
 
 Arrays: TypeAlias = dict[str, np.ndarray]
 State = TypeVar("State")

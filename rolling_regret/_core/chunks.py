@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from rolling_regret import errors
+from rolling_regret._core import errors
 
 Rows: TypeAlias = Any  # A NumPy array or a SciPy CSR array.
 Chunk: TypeAlias = tuple[Any, ...]  # `(features, labels)`, or `(features, labels, weights)`.

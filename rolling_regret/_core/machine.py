@@ -1,4 +1,4 @@
-"""How much more memory this process may take, and how to tell that it ran out."""
+"""The cores and the memory that this process may take, and how to tell that it ran out."""
 
 import contextlib
 import errno
@@ -8,7 +8,7 @@ import pathlib
 import sys
 from collections.abc import Iterator
 
-from rolling_regret import cores, errors
+from rolling_regret._core import errors
 
 # Threads' stacks and the allocator's arenas take addresses, but next to no memory.
 _RESERVED_BYTES, _RESERVED_BYTES_PER_CORE = 5e8, 2e8
@@ -21,6 +21,11 @@ _SIGNS_OF_EXHAUSTION = (
     "Failed to launch worker thread",
     "failed to map segment",
 )
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def available_bytes(root: pathlib.Path = pathlib.Path("/")) -> float:
@@ -36,7 +41,7 @@ def available_bytes(root: pathlib.Path = pathlib.Path("/")) -> float:
     pages = _text(root / "proc/self/statm").split() or ["0"] * 7
     mapped, resident, _, _, _, writable, _ = (int(count) * page for count in pages)
     room: float = min([os.sysconf("SC_PHYS_PAGES") * page, *_cgroup_limits(root)]) - resident
-    reserved = _RESERVED_BYTES + _RESERVED_BYTES_PER_CORE * cores.usable()
+    reserved = _RESERVED_BYTES + _RESERVED_BYTES_PER_CORE * usable_cores()
     for kind, used in ((resource.RLIMIT_AS, mapped + reserved), (resource.RLIMIT_DATA, writable)):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             room = min(room, limit - used)

@@ -14,7 +14,7 @@ import jax
 from jax.experimental import xla_metadata
 from jax.extend import core
 
-from rolling_regret.pytrees import PyTree
+from rolling_regret._core.pytrees import PyTree
 
 _PLAIN = frozenset(
     """

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
-from rolling_regret import errors
-from rolling_regret.pytrees import PyTree
+from rolling_regret._core import errors
+from rolling_regret._core.pytrees import PyTree
 
 
 def check(name: str, array: PyTree, expected: tuple[int | None, ...]) -> None:

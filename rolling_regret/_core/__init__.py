@@ -1,0 +1,1 @@
+"""What every layer uses: errors, shapes, pytrees, chunks, XLA and the machine."""

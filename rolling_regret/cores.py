@@ -1,8 +1,0 @@
-"""How much of the processor there is to use."""
-
-import os
-
-
-def usable() -> int:
-    """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
