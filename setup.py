@@ -41,5 +41,5 @@ setuptools.setup(
             "ruff",
         ],
     },
-    entry_points={"console_scripts": ["rolling-regret = rolling_regret.launch.main:main"]},
+    entry_points={"console_scripts": ["rolling-regret = rolling_regret.cli.main:main"]},
 )

@@ -11,7 +11,7 @@ import numpy as np
 import rolling_regret as rr
 from experiments import common
 from rolling_regret.report import style
-from rolling_regret.results import stored
+from rolling_regret.workdir import stored
 
 CONFIG = common.CONFIGS / "theorems/counterexample.py"
 _NAMES = {"adam": "Adam", "convg_adam": "ConvgAdam"}

@@ -20,9 +20,9 @@ from absl import flags
 
 import rolling_regret as rr
 from rolling_regret._core import chunks, machine
-from rolling_regret.launch import flags as command_flags
+from rolling_regret.cli import flags as command_flags
 from rolling_regret.report import style
-from rolling_regret.results import stored
+from rolling_regret.workdir import stored
 
 OUT = flags.DEFINE_string("out", "out/experiments", "The folder for figures and workdirs.")
 DATA = flags.DEFINE_string("data", None, "The folder of real streams; see docs/benchmarks.md.")

@@ -11,7 +11,7 @@ import numpy as np
 import rolling_regret as rr
 from experiments import common
 from rolling_regret.report import style
-from rolling_regret.results import ranking, stored
+from rolling_regret.workdir import ranking, stored
 
 CONFIG = common.CONFIGS / "theorems/network.py"
 

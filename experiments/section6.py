@@ -14,7 +14,7 @@ from absl import flags
 import rolling_regret as rr
 from experiments import common
 from rolling_regret.report import findings, style, thinning
-from rolling_regret.results import stored
+from rolling_regret.workdir import stored
 
 _CONFIGS = {
     "targeting": "figures_1_to_3.py",

@@ -8,7 +8,7 @@ from typing import Any
 import rolling_regret as rr
 from experiments import common
 from rolling_regret.report import style
-from rolling_regret.results import stored
+from rolling_regret.workdir import stored
 
 CONFIG = common.CONFIGS / "theorems/table1.py"
 _NAMES = {"ogd": "OGD", "convg_adam": "ConvgAdam"}

@@ -1,14 +1,14 @@
 from . import evaluation, losses, streams, theory
 from ._core.errors import InputError
+from .config.keys import default_config
 from .domains import Ball, Box, Domain, L1Ball, Simplex
 from .evaluation.auditor import Auditor, audit
-from .launch.keys import default_config
-from .launch.launcher import run_config
+from .experiment.launcher import run_config
+from .experiment.results import load
 from .losses import Loss
 from .models.custom import Custom
 from .models.linear import Linear
 from .models.network import Network
-from .opened import load
 from .optimizers.adabound import adabound
 from .optimizers.auto import auto
 from .optimizers.convg_adam import ConvgAdamState, convg_adam, scale_by_convg_adam

@@ -1,5 +1,5 @@
 """`python -m rolling_regret`."""
 
-from rolling_regret.launch.main import main
+from rolling_regret.cli.main import main
 
 main()

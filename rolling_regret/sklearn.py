@@ -7,9 +7,9 @@ from sklearn import base
 from sklearn.utils import metaestimators, multiclass, validation
 
 from rolling_regret._core import errors
-from rolling_regret.launch import keys, learners
-from rolling_regret.serving import blueprint, live
-from rolling_regret.streams.features import columns
+from rolling_regret.config import keys
+from rolling_regret.features import scaling, schema
+from rolling_regret.serving import learners, live, pipeline
 
 __all__ = ["OnlineClassifier", "OnlineRegressor"]
 
@@ -51,12 +51,14 @@ class _Online(base.BaseEstimator):
 
     def _started(self, classes: int | None) -> live.Live:
         errors.check_choice("learner", self.learner, learners.LEARNERS)
+        errors.check_choice("scale", self.scale, scaling.SCALES)
         given = {"model.loss": self.loss, "model.l2": self.l2, "data.scale": self.scale}
         given |= {"model.intercept": self.fit_intercept, "window": self.window}
         step = self.step_size if learners.LEARNERS[self.learner].has_step_size else None
-        layout = columns.Columns(self.n_features_in_).to_json()
-        names = list(map(str, range(classes))) if classes else None
-        return live.Live(blueprint.Blueprint(self.learner, step, keys.parsed(given), layout, names))
+        names = tuple(map(str, range(classes))) if classes else None
+        dense = self.n_features_in_ <= schema.WIDEST_ALWAYS_DENSE
+        columns = schema.Schema(self.n_features_in_, classes=names, dense=dense)
+        return live.Live(pipeline.Pipeline(columns, keys.Config.of(given), self.learner, step))
 
     def _learnt(self, learner: live.Live, features: Any, labels: Any, weights: Any) -> Self:
         learner.learn(features, labels, None if weights is None else np.asarray(weights))

@@ -1,5 +1,3 @@
-import contextlib
-import gc
 import json
 import os
 import pathlib
@@ -10,12 +8,10 @@ import jax
 import pytest
 from absl.testing import flagsaver
 
-from rolling_regret._core import hardware
-from rolling_regret.launch import compile_cache, main
-from rolling_regret.report import assistant
+from rolling_regret.cli import compile_cache, main
+from rolling_regret.report import page
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
-gc.set_threshold(50_000)  # Tracing makes so many objects that collecting them shows.
 _QUICK_SINCE_CLEARING = []
 
 
@@ -57,17 +53,8 @@ def fresh_trace_counts():
 
 
 @pytest.fixture
-def quick_compilation(monkeypatch):
+def quick_compilation():
     """For tests of logic on tiny problems, which would spend their time optimising code."""
-    # These compile in a third of the time. Only JAX 0.10 has them, and no public switch for them.
-    if older_emitters := hardware.cpu_options(xla_cpu_use_fusion_emitters=False):
-        from jax._src import compiler
-
-        def options(*args, env_options_overrides=None, usual=compiler.get_compile_options, **rest):
-            overrides = older_emitters | dict(env_options_overrides or {})
-            return usual(*args, env_options_overrides=overrides, **rest)
-
-        monkeypatch.setattr(compiler, "get_compile_options", options)
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
@@ -108,8 +95,8 @@ def command(tmp_path, monkeypatch, capsys):
             monkeypatch.context() as patch,
             pytest.raises(SystemExit) as end,
         ):
-            drawing = assistant.unaided if draw else lambda results: None
-            patch.setattr(assistant, "started", lambda: contextlib.nullcontext(drawing))
+            if not draw:
+                patch.setattr(page, "write", lambda results: None)
             main.main(["rolling-regret", f"--workdir={workdir}", *keys, *arguments])
         command.out, command.err = capsys.readouterr()
         assert (end.value.code or 0) == status, command.err

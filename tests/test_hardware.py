@@ -11,7 +11,7 @@ import pytest
 
 import rolling_regret as rr
 from rolling_regret._core import hardware
-from rolling_regret.launch import capacity
+from rolling_regret.experiment import capacity
 from rolling_regret.regret.solvers import batches
 from rolling_regret.scan import learner, sweep
 from tests import reference

@@ -16,7 +16,7 @@ import optax
 import pytest
 
 import rolling_regret as rr
-from rolling_regret.launch import keys
+from rolling_regret.config import keys
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

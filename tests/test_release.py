@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import rolling_regret as rr
-from rolling_regret.results import files
+from rolling_regret.workdir import files
 
 RELEASE = pathlib.Path(__file__).parent / "fixtures/release_0_1"
 PROGRAM = runpy.run_path(str(RELEASE / "program.py"))

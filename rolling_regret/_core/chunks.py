@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -14,6 +14,36 @@ Chunk: TypeAlias = tuple[Any, ...]  # `(features, labels)`, or `(features, label
 Data: TypeAlias = Chunk | Iterable[Chunk]
 
 _ALIGNMENT = 64  # JAX on a CPU uses a buffer with this alignment in place, without a copy.
+
+
+class Row(NamedTuple):
+    """One sample's features, with the columns that they are in if they are sparse."""
+
+    columns: np.ndarray | None
+    values: np.ndarray
+
+    def dense(self, width: int) -> np.ndarray:
+        if self.columns is None:
+            return self.values
+        values = np.zeros(width)
+        values[self.columns] = self.values
+        return values
+
+
+def stacked(rows: Sequence[Row], width: int) -> Rows:
+    """At least one row, as a matrix."""
+    if any(row.columns is None for row in rows):
+        return np.array([row.dense(width) for row in rows])
+    columns, values = map(np.concatenate, zip(*rows, strict=True))
+    ends = np.cumsum([0, *(len(row.values) for row in rows)])
+    return sparse.csr_array((values, columns, ends), (len(rows), width)).sorted_indices()
+
+
+def row_of(rows: Rows, place: int) -> Row:
+    if not sparse.issparse(rows):
+        return Row(None, rows[place])
+    entries = slice(*rows.indptr[place : place + 2])
+    return Row(rows.indices[entries], rows.data[entries])
 
 
 def iterate(data: Data) -> Iterator[Any]:

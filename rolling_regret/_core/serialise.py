@@ -1,11 +1,10 @@
 """Any state as named NumPy arrays, and back. Nothing is pickled.
 
 A leaf's name is its path in the pytree, such as "opt_state/m". Sparse rows and random keys are
-leaves too, and None is left out. Stored names never change, so a state whose layout differs from
-them says so: with `names`, or with methods `to_arrays()` and `from_arrays(arrays, like)`.
+leaves too, and None is left out. A state that is stored in another
+layout has the methods `to_arrays()` and `from_arrays(arrays, like)`.
 """
 
-from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -13,22 +12,10 @@ import numpy as np
 from scipy import sparse
 
 from rolling_regret._core import chunks, errors, pytrees
-from rolling_regret._core.pytrees import Class, PyTree
+from rolling_regret._core.pytrees import PyTree
 
 Arrays: TypeAlias = dict[str, np.ndarray]
 State = TypeVar("State")
-
-_STORED_NAMES: dict[type, dict[str, str]] = {}
-
-
-def names(**stored: str) -> Callable[[Class], Class]:
-    """Stores these fields of a class under other names. With "", its parts lie beside the rest."""
-
-    def register(cls: Class) -> Class:
-        _STORED_NAMES[cls] = stored
-        return cls
-
-    return register
 
 
 def to_arrays(tree: PyTree, name: str = "") -> Arrays:
@@ -54,9 +41,7 @@ def from_arrays(arrays: Arrays, like: State, name: str = "") -> State:
 
 def _restored(arrays: Arrays, like: Any, name: str) -> Any:
     if hasattr(like, "from_arrays"):
-        prefix = _within(name, "")
-        inside = {x.removeprefix(prefix): arrays[x] for x in arrays if x.startswith(prefix)}
-        return like.from_arrays(inside, like)
+        return like.from_arrays(under(name, arrays), like)
     if like is not None and not _is_leaf(like):
         children, structure = _children(like, name)
         return structure.unflatten([_restored(arrays, child, path) for path, child in children])
@@ -73,9 +58,13 @@ def _restored(arrays: Arrays, like: Any, name: str) -> Any:
 def _children(node: PyTree, name: str) -> tuple[list[tuple[str, PyTree]], Any]:
     found, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
     fields = [(jax.tree_util.keystr(path, simple=True), child) for path, child in found]
-    stored = _STORED_NAMES.get(type(node), {})
-    paths = [(stored.get(field, field), child) for field, child in fields]
-    return [(_within(name, path) if path else name, child) for path, child in paths], structure
+    return [(_within(name, field) if field else name, child) for field, child in fields], structure
+
+
+def under(folder: str, arrays: Arrays) -> Arrays:
+    """Those whose names begin with the folder's, without it."""
+    prefix = _within(folder, "")
+    return {x.removeprefix(prefix): arrays[x] for x in arrays if x.startswith(prefix)}
 
 
 def _within(folder: str, name: str) -> str:

@@ -2,16 +2,32 @@
 
 import numpy as np
 
+from rolling_regret._core import chunks
+from rolling_regret.evaluation import metrics
+
 # Bins are about 1% of the score wide, for scores from 1e-4 to 1e3 in size.
 _BINS, _SMALLEST, _REACH = 3072, 1e-4, 17.0
 
 
-def init(runs: int) -> np.ndarray:
-    """`(runs, 2, bins)`: the weight of the samples of each class."""
-    return np.zeros((runs, 2, _BINS))
+def metric(scope: metrics.Scope) -> metrics.Metric | None:
+    """For two classes. Its state is `(runs, 2, bins)`: the weight of the samples of each class."""
+
+    def update(
+        counts: np.ndarray, samples: metrics.Samples
+    ) -> tuple[np.ndarray, list[metrics.Series]]:
+        scores = np.array([outputs.aux for outputs in samples.outputs])
+        return counted(counts, scores, *chunks.parts(samples.chunk)[1:]), []
+
+    def result(
+        counts: np.ndarray, _: metrics.Effort
+    ) -> tuple[list[metrics.Fields], list[metrics.Series]]:
+        return [{"auc": area(own)} for own in counts], []
+
+    shape = (len(scope.runs), 2, _BINS)
+    return metrics.Metric(lambda: np.zeros(shape), update, result) if scope.has_scores else None
 
 
-def update(
+def counted(
     counts: np.ndarray, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None
 ) -> np.ndarray:
     """The counts after more samples, with `(runs, n, 2)` scores."""
@@ -26,7 +42,7 @@ def update(
     return counts
 
 
-def of(counts: np.ndarray) -> float | None:
+def area(counts: np.ndarray) -> float | None:
     """From one run's counts. Two samples in one bin are a tie."""
     negative, positive = counts
     pairs = negative.sum() * positive.sum()

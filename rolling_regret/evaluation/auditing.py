@@ -1,31 +1,66 @@
 """An audit of one logged model along a stream, as functions from state to state."""
 
+import math
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
 from rolling_regret._core import chunks, errors
-from rolling_regret.evaluation import challenger, logged, verdicts
+from rolling_regret.evaluation import challenger, metrics
+from rolling_regret.evaluation import scores as scores_lib
+from rolling_regret.evaluation.scores import FALSE_ALARMS
+from rolling_regret.features import history, scaling
 from rolling_regret.models import base as models
 from rolling_regret.models import linear
 from rolling_regret.scan import driver, late_labels, learner
 from rolling_regret.scan.state import RunState
-from rolling_regret.streams.features import scaling
+
+_FEWEST_BLOCKS = 8
+
+
+class Verdict(NamedTuple):
+    recoverable: float
+    standard_error: float
+    stale: bool
+
 
 CADENCES = (1, 2, 4, 8, 16, 32, 64)  # In periods.
 REFITS = tuple(f"refit_every_{cadence}" for cadence in CADENCES)
-COLUMNS = ("loss", "weight", *verdicts.Verdict._fields, "time", "end_time", *REFITS)
+
+
+def verdict_of(gains: np.ndarray, delay: int, unit: float) -> Verdict:
+    """Judges a period by each sample's logged loss less the challenger's.
+
+    Args:
+        gains: `(n,)`.
+        delay: The most labels that were outstanding. So many neighbours may share their luck.
+        unit: The loss that one nat of evidence stands for.
+    """
+    from scipy import special  # Slow to load, and most launches audit nothing.
+
+    count = min(max(len(gains) // (delay + 1), _FEWEST_BLOCKS), len(gains))
+    blocks = np.add.reduceat(gains, np.arange(count) * len(gains) // count)
+    total = float(gains.sum())
+    if count < 2:
+        return Verdict(total, math.nan, False)
+    error = math.sqrt(count * blocks.var(ddof=1))
+    # Half the rate, as gains are skewed and Student's quantile is only near the truth.
+    surprising = total > special.stdtrit(count - 1, 1 - FALSE_ALARMS / 2) * error
+    return Verdict(total, error, bool(surprising and total > -math.log(FALSE_ALARMS) * unit))
+
+
+COLUMNS = ("loss", "weight", *Verdict._fields, "time", "end_time", *REFITS)
 
 Periods: TypeAlias = dict[str, np.ndarray]  # "start" and the `COLUMNS`, with a value per period.
 
 
-class Plan(NamedTuple):
-    """What stays fixed. `setup` is the challenger's."""
+class AuditSetup(NamedTuple):
+    """What stays fixed. `scan` is the challenger's."""
 
     model: linear.Linear
     window: int
-    setup: driver.Setup
+    scan: driver.Setup
 
 
 class AuditState(NamedTuple):
@@ -45,26 +80,26 @@ class AuditState(NamedTuple):
     held: np.ndarray
 
 
-def plan(model: models.Model, window: int, delay: int) -> Plan:
+def setup_of(model: models.Model, window: int, delay: int) -> AuditSetup:
     """`delay` is the labels' usual one, in samples."""
-    model = logged.check_model(model)
+    model = challenger.check_model(model)
     errors.check_count("window", window, least=2)
     errors.check_count("label_delay", delay, least=0)
     correction = challenger.model_of(model)
     optimizer = challenger.optimizer_of(correction.num_features, window, delay)
-    return Plan(model, window, driver.setup_of(optimizer, correction, correction.init()))
+    return AuditSetup(model, window, driver.setup_of(optimizer, correction, correction.init()))
 
 
-def init(plan: Plan) -> AuditState:
+def init(setup: AuditSetup) -> AuditState:
     """The state before any sample."""
     with jax.enable_x64(True):
-        first = learner.initial_state(plan.setup.recipe.build(), plan.setup.model, None, 0)
+        first = learner.initial_state(setup.scan.recipe.build(), setup.scan.model, None, 0)
     refits, held = np.zeros((len(CADENCES), *first.params.shape)), np.zeros((0, 5 + len(CADENCES)))
-    return AuditState(0, first, late_labels.Waiting(), _scaler(plan).statistics, refits, held)
+    return AuditState(0, first, late_labels.Waiting(), _scaler(setup).statistics, refits, held)
 
 
 def update(
-    plan: Plan,
+    setup: AuditSetup,
     state: AuditState,
     scores: np.ndarray,
     chunk: chunks.Chunk,
@@ -77,58 +112,62 @@ def update(
     """
     count, first, ended = len(scores), state.position, []
     if not count:
-        return state, _as_columns([], first, plan.window)
-    telling = scores[:, challenger.telling_scores(plan.model)]
-    scaler, scaled = _scaler(plan, state.scaling).update(telling)
+        return state, _as_columns([], first, setup.window)
+    telling = scores[:, challenger.telling_scores(setup.model)]
+    scaler, scaled = _scaler(setup, state.scaling).update(telling)
     samples = challenger.samples_of(chunk, scores, scaled)
     delays = np.broadcast_to(delay, count + 1)
     times = np.full(count, np.nan) if times is None else times
     with jax.enable_x64(True):
-        progress = driver.start(plan.setup, state.challenger)
+        progress = driver.start(setup.scan, state.challenger)
         while (begin := state.position - first) < count:
-            end = min(begin + plan.window - len(state.held), count)
+            end = min(begin + setup.window - len(state.held), count)
             rows, own = slice(begin, end), chunks.sliced(samples, slice(begin, end))
             waiting, played, learn, kept = late_labels.played(
                 state.waiting, own, delays[begin : end + 1]
             )
-            progress, outputs = driver.advance(plan.setup, progress, played, learn)
-            losses = _fixed_losses(plan, state, scores[rows], own[0], chunks.sliced(chunk, rows))
+            progress, outputs = driver.advance(setup.scan, progress, played, learn)
+            losses = _fixed_losses(setup, state, scores[rows], own[0], chunks.sliced(chunk, rows))
             weights = own[2] if own[2:] else np.ones(end - begin)
             series = [outputs.losses[kept], weights, delays[rows], times[rows], *losses]
             held = np.vstack([state.held, np.transpose(series)])
             state = state._replace(position=first + end, waiting=waiting, held=held)
-            if len(held) == plan.window:
-                ended.append(_settled(plan, held))
-                state = _refitted(plan, state, driver.state_of(plan.setup, progress))
-        state = state._replace(challenger=driver.state_of(plan.setup, progress))
-    return state._replace(scaling=scaler.statistics), _as_columns(ended, first, plan.window)
+            if len(held) == setup.window:
+                ended.append(_settled(setup, held))
+                state = _refitted(setup, state, driver.state_of(setup.scan, progress))
+        state = state._replace(challenger=driver.state_of(setup.scan, progress))
+    return state._replace(scaling=scaler.statistics), _as_columns(ended, first, setup.window)
 
 
-def _scaler(plan: Plan, statistics: Any = None) -> scaling.Scaler:
-    width = len(range(plan.model.shape[0])[challenger.telling_scores(plan.model)])
+def _scaler(setup: AuditSetup, statistics: Any = None) -> scaling.Scaler:
+    width = len(range(setup.model.shape[0])[challenger.telling_scores(setup.model)])
     return scaling.Scaler("standard", width, True, statistics)
 
 
 def _fixed_losses(
-    plan: Plan, state: AuditState, scores: np.ndarray, features: chunks.Rows, chunk: chunks.Chunk
+    setup: AuditSetup,
+    state: AuditState,
+    scores: np.ndarray,
+    features: chunks.Rows,
+    chunk: chunks.Chunk,
 ) -> np.ndarray:
     """`(1 + cadences, n)`: the logged model's own losses, and those under each refit."""
     corrected = np.vstack([scores, *(scores + features @ weights.T for weights in state.refits)])
     repeated = chunks.joined([chunk[1:]] * (1 + len(CADENCES)))
-    return logged.losses_of(plan.model, corrected, *repeated).reshape(-1, len(scores))
+    return challenger.losses_of(setup.model, corrected, *repeated).reshape(-1, len(scores))
 
 
-def _settled(plan: Plan, held: np.ndarray) -> list[float]:
+def _settled(setup: AuditSetup, held: np.ndarray) -> list[float]:
     """A period's `COLUMNS`."""
     challenged, weights, delays, times, losses, *refits = np.ascontiguousarray(held.T)
     # A log loss is in nats. For another loss, take the noise to be what its mean suggests.
-    unit = weights.max() if plan.model.classifies else 2 * abs(losses.mean())
-    verdict = verdicts.of(losses - challenged, int(delays.max()), unit)
+    unit = weights.max() if setup.model.classifies else 2 * abs(losses.mean())
+    verdict = verdict_of(losses - challenged, int(delays.max()), unit)
     return [losses.sum(), weights.sum(), *verdict, times[0], times[-1], *np.sum(refits, axis=1)]
 
 
-def _refitted(plan: Plan, state: AuditState, now: RunState) -> AuditState:
-    due = state.position // plan.window % np.array(CADENCES) == 0
+def _refitted(setup: AuditSetup, state: AuditState, now: RunState) -> AuditState:
+    due = state.position // setup.window % np.array(CADENCES) == 0
     refits = np.where(due[:, None, None], challenger.refitted(now), state.refits)
     return state._replace(refits=refits, held=state.held[:0])
 
@@ -137,3 +176,104 @@ def _as_columns(ended: list[list[float]], position: int, window: int) -> Periods
     starts = (position // window + np.arange(len(ended))) * window
     columns = np.array(ended, np.float64).reshape(-1, len(COLUMNS)).T
     return {"start": starts} | dict(zip(COLUMNS, columns, strict=True))
+
+
+_NAMES = ("start", *COLUMNS)
+
+
+def metric(scope: metrics.Scope) -> metrics.Metric | None:
+    """The audit of each logged model, whose outputs' `aux` are its scores."""
+    delay = history.usual_delay(scope.config.data.label_delay, scope.schema.spacing)
+    setups = {
+        i: setup_of(x.model, scope.window, delay) for i, x in enumerate(scope.runs) if x.logged
+    }
+    none = Totals(0, np.zeros(len(_NAMES)), *np.full((3, len(_NAMES)), np.nan))
+
+    def update_all(
+        states: list[Any], samples: metrics.Samples
+    ) -> tuple[list[Any], list[metrics.Series]]:
+        after, series, (chunk, outputs, clock, outstanding) = [], [], samples
+        for (place, setup), (state, totals) in zip(setups.items(), states, strict=True):
+            state, periods = update(setup, state, outputs[place].aux, chunk, outstanding, clock)
+            after.append((state, _including(totals, periods, int(scope.config.burn_in))))
+            columns = {x: periods[x][None] for x in COLUMNS if clock is not None or "time" not in x}
+            run = (scope.runs[place].index,)
+            series.append(metrics.Series(run, scope.window, periods["start"], columns, "periods"))
+        return after, series
+
+    def result(
+        states: list[Any], _: metrics.Effort
+    ) -> tuple[list[metrics.Fields], list[metrics.Series]]:
+        totals = dict(zip(setups, (_record(x) for _, x in states), strict=True))
+        return [{"audit": totals.get(place)} for place in range(len(scope.runs))], []
+
+    return (
+        metrics.Metric(lambda: [(init(x), none) for x in setups.values()], update_all, result)
+        if setups
+        else None
+    )
+
+
+class Totals(NamedTuple):
+    """Each array is a row of a period's start and its `COLUMNS`, NaN if there is none."""
+
+    periods: int
+    sums: np.ndarray
+    worst: np.ndarray
+    latest: np.ndarray
+    first_stale: np.ndarray
+
+
+def _including(totals: Totals, periods: Periods, burn_in: int) -> Totals:
+    """With those of the periods that start after the burn-in."""
+    for row in _rows(periods)[periods["start"] >= burn_in]:
+        new, worst = _period(row), _period(totals.worst if totals.periods else row)
+        is_worst = not totals.periods or new.loss * worst.weight > worst.loss * new.weight
+        is_first = new.stale and np.isnan(totals.first_stale[0])
+        totals = Totals(
+            totals.periods + 1,
+            totals.sums + row,
+            row if is_worst or not worst.weight else totals.worst,
+            row,
+            row if is_first else totals.first_stale,
+        )
+    return totals
+
+
+def _record(totals: Totals) -> scores_lib.AuditTotals | None:
+    """None before the first period."""
+    if not totals.periods:
+        return None
+    sums = dict(zip(_NAMES, totals.sums.tolist(), strict=True))
+    cadences = zip(CADENCES, REFITS, strict=True)
+    return scores_lib.AuditTotals(
+        periods=totals.periods,
+        stale=round(sums["stale"]),
+        weight=sums["weight"],
+        loss=sums["loss"],
+        recoverable=sums["recoverable"],
+        refitted={cadence: sums[name] for cadence, name in cadences if cadence < totals.periods},
+        worst=_period(totals.worst),
+        latest=_period(totals.latest),
+        first_stale=None if np.isnan(totals.first_stale[0]) else _period(totals.first_stale),
+    )
+
+
+def periods_of(series: metrics.Series) -> list[scores_lib.Period]:
+    """Those that an update of the `metric` has ended."""
+    columns = {x: series.columns.get(x, [np.full(len(series.starts), np.nan)])[0] for x in COLUMNS}
+    return list(map(_period, _rows({"start": series.starts} | columns)))
+
+
+def _rows(periods: Periods) -> np.ndarray:
+    return np.column_stack([periods[name] for name in _NAMES])
+
+
+def _period(row: np.ndarray) -> scores_lib.Period:
+    found = dict(zip(_NAMES, row.tolist(), strict=True))
+    return scores_lib.Period(
+        start=round(found["start"]),
+        span=scores_lib.Span.of(found["time"], found["end_time"]),
+        stale=bool(found["stale"]),
+        **{name: found[name] for name in ("weight", "loss", "recoverable", "standard_error")},
+    )

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rolling_regret._core import chunks, errors, serialise
-from rolling_regret.evaluation import auditing, logged
+from rolling_regret.evaluation import auditing, challenger
 from rolling_regret.models import linear
 
 
@@ -91,17 +91,17 @@ class Auditor:
     """
 
     def __init__(self, model: linear.Linear, window: int = 1000, label_delay: int = 0) -> None:
-        self._plan, self._delay = auditing.plan(model, window, label_delay), label_delay
-        self._state = auditing.init(self._plan)
+        self._setup, self._delay = auditing.setup_of(model, window, label_delay), label_delay
+        self._state = auditing.init(self._setup)
 
     def update(self, predictions: ArrayLike, chunk: Any) -> Audit:
         """The periods that these samples end. If it fails, the auditor is as it was."""
-        model, first = self._plan.model, self._state.position
-        chunk, scores = model.checked(chunk), logged.scores_of(model, predictions, first)
+        model, first = self._setup.model, self._state.position
+        chunk, scores = model.checked(chunk), challenger.scores_of(model, predictions, first)
         if len(scores) != len(chunk[1]):
             raise errors.InputError(f"{len(scores):,} predictions of {len(chunk[1]):,} samples.")
         chunks.check_finite(chunk, first)
-        self._state, periods = auditing.update(self._plan, self._state, scores, chunk, self._delay)
+        self._state, periods = auditing.update(self._setup, self._state, scores, chunk, self._delay)
         return _as_audit(periods)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
@@ -112,11 +112,11 @@ class Auditor:
         """Goes on from the `to_arrays` of an auditor that had the same arguments."""
         if not np.array_equal(arrays.get("problem", ()), self._problem()):
             raise errors.InputError("The saved state is not that of an auditor like this one.")
-        self._state = serialise.from_arrays(arrays, auditing.init(self._plan))
+        self._state = serialise.from_arrays(arrays, auditing.init(self._setup))
 
     def _problem(self) -> np.ndarray:
-        model = self._plan.model
-        problem = model.loss_name, model.shape, self._plan.window, self._delay
+        model = self._setup.model
+        problem = model.loss_name, model.shape, self._setup.window, self._delay
         return np.frombuffer(repr(problem).encode(), np.uint8)
 
 

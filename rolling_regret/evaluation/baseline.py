@@ -1,11 +1,13 @@
 """Predictors that ignore the features. A learner that cannot beat them has learnt nothing."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rolling_regret._core import errors
+from rolling_regret._core import chunks, errors
+from rolling_regret.evaluation import measures, metrics, scores
+from rolling_regret.features import history
 
 
 class Guesses(NamedTuple):
@@ -21,7 +23,6 @@ class Guesses(NamedTuple):
 
 
 NAMES = Guesses._fields
-PERIOD_AGO = "period_ago"  # For a stream with times: the label of a window before.
 
 
 class BaselineState(NamedTuple):
@@ -93,6 +94,45 @@ def update(
     places = np.arange(len(labels) + 1)
     places += 0 if outstanding is None else state.waiting.shape[1] - 1 - outstanding
     return state._replace(waiting=queue[:, places[-1] :]), Guesses(*queue[:, places[:-1]])
+
+
+def metric(scope: metrics.Scope) -> metrics.Metric | None:
+    """The baselines' errors; with times, also that of the label one window ago."""
+    measure, schema, delay = (
+        measures.of(scope.runs[0].model),
+        scope.schema,
+        scope.config.data.label_delay,
+    )
+    if measure.quantile:  # None of them aims at one.
+        return None
+    names = NAMES + ("period_ago",) * bool(scope.period)
+    lookback = history.Lookback(delay, [scope.period] if scope.period else [])
+
+    def values(carry: Any, samples: metrics.Samples) -> tuple[Any, np.ndarray]:
+        (state, past), (_, labels, weights) = carry, chunks.parts(samples.chunk)
+        state, guesses = update(state, labels, weights, samples.outstanding)
+        predictions = list(guesses)
+        if scope.period:
+            past, known = lookback.update(past, labels, samples.clock)
+            predictions.append(
+                np.where(np.isnan(ago := known.labels[:, 0]), guesses.last_label, ago)
+            )
+        return (state, past), measures.errors(measure, np.array(predictions, float), labels)[
+            :, None
+        ]
+
+    def fields(found: dict[str, metrics.Statistics]) -> metrics.Fields:
+        each = (scores.Error(x.mean, x.highest.value) for x in found.values())
+        return {"baselines": dict(zip(names, each, strict=True))}
+
+    # By the clock, no label is outstanding at first.
+    first = init(
+        len(schema.classes or ()) or None, 0 if isinstance(delay, str) else delay, schema.outputs
+    )
+    columns = [f"{name}_error" for name in names]
+    return metrics.windowed(
+        scope, columns, values, fields, carry=(first, history.History()), shared=True
+    )
 
 
 def _means(

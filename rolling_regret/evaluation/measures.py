@@ -1,16 +1,18 @@
 """How a model's predictions are judged, in a way that suits its loss."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
 
 from rolling_regret import losses
 from rolling_regret._core import chunks
+from rolling_regret.evaluation import scores
 from rolling_regret.models import base as models
 from rolling_regret.models import linear
-from rolling_regret.results import predictor, records
 
+# What makes a prediction of a score, if it is not one itself.
+Link = Literal["exp", "unknown", "no scores"]
 _LEAST_PADDING = 2**14
 
 
@@ -22,7 +24,7 @@ class Measure(NamedTuple):
     loss: losses.Loss | None = None
 
     @property
-    def name(self) -> records.Measure | None:
+    def name(self) -> scores.ErrorKind | None:
         return "coverage" if self.quantile else "loss" if self.loss else None
 
 
@@ -31,7 +33,7 @@ def predicts(model: models.Model) -> bool:
     return bool(model.score_loss and model.score_loss.predicts)
 
 
-def link_of(model: models.Model) -> predictor.Link | None:
+def link_of(model: models.Model) -> Link | None:
     """What a stored predictor must apply to the scores."""
     if model.score_loss is None:
         return "no scores"
@@ -41,7 +43,7 @@ def link_of(model: models.Model) -> predictor.Link | None:
     return "exp" if predict is losses.Poisson.predict else "unknown"
 
 
-def mean_loss_name(model: models.Model) -> records.MeanLoss | None:
+def mean_loss_name(model: models.Model) -> scores.MeanLoss | None:
     """What a mean of the model's losses amounts to, if that has a usual name."""
     if isinstance(model, linear.Linear) and model.penalised:
         return None

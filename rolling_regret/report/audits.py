@@ -1,19 +1,28 @@
-"""What an audit says, in words and tables."""
+"""What an audit says, in words, tables and a figure."""
 
 import numpy as np
 
 from rolling_regret._core import durations
-from rolling_regret.report import wording
-from rolling_regret.results import records
+from rolling_regret.evaluation import scores
+from rolling_regret.report import figures, style, wording
+from rolling_regret.workdir import ranking, records
 
 Table = tuple[list[str], list[list[str]]]
 
 _BY_CHANCE = 0.05
 _WORTH_KEEPING = 0.9  # Of what the best cadence saves.
 _MOST_ROWS = 36
+_MOST_STEPS = 400
+_CAPTION = (
+    "Each step is one period. The challenger corrects the logged predictions, and learns only from "
+    "labels that had arrived. A period is called stale if it beat them by more than luck, which "
+    f"happens to a model that is right in at most about {scores.FALSE_ALARMS:.0%} of periods. A "
+    "model that was never right is called stale too. Loss that the challenger did not recover may "
+    "still be recoverable with other features or a better model."
+)
 
 
-def verdict_line(period: records.Period) -> str:
+def verdict_line(period: scores.Period) -> str:
     """For a period that has just ended."""
     where = period.span.first if period.span else f"sample {period.start:,}"
     loss, gain, error = map(
@@ -23,7 +32,7 @@ def verdict_line(period: records.Period) -> str:
     return f"{verdict} in the period from {where}. Loss {loss}, recoverable {gain} ± {error}."
 
 
-def finding(run: records.RunSummary, audit: records.AuditTotals, unit: wording.Unit) -> str:
+def finding(run: records.RunSummary, audit: scores.AuditTotals, unit: wording.Unit) -> str:
     """Whether the worst period's loss was recoverable, and how often the model was stale."""
     worst, count = audit.worst, f"{audit.stale:,} of {audit.periods:,} periods"
     if worst.stale:
@@ -41,14 +50,14 @@ def finding(run: records.RunSummary, audit: records.AuditTotals, unit: wording.U
 
 
 def advice(
-    run: records.RunSummary, audit: records.AuditTotals, data: records.DataDescription
+    run: records.RunSummary, audit: scores.AuditTotals, data: records.DataDescription
 ) -> str:
     unit = wording.unit_of(run, data)
     if not audit.stale:
         return "Nothing here calls for retraining, though other features or models may do better."
     from scipy import special  # Slow to load, and most reports have no audit.
 
-    beyond_chance = special.bdtrc(audit.stale - 1, audit.periods, records.FALSE_ALARMS) < _BY_CHANCE
+    beyond_chance = special.bdtrc(audit.stale - 1, audit.periods, scores.FALSE_ALARMS) < _BY_CHANCE
     if not (beyond_chance or audit.latest.stale):
         return "So few could be false alarms, and the latest period was not stale: keep watching."
     never = unit.text(audit.loss, audit.weight)
@@ -70,7 +79,7 @@ def advice(
 
 
 def cadence_table(
-    run: records.RunSummary, audit: records.AuditTotals, data: records.DataDescription
+    run: records.RunSummary, audit: scores.AuditTotals, data: records.DataDescription
 ) -> Table:
     unit = wording.unit_of(run, data)
     losses = {"after each label": audit.loss - audit.recoverable}
@@ -107,3 +116,37 @@ def _every(cadence: int, run: records.RunSummary, data: records.DataDescription)
     samples = cadence * run.window
     length = durations.described(samples * data.spacing) if data.spacing else f"{samples:,} samples"
     return f"every {f'{cadence} periods' if cadence > 1 else 'period'} ({length})"
+
+
+def figure(
+    contender: ranking.Contender, periods: dict[str, np.ndarray], data: records.DataDescription
+) -> figures.Figure:
+    run = contender.runs[0]
+    unit, size = wording.unit_of(run, data), -(-len(periods["start"]) // _MOST_STEPS)
+    firsts = np.arange(0, len(periods["start"]), size)
+    loss, gain, weight, stale = (
+        np.add.reduceat(periods[name].astype(float), firsts)
+        for name in ("loss", "recoverable", "weight", "stale")
+    )
+    edges = np.append(periods["start"][firsts], periods["start"][-1] + run.window)
+    drawn, (axes,) = style.new_figure(f"{data.name} · {contender.family}")
+    axes.set(xlabel="sample")
+    if data.spacing:
+        edges = np.append(periods["time"][firsts], periods["end_time"][-1] + data.spacing)
+        edges = style.dated(axes, edges)
+    x, logged, corrected, shaded = (
+        np.repeat(edges, 2)[1:-1],
+        *(np.repeat(list(map(unit.value, total, weight)), 2) for total in (loss, loss - gain)),
+        np.repeat(stale > 0, 2),
+    )
+    blue, orange, *_ = style.colours()
+    axes.plot(x, logged, color=orange, label="as logged", zorder=3)
+    axes.plot(x, corrected, color=blue, label="with the challenger's correction")
+    floor = np.where(shaded, corrected, logged)
+    label = "recovered, in stale periods" if shaded.any() else ""
+    axes.fill_between(x, floor, logged, color=orange, alpha=0.2, lw=0, label=label)
+    axes.set_ylabel(unit.name)
+    axes.set_ylim(bottom=min(axes.dataLim.y0, 0))
+    style.add_legend(drawn)
+    caption = _CAPTION if size == 1 else _CAPTION.replace("one period", f"{size} periods", 1)
+    return figures.Figure("audit", f"Had the {contender.family} gone stale?", caption, drawn)

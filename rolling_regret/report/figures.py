@@ -10,8 +10,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from rolling_regret._core import errors
+from rolling_regret.evaluation import scores
 from rolling_regret.report import findings, style, thinning
-from rolling_regret.results import curves, ranking, records
+from rolling_regret.workdir import ranking, records
 
 _MOST_FAMILIES = _MOST_METRICS = 8
 _TIGHT_SHARE = 0.25
@@ -236,7 +237,7 @@ class Painter:
             drawn, (axes,) = style.new_figure(self._title)
             shown = [each for each in self._best if name in each.metric_names]
             for each in shown:
-                self._line(axes, each, curves.metric_column(name))
+                self._line(axes, each, scores.metric_column(name))
             axes.set(ylabel=style.shortened(errors.printable(f"{name} per window")))
             caption = "The model's own metric, averaged over each window, at each best step size."
             if place == _MOST_METRICS - 1 and names[_MOST_METRICS:]:

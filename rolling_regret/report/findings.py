@@ -3,9 +3,10 @@
 import math
 import statistics
 
+from rolling_regret.evaluation import scores
 from rolling_regret.report import wording
 from rolling_regret.report.wording import number
-from rolling_regret.results import ranking, records
+from rolling_regret.workdir import ranking, records
 
 _SEPARABLE_SHARE = 1e-3
 _NEAR_TIE = 0.05  # Of a baseline's error. Its first few guesses alone can cost that much.
@@ -111,7 +112,7 @@ def _metric(contender: ranking.Contender, name: str) -> str:
     return f"Its {name} was {mean} overall, and from {lowest} to {highest} by window."
 
 
-def _meaning_of_regret(regret: records.WorstRegret) -> str:
+def _meaning_of_regret(regret: scores.WorstRegret) -> str:
     text = (
         "Regret is the loss beyond that of the fixed weights that were best in that window, in "
         "hindsight. Those fit the window's noise too, so"
@@ -207,7 +208,7 @@ def warnings(comparison: ranking.Comparison, data: records.DataDescription | Non
             "The worst window is only the cold start. To judge the stream after it, set burn_in, "
             f"such as --config.burn_in={run.window}."
         )
-    if run.beats_ball:
+    if run.scored.beats_ball:
         lines.append(
             f"The regret is negative in every window, perhaps only because the comparator's "
             f"{run.comparator} is too small for this data. Raise regret.radius."
@@ -317,7 +318,9 @@ def _cells(contender: ranking.Contender, classifies: bool) -> dict[str, str]:
     runs, first = contender.runs, contender.runs[0].scored
     single, regret = len(runs) == 1, first.worst_regret
     tight = all(x.scored.worst_regret.converged for x in runs if x.scored.worst_regret)
-    bound = statistics.fmean(math.nan if run.bound is None else run.bound for run in runs)
+    bound = statistics.fmean(
+        math.nan if run.scored.bound is None else run.scored.bound for run in runs
+    )
     error = error_text(contender.error().mean, runs[0], classifies)
     mean = contender.expected_regret
     cells |= {

@@ -3,64 +3,51 @@
 from rich import box, console, table, text
 
 from rolling_regret._core import errors
-from rolling_regret.report import audits, findings, opening
-from rolling_regret.results import ranking, records, stored
+from rolling_regret.report import findings, sections
+from rolling_regret.workdir import ranking, records
 
 _WIDTH_IN_A_FILE = 200
+_STYLES = {"answer": "bold", "advice": "bold", "body": "", "warning": "yellow"}
 
 
 def plain(line: str, style: str = "") -> text.Text:
     return text.Text(errors.printable(line), style)
 
 
-def facts(data: records.DataDescription) -> dict[str, str]:
-    """What was understood of a group's data."""
-    classes = data.classes
-    kind = f"{len(classes):,} classes: {errors.listing(classes, 12)}" if classes else "a number"
-    kind = f"{data.outputs} numbers" if data.outputs else kind
-    rows = f"{data.rows:,} rows" if data.rows else "rows as they come"
-    return {
-        "data": f"{data.short_name} ({data.format}), {rows}, {data.features:,} features",
-        "target": data.target if data.target == records.NO_TARGET else f"{data.target}, {kind}",
-        "loss": "; ".join(data.loss),
-        "scaling": data.scale,
-        "comparator": "; ".join(data.comparator),
-    }
-
-
 def description(data: records.DataDescription) -> list[str]:
-    return [f"{name:11}{fact}" for name, fact in facts(data).items()] + data.notes
+    return [f"{name:11}{fact}" for name, fact in sections.facts(data).items()] + data.notes
 
 
-def show(results: stored.Results) -> None:
-    """Prints each comparison's table, answer and warnings."""
+def show(summary: records.Summary) -> None:
+    """Prints each problem's tables first, so that its answer stays on the screen."""
     out = console.Console()
     out = out if out.is_terminal else console.Console(width=_WIDTH_IN_A_FILE)
-    for comparison in ranking.comparisons(results.record.runs):
-        data = findings.data_of(comparison, results.record)
+    for comparison in ranking.comparisons(summary.runs):
         if comparison.name:
-            out.print(plain(""), plain(comparison.name, "bold"), sep="\n")
-        out.print("", _grid(*findings.table(comparison, bool(data and data.classes))), "")
-        for each in comparison.contenders:
-            if data and (audit := each.runs[0].audit):
-                out.print(plain(f"The {each.family}:"), soft_wrap=True)
-                out.print(_grid(*audits.cadence_table(each.runs[0], audit, data)), "")
-        for paragraph in opening.paragraphs(comparison, data):
-            out.print(plain(" ".join(paragraph), "bold"), "", sep="\n", soft_wrap=True)
-        for line in findings.answer(comparison, data):
-            out.print(plain(line), soft_wrap=True)
-        for line in findings.warnings(comparison, data):
-            out.print(plain(f"Warning: {line}", "yellow"), soft_wrap=True)
-    for line in findings.status(results.record):
+            out.print("", plain(comparison.name, "bold"), sep="\n")
+        found = list(sections.of(comparison, summary))
+        for heading, blocks in reversed(found):
+            for grid in (x for x in blocks if isinstance(x, sections.Table)):
+                out.print("", plain(f"{heading}:"), _grid(grid), sep="\n")
+        for _, blocks in found:
+            if lines := [x for x in blocks if isinstance(x, sections.Line) and x.style in _STYLES]:
+                out.print()
+            for line, style in lines:
+                out.print(
+                    plain("Warning: " * (style == "warning") + line, _STYLES[style]), soft_wrap=True
+                )
+    for line in findings.status(summary):
         out.print(plain(line, "yellow"), soft_wrap=True)
 
 
-def _grid(headings: list[str], rows: list[list[str]]) -> table.Table:
+def _grid(given: sections.Table) -> table.Table:
     grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for place, heading in enumerate(headings):
+    for place, heading in enumerate(given.headings):
         grid.add_column(
             plain(heading.strip()), justify="right" if place else "left", overflow="fold"
         )
-    for place, row in enumerate(rows):
-        grid.add_row(*map(plain, row), style=None if place else "bold")
+    for place, row in enumerate(given.rows):
+        grid.add_row(
+            *map(plain, row), style="bold" if given.style == "ranked" and not place else None
+        )
     return grid

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rolling_regret.results import curves, stored
+from rolling_regret.workdir import curves, stored
 
 Curve = dict[str, np.ndarray]
 

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from rolling_regret._core import errors
 from rolling_regret.report import figures, findings, style
-from rolling_regret.results import ranking, records
+from rolling_regret.workdir import ranking, records
 
 _CAPTION = (
     "Each learner's worst regret over windows of N samples, at the step size whose upper bound is "

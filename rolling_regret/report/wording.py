@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 from rolling_regret._core import durations
-from rolling_regret.results import records
+from rolling_regret.evaluation import scores
+from rolling_regret.workdir import records
 
 
 def number(value: float) -> str:
@@ -16,21 +17,21 @@ def number(value: float) -> str:
     return f"{value:,.{max(3 - math.floor(math.log10(abs(value) or 1)), 0)}f}"
 
 
-def stretch(start: int, window: int, span: records.Span | None) -> str:
+def stretch(start: int, window: int, span: scores.Span | None) -> str:
     """A window, to follow a verb."""
     if span is None:
         return f"in samples {start:,} to {start + window - 1:,}"
     return f"at {span.first}" if span.first == span.last else f"from {span.first} to {span.last}"
 
 
-def true_span(window: int, span: records.Span | None, data: records.DataDescription | None) -> str:
+def true_span(window: int, span: scores.Span | None, data: records.DataDescription | None) -> str:
     """To follow `stretch`. The last sample counts for one usual spacing."""
     if not (span and data and data.spacing):
         return ""
     return f" ({window:,} samples, which span {durations.described(span.seconds + data.spacing)})"
 
 
-def beginning(start: int, span: records.Span | None) -> str:
+def beginning(start: int, span: scores.Span | None) -> str:
     return span.first if span else f"{start:,}"
 
 

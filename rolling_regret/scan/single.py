@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rolling_regret._core import fusion, hardware, pytrees
+from rolling_regret._core.chunks import Row
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.scan import driver, step
@@ -22,20 +23,6 @@ from rolling_regret.scan.engines import dense, sparse
 from rolling_regret.scan.state import RunState, flush
 
 _LEAST_ENTRIES = 16
-
-
-class Row(NamedTuple):
-    """One sample's features, with the columns that they are in if they are sparse."""
-
-    columns: np.ndarray | None
-    values: np.ndarray
-
-    def dense(self, width: int) -> np.ndarray:
-        if self.columns is None:
-            return self.values
-        values = np.zeros(width)
-        values[self.columns] = self.values
-        return values
 
 
 _NO_ROW = Row(np.zeros(0, int), np.zeros(0))

@@ -1,1 +1,1 @@
-"""A finished run's learner, at work on raw rows."""
+"""The `Pipeline` from raw rows to predictions, and `Live`, which goes on learning with it."""

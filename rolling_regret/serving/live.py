@@ -1,52 +1,31 @@
 """`Live`: a run's whole learner, from raw rows to predictions, that goes on learning."""
 
-import contextlib
-import dataclasses
+import collections
 import math
 import os
 import pathlib
 import threading
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from scipy import sparse
 
-from rolling_regret._core import chunks, errors, pytrees, serialise
+from rolling_regret import losses
+from rolling_regret._core import chunks, errors, serialise
+from rolling_regret.config import config_file
 from rolling_regret.evaluation import measures
-from rolling_regret.launch import learners
+from rolling_regret.features import preprocessing
+from rolling_regret.features import schema as schema_lib
 from rolling_regret.models import base as models
-from rolling_regret.results import codec, files, predictor
 from rolling_regret.scan import driver, late_labels, single
 from rolling_regret.scan.state import RunState
-from rolling_regret.serving import blueprint
-from rolling_regret.streams import layouts
-from rolling_regret.streams.features import columns, history, one_row, preparation, scaling
-from rolling_regret.streams.features import rows as rows_lib
+from rolling_regret.serving import learners
+from rolling_regret.serving.pipeline import Pipeline
+from rolling_regret.streams import transforms
+from rolling_regret.workdir import files, migrate, records
 
-_ONE = np.ones(1)
 _MOST_SINGLE_STEPS = 16  # For more rows, the scan's blocks are quicker.
-
-
-class _State(NamedTuple):
-    """What is saved. `scaling` and `block` are the scaler's, and `position` counts the rows."""
-
-    learner: RunState | None
-    position: int
-    scaling: np.ndarray
-    block: chunks.Rows | None = None
-    history: history.History = history.History()
-    waiting: late_labels.Waiting = late_labels.Waiting()
-
-
-class _Ready(NamedTuple):
-    """A row as the learner takes it, and the scaler's statistics of its columns once it has."""
-
-    row: dict[Any, Any] | None
-    scaled: single.Row
-    columns: Any
-    statistics: np.ndarray
 
 
 class Live:
@@ -67,76 +46,83 @@ class Live:
 
     def __init__(
         self,
-        blueprint: blueprint.Blueprint,
+        pipeline: Pipeline,
         arrays: serialise.Arrays | None = None,
         *,
         config: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._blueprint, self._lock = blueprint, threading.RLock()
-        settings, (optimizer, model) = blueprint.all_settings(), blueprint.built(config)
-        self._columns = columns.Columns.from_json(blueprint.columns)
-        self._delay, width = settings["data.label_delay"], self._columns.num_features
-        self._blank = scaling.Scaler(settings["data.scale"], width, settings["model.intercept"])
-        state = _State(
-            learners.started(optimizer, model, settings).state, 0, self._blank.statistics
+        if pipeline.custom and config is None:
+            raise errors.InputError(
+                "This run's learner or loss is from a config file, and code is never stored. Pass "
+                "that file as config=."
+            )
+        file = config_file.ConfigFile()
+        if pipeline.custom and config:
+            file = config_file.ConfigFile.read(os.fspath(config))
+        errors.check_choice(
+            "The loss", pipeline.config.model.loss or "hinge", [*losses.LOSSES, *file.losses()]
         )
+        model = pipeline.model(file, optimizer := pipeline.optimizer(file))
+        member = learners.started(optimizer, model, pipeline.config)
+        state: Any = {"learner": member.state, "features": pipeline.preprocessor.init()}
+        state |= {"waiting": late_labels.Waiting(), "unknown": 0}
         state = serialise.from_arrays(arrays, state) if arrays else state
-        assert state.learner
+
+        self._pipeline, self._reader = pipeline, pipeline.reader(learns=True)
         self._setup = driver.setup_of(
-            optimizer, model, state.learner.params, batch_size=settings["batch_size"]
+            member.optimizer, model, member.state.params, batch_size=member.batch_size
         )
-        self._dense = width <= layouts.WIDEST_ALWAYS_DENSE or self._blank.scale == "standard"
-        self._state = state._replace(learner=None, scaling=state.scaling.copy())
-        self._stepper, self._position = self._stepper_of(state.learner), state.position
-        self._latest: _Ready | None = None
         self._link, self._loss = measures.link_of(model), model.loss_name
-        self._labels = rows_lib.class_labels(blueprint.classes or ()).tolist()
-        self._numbers = {label: number for number, label in enumerate(self._labels)}
-        self._timed = bool(
-            blueprint.spacing and (isinstance(self._delay, str) or self._columns.lags)
-        )
-        self._scale_one = scaling.SCALES[self._blank.scale].one
-        quick = not self._delay
-        self._encode_one = (
-            one_row.encoder(self._columns, self._dense) if quick else lambda row: None
-        )
+        self._labels = schema_lib.class_labels(pipeline.schema.classes or ()).tolist()
+        self._delay = pipeline.config.data.label_delay
+        self._lock, self._unknown = threading.RLock(), state["unknown"]
+        self._stepper = self._stepper_of(state["learner"])
+        self._features = preprocessing.RowPreprocessor(pipeline.preprocessor, state["features"])
+        # The samples whose labels have not arrived, each as `(row, label, weight)`.
+        self._waiting = collections.deque(_one_by_one(state["waiting"].chunk))
+        self._latest: tuple[dict[Any, Any], preprocessing.Event] | None = None
 
     def predict_one(self, row: Any) -> Any:
         """The class or number for one row, scaled as it would be if it were learnt next."""
         scores = self.scores_one(row)
         if self._labels:
             return self._labels[scores.argmax()]
-        return predictor.predictions(scores[None], None, self._link)[0].tolist()
+        return self._pipeline.predictions(scores[None], self._link)[0].tolist()
 
     def predict_proba_one(self, row: Any) -> dict[Any, float]:
-        """Each class's probability, for the logistic loss."""
+        """Each class's probability, the softmax of the scores, for the logistic loss."""
         found = models.probabilities(self.scores_one(row), self._loss)
         return dict(zip(self._labels, found.tolist(), strict=True))
 
     def scores_one(self, row: Any) -> np.ndarray:
         """What the loss is a function of, `(classes or outputs,)`."""
         with self._lock:
-            if ready := self._ready(row):
-                return self._stepper.scores(ready.scaled)
-            raw, past = self._unlabelled(self._as_batch(row))
-            features = self._finite(self._scaler().update(raw)[1])
-            self._learn_what_is_due(past)
-            return self._stepper.scores(_row(features, 0))
+            if event := self._event(row):
+                features, outstanding = event.features, event.outstanding
+            else:
+                prepared = self._prepared(self._reader.as_batch(row))
+                scaled = self._features.state.scaler.update(prepared.raw)[1]
+                features, outstanding = chunks.row_of(_checked(scaled), 0), prepared.outstanding[0]
+            if self._waiting:
+                self._learn_all_but(outstanding)
+            return self._stepper.scores(features)
 
     def learn_one(self, row: Any, label: Any, weight: float = 1.0) -> None:
         """Learns from one row and its label, once the run's `label_delay` has passed."""
         with self._lock:
-            target, ready = self._quick_label(label, weight), self._ready(row)
-            if target is None or ready is None:
-                self.learn(self._as_batch(row), [label], [weight])
+            target, event = self._reader.label(label), self._event(row)
+            is_plain = isinstance(weight, int | float) and 0 <= weight < math.inf
+            if target is None or event is None or not is_plain or (self._link and target < 0):
+                self.learn(self._reader.as_batch(row), [label], [weight])
                 return
-            self._stepper.learn(ready.scaled, target, weight)
-            self._state.scaling[:, ready.columns] = ready.statistics
-            self._position, self._latest = self._position + 1, None
+            self._waiting.append((event.features, target, weight))
+            self._learn_all_but(event.outstanding + isinstance(self._delay, str))
+            self._features.commit(event, target)
+            self._unknown, self._latest = self._unknown + event.unknown, None
 
     def predict(self, rows: Any) -> np.ndarray:
         """For a batch, as a stored run's `predict`: all rows get the scaling as it stands."""
-        return predictor.predictions(self.scores(rows), self._blueprint.classes, self._link)
+        return self._pipeline.predictions(self.scores(rows), self._link)
 
     def predict_proba(self, rows: Any) -> np.ndarray:
         """`(n, classes)`, with the classes in sorted order. See `predict`."""
@@ -145,35 +131,32 @@ class Live:
     def scores(self, rows: Any) -> np.ndarray:
         """`(n, classes or outputs)`. See `predict`."""
         with self._lock:
-            raw, past = self._unlabelled(rows)
-            features = self._finite(self._scaler().apply(raw))
-            self._learn_what_is_due(past)
+            prepared = self._prepared(rows)
+            features = _checked(prepared.features)
+            self._learn_all_but(prepared.outstanding[0])
             return models.exported_scores(*self._setup.model.export(self.params), features)
 
     def learn(self, rows: Any, labels: Any, weights: Any = None) -> None:
         """Learns from a batch in order: a frame, a dict of columns, a list of dicts or an array."""
         with self._lock:
-            raw, times = self._encoded(rows)
-            targets = self._targets(labels, raw.shape[0])
-            weights = chunks.checked_weights(weights, len(targets))
+            encoded, times, unknown = self._pipeline.encode(self._reader, rows)
+            targets, outputs = _checked(self._reader.labels(labels)), self._pipeline.schema.outputs
+            if targets.shape != (due := (encoded.shape[0], *[outputs] * bool(outputs))):
+                raise errors.InputError(f"The labels need the shape {due}, not {targets.shape}.")
+            weights = chunks.checked_weights(
+                np.ones(len(targets)) if weights is None else weights, len(targets)
+            )
             if not len(targets):
                 return
-            scaler, history, _, features, past = preparation.update(
-                self._columns,
-                self._scaler(),
-                self._state.history,
-                (raw, targets),
-                times,
-                self._delay,
-            )
-            weights = np.ones(len(targets)) if weights is None else weights
-            chunk = self._setup.model.checked((self._finite(features), targets, weights))
-            waiting, played, learn, _ = late_labels.played(self._waiting(), chunk, past.outstanding)
-            self._play(pytrees.take(played, learn) if not learn.all() else played)
-            self._state = _State(
-                None, scaler.position, scaler.statistics, scaler.block, history, waiting
-            )
-            self._position, self._latest = scaler.position, None
+            preprocessor = self._pipeline.preprocessor
+            state, prepared = preprocessor.update(self._features.state, encoded, targets, times)
+            chunk = self._setup.model.checked((_checked(prepared.features), targets, weights))
+            arrived = max(len(targets) - prepared.outstanding[-1], 0)
+            self._learn_all_but(prepared.outstanding[-1] - len(targets))
+            self._learn(chunks.sliced(chunk, slice(arrived)))
+            self._waiting += _one_by_one(chunks.sliced(chunk, np.arange(arrived, len(targets))))
+            self._features = preprocessing.RowPreprocessor(preprocessor, state)
+            self._unknown, self._latest = self._unknown + unknown, None
 
     @property
     def params(self) -> Any:
@@ -181,13 +164,18 @@ class Live:
         with self._lock:
             return jax.device_get(driver.params_of(self._setup, self._stepper.state))
 
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many cells of the rows that were learnt were missing, or had an unknown category."""
+        with self._lock:
+            missing = self._features.state.scaler.missing
+            return {transforms.UNKNOWN: self._unknown, transforms.MISSING: missing}
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one safetensors file, which is then either the old one or the whole new one."""
         with self._lock:
-            blueprint, arrays = self._parts()
-            files.write_arrays(
-                pathlib.Path(path).expanduser(), {"live": codec.to_json(blueprint)}, arrays
-            )
+            content = {"live": self._pipeline.to_json()}
+            files.write_arrays(pathlib.Path(path).expanduser(), content, self._arrays())
 
     @classmethod
     def load(
@@ -196,121 +184,105 @@ class Live:
         """What `save` wrote. `config` is the config file, if the learner or the loss is its own."""
         if not (file := pathlib.Path(path).expanduser()).is_file():
             raise errors.InputError(f"There is no file {file}. A workdir opens with rr.load.")
-        content, arrays = files.read_arrays(file)
+        content, arrays = migrate.live(file)
         if "live" not in content:
             raise errors.InputError(
                 f"{file} was not saved by a Live. Use rr.load(workdir).best.live()."
             )
-        return cls(files.parsed(blueprint.Blueprint, content["live"], file), arrays, config=config)
+        return cls(Pipeline.from_json(content["live"]), arrays, config=config)
 
-    def __reduce__(self) -> tuple[type, tuple[blueprint.Blueprint, serialise.Arrays]]:
+    def __reduce__(self) -> tuple[type, tuple[Pipeline, serialise.Arrays]]:
         """For `copy.deepcopy`, and for tools that send objects between processes."""
-        return type(self), self._parts()
+        return type(self), (Pipeline.from_json(self._pipeline.to_json()), self._arrays())
 
-    def _parts(self) -> tuple[blueprint.Blueprint, serialise.Arrays]:
+    def _arrays(self) -> serialise.Arrays:
         with self._lock:
-            state = self._state._replace(
-                learner=self._stepper.state,
-                position=self._position,
-                scaling=self._state.scaling.copy(),
-            )
-            return self._blueprint, serialise.to_arrays(state)
+            waiting = late_labels.Waiting.of(self._stacked(list(self._waiting)))
+            state = {"learner": self._stepper.state, "features": self._features.state}
+            arrays = serialise.to_arrays(state | {"waiting": waiting, "unknown": self._unknown})
+            return arrays | {x: arrays[x].copy() for x in arrays if x.startswith("features/")}
 
     def _stepper_of(self, state: RunState) -> single.Stepper:
-        outputs = self._blueprint.outputs
-        return single.stepper(self._setup, state, (outputs,) if outputs else (), not self._dense)
-
-    def _scaler(self) -> scaling.Scaler:
-        state = self._state
-        return dataclasses.replace(
-            self._blank, statistics=state.scaling, position=self._position, block=state.block
+        outputs = self._pipeline.schema.outputs
+        return single.stepper(
+            self._setup, state, (outputs,) if outputs else (), not self._pipeline.is_dense
         )
 
-    def _waiting(self) -> late_labels.Waiting:
-        """With weights, which a run that had none did not store."""
-        waiting = self._state.waiting
-        if waiting.labels is None or waiting.weights is not None:
-            return waiting
-        return waiting._replace(weights=np.ones(len(waiting.labels)))
+    def _event(self, row: Any) -> preprocessing.Event | None:
+        """None if the row must go as a batch. One is often learnt just after it is scored."""
+        if self._latest and type(row) is dict:
+            try:
+                if row == self._latest[0]:
+                    return self._latest[1]
+            except (ValueError, TypeError):  # Arrays, and pandas' gaps, do not compare.
+                pass
+        cells = self._reader.row(row)
+        event = cells and self._features.prepare(cells)
+        self._latest = (row.copy(), event) if event and type(row) is dict else None
+        return event
 
-    def _ready(self, row: Any) -> _Ready | None:
-        """None unless the quick way suits the row. One is often learnt just after it is scored."""
-        with contextlib.suppress(ValueError):  # Arrays do not compare.
-            if self._latest and type(row) is dict and row == self._latest.row:
-                return self._latest
-        if self._scale_one is None or (encoded := self._encode_one(row)) is None:
-            return None
-        columns, values = encoded
-        own = slice(None) if columns is None else columns
-        statistics, values = self._scale_one(self._state.scaling[:, own], values)
-        if self._blank.intercept:
-            values = np.concatenate([values, _ONE])
-            columns = None if columns is None else np.concatenate([columns, (self._blank.width,)])
-        copy = row.copy() if type(row) is dict else None
-        self._latest = _Ready(copy, single.Row(columns, values), own, statistics)
-        return self._latest
+    def _prepared(self, rows: Any) -> preprocessing.Prepared:
+        encoded, times, _ = self._pipeline.encode(self._reader, rows)
+        return self._pipeline.preprocessor.apply(self._features.state, encoded, times)
 
-    def _quick_label(self, label: Any, weight: Any) -> float | None:
-        """None if either needs a closer look."""
-        if type(weight) not in (int, float) or not 0 <= weight < math.inf:
-            return None
-        if self._labels:
-            return self._numbers.get(label) if np.isscalar(label) else None
-        plain = isinstance(label, int | float) and not (self._link or self._blueprint.outputs)
-        return label if plain and abs(label) < 1e38 else None
-
-    def _targets(self, labels: Any, count: int) -> np.ndarray:
-        classes, outputs = self._blueprint.classes, self._blueprint.outputs
-        found = rows_lib.class_numbers(labels, classes) if classes else rows_lib.quantities(labels)
-        if found.shape != (expected := (count, outputs) if outputs else (count,)):
-            raise errors.InputError(f"The labels need the shape {expected}, not {found.shape}.")
-        return self._finite(found)
-
-    def _as_batch(self, row: Any) -> Any:
-        if sparse.issparse(row):
-            return row.reshape(1, -1)
-        if isinstance(row, Mapping) and self._columns.order is None:
-            return rows_lib.by_position(row, self._columns.width)
-        return [row.to_dict() if hasattr(row, "to_dict") else row]
-
-    def _encoded(self, rows: Any) -> tuple[chunks.Rows, np.ndarray | None]:
-        raw, times = rows_lib.encoded(rows, self._columns, timed=self._timed)
-        raw = chunks.dense(raw) if self._dense else sparse.csr_array(raw)
-        return raw, times if self._timed else None
-
-    def _unlabelled(self, rows: Any) -> tuple[chunks.Rows, history.Past | None]:
-        raw, times = self._encoded(rows)
-        if not raw.shape[0]:
-            return np.zeros((0, self._blank.width)), None
-        return preparation.unlabelled(self._columns, self._state.history, raw, times, self._delay)
-
-    def _learn_what_is_due(self, past: history.Past | None) -> None:
-        """With a delay by the clock, a row's time shows which waiting labels have arrived."""
-        chunk = self._waiting().chunk
-        if chunk and past and (due := len(chunk[1]) - past.outstanding[0]) > 0:
-            self._play(chunks.sliced(chunk, slice(due)))
-            rest = chunks.sliced(chunk, slice(due, None)) if due < len(chunk[1]) else None
-            self._state = self._state._replace(waiting=late_labels.Waiting.of(rest))
-
-    def _play(self, chunk: chunks.Chunk) -> None:
-        features, labels, weights = chunk
-        if len(labels) <= _MOST_SINGLE_STEPS:
-            for place, (label, weight) in enumerate(zip(labels, weights, strict=True)):
-                self._stepper.learn(_row(features, place), label, weight)
+    def _learn_all_but(self, outstanding: int) -> None:
+        """With a delay by the clock, even a row that is only scored shows which labels are due."""
+        waiting = self._waiting
+        if (due := len(waiting) - max(outstanding, 0)) > _MOST_SINGLE_STEPS:
+            self._learn(self._stacked([waiting.popleft() for _ in range(due)]))
             return
-        progress = driver.start(self._setup, self._stepper.state)
-        progress, _ = driver.advance(self._setup, progress, chunk, np.ones(len(labels), bool))
-        self._stepper = self._stepper_of(driver.state_of(self._setup, progress))
+        for _ in range(due):
+            self._stepper.learn(*waiting.popleft())
 
-    def _finite(self, values: chunks.Rows) -> chunks.Rows:
-        stored = values.data if sparse.issparse(values) else values
-        if not np.abs(stored).max(initial=0) < np.finfo(np.float32).max:
-            raise errors.InputError("A label is missing, or a value is too large to learn from.")
-        return values
+    def _learn(self, chunk: Any) -> None:
+        if len(chunk[1]) <= _MOST_SINGLE_STEPS:
+            for sample in _one_by_one(chunk):
+                self._stepper.learn(*sample)
+            return
+        learn, chunk = np.ones(len(chunk[1]), bool), self._setup.model.checked(chunk)
+        state, _ = driver.advance(
+            self._setup, driver.start(self._setup, self._stepper.state), chunk, learn
+        )
+        self._stepper = self._stepper_of(driver.state_of(self._setup, state))
+
+    def _stacked(self, samples: list[tuple[Any, ...]]) -> chunks.Chunk | None:
+        if not samples:
+            return None
+        rows, labels, weights = zip(*samples, strict=True)
+        width = self._pipeline.schema.num_features + self._pipeline.config.model.intercept
+        return chunks.stacked(rows, width), np.array(labels), np.array(weights, float)
 
 
-def _row(features: chunks.Rows, place: int) -> single.Row:
-    if not sparse.issparse(features):
-        return single.Row(None, features[place])
-    entries = slice(*features.indptr[place : place + 2])
-    return single.Row(features.indices[entries], features.data[entries])
+def from_checkpoint(
+    pipeline: Pipeline, saved: records.Checkpoint, run: int, config: str | os.PathLike[str] | None
+) -> Live:
+    """Takes one run's whole learner out of its group's checkpoint."""
+    metadata, arrays = saved
+    if metadata.runs[run].status == "diverged":
+        raise errors.InputError(f"Run {run} has diverged, so it cannot go on.")
+    if "models" in pipeline.custom:
+        raise errors.InputError(
+            f"Run {run} has a model of your own, whose predictions Live cannot know. To go "
+            "on, run the command on more data, or give rr.Learner the run's params."
+        )
+    folders = {
+        "learner": f"learners/{metadata.learners[run]}",
+        "features": "features",
+        "waiting": "training/waiting",
+    }
+    state: Any = {name: serialise.under(folder, arrays) for name, folder in folders.items()}
+    state["unknown"] = metadata.data.counts.get(transforms.UNKNOWN, 0)
+    return Live(pipeline, serialise.to_arrays(state), config=config)
+
+
+def _one_by_one(chunk: chunks.Chunk | None) -> list[tuple[chunks.Row, Any, float]]:
+    features, labels, weights = chunks.parts(chunk) if chunk else (None, (), None)
+    weights = np.ones(len(labels)) if weights is None else weights
+    return [(chunks.row_of(features, i), labels[i], weights[i]) for i in range(len(labels))]
+
+
+def _checked(values: chunks.Rows) -> chunks.Rows:
+    stored = values.data if sparse.issparse(values) else values
+    if not np.abs(stored).max(initial=0) < np.finfo(np.float32).max:
+        raise errors.InputError("A label is missing, or a value is too large to learn from.")
+    return values

@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rolling_regret._core import chunks, errors
-from rolling_regret.streams import asides, growth
-from rolling_regret.streams.features import columns, scaling
-
-LEGACY_READING, READING = 1, 2
+from rolling_regret._core import chunks, errors, pytrees
+from rolling_regret.features import scaling
+from rolling_regret.features.schema import WIDEST_ALWAYS_DENSE, Schema
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,86 +85,59 @@ class Stream:
 
 
 @dataclasses.dataclass(frozen=True)
-class Origin:
-    """What the first rows of a file or a pipe decided, which holds for all that follow them.
-
-    Attributes:
-        columns: The layout, without lags, as JSON.
-        first_index: The first column's index in a sparse format.
-        extents: The files as they were. There are none for a pipe.
-        has_checksum: The learnt rows have one, by which a file that is written anew can be checked.
-        rows: The number of the files' samples, if all were learnt; and then their `counts`.
-    """
-
-    columns: dict[str, object]
-    classes: list[str] | None
-    label_size: float
-    weighted: bool = False
-    first_index: int = 0
-    dense: bool = True
-    notes: list[str] = dataclasses.field(default_factory=list)
-    extents: list[growth.Extent] = dataclasses.field(default_factory=list)
-    has_checksum: bool = False
-    rows: int | None = None
-    counts: dict[str, int] = dataclasses.field(default_factory=dict)
-
-    @property
-    def class_names(self) -> tuple[str, ...] | None:
-        return tuple(self.classes) if self.classes else None
-
-
-@dataclasses.dataclass(frozen=True)
 class Source:
-    """A stream whose missing values are still NaN, with what a launcher reports and stores.
+    """A stream before lags and scaling, whose missing values are still NaN.
+
+    If the schema has times or logged predictions, they are one more array at each chunk's end: the
+    auxiliary columns, with any time first.
 
     Attributes:
-        stream: The samples.
         format: The file format, or "generated".
-        target: The name of the label.
-        columns: How raw rows become features.
-        digest: Identifies the files' content. Empty for other sources.
-        label_size: About how large a file's numeric labels are.
-        counts: Rows and cells that were passed over, which grow as a one-pass stream is read.
-        reading: The version of the rules by which files are read, which a workdir keeps.
-        asides: What else the chunks hold, if anything.
-        origin: For a file or a pipe.
-        grew: The files begin with the very bytes of the origin that they were opened with.
-        packing: How a config file's stream has been turned into rows.
-        label_type: That of such a stream's labels.
+        counts: Rows and cells that were passed over, which grow as the stream is read.
+        piped: It can be read only once.
+        opening: The first sample of a config file's stream, by which it is known again.
+        packing: How such a stream has been turned into rows, and `label_type` its labels' type.
         reads: The config's keys that such a stream has looked at so far.
     """
 
     stream: Stream
-    format: str
-    target: str
-    columns: columns.Columns
-    digest: str = ""
+    schema: Schema
+    format: str = "generated"
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    label_size: float = 1.0
-    reading: int = READING
-    asides: asides.Asides = dataclasses.field(default_factory=asides.Asides)
-    origin: Origin | None = None
-    grew: bool = False
+    piped: bool = False
+    opening: chunks.Chunk | None = None
     packing: Any = None
+    label_type: Any = float
     reads: set[str] = dataclasses.field(default_factory=set)
-    label_type: Any = None
 
-    def split(self, chunk: chunks.Chunk) -> tuple[chunks.Chunk, np.ndarray | None]:
-        """One of its chunks as a learner takes it, and its asides."""
-        return (chunk[:-1], chunk[-1]) if self.asides else (chunk, None)
-
-
-def changed(name: str) -> errors.InputError:
-    """For files that a workdir cannot go on with."""
-    return errors.InputError(
-        f"{name} is not the data that this workdir was started with: it has changed, other than by "
-        "more rows at its end, or is another file. Nothing was changed. Use another --workdir."
-    )
+    def split(
+        self, chunk: chunks.Chunk
+    ) -> tuple[chunks.Chunk, np.ndarray | None, list[np.ndarray]]:
+        """A chunk as a learner takes it, its times, and each logged model's predictions."""
+        timed = bool(self.schema.time)
+        if not (timed or self.schema.logged):
+            return chunk, None, []
+        logged = [chunk[-1][:, timed:][:, columns] for columns in self.schema.logged_models]
+        logged = [x if x.shape[1] > 1 else x[:, 0] for x in logged]
+        return chunk[:-1], chunk[-1][:, 0] if timed else None, logged
 
 
 def skipped(stream: Iterable[chunks.Chunk], count: int) -> Iterator[chunks.Chunk]:
     """The chunks without their first `count` samples."""
     for chunk in stream:
         if count < len(chunk[1]):
-            yield chunks.sliced(chunk, slice(count, None)) if count else chunk
+            yield pytrees.take(chunk, slice(count, None)) if count else chunk
         count = max(count - len(chunk[1]), 0)
+
+
+def schema_of(stream: Stream, target: str, lags: tuple[int | str, ...]) -> Schema:
+    """That of a stream whose rows are features already."""
+    return Schema(
+        stream.num_features,
+        lags=lags,
+        target=target,
+        classes=stream.classes,
+        outputs=stream.num_outputs,
+        weighted=stream.weighted,
+        dense=stream.num_features <= WIDEST_ALWAYS_DENSE,
+    )

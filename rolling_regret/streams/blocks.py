@@ -1,53 +1,38 @@
 """What every format's reader takes and gives, and the limits that they share."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 
 import numpy as np
 from scipy import sparse
 
 from rolling_regret._core import chunks, errors
-from rolling_regret.streams.features.columns import MISSING_WORDS, Words
+from rolling_regret.config import keys
+from rolling_regret.features.schema import MISSING_WORDS, Words
 
 MOST_FEATURES = 2**26
 MOST_CLASSES = 2**16
 MOST_CATEGORIES = 10_000
 LONGEST_LINE = 2**27
 NO_TARGET = "(none)"
+NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)$"
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """What is settled before parsing. See `read` for the user's choices.
+class ReadOptions(keys.DataConfig):
+    """The config's `data`, and what else is settled before parsing.
 
     Attributes:
+        classify: Whether the labels are classes. None leaves that to the data.
         unlabelled: The rows need no label, so no column is taken for one.
         is_label_file: The file is the one that `labels` names.
         late_kinds: What the columns that begin empty turned out to hold, by position.
-        legacy: Read as release 0.1 did, for a workdir that it began: the file's declarations
-            count for less than guesses, and guesses are not checked.
     """
 
-    target: str | None = None
-    ignore: tuple[str, ...] = ()
-    categorical: tuple[str, ...] = ()
-    header: bool | None = None
-    decimal: str | None = None
-    encoding: str | None = None
-    skip_rows: int = 0
-    missing: tuple[str, ...] = ()
-    labels: str | None = None
     classify: bool | None = None
-    classes: tuple[str, ...] = ()
-    weight: str | None = None
     unlabelled: bool = False
     is_label_file: bool = False
     late_kinds: tuple[tuple[int, str], ...] = ()
-    legacy: bool = False
-    time: tuple[str, ...] = ()
-    logged: tuple[str, ...] = ()
-    hashed: tuple[str, ...] = ()
-    text: tuple[str, ...] = ()
 
     @property
     def has_target(self) -> bool:
@@ -56,8 +41,6 @@ class Options:
 
     def missing_words(self, *, label: bool = False, has_nulls: bool = False) -> tuple[str, ...]:
         """The words for a missing value, in lower case. None is guessed if a format has nulls."""
-        if self.legacy:
-            return MISSING_WORDS
         guessed = () if has_nulls else MISSING_WORDS
         words = ("", *(word.strip().lower() for word in self.missing)) if self.missing else guessed
         classes = {name.strip().lower() for name in self.classes if label}
@@ -73,6 +56,11 @@ class Options:
                 "data.ignore and data.categorical need named columns, which this format lacks."
             )
 
+    @property
+    def placeholders(self) -> list[float]:
+        """The numbers among the words for a missing value, such as -999, however they are spelt."""
+        return [float(word) for word in self.missing if re.fullmatch(NUMBER, word.strip())]
+
 
 class LateKindError(errors.InputError):
     """A column that began empty holds no numbers. A file can be read again, but not a pipe."""
@@ -83,7 +71,7 @@ class LateKindError(errors.InputError):
 
 
 @dataclasses.dataclass(frozen=True)
-class Schema:
+class Header:
     """What a reader knows of the columns.
 
     Attributes:
@@ -95,6 +83,7 @@ class Schema:
         asked: The word columns that the user calls categories.
         declared: Those that the file does.
         quantity: The file declares that the label is a quantity.
+        has_nulls: A missing word is a null, so that no word is taken for one.
         outputs: The labels' names, if each row has several.
         time: The columns that the time is read from, and `time_forms` how its days are written.
         logged: The columns of logged predictions.
@@ -109,6 +98,7 @@ class Schema:
     asked: list[str] = dataclasses.field(default_factory=list)
     declared: list[str] = dataclasses.field(default_factory=list)
     quantity: bool = False
+    has_nulls: bool = False
     outputs: list[str] = dataclasses.field(default_factory=list)
     time: list[str] = dataclasses.field(default_factory=list)
     time_forms: list[str] = dataclasses.field(default_factory=list)
@@ -127,16 +117,16 @@ class ParsedRows:
 
     `place(row)` names a row's file and line. It may be slow, as only errors call it. Several
     labels are `(rows, outputs)`. Without `weights`, every row of the block counts once.
-    `asides` has a column for the time, if there is one, and then the logged predictions.
+    `auxiliary` has a column for the time, if there is one, and then the logged predictions.
     """
 
-    schema: Schema
+    header: Header
     numbers: chunks.Rows
     labels: np.ndarray | Words
     words: dict[str, Words] = dataclasses.field(default_factory=dict)
     place: Callable[[int], str] = _unplaced
     weights: np.ndarray | None = None
-    asides: np.ndarray | None = None
+    auxiliary: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         if sparse.issparse(self.numbers):

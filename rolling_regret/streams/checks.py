@@ -4,8 +4,8 @@ import numpy as np
 from scipy import sparse
 
 from rolling_regret._core import chunks, errors
+from rolling_regret.features import schema
 from rolling_regret.streams import blocks
-from rolling_regret.streams.features import columns
 
 _LEAST_ROWS = 20
 _LEAK_ROWS, _LEAK_COLUMNS = 2000, 200
@@ -37,9 +37,9 @@ def of_totals(
 def of_first_rows(block: blocks.ParsedRows) -> list[str]:
     """Warnings about a label or columns that only count the rows, or give the target away."""
     notes, labels = _of_columns(block), block.labels
-    if not isinstance(labels, columns.Words) and _counts_rows(labels[:_LEAK_ROWS]):
+    if not isinstance(labels, schema.Words) and _counts_rows(labels[:_LEAK_ROWS]):
         notes.append(
-            f"Warning: the label {block.schema.target!r} only counts the rows. Check data.target."
+            f"Warning: the label {block.header.target!r} only counts the rows. Check data.target."
         )
     return notes
 
@@ -49,7 +49,7 @@ def _counts_rows(values: np.ndarray) -> bool:
 
 
 def _of_columns(block: blocks.ParsedRows) -> list[str]:
-    names, labels = block.schema.names, block.labels
+    names, labels = block.header.names, block.labels
     if not names or len(names) > _LEAK_COLUMNS or sparse.issparse(block.numbers):
         return []
     table = chunks.dense(block.numbers[:_LEAK_ROWS]).astype(np.float64)
@@ -58,7 +58,7 @@ def _of_columns(block: blocks.ParsedRows) -> list[str]:
         for name, values in zip(names, table.T, strict=True)
         if _counts_rows(values)
     ]
-    if isinstance(labels, columns.Words):
+    if isinstance(labels, schema.Words):
         return notes
     table = np.column_stack([table, labels[:_LEAK_ROWS]])
     table = table[(np.abs(table) < 1e100).all(axis=1)]
@@ -69,7 +69,7 @@ def _of_columns(block: blocks.ParsedRows) -> list[str]:
     if np.std(table[:, :-1] @ weights - table[:, -1]) < 1e-6:
         guilty = errors.listing(repr(names[i]) for i in np.flatnonzero(np.abs(weights) > 1e-5))
         notes.append(
-            f"Warning: {block.schema.target!r} follows exactly from {guilty}. If they are not "
+            f"Warning: {block.header.target!r} follows exactly from {guilty}. If they are not "
             "known before it is, leave them out with data.ignore."
         )
     return notes

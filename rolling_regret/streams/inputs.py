@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import glob
-import io
+import hashlib
 import lzma
 import os
 import re
@@ -13,11 +13,11 @@ import time
 import urllib.parse
 import zipfile
 import zlib
-from collections.abc import Iterator
-from typing import IO, Any
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from rolling_regret import frames
 from rolling_regret._core import errors
+from rolling_regret.config import values
 
 _ARROW_CODECS = {
     b"\x1f\x8b": "gzip",
@@ -39,14 +39,13 @@ class Input:
     `partition` holds what the `name=value` folders above it say of all its rows. They are columns
     like any other if it was found `in_folder`, and not by a glob.
 
-    With a `front`, the file is read as those bytes, and then its own from `rest` on, if any.
+    `size` is a file's length when it was found. What a logger adds waits for the next run.
     """
 
     path: str
     partition: dict[str, str | None] = dataclasses.field(default_factory=dict)
     in_folder: bool = False
-    front: bytes | None = dataclasses.field(default=None, repr=False)
-    rest: int | None = None
+    size: int = sys.maxsize
     _pipe: Any = None
 
     @property
@@ -59,13 +58,31 @@ class Input:
 
     @property
     def is_frame(self) -> bool:
-        return isinstance(self.path, frames.Frame)
+        return isinstance(self.path, values.Frame)
 
-    def raw(self) -> IO[bytes]:
-        """A whole file's bytes as they are stored."""
-        if isinstance(self.path, frames.Frame):
-            return io.BytesIO(self.path.content)
-        return open(self.path, "rb")
+    def __post_init__(self) -> None:
+        if os.path.isfile(self.path):
+            self.size = os.path.getsize(self.path)
+
+    def digest(self) -> bytes:
+        """Identifies a file's content."""
+        found = hashlib.sha256()
+        with explained(self.name), open(self.path, "rb") as file:
+            while data := file.read(min(_HEAD_BYTES, self.size - file.tell())):
+                found.update(data)
+        return found.digest()
+
+    def partition_columns(self, names: Sequence[str], count: int) -> dict[str, Any]:
+        """The Arrow columns that its folders add to its own `names`, for `count` rows."""
+        import pyarrow as pa
+
+        added = {x: pa.scalar(y, pa.string()) for x, y in self.partition.items() if x not in names}
+        return {name: pa.repeat(value, count) for name, value in added.items()}
+
+    def set_aside(self, partition: Sequence[str]) -> dict[str, str]:
+        """A glob names files, so their folders add no feature or target unasked."""
+        why = "part of the folders' names. To use it, give the folder in place of a glob"
+        return {} if self.in_folder else dict.fromkeys(partition, why)
 
     def head(self) -> bytes:
         """The first bytes, decompressed. They will be read again."""
@@ -79,13 +96,8 @@ class Input:
     def open(self) -> Iterator[Any]:
         """The decompressed bytes. Damage found while they are read becomes an `InputError`."""
         with explained(self.name), contextlib.ExitStack() as stack:
-            if self.front is not None:
-                stream = stack.enter_context(io.BytesIO() if self.rest is None else self.raw())
-                stream.seek(self.rest or 0)
-                yield _Rejoined(self.front, stream, wait=True)
-                return
             if not self.once:
-                yield self._decompressed(stack.enter_context(self.raw()), stack)
+                yield self._decompressed(stack.enter_context(open(self.path, "rb")), stack)
                 return
             if self._pipe is None:
                 pipe = _Pipe(sys.stdin.fileno() if self.path == "-" else os.open(self.path, 0))
@@ -99,7 +111,7 @@ class Input:
                 raise errors.InputError(f"{self.name} is a zip archive. Pipe it through unzip -p.")
             archive = stack.enter_context(zipfile.ZipFile(stream))
             return stack.enter_context(archive.open(self._only_member(archive)))
-        stream = _Rejoined(magic, stream, wait=True)
+        stream = _Rejoined(magic, stream, wait=True, size=self.size)
         for prefix, codec in _ARROW_CODECS.items():
             if magic.startswith(prefix):
                 import pyarrow as pa
@@ -133,7 +145,7 @@ def explained(name: str, *more: type[Exception]) -> Iterator[None]:
 
 def find(path: str) -> list[Input]:
     """The inputs that a file, folder or glob names, with part-2 before part-10."""
-    if isinstance(path, frames.Frame):
+    if isinstance(path, values.Frame):
         return [Input(path)]
     path = os.path.expanduser(path)
     if in_folder := os.path.isdir(path):
@@ -199,18 +211,20 @@ class _Pipe:
 
 
 class _Rejoined:
-    """A stream with bytes put back in front of it. Whoever opened the stream closes it."""
+    """A stream with bytes put back in front, cut at `size`. Whoever opened it closes it."""
 
     closed = False
 
-    def __init__(self, front: bytes, rest: Any, *, wait: bool) -> None:
-        self._front, self._rest, self._wait = front, rest, wait
+    def __init__(self, front: bytes, rest: Any, *, wait: bool, size: int = sys.maxsize) -> None:
+        self._front, self._rest, self._wait, self._left = front, rest, wait, size - len(front)
 
     def read(self, size: int) -> bytes:
         front, self._front = self._front[:size], self._front[size:]
-        if len(front) == size or (front and not self._wait):
+        if len(front) == size or (front and not self._wait) or self._left <= 0:
             return front
-        return front + self._rest.read(size - len(front))
+        more = self._rest.read(min(size - len(front), self._left))
+        self._left -= len(more)
+        return front + more
 
     def close(self) -> None:
         pass

@@ -5,10 +5,9 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rolling_regret import frames
 from rolling_regret._core import chunks, errors
-from rolling_regret.streams import base, blocks, files
-from rolling_regret.streams.features import derived
+from rolling_regret.config import keys, values
+from rolling_regret.streams import base, blocks
 
 
 def read(
@@ -33,7 +32,7 @@ def read(
     cache: bool = True,
     hashed: Sequence[str] = (),
     text: Sequence[str] = (),
-    hash_bits: int = derived.HASH_BITS,
+    hash_bits: int = 18,
     time: str | Sequence[str] = (),
     calendar: Sequence[str] = (),
     cross: Sequence[str] = (),
@@ -74,42 +73,20 @@ def read(
     >>> stream.classes, stream.arrays()[0].tolist()
     (('cat', 'dog'), [[4.0, 1.0, 0.0], [30.0, 0.0, 1.0]])
     """
-    options = blocks.Options(
-        target=None if target is None else str(target),
-        ignore=_names(ignore),
-        categorical=_names(categorical),
-        header=header,
-        decimal=decimal,
-        encoding=encoding,
-        skip_rows=skip_rows,
-        missing=_names(missing),
-        labels=None if labels is None else _path(labels),
-        weight=None if weight is None else str(weight),
-        classify=classify,
-        classes=_names(classes),
-        time=_names(time),
-        hashed=_names(hashed),
-        text=_names(text),
-    )
-    known = files.Known(
-        classify, options.classes, num_features, hash_bits, _names(calendar), _names(cross)
-    )
-    source = files.open_files(_path(path), format, options, known, seed if shuffle else None, cache)
+    given = dict(locals())
+    from rolling_regret.streams import files  # Only now is Arrow loaded.
+
+    for each in [path] if labels is None else [path, labels]:
+        if not (isinstance(each, str | os.PathLike) or values.is_frame(each)):
+            raise errors.InputError(
+                f"read takes a path or a data frame, not {type(each).__name__}."
+            )
+    # A text in the place of a list is one name, whatever commas it has.
+    names = {x: (y,) for x, y in given.items() if isinstance(y, str) and keys.is_list(f"data.{x}")}
+    source = files.open_files(blocks.ReadOptions.checked(given | names, prefix="data."))
 
     def chunks_from(start: int) -> Iterator[chunks.Chunk]:
         return (source.split(chunk)[0] for chunk in source.stream.chunks_from(start))
 
     stream = dataclasses.replace(source.stream, chunks_from=chunks_from)
     return stream.scaled("none", intercept=False)
-
-
-def _path(given: Any) -> str:
-    if frames.is_frame(given):
-        return frames.as_path(given)
-    if not isinstance(given, str | os.PathLike):
-        raise errors.InputError(f"read takes a path or a data frame, not {type(given).__name__}.")
-    return os.fspath(given)
-
-
-def _names(names: Sequence[object]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(map(str, names))

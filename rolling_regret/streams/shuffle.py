@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from rolling_regret._core import chunks, errors
-from rolling_regret.streams import records
+from rolling_regret.streams import cache
 
 PILE_BYTES = 2**26
 _MOST_PILES = 128  # Open files. A pile that is still too large is dealt again.
@@ -45,11 +45,11 @@ def _sorted(parts: Iterable[Keyed], size: float, low: float, high: float) -> Ite
             places = np.searchsorted(edges[1:-1], keys)
             for place in np.unique(places):
                 rows = np.flatnonzero(places == place)
-                records.write(
+                cache.write_record(
                     piles[place], None, _to_arrays(keys[rows], chunks.sliced(chunk, rows))
                 )
         for place, pile in enumerate(piles):
-            dealt = (_from_arrays(arrays) for _, arrays in records.read(pile))
+            dealt = (_from_arrays(arrays) for _, arrays in cache.read_records(pile))
             yield from _sorted(dealt, size / count, edges[place], edges[place + 1])
             pile.close()
 

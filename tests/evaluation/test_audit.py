@@ -6,7 +6,7 @@ from scipy import sparse
 
 import rolling_regret as rr
 from experiments import audit as logs
-from rolling_regret.evaluation import verdicts
+from rolling_regret.evaluation import auditing
 
 
 @pytest.mark.parametrize(("loss", "width"), list(itertools.product(logs.LOSSES, logs.WIDTHS)))
@@ -104,8 +104,8 @@ def test_other_problems(kind):
 
 def test_the_standard_error_allows_for_neighbours_that_share_their_luck():
     gains = np.repeat(np.random.default_rng(0).normal(size=400), 25)
-    assert verdicts.of(gains, 24, 1).standard_error == pytest.approx(25 * 400**0.5, rel=0.1)
-    assert verdicts.of(gains, 0, 1).standard_error == pytest.approx(100, rel=0.1)
+    assert auditing.verdict_of(gains, 24, 1).standard_error == pytest.approx(25 * 400**0.5, rel=0.1)
+    assert auditing.verdict_of(gains, 0, 1).standard_error == pytest.approx(100, rel=0.1)
 
 
 @pytest.mark.parametrize(

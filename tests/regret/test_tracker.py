@@ -164,6 +164,6 @@ def test_a_quick_look_at_a_smooth_loss_compiles_no_second_solver(compilations):
     ],
 )
 def test_only_long_work_is_announced(width, samples, options, advice):
-    plan = tracking.plan(rr.Linear("hinge", width, 10, l2=0.01), 1000, **options)
+    plan = tracking.Options(rr.Linear("hinge", width, 10, l2=0.01), 1000, **options)
     found = tracking.forewarning(plan, samples)
     assert advice in found if advice else found is None

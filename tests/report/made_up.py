@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from rolling_regret.results import records
+from rolling_regret.evaluation import scores
+from rolling_regret.workdir import records
 
 WINDOW = 100
 
@@ -23,18 +24,18 @@ def summary(runs, **changes):
 def run(learner, step_size, loss=1.0, *, status="ok", gap=0.001, error=0.1, **changes):
     """`gap` is the regret's width as a share of the loss, or None for no regret."""
     fields = {"window": WINDOW, "burn_in": 0, "seed": 0, "overrides": {}, "group": 0}
-    fields |= {"samples": 1000, "bound": None, "predicts": True, "penalised": False} | changes
+    fields |= {"samples": 1000, "predicts": True, "penalised": False} | changes
     if status == "diverged":
         fields["diverged_at"] = 25
     if status == "ok":
         start, lower = fields["samples"] - fields["window"], loss - abs(loss) / 2
-        regret = gap and records.WorstRegret(lower, lower + gap * abs(loss), start, gap < 0.01)
+        regret = gap and scores.WorstRegret(lower, lower + gap * abs(loss), start, gap < 0.01)
         baselines = {
-            "last_label": records.Error(0.08, 0.2),
-            "running_guess": records.Error(0.04, 0.1),
+            "last_label": scores.Error(0.08, 0.2),
+            "running_guess": scores.Error(0.04, 0.1),
         }
-        worst, own = records.WorstLoss(loss, start), records.Error(error, error, start)
-        fields["scores"] = records.Scores(loss / WINDOW, worst, regret, own, baselines, None)
+        worst, own = scores.WorstLoss(loss, start), scores.Error(error, error, start)
+        fields["scores"] = scores.Scores(loss / WINDOW, worst, regret, own, baselines, None)
         step = math.nan if learner == "adabound" else step_size or 0.1
         fields["effective_step"] = records.EffectiveStep([fields["samples"]], [step])
     return records.RunSummary(learner=learner, step_size=step_size, status=status, **fields)

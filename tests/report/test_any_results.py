@@ -4,16 +4,15 @@ import html
 import itertools
 import math
 import re
-import types
 import unicodedata
 
 import numpy as np
 import pytest
 
 from rolling_regret._core import errors
-from rolling_regret.launch import learners
-from rolling_regret.report import page, style, terminal, window_length
-from rolling_regret.results import ranking
+from rolling_regret.report import page, sections, style, terminal, window_length
+from rolling_regret.serving import learners
+from rolling_regret.workdir import ranking
 from tests.report import made_up
 
 MANY = [f"rule{letter}" for letter in "ABCDEFGHIJKLMNO"] + ["self_tuning"]
@@ -64,17 +63,21 @@ def reported(summary, capsys, rasterise=False):
     rng, drawn_texts = np.random.default_rng(0), []
     curves = {i: made_up.curve(run, rng) for i, run in enumerate(summary.runs) if run.scores}
 
-    def save(name, drawn):
+    def save(image):
+        drawn = image.drawn
         for axes in drawn.axes:
             assert np.isfinite([axes.get_xlim(), axes.get_ylim()]).all()
         texts = [*drawn.texts, *drawn.legends[0].texts]
         drawn_texts.append("\n".join(text.get_text() for text in texts))
-        png = style.rendered(drawn, "png") if rasterise else b""
-        return lambda: png
+        return style.rendered(drawn, "png") if rasterise else b""
 
-    terminal.show(types.SimpleNamespace(record=summary))
+    terminal.show(summary)
     config = {"config": {"data.path": summary.groups[0].name}, "versions": {}}
-    return capsys.readouterr().out, page.html(summary, config, curves, save), drawn_texts
+    return (
+        capsys.readouterr().out,
+        page.html(summary, config, sections.Details(curves, {}), save),
+        drawn_texts,
+    )
 
 
 @pytest.mark.parametrize(("seed", "case"), list(enumerate(CASES)))

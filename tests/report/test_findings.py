@@ -1,7 +1,7 @@
 import pytest
 
 from rolling_regret.report import findings
-from rolling_regret.results import ranking
+from rolling_regret.workdir import ranking
 from tests.report import made_up
 
 

@@ -14,7 +14,7 @@ from scipy import sparse
 
 import rolling_regret as rr
 from rolling_regret._core import chunks
-from rolling_regret.launch import keys
+from rolling_regret.config import keys
 from rolling_regret.streams import blocks
 from rolling_regret.streams.formats import parquet, text
 

@@ -6,7 +6,7 @@ import pytest
 
 import rolling_regret as rr
 from rolling_regret._core import chunks
-from rolling_regret.streams.features import hashing
+from rolling_regret.features import encoding
 
 
 def features(columns, **how):
@@ -15,21 +15,23 @@ def features(columns, **how):
 
 
 def test_a_hash_is_fixed_for_good_and_spreads_similar_words_evenly():
-    assert hashing.of_word("56789", hashing.seed_of("1234")) == 0xCBF43926  # CRC-32's check value.
-    assert hashing.place(0xCBF43926, 18) == 101799
-    hashes = hashing.of_words([f"user{i}" for i in range(20_000)], "id")
-    assert hashing.place(hashes, 15).tolist() == [hashing.place(int(x), 15) for x in hashes]
-    assert len(set(hashing.place(hashes, 15))) == pytest.approx(
+    assert (
+        encoding.of_word("56789", encoding.seed_of("1234")) == 0xCBF43926
+    )  # CRC-32's check value.
+    assert encoding.place(0xCBF43926, 18) == 101799
+    hashes = encoding.of_words([f"user{i}" for i in range(20_000)], "id")
+    assert encoding.place(hashes, 15).tolist() == [encoding.place(int(x), 15) for x in hashes]
+    assert len(set(encoding.place(hashes, 15))) == pytest.approx(
         2**15 * (1 - np.exp(-20_000 / 2**15)), rel=0.01
     )
 
 
 def test_tokens_are_the_same_one_text_at_a_time():
     texts = ["Win £5, WIN now!!", "a_b c-d\t7.0", "", "Ünï café", "".join(map(chr, range(128)))]
-    owners, codes, tokens = hashing.tokens(texts)
+    owners, codes, tokens = encoding.tokens(texts)
     found = [{tokens[x] for x in codes[owners == i]} for i in range(5)]
     assert found[0] == {"win", "£", "5", ",", "now", "!"}
-    assert found == [set(hashing.tokens_of_one(text)) for text in texts]
+    assert found == [set(encoding.tokens_of_one(text)) for text in texts]
 
 
 def test_equal_words_share_a_feature_within_their_column():

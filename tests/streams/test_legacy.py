@@ -10,7 +10,8 @@ import shutil
 import pytest
 
 import rolling_regret as rr
-from rolling_regret.launch import config_file, keys, plan, store
+from rolling_regret.config import config_file, keys
+from rolling_regret.experiment import plan, store
 from rolling_regret.streams import base
 
 LEGACY = pathlib.Path(__file__).parent / "legacy"

@@ -4,7 +4,7 @@ from scipy import sparse
 
 import rolling_regret as rr
 from rolling_regret._core import chunks
-from rolling_regret.streams.features import robust, scaling
+from rolling_regret.features import robust, scaling
 
 
 def scaled(values, size=10**9):

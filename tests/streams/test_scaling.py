@@ -3,7 +3,7 @@ import pytest
 from scipy import sparse
 
 from rolling_regret._core import chunks
-from rolling_regret.streams.features import scaling
+from rolling_regret.features import scaling
 
 
 def awkward_columns():

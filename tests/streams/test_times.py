@@ -5,8 +5,8 @@ import pyarrow as pa
 import pytest
 
 import rolling_regret as rr
-from rolling_regret.streams.features import history
-from rolling_regret.streams.formats import times
+from rolling_regret.features import history
+from rolling_regret.streams import times
 
 MOMENT = datetime.datetime(2024, 3, 25, 14, 30, tzinfo=datetime.UTC)
 NOW = MOMENT.timestamp()

@@ -1,6 +1,5 @@
 """CSV and TSV."""
 
-import dataclasses
 import functools
 import itertools
 import re
@@ -11,10 +10,9 @@ import pyarrow as pa
 import pyarrow.csv
 
 from rolling_regret._core import errors
-from rolling_regret.streams import blocks, inputs
-from rolling_regret.streams.formats import base, text
+from rolling_regret.streams import blocks, inputs, parser, roles
 from rolling_regret.streams.formats import dialect as dialect_lib
-from rolling_regret.streams.formats import table as table_lib
+from rolling_regret.streams.formats import text
 
 _LEAST_LINES_TO_SNIFF = 20
 _LONGEST_LINE = 2**24
@@ -23,33 +21,30 @@ _LINES_TO_JUDGE_A_QUOTE = 20
 _QUOTED = re.compile(rb'"(?:[^"]++|"")*+"')
 
 
-def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.ParsedRows]:
-    table = None
+def batches(files: Sequence[inputs.Input], options: blocks.ReadOptions) -> Iterator[parser.Batch]:
     for file in files:
         dialect, pieces = _opened(file, options)
         own = dialect.names or [str(place) for place in range(dialect.used)]
-        added = list(table_lib.partition_columns(file, own, 0, options))
-        names, declared = own + added, table_lib.Declarations(table_lib.set_aside(file, added))
+        added = list(file.partition_columns(own, 0))
+        declared = roles.Declarations(file.set_aside(added), notes=dialect.notes)
         respell = dialect_lib.DecimalMark(options.decimal, dialect.delimiter)
-        order = table.aligned(names, file.name) if table else range(len(names))
-        for piece in _whole_rows(pieces, dialect, options.legacy):
+        for piece in _whole_rows(pieces, dialect):
             if arrays := _parse(piece, dialect, options):
-                arrays += table_lib.partition_columns(file, own, len(arrays[0]), options).values()
-                table = table or table_lib.Table(names, arrays, options, dialect.notes, declared)
-                place = functools.partial(_place, piece, dialect)
-                yield table.block([arrays[i] for i in order], place, respell)
+                count, place = len(arrays[0]), functools.partial(_place, piece, dialect)
+                arrays += file.partition_columns(own, count).values()
+                yield parser.Batch(file.name, count, own + added, arrays, place, declared, respell)
 
 
 def _opened(
-    file: inputs.Input, options: blocks.Options
+    file: inputs.Input, options: blocks.ReadOptions
 ) -> tuple[dialect_lib.Dialect, Iterator[text.Piece]]:
     """The file's dialect, and its text from the first row of data."""
-    pieces = text.pieces(file, dataclasses.replace(options, skip_rows=0), _LONGEST_LINE)
+    pieces = text.pieces(file, options.model_copy(update={"skip_rows": 0}), _LONGEST_LINE)
     first, least = next(pieces), options.skip_rows + _LEAST_LINES_TO_SNIFF
     while first.data.count(b"\n") < least and (more := next(pieces, None)):
         first = first._replace(data=first.data + more.data)
     lines = [x for x in first.data.split(b"\n", least)[options.skip_rows : -1] if x]
-    if not options.legacy and all(x.endswith(b";") and x.count(b";") == 1 for x in lines):
+    if all(x.endswith(b";") and x.count(b";") == 1 for x in lines):
         pieces = (
             x._replace(data=x.data.replace(b";\n", b"\n")) for x in itertools.chain([first], pieces)
         )
@@ -58,15 +53,13 @@ def _opened(
     return dialect, itertools.chain([first.after(dialect.skip)], pieces)
 
 
-def _whole_rows(
-    pieces: Iterator[text.Piece], dialect: dialect_lib.Dialect, legacy: bool
-) -> Iterator[text.Piece]:
+def _whole_rows(pieces: Iterator[text.Piece], dialect: dialect_lib.Dialect) -> Iterator[text.Piece]:
     """Joins pieces that were cut inside a quoted cell."""
     held = None
     for piece in pieces:
         held = held._replace(data=held.data + piece.data) if held else piece
         data = dialect_lib.normalised(held.data, dialect.delimiter)
-        data, end = _closed(held._replace(data=data), dialect, legacy)
+        data, end = _closed(held._replace(data=data), dialect)
         if end is None:
             yield held._replace(data=data)
             held = None
@@ -77,9 +70,7 @@ def _whole_rows(
         raise errors.InputError(f"{place} opens a quote that is never closed.")
 
 
-def _closed(
-    piece: text.Piece, dialect: dialect_lib.Dialect, legacy: bool
-) -> tuple[bytes, int | None]:
+def _closed(piece: text.Piece, dialect: dialect_lib.Dialect) -> tuple[bytes, int | None]:
     """The text, and where in it a quote opens that is not closed.
 
     A quote that would swallow whole rows is a character between tabs, and otherwise an error.
@@ -94,7 +85,7 @@ def _closed(
         cell, begin = _QUOTED.match(data, at), data.rfind(b"\n", 0, at) + 1
         end = data.find(b"\n", cell.end()) if cell else len(data) - 1
         lines = re.split(rb"\n+", data[begin:end], maxsplit=_LINES_TO_JUDGE_A_QUOTE)
-        stray = not legacy and dialect_lib.are_rows(lines[: max(len(lines) - 1, 2)], dialect)
+        stray = dialect_lib.are_rows(lines[: max(len(lines) - 1, 2)], dialect)
         if stray and mark == b"\t":
             quoted = (b'"%b"' % x.replace(b'"', b'""') for x in lines[0].split(mark))
             parts += [data[copied:begin], mark.join(quoted)]
@@ -112,7 +103,9 @@ def _closed(
     return b"".join([*parts, data[copied:]]), None
 
 
-def _parse(piece: text.Piece, dialect: dialect_lib.Dialect, options: blocks.Options) -> list[Any]:
+def _parse(
+    piece: text.Piece, dialect: dialect_lib.Dialect, options: blocks.ReadOptions
+) -> list[Any]:
     """The columns as text, or nothing if there are no rows."""
     if not piece.data.strip():
         return []
@@ -162,6 +155,3 @@ def _place(piece: text.Piece, dialect: dialect_lib.Dialect, row: int) -> str:
     found = dialect_lib.records(piece.data, dialect.delimiter)
     lines = (record.begin for record in found if len(record.cells) == dialect.fields)
     return piece.place(next(itertools.islice(lines, row, None), 0))
-
-
-FORMAT = base.Format(("csv", "tsv"), lambda preview: True, read, text=True, takes_labels=True)

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from rolling_regret._core import errors
-from rolling_regret.streams import blocks
-from rolling_regret.streams.features import columns
-from rolling_regret.streams.formats import cells, text
+from rolling_regret.features import schema
+from rolling_regret.streams import blocks, cells
+from rolling_regret.streams.formats import text
 
 _DELIMITERS = "\t;|, "  # In order of preference: commas and spaces also occur inside values.
 _SAMPLE_ROWS = 200
@@ -76,14 +76,14 @@ def are_rows(lines: list[bytes], dialect: Dialect) -> bool:
         return False
     numeric = [x for x in zip(*rows, strict=True) if _NUMBER.fullmatch(x[0].strip())]
     alike = all(
-        _NUMBER.fullmatch(cell.strip()) or cell.strip().lower() in columns.MISSING_WORDS
+        _NUMBER.fullmatch(cell.strip()) or cell.strip().lower() in schema.MISSING_WORDS
         for column in numeric
         for cell in column
     )
     return alike and (bool(numeric) or len(rows) > 2 or dialect.delimiter == "\t")
 
 
-def sniff(piece: text.Piece, options: blocks.Options) -> Dialect:
+def sniff(piece: text.Piece, options: blocks.ReadOptions) -> Dialect:
     """The dialect of a file that begins with `piece`, whose `options.skip_rows` lines are no data.
 
     If no header follows those lines, it is the first of them that names every column.
@@ -122,7 +122,7 @@ def sniff(piece: text.Piece, options: blocks.Options) -> Dialect:
     if not header:
         return Dialect(delimiter, fields, used, None, rows[0].begin, notes)
     # R writes no name for its row names, which differ. Otherwise a value has been split in two.
-    if len(first) == used - 1 and (options.legacy or len({x[0] for x in body}) == len(body)):
+    if len(first) == used - 1 and len({x[0] for x in body}) == len(body):
         first = ["", *first]
         notes.append(f"The header is one name short, so {first[1]!r} is the second column.")
     if len(first) < used or any(first[used:]):
@@ -148,7 +148,7 @@ def _best_split(sample: bytes, delimiters: str) -> tuple[str, int, list[Record]]
 
 def _is_title(row: list[str], fields: int) -> bool:
     filled = [cell.strip() for cell in row if cell.strip()]
-    if all(_NUMBER.fullmatch(cell) or cell.lower() in columns.MISSING_WORDS for cell in filled):
+    if all(_NUMBER.fullmatch(cell) or cell.lower() in schema.MISSING_WORDS for cell in filled):
         return False
     if row[0].startswith(("#", "sep=")) and len(row) != fields:
         return True
@@ -168,8 +168,8 @@ def _is_header(first: list[str], body: list[list[str]]) -> bool:
             }
     named = valued = recurring = 0
     for cell, column in zip(first, zip(*body, strict=True), strict=True):
-        filled = [value for value in column if value.lower() not in columns.MISSING_WORDS]
-        if cell.lower() in columns.MISSING_WORDS:
+        filled = [value for value in column if value.lower() not in schema.MISSING_WORDS]
+        if cell.lower() in schema.MISSING_WORDS:
             continue
         if filled and 2 * sum(bool(_NUMBER.fullmatch(value)) for value in filled) >= len(filled):
             named += not _NUMBER.fullmatch(cell)

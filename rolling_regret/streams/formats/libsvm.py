@@ -1,9 +1,11 @@
 """LIBSVM and svmlight: `label [qid:n] index:value ... [# comment]`.
 
 NumPy finds the tokens of a whole piece at once, and Arrow converts them as one column.
+
+In Yahoo's user-targeting layout, `index:value ...<TAB>label:sign ...`, both count from 1.
+A label's sign is +1 or -1, and its absence is a third class, 0.
 """
 
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,17 +16,15 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from rolling_regret._core import errors
-from rolling_regret.streams import blocks, inputs
-from rolling_regret.streams.features import columns
-from rolling_regret.streams.formats import base, cells, text
+from rolling_regret.features import schema
+from rolling_regret.streams import blocks, cells, inputs
+from rolling_regret.streams.formats import text
 
 _COLON, _SPACE, _LINE_FEED = b": \n"
 _SEPARATORS = bytes([*range(_SPACE + 1), _COLON])
-_PAIRS = re.compile(r"(\S+\s+)?(qid:\S+\s+)?\d+:[^\s:,;]*(\s+\d+:[^\s:,;]*)*")
-_ENDS_IN_TIME = re.compile(r"(\S+\s+)?(\d\d?:[0-5]\d\s+)*\d\d?:[0-5]\d\S*")
-_PADDED = re.compile(r"\b0\d:|:0\d")
 _COUNTS = re.compile(rb"\d+ \d+ \d+ *\n")
-_WITH_AMOUNT = r"^([^;]+);[-+\d.eE]+$"
+WITH_AMOUNT = r"^([^;]+);[-+\d.eE]+$"
+_YAHOO_LINE = r"^[^\t]*(\t *(\d+:[+-]?1(\.0*)?( +|\s*$))*\s*)?$"
 
 
 class SparseLines(NamedTuple):
@@ -35,10 +35,10 @@ class SparseLines(NamedTuple):
     place: Callable[[int], str]
 
 
-def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blocks.ParsedRows]:
+def read(files: Sequence[inputs.Input], options: blocks.ReadOptions) -> Iterator[blocks.ParsedRows]:
     options.refuse_column_names()
     target, words, present = options.target, None, False
-    schema = blocks.Schema("label" if target is None else f"label {target}", indexed=True)
+    header = blocks.Header("label" if target is None else f"label {target}", indexed=True)
     missing, missing_labels = options.missing_words(), options.missing_words(label=True)
     for file in files:
         for piece in text.pieces(file, options):
@@ -50,13 +50,13 @@ def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blo
             if target is not None and options.has_target:
                 found = cells.matches(labels, rf"(^|,){re.escape(target)}(,|$)")
                 present |= bool(found.any())
-                yield blocks.ParsedRows(schema, numbers, found.astype(np.float64), place=place)
+                yield blocks.ParsedRows(header, numbers, found.astype(np.float64), place=place)
                 continue
             _check_single(labels, place)
-            if words is None and cells.matches(labels, _WITH_AMOUNT).all() and not options.legacy:
-                schema.notes.append("Left out the number after each label's semicolon.")
-            if schema.notes:
-                labels = pc.replace_substring_regex(labels, _WITH_AMOUNT, r"\1")
+            if words is None and cells.matches(labels, WITH_AMOUNT).all():
+                header.notes.append("Left out the number after each label's semicolon.")
+            if header.notes:
+                labels = pc.replace_substring_regex(labels, WITH_AMOUNT, r"\1")
             words = (
                 cells.kind(labels, missing_labels) in ("word", "date") if words is None else words
             )
@@ -65,7 +65,7 @@ def read(files: Sequence[inputs.Input], options: blocks.Options) -> Iterator[blo
                 if words
                 else cells.numbers(labels, _label_place(place), missing_labels)
             )
-            yield blocks.ParsedRows(schema, numbers, values, place=place)
+            yield blocks.ParsedRows(header, numbers, values, place=place)
     if target is not None and options.has_target and not present:
         raise errors.InputError(f"data.target: no row of {files[0].name} has the label {target!r}.")
 
@@ -168,35 +168,37 @@ def _label_place(place: Callable[[int], str]) -> Callable[[int], str]:
 def _check_single(labels: Any, place: Callable[[int], str]) -> None:
     if (several := cells.matches(labels, ",")).any():
         row = int(several.argmax())
-        example = columns.sorted_labels(labels[row].as_py().split(","))[0]
+        example = schema.sorted_labels(labels[row].as_py().split(","))[0]
         raise errors.InputError(
             f"{place(row)} has several labels, {labels[row].as_py()[:60]}. Pick one to predict, "
             f"present or absent, with data.target (such as --config.data.target={example[:20]})."
         )
 
 
-def has_pairs(preview: base.Preview) -> bool:
-    """Whether rows are made of `index:value` pairs, and are not a table of times or ratios."""
-    rows = [row.strip() for row in preview.rows]
-    paired = [row for row in rows if _PAIRS.fullmatch(row)]
-    delimited = [
-        x for x in rows if re.search("[,;|]", x) and not re.match(_WITH_AMOUNT, x.split()[0])
-    ]
-    if 2 * len(delimited) > len(rows) and all(row.count(":") == 1 for row in paired):
-        return False
-    # Clocks pad with zeros, as in 09:30 and 10:05, and no writer of pairs does.
-    if all(map(_ENDS_IN_TIME.fullmatch, paired)) and any(map(_PADDED.search, paired)):
-        return False
-    if preview.extension in ("csv", "tsv"):
-        return 2 * len(paired) > len(rows) and not all(map(_ENDS_IN_TIME.fullmatch, paired))
-    return any(not (_ENDS_IN_TIME.fullmatch(x) and re.search(r"[,;|/]|\d-\d", x)) for x in paired)
-
-
-def _recognises(preview: base.Preview) -> bool:
-    named = re.search(r"\.(lib)?svm(light)?\b", os.path.basename(preview.file.path))
-    return has_pairs(preview) or (bool(named) and preview.extension not in ("csv", "tsv"))
-
-
-FORMAT = base.Format(
-    ("libsvm", "svmlight"), _recognises, read, text=True, indexed=True, takes_labels=True
-)
+def read_yahoo(
+    files: Sequence[inputs.Input], options: blocks.ReadOptions
+) -> Iterator[blocks.ParsedRows]:
+    options.refuse_column_names()
+    if not (options.target or "").isdecimal():
+        raise errors.InputError(
+            f"{files[0].name} has many labels per row. Pick one by its number, from 1, with "
+            "data.target (such as --config.data.target=1)."
+        )
+    label = int(options.target or "")
+    header = blocks.Header(f"label {label}", indexed=True)
+    for file in files:
+        for piece in text.pieces(file, options):
+            lines = cells.lines(piece.data)
+            if (wrong := ~cells.matches(lines, _YAHOO_LINE)).any():
+                raise errors.InputError(
+                    f"{piece.place(int(wrong.argmax()))}: after the tab there must be only "
+                    "label:1 and label:-1."
+                )
+            signs = pc.struct_field(pc.extract_regex(lines, rf"\t(?:.* )?{label}:(?P<s>\S+)"), "s")
+            signs = pc.if_else(cells.matches(lines, r"^ *(#|$)"), "", signs.fill_null("0"))
+            rows = pc.binary_join_element_wise(
+                signs, pc.replace_substring_regex(lines, r"\t.*", ""), "\n", " "
+            )
+            data = rows.buffers()[2].to_pybytes()[: pc.sum(pc.binary_length(rows)).as_py()]
+            numbers, labels, place = parse(piece._replace(data=data), options.missing_words())
+            yield blocks.ParsedRows(header, numbers, cells.numbers(labels, place), place=place)

@@ -1,7 +1,6 @@
 """Text files as pieces of whole UTF-8 lines, whatever their encoding and line ends."""
 
 import codecs
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,11 +11,7 @@ from rolling_regret._core import errors
 from rolling_regret.streams import blocks, inputs
 
 PIECE_BYTES = 2**21
-_SAMPLE_BYTES = 2**12
-_NOT_ASCII = re.compile(rb"[\x80-\xff][^\r\n]{0,%d}[\x80-\xbf]{0,3}" % _SAMPLE_BYTES)
-# Letters in UTF-8 that make no sense as Windows-1252.
-_UTF8_LETTERS = re.compile(rb"[\xc3\xd0][\x80-\xbf]|\xe2\x80|([\xe0-\xef][\x80-\xbf]{2}){2}")
-_WIDE = re.compile(rb"\xff\xfe|\xfe\xff|[^\0]?\0")
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
 
 
 class Piece(NamedTuple):
@@ -35,7 +30,7 @@ class Piece(NamedTuple):
 
 
 def pieces(
-    file: inputs.Input, options: blocks.Options, longest_line: int | None = None
+    file: inputs.Input, options: blocks.ReadOptions, longest_line: int | None = None
 ) -> Iterator[Piece]:
     """The file's text, after `options.skip_rows` lines."""
     for piece in _all_pieces(file, options, longest_line or blocks.LONGEST_LINE):
@@ -50,26 +45,9 @@ def pieces(
             yield piece
 
 
-def guess_encoding(data: bytes, *, at_start: bool = True) -> str | None:
-    """The encoding of text that has only ASCII before `data`. None if that is ASCII too.
-
-    The first line with other letters decides, so that a bad byte further on is found as such.
-    """
-    if at_start and _WIDE.match(data):
-        sample = data[: min(len(data) // 4 * 4, _SAMPLE_BYTES)]
-        candidates = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
-    elif not data.isascii() and (found := _NOT_ASCII.search(data)):
-        sample, candidates = found[0], ["utf_8", "cp1252"]
-    else:
-        return None
-    # Tables look like noise to a measure made for prose, so no amount of it rules an encoding out.
-    matches = charset_normalizer.from_bytes(
-        sample, cp_isolation=candidates, threshold=np.inf, preemptive_behaviour=False
-    )
-    return next((match.encoding for match in matches if match.encoding != "cp1252"), "cp1252")
-
-
-def _all_pieces(file: inputs.Input, options: blocks.Options, longest_line: int) -> Iterator[Piece]:
+def _all_pieces(
+    file: inputs.Input, options: blocks.ReadOptions, longest_line: int
+) -> Iterator[Piece]:
     with file.open() as stream:
         line, held = 1, bytearray()
         try:
@@ -100,29 +78,19 @@ def _all_pieces(file: inputs.Input, options: blocks.Options, longest_line: int) 
             raise errors.InputError(f"{file.name} is empty.")
 
 
-def _as_utf8(stream: Any, options: blocks.Options) -> Iterator[bytes]:
-    decoder, at_start = None, True
+def encoding_of(data: bytes, options: blocks.ReadOptions) -> str:
+    # Tables look like noise to a measure made for prose, so no amount of it rules an encoding out.
+    found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=np.inf).best()
+    return options.encoding or (found.encoding if found else "utf_8")
+
+
+def _as_utf8(stream: Any, options: blocks.ReadOptions) -> Iterator[bytes]:
+    data = stream.read(PIECE_BYTES)
+    decoder = codecs.getincrementaldecoder(encoding_of(data[: len(data) // 4 * 4], options))()
+    yield decoder.decode(data).encode(errors="replace").removeprefix(codecs.BOM_UTF8)
     while data := stream.read(PIECE_BYTES):
-        if decoder is None:
-            while data[-1] > 127 and len(data) < 2 * PIECE_BYTES and (more := stream.read(4)):
-                data += more  # The guess needs whole letters.
-            if encoding := options.encoding or guess_encoding(data, at_start=at_start):
-                on_error = "replace" if options.legacy else "strict"
-                decoder = codecs.getincrementaldecoder(encoding)(on_error)
-        if encoding == "cp1252" and not (options.encoding or options.legacy):
-            _refuse_utf8(data)
-        data = decoder.decode(data).encode(errors="replace") if decoder else data
-        yield data.removeprefix(codecs.BOM_UTF8) if at_start else data
-        at_start = False
-    if decoder:
-        decoder.decode(b"", final=True)
-
-
-def _refuse_utf8(data: bytes) -> None:
-    """Checks the guess of Windows-1252, which one bad byte before any other letter leads to."""
-    if found := _UTF8_LETTERS.search(data):
-        data[: found.start()].decode()  # Points at the bad byte, if it is here.
-        raise UnicodeDecodeError("cp1252", data, *found.span(), "UTF-8")
+        yield decoder.decode(data).encode(errors="replace")
+    decoder.decode(b"", final=True)
 
 
 def _with_line_feeds(parts: Iterator[bytes]) -> Iterator[bytes]:

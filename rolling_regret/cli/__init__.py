@@ -1,0 +1,1 @@
+"""The `rolling-regret` command."""

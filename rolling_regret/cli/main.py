@@ -1,0 +1,67 @@
+"""The `rolling-regret` command. JAX is loaded only once the flags are known to be right."""
+
+import os
+import pathlib
+import sys
+from collections.abc import Sequence
+
+from absl import flags, logging
+
+from rolling_regret._core import errors
+from rolling_regret.cli import flags as config_flags
+from rolling_regret.config import keys
+
+_WORKDIR = flags.DEFINE_string("workdir", None, "The folder for results and checkpoints. Required.")
+_SCHEDULER = flags.DEFINE_string("scheduler", None, "A Dask scheduler to send the sweep to.")
+_APPEND = flags.DEFINE_bool(
+    "append", False, "On resuming, the piped data follows on from what was learnt before."
+)
+_REPORT_ONLY = flags.DEFINE_bool("report_only", False, "Redraw the report from stored results.")
+_SAVE_SECONDS = flags.DEFINE_float(
+    "save_seconds", keys.SAVE_SECONDS, "The least time between checkpoints.", lower_bound=0
+)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Runs the command, and exits."""
+    argv = list(sys.argv if argv is None else argv)
+    if {"--help", "-help", "-h", "--helpshort"} & set(argv):
+        print(config_flags.help_text(__name__))
+        return
+    # On some processors, XLA logs a false error for all cached code (jax-ml/jax#38445).
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    config_flags.run(_launch, argv)
+
+
+def _launch(given: config_flags.ConfigFlags) -> None:
+    if not flags.FLAGS["verbosity"].present:
+        logging.set_verbosity(logging.WARNING)
+    if not _WORKDIR.value:
+        raise errors.InputError("Name a folder for the results, as in --workdir=out. See --help.")
+    workdir = pathlib.Path(_WORKDIR.value).expanduser()
+
+    import threadpoolctl
+
+    from rolling_regret.cli import compile_cache
+    from rolling_regret.experiment import launcher, plan
+    from rolling_regret.report import page, terminal
+    from rolling_regret.workdir import files, stored
+
+    if _REPORT_ONLY.value:
+        results = stored.load(workdir)
+        results.check_curves()
+        terminal.show(results.record)
+        page.write(results)
+    else:
+        compile_cache.enable()
+        # BLAS threads spin while they wait, which starves them and all else on a busy machine.
+        with threadpoolctl.threadpool_limits(1, user_api="blas"):
+            launcher.launch(
+                plan.make(given.file, given.overrides),
+                workdir,
+                scheduler=_SCHEDULER.value,
+                append=_APPEND.value,
+                save_seconds=_SAVE_SECONDS.value,
+                show=lambda results: terminal.show(results.record),
+            )
+    print(f"Report: {errors.printable(str(workdir / files.REPORT))}")

@@ -1,0 +1,74 @@
+"""The table of metrics, and those that are only a value per sample."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from rolling_regret.evaluation import auc, auditing, baseline, measures, metrics, regret, scores
+
+
+def loss(scope: metrics.Scope) -> metrics.Metric:
+    def fields(found: dict[str, metrics.Statistics]) -> metrics.Fields:
+        mean, highest, _, weight = found["window_loss"]
+        return {"mean_loss": mean, "worst_loss": scores.WorstLoss(*highest), "mean_weight": weight}
+
+    def values(_: None, samples: metrics.Samples) -> tuple[None, Any]:
+        return None, [[outputs.losses for outputs in samples.outputs]]
+
+    return metrics.windowed(scope, ["window_loss"], values, fields, sums=True)
+
+
+def error(scope: metrics.Scope) -> metrics.Metric:
+    """By the measure that suits the loss. The worst coverage is the furthest from its quantile."""
+    measure = measures.of(scope.runs[0].model)
+
+    def values(_: None, samples: metrics.Samples) -> tuple[None, Any]:
+        labels = samples.chunk[1]
+        unknown = np.full(labels.shape, np.nan)
+        predictions = [unknown if x.predictions is None else x.predictions for x in samples.outputs]
+        return None, [measures.errors(measure, np.array(predictions, np.float64), labels)]
+
+    def fields(found: dict[str, metrics.Statistics]) -> metrics.Fields:
+        mean, highest, lowest, _ = found["error"]
+        if (aim := measure.quantile) is None:
+            return {"error": scores.Error(mean, highest.value)}
+        furthest = max(highest, lowest, key=lambda x: (abs(x.value - aim), -x.start))
+        return {"error": scores.Error(mean, *furthest)}
+
+    return metrics.windowed(scope, ["error"], values, fields)
+
+
+def custom(scope: metrics.Scope) -> metrics.Metric | None:
+    """What a config file's model returns beside its loss."""
+
+    def values(_: None, samples: metrics.Samples) -> tuple[None, Any]:
+        return None, np.swapaxes([jax.tree.leaves(x.aux) for x in samples.outputs], 0, 1)
+
+    def fields(found: dict[str, metrics.Statistics]) -> metrics.Fields:
+        each = (
+            scores.MetricSummary(x.mean, x.lowest.value, x.highest.value) for x in found.values()
+        )
+        return {"metrics": dict(zip(scope.aux, each, strict=True))}
+
+    columns = list(map(scores.metric_column, scope.aux))
+    return metrics.windowed(scope, columns, values, fields) if columns else None
+
+
+# Each gives None where it does not apply. A checkpoint stores its state under its name here.
+METRICS: dict[str, Callable[[metrics.Scope], metrics.Metric | None]] = {
+    "loss": loss,
+    "error": error,
+    "baselines": baseline.metric,
+    "custom": custom,
+    "regret": regret.certified,
+    "bound": regret.bound,
+    "auc": auc.metric,
+    "audit": auditing.metric,
+}
+
+
+def of(scope: metrics.Scope) -> dict[str, metrics.Metric]:
+    """Those that apply."""
+    return {name: metric for name, make in METRICS.items() if (metric := make(scope))}

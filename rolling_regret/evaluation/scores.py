@@ -1,0 +1,185 @@
+"""What the metrics find, as typed records. Each field's name is its key in `summary.json`."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from rolling_regret._core import durations
+from rolling_regret._core.codec import Float
+
+ErrorKind = Literal["coverage", "loss"]
+MeanLoss = Literal["half the squared error", "log loss"]
+FALSE_ALARMS = 0.01  # Of an audit's verdicts on a model that is right.
+CURVE_COLUMNS = (
+    "window_loss",
+    "regret_lower",
+    "regret_upper",
+    "running_max",
+    "error",
+    "last_label_error",
+    "running_guess_error",
+)
+
+
+def metric_column(name: str) -> str:
+    """A metric's own name, unless that may be another column's."""
+    taken = name in (*CURVE_COLUMNS, "run", "start", "time", "period_ago_error", "peak", "count")
+    return f"metric_{name}" if taken or name.startswith("metric_") else name
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """The times of a window's first and last samples, and the seconds between them."""
+
+    first: str
+    last: str
+    seconds: Float
+
+    @staticmethod
+    def of(first: float, last: float) -> "Span | None":
+        """From Unix seconds, which are NaN in a stream without times."""
+        if math.isnan(first):
+            return None
+        dates = durations.dates(first, last)
+        return Span(dates[0], dates[1], float(last - first))
+
+
+@dataclasses.dataclass(frozen=True)
+class WorstLoss:
+    """The largest total loss of a window after the burn-in, and that window's first sample."""
+
+    value: Float
+    start: int
+    span: Span | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class WorstRegret:
+    """Bounds on the largest regret of a window, and whether they are as close as was asked.
+
+    `noise` is about what the true model's regret would be there, if the loss has a rule for that.
+    """
+
+    lower: Float
+    upper: Float
+    start: int
+    converged: bool
+    span: Span | None = None
+    noise: Float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Error:
+    """A run's measure of error: over the stream, and in its worst window.
+
+    The worst coverage is the one furthest from the quantile, and has its window's `start`.
+    """
+
+    mean: Float
+    worst: Float
+    start: int | None = None
+    span: Span | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class MetricSummary:
+    """One of a model's own metrics: its mean over the stream, and its extreme means in a window."""
+
+    mean: Float
+    lowest: Float
+    highest: Float
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpectedRegret:
+    """Equation 3: the worst window of the mean regret of so many seeds, on one stream."""
+
+    seeds: int
+    worst: WorstRegret
+
+
+@dataclasses.dataclass(frozen=True)
+class Period:
+    """One period of an audit, as `rr.audit` gives it. `weight` is its samples' total."""
+
+    start: int
+    span: Span | None
+    weight: Float
+    loss: Float
+    recoverable: Float
+    standard_error: Float
+    stale: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class AuditTotals:
+    """An audit's periods after the burn-in, together.
+
+    Attributes:
+        periods: Their number, of which `stale` were called so.
+        refitted: The total loss with a correction that is refitted every so many periods.
+        worst: The period with the largest mean loss.
+        first_stale: The first that was called stale, if any.
+    """
+
+    periods: int
+    stale: int
+    weight: Float
+    loss: Float
+    recoverable: Float
+    refitted: dict[int, Float]
+    worst: Period
+    latest: Period
+    first_stale: Period | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    """How a run did, once it has seen a whole window.
+
+    Attributes:
+        worst_regret: None if regret is turned off, or the model has no certified comparator.
+        baselines: The errors of the predictors that ignore the features, by name.
+        regret_message: Why the regret is looser than asked for, in the library's words.
+        auc: For two classes, the area under the ROC curve of all the samples' scores.
+        mean_weight: Of the samples.
+        metrics: Any others by name, which the report shows by itself.
+        bound: The theorems' bound on every window's regret, if one covers the run.
+        beats_ball: It is free of the comparator's ball, and beat all of it in every window.
+        audit: A logged model's.
+    """
+
+    mean_loss: Float
+    worst_loss: WorstLoss
+    worst_regret: WorstRegret | None
+    error: Error
+    baselines: dict[str, Error]
+    regret_message: str | None
+    auc: Float | None = None
+    mean_weight: Float = 1.0
+    metrics: dict[str, MetricSummary] | None = None
+    expected_regret: ExpectedRegret | None = None
+    bound: Float | None = None
+    beats_ball: bool = False
+    audit: AuditTotals | None = None
+
+    @staticmethod
+    def of(found: Sequence[Mapping[str, Any]]) -> "Scores":
+        """From the fields that each metric gives."""
+        fields: dict[str, Any] = {"worst_regret": None, "baselines": {}, "regret_message": None}
+        fields |= {name: value for each in found for name, value in each.items()}
+        named = {name: x for each in found for name, x in each.get("metrics", {}).items()}
+        fields["metrics"] = named or None
+        return Scores(**fields)
+
+    @property
+    def regret_warning(self) -> str | None:
+        """`regret_message`, with the config's keys in place of the library's arguments."""
+        return self.regret_message and with_config_keys(self.regret_message)
+
+
+def with_config_keys(message: str) -> str:
+    """A message of the library's about regret, with the config's keys for its arguments."""
+    return re.sub(r"\b(max_solves|rtol|every_window)\b", r"regret.\1", message)

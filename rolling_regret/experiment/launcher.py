@@ -1,0 +1,138 @@
+"""Runs a config in a workdir, for the command and for the library alike."""
+
+import os
+import pathlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from rolling_regret._core import errors
+from rolling_regret.config import config_file, keys
+from rolling_regret.experiment import cluster, group, plan, runner, store
+from rolling_regret.experiment import results as results_lib
+from rolling_regret.features.schema import Schema
+from rolling_regret.streams import base as streams
+from rolling_regret.workdir import files, records, stored
+
+if TYPE_CHECKING:
+    import ml_collections
+
+
+class Launch(NamedTuple):
+    """The workdir's results, and whether a signal ended the launch early."""
+
+    results: results_lib.Results
+    interrupted: bool
+
+
+def run_config(
+    config: "ml_collections.ConfigDict | Mapping[str, object] | str | os.PathLike[str]",
+    workdir: str | os.PathLike[str],
+    *,
+    overrides: Mapping[str, object] | None = None,
+) -> results_lib.Results:
+    """Does what the `rolling-regret` command does: runs or resumes, and writes the report.
+
+    Progress goes to standard error. On the main thread, Ctrl-C or SIGTERM saves, writes the report
+    and then raises `KeyboardInterrupt`; the same call goes on from there.
+
+    Args:
+        config: A `ConfigDict` such as `default_config()`, or a dict of nested or dotted keys;
+            neither is changed. Or the path of a config file, whose other functions then
+            apply. `FILE.py:TEXT` calls its `get_config(TEXT)`.
+        workdir: The folder for results and checkpoints.
+        overrides: Values by dotted key, like the command's `--config.KEY=VALUE`.
+
+    Returns:
+        What `load(workdir)` gives.
+
+    >>> config = {"data": {"generator": "teacher", "limit": 300}, "window": 100}
+    >>> results = rr.run_config(config, "out", overrides={"learners": "ogd", "step_sizes": 0.1})
+    >>> results.best.learner, results.best.summary["samples"]
+    ('ogd', 300)
+    """
+    changes = keys.parsed(overrides or {})
+    if isinstance(config, str | os.PathLike):
+        planned = plan.make(config_file.ConfigFile.read(os.fspath(config)), changes)
+    elif hasattr(config, "items"):
+        planned = plan.make(config_file.ConfigFile(), config_file.overridden(config, changes))
+    else:
+        raise errors.InputError(
+            f"config must be a ConfigDict, a dict or a config file's path, not {config!r}."
+        )
+    results, interrupted = launch(planned, pathlib.Path(workdir).expanduser())
+    if interrupted:
+        raise KeyboardInterrupt
+    return results
+
+
+def launch(
+    planned: plan.Plan,
+    workdir: pathlib.Path,
+    *,
+    scheduler: str | None = None,
+    append: bool = False,
+    save_seconds: float = keys.SAVE_SECONDS,
+    show: Callable[[stored.Results], None] = lambda results: None,
+) -> Launch:
+    """Locks the workdir, starts or resumes every group, and writes the report.
+
+    `show` gets the results before the report is drawn, which takes a while. A signal that comes
+    before anything is saved raises `KeyboardInterrupt`.
+    """
+    # Imported late, as importing the package must not load rich.
+    from rolling_regret.experiment import console
+    from rolling_regret.report import page
+
+    def locally() -> Iterator[group.Snapshot]:
+        for each in kept.groups:
+            if not observer.stopping():
+                yield from runner.snapshots(job_of(each), observer, save_seconds)
+
+    def job_of(each: plan.Group) -> runner.Job:
+        job = kept.job(each)._replace(append=append, only_if_new=kept.gained_runs)
+        return job if job.schema else job._replace(source=sources.pop(each.data_key, None))
+
+    def remotely(address: str) -> Iterator[group.Snapshot]:
+        observer.say(f"Sending {len(kept.groups)} group(s) of runs to {address}.")
+        for snapshot in cluster.snapshots(
+            address, list(map(kept.job, kept.groups)), observer, save_seconds
+        ):
+            metadata = snapshot.checkpoint.metadata
+            observer.describe(metadata.data)
+            observer.say(f"Group {metadata.group}: {metadata.samples:,} samples")
+            yield snapshot
+
+    with files.locked(workdir):
+        observer = console.ConsoleObserver()
+        for line in plan.warnings(planned):
+            observer.say(records.WARNING + line)
+        with observer.watching():
+            planned, sources = _fitted(planned, workdir, observer)
+            kept = store.Store(workdir, planned)
+            for snapshot in remotely(scheduler) if scheduler else locally():
+                kept.save(snapshot)
+                del snapshot  # It would still be held while the next is made.
+        if observer.stopping() and not (workdir / files.SUMMARY).exists():
+            raise KeyboardInterrupt
+        results = results_lib.load(workdir)
+        show(results)
+        page.write(results)
+    return Launch(results, observer.stopping())
+
+
+def _fitted(
+    planned: plan.Plan, workdir: pathlib.Path, observer: runner.Observer
+) -> tuple[plan.Plan, dict[str, streams.Source]]:
+    """The complete plan, and the sources that were opened for it: a pipe opens only once."""
+    known: dict[str, Schema] = {}
+    schemas, sources = {}, {}
+    for each in (x for x in planned.groups if x.config.data.time or x.config.data.logged):
+        schema = store.saved_schema(workdir, each) or known.get(each.schema_key)
+        if schema is None:
+            try:
+                sources[each.data_key] = source = runner.opened(each, None, observer)
+            except group.Abandoned:
+                raise KeyboardInterrupt from None
+            schema = source.schema
+        schemas[each.index] = known[each.schema_key] = schema
+    return plan.fitted(planned, schemas), sources

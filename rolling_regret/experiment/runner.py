@@ -1,0 +1,212 @@
+"""Takes one group through its stream, and says when to save."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
+
+from rolling_regret._core import chunks, errors
+from rolling_regret.evaluation import auditing, metrics, scores
+from rolling_regret.experiment import group as group_lib
+from rolling_regret.experiment import plan, sources
+from rolling_regret.experiment import setup as setup_lib
+from rolling_regret.features.schema import Schema
+from rolling_regret.regret import search, windows
+from rolling_regret.streams import base as streams
+from rolling_regret.streams import checksums
+from rolling_regret.workdir import migrate, records
+
+_SAVING_SHARE = 0.05  # Saves are spaced so that they take no more of the time.
+_MOST_UNSAVED_VALUES = 2_000_000
+_NOT_FROM_THE_START = (
+    "The piped data does not begin with the samples that this workdir has seen. If it follows on "
+    "from them, add --append. Otherwise use another --workdir."
+)
+
+Result = TypeVar("Result")
+
+
+class Observer:
+    """Hears of a group's progress, and can stop it. This one is silent and never does."""
+
+    def stopping(self) -> bool:
+        return False
+
+    def out_of_time(self) -> bool:
+        """Whether a stop can no longer wait for solves."""
+        return False
+
+    def surveyed(self, rows: int) -> None:
+        """The first pass has read so many rows."""
+
+    def started(self, description: records.DataDescription, position: int) -> None:
+        """Learning begins, from this sample."""
+
+    def advanced(self, position: int) -> None:
+        """So many samples are learnt."""
+
+    def audited(self, name: str, periods: list[scores.Period]) -> None:
+        """These periods of a logged model have just ended, in data that comes through a pipe."""
+
+    def solved(self, solves: int) -> None:
+        """The search in one segment has made so many solves."""
+
+
+class Job(NamedTuple):
+    """A group, with what its workdir has of it.
+
+    Attributes:
+        schema: The workdir's for this data, which a new run keeps to as well.
+        source: The group's, if it is already open.
+        append: The piped data follows on from what was learnt.
+        only_if_new: A finished group is passed over unless its data has grown.
+    """
+
+    group: plan.Group
+    saved: records.Checkpoint | None = None
+    schema: Schema | None = None
+    source: streams.Source | None = None
+    append: bool = False
+    only_if_new: bool = False
+
+
+class _Started(NamedTuple):
+    source: streams.Source
+    running: group_lib.RunningGroup
+    seen: checksums.Seen
+    rest: Iterator[tuple[chunks.Chunk, checksums.Seen]]
+
+
+def snapshots(job: Job, observer: Observer, save_seconds: float) -> Iterator[group_lib.Snapshot]:
+    """Snapshots to save as they come, the last at the stream's end or when the observer stops it.
+
+    If the data turns out to be bad, the work up to there is yielded before the error is raised.
+    """
+    try:
+        started = _start(job, observer)
+    except group_lib.Abandoned:
+        return
+    if started is None:
+        return
+    (source, running, seen, rest), group = started, job.group
+    del job  # Its checkpoint is as large as all the learners.
+    observer.started(running.describe(), running.position)
+    due = time.monotonic() + save_seconds
+
+    def solved(solves: int) -> None:
+        if observer.out_of_time():
+            raise group_lib.Abandoned
+        observer.solved(solves)
+
+    def snapshot(effort: metrics.Effort, complete: bool = False) -> group_lib.Snapshot:
+        with search.watched(solved):
+            return running.snapshot(effort, seen, complete=complete)
+
+    try:
+        with contextlib.closing(sources.read_ahead(rest)) as stream:
+            for item in stream:
+                if observer.stopping():
+                    break
+                if isinstance(item, errors.InputError):
+                    if running.position > running.saved_at:
+                        yield snapshot("quick")
+                    raise item
+                if item:
+                    with search.watched(solved):
+                        series = running.update(item[0])
+                    seen = item[1]
+                    _announce(group, series if source.piped else [], observer)
+                    observer.advanced(running.position)
+                now = time.monotonic()
+                is_due = now >= due or running.unsaved_values > _MOST_UNSAVED_VALUES
+                if running.position > running.saved_at and is_due and not observer.stopping():
+                    yield snapshot("quick")
+                    took = time.monotonic() - now
+                    due = now + max(save_seconds, min(took / _SAVING_SHARE, 60 * save_seconds))
+        if complete := not observer.stopping():
+            _check_length(group, running.position, 0)
+        if not observer.out_of_time():
+            yield snapshot("full", complete)
+            return
+    except group_lib.Abandoned:
+        pass
+    if running.position > running.saved_at:
+        yield snapshot("none")
+
+
+def opened(group: plan.Group, schema: Schema | None, observer: Observer) -> streams.Source:
+    """The group's source. A stop raises `Abandoned`."""
+
+    def surveyed(rows: int) -> None:
+        if observer.stopping():
+            raise group_lib.Abandoned
+        observer.surveyed(rows)
+
+    return _awaited(lambda: sources.open_source(group, schema, surveyed), observer)
+
+
+def _start(job: Job, observer: Observer) -> _Started | None:
+    """None if there is nothing to do."""
+    group, saved = job.group, job.saved
+    source = job.source or opened(group, job.schema, observer)
+    if job.append and not source.piped:
+        raise errors.InputError("--append is for data that comes through a pipe.")
+    learnt = saved.metadata.samples if saved else 0
+    _check_length(group, source.stream.length, learnt)
+    setup = setup_lib.make(group, source)
+
+    def find_place() -> tuple[
+        records.Checkpoint | None, checksums.Seen, Iterator[tuple[chunks.Chunk, checksums.Seen]]
+    ]:
+        whole = saved and migrate.completed(saved, source, setup.scopes)
+        return whole, *sources.remaining(
+            group, source, whole.metadata if whole else None, job.append
+        )
+
+    try:
+        whole, seen, rest = _awaited(find_place, observer)
+    except checksums.ChangedError as error:
+        if source.piped:
+            raise errors.InputError(_NOT_FROM_THE_START) from None
+        if error.same == learnt - 1:  # The last line was half written. It cannot be unlearnt.
+            return _start(Job(group), observer)
+        raise errors.InputError(
+            f"{source.stream.name} is not the data that this workdir was started with: it has "
+            "changed, other than by more rows at its end, or is another file. Nothing was changed. "
+            "Use another --workdir."
+        ) from None
+    if job.only_if_new and saved and saved.metadata.complete and learnt == source.stream.length:
+        return None
+    return _Started(source, group_lib.RunningGroup(setup, whole), seen, rest)
+
+
+def _awaited(function: Callable[[], Result], observer: Observer) -> Result:
+    """Another thread calls it, as a pipe may stay silent. A stop raises `Abandoned`."""
+    with contextlib.closing(sources.read_ahead(each() for each in [function])) as waiting:
+        for item in waiting:
+            if isinstance(item, errors.InputError):
+                raise item
+            if item:
+                return item
+            if observer.stopping():
+                break
+    raise group_lib.Abandoned
+
+
+def _announce(group: plan.Group, series: list[metrics.Series], observer: Observer) -> None:
+    names = {run.index: run.learner for run in group.runs}
+    for each in series:
+        if each.table == "periods":
+            observer.audited(names[each.runs[0]], auditing.periods_of(each))
+
+
+def _check_length(group: plan.Group, length: int | None, learnt: int) -> None:
+    if length is None:
+        return
+    for run in group.runs:
+        windows.check_candidates(length, int(run.config.window), int(run.config.burn_in))
+    if group.limit and learnt > group.limit:
+        raise errors.InputError(
+            f"This workdir is already at sample {learnt:,}, past the limit of "
+            f"{group.limit:,}. Raise data.limit, or use another --workdir."
+        )

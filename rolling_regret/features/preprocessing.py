@@ -1,0 +1,220 @@
+"""From encoded rows to what a learner sees: past labels are added, and then all is scaled."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from rolling_regret._core import chunks
+from rolling_regret.features import encoding, robust, scaling
+from rolling_regret.features import history as history_lib
+from rolling_regret.features.schema import Schema
+
+_LARGEST_SQUARE = 1e70  # Of a row whose values all fit in float32.
+_ONE = np.ones(1)
+
+
+class FeatureState(NamedTuple):
+    """All that a row's features depend on, beside the row."""
+
+    scaler: scaling.Scaler
+    history: history_lib.History = history_lib.History()
+
+
+class Prepared(NamedTuple):
+    """Rows before and after scaling, with `history.Past`'s `clock` and `outstanding`."""
+
+    raw: chunks.Rows
+    features: chunks.Rows
+    clock: np.ndarray | None
+    outstanding: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocessor:
+    """`scale` is a name in `scaling.SCALES`, and `delay` is that of the labels."""
+
+    schema: Schema
+    scale: str
+    intercept: bool
+    delay: history_lib.Length
+
+    @functools.cached_property
+    def encoder(self) -> encoding.Encoder:
+        return encoding.Encoder(self.schema)
+
+    @functools.cached_property
+    def lookback(self) -> history_lib.Lookback:
+        return history_lib.Lookback(self.delay, self.schema.lags)
+
+    @property
+    def looks_back(self) -> bool:
+        """Whether a row's features, or the labels that have arrived, depend on the history."""
+        return bool(self.schema.lags) or isinstance(self.delay, str)
+
+    def init(self) -> FeatureState:
+        return FeatureState(scaling.Scaler(self.scale, self.schema.num_features, self.intercept))
+
+    def update(
+        self, state: FeatureState, rows: chunks.Rows, labels: np.ndarray, times: np.ndarray | None
+    ) -> tuple[FeatureState, Prepared]:
+        """Takes the next samples. A sample's own label has no part in its features."""
+        history, past, raw = self._with_lags(state.history, rows, labels, times)
+        scaler, features = state.scaler.update(raw)
+        return FeatureState(scaler, history), Prepared(raw, features, *past[:2])
+
+    def apply(self, state: FeatureState, rows: chunks.Rows, times: np.ndarray | None) -> Prepared:
+        """Rows that come next, scaled as things stand. The newest label stands in for theirs."""
+        if not rows.shape[0]:
+            raw = np.zeros((0, self.schema.num_features))
+            return Prepared(raw, state.scaler.apply(raw), None, np.full(1, np.iinfo(int).max))
+        known, outputs = state.history.labels, self.schema.outputs
+        newest = np.full((1, outputs) if outputs else 1, np.nan) if known is None else known[-1:]
+        labels = np.repeat(newest, rows.shape[0], axis=0)
+        _, past, raw = self._with_lags(state.history, rows, labels, times)
+        return Prepared(raw, state.scaler.apply(raw), *past[:2])
+
+    def lag_features(self, labels: np.ndarray) -> np.ndarray:
+        """From the lags' labels, of one row or many: numbers as they are, and classes one-hot."""
+        if self.schema.classes:
+            labels = labels[..., None] == np.arange(self.schema.lag_width)
+        elif not self.schema.outputs:
+            return labels
+        return labels.reshape(*labels.shape[:-2], -1)
+
+    def _with_lags(
+        self,
+        history: history_lib.History,
+        rows: chunks.Rows,
+        labels: np.ndarray,
+        times: np.ndarray | None,
+    ) -> tuple[history_lib.History, history_lib.Past, chunks.Rows]:
+        if times is None and not self.schema.lags:
+            delay = 0 if isinstance(self.delay, str) else self.delay
+            return (
+                history,
+                history_lib.Past(None, np.full(len(labels) + 1, delay), labels),
+                rows,
+            )
+        history, past = self.lookback.update(history, labels, times)
+        if self.schema.lags:
+            lagged = self.lag_features(past.labels).astype(np.float64)
+            stack = (
+                functools.partial(sparse.hstack, format="csr")
+                if sparse.issparse(rows)
+                else np.hstack
+            )
+            rows = stack([rows, lagged])
+        return history, past, rows
+
+
+class Event(NamedTuple):
+    """One row, ready to be scored, and what learning it will change.
+
+    Attributes:
+        columns: Where its `raw` values are, if they are sparse. `statistics` are those columns'.
+        features: Scaled, with the intercept.
+        oldest: The oldest sample of the history that is still needed.
+    """
+
+    columns: np.ndarray | None
+    raw: np.ndarray
+    features: chunks.Row
+    statistics: scaling.Statistics
+    time: float | None
+    outstanding: Any
+    oldest: int
+    missing: int
+    unknown: int
+
+
+class RowPreprocessor:
+    """A `Preprocessor` and its state, a row at a time. The state changes in place."""
+
+    def __init__(self, preprocessor: Preprocessor, state: FeatureState) -> None:
+        self._preprocessor, (self._scaler, self._history) = preprocessor, state
+        schema, self._scale = preprocessor.schema, scaling.SCALES[preprocessor.scale]
+        self._width, self._dense = schema.num_features, schema.dense or not self._scale.keeps_zeros
+        self._is_plain, self._looks_back = not schema.blocks, preprocessor.looks_back
+        self._count = self._missing = 0  # Since the scaler was last brought up to date.
+        self._block: list[chunks.Row] = []
+        self._due = robust.next_refresh(self._scaler.position) - self._scaler.position
+
+    def prepare(self, cells: encoding.Cells) -> Event | None:
+        """None for the rare row that needs a batch's care: the first, or one with huge values."""
+        values, columns, present = cells.numbers, None, True
+        others, unknown = ({}, 0) if self._is_plain else self._preprocessor.encoder.row(cells)
+        outstanding, oldest, missing, lagged = self._preprocessor.delay, 0, 0, values[:0]
+        if self._looks_back:
+            labels, clock, _ = history = self._history
+            if labels is None:
+                return None
+            now = None if clock is None or cells.time is None else max(cells.time, clock[-1])
+            places, lagged = self._preprocessor.lookback.recall(history, len(labels), now)
+            arrived, *rest = places.tolist()
+            outstanding, oldest = len(labels) - 1 - arrived, min(rest, default=arrived)
+            lagged = self._preprocessor.lag_features(lagged)
+        if not (self._is_plain and self._dense):
+            columns, values = self._assembled(values, others, lagged)
+        if not np.vdot(values, values) < _LARGEST_SQUARE:
+            present = values == values
+            known, missing = np.where(present, values, 0), int((~present).sum())
+            if not np.vdot(known, known) < _LARGEST_SQUARE:
+                return None
+        else:
+            known = values
+        statistics = self._scaler.statistics
+        statistics = statistics if columns is None else statistics[:, columns]
+        statistics, scaled = scaling.scale_row(self._scale, statistics, known, present)
+        positions = columns
+        if self._scaler.intercept:
+            scaled = np.concatenate((scaled, _ONE))
+            positions = None if columns is None else np.concatenate((columns, (self._width,)))
+        features = chunks.Row(positions, scaled)
+        return Event(
+            columns, values, features, statistics, cells.time, outstanding, oldest, missing, unknown
+        )
+
+    def commit(self, event: Event, label: Any) -> None:
+        """Takes the row that was last prepared."""
+        if self._looks_back:
+            self._history = history_lib.appended(self._history, event.oldest, label, event.time)
+        if self._scale.refresh:
+            self._block.append(chunks.Row(event.columns, event.raw))
+            if len(self._block) == self._due:
+                self._catch_up()
+            return
+        self._count, self._missing = self._count + 1, self._missing + event.missing
+        if self._scale.learn:
+            for stored, own in zip(self._scaler.statistics, event.statistics, strict=True):
+                stored[... if event.columns is None else event.columns] = own
+
+    @property
+    def state(self) -> FeatureState:
+        """It shares the scaler's statistics, until the next `commit` changes them."""
+        self._catch_up()
+        return FeatureState(self._scaler, self._history)
+
+    def _catch_up(self) -> None:
+        scaler = self._scaler
+        if self._block:
+            scaler, _ = scaler.update(chunks.stacked(self._block, self._width))
+        position, missing = scaler.position + self._count, scaler.missing + self._missing
+        self._scaler = dataclasses.replace(scaler, position=position, missing=missing)
+        self._count, self._missing, self._block = 0, 0, []
+        self._due = robust.next_refresh(position) - position
+
+    def _assembled(
+        self, numbers: np.ndarray, others: dict[int, float], lagged: np.ndarray
+    ) -> chunks.Row:
+        first_lag = self._width - len(lagged)
+        if self._dense:
+            values = np.zeros(self._width)
+            values[: len(numbers)], values[first_lag:] = numbers, lagged
+            for place, value in others.items():
+                values[place] = value
+            return chunks.Row(None, values)
+        columns = np.array([*range(len(numbers)), *others, *range(first_lag, self._width)], int)
+        return chunks.Row(columns, np.concatenate((numbers, list(others.values()), lagged)))

@@ -1,1 +1,0 @@
-"""The command: from a config to groups of runs, and from those to a workdir."""

@@ -1,1 +1,0 @@
-"""From parsed rows to features: their columns, their encoding and their scaling."""

@@ -1,0 +1,163 @@
+"""From parsed rows in any format to chunks: labels from elsewhere, gaps, weights and features."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from rolling_regret._core import chunks, errors
+from rolling_regret.features import encoding
+from rolling_regret.features import schema as schema_lib
+from rolling_regret.features.schema import Schema
+from rolling_regret.streams import blocks, inference
+
+UNKNOWN = "cells with a category not seen at the start"
+MISSING = "missing feature values, taken as 0"
+_CHUNK_NUMBERS = 2**22
+_MOST_CHUNK_ROWS = 2**14
+
+
+def joined(
+    rows: Iterator[blocks.ParsedRows], labelled: Iterator[blocks.ParsedRows], path: str
+) -> Iterator[blocks.ParsedRows]:
+    """The blocks of `rows`, with the labels of `labelled`, which come from the file at `path`."""
+    held, words, theirs, count = np.zeros(0), None, blocks.Header(), 0
+    for block in rows:
+        size = block.numbers.shape[0]
+        while len(held) < size and (more := next(labelled, None)):
+            theirs, labels = more.header, more.labels
+            if words := isinstance(labels, schema_lib.Words):
+                labels = np.array([*labels.values, None], object)[labels.codes]
+            held = np.concatenate([held, labels]) if len(held) else labels
+        if len(held) < size:
+            raise _uneven(path, f"{count + len(held):,} labels, and there are more rows")
+        own, held, count = held[:size], held[size:], count + size
+        header = dataclasses.replace(block.header, target=theirs.target, outputs=theirs.outputs)
+        yield dataclasses.replace(block, header=header, labels=_as_words(own) if words else own)
+    if spare := len(held) + sum(block.numbers.shape[0] for block in labelled):
+        raise _uneven(path, f"{count + spare:,} labels for {count:,} rows")
+
+
+def without_placeholders(block: blocks.ParsedRows, numbers: Sequence[float]) -> blocks.ParsedRows:
+    """With NaN for these numbers, which stand for no value."""
+
+    def blanked(values: Any) -> Any:
+        if sparse.issparse(values):
+            return sparse.csr_array(
+                (blanked(values.data), values.indices, values.indptr), values.shape
+            )
+        if not (numbers and isinstance(values, np.ndarray)):
+            return values
+        with np.errstate(over="ignore"):
+            return np.where(np.isin(values, np.array(numbers, values.dtype)), np.nan, values)
+
+    parts = {name: blanked(getattr(block, name)) for name in ("numbers", "labels", "weights")}
+    return dataclasses.replace(block, **parts)
+
+
+def with_zero_labels(block: blocks.ParsedRows) -> blocks.ParsedRows:
+    """For a loss that ignores the label."""
+    header = dataclasses.replace(block.header, target=blocks.NO_TARGET)
+    return dataclasses.replace(block, header=header, labels=np.zeros(block.numbers.shape[0]))
+
+
+def with_checked_weights(block: blocks.ParsedRows) -> blocks.ParsedRows:
+    """The block, if every row that has a label has a valid weight or needs none."""
+    if (weights := block.weights) is None:
+        return block
+    if (wrong := inference.is_labelled(block.labels) & ~(weights >= 0)).any():
+        row = int(wrong.argmax())
+        what = "no weight" if np.isnan(weights[row]) else f"the weight {weights[row]:g}"
+        raise errors.InputError(
+            f"{block.place(row)} has {what}. A weight is a number from 0, and 0 leaves a row out."
+        )
+    return block
+
+
+def _as_words(labels: np.ndarray) -> schema_lib.Words:
+    places = {word: place for place, word in enumerate(sorted(set(labels) - {None}))}
+    return schema_lib.Words(np.array([places.get(word, -1) for word in labels]), list(places))
+
+
+def _uneven(path: str, what: str) -> errors.InputError:
+    return errors.InputError(
+        f"data.labels: {path} has {what}. It needs one for each row, in the same order. If a "
+        "first line was misjudged, set data.header."
+    )
+
+
+def encoded(
+    schema: Schema, parsed: Iterable[blocks.ParsedRows], counts: collections.Counter[str]
+) -> Iterator[chunks.Chunk]:
+    """The labelled rows' features, in chunks of a bounded size. `counts` start again."""
+    encoder = encoding.Encoder(schema)
+    row_size = chunks.next_power_of_two(encoder.width + 1) if schema.dense else 1
+    length = min(max(_CHUNK_NUMBERS // row_size, 1), _MOST_CHUNK_ROWS)
+    counts.clear()
+    for block in parsed:
+        times = block.auxiliary[:, 0] if schema.time and block.auxiliary is not None else None
+        features, unknown = encoder.batch(
+            encoding.Cells(_numbers(schema, block), block.words, times)
+        )
+        labelled = inference.is_labelled(block.labels)
+        counts.update(
+            {"rows skipped for a missing label": int((~labelled).sum()), UNKNOWN: unknown}
+        )
+        chunk = chunks.of(features, _labels(schema, block), _weights(schema, block))
+        chunk += () if block.auxiliary is None else (block.auxiliary,)
+        chunk = chunk if labelled.all() else chunks.sliced(chunk, labelled)
+        for first in range(0, len(chunk[1]), length):
+            rows, *rest = chunks.sliced(chunk, slice(first, first + length))
+            yield chunks.dense(rows) if schema.dense else sparse.csr_array(rows), *rest
+
+
+def _weights(schema: Schema, block: blocks.ParsedRows) -> np.ndarray | None:
+    if block.weights is None:
+        return np.ones(block.numbers.shape[0]) if schema.weighted else None
+    if not schema.weighted and (other := block.weights != 1).any():
+        raise errors.InputError(
+            f"{block.place(int(other.argmax()))} has a weight, but the pipe's first rows had "
+            "none. Give the first row one, such as {1}, or read from a file."
+        )
+    return block.weights if schema.weighted else None
+
+
+def _numbers(schema: Schema, block: blocks.ParsedRows) -> chunks.Rows:
+    numbers, width = block.numbers, schema.width
+    if not block.header.indexed:
+        return numbers
+    if numbers.shape[1] > width + schema.first_index:
+        entry = int(np.argmax(numbers.indices >= width + schema.first_index))
+        row = int(np.searchsorted(numbers.indptr, entry, side="right")) - 1
+        raise errors.InputError(
+            f"{block.place(row)} has the index {numbers.indices[entry]}, but the last feature "
+            f"is {width + schema.first_index - 1}. Set data.num_features to the largest index."
+        )
+    if numbers.indices.min(initial=1) < schema.first_index:
+        raise errors.InputError(
+            f"{block.place(0)} or a later row has the index 0, which the first rows lacked."
+        )
+    entries = (numbers.data, numbers.indices - schema.first_index, numbers.indptr)
+    return sparse.csr_array(entries, shape=(numbers.shape[0], width))
+
+
+def _labels(schema: Schema, block: blocks.ParsedRows) -> np.ndarray:
+    labels = block.labels
+    if schema.classes is None:
+        return np.asarray(labels)
+    if not isinstance(labels, schema_lib.Words):
+        values, codes = np.unique(np.nan_to_num(labels), return_inverse=True)
+        names = [schema_lib.number_label(value) for value in values]
+        labels = schema_lib.Words(np.where(np.isnan(labels), -1, codes), names)
+    places = labels.among(schema.classes)
+    if (places == -2).any():
+        row = int(np.argmax(places == -2))
+        raise errors.InputError(
+            f"{block.place(row)} has the class {labels.values[labels.codes[row]]!r}, which is "
+            f"not among {errors.listing(schema.classes)}. List all the classes in data.classes, "
+            "or set model.loss to squared if the labels are quantities."
+        )
+    return places.astype(np.int32)

@@ -1,0 +1,207 @@
+"""What a workdir says of its runs and their data, as typed records."""
+
+import dataclasses
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pydantic
+
+from rolling_regret._core import codec
+from rolling_regret._core.codec import Float
+from rolling_regret.evaluation.scores import AuditTotals, ErrorKind, MeanLoss, Scores
+from rolling_regret.features.schema import Schema
+from rolling_regret.streams import blocks
+
+Status = Literal["ok", "pending", "diverged"]
+
+WARNING = "Warning: "  # A stream's note begins so if it calls for action.
+NO_TARGET = blocks.NO_TARGET
+
+
+@dataclasses.dataclass(frozen=True)
+class EffectiveStep:
+    """The median weight's step size after so many samples. NaN where the learner has none."""
+
+    samples: list[int]
+    values: list[Float]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Heading:
+    """The part of a run's summary that is known in advance. `overrides` are the sweep's.
+
+    `data_keys` are those of them that a config file's stream depends on.
+    """
+
+    learner: str
+    step_size: float | None
+    window: int
+    burn_in: int
+    seed: int
+    overrides: dict[str, Any]
+    group: int
+    data_keys: list[str] | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """The part of a run's summary that comes from the data.
+
+    Attributes:
+        scores: None unless the status is "ok".
+        loss: The loss's name, for people.
+        comparator: What regret is measured against, for people.
+        predicts: Whether the model predicts the label, so that errors and baselines apply.
+        penalised: Whether the loss includes a penalty on the weights.
+        measure: What the errors are, if not the error rate or the mean squared error.
+        quantile: What a coverage should be.
+        weighted: Whether the samples have weights.
+        is_portfolio: Whether a window's loss is minus the logarithm of the growth of wealth.
+        logged: It is a deployed model's log.
+        mean_is: What its mean loss amounts to, if that has a usual name.
+        diverged_on: The time of `diverged_at`.
+    """
+
+    scores: Scores | None = None
+    samples: int
+    loss: str = ""
+    comparator: str = ""
+    status: Status
+    diverged_at: int | None = None
+    effective_step: EffectiveStep | None = None
+    predicts: bool
+    penalised: bool
+    measure: ErrorKind | None = None
+    quantile: float | None = None
+    weighted: bool = False
+    is_portfolio: bool = False
+    logged: bool = False
+    mean_is: MeanLoss | None = None
+    diverged_on: str | None = None
+
+    # In the file, the scores' keys lie among these, and four of them are null if there are none.
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _nested(cls, content: Any) -> Any:
+        has_scores = isinstance(content, dict) and content.get("worst_loss")
+        return content | {"scores": content} if has_scores else content
+
+    @pydantic.model_serializer(mode="wrap")
+    def _flat(self, nested: Any) -> codec.Json:
+        content = nested(self)
+        scores = content.pop("scores", {})
+        return (
+            content | dict.fromkeys(("mean_loss", "worst_loss", "worst_regret", "bound")) | scores
+        )
+
+
+NOT_STARTED = Outcome(samples=0, status="pending", predicts=True, penalised=False)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunSummary(Outcome, Heading):
+    """One entry of the summary's runs."""
+
+    @property
+    def scored(self) -> Scores:
+        """The scores of a run whose status is "ok"."""
+        if self.scores is None:
+            raise ValueError(f"A run that is {self.status} has no scores.")
+        return self.scores
+
+    @property
+    def audit(self) -> AuditTotals | None:
+        return self.scores.audit if self.scores else None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataDescription:
+    """What was understood of a group's data, and what is compared with what.
+
+    Attributes:
+        rows: None for a stream whose length is not known.
+        loss: The distinct losses of the group's runs, and likewise `comparator`.
+        notes: What a person should know of the data, as it is printed at the start.
+        counts: How many values or rows were skipped or replaced, by cause.
+        column_warnings: Of features that the scaling has served badly so far.
+        label_warning: Names the labels' size, if it makes the losses underflow or overflow.
+        outputs: The number of labels of each sample, if it has several.
+        spacing: The usual seconds between samples, if they have times.
+        reads: The keys that a config file's stream has read.
+    """
+
+    name: str
+    format: str
+    rows: int | None
+    features: int
+    target: str
+    classes: list[str] | None
+    loss: list[str]
+    scale: str
+    comparator: list[str]
+    notes: list[str]
+    counts: dict[str, int]
+    column_warnings: list[str] | None = None
+    label_warning: str | None = None
+    outputs: int | None = None
+    spacing: float | None = None
+    reads: list[str] | None = None
+
+    @property
+    def short_name(self) -> str:
+        """The name without what the format already says."""
+        return self.name.removeprefix("generated ") if self.format == "generated" else self.name
+
+    @property
+    def warnings(self) -> list[str]:
+        """The notes that call for action."""
+        return [note.removeprefix(WARNING) for note in self.notes if note.startswith(WARNING)]
+
+    @property
+    def remarks(self) -> list[str]:
+        """The other notes."""
+        return [note for note in self.notes if not note.startswith(WARNING)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Summary:
+    """`summary.json`. A group that has not started has no description."""
+
+    resumed_at: int | None
+    complete: bool
+    groups: list[DataDescription | None]
+    runs: list[RunSummary]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CheckpointMetadata:
+    """What a group's checkpoint holds beside its arrays.
+
+    Attributes:
+        runs: The outcomes so far, by the runs' places in the plan.
+        learners: The number under which each of those runs' learner is stored.
+        schema: None if it has to be inferred again.
+        checksums: The marks of the samples so far; of only the first, for a config file's stream.
+        batches: For each batch that was piped, its marks. None for other data.
+        identity: Each run's settings in the whole plan, which must be the same to resume.
+        unmigrated: What `migrate.completed` needs, until it has been called.
+    """
+
+    group: int
+    runs: dict[int, Outcome]
+    learners: dict[int, int]
+    data: DataDescription
+    schema: Schema | None
+    samples: int
+    complete: bool
+    checksums: dict[int, int]
+    batches: list[dict[int, int]] | None
+    identity: list[codec.Json] = dataclasses.field(default_factory=list)
+    unmigrated: codec.Json | None = None
+
+
+class Checkpoint(NamedTuple):
+    """All that a group needs to go on."""
+
+    metadata: CheckpointMetadata
+    arrays: dict[str, np.ndarray]

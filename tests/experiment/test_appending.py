@@ -1,0 +1,45 @@
+import functools
+
+import numpy as np
+import pytest
+
+import rolling_regret as rr
+from rolling_regret.streams import checksums
+
+ROWS = np.random.default_rng(0).normal(size=(30_000, 3))
+
+
+def cut(rows, size):
+    return [(rows[i : i + size, :2], rows[i : i + size, 2]) for i in range(0, len(rows), size)]
+
+
+def marks(rows):
+    return functools.reduce(checksums.extended, cut(rows, 70), {})
+
+
+def passed(rows, *earlier):
+    stream = checksums.unless_repeated(iter(cut(rows, 333)), [marks(x) for x in earlier])
+    return np.vstack([np.column_stack(chunk) for chunk in stream])
+
+
+@pytest.mark.parametrize("length", [1, 99, 100, 101, 5000, 12_000])
+def test_any_earlier_batch_is_refused_however_it_is_cut(length):
+    with pytest.raises(rr.InputError, match="learnt before"):
+        passed(ROWS[:length], ROWS[-50:], ROWS[:length], ROWS[-500:])
+
+
+def test_a_batch_that_was_learnt_in_part_is_refused():
+    with pytest.raises(rr.InputError, match="first 700 samples"):
+        passed(ROWS[:2000], ROWS[:700])
+
+
+@pytest.mark.parametrize(("shared", "earlier"), [(0, 500), (499, 500), (5, 5)])
+def test_a_batch_that_only_begins_alike_passes_whole(shared, earlier):
+    rows = np.vstack([ROWS[:shared], ROWS[-900:]])
+    np.testing.assert_array_equal(passed(rows, ROWS[:earlier]), rows)
+
+
+def test_a_live_stream_is_held_back_only_until_the_first_check():
+    source = iter(cut(ROWS[-1000:], 10))
+    next(checksums.unless_repeated(source, [marks(ROWS[:5000])]))
+    assert len(list(source)) == 90

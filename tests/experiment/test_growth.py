@@ -1,0 +1,107 @@
+"""Data that gains rows, and sweeps that gain runs."""
+
+import pathlib
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import rolling_regret as rr
+from rolling_regret.experiment import group
+from rolling_regret.streams import growth, parser
+
+SETTINGS = {"learners": "ogd", "step_sizes": 0.1, "window": 50, "regret__enabled": False}
+
+
+@pytest.fixture
+def frame(command):
+    rng = np.random.default_rng(0)
+    labels = np.where(rng.random(3000) < 0.01, np.nan, rng.normal(size=3000))
+    return pd.DataFrame(
+        {"a": rng.normal(size=3000), "k": rng.choice(["u", "v"], 3000), "y": labels}
+    )
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    """The numbers of rows in the blocks that are parsed."""
+    counts, block = [], parser.Table.block
+    monkeypatch.setattr(growth, "_HEAD_BYTES", 2000)
+    monkeypatch.setattr(parser.Table, "block", lambda *x: counts.append(len(x[1][0])) or block(*x))
+    return counts
+
+
+def write(frame, name):
+    frame.to_parquet(name) if name.endswith("parquet") else frame.to_csv(name, index=False)
+
+
+@pytest.mark.parametrize("name", ["d.csv", "d.csv.gz", "d.parquet", "d*.csv"])
+def test_more_rows_give_the_unbroken_runs_results(command, frame, parsed, name):
+    settings = SETTINGS | {"data__path": name, "data__lags": 2}
+    for begin, end in ((0, 2800), (2800, 2900), (2900, 3000)):
+        write(frame[begin * ("*" in name) : end], name.replace("*", str(begin)))
+        parsed.clear()
+        found = command(**settings)
+    assert name[-3:] != "csv" or sum(parsed) < 700
+    whole = command(**settings, workdir="whole")
+    assert found["runs"] == whole["runs"] and found["resumed_at"] == frame.y[:2900].count()
+    assert found["groups"] == whole["groups"]
+    assert command(**settings)["runs"] == whole["runs"]
+
+
+@pytest.mark.parametrize("name", ["d.csv", "d.parquet"])
+def test_a_change_to_what_was_learnt_is_refused(command, frame, name):
+    write(frame[:2000], name)
+    before = command(**SETTINGS, data__path=name)
+    frame.loc[1500, "a"] = 0
+    write(frame, name)
+    assert "it has changed" in command(**SETTINGS, data__path=name, status=2)
+    assert rr.load("out").summary == before
+
+
+def test_a_last_row_that_was_still_being_written_has_changed(command, frame):
+    text = frame[:2000].to_csv(index=False)
+    pathlib.Path("d.csv").write_text(text[:-3])
+    command(**SETTINGS, data__path="d.csv")
+    pathlib.Path("d.csv").write_text(text)
+    assert "it has changed" in command(**SETTINGS, data__path="d.csv", status=2)
+
+
+def test_new_rows_keep_the_layout_and_their_line_numbers(command, frame, parsed):
+    write(frame.assign(y=frame.a > 0), "d.csv")
+    command(**SETTINGS, data__path="d.csv")
+    with open("d.csv", "a") as file:
+        file.write("1,w,True\n")
+    assert command(**SETTINGS, data__path="d.csv")["groups"][0]["features"] == 3
+    assert "1 cells with a category not seen at the start" in command.out
+    with open("d.csv", "a") as file:
+        file.write("1,u,Maybe\n")
+    assert "line 3,003 has the class 'Maybe'" in command(**SETTINGS, data__path="d.csv", status=2)
+
+
+def test_a_config_may_hold_a_frame_that_grows(command, frame, monkeypatch):
+    config = {key.replace("__", "."): value for key, value in SETTINGS.items()}
+    monkeypatch.setattr("rolling_regret.report.page.write", lambda *arguments: None)
+    rr.run_config(config | {"data.path": frame[:1000]}, "out")
+    grown, whole = (rr.run_config(config | {"data": {"path": frame}}, x) for x in ("out", "whole"))
+    assert grown.summary["runs"] == whole.summary["runs"] and grown.summary["resumed_at"]
+
+
+def test_a_sweep_that_gains_runs_runs_only_those(command, frame, monkeypatch):
+    write(frame, "d.csv")
+    settings = SETTINGS | {"data__path": "d.csv"}
+    (first,) = command(**settings)["runs"]
+    started, start = [], group.RunningGroup.__init__
+    monkeypatch.setattr(
+        group.RunningGroup, "__init__", lambda *x: started.extend(x[1].runs) or start(*x)
+    )
+    settings |= {"learners": "convg_adam,ogd", "step_sizes": "0.01,0.1"}
+    runs = command(**settings)["runs"]
+    assert runs[0] == first and len(started) == 3
+    fresh = command(**settings, workdir="fresh")["runs"]
+    assert sorted(x["mean_loss"] for x in runs) == sorted(x["mean_loss"] for x in fresh)
+    assert command(**settings)["runs"] == runs
+    assert [run.live().params.tolist() for run in rr.load("out").runs] == [
+        x.params.tolist() for x in rr.load("out").runs
+    ]
+    assert "it has 4 runs" in command(**SETTINGS, data__path="d.csv", status=2)

@@ -1,0 +1,83 @@
+import dataclasses
+import json
+import math
+import pathlib
+import shutil
+
+import pytest
+
+import rolling_regret as rr
+from rolling_regret._core import codec
+from rolling_regret.report import findings
+from rolling_regret.workdir import files, ranking, records
+
+FIXTURES = pathlib.Path(__file__).parent.parent / "fixtures"
+WORKDIRS = sorted(path.parent for path in FIXTURES.glob("*/*/summary.json"))
+FIRST_RELEASE = ("format1", "release_0_1")
+HEADING = {"learner": "ogd", "step_size": 0.1, "window": 9, "burn_in": 0, "seed": 0, "group": 0}
+NO_SCORES = {"overrides": {}, "mean_loss": None, "worst_loss": None, "worst_regret": None}
+
+
+def as_in_first_release(run):
+    return {key: value for key, value in run.items() if key not in ("predicts", "penalised")}
+
+
+@pytest.mark.parametrize("workdir", WORKDIRS, ids=lambda path: path.name)
+def test_stored_files_pass_through_the_records_unchanged(workdir):
+    as_stored = as_in_first_release if workdir.parent.name in FIRST_RELEASE else dict
+    stored = json.loads((workdir / "summary.json").read_text())
+    again = codec.to_json(codec.from_json(records.Summary, stored))
+    assert again | {"format": 1, "runs": list(map(as_stored, again["runs"]))} == stored
+    stored, _ = files.read_arrays(files.checkpoint_path(workdir, 0))
+    again = codec.to_json(codec.from_json(records.CheckpointMetadata, stored))
+    runs = {index: as_stored(run) for index, run in again["runs"].items()}
+    assert again | {"format": 1, "runs": runs} == stored
+
+
+@pytest.mark.parametrize(
+    "outcome",
+    [
+        {"samples": 0, "status": "pending"},
+        {"samples": 9, "loss": "hinge", "comparator": "x", "status": "diverged", "diverged_at": 0},
+    ],
+)
+def test_a_run_without_scores_keeps_its_keys(outcome):
+    stored = HEADING | NO_SCORES | outcome
+    run = codec.from_json(records.RunSummary, stored)
+    assert run.scores is None
+    assert as_in_first_release(codec.to_json(run)) == stored | {"bound": None}
+
+
+@pytest.mark.parametrize(
+    ("fields", "predicts", "penalised"),
+    [
+        ({"loss": "hinge"}, True, False),
+        ({"loss": "linear with l2 = 0.1"}, False, True),
+        ({"loss": "linear with l2 = 0.1", "predicts": True, "penalised": False}, True, False),
+    ],
+)
+def test_a_losss_name_is_read_only_where_the_fields_are_missing(fields, predicts, penalised):
+    run = codec.from_json(records.Outcome, {"samples": 0, "status": "pending"} | fields)
+    assert (run.predicts, run.penalised) == (predicts, penalised)
+
+
+def test_the_report_goes_by_the_fields_and_not_by_the_name():
+    run = rr.load(FIXTURES / "release_0_1/late_labels").record.runs[0]
+    for changes, shown in (({"loss": "linear spline"}, True), ({"predicts": False}, False)):
+        (comparison,) = ranking.comparisons([dataclasses.replace(run, **changes)])
+        assert ("error" in findings.table(comparison, classifies=True)[0]) == shown
+
+
+def test_numbers_that_json_lacks_are_null_and_come_back_as_nan():
+    content = codec.to_json(records.EffectiveStep([1, 2, 3], [0.5, math.inf, math.nan]))
+    assert content == {"samples": [1, 2, 3], "values": [0.5, None, None]}
+    values = codec.from_json(records.EffectiveStep, content).values
+    assert values[0] == 0.5 and all(map(math.isnan, values[1:]))
+
+
+@pytest.mark.parametrize(("old", "new"), [('"window": 20', '"window": "20"'), ('"error"', '"x"')])
+def test_a_summary_of_another_shape_is_called_damaged(tmp_path, old, new):
+    path = shutil.copytree(FIXTURES / "release_0_1/late_labels", tmp_path / "out") / files.SUMMARY
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(rr.InputError, match=r"summary\.json is damaged"):
+        _ = rr.load(path.parent).best
