@@ -72,13 +72,18 @@ class Condition(NamedTuple):
 
 
 def ogd_bound(setting: Setting, step_size: float) -> float:
-    """B1, from Theorem 1: `d D^2 / (2 eta) + eta N d G^2 / 2`."""
+    """B1, from Theorem 1: `regret <= d D^2 / (2 eta) + eta N d G^2 / 2`."""
     n, d, side, g, eta = _symbols(setting, step_size)
     return d * side**2 / (2 * eta) + eta * n * d * g**2 / 2
 
 
 def convg_adam_paper_bound(setting: Setting, step_size: float) -> float:
-    """B2, from the proof of Theorem 2. It is infinite with a memory, or if `b1 >= sqrt(b2)`."""
+    """B2, from the proof of Theorem 2. It is infinite with a memory, or if `b1 >= sqrt(b2)`.
+
+    regret <= d / 2 * ((D^2 G / eta + eta N M) / (1 - b1) + N D^2 U)
+    M = b1 G^2 + (1 - b1) G / (sqrt(1 - b2) (1 - b1 / sqrt(b2)))
+    U = max(0, b1 / (eta (1 - b1)) - H)
+    """
     n, d, side, g, eta = _symbols(setting, step_size)
     b1, b2 = setting.b1, setting.b2
     if b1 >= math.sqrt(b2) or setting.memory is not None:
@@ -121,7 +126,7 @@ def fixed_share_bound(window: int, num_experts: int, loss_range: float) -> float
 
 
 def best_step_size(bound: Callable[[Setting, float], float], setting: Setting) -> float:
-    """The step size that minimises one of the bounds."""
+    """The step size that minimises one of the bounds. For B1 that is `eta = D / (G sqrt(N))`."""
     from scipy import optimize
 
     if not 0 < bound(setting, 1.0) < math.inf:
@@ -135,7 +140,10 @@ def best_step_size(bound: Callable[[Setting, float], float], setting: Setting) -
 
 
 def theorem_2_conditions(setting: Setting, step_size: float) -> list[Condition]:
-    """ConvgAdam's conditions. The paper's own experiments break the last; B3 needs none."""
+    """ConvgAdam's conditions. The paper's own experiments break the last; B3 needs none.
+
+    H > 0,   b1 < sqrt(b2),   b1 <= H eta / (1 + H eta)
+    """
     b1, root, curved = setting.b1, math.sqrt(setting.b2), setting.l2 * step_size
     most = curved / (1 + curved)
     return [
@@ -152,6 +160,9 @@ def theorem_3_conditions(*, xi: float, alpha: float, cosine: float) -> list[Cond
         xi: The optimizer's argument.
         alpha: A bound on the Frobenius norm of `w2`.
         cosine: The least `|cos|` of the angle between a sample and the error in `w2^T w1`.
+
+    >>> all(x.holds for x in rr.theory.theorem_3_conditions(xi=8, alpha=1, cosine=0.5))
+    True
     """
     return _radius_conditions(xi, cosine, alpha**2, "alpha^2")
 
@@ -174,6 +185,10 @@ def theorem_4_conditions(
 
     `gradient_bound` bounds the entries of `w2`'s gradient, and `mu` is the least non-zero entry of
     `w1`'s `vhat`. The rest is as in `theorem_3_conditions` and `dnn_adam`.
+
+    >>> given = {"xi": 1, "alpha": 1, "cosine": 0.5, "gradient_bound": 10, "mu": 0.01}
+    >>> all(x.holds for x in rr.theory.theorem_4_conditions(**given))
+    False
     """
     errors.check_number("mu", mu, positive=True)
     size = alpha**2 * gradient_bound / math.sqrt(mu)

@@ -10,7 +10,7 @@ import pytest
 import rolling_regret as rr
 from rolling_regret.scan import learner as learner_lib
 from tests import reference
-from tests.scan import test_coasting
+from tests.scan import test_lazy_updates
 from tests.scan.test_run import DATA, MODEL, cut, uneven_rows
 
 PACKAGE = str(pathlib.Path(rr.__file__).parent)
@@ -54,7 +54,7 @@ def interrupt_everywhere(make, update, places):
     ("model", "data", "call_bytes"),
     [
         (MODEL, DATA, 2**20),
-        (test_coasting.MODEL, test_coasting.DATA, 2**20),
+        (test_lazy_updates.MODEL, test_lazy_updates.DATA, 2**20),
         (rr.Linear("logistic", 1500, 3), uneven_rows(12), 2**20),
         (rr.Linear("logistic", 1500, 3), uneven_rows(12), -(2**20)),
     ],

@@ -9,7 +9,7 @@ import rolling_regret as rr
 from rolling_regret._core import chunks
 from rolling_regret.losses import base as losses
 from tests import reference
-from tests.scan.test_coasting import DATA as WIDE
+from tests.scan.test_lazy_updates import DATA as WIDE
 from tests.scan.test_run import cut, uneven_rows
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

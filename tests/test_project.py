@@ -1,11 +1,14 @@
 """The examples in the docs run, and the package keeps its shape."""
 
 import ast
+import contextlib
 import doctest
 import importlib
+import inspect
 import pathlib
 import pkgutil
 import re
+import shlex
 import subprocess
 import sys
 
@@ -13,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 
 import rolling_regret as rr
@@ -20,43 +24,36 @@ from rolling_regret.config import keys
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PLAIN = {"errors", "chunks", "durations", "scores", "frames", "cores"}
-BASE = PLAIN | {
-    "pytrees",
-    "shapes",
-    "numerics",
-    "serialise",
-    "hardware",
-    "fusion",
-    "domains",
-    "losses",
+COMMANDS = [
+    line
+    for page in PAGES
+    for line in re.findall(r"(?m)^rolling-regret .*", page.read_text().replace("\\\n", ""))
+]
+READERS_FILES = {
+    "prices.csv": "volume price",
+    "experts.csv": "a b c",
+    "targets.csv": "load",
+    "bike_log.csv": "time temp forecast cnt",
+    "bike_hourly.csv": "instant dteday hr temp casual registered cnt",
 }
-MAY_IMPORT = {
-    "errors": set(),
-    "durations": set(),
-    "escaping": set(),
-    "cores": set(),
-    "frames": {"errors"},
-    "scores": {"errors"},
-    "chunks": {"errors"},
-    "pytrees": set(),
-    "shapes": {"errors", "pytrees"},
-    "numerics": {"pytrees"},
-    "hardware": {"pytrees"},
-    "fusion": {"pytrees"},
-    "serialise": PLAIN | {"pytrees"},
-    "domains": {"errors", "pytrees", "numerics"},
-    "losses": {"errors", "numerics"},
-    "theory": {"errors"},
-    "optimizers": BASE - {"losses"},
-    "models": BASE,
-    "streams": PLAIN,
-    "scan": BASE | {"optimizers", "models"},
-    "regret": BASE | {"models"},
-    "results": PLAIN | {"serialise", "streams"},
-    "evaluation": BASE | {"models", "optimizers", "scan", "regret", "results", "streams"},
-    "report": {"errors", "durations", "escaping", "cores", "frames", "results"},
-}
+# Each may import only from the lines above its own.
+LAYERS = [
+    ["_core"],
+    ["config"],
+    ["losses", "domains"],
+    ["models"],
+    ["optimizers", "theory"],
+    ["scan"],
+    ["regret"],
+    ["features"],
+    ["streams"],
+    ["evaluation"],
+    ["workdir"],
+    ["serving"],
+    ["report", "sklearn"],
+    ["experiment"],
+    ["cli"],
+]
 
 
 @pytest.mark.usefixtures("quick_compilation")
@@ -75,12 +72,40 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, tmp_path, monke
     text, names = page.read_text(), {}
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists()
-    if "nnx" in text:
-        pytest.importorskip("flax.nnx", exc_type=ImportError)  # It can lag behind JAX.
     monkeypatch.chdir(tmp_path)
     with jax.numpy_rank_promotion("allow"):
         for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-            exec(code, names)
+            if "nnx" not in code or imports("flax.nnx"):  # It can lag behind JAX.
+                exec(code, names)
+
+
+def imports(module):
+    with contextlib.suppress(ImportError):
+        return importlib.import_module(module)
+
+
+@pytest.mark.usefixtures("quick_compilation")
+@pytest.mark.parametrize("line", COMMANDS)
+def test_a_command_in_the_docs_runs(line, command):
+    """On the stream's first samples. Files that the reader would bring are made up."""
+    rng, count = np.random.default_rng(0), 2100
+    pathlib.Path("configs").symlink_to(ROOT / "configs")
+    for name, columns in READERS_FILES.items():
+        table = pd.DataFrame({x: rng.integers(1, 99, count) / 2 for x in columns.split()})
+        hours = pd.date_range("2024", periods=count, freq="h")
+        table.assign(**dict.fromkeys({"time", "dteday"} & {*table}, hours)).to_csv(
+            name, index=False
+        )
+    if "orders.csv" in line:
+        exec(
+            re.search(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)[1], {}
+        )
+    arguments = [x for x in shlex.split(line, comments=True)[1:] if "scheduler" not in x]
+    small = ["--config.regret.enabled=False", "--config.step_sizes=0.01"]
+    small += [f"--config.data.limit={3000 if 'portfolio' in line else count}"]
+    small += ["--config.window=100"] * ("mnist8m" in line)
+    runs = command(*arguments, *small, "--workdir=out")["runs"]
+    assert any(run["status"] == "ok" for run in runs)
 
 
 def test_the_river_example():
@@ -102,18 +127,23 @@ def test_the_reference_lists_every_public_name():
     assert [name for name in names if f"`{name}`" not in page] == []
 
 
-@pytest.mark.parametrize("part", MAY_IMPORT)
-def test_imports_run_one_way(part):
-    paths = [*ROOT.glob(f"rolling_regret/{part}.py"), *ROOT.glob(f"rolling_regret/{part}/**/*.py")]
-    imported = set()
-    for node in (node for path in paths for node in ast.walk(ast.parse(path.read_text()))):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            imported |= {prefix + alias.name for alias in node.names}
-    ours = {name.split(".")[1] for name in imported if name.startswith("rolling_regret.")}
-    assert paths and ours - {part} <= MAY_IMPORT[part]
-    if part in ("streams", "results", "report"):
-        assert not any(name.startswith("jax") for name in imported)
+def test_imports_run_one_way():
+    ranks = {part: rank for rank, parts in enumerate(LAYERS) for part in parts}
+    for path in ROOT.glob("rolling_regret/**/*.py"):
+        own = path.relative_to(ROOT / "rolling_regret").parts[0].removesuffix(".py")
+        for node in () if own.startswith("__") else ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for package, part, *_ in (f"{prefix}{x.name}.".split(".") for x in node.names):
+                    if package == "rolling_regret" and part != own:
+                        assert ranks[part] < ranks[own], f"{path} imports {part}"
+
+
+def test_each_public_function_has_a_formula_or_an_example():
+    modules = (rr, rr.evaluation, rr.streams, rr.theory)
+    public = {name: getattr(module, name) for module in modules for name in module.__all__}
+    docs = {name: x.__doc__ for name, x in public.items() if inspect.isroutine(x)}
+    assert [name for name, text in docs.items() if not re.search(">>>| = |<=", text)] == []
 
 
 def test_importing_has_no_side_effects():

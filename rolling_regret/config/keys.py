@@ -1,5 +1,6 @@
 """The config's keys, with their types, defaults and meanings, as one frozen object."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Self, TypeAlias
 
@@ -44,6 +45,9 @@ class Section(pydantic.BaseModel):
             raise cause
         key = prefix + ".".join(x for x in fault["loc"] if isinstance(x, str))
         due = cause or fault["msg"].removeprefix("Input should be ").split(",")[0]
+        due = re.sub(
+            "greater than( or equal to)?", lambda x: "at least" if x[1] else "above", str(due)
+        )
         raise errors.InputError(f"{key} must be {due}, not {fault['input']!r}.")
 
 

@@ -211,7 +211,8 @@ def _settle(
     values, window = np.ascontiguousarray(segment.columns["values"]), scope.window
     weights, times = segment.columns.get("weights"), segment.columns.get("times")
     weight = before.weight + float(counted if weights is None else weights[:counted].sum())
-    state = before._replace(total=before.total + values[:counted].sum(axis=0), weight=weight)
+    total = np.ascontiguousarray(np.moveaxis(values[:counted], 0, -1)).sum(axis=-1)
+    state = before._replace(total=before.total + total, weight=weight)
     if len(values) < window:
         return state, []
     padded = windows.padded_length(len(values), window)

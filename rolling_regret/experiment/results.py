@@ -127,5 +127,11 @@ class Results(stored.Results):
 
 
 def load(workdir: str | os.PathLike[str]) -> Results:
-    """Opens the results that the `rolling-regret` command stored, also while it is running."""
+    """Opens the results that the `rolling-regret` command stored, also while it is running.
+
+    >>> config = {"data.generator": "teacher", "data.limit": 300, "window": 100}
+    >>> _ = rr.run_config(config | {"learners": "ogd", "step_sizes": 0.1}, "out")
+    >>> rr.load("out").best.params.shape
+    (1, 11)
+    """
     return Results(**vars(stored.load(workdir, Run)))

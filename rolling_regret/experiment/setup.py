@@ -7,6 +7,8 @@ comparator and one measure of error share a scope, and so each metric's state.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
+import numpy as np
 import optax
 
 from rolling_regret.config import config_file
@@ -109,7 +111,9 @@ def _built(
     pipelines: Sequence[Pipeline], file: config_file.ConfigFile, source: streams.Source
 ) -> list[_Built]:
     """Runs with equal configs get one and the same custom model, and so share its compilation."""
-    task = pipelines[0].task._replace(packing=source.packing, label_type=source.label_type)
+    task = pipelines[0].task._replace(packing=source.packing)
+    label_type = jax.dtypes.canonicalize_dtype(source.label_type)
+    task = task._replace(label_type=np.int32 if task.classes else label_type)
     made: dict[str | int, tuple[models.Model, tuple[str, ...]]] = {}
     result = []
     for place, pipeline in enumerate(pipelines):

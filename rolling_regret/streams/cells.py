@@ -86,11 +86,11 @@ def refuse_totals(cells: Any, place: Callable[[int], str]) -> None:
         _refuse(cells, totals, place, "marks a row of totals, which is no sample. Remove the row.")
 
 
-def words(cells: Any, missing: Sequence[str]) -> schema.Words:
+def words(cells: Any, missing: Sequence[str], *, trim: bool = True) -> schema.Words:
     """The cells as categories."""
-    if isinstance(cells, pa.ChunkedArray):
-        cells = cells.combine_chunks()
-    encoded = cleaned(cells, missing).dictionary_encode()
+    cells = as_text(cells)
+    clean = cleaned(cells, missing)
+    encoded = (clean if trim else pc.if_else(clean.is_valid(), cells, None)).dictionary_encode()
     return schema.Words(np.array(encoded.indices.fill_null(-1)), encoded.dictionary.to_pylist())
 
 

@@ -95,8 +95,9 @@ def parse(
     )
     if batch.entries is not None:
         numbers = _sparse_numbers(batch, batch.entries, layout, options)
+    trim = not batch.declared.exact_words
     words = {
-        layout.names[i]: cells.words(cells.as_text(batch.columns[i]), layout.missing_words)
+        layout.names[i]: cells.words(batch.columns[i], layout.missing_words, trim=trim)
         for i in layout.words
     }
     labels: np.ndarray | Words = np.full(batch.length, np.nan)
@@ -104,7 +105,7 @@ def parse(
         labels = numeric if layout.labels[1:] else numeric[:, 0]
     elif layout.word_label is not None:
         missing = options.missing_words(label=True, has_nulls=header.has_nulls)
-        labels = cells.words(cells.as_text(batch.columns[layout.word_label]), missing)
+        labels = cells.words(batch.columns[layout.word_label], missing, trim=trim)
     if clock:
         seconds = clock.seconds([batch.columns[i] for i in layout.time], batch.place)
         auxiliary = np.column_stack([seconds, auxiliary])
@@ -158,7 +159,7 @@ def _sparse_numbers(
 def _converted(batch: Batch, text: Any, where: Place, options: blocks.ReadOptions) -> np.ndarray:
     missing = options.missing_words()
     text = cells.cleaned(text, missing) if options.missing else text
-    return cells.numbers(batch.respell(text, where), where, missing, _ADVICE)
+    return cells.numbers(batch.respell(text, where), where, missing, _ADVICE if batch.file else "")
 
 
 def _is_empty(column: int, layout: roles.Layout, batch: Batch, options: blocks.ReadOptions) -> bool:

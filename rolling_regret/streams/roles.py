@@ -22,6 +22,7 @@ class Declarations:
         aside: The last columns, if they are not the table's own, and what each is.
         categories: The columns that hold categories.
         has_nulls: A missing value is a null, so that no word is taken for one.
+        exact_words: A space at a word's end is part of it.
         kinds: Whether each column holds a "number", a "word" or a "date", if the file says.
         notes: What its reader has to say.
     """
@@ -29,6 +30,7 @@ class Declarations:
     aside: Mapping[str, str] = dataclasses.field(default_factory=dict)
     categories: Collection[str] = ()
     has_nulls: bool = False
+    exact_words: bool = False
     kinds: Sequence[str] = ()
     notes: Sequence[str] = ()
 

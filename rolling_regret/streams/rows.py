@@ -106,7 +106,7 @@ class RowReader:
                 return self._quantities(labels, "label")
             table = np.asarray(labels, object)
             return self._quantities(table.ravel().tolist(), "label").reshape(table.shape)
-        codes, words = cells.words(cells.as_text(_as_arrow(labels, "label")), ())
+        codes, words = cells.words(_as_arrow(labels, "label"), ())
         places = np.array([*map(self._classes.place, words), None])[codes]
         for code in codes[np.equal(places, None)]:  # type: ignore[call-overload]
             label = words[code] if code >= 0 else None

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import rolling_regret as rr
-from rolling_regret.evaluation import divergence, probes
+from rolling_regret.evaluation import divergence
+from rolling_regret.experiment import training
 
 MODEL = rr.Linear("squared", 1)
 
@@ -46,6 +47,6 @@ def test_a_total_that_has_overflowed_stays_flagged():
 
 
 def test_probes_lie_at_fixed_places():
-    found = [(100 + rows.stop, ends) for rows, ends in probes.stretches(100, 500)]
+    found = [(100 + rows.stop, ends) for rows, ends in training._stretches(100, 500)]
     assert found == [(128, True), (192, True), (256, True), (384, True), (512, True), (600, False)]
-    assert list(probes.stretches(128, 64)) == [(slice(0, 64), True)]
+    assert list(training._stretches(128, 64)) == [(slice(0, 64), True)]

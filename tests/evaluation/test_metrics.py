@@ -1,65 +1,89 @@
 import numpy as np
 import pytest
 
+import rolling_regret as rr
 from rolling_regret._core import serialise
-from rolling_regret.evaluation import measures, scoreboard
-from rolling_regret.workdir import curves
+from rolling_regret.config.keys import Config
+from rolling_regret.evaluation import catalogue, metrics, scores
+from rolling_regret.features.schema import Schema
+from rolling_regret.scan import step
+from tests.test_project import ROOT
 
-PLAN = scoreboard.Plan(runs=(3, 5), window=50, burn_in=100, stride=7, regret=None)
-SERIES = np.random.default_rng(0).random((6, 9000))
-SERIES[0, :20] = 100  # Within the burn-in.
+RNG = np.random.default_rng(0)
+LOSSES, PREDICTIONS, LABELS = RNG.random((2, 9000)), RNG.random((2, 9000)), RNG.random(9000)
+LOSSES[0, :20] = 100  # Within the burn-in.
 
 
-def played(cuts):
-    state, parts = scoreboard.init(PLAN), []
-    for series in np.split(SERIES, cuts, axis=1):
-        state, rows = scoreboard.update(PLAN, state, series[:2], series[2:], None)
-        state = serialise.from_arrays(serialise.to_arrays(state), scoreboard.init(PLAN))
-        parts += rows
-    scores, rows = scoreboard.standing(PLAN, state, quick=False)
-    return scores, curves.concatenated([*parts, rows])
+def played(cuts, loss="squared", weights=None, burn_in=100):
+    """Two runs' scores and curves. The states are stored and restored after each chunk."""
+    config, model = Config.of({"window": 50, "burn_in": burn_in, "stride": 7}), rr.Linear(loss, 1)
+    runs = [metrics.ScoredRun(index, "ogd", "ogd", 0.1, config, model) for index in (3, 5)]
+    fields, series = [], []
+    for metric in catalogue.of(metrics.Scope(runs, Schema(1))).values():
+        state = metric.init()
+        for rows in np.split(np.arange(9000), cuts):
+            chunk = (None, LABELS[rows], *([] if weights is None else [weights[rows]]))
+            outputs = list(map(step.Outputs, LOSSES[:, rows], PREDICTIONS[:, rows], [None] * 2))
+            samples = metrics.Samples(chunk, outputs, None, np.zeros(len(rows) + 1, int))
+            state, settled = metric.update(state, samples)
+            state = serialise.from_arrays(serialise.to_arrays(state), metric.init())
+            series += settled
+        own, unsettled = metric.result(state, "full")
+        fields.append(own)
+        series += unsettled
+    return list(map(scores.Scores.of, zip(*fields, strict=True))), *metrics.merged(series)
+
+
+def sums(values):
+    return np.lib.stride_tricks.sliding_window_view(values, 50, axis=-1).sum(axis=-1)
 
 
 def test_scores_and_curves_are_those_of_the_windows_summed_one_by_one():
-    sums = np.lib.stride_tricks.sliding_window_view(SERIES, 50, axis=1).sum(axis=2)
-    worst = sums[:, 100:].max(axis=1)
-    scores, rows = played([])
-    for run, found in enumerate(scores):
-        assert found.mean_loss == pytest.approx(SERIES[run].mean())
-        assert found.worst_loss.value == pytest.approx(worst[run])
-        assert found.worst_loss.start == 100 + sums[run, 100:].argmax()
-        assert found.error.worst == pytest.approx(worst[2 + run] / 50)
-        assert found.baselines["running_guess"].mean == pytest.approx(SERIES[5].mean())
-    columns = dict(zip(curves.COLUMNS, rows.values, strict=True))
-    np.testing.assert_allclose(columns["window_loss"], sums[:2, ::7])
-    np.testing.assert_allclose(columns["last_label_error"][1], sums[4, ::7] / 50)
-    assert np.isnan(columns["running_max"][:, rows.starts < 100]).all()
+    found, series = played([])
+    last_label = (LABELS - np.append(0, LABELS[:-1])) ** 2
+    for run, losses, errors in zip(
+        found, sums(LOSSES), sums((PREDICTIONS - LABELS) ** 2), strict=True
+    ):
+        assert run.worst_loss.value == pytest.approx(losses[100:].max())
+        assert run.worst_loss.start == 100 + losses[100:].argmax()
+        assert run.error.worst == pytest.approx(errors[100:].max() / 50)
+        assert run.baselines["last_label"].mean == pytest.approx(last_label.mean())
+    assert [run.mean_loss for run in found] == pytest.approx(LOSSES.mean(axis=1))
+    np.testing.assert_allclose(series.columns["window_loss"], sums(LOSSES)[:, ::7])
+    np.testing.assert_allclose(series.columns["last_label_error"][1], sums(last_label)[::7] / 50)
+    assert not np.isfinite(series.columns["running_max"][:, series.starts < 100]).any()
 
 
 def test_cuts_and_saves_change_no_bit():
     whole, cut = played([]), played([1, 4144, 4145, 8500])
     assert whole[0] == cut[0]
-    np.testing.assert_array_equal(whole[1].values, cut[1].values)
-
-
-def test_there_is_no_standing_before_a_window_after_the_burn_in():
-    series = SERIES[:, :149]
-    state, _ = scoreboard.update(PLAN, scoreboard.init(PLAN), series[:2], series[2:], None)
-    assert scoreboard.standing(PLAN, state, quick=True) is None
+    np.testing.assert_equal(whole[1].columns, cut[1].columns)
 
 
 def test_a_window_without_weight_has_no_coverage():
-    rng = np.random.default_rng(1)
-    plan = scoreboard.Plan((0,), 50, 0, 1, None, measures.Measure(quantile=0.2), weighted=True)
-    covered, weights = rng.random((3, 5000)) < 0.2, rng.random(5000)
+    weights, covered = np.random.default_rng(1).random(9000), PREDICTIONS[0] >= LABELS
     weights[1000:1200] = 0
-    chunk = (None, None, weights)
-    state, _ = scoreboard.update(plan, scoreboard.init(plan), SERIES[:1, :5000], covered, chunk)
-    (scores,), _ = scoreboard.standing(plan, state, quick=False)
+    error = played([], rr.losses.Pinball(0.6), weights, burn_in=0)[0][0].error
     shares = {
-        t: np.average(covered[0, t : t + 50], weights=weights[t : t + 50])
-        for t in range(4951)
+        t: np.average(covered[t : t + 50], weights=weights[t : t + 50])
+        for t in range(8951)
         if weights[t : t + 50].any()
     }
-    assert scores.error.worst == pytest.approx(max(shares.values(), key=lambda x: abs(x - 0.2)))
-    assert scores.error.worst == pytest.approx(shares[scores.error.start])
+    assert error.worst == pytest.approx(max(shares.values(), key=lambda x: abs(x - 0.6)))
+    assert error.worst == pytest.approx(shares[error.start])
+
+
+@pytest.mark.usefixtures("quick_compilation")
+def test_the_architectures_new_metric_is_stored_resumed_and_reported(command, monkeypatch):
+    names, page = {}, (ROOT / "docs/architecture.md").read_text()
+    exec(page.split("```python")[1].split("```")[0], names)
+    monkeypatch.setitem(catalogue.METRICS, "absolute_error", names["metric"])
+    settings = {"data__generator": "teacher", "learners": "ogd", "step_sizes": 0.1, "window": 50}
+    for limit in (100, 200):
+        (run,) = command(data__limit=limit, model__intercept=False, **settings)["runs"]
+    features, labels = data = rr.streams.generate("teacher").take(200).arrays()
+    made = rr.run(rr.ogd(0.1), rr.Linear("squared", features.shape[1]), data).predictions
+    assert run["metrics"]["absolute_error"]["mean"] == pytest.approx(np.abs(made - labels).mean())
+    assert "Its absolute_error was" in command.out
+    curve = rr.load("out").best.curve()["absolute_error"]
+    np.testing.assert_allclose(curve, sums(np.abs(made - labels))[::5] / 50, rtol=1e-5)

@@ -2,6 +2,7 @@ import functools
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 import rolling_regret as rr
 from rolling_regret.streams import checksums
@@ -14,7 +15,9 @@ def cut(rows, size):
 
 
 def marks(rows):
-    return functools.reduce(checksums.extended, cut(rows, 70), {})
+    return functools.reduce(
+        checksums.Seen.including, cut(rows, 70), checksums.Seen({}, [{}])
+    ).batches[0]
 
 
 def passed(rows, *earlier):
@@ -43,3 +46,13 @@ def test_a_live_stream_is_held_back_only_until_the_first_check():
     source = iter(cut(ROWS[-1000:], 10))
     next(checksums.unless_repeated(source, [marks(ROWS[:5000])]))
     assert len(list(source)) == 90
+
+
+def test_the_checksum_depends_on_the_values_and_their_places_alone():
+    def checksum(features):
+        return checksums.marks_at([500], (features, ROWS[:500, 2]))[500]
+
+    rows = np.float32(np.round(ROWS[:1000].reshape(500, 6)))  # With zeros of either sign.
+    rows[3, 3] = np.nan
+    assert checksum(rows) == checksum(sparse.csr_array(rows)) == checksum(np.float64(rows) + 0)
+    assert len({checksum(x) for x in (rows, rows[::-1], rows[:, ::-1], np.nan_to_num(rows))}) == 4

@@ -79,4 +79,8 @@ def test_a_lost_scheduler_is_a_message(monkeypatch):
     with distributed.LocalCluster(n_workers=0, **local) as server:
         observer.stopping = server.close  # It is first asked once the tasks are sent.
         with pytest.raises(rr.InputError, match="was lost"):
-            list(cluster.snapshots(server.scheduler_address, groups, {}, observer, 1))
+            list(
+                cluster.snapshots(
+                    server.scheduler_address, list(map(runner.Job, groups)), observer, 1
+                )
+            )

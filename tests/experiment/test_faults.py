@@ -101,7 +101,7 @@ def test_blas_has_one_thread_during_the_command_only(command, monkeypatch):
 def test_an_optimizer_with_a_random_key_runs_and_resumes_on_two_devices():
     program = """
 import jax, numpy as np, optax, rolling_regret as rr
-from rolling_regret import serialise
+from rolling_regret._core import serialise
 from rolling_regret.scan import learner, sweep
 assert jax.local_device_count() == 2
 model, chunk = rr.Linear("squared", 2), (np.eye(2, dtype="f4"), np.ones(2, "f4"))

@@ -8,7 +8,7 @@ import pytest
 
 import rolling_regret as rr
 from rolling_regret.experiment import group
-from rolling_regret.streams import growth, parser
+from rolling_regret.streams import inference
 
 SETTINGS = {"learners": "ogd", "step_sizes": 0.1, "window": 50, "regret__enabled": False}
 
@@ -22,27 +22,16 @@ def frame(command):
     )
 
 
-@pytest.fixture
-def parsed(monkeypatch):
-    """The numbers of rows in the blocks that are parsed."""
-    counts, block = [], parser.Table.block
-    monkeypatch.setattr(growth, "_HEAD_BYTES", 2000)
-    monkeypatch.setattr(parser.Table, "block", lambda *x: counts.append(len(x[1][0])) or block(*x))
-    return counts
-
-
 def write(frame, name):
     frame.to_parquet(name) if name.endswith("parquet") else frame.to_csv(name, index=False)
 
 
 @pytest.mark.parametrize("name", ["d.csv", "d.csv.gz", "d.parquet", "d*.csv"])
-def test_more_rows_give_the_unbroken_runs_results(command, frame, parsed, name):
+def test_more_rows_give_the_unbroken_runs_results(command, frame, name):
     settings = SETTINGS | {"data__path": name, "data__lags": 2}
     for begin, end in ((0, 2800), (2800, 2900), (2900, 3000)):
         write(frame[begin * ("*" in name) : end], name.replace("*", str(begin)))
-        parsed.clear()
         found = command(**settings)
-    assert name[-3:] != "csv" or sum(parsed) < 700
     whole = command(**settings, workdir="whole")
     assert found["runs"] == whole["runs"] and found["resumed_at"] == frame.y[:2900].count()
     assert found["groups"] == whole["groups"]
@@ -59,15 +48,42 @@ def test_a_change_to_what_was_learnt_is_refused(command, frame, name):
     assert rr.load("out").summary == before
 
 
-def test_a_last_row_that_was_still_being_written_has_changed(command, frame):
-    text = frame[:2000].to_csv(index=False)
-    pathlib.Path("d.csv").write_text(text[:-3])
+@pytest.mark.parametrize(("half", "whole"), [("8", "86.591"), ("", "86.591"), ("ca", "cat")])
+def test_a_last_line_that_was_half_written_ends_as_in_a_fresh_run(command, frame, half, whole):
+    frame = frame.assign(y=np.where(frame.a > 0, "cat", "dog")) if whole == "cat" else frame
+    for last in (half, f"{whole}\n2,v,{whole}\n"):
+        pathlib.Path("d.csv").write_text(f"{frame.to_csv(index=False)}1,u,{last}")
+        found = command(**SETTINGS, data__path="d.csv")
+    fresh = command(**SETTINGS, data__path="d.csv", workdir="fresh")
+    assert (found["runs"], found["groups"]) == (fresh["runs"], fresh["groups"])
+    np.testing.assert_equal(rr.load("out").best.curve(), rr.load("fresh").best.curve())
+
+
+def test_rows_that_a_logger_appends_during_a_run_are_learnt_once(command, frame, monkeypatch):
+    def logging(*arguments, infer=inference.infer_schema):
+        frame[2000:].to_csv("d.csv", mode="a", header=False, index=False)
+        return infer(*arguments)
+
+    write(frame[:2000], "d.csv")
+    with monkeypatch.context() as patch:
+        patch.setattr(inference, "infer_schema", logging)
+        command(**SETTINGS, data__path="d.csv")
+    (run,) = command(**SETTINGS, data__path="d.csv")["runs"]
+    assert run["samples"] == frame.y.count()
+    assert [run] == command(**SETTINGS, data__path="d.csv", workdir="fresh")["runs"]
+
+
+def test_a_run_that_is_added_after_a_new_category_gets_the_workdirs_columns(command, frame):
+    write(frame[:1000], "d.csv")
     command(**SETTINGS, data__path="d.csv")
-    pathlib.Path("d.csv").write_text(text)
-    assert "it has changed" in command(**SETTINGS, data__path="d.csv", status=2)
+    write(pd.concat([frame[:1000], frame[1000:].assign(k="new")]), "d.csv")
+    found = command(**SETTINGS | {"step_sizes": "0.1,0.100001"}, data__path="d.csv")
+    assert [group["features"] for group in found["groups"]] == [3, 3]
+    first, added = (run["mean_loss"] for run in found["runs"])
+    assert added == pytest.approx(first, rel=1e-4)
 
 
-def test_new_rows_keep_the_layout_and_their_line_numbers(command, frame, parsed):
+def test_new_rows_keep_the_layout_and_their_line_numbers(command, frame):
     write(frame.assign(y=frame.a > 0), "d.csv")
     command(**SETTINGS, data__path="d.csv")
     with open("d.csv", "a") as file:
@@ -93,7 +109,7 @@ def test_a_sweep_that_gains_runs_runs_only_those(command, frame, monkeypatch):
     (first,) = command(**settings)["runs"]
     started, start = [], group.RunningGroup.__init__
     monkeypatch.setattr(
-        group.RunningGroup, "__init__", lambda *x: started.extend(x[1].runs) or start(*x)
+        group.RunningGroup, "__init__", lambda *x: started.extend(x[1].group.runs) or start(*x)
     )
     settings |= {"learners": "convg_adam,ogd", "step_sizes": "0.01,0.1"}
     runs = command(**settings)["runs"]

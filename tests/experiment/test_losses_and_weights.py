@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import rolling_regret as rr
 from rolling_regret.config import config_file, keys
-from rolling_regret.experiment import group, plan, sources
+from rolling_regret.experiment import group, plan, setup, sources
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -173,5 +173,7 @@ def test_returns_are_not_taken_for_price_ratios(command):
 def test_a_long_certification_is_announced_with_the_keys_to_set():
     settings = keys.parsed({"window": 100_000, "learners": "ogd", "step_sizes": 0.1})
     (planned,) = plan.make(config_file.ConfigFile(), settings).groups
-    running = group.RunningGroup(planned, sources.open_source(planned, print), None)
+    running = group.RunningGroup(
+        setup.make(planned, sources.open_source(planned, None, print)), None
+    )
     assert any("regret.rtol" in note for note in running.describe().notes)

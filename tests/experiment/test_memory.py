@@ -38,9 +38,12 @@ def test_a_cgroups_limit_counts_less_what_is_in_use(tmp_path, cgroup, limits):
     ("kind", "pages"), [(resource.RLIMIT_AS, 5000), (resource.RLIMIT_DATA, 2000)]
 )
 def test_a_ulimit_counts(tmp_path, monkeypatch, kind, pages):
-    limits = {kind: (10**9, 10**9)}
+    limits = {kind: (10**10, 10**10)}
+    monkeypatch.setattr(os, "sysconf", lambda name: PAGE if name == "SC_PAGE_SIZE" else 10**9)
+    monkeypatch.setattr(machine, "usable_cores", lambda: 2)
     monkeypatch.setattr(resource, "getrlimit", lambda x: limits.get(x, [resource.RLIM_INFINITY]))
-    assert machine.available_bytes(system(tmp_path, {})) <= 10**9 - pages * PAGE
+    used = 10**10 - machine.available_bytes(system(tmp_path, {})) - pages * PAGE
+    assert used == 0 if kind == resource.RLIMIT_DATA else 10**8 < used < 10**10 / 2  # For threads.
 
 
 def test_the_regret_is_judged_by_the_rows_and_not_by_their_width(monkeypatch):
@@ -72,3 +75,17 @@ def test_twenty_learners_of_a_million_features_do_not_fit_in_two_gigabytes(monke
     learners = [(rr.ogd(0.1), model), (rr.convg_adam(0.1), model)] * 10
     with pytest.raises(rr.InputError, match="20 learners of 2 x 1,048,576 weights"):
         capacity.check(capacity.budget(learners, [1000]))
+
+
+def test_the_estimate_covers_the_arrays_that_a_run_really_holds():
+    optimizer, model = rr.convg_adam(0.1), rr.Linear("logistic", 300, 40)
+    rows, labels = np.ones((4000, 300)), np.zeros(4000, int)
+    tracker = rr.RegretTracker(model, 1000)
+    tracker.update(np.ones(4000), (rows, labels))
+    states = rr.init_state(optimizer, model).to_arrays(), tracker.to_arrays()
+    learner, held = (sum(x.nbytes for x in state.values()) for state in states)
+    one, more = (
+        capacity.needs(capacity.budget([(optimizer, model)] * n, [1000]), rows) for n in (1, 11)
+    )
+    assert 2 * learner < (more[0] - one[0]) / 10 < 10 * learner
+    assert held < one[1] < 20 * held

@@ -44,8 +44,8 @@ def test_abandoned_solves_resume_to_the_unbroken_run(
 ):
     monkeypatch.setattr("rolling_regret.experiment.sources._CHUNK_ROWS", 1024)
     whole = command(*FLAGS, workdir="whole")
-    (snapshot,) = runner.snapshots(planned().groups[0], None, Impatient(after), save_seconds=1e9)
-    about = snapshot.checkpoint.about
+    (snapshot,) = runner.snapshots(runner.Job(planned().groups[0]), Impatient(after), 1e9)
+    about = snapshot.checkpoint.metadata
     assert (about.samples, about.complete) == (kept, False)
     for outcome, run in zip(about.runs.values(), whole["runs"], strict=True):
         if kept == 4096:
@@ -65,7 +65,7 @@ def test_a_stop_does_not_wait_for_a_silent_pipe(monkeypatch):
     with open(reading) as pipe, open(writing, "w"):
         monkeypatch.setattr(sys, "stdin", pipe)
         group = planned(**{"data.path": "-"}).groups[0]
-        assert not list(runner.snapshots(group, None, observer, save_seconds=1))
+        assert not list(runner.snapshots(runner.Job(group), observer, 1))
 
 
 def test_solves_are_reported_only_to_the_innermost_watcher():

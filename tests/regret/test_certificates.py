@@ -7,10 +7,8 @@ from scipy import sparse
 import rolling_regret as rr
 from tests import reference
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:Solution may be inaccurate"),
-    pytest.mark.usefixtures("quick_compilation"),
-]
+# XLA's optimisations stay on here, as they could undo an allowance for rounding.
+pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 COMPARATORS = {
     "penalty": (0.05, None),
     "default ball": (0.0, rr.Ball(100.0)),

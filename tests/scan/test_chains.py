@@ -7,9 +7,8 @@ import optax
 import pytest
 
 import rolling_regret as rr
-from rolling_regret._core import fusion
 from rolling_regret.optimizers import wrappers
-from rolling_regret.scan import engines
+from rolling_regret.scan import driver, engines
 from tests.scan.test_run import DATA, MODEL, cut, uneven_rows
 
 
@@ -54,11 +53,20 @@ CHAINS = {
 
 @pytest.mark.parametrize(("fused", "optimizer"), CHAINS.values(), ids=CHAINS)
 def test_a_chain_takes_optaxs_own_steps_fused_or_not(fused, optimizer, monkeypatch):
-    verdicts, judge, data = [], fusion.is_fusible, cut(DATA, 30)[0]
-    monkeypatch.setattr(fusion, "is_fusible", lambda x: verdicts.append(judge(x)) or verdicts[-1])
+    def compiled_scan(*setup, make=driver._compiled_scan):
+        def scan(*arguments):
+            programs.append(make(*setup).lower(*arguments).compile().as_text())
+            return make(*setup)(*arguments)
+
+        return scan
+
+    programs, data = [], cut(DATA, 30)[0]
+    monkeypatch.setattr(driver, "_compiled_scan", compiled_scan)
     found = rr.run(optimizer, MODEL, data).losses
     np.testing.assert_allclose(found, plain_loop(optimizer, data), rtol=1e-4, atol=1e-5)
-    assert jax.default_backend() != "cpu" or verdicts[-1] == fused
+    # XLA's runtime dispatches each step of a loop that is left in the entry computation.
+    dispatched = " while(" in programs[-1].partition("ENTRY")[2]
+    assert jax.default_backend() != "cpu" or dispatched != fused
 
 
 def test_a_sort_in_a_domain_of_our_own_rule_falls_back():

@@ -90,7 +90,7 @@ def test_a_bad_row_is_refused_and_does_no_harm(command, frame, hashed):
     live.save("before")
     for wrong, label, cause in [
         ({"flag": 1}, "yes", "lack the columns 'a', 'kind'"),
-        (row | {"a": "much"}, "yes", "'a' has a word"),
+        (row | {"a": "much"}, "yes", "'a': 'much' is not a number"),
         (row | {"a": np.inf}, "yes", "infinite"),
         (row | {"a": [1, 2]}, "yes", "one value per row"),
         (row, "maybe", "'maybe' is not among no, yes"),

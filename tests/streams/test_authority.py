@@ -111,7 +111,7 @@ def test_a_category_that_was_asked_for_is_never_dropped(read, monkeypatch):
     ],
 )
 def test_a_list_keeps_its_items_own_brackets(typed, items):
-    assert keys.KEYS["data.ignore"].parse(typed) == items
+    assert keys.Config.of({"data.ignore": typed}).data.ignore == items
 
 
 @pytest.mark.parametrize("name", ["data.csv", "data"])
@@ -189,7 +189,6 @@ REFUSED = {
     r"\.npy file": saved(np.save, np.eye(3)),
     "scipy.sparse.save_npz": saved(sparse.save_npz, sparse.csr_array(np.eye(3))),
     "line 5 has the byte 0xe9.*data.encoding": (TABLE + "2,é\n").encode() + b"3,\xe9\n",
-    "line 4 has the byte 0xff.*data.encoding": TABLE.encode() + b"3,\xff\n" + "2,é\n".encode(),
     "line 1 is longer than the limit of 16 MB": gzip.compress(b"1," * 10**7, 1),
 }
 

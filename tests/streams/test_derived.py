@@ -16,22 +16,20 @@ def features(columns, **how):
 
 def test_a_hash_is_fixed_for_good_and_spreads_similar_words_evenly():
     assert (
-        encoding.of_word("56789", encoding.seed_of("1234")) == 0xCBF43926
+        encoding.hash_of("56789", encoding.seed_of("1234")) == 0xCBF43926
     )  # CRC-32's check value.
-    assert encoding.place(0xCBF43926, 18) == 101799
-    hashes = encoding.of_words([f"user{i}" for i in range(20_000)], "id")
-    assert encoding.place(hashes, 15).tolist() == [encoding.place(int(x), 15) for x in hashes]
-    assert len(set(encoding.place(hashes, 15))) == pytest.approx(
+    assert encoding.place_of(0xCBF43926, 18) == 101799
+    hashes = np.array([encoding.hash_of(f"user{i}", 5) for i in range(20_000)], np.uint64)
+    assert encoding.place_of(hashes, 15).tolist() == [encoding.place_of(int(x), 15) for x in hashes]
+    assert len(set(encoding.place_of(hashes, 15))) == pytest.approx(
         2**15 * (1 - np.exp(-20_000 / 2**15)), rel=0.01
     )
 
 
-def test_tokens_are_the_same_one_text_at_a_time():
-    texts = ["Win £5, WIN now!!", "a_b c-d\t7.0", "", "Ünï café", "".join(map(chr, range(128)))]
-    owners, codes, tokens = encoding.tokens(texts)
-    found = [{tokens[x] for x in codes[owners == i]} for i in range(5)]
-    assert found[0] == {"win", "£", "5", ",", "now", "!"}
-    assert found == [set(encoding.tokens_of_one(text)) for text in texts]
+def test_tokens_are_words_and_signs_in_lower_case():
+    assert encoding.tokens("Win £5, WIN now!!") == {"win", "£", "5", ",", "now", "!"}
+    assert encoding.tokens("a_b\t7.0 Ünï\x00") == {"a", "_", "b", "7", ".", "0", "ünï"}
+    assert not encoding.tokens("")
 
 
 def test_equal_words_share_a_feature_within_their_column():

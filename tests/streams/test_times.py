@@ -55,8 +55,8 @@ def test_the_past_is_what_a_patient_observer_would_have_known(delay):
     clock, labels = np.cumsum(rng.integers(0, 6, 300)).astype(float), rng.normal(size=300)
     state, parts = history.History(), []
     for rows in np.split(np.arange(300), [1, 2, 50, 51, 200]):
-        state, past = history.update(state, labels[rows], clock[rows], delay, [2, "20s"])
-        parts.append([past.outstanding[:-1], *past.labels])
+        state, past = history.Lookback(delay, [2, "20s"]).update(state, labels[rows], clock[rows])
+        parts.append([past.outstanding[:-1], *past.labels.T])
     outstanding, by_rows, by_clock = np.hstack(parts)
     assert len(state.labels) < 20
     for t in range(300):

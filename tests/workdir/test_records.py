@@ -9,29 +9,24 @@ import pytest
 import rolling_regret as rr
 from rolling_regret._core import codec
 from rolling_regret.report import findings
-from rolling_regret.workdir import files, ranking, records
+from rolling_regret.workdir import files, migrate, ranking, records
+from tests.test_release import assert_holds
 
 FIXTURES = pathlib.Path(__file__).parent.parent / "fixtures"
-WORKDIRS = sorted(path.parent for path in FIXTURES.glob("*/*/summary.json"))
-FIRST_RELEASE = ("format1", "release_0_1")
+WORKDIRS = sorted(path.parent for path in FIXTURES.rglob("summary.json"))
 HEADING = {"learner": "ogd", "step_size": 0.1, "window": 9, "burn_in": 0, "seed": 0, "group": 0}
 NO_SCORES = {"overrides": {}, "mean_loss": None, "worst_loss": None, "worst_regret": None}
 
 
-def as_in_first_release(run):
-    return {key: value for key, value in run.items() if key not in ("predicts", "penalised")}
-
-
-@pytest.mark.parametrize("workdir", WORKDIRS, ids=lambda path: path.name)
-def test_stored_files_pass_through_the_records_unchanged(workdir):
-    as_stored = as_in_first_release if workdir.parent.name in FIRST_RELEASE else dict
+@pytest.mark.parametrize("workdir", WORKDIRS, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_all_that_was_stored_passes_through_the_records(workdir):
     stored = json.loads((workdir / "summary.json").read_text())
-    again = codec.to_json(codec.from_json(records.Summary, stored))
-    assert again | {"format": 1, "runs": list(map(as_stored, again["runs"]))} == stored
-    stored, _ = files.read_arrays(files.checkpoint_path(workdir, 0))
-    again = codec.to_json(codec.from_json(records.CheckpointMetadata, stored))
-    runs = {index: as_stored(run) for index, run in again["runs"].items()}
-    assert again | {"format": 1, "runs": runs} == stored
+    assert_holds(codec.to_json(rr.load(workdir).record) | {"format": 1}, stored, rel=0)
+    stored, _ = files.read_arrays(path := files.checkpoint_path(workdir, 0))
+    again = codec.to_json(migrate.checkpoint(path).metadata)
+    assert_holds(
+        again, {key: stored[key] for key in ("runs", "data", "samples", "identity")}, rel=0
+    )
 
 
 @pytest.mark.parametrize(
@@ -42,10 +37,10 @@ def test_stored_files_pass_through_the_records_unchanged(workdir):
     ],
 )
 def test_a_run_without_scores_keeps_its_keys(outcome):
-    stored = HEADING | NO_SCORES | outcome
+    stored = HEADING | NO_SCORES | outcome | {"predicts": True, "penalised": False}
     run = codec.from_json(records.RunSummary, stored)
     assert run.scores is None
-    assert as_in_first_release(codec.to_json(run)) == stored | {"bound": None}
+    assert codec.to_json(run) == stored | {"bound": None}
 
 
 @pytest.mark.parametrize(
@@ -56,9 +51,12 @@ def test_a_run_without_scores_keeps_its_keys(outcome):
         ({"loss": "linear with l2 = 0.1", "predicts": True, "penalised": False}, True, False),
     ],
 )
-def test_a_losss_name_is_read_only_where_the_fields_are_missing(fields, predicts, penalised):
-    run = codec.from_json(records.Outcome, {"samples": 0, "status": "pending"} | fields)
-    assert (run.predicts, run.penalised) == (predicts, penalised)
+def test_a_losss_name_is_read_only_where_the_fields_are_missing(
+    fields, predicts, penalised, tmp_path
+):
+    (tmp_path / "summary.json").write_text(json.dumps({"format": 1, "runs": [fields]}))
+    (run,) = migrate.summary(tmp_path / "summary.json")["runs"]
+    assert (run["predicts"], run["penalised"]) == (predicts, penalised)
 
 
 def test_the_report_goes_by_the_fields_and_not_by_the_name():
@@ -75,7 +73,7 @@ def test_numbers_that_json_lacks_are_null_and_come_back_as_nan():
     assert values[0] == 0.5 and all(map(math.isnan, values[1:]))
 
 
-@pytest.mark.parametrize(("old", "new"), [('"window": 20', '"window": "20"'), ('"error"', '"x"')])
+@pytest.mark.parametrize(("old", "new"), [('"window": 20', '"window": "many"'), ('"error"', '"x"')])
 def test_a_summary_of_another_shape_is_called_damaged(tmp_path, old, new):
     path = shutil.copytree(FIXTURES / "release_0_1/late_labels", tmp_path / "out") / files.SUMMARY
     path.write_text(path.read_text().replace(old, new))

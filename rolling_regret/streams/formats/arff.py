@@ -37,7 +37,9 @@ def batches(files: Sequence[inputs.Input], options: blocks.ReadOptions) -> Itera
         if attributes != (first := first or attributes):
             raise errors.InputError(f"{file.name} does not have the first file's attributes.")
         names = [attribute.name for attribute in attributes]
-        declared = roles.Declarations(has_nulls=True, kinds=[x.kind for x in attributes])
+        declared = roles.Declarations(
+            has_nulls=True, exact_words=True, kinds=[x.kind for x in attributes]
+        )
         for piece in itertools.chain([rest], pieces):
             lines = pc.utf8_trim_whitespace(cells.lines(piece.data))
             if len(kept := np.flatnonzero(cells.matches(lines, "^[^%]"))):

@@ -1,17 +1,20 @@
 """Text files as pieces of whole UTF-8 lines, whatever their encoding and line ends."""
 
 import codecs
+import functools
+import itertools
+import json
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import charset_normalizer
 import numpy as np
 
 from rolling_regret._core import errors
 from rolling_regret.streams import blocks, inputs
 
 PIECE_BYTES = 2**21
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
+_NOT_ASCII = re.compile(rb"[\x80-\xff].*")
 
 
 class Piece(NamedTuple):
@@ -79,18 +82,25 @@ def _all_pieces(
 
 
 def encoding_of(data: bytes, options: blocks.ReadOptions) -> str:
-    # Tables look like noise to a measure made for prose, so no amount of it rules an encoding out.
-    found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=np.inf).best()
-    return options.encoding or (found.encoding if found else "utf_8")
+    """Unicode, by its first bytes; but Windows-1252 if the first line beyond ASCII is no UTF-8."""
+    unicode, line = json.detect_encoding(data), _NOT_ASCII.search(data)
+    # Libraries that detect encodings are made for prose, and take some UTF-8 tables for Windows'.
+    is_windows = unicode == "utf-8" and line and "\ufffd" in line[0].decode(errors="replace")
+    return options.encoding or ("cp1252" if is_windows else unicode)
 
 
 def _as_utf8(stream: Any, options: blocks.ReadOptions) -> Iterator[bytes]:
-    data = stream.read(PIECE_BYTES)
-    decoder = codecs.getincrementaldecoder(encoding_of(data[: len(data) // 4 * 4], options))()
-    yield decoder.decode(data).encode(errors="replace").removeprefix(codecs.BOM_UTF8)
-    while data := stream.read(PIECE_BYTES):
-        yield decoder.decode(data).encode(errors="replace")
-    decoder.decode(b"", final=True)
+    parts = iter(functools.partial(stream.read, PIECE_BYTES), b"")
+    for data in parts:
+        if options.encoding or not data.isascii() or 0 in data:
+            break
+        yield data
+    else:
+        return
+    if not data.endswith(b"\n"):  # A character may have been cut.
+        data += next(parts, b"")
+    text = codecs.iterdecode(itertools.chain([data], parts), encoding_of(data, options))
+    yield from (part.removeprefix("\ufeff").encode(errors="replace") for part in text)
 
 
 def _with_line_feeds(parts: Iterator[bytes]) -> Iterator[bytes]:
