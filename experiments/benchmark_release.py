@@ -1,12 +1,12 @@
 """Times this checkout beside another, which take turns in processes of their own."""
 
+import contextlib
 import functools
 import json
 import os
 import pathlib
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +17,8 @@ from absl import app, flags
 import rolling_regret as rr
 
 _RELEASE = flags.DEFINE_string("release", None, "A checkout of the version to compare with.")
-_ROUNDS, _EVENTS = 3, 3000
+_JOBS = flags.DEFINE_string("jobs", "", "Only the jobs with this in their names.")
+_ROUNDS, _ROWS, _EVENTS = 15, 1500, 256
 _RICH = {"data.time": "when", "data.calendar": "hour", "data.lags": "1,24h", "data.scale": "robust"}
 
 
@@ -26,7 +27,7 @@ def _events(frame: pd.DataFrame, name: str, keys: dict[str, str]) -> Callable[[]
     config |= {"learners": "ogd", "step_sizes": 0.001, "data.scale": "maxabs"} | keys
     live, rows = (
         rr.run_config(config, f"{name} {os.getpid()}").best.live(),
-        frame.to_dict("records"),
+        frame[-_EVENTS:].to_dict("records"),
     )
 
     def play() -> None:
@@ -40,13 +41,13 @@ def _events(frame: pd.DataFrame, name: str, keys: dict[str, str]) -> Callable[[]
 def _jobs() -> dict[str, Callable[[], object]]:
     """Only by public names, so that any version can run them."""
     rng = np.random.default_rng(0)
-    frame = pd.DataFrame(rng.normal(size=(200_000, 21)).round(5)).add_prefix("x")
+    frame = pd.DataFrame(rng.normal(size=(100_000, 21)).round(5)).add_prefix("x")
     frame = frame.rename(columns={"x20": "y"})
     if not os.path.exists("table.csv"):
         frame.assign(kind=rng.choice(list("abc"), len(frame))).to_csv("table.csv", index=False)
         frame.to_parquet("table.parquet")
-    plain = frame[:_EVENTS]
-    rich = plain.assign(when=pd.date_range("2024", periods=_EVENTS, freq="h"), x3=np.nan)
+    plain = frame[:_ROWS]
+    rich = plain.assign(when=pd.date_range("2024", periods=_ROWS, freq="h"), x3=np.nan)
     rich.loc[0, "x3"] = 1
     digits = rr.streams.generate("digits").take(30_000).arrays()
     wide = rr.streams.generate("targeting").take(50_000).arrays()
@@ -63,8 +64,8 @@ def _jobs() -> dict[str, Callable[[], object]]:
         return rr.window_regret(losses[model], model, drift, 1000, **more)  # type: ignore[arg-type]
 
     return {
-        "a plain event": _events(plain, "plain", {}),
-        "an event with a gap, lags, the hour and robust": _events(rich, "rich", _RICH),
+        f"{_EVENTS} plain events": _events(plain, "plain", {}),
+        "with a gap, lags, the hour and robust": _events(rich, "rich", _RICH),
         "dense scan": lambda: rr.run(rr.convg_adam(0.003), rr.Linear("hinge", 784, 10), digits),
         "sparse scan": lambda: rr.run(rr.convg_adam(0.05), rr.Linear("hinge", 13_346, 3), wide),
         "reading CSV": functools.partial(read, "table.csv"),
@@ -74,39 +75,46 @@ def _jobs() -> dict[str, Callable[[], object]]:
     }
 
 
-def _least_seconds(job: Callable[[], object]) -> float:
-    """The first call compiles. A job of seconds is repeated less."""
-    times: list[float] = []
-    while len(times) < 2 or (sum(times[1:]) < 1.5 and len(times) < 10):
-        start = time.perf_counter()
-        job()
-        times.append(time.perf_counter() - start)
-    return min(times)
+def _serve() -> None:
+    """Names the jobs, and then does each that it is asked for."""
+    jobs = _jobs()
+    print(json.dumps(list(jobs)), flush=True)
+    for name in sys.stdin:
+        jobs[name.strip()]()
+        print(flush=True)
 
 
 def main(_: Sequence[str]) -> None:
     if _RELEASE.value is None:
-        print(json.dumps({name: _least_seconds(job) for name, job in _jobs().items()}))
-        return
+        return _serve()
     from experiments import common
 
-    checkouts = [pathlib.Path(__file__).parent.parent, pathlib.Path(_RELEASE.value).resolve()]
-    with common.scratch() as folder:
-        call = functools.partial(subprocess.run, cwd=folder, capture_output=True, check=True)
-        outputs = [
-            call([sys.executable, __file__], env=os.environ | {"PYTHONPATH": str(checkout)}).stdout
-            for checkout in checkouts * _ROUNDS
-        ]
-    rounds = pd.DataFrame(map(json.loads, outputs))
-    now, before = rounds[::2].min(), rounds[1::2].min()
+    def started(checkout: pathlib.Path) -> Any:
+        pipes: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        environment = os.environ | {"PYTHONPATH": str(checkout.resolve())}
+        call = [sys.executable, __file__]
+        process = subprocess.Popen(call, cwd=folder, env=environment, text=True, **pipes)
+        return stack.enter_context(process)
+
+    def ask(process: Any, name: str) -> None:
+        print(name, file=process.stdin, flush=True)
+        assert process.stdout.readline(), process.stderr.read()
+
+    def row(name: str) -> Sequence[str]:
+        times = common.race({x: functools.partial(ask, y, name) for x, y in both.items()}, _ROUNDS)
+        now, before = times.values()
+        return name, f"{1e3 * now:.1f}", f"{1e3 * before:.1f}", f"{now / before:.2f}"
+
     common.print_machine("pyarrow")
-    common.print_table(
-        ("job", "ms", "the release's ms", "ratio"),
-        (
-            (x, f"{1e3 * now[x]:.0f}", f"{1e3 * before[x]:.0f}", f"{now[x] / before[x]:.2f}")
-            for x in rounds
-        ),
-    )
+    with common.scratch() as folder, contextlib.ExitStack() as stack:
+        both = {}
+        for checkout in (common.CONFIGS.parent, pathlib.Path(_RELEASE.value)):
+            both[str(checkout)] = process = started(checkout)
+            names = json.loads(process.stdout.readline())
+        common.print_table(
+            ("job", "ms", "the release's ms", "ratio"),
+            map(row, (x for x in names if _JOBS.value in x)),
+        )
 
 
 if __name__ == "__main__":

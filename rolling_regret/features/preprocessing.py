@@ -140,7 +140,7 @@ class RowPreprocessor:
         self._is_plain, self._looks_back = not schema.blocks, preprocessor.looks_back
         self._count = self._missing = 0  # Since the scaler was last brought up to date.
         self._block: list[chunks.Row] = []
-        self._due = robust.next_refresh(self._scaler.position) - self._scaler.position
+        self._flush()
 
     def prepare(self, cells: encoding.Cells) -> Event | None:
         """None for the rare row that needs a batch's care: the first, or one with huge values."""
@@ -165,8 +165,7 @@ class RowPreprocessor:
                 return None
         else:
             known = values
-        statistics = self._scaler.statistics
-        statistics = statistics if columns is None else statistics[:, columns]
+        statistics = self._statistics if columns is None else [x[columns] for x in self._statistics]
         statistics, scaled = scaling.scale_row(self._scale, statistics, known, present)
         positions = columns
         if self._scaler.intercept:
@@ -184,20 +183,20 @@ class RowPreprocessor:
         if self._scale.refresh:
             self._block.append(chunks.Row(event.columns, event.raw))
             if len(self._block) == self._due:
-                self._catch_up()
+                self._flush()
             return
         self._count, self._missing = self._count + 1, self._missing + event.missing
         if self._scale.learn:
-            for stored, own in zip(self._scaler.statistics, event.statistics, strict=True):
+            for stored, own in zip(self._statistics, event.statistics, strict=True):
                 stored[... if event.columns is None else event.columns] = own
 
     @property
     def state(self) -> FeatureState:
         """It shares the scaler's statistics, until the next `commit` changes them."""
-        self._catch_up()
+        self._flush()
         return FeatureState(self._scaler, self._history)
 
-    def _catch_up(self) -> None:
+    def _flush(self) -> None:
         scaler = self._scaler
         if self._block:
             scaler, _ = scaler.update(chunks.stacked(self._block, self._width))
@@ -205,6 +204,7 @@ class RowPreprocessor:
         self._scaler = dataclasses.replace(scaler, position=position, missing=missing)
         self._count, self._missing, self._block = 0, 0, []
         self._due = robust.next_refresh(position) - position
+        self._statistics = tuple(scaler.statistics)  # Views, which are slow to take anew.
 
     def _assembled(
         self, numbers: np.ndarray, others: dict[int, float], lagged: np.ndarray

@@ -66,6 +66,7 @@ class Stepper(abc.ABC):
 
     def __init__(self, setup: driver.Setup, state: RunState, label_shape: tuple[int, ...]) -> None:
         self._setup, self._label_shape = setup, label_shape
+        self._label_size = math.prod(label_shape)
         self._dtype = np.dtype(jax.tree.leaves(state.params)[0].dtype)
         self._key, self._position = np.array(state.key), int(state.position)
 
@@ -84,7 +85,7 @@ class Stepper(abc.ABC):
 
     def _numbers(self, values: np.ndarray, length: int, label: Any, weight: float) -> np.ndarray:
         """The values, padded to `length`; then the label; and last the weight."""
-        numbers = np.zeros(length + math.prod(self._label_shape) + 1, self._dtype)
+        numbers = np.zeros(length + self._label_size + 1, self._dtype)
         numbers[: len(values)], numbers[length:-1], numbers[-1] = values, label, weight
         return numbers
 
@@ -109,14 +110,15 @@ class _Dense(Stepper):
         self._layout, self._width = _Layout.of(whole), setup.model.num_features  # type: ignore[attr-defined]
         self._arrays = _packed(self._layout, whole)
         self._step = _dense_step(self._layout, label_shape)
-        self._shape = getattr(state.params, "shape", None)  # A linear model's come first.
+        self._shape = getattr(state.params, "shape", None)
+        self._weights = slice(math.prod(self._shape or ()))  # A linear model's come first.
 
     def scores(self, row: Row) -> np.ndarray:
         if self._shape is None:
             params = self._layout.unpacked(jax.device_get(self._arrays))[0]
             return models.exported_scores(*self._setup.model.export(params), row.dense(self._width))
-        weights = np.asarray(self._arrays[0])[: math.prod(self._shape)].reshape(self._shape)
-        return (weights if row.columns is None else weights[:, row.columns]) @ row.values
+        weights = np.asarray(self._arrays[0])[self._weights].reshape(self._shape)
+        return (weights if row.columns is None else weights[:, row.columns]).dot(row.values)
 
     def learn(self, row: Row, label: Any, weight: float) -> None:
         numbers = self._numbers(row.dense(self._width), self._width, label, weight)

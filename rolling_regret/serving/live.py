@@ -87,7 +87,8 @@ class Live:
         scores = self.scores_one(row)
         if self._labels:
             return self._labels[scores.argmax()]
-        return self._pipeline.predictions(scores[None], self._link)[0].tolist()
+        found = scores if self._link is None else self._pipeline.predictions(scores, self._link)
+        return found.tolist() if found.size > 1 else found.item()
 
     def predict_proba_one(self, row: Any) -> dict[Any, float]:
         """Each class's probability, the softmax of the scores, for the logistic loss."""

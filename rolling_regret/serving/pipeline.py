@@ -128,7 +128,7 @@ class Pipeline:
                 "This run's loss has a predict method of its own, and code is never stored. Apply "
                 "that method to the run's scores."
             )
-        scores = scores[:, 0] if scores.shape[1] == 1 else scores
+        scores = scores[..., 0] if scores.shape[-1] == 1 else scores
         return np.exp(scores) if link == "exp" else scores
 
 
