@@ -15,6 +15,15 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 _QUICK_SINCE_CLEARING = []
 
 
+def pytest_configure(config):
+    """JAX 0.10 still has XLA's older emitters, which compile in a third of the time.
+
+    `make test-all` keeps to those that users get.
+    """
+    if config.option.markexpr == "not exhaustive" and jax.__version_info__ < (0, 11):
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_caches(tmp_path_factory, pytestconfig):
     """Keeps caches out of the home folder. Compiled code is kept until `--cache-clear`."""

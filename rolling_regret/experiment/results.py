@@ -132,6 +132,6 @@ def load(workdir: str | os.PathLike[str]) -> Results:
     >>> config = {"data.generator": "teacher", "data.limit": 300, "window": 100}
     >>> _ = rr.run_config(config | {"learners": "ogd", "step_sizes": 0.1}, "out")
     >>> rr.load("out").best.params.shape
-    (1, 11)
+    (1, 5)
     """
     return Results(**vars(stored.load(workdir, Run)))

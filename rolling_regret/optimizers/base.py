@@ -19,6 +19,8 @@ Skip: TypeAlias = Callable[[PyTree, PyTree, jax.Array], tuple[PyTree, PyTree]]
 Coast: TypeAlias = Callable[[jax.Array], jax.Array]
 Factory: TypeAlias = Callable[..., optax.GradientTransformation]
 
+_LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
+
 
 class LinearSample(NamedTuple):
     """One sample of a linear model, for optimizers that use more than its gradient.
@@ -67,6 +69,8 @@ def call_update(
     taken = inspect.signature(optimizer.update).parameters
     if _holds(state, optax.contrib.SAMState):  # It takes no others, and a chain hides that.
         extras = {"grad_fn": extras["grad_fn"]}
+    elif _holds(state, _LINE_SEARCHES):  # They hand any others on to `value_fn`.
+        extras = {name: extras[name] for name in ("value", "grad", "value_fn")}
     elif all(x.kind != x.VAR_KEYWORD for x in taken.values()):
         extras = {name: value for name, value in extras.items() if name in list(taken)[3:]}
     try:
@@ -84,7 +88,7 @@ def call_update(
     return updates, after
 
 
-def _holds(state: PyTree, kind: type) -> bool:
+def _holds(state: PyTree, kind: type | tuple[type, ...]) -> bool:
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
     return any(isinstance(node, kind) for node in nodes)
 
