@@ -15,6 +15,8 @@ WINDOWS = (10, 100, 1000, 10_000, 100_000)
 def section6_config(*chosen_steps: float) -> ml_collections.ConfigDict:
     """The hinge loss without penalty or intercept, and window loss, which the paper plots."""
     config = rr.default_config()
+    config.learners = ("ogd", "convg_adam")
+    config.data.clip_labels = False
     config.model.loss = "hinge"
     config.model.l2 = 0.0
     config.model.intercept = False

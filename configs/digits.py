@@ -11,6 +11,6 @@ def get_config() -> ml_collections.ConfigDict:
     config.data.limit = 10_000
     config.model.loss = "hinge"
     config.model.l2 = 0.01
-    config.learners = ("ogd", "convg_adam")
+    config.learners = ("ogd", "convg_adam", "auto")
     config.window = 1000
     return config

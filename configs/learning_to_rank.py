@@ -10,4 +10,5 @@ def get_config() -> ml_collections.ConfigDict:
     config = section6_config(*CHOSEN.values())
     config.data.path = "set1.train.txt"
     config.data.shuffle = True
+    config.data.scale = "maxabs"
     return config

@@ -14,6 +14,7 @@ def get_config() -> ml_collections.ConfigDict:
     config.model.loss = "log_wealth"
     config.model.intercept = False
     config.domain.kind = "simplex"
+    config.learners = ("ogd", "convg_adam")
     config.step_sizes = (0.003, 0.03, 0.3, 3.0, 30.0)
     return config
 

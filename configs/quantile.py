@@ -13,6 +13,7 @@ def get_config() -> ml_collections.ConfigDict:
     config.data.categorical = ("hr",)
     config.model.loss = "pinball"
     config.model.quantile = 0.9
+    config.learners = ("ogd", "convg_adam")
     config.step_sizes = (0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
     config.burn_in = 1000
     config.regret.radius = 10_000  # Weights are in bikes, so the usual ball would be too small.

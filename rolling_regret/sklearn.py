@@ -3,16 +3,17 @@
 from typing import Any, Self
 
 import numpy as np
-from sklearn import base
+from sklearn import base, utils
 from sklearn.utils import metaestimators, multiclass, validation
 
-from rolling_regret._core import errors
+from rolling_regret._core import chunks, errors
 from rolling_regret.config import keys
-from rolling_regret.features import scaling, schema
+from rolling_regret.features import clipping, scaling, schema
 from rolling_regret.serving import learners, live, pipeline
 
 __all__ = ["OnlineClassifier", "OnlineRegressor"]
 
+_FIT_STEPS, _FEWEST_PASSES, _MOST_PASSES = 5000, 2, 50
 _WEIGHTS_ARE_NO_REPEATS = "One step with a weight of 2 is not two steps, and order matters."
 # The estimator checks that an online learner cannot pass, each with its reason.
 EXPECTED_FAILED_CHECKS = {
@@ -29,7 +30,10 @@ class _Online(base.BaseEstimator):
     scale: str
     fit_intercept: bool
     window: int
+    max_iter: int | None
+    random_state: Any
     live_: live.Live
+    _settings: dict[str, Any]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -49,20 +53,54 @@ class _Online(base.BaseEstimator):
         how |= {"accept_sparse": "csr", "ensure_all_finite": "allow-nan", "dtype": np.float64}
         return validation.validate_data(self, *arrays, reset=reset, **how)
 
-    def _started(self, classes: int | None) -> live.Live:
+    def _started(
+        self, labels: np.ndarray, weights: np.ndarray | None, classes: int | None
+    ) -> live.Live:
         errors.check_choice("learner", self.learner, learners.LEARNERS)
         errors.check_choice("scale", self.scale, scaling.SCALES)
+        errors.check_count("window", self.window)
         given = {"model.loss": self.loss, "model.l2": self.l2, "data.scale": self.scale}
-        given |= {"model.intercept": self.fit_intercept, "window": self.window}
+        given |= {
+            "model.intercept": self.fit_intercept,
+            "window": self.window,
+            "data.clip_labels": True,
+        }
         step = self.step_size if learners.LEARNERS[self.learner].has_step_size else None
-        names = tuple(map(str, range(classes))) if classes else None
-        dense = self.n_features_in_ <= schema.WIDEST_ALWAYS_DENSE
-        columns = schema.Schema(self.n_features_in_, classes=names, dense=dense)
+        columns = schema.Schema(
+            self.n_features_in_,
+            classes=tuple(map(str, range(classes))) if classes else None,
+            first_ranges=clipping.first_ranges(None if classes else labels, weights)
+            if weights is None or weights.any()
+            else (),
+            dense=self.n_features_in_ <= schema.WIDEST_ALWAYS_DENSE,
+        )
         return live.Live(pipeline.Pipeline(columns, keys.Config.of(given), self.learner, step))
 
-    def _learnt(self, learner: live.Live, features: Any, labels: Any, weights: Any) -> Self:
-        learner.learn(features, labels, None if weights is None else np.asarray(weights))
-        self.live_ = learner
+    def _learnt(
+        self, features: Any, labels: Any, weights: Any, classes: int | None, repeats: bool
+    ) -> Self:
+        count, settings = len(labels), self.get_params()
+        chunk = chunks.of(features, labels, chunks.checked_weights(weights, count))
+        passes = (
+            min(max(_FIT_STEPS // count, _FEWEST_PASSES), _MOST_PASSES)
+            if self.max_iter is None
+            else self.max_iter
+        )
+        errors.check_count("max_iter", passes)
+        order = utils.check_random_state(self.random_state).permutation
+        parts = (chunks.sliced(chunk, order(count)) for _ in range(passes)) if repeats else [chunk]
+        del settings["max_iter"], settings["random_state"]
+        if (learner := getattr(self, "live_", None)) and settings != self._settings:
+            changed = [name for name in settings if settings[name] != self._settings[name]]
+            raise errors.InputError(
+                f"{errors.listing(changed)} cannot change between calls of partial_fit. Call fit, "
+                "or clone the estimator, to start afresh."
+            )
+        for part in parts:
+            learner = learner or self._started(*chunks.parts(part)[1:], classes)
+            learner.learn(*part)
+        assert learner
+        self.live_, self.n_iter_, self._settings = learner, passes if repeats else 1, settings
         return self
 
     def _scores(self, features: Any) -> np.ndarray:
@@ -71,19 +109,23 @@ class _Online(base.BaseEstimator):
 
 
 class OnlineClassifier(base.ClassifierMixin, _Online):
-    """A linear classifier that learns from each row once, in order. NaN is a missing feature.
+    """A linear classifier that learns from a row at a time. NaN is a missing feature.
 
     Args:
         learner: A name that the command's `learners` takes.
         step_size: Its step size, if it has one. "auto" has none.
         loss: "logistic", or "hinge", which gives no probabilities.
         l2: The penalty on every sample.
-        scale: "maxabs", "standard", "robust" or "none", from the rows so far.
+        scale: "robust", "maxabs", "standard" or "none", from the rows so far.
         fit_intercept: Whether to append a constant 1.
         window: The number of samples over which performance matters, for "auto".
+        max_iter: The passes that `fit` takes. By default, those that make 5,000 steps, from 2 to
+            50.
+        random_state: Of the order in each of those passes.
 
     Attributes:
         live_: The `rr.Live` learner, whose classes are indices into `classes_`.
+        n_iter_: The passes of the last call.
     """
 
     def __init__(
@@ -93,20 +135,23 @@ class OnlineClassifier(base.ClassifierMixin, _Online):
         step_size: float = 0.1,
         loss: str = "logistic",
         l2: float = 0.0,
-        scale: str = "maxabs",
+        scale: str = "robust",
         fit_intercept: bool = True,
         window: int = 1000,
+        max_iter: int | None = None,
+        random_state: Any = 0,
     ) -> None:
         self.learner, self.step_size, self.loss, self.l2 = learner, step_size, loss, l2
         self.scale, self.fit_intercept, self.window = scale, fit_intercept, window
+        self.max_iter, self.random_state = max_iter, random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Starts afresh, and takes one pass."""
+        """Starts afresh, and takes several passes, each in a random order."""
         self._start_afresh(sample_weight)
-        return self._learn(X, y, None, sample_weight)
+        return self._learn(X, y, None, sample_weight, repeats=True)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Goes on. The first call needs all the `classes`."""
+        """Goes on, with one pass in the rows' order. The first call needs all the `classes`."""
         if not hasattr(self, "live_") and classes is None:
             raise errors.InputError("classes must be passed on the first call to partial_fit.")
         return self._learn(X, y, classes, sample_weight)
@@ -125,7 +170,9 @@ class OnlineClassifier(base.ClassifierMixin, _Online):
         validation.check_is_fitted(self)
         return self.live_.predict_proba(self._checked(X, reset=False))
 
-    def _learn(self, features: Any, labels: Any, classes: Any, weights: Any) -> Self:
+    def _learn(
+        self, features: Any, labels: Any, classes: Any, weights: Any, repeats: bool = False
+    ) -> Self:
         first = not hasattr(self, "live_")
         features, labels = self._checked(features, labels, reset=first)
         multiclass.check_classification_targets(labels)
@@ -137,8 +184,8 @@ class OnlineClassifier(base.ClassifierMixin, _Online):
             raise errors.InputError(f"classes must stay {self.classes_.tolist()}, as at first.")
         if not (known := np.isin(labels, self.classes_)).all():
             raise errors.InputError(f"The label {labels[known.argmin()]} is not among the classes.")
-        learner = self._started(len(self.classes_)) if first else self.live_
-        return self._learnt(learner, features, np.searchsorted(self.classes_, labels), weights)
+        labels = np.searchsorted(self.classes_, labels)
+        return self._learnt(features, labels, weights, len(self.classes_), repeats)
 
 
 class OnlineRegressor(base.RegressorMixin, _Online):
@@ -151,25 +198,27 @@ class OnlineRegressor(base.RegressorMixin, _Online):
         step_size: float = 0.1,
         loss: str = "squared",
         l2: float = 0.0,
-        scale: str = "maxabs",
+        scale: str = "robust",
         fit_intercept: bool = True,
         window: int = 1000,
+        max_iter: int | None = None,
+        random_state: Any = 0,
     ) -> None:
         self.learner, self.step_size, self.loss, self.l2 = learner, step_size, loss, l2
         self.scale, self.fit_intercept, self.window = scale, fit_intercept, window
+        self.max_iter, self.random_state = max_iter, random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Starts afresh, and takes one pass."""
+        """Starts afresh, and takes several passes, each in a random order."""
         self._start_afresh(sample_weight)
-        return self.partial_fit(X, y, sample_weight)
+        features, labels = self._checked(X, y, reset=True, y_numeric=True)
+        return self._learnt(features, labels, sample_weight, None, repeats=True)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Goes on."""
+        """Goes on, with one pass in the rows' order."""
         first = not hasattr(self, "live_")
         features, labels = self._checked(X, y, reset=first, y_numeric=True)
-        return self._learnt(
-            self._started(None) if first else self.live_, features, labels, sample_weight
-        )
+        return self._learnt(features, labels, sample_weight, None, repeats=False)
 
     def predict(self, X: Any) -> np.ndarray:
         validation.check_is_fitted(self)

@@ -45,7 +45,7 @@ def _launch(given: config_flags.ConfigFlags) -> None:
     from rolling_regret.cli import compile_cache
     from rolling_regret.experiment import launcher, plan
     from rolling_regret.report import page, terminal
-    from rolling_regret.workdir import files, stored
+    from rolling_regret.workdir import files, migrate, stored
 
     if _REPORT_ONLY.value:
         results = stored.load(workdir)
@@ -57,7 +57,7 @@ def _launch(given: config_flags.ConfigFlags) -> None:
         # BLAS threads spin while they wait, which starves them and all else on a busy machine.
         with threadpoolctl.threadpool_limits(1, user_api="blas"):
             launcher.launch(
-                plan.make(given.file, given.overrides),
+                plan.make(given.file, given.overrides, migrate.defaults(workdir)),
                 workdir,
                 scheduler=_SCHEDULER.value,
                 append=_APPEND.value,

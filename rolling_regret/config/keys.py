@@ -105,8 +105,10 @@ class DataConfig(Section):
     label_delay: Length = 0
     """Learn from a label only so many samples after predicting it, or after a time such as 24h."""
     scale: Word | None = None
-    """Scaling, from the samples so far. Unset: maxabs for files; none for generators, a simplex or
+    """Scaling, from the samples so far. Unset: robust for files; none for generators, a simplex or
     log_wealth."""
+    clip_labels: bool | None = None
+    """Take a lone wild label or weight as the nearest one so far. Unset: for files, but no logs."""
     num_features: Size | None = None
     """A sparse format's largest index, or a generator's width. Unset: from a first pass."""
     classes: List[Word] = ()
@@ -114,7 +116,7 @@ class DataConfig(Section):
     period: Size = 5000
     """Samples between a generator's changes."""
     cache: bool = True
-    """Keep a large text file's parsed form for later runs."""
+    """Parse a large text file once, into a temporary file, and not for each pass."""
 
 
 class ModelConfig(Section):
@@ -122,8 +124,7 @@ class ModelConfig(Section):
     """A config file's model, or network for the paper's, to be trained by every learner. Unset:
     linear, but a network for dnn_gd and dnn_adam."""
     loss: Word | None = None
-    """The loss. Unset: hinge for words or up to 50 whole numbers, else squared. With data.logged,
-    classes get logistic."""
+    """The loss. Unset: logistic for classes and squared for numbers, or a generator's own."""
     quantile: Share = 0.5
     """The quantile that the pinball loss predicts."""
     delta: Positive = 1.0
@@ -203,7 +204,7 @@ class Config(Section):
     domain: DomainConfig = DomainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     regret: RegretConfig = RegretConfig()
-    learners: List[Word] = ("ogd", "convg_adam")
+    learners: List[Word] = ("ogd", "convg_adam", "auto")
     """Each runs at every step size. With data.logged, there may be none."""
     step_sizes: List[Positive] = _STEP_SIZES
     """The eta of each update rule."""

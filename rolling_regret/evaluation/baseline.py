@@ -31,7 +31,7 @@ class BaselineState(NamedTuple):
     Attributes:
         counts: The total weight of the labels of each class. Numbers have a single count.
         total: The weighted sum of the labels, `(1,)` or `(1, outputs)`, if they are numbers.
-        waiting: `(2, delay + 1[, outputs])` guesses that rest on labels yet to arrive.
+        waiting: `(2, n[, outputs])`: the latest guess, and those that rest on labels yet to arrive.
     """
 
     counts: np.ndarray
@@ -57,7 +57,8 @@ def baselines(labels: ArrayLike, num_classes: int | None = None, label_delay: in
     >>> rr.evaluation.baselines([1, 1, 0, 0, 0], num_classes=2, label_delay=1).last_label
     array([0, 0, 1, 1, 0])
     """
-    state, labels = init(num_classes, label_delay), np.asarray(labels)
+    errors.check_count("label_delay", label_delay, least=0)
+    state, labels = init(num_classes), np.asarray(labels)
     if labels.ndim != 1 or labels.dtype.kind not in "biuf":
         raise errors.InputError(f"labels must be (n,) numbers, not {labels.shape} {labels.dtype}.")
     valid = np.isfinite(labels) if num_classes is None else np.isin(labels, range(num_classes))
@@ -66,33 +67,33 @@ def baselines(labels: ArrayLike, num_classes: int | None = None, label_delay: in
         place = valid.argmin()
         raise errors.InputError(f"labels must be {due}, but label {place:,} is {labels[place]}.")
     dtype = np.float64 if num_classes is None else np.int64
-    return Guesses(*(row.astype(dtype) for row in update(state, labels.astype(dtype))[1]))
+    return Guesses(
+        *(row.astype(dtype) for row in update(state, labels.astype(dtype), None, label_delay)[1])
+    )
 
 
-def init(num_classes: int | None, delay: int, outputs: int | None = None) -> BaselineState:
+def init(num_classes: int | None, outputs: int | None = None) -> BaselineState:
     """The state before any label."""
     if num_classes is not None:
         errors.check_count("num_classes", num_classes, least=2)
-    errors.check_count("label_delay", delay, least=0)
     counts, shape = np.zeros(num_classes or 1), (outputs,) if outputs else ()
-    return BaselineState(counts, np.zeros((1, *shape)), np.zeros((len(NAMES), delay + 1, *shape)))
+    return BaselineState(counts, np.zeros((1, *shape)), np.zeros((len(NAMES), 1, *shape)))
 
 
 def update(
     state: BaselineState,
     labels: np.ndarray,
     weights: np.ndarray | None = None,
-    outstanding: np.ndarray | None = None,
+    outstanding: int | np.ndarray = 0,
 ) -> tuple[BaselineState, Guesses]:
     """The state after `n` more labels, and the guesses of them, in the labels' shape.
 
-    If the delay varies, `outstanding` is as `late_labels.interleave` takes it.
+    `outstanding` is the delay, as `late_labels.interleave` takes it.
     """
     weights = np.ones(len(labels)) if weights is None else weights
     state, running = (_majorities if len(state.counts) > 1 else _means)(state, labels, weights)
     queue = np.hstack([state.waiting, [labels, running]])
-    places = np.arange(len(labels) + 1)
-    places += 0 if outstanding is None else state.waiting.shape[1] - 1 - outstanding
+    places = np.maximum(np.arange(len(labels) + 1) + state.waiting.shape[1] - 1 - outstanding, 0)
     return state._replace(waiting=queue[:, places[-1] :]), Guesses(*queue[:, places[:-1]])
 
 
@@ -125,10 +126,7 @@ def metric(scope: metrics.Scope) -> metrics.Metric | None:
         each = (scores.Error(x.mean, x.highest.value) for x in found.values())
         return {"baselines": dict(zip(names, each, strict=True))}
 
-    # By the clock, no label is outstanding at first.
-    first = init(
-        len(schema.classes or ()) or None, 0 if isinstance(delay, str) else delay, schema.outputs
-    )
+    first = init(len(schema.classes or ()) or None, schema.outputs)
     columns = [f"{name}_error" for name in names]
     return metrics.windowed(
         scope, columns, values, fields, carry=(first, history.History()), shared=True

@@ -1,17 +1,14 @@
-"""Data diagnostics: finds columns and labels whose size spoils a result.
-
-It keeps a small uniform sample of the raw rows: those whose positions have the least hashes. That
-sample does not depend on where chunks end, and does not fall into step with a periodic stream.
-"""
+"""Data diagnostics: finds columns and labels whose size spoils a result. It keeps no rows."""
 
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from rolling_regret._core import chunks, errors
-from rolling_regret.features import robust, scaling, schema
+from rolling_regret.features import scaling, schema
 
-SAMPLE_ROWS = 256
+_FRAGILE = ("maxabs", "standard")
 _FEWEST_VALUES = 8
 _SILENT_RANGE = 0.01
 _LEAP = 10  # Standard deviations.
@@ -23,53 +20,67 @@ class DiagnosticsState(NamedTuple):
     """Each part is None until it has something to hold.
 
     Attributes:
-        hashes: Of the sampled rows' positions, in the order of `features` and `labels`.
+        features: Their `_sizes`, under a scale that one value can spoil; and `labels` theirs.
         largest_label: The largest magnitude of any label.
         leaps: `(width,)`: each feature's largest standard score, under standard scaling.
     """
 
-    hashes: np.ndarray | None = None
-    features: chunks.Rows | None = None
+    features: np.ndarray | None = None
     labels: np.ndarray | None = None
     largest_label: np.ndarray | None = None
     leaps: np.ndarray | None = None
 
 
 def update(
-    state: DiagnosticsState, raw: chunks.Chunk, scaled: chunks.Rows, scale: str, first: int
+    state: DiagnosticsState, raw: chunks.Chunk, scaled: chunks.Rows, scale: str
 ) -> DiagnosticsState:
-    """The state after the samples from `first` on, which the named scale has made `scaled`."""
-    features, labels = raw[:2]
-    largest = _running_max(state.largest_label, np.abs(labels.reshape(-1, 1).astype(np.float64)))
-    state = state._replace(largest_label=largest)
+    """The state after more samples, which the named scale has made `scaled`."""
+    labels = raw[1].reshape(-1, 1).astype(np.float64)
+    state = state._replace(
+        labels=_sizes(state.labels, labels),
+        largest_label=_running_max(state.largest_label, np.abs(labels)),
+    )
     if scale == "standard":
         state = state._replace(leaps=_running_max(state.leaps, np.abs(scaled)))
-    hashes = _hashed(first + np.arange(len(labels)))
-    chosen = np.argsort(hashes)[:SAMPLE_ROWS]
-    if state.hashes is not None and len(state.hashes) == SAMPLE_ROWS:
-        chosen = chosen[hashes[chosen] < state.hashes[-1]]
-    parts = [hashes[chosen], features[chosen], labels[chosen]]
-    if state.hashes is not None:
-        old = (state.hashes, state.features, state.labels)
-        parts = [chunks.concatenate(pair) for pair in zip(old, parts, strict=True)]
-    kept = np.argsort(parts[0])[:SAMPLE_ROWS]
-    return state._replace(hashes=parts[0][kept], features=parts[1][kept], labels=parts[2][kept])
+    if scale in _FRAGILE and not sparse.issparse(raw[0]):
+        state = state._replace(features=_sizes(state.features, raw[0]))
+    return state
+
+
+def _sizes(before: np.ndarray | None, values: np.ndarray) -> np.ndarray:
+    """Each column's count of values but 0, the sum of their binary exponents, and its range.
+
+    Whole numbers add up alike wherever chunks end.
+    """
+    present = np.abs(values) > 0
+    own = [present.sum(axis=0), np.frexp(values)[1].sum(axis=0, where=present)]
+    own += [np.fmin.reduce(values, initial=np.inf), np.fmax.reduce(values, initial=-np.inf)]
+    if before is None:
+        return np.array(own, np.float64)
+    return np.array(
+        [*(before[:2] + own[:2]), np.minimum(before[2], own[2]), np.maximum(before[3], own[3])]
+    )
+
+
+def _usual(sizes: np.ndarray) -> np.ndarray:
+    """About the geometric mean of the magnitudes, which a few wild ones hardly move."""
+    return np.exp2(sizes[1] / np.maximum(sizes[0], 1) - 1 / 2)
 
 
 def column_warnings(
     state: DiagnosticsState, scaler: scaling.Scaler, columns: schema.Schema
 ) -> list[str]:
     """Sentences that name the features which the scale silences, or lets leap."""
-    if state.features is None or scaler.scale not in ("maxabs", "standard"):
+    if state.features is None:
         return []
-    lines = []
-    raw = robust.trimmed_ranges(state.features)
-    widths = (raw.high - raw.low) / _divisors(scaler, raw.columns)
-    silent = (raw.counts >= _FEWEST_VALUES) & (widths > 0) & (widths < _SILENT_RANGE)
+    lines, (counts, _, low, high) = [], state.features
+    widths = np.minimum(4 * _usual(state.features), high - low) / _divisors(scaler)
+    silent = (counts >= _FEWEST_VALUES) & (widths > 0) & (widths < _SILENT_RANGE)
     if silent.any():
         lines.append(
-            f"Scaling by {scaler.scale} all but silences {_named(raw.columns[silent], columns)}: "
-            f"the usual values span at most {widths[silent].max():.2g} once scaled, because of a "
+            f"Scaling by {scaler.scale} all but silences "
+            f"{_named(np.flatnonzero(silent), columns)}: "
+            f"the usual values span about {widths[silent].max():.2g} once scaled, because of a "
             "few far larger ones or a large offset. Set data.scale=robust."
         )
     if state.leaps is not None and len(leapt := np.flatnonzero(state.leaps > _LEAP)):
@@ -105,31 +116,19 @@ def label_warning(state: DiagnosticsState, dtype: np.dtype) -> str | None:
 
 
 def _usual_label(state: DiagnosticsState) -> float:
-    """The median magnitude of the labels that are not 0."""
-    if state.labels is None or state.largest_label is None:
-        return 0.0
-    sizes = np.abs(state.labels[state.labels != 0])
-    return float(np.median(sizes)) if len(sizes) else state.largest_label.item()
+    """Of those that are not 0."""
+    return _usual(state.labels).item() if state.labels is not None and state.labels[0] else 0.0
 
 
-def _divisors(scaler: scaling.Scaler, features: np.ndarray) -> np.ndarray:
-    """What the scaler now divides these features by: infinity for one that it sets to 0."""
-    statistics = scaler.statistics[:, features]
+def _divisors(scaler: scaling.Scaler) -> np.ndarray:
+    """What the scaler now divides each feature by: infinity for one that it sets to 0."""
+    statistics = scaler.statistics
     divisors = statistics[0] if scaler.scale == "maxabs" else scaling.moments(*statistics[1:])[1]
     return np.where(divisors > 0, divisors, np.inf)
 
 
 def _running_max(before: np.ndarray | None, values: np.ndarray) -> np.ndarray:
     return np.maximum(0 if before is None else before, values.max(axis=0, initial=0))
-
-
-def _hashed(positions: np.ndarray) -> np.ndarray:
-    """Distinct numbers that look random. Integers wrap."""
-    mixed = positions.astype(np.uint64) + 1
-    for _ in range(2):
-        mixed = mixed * np.uint64(0x9E3779B97F4A7C15)
-        mixed ^= mixed >> 32
-    return mixed
 
 
 def _named(features: np.ndarray, columns: schema.Schema) -> str:

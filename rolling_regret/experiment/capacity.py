@@ -9,7 +9,6 @@ from scipy import sparse
 
 from rolling_regret._core import chunks, errors, hardware, machine, pytrees
 from rolling_regret._core.pytrees import PyTree
-from rolling_regret.evaluation import diagnostics
 from rolling_regret.features import robust
 from rolling_regret.models import base as models
 from rolling_regret.regret import windows
@@ -31,8 +30,8 @@ class Budget(NamedTuple):
 
     Attributes:
         state_bytes: Of all the learners' weights and optimizers; `weight_bytes` of the former.
-        windows: That of each scoreboard that certifies regret.
-        raw_bytes: For the raw rows that the watch and the scale keep, per entry of a row.
+        windows: That of each scope that certifies regret.
+        raw_bytes: For the raw rows that the scale keeps, per entry of a row.
         on_device: The bytes that were free in the accelerators' own memory.
     """
 
@@ -63,9 +62,8 @@ def budget(
     model = learners[0][1]
     shape = getattr(model, "num_classes", None) or 1, getattr(model, "num_features", 1)
     sizes = pytrees.size_in_bytes(states), pytrees.size_in_bytes([params for params, _ in states])
-    kept = [diagnostics.SAMPLE_ROWS] + [robust.BLOCK] * (scale == "robust")
-    kept = [min(count, length or count) for count in kept]
-    raw_bytes = _RAW_ENTRY_BYTES * sum(kept) + _SORTED_ENTRY_BYTES * max(kept) * (scale != "none")
+    kept = min(robust.BLOCK, length or robust.BLOCK) * (scale == "robust")
+    raw_bytes = (_RAW_ENTRY_BYTES + _SORTED_ENTRY_BYTES) * kept
     free, on_device = machine.available_bytes(), hardware.free_bytes()
     return Budget(free, len(learners), *shape, *sizes, windows, raw_bytes, on_device)
 

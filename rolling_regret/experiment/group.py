@@ -58,10 +58,10 @@ def update(
     (raw, times, logged), first = setup.source.split(given), state.training.position
     for model in {entry.model for entry in setup.entries}:
         problems.check_samples(model, raw, first)
+    features, prepared, chunk = setup.preprocessor.update(state.features, raw, times)
+    past = prepared.clock, prepared.outstanding
     logs = (x for x in setup.entries if x.run.logged is not None)
-    of_logs = [_logged_outputs(entry, logged, raw, first) for entry in logs]
-    features, prepared = setup.preprocessor.update(state.features, raw[0], raw[1], times)
-    chunk, past = (prepared.features, *raw[1:]), (prepared.clock, prepared.outstanding)
+    of_logs = [_logged_outputs(entry, logged, chunk, first) for entry in logs]
     trained, outputs = training.update(setup, learners, state.training, chunk, *past)
     outputs += of_logs
     states, series = [], []
@@ -71,7 +71,7 @@ def update(
         found = {name: own[name].update(before[name], samples) for name in before}
         states.append({name: after for name, (after, _) in found.items()})
         series += [x for _, settled in found.values() for x in settled if len(x.starts)]
-    seen = (prepared.raw, raw[1]), prepared.features, features.scaler.scale, first
+    seen = (prepared.raw, chunk[1]), prepared.features, features.scaler.scale
     return GroupState(
         features, trained, diagnostics.update(state.diagnostics, *seen), states
     ), series
@@ -92,7 +92,7 @@ def results(
 
 
 def _logged_outputs(
-    entry: Entry, logged: list[np.ndarray], raw: chunks.Chunk, first: int
+    entry: Entry, logged: list[np.ndarray], chunk: chunks.Chunk, first: int
 ) -> step.Outputs:
     """As a learner gives them, with the scores as `aux`."""
     assert entry.run.logged is not None
@@ -101,7 +101,7 @@ def _logged_outputs(
         found = challenger.scores_of(model, logged[entry.run.logged], first)
     except errors.InputError as error:
         raise errors.InputError(f"In the {entry.run.learner}: {error}") from None
-    losses = challenger.losses_of(model, found, *raw[1:])
+    losses = challenger.losses_of(model, found, *chunk[1:])
     return step.Outputs(losses, challenger.predictions_of(model, found), found)
 
 
@@ -175,6 +175,7 @@ class RunningGroup:
             complete=complete,
             checksums=seen.marks,
             batches=seen.batches,
+            files=setup.source.files,
         )
         arrays = serialise.to_arrays(state) | serialise.to_arrays(self._sweep.states(), "learners")
         params = jax.device_get(self._sweep.params())

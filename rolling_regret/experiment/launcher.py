@@ -11,7 +11,7 @@ from rolling_regret.experiment import cluster, group, plan, runner, store
 from rolling_regret.experiment import results as results_lib
 from rolling_regret.features.schema import Schema
 from rolling_regret.streams import base as streams
-from rolling_regret.workdir import files, records, stored
+from rolling_regret.workdir import files, migrate, records, stored
 
 if TYPE_CHECKING:
     import ml_collections
@@ -50,16 +50,19 @@ def run_config(
     >>> results.best.learner, results.best.summary["samples"]
     ('ogd', 300)
     """
-    changes = keys.parsed(overrides or {})
+    changes, workdir = keys.parsed(overrides or {}), pathlib.Path(workdir).expanduser()
     if isinstance(config, str | os.PathLike):
-        planned = plan.make(config_file.ConfigFile.read(os.fspath(config)), changes)
+        file = config_file.ConfigFile.read(os.fspath(config))
     elif hasattr(config, "items"):
-        planned = plan.make(config_file.ConfigFile(), config_file.overridden(config, changes))
+        file, given = config_file.ConfigFile(), config_file.overridden(config, changes)
+        changes = {
+            key: x for key, x in given.items() if (key, x) != ("learners", keys.Config().learners)
+        } | changes
     else:
         raise errors.InputError(
             f"config must be a ConfigDict, a dict or a config file's path, not {config!r}."
         )
-    results, interrupted = launch(planned, pathlib.Path(workdir).expanduser())
+    results, interrupted = launch(plan.make(file, changes, migrate.defaults(workdir)), workdir)
     if interrupted:
         raise KeyboardInterrupt
     return results

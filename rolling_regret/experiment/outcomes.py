@@ -33,6 +33,7 @@ def description(
     counts = {
         **source.counts,
         transforms.MISSING: scaler.missing,
+        transforms.CLIPPED: features.clipped,
         _DISORDERED: features.history.disordered,
     }
     return records.DataDescription(
@@ -49,6 +50,8 @@ def description(
         counts={what: count for what, count in counts.items() if count},
         column_warnings=diagnostics.column_warnings(seen, scaler, schema) or None,
         label_warning=diagnostics.label_warning(seen, _learning_dtype()),
+        label_note=schema.label_note,
+        leak=schema.leak,
         outputs=schema.outputs,
         spacing=schema.spacing,
         reads=sorted(source.reads & set(setup.group.config.settings()) - _NOT_OF_THE_DATA) or None,

@@ -22,7 +22,7 @@ _DEFAULT_DIGITS, _DIGITS_L2 = 10_000, 0.01
 _PER_RUN = ("learners", "step_sizes")
 # These may change between launches. The content of the data is checked instead of its path.
 _FREE_KEYS = ("data.limit", "data.cache", "data.path")
-_NOT_FOR_THE_SCHEMA = {"scale", "label_delay", "limit", "seed", "shuffle", "cache"}
+_NOT_FOR_THE_SCHEMA = {"scale", "clip_labels", "label_delay", "limit", "seed", "shuffle", "cache"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,11 +84,12 @@ class Group:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """`config` is that before the sweep."""
+    """`config` is that before the sweep, and `defaults` are those that the workdir began with."""
 
     config: Config
     runs: list[Run]
     groups: list[Group]
+    defaults: keys.Settings
 
     def identity(self) -> list[keys.Settings]:
         """What must be the same to resume. Defaults are left out, so new keys can be added."""
@@ -109,13 +110,15 @@ class Plan:
         return json.loads(json.dumps(result))
 
 
-def make(file: config_file.ConfigFile, overrides: keys.Settings) -> Plan:
+def make(
+    file: config_file.ConfigFile, overrides: keys.Settings, defaults: keys.Settings | None = None
+) -> Plan:
     """The plan of a config file and the flags. A sweep's values win over both.
 
-    Durations and logged models are left for `fitted`.
+    `defaults` take the place of today's. Durations and logged models are left for `fitted`.
     """
     try:
-        runs = _runs(file, overrides)
+        runs = _runs(file, overrides, defaults or {})
     except errors.InputError as error:
         raise errors.InputError(" ".join([str(error), *file.near_misses()])) from error
     grouped: dict[str, list[Run]] = {}
@@ -127,7 +130,7 @@ def make(file: config_file.ConfigFile, overrides: keys.Settings) -> Plan:
             f"This sweep needs {len(groups)} passes over the data, one after the other, which "
             "standard input or an endless stream does not allow. Use a file, or set data.limit."
         )
-    return Plan(file.config(overrides), runs, groups)
+    return Plan(file.config(overrides), runs, groups, defaults or {})
 
 
 def choices(file: config_file.ConfigFile) -> dict[str, list[str]]:
@@ -187,7 +190,7 @@ def _arranged(planned: Plan, placed: Sequence[tuple[Run, int]]) -> Plan:
     for run, (_, group) in zip(runs, placed, strict=True):
         members.setdefault(group, []).append(run)
     groups = [Group(index, members[index], planned.groups[0].file) for index in sorted(members)]
-    return Plan(planned.config, runs, groups)
+    return dataclasses.replace(planned, runs=runs, groups=groups)
 
 
 def continuing(planned: Plan, places: Sequence[int], started: Mapping[int, int]) -> Plan:
@@ -206,14 +209,19 @@ def continuing(planned: Plan, places: Sequence[int], started: Mapping[int, int])
     return _arranged(planned, placed)
 
 
-def _runs(file: config_file.ConfigFile, overrides: keys.Settings) -> list[Run]:
+def _runs(
+    file: config_file.ConfigFile, overrides: keys.Settings, defaults: keys.Settings
+) -> list[Run]:
     runs: dict[str, Run] = {}
     custom, declared = file.learners(), file.config({}).settings()
     stepped = {name: x.has_step_size for name, x in learners.LEARNERS.items()}
     stepped |= {name: learners.has_step_size(x) for name, x in custom.items()}
     for point in file.sweep(overrides):
         values.check_user_spelling(overrides | point, declared)
-        config = _completed(file.config(overrides | point), file)
+        config = file.config(overrides | point)
+        if "learners" not in overrides | point and config.learners == Config().learners:
+            config = config.replace({"learners": defaults.get("learners", config.learners)})
+        config = _completed(config, file, defaults)
         varied = {key: value for key, value in point.items() if key not in _PER_RUN}
         shared = config.replace(dict.fromkeys(_PER_RUN, ()))
         for name, size in itertools.product(config.learners, config.step_sizes):
@@ -259,19 +267,20 @@ def _has_custom_stream(config: Config, file: config_file.ConfigFile) -> bool:
     return config.data.path is None and config.data.generator in file.stream_names()
 
 
-def _completed(config: Config, file: config_file.ConfigFile) -> Config:
+def _completed(config: Config, file: config_file.ConfigFile, defaults: keys.Settings) -> Config:
     """With the defaults that depend on other keys, but not on the data, filled in."""
     _check(config, file)
     from_file, name = config.data.path is not None, config.model.name
     ours = None if from_file or _has_custom_stream(config, file) else config.data.generator
     networks = set(config.learners) & set(problems.NETWORK_LEARNERS) - set(file.learners())
-    loss = "squared" if networks and from_file and not name else None
+    loss = "squared" if networks and from_file and not name else defaults.get("model.loss")
     penalised = ours == "digits" and not (networks or name)
     scaled = from_file and not problems.needs_raw_features(config)
     chosen: keys.Settings = {
         "model.loss": generators.GENERATORS[ours].loss if ours else loss,
         "model.l2": _DIGITS_L2 if penalised else 0.0,
-        "data.scale": "maxabs" if scaled else "none",
+        "data.scale": defaults.get("data.scale", "robust") if scaled else "none",
+        "data.clip_labels": defaults.get("data.clip_labels", from_file and not config.data.logged),
     }
     chosen = {key: value for key, value in chosen.items() if config.settings()[key] is None}
     chosen |= {"model.intercept": False} if name in file.models() else {}

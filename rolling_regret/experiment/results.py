@@ -11,7 +11,7 @@ from rolling_regret._core import errors
 from rolling_regret.models import base as models
 from rolling_regret.serving import live, pipeline
 from rolling_regret.streams import transforms
-from rolling_regret.workdir import files, migrate, ranking, stored
+from rolling_regret.workdir import files, ranking, stored
 
 if TYPE_CHECKING:
     import matplotlib.figure
@@ -31,7 +31,7 @@ class Run(stored.StoredRun):
             self._usable().pipeline,
             files.checkpoint_path(self.workdir, self.summary["group"]),
         )
-        return live.from_checkpoint(found, migrate.checkpoint(saved), self.index, config)
+        return live.from_checkpoint(found, saved, self.index, config)
 
     @property
     def params(self) -> Any:

@@ -1,6 +1,7 @@
 """Takes one group through its stream, and says when to save."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
@@ -172,8 +173,9 @@ def _start(job: Job, observer: Observer) -> _Started | None:
             return _start(Job(group), observer)
         raise errors.InputError(
             f"{source.stream.name} is not the data that this workdir was started with: it has "
-            "changed, other than by more rows at its end, or is another file. Nothing was changed. "
-            "Use another --workdir."
+            "changed, other than by more rows at its end, or is another file."
+            f"{_changed_files(saved.metadata.files if saved else {}, source.files)} Nothing was "
+            "changed. Use another --workdir."
         ) from None
     if job.only_if_new and saved and saved.metadata.complete and learnt == source.stream.length:
         return None
@@ -210,3 +212,17 @@ def _check_length(group: plan.Group, length: int | None, learnt: int) -> None:
             f"This workdir is already at sample {learnt:,}, past the limit of "
             f"{group.limit:,}. Raise data.limit, or use another --workdir."
         )
+
+
+def _changed_files(before: dict[str, int], now: dict[str, int]) -> str:
+    """A sentence on the first file of a folder or glob that is not as it was."""
+    for place, (old, new) in enumerate(itertools.zip_longest(before, now), 1):
+        if old is None or len(before | now) == 1:
+            break
+        if old not in now:
+            return f" {old} is gone."
+        if new != old:
+            return f" {new} now comes before {old}."
+        if now[old] < before[old] or (now[old] > before[old] and place < len(before)):
+            return f" {old} had {before[old]:,} bytes, and has {now[old]:,}."
+    return ""

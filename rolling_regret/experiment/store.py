@@ -9,7 +9,7 @@ import platform
 from rolling_regret._core import codec, errors
 from rolling_regret.experiment import group, plan, runner
 from rolling_regret.features.schema import Schema
-from rolling_regret.workdir import curves, files, migrate, records
+from rolling_regret.workdir import access, curves, files, migrate, records
 
 _LIBRARIES = ("rolling_regret", "jax", "jaxlib", "optax", "numpy", "scipy", "pyarrow")
 _FOLLOWING = ("stride", plan.READS_CONFIG, "losses()", "models()", "streams()")
@@ -30,7 +30,7 @@ class Store:
             files.check_nothing_foreign(workdir)
         if not self._saved and (workdir / files.SUMMARY).exists():
             stored = [files.read_json(workdir / files.CONFIG).get("runs", [])]
-        stored = [migrate.identity(each, planned.identity()) for each in stored]
+        stored = [migrate.identity(each, planned.identity(), planned.defaults) for each in stored]
         longest = max(stored, key=len, default=[])
         places = self._places(longest, planned.identity())
         started = {
@@ -46,6 +46,9 @@ class Store:
         ):
             raise self._refusal("it has fewer runs, and new ones cannot see what was piped before")
         self._check_curves()
+        data = (run.config.data for run in planned.runs)
+        given = {path for each in data for path in (each.path, each.labels) if path}
+        self._mode = access.widest_mode(given, workdir)
         unfinished = [metadata for metadata in self._saved.values() if not metadata.complete]
         resumed = unfinished or list(self._saved.values())
         self._resumed_at = resumed[0].samples if resumed else None
@@ -67,20 +70,22 @@ class Store:
     def save(self, snapshot: group.Snapshot) -> None:
         """The checkpoint follows the curves that it relies on. A resumed run rewrites the rest."""
         workdir, (metadata, arrays) = self._workdir, snapshot.checkpoint
+        mode = self._mode
         config = {"config": _nested(self._plan.config.settings()), "versions": _versions()}
-        files.write_json(workdir / files.CONFIG, config | {"runs": self._identity})
+        config |= {"defaults": self._plan.defaults} if self._plan.defaults else {}
+        files.write_json(workdir / files.CONFIG, config | {"runs": self._identity}, mode)
         path = files.checkpoint_path(workdir, metadata.group)
         if not snapshot.since and metadata.group in self._saved:  # It has started again.
             path.unlink()
             self._resumed_at = self._resumed_at and None
         for rows in snapshot.series:
-            curves.write(workdir, rows)
+            curves.write(workdir, rows, mode)
         metadata = dataclasses.replace(metadata, identity=self._identity)
-        files.write_arrays(path, codec.to_json(metadata), arrays)
+        files.write_arrays(path, codec.to_json(metadata), arrays, mode)
         self._saved[metadata.group] = metadata
         for run, model in snapshot.models.items():
-            model.save(files.model_path(workdir, run))
-        files.write_json(workdir / files.SUMMARY, codec.to_json(self._summary()))
+            model.save(files.model_path(workdir, run), mode)
+        files.write_json(workdir / files.SUMMARY, codec.to_json(self._summary()), mode)
 
     def _summary(self) -> records.Summary:
         runs, saved_groups = {}, [self._saved.get(each.index) for each in self._plan.groups]

@@ -21,6 +21,10 @@ from rolling_regret.features.schema import Schema, Vocabulary, Words
 _ODD_NUMBER, _MASK = 0x9E3779B97F4A7C15, 2**64 - 1
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0")
 _DAY = 86_400
+# Thai, Lao, Burmese, Khmer, Japanese and Chinese.
+_UNSPACED = re.compile(
+    "([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff]+)"
+)
 
 
 class Cells(NamedTuple):
@@ -117,8 +121,8 @@ class Encoder:
 
     def _text_places(self, name: str, text: str | None) -> list[int]:
         """A token counts once in its text, however often it comes."""
-        bits = self._schema.hash_bits
-        return [self._table + _token_place(token, name, bits) for token in tokens(text or "")]
+        bits, found = self._schema.hash_bits, tokens(text or "", self._schema.unspaced)
+        return [self._table + _token_place(token, name, bits) for token in found]
 
     def _text_rows(self, name: str, column: Words) -> sparse.csr_array:
         each = [self._text_places(name, text) for text in (*column.values, None)]
@@ -219,9 +223,19 @@ def _token_place(token: str, column: str, bits: int) -> int:
     return place_of(hash_of(token, seed_of(column)), bits)
 
 
-def tokens(text: str) -> set[str]:
-    """The distinct runs of letters and digits in lower case, and each other sign by itself."""
-    return set(text.translate(_SPACED).split(" ")) - {""}
+def tokens(text: str, unspaced: bool = True) -> set[str]:
+    """The distinct runs of letters and digits in lower case, and each other sign by itself.
+
+    In a script that is `unspaced`, each letter and each pair of neighbours stands in for the words.
+    """
+    spaced, found = text.translate(_SPACED), set[str]()
+    if unspaced and not spaced.isascii():
+        parts = _UNSPACED.split(spaced)
+        found = {
+            run[i : i + size] for run in parts[1::2] for size in (1, 2) for i in range(len(run))
+        }
+        spaced = " ".join(parts[::2])
+    return found.union(spaced.split(" ")) - {""}
 
 
 class _Spaced(dict[int, str]):

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from rolling_regret._core import chunks
-from rolling_regret.features import encoding, robust, scaling
+from rolling_regret.features import clipping, encoding, robust, scaling
 from rolling_regret.features import history as history_lib
 from rolling_regret.features.schema import Schema
 
@@ -17,10 +17,16 @@ _ONE = np.ones(1)
 
 
 class FeatureState(NamedTuple):
-    """All that a row's features depend on, beside the row."""
+    """All that a row's features depend on, beside the row; and the `clipping.Range`s, as rows."""
 
     scaler: scaling.Scaler
     history: history_lib.History = history_lib.History()
+    ranges: np.ndarray | None = None
+
+    @property
+    def clipped(self) -> int:
+        """The number of wild labels and weights so far."""
+        return 0 if self.ranges is None else int(self.ranges[:, -1].sum())
 
 
 class Prepared(NamedTuple):
@@ -34,12 +40,13 @@ class Prepared(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessor:
-    """`scale` is a name in `scaling.SCALES`, and `delay` is that of the labels."""
+    """`scale` is a name in `scaling.SCALES`, and `delay` is that of the labels, which it `clips`."""
 
     schema: Schema
     scale: str
     intercept: bool
     delay: history_lib.Length
+    clips: bool = False
 
     @functools.cached_property
     def encoder(self) -> encoding.Encoder:
@@ -58,12 +65,38 @@ class Preprocessor:
         return FeatureState(scaling.Scaler(self.scale, self.schema.num_features, self.intercept))
 
     def update(
-        self, state: FeatureState, rows: chunks.Rows, labels: np.ndarray, times: np.ndarray | None
-    ) -> tuple[FeatureState, Prepared]:
-        """Takes the next samples. A sample's own label has no part in its features."""
+        self, state: FeatureState, chunk: chunks.Chunk, times: np.ndarray | None
+    ) -> tuple[FeatureState, Prepared, chunks.Chunk]:
+        """Takes the next samples, and also gives them as they are to be learnt.
+
+        A sample's own label has no part in its features. One of weight 0 leaves no other trace than
+        its place among the lags, and gets zeros.
+        """
+        rows, labels, weights = chunks.parts(chunk)
+        counts: Any = slice(None) if weights is None or weights.all() else np.flatnonzero(weights)
+        if (ranges := self.ranges_of(state.ranges)) and len(labels[counts]):
+            own = labels[counts], None if weights is None else weights[counts]
+            ranges, *own = clipping.update(ranges, *own, state.scaler.position)  # type: ignore[assignment]
+            labels, weights = (
+                _replaced(x, counts, y) for x, y in zip((labels, weights), own, strict=True)
+            )
         history, past, raw = self._with_lags(state.history, rows, labels, times)
-        scaler, features = state.scaler.update(raw)
-        return FeatureState(scaler, history), Prepared(raw, features, *past[:2])
+        if isinstance(counts, slice):
+            scaler, features = state.scaler.update(raw)
+        else:
+            scaler, features = state.scaler.update(raw := raw[counts])
+            features = (
+                sparse.eye_array(len(labels), dtype=features.dtype, format="csc")[:, counts].tocsr()
+                @ features
+            )
+            features = features.sorted_indices() if sparse.issparse(features) else features
+        after = FeatureState(scaler, history, _stored(ranges))
+        return after, Prepared(raw, features, *past[:2]), chunks.of(features, labels, weights)
+
+    def ranges_of(self, stored: np.ndarray | None) -> list[clipping.Range]:
+        """No ranges mean no clipping."""
+        rows = self.schema.first_ranges if stored is None else stored.tolist()
+        return [clipping.Range(*row) for row in rows] if self.clips else []
 
     def apply(self, state: FeatureState, rows: chunks.Rows, times: np.ndarray | None) -> Prepared:
         """Rows that come next, scaled as things stand. The newest label stands in for theirs."""
@@ -134,7 +167,8 @@ class RowPreprocessor:
     """A `Preprocessor` and its state, a row at a time. The state changes in place."""
 
     def __init__(self, preprocessor: Preprocessor, state: FeatureState) -> None:
-        self._preprocessor, (self._scaler, self._history) = preprocessor, state
+        self._preprocessor, (self._scaler, self._history, ranges) = preprocessor, state
+        self._ranges = preprocessor.ranges_of(ranges)
         schema, self._scale = preprocessor.schema, scaling.SCALES[preprocessor.scale]
         self._width, self._dense = schema.num_features, schema.dense or not self._scale.keeps_zeros
         self._is_plain, self._looks_back = not schema.blocks, preprocessor.looks_back
@@ -176,8 +210,20 @@ class RowPreprocessor:
             columns, values, features, statistics, cells.time, outstanding, oldest, missing, unknown
         )
 
-    def commit(self, event: Event, label: Any) -> None:
+    def clip(self, label: float, weight: float) -> tuple[list[clipping.Range], float, float]:
+        """The ranges to `commit`, and what one label and a positive weight are taken as."""
+        if not (ranges := self._ranges):
+            return ranges, label, weight
+        position = self._scaler.position + self._count + len(self._block)
+        of_weights, weight = clipping.step(ranges[-1], weight, position, clipping.WEIGHT_FACTOR)
+        if len(ranges) == 1:
+            return [of_weights], label, weight
+        of_labels, label = clipping.step(ranges[0], label, position, clipping.LABEL_FACTOR)
+        return [of_labels, of_weights], label, weight
+
+    def commit(self, event: Event, label: Any, ranges: list[clipping.Range]) -> None:
         """Takes the row that was last prepared."""
+        self._ranges = ranges
         if self._looks_back:
             self._history = history_lib.appended(self._history, event.oldest, label, event.time)
         if self._scale.refresh:
@@ -194,7 +240,7 @@ class RowPreprocessor:
     def state(self) -> FeatureState:
         """It shares the scaler's statistics, until the next `commit` changes them."""
         self._flush()
-        return FeatureState(self._scaler, self._history)
+        return FeatureState(self._scaler, self._history, _stored(self._ranges))
 
     def _flush(self) -> None:
         scaler = self._scaler
@@ -218,3 +264,13 @@ class RowPreprocessor:
             return chunks.Row(None, values)
         columns = np.array([*range(len(numbers)), *others, *range(first_lag, self._width)], int)
         return chunks.Row(columns, np.concatenate((numbers, list(others.values()), lagged)))
+
+
+def _stored(ranges: list[clipping.Range]) -> np.ndarray | None:
+    return np.array(ranges, np.float64) if ranges else None
+
+
+def _replaced(whole: Any, rows: Any, values: Any) -> Any:
+    if whole is not None:
+        (whole := whole.copy())[rows] = values
+    return whole

@@ -109,7 +109,7 @@ class Scaler:
         statistics: Shape `(SCALES[scale].size, width)`. By default, those of no samples.
         missing: The number of missing values so far.
         position: The number of samples so far.
-        block: The raw rows of the unfinished block, if the scale learns from blocks.
+        block: The values of the unfinished block, if the scale learns from blocks.
     """
 
     scale: str
@@ -137,7 +137,9 @@ class Scaler:
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         arrays = {"statistics": self.statistics, "counts": np.array([self.missing, self.position])}
-        return arrays | ({} if self.block is None else chunks.to_arrays("block", self.block))
+        return arrays | (
+            {} if self.block is None else chunks.to_arrays("block", _sorted_columns(self.block))
+        )
 
     @staticmethod
     def from_arrays(arrays: dict[str, np.ndarray], like: "Scaler") -> "Scaler":
@@ -250,3 +252,13 @@ def _along_entries(
     result = before.copy()
     result[entries] = np.maximum.accumulate(keyed).imag
     return result
+
+
+def _sorted_columns(block: chunks.Rows) -> chunks.Rows:
+    """The same values in each column, which is all that a scale needs; but nobody's row."""
+    if not sparse.issparse(block):
+        return np.sort(block, axis=0)
+    order = np.lexsort((block.data, block.indices))
+    columns = block.indices[order]
+    ranks = np.arange(len(columns)) - np.searchsorted(columns, columns)
+    return sparse.csr_array((block.data[order], (ranks, columns)), block.shape)

@@ -39,6 +39,7 @@ class Schema:
         width: The number of numeric columns, and `names` their names, if they have any.
         order: The names of all the columns that features come from, in the file's order.
         hashed: The columns of identifiers, and `text` those that are hashed word by word.
+        unspaced: Scripts without spaces are cut into signs and pairs of signs.
         id_types: What a hashed column must come as, if a number could have lost its spelling.
         cross: Each product's factors: columns, or parts of the calendar such as "@hour".
         lags: How long ago each past label is.
@@ -48,9 +49,12 @@ class Schema:
         classes: The sorted class names. None if the labels are numbers.
         outputs: The number of labels of each sample, if it has several.
         label_size: About how large numeric labels are.
+        first_ranges: Those of the first numeric labels, and of the first weights.
+        label_note: Why whole numbers were taken as classes, or were not.
         logged: The columns of logged predictions, and `logged_models` each model's among them.
         first_index: The first column's index in a sparse format.
         dense: Whether the features are narrow or full enough to be kept dense.
+        leak: A sentence on the columns that give the label away, if any do.
         notes: What was decided or looks wrong, as sentences.
     """
 
@@ -61,6 +65,7 @@ class Schema:
     hashed: tuple[str, ...] = ()
     text: tuple[str, ...] = ()
     hash_bits: int = 0
+    unspaced: bool = False
     id_types: dict[str, Literal["text", "integer"]] = dataclasses.field(default_factory=dict)
     calendar: tuple[str, ...] = ()
     cross: tuple[tuple[str, ...], ...] = ()
@@ -74,10 +79,13 @@ class Schema:
     outputs: int | None = None
     label_size: float = 1.0
     weighted: bool = False
+    first_ranges: tuple[tuple[float, float], ...] = ()
+    label_note: str | None = None
     logged: tuple[str, ...] = ()
     logged_models: tuple[tuple[int, ...], ...] = ()
     first_index: int = 0
     dense: bool = True
+    leak: str | None = None
     notes: tuple[str, ...] = ()
 
     def size_of(self, *factors: str) -> int:

@@ -27,6 +27,7 @@ _FILTERS = (
 _DIAGONAL_FILTERS = ((1e-7, 0.01), (1e-5, 0.1))
 _WIDEST_PRIOR = max(prior for _, prior in _FILTERS)
 _FIRST_GAP = 8  # In units of the first loss.
+_MOST_USUAL_LOSSES = 1e4  # What one sample may count for, at zero weights.
 _RUNGS = 30 * 4.0 ** -np.arange(7)
 
 
@@ -105,7 +106,7 @@ def auto(
     The filters' drifts span nine orders of magnitude. The step sizes are a ladder, placed by the
     loss and the gradient at zero weights, so the data's units do not matter. On sparse rows its
     cost follows the non-zeros, unless there is a domain, a penalty or a delay. It needs `value_fn`,
-    which the scan passes.
+    which the scan passes. A wild label or weight counts for at most 10,000 usual samples.
 
     Args:
         window: The number of samples over which performance matters.
@@ -142,7 +143,9 @@ def _auto(window: Any, domain: domains.Domain | None, delay: base.Static) -> bas
         return mixture(state.states[0].covariance.ndim == 2)
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extras: Any) -> PyTree:
-        if (linear := extras.get("linear")) and linear.bounded_slope:
+        if (linear := extras.get("linear")) and linear.nonnegative:
+            extras |= _tamed(extras, linear, state.states[0].at_zero[0, 0])
+        if linear and linear.bounded_slope:
             # From a temperature of 0, one lucky guess would hand the boldest expert all the shares.
             first = (_FIRST_GAP * jnp.abs(extras["value"])).astype(state.gap.dtype)
             state = state._replace(gap=jnp.where(state.count == 0, first, state.gap))
@@ -153,3 +156,23 @@ def _auto(window: Any, domain: domains.Domain | None, delay: base.Static) -> bas
 
     recipe, skips = base.Recipe(_auto, (window, domain, delay)), not (domain or delay.value)
     return base.rule(init, update, recipe, skip=skip if skips else None, separable=False)
+
+
+def _tamed(extras: dict[str, Any], linear: base.LinearSample, usual: jax.Array) -> dict[str, Any]:
+    """The sample with less weight, if its loss at zero weights is far beyond the `usual` one."""
+    own = linear.loss_and_slope(jnp.zeros(len(extras["grad"]), usual.dtype))[0]
+    most = _MOST_USUAL_LOSSES * usual
+    share = jnp.where((own > most) & (most > 0), most / numerics.above_zero(own), 1)
+
+    def scaled(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        return lambda x: jax.tree.map(
+            lambda y: jnp.where(share > 0, share * y, 0).astype(y.dtype), function(x)
+        )
+
+    names = ("loss_and_slope", "curvature", "loss_and_gradient")
+    linear = linear._replace(**{name: scaled(getattr(linear, name)) for name in names})  # type: ignore[arg-type]
+    return {
+        "linear": linear,
+        "value_fn": scaled(extras["value_fn"]),
+        "value": scaled(lambda x: x)(extras["value"]),
+    }

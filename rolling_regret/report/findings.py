@@ -221,6 +221,22 @@ def warnings(comparison: ranking.Comparison, data: records.DataDescription | Non
     return lines
 
 
+def caveats(comparison: ranking.Comparison, data: records.DataDescription | None) -> list[str]:
+    """What makes the whole result worthless, and so must come before it."""
+    if not data or not (winner := comparison.winner):
+        return []
+    run, lines = winner.runs[0], [data.leak] if data.leak else []
+    names, classifies = baseline_names(run, bool(data.classes)), bool(data.classes)
+    best = min(names, key=lambda name: winner.error(name).mean, default=None)
+    if best and winner.error(best).mean <= winner.error().mean:
+        ours, theirs = (error_text(winner.error(x).mean, run, classifies) for x in (None, best))
+        lines.append(
+            f"The winner does not beat a naive baseline: its {error_name(run, classifies)} is "
+            f"{ours}, and {names[best]} gets {theirs}."
+        )
+    return lines
+
+
 def _baseline_warnings(winner: ranking.Contender, classifies: bool) -> list[str]:
     run = winner.runs[0]
     own, measure, lines = winner.error(), error_name(run, classifies), []
@@ -228,11 +244,11 @@ def _baseline_warnings(winner: ranking.Contender, classifies: bool) -> list[str]
         baseline = winner.error(key)
         verdict = f"is better: {name} has a lower {measure}"
         where, theirs, ours = "over the whole stream", baseline.mean, own.mean
-        if theirs >= ours >= (1 - _NEAR_TIE) * theirs:
+        if theirs > ours >= (1 - _NEAR_TIE) * theirs:
             verdict = f"is about as good: {name} has much the same {measure}"
         elif ours < theirs and baseline.worst < own.worst:
             where, theirs, ours = "in its worst window", baseline.worst, own.worst
-        elif not theirs < ours:
+        else:  # A better one is among the caveats.
             continue
         lines.append(
             f"A trivial baseline {verdict} {where}, "

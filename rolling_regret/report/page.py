@@ -24,14 +24,15 @@ _FIGURE_FILE = re.compile(
 def write(results: stored.Results) -> None:
     """Draws the report into the workdir."""
     folder, saved = results.workdir / files.FIGURES, set()
+    mode = files.mode_of(results.workdir / files.SUMMARY)
 
     def save(image: sections.Image) -> bytes:
         saved.add(image.name)
-        files.write(folder / f"{image.name}.png", png := style.rendered(image.drawn, "png"))
-        files.write(folder / f"{image.name}.pdf", style.rendered(image.drawn, "pdf"))
+        files.write(folder / f"{image.name}.png", png := style.rendered(image.drawn, "png"), mode)
+        files.write(folder / f"{image.name}.pdf", style.rendered(image.drawn, "pdf"), mode)
         return png
 
-    files.write(results.workdir / files.REPORT, _page(results, save).encode())
+    files.write(results.workdir / files.REPORT, _page(results, save).encode(), mode)
     # Those of an earlier report may show a winner that has since diverged.
     for path in folder.glob("*"):
         if _FIGURE_FILE.fullmatch(path.name) and path.stem not in saved:
@@ -65,7 +66,10 @@ def html(
     problems = [
         {
             "name": each.name or "The base config",
-            "answer": findings.answer(each, findings.data_of(each, summary))[0],
+            "answer": " ".join(
+                findings.caveats(each, data := findings.data_of(each, summary))
+                + findings.answer(each, data)[:1]
+            ),
             "sections": sections.of(
                 each, summary, details._replace(suffix=f"-{number}" if comparisons[1:] else "")
             ),

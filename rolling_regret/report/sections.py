@@ -62,11 +62,13 @@ def of(
     """One problem's sections. Without `details`, only those that the summary is enough for."""
     data = findings.data_of(comparison, summary)
     opening, answer = _opening(comparison, data), findings.answer(comparison, data)
-    lines = [
+    lines = [Line(text, "answer") for text in findings.caveats(comparison, data)]
+    lines += [
         Line(text, "advice" if place else "answer")
         for paragraph in opening or [answer[:1]]
         for place, text in enumerate(paragraph)
     ]
+    lines += [Line(data.label_note)] if data and data.label_note else []
     warnings = findings.warnings(comparison, data) + (data.warnings if data and details else [])
     yield Section("", lines + [Line(text, "warning") for text in warnings])
     if data:
@@ -151,7 +153,9 @@ def _opening(
         return audited
     name = f"The safest run, {winner.name}," if comparison.contenders[1:] else winner.name
     advice = (
-        "Read the warnings before you rely on it" if findings.warnings(comparison, data) else ""
+        "Read the warnings before you rely on it"
+        if findings.warnings(comparison, data) or findings.caveats(comparison, data)
+        else ""
     )
     advice = advice or "Choose it if bad spells are what you must avoid"
     if winner.runs[0].predicts:

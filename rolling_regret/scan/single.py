@@ -18,6 +18,7 @@ from rolling_regret._core import fusion, hardware, pytrees
 from rolling_regret._core.chunks import Row
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
+from rolling_regret.optimizers import fixed_share
 from rolling_regret.scan import driver, step
 from rolling_regret.scan.engines import dense, sparse
 from rolling_regret.scan.state import RunState, flush
@@ -62,7 +63,7 @@ class _Layout(NamedTuple):
 
 
 class Stepper(abc.ABC):
-    """Holds one run's state on the device. It checks nothing."""
+    """Holds one run's state on the device."""
 
     def __init__(self, setup: driver.Setup, state: RunState, label_shape: tuple[int, ...]) -> None:
         self._setup, self._label_shape = setup, label_shape
@@ -75,8 +76,11 @@ class Stepper(abc.ABC):
         """Of the current weights."""
 
     @abc.abstractmethod
-    def learn(self, row: Row, label: Any, weight: float) -> None:
-        """Takes one step."""
+    def learn(self, row: Row, label: Any, weight: float) -> bool:
+        """Takes one step, unless the state would not stay finite.
+
+        A shallow copy is then unharmed.
+        """
 
     @property
     @abc.abstractmethod
@@ -109,6 +113,7 @@ class _Dense(Stepper):
         whole = (state.params, state.opt_state, drawing, setup.recipe, setup.model)
         self._layout, self._width = _Layout.of(whole), setup.model.num_features  # type: ignore[attr-defined]
         self._arrays = _packed(self._layout, whole)
+        self._first = np.asarray(self._arrays[0])
         self._step = _dense_step(self._layout, label_shape)
         self._shape = getattr(state.params, "shape", None)
         self._weights = slice(math.prod(self._shape or ()))  # A linear model's come first.
@@ -117,12 +122,16 @@ class _Dense(Stepper):
         if self._shape is None:
             params = self._layout.unpacked(jax.device_get(self._arrays))[0]
             return models.exported_scores(*self._setup.model.export(params), row.dense(self._width))
-        weights = np.asarray(self._arrays[0])[self._weights].reshape(self._shape)
+        weights = self._first[self._weights].reshape(self._shape)
         return (weights if row.columns is None else weights[:, row.columns]).dot(row.values)
 
-    def learn(self, row: Row, label: Any, weight: float) -> None:
+    def learn(self, row: Row, label: Any, weight: float) -> bool:
         numbers = self._numbers(row.dense(self._width), self._width, label, weight)
-        self._arrays, self._position = self._step(self._arrays, numbers), self._position + 1
+        arrays = self._step(self._arrays, numbers)
+        if math.isnan((first := np.asarray(arrays[0]))[0]):
+            return False
+        self._arrays, self._first, self._position = arrays, first, self._position + 1
+        return True
 
     @property
     def state(self) -> RunState:
@@ -141,9 +150,13 @@ class _Batches(Stepper):
         weights = self._setup.model.export(self._progress.carry.params)
         return models.exported_scores(*weights, row.dense(self._width))
 
-    def learn(self, row: Row, label: Any, weight: float) -> None:
+    def learn(self, row: Row, label: Any, weight: float) -> bool:
         chunk = self._setup.model.checked((row.dense(self._width)[None], [label], [weight]))
-        self._progress, _ = driver.advance(self._setup, self._progress, chunk, np.ones(1, bool))
+        begun = driver.start(self._setup, self.state)
+        after, _ = driver.advance(self._setup, begun, chunk, np.ones(1, bool))
+        if learnt := is_finite(after.carry):
+            self._progress = after
+        return learnt
 
     @property
     def state(self) -> RunState:
@@ -151,7 +164,10 @@ class _Batches(Stepper):
 
 
 class _Sparse(Stepper):
-    """Even scores need the device here, so a step waits to share the next row's call."""
+    """Even scores need the device here, so a step waits to share the next row's call.
+
+    By then it is too late to refuse it: the engine passes over one that would overflow.
+    """
 
     _ENGINE = sparse.Gathering()
     _table: jax.Array
@@ -167,12 +183,13 @@ class _Sparse(Stepper):
     def scores(self, row: Row) -> np.ndarray:
         return np.asarray(self._stepped(row))[:, : len(row.values)] @ row.values
 
-    def learn(self, row: Row, label: Any, weight: float) -> None:
+    def learn(self, row: Row, label: Any, weight: float) -> bool:
         if self._position - self._packed_at >= self._ENGINE.period:
             self._pack(flush(self.state, self._setup.recipe))
         if self._pending:
             self._stepped(_NO_ROW)
         self._pending, self._position = (row, label, weight), self._position + 1
+        return True
 
     @property
     def state(self) -> RunState:
@@ -203,6 +220,18 @@ class _Sparse(Stepper):
         self._table, self._arrays, weights = self._step(self._table, self._arrays, numbers)
         self._pending = None
         return weights
+
+
+def is_finite(state: RunState) -> bool:
+    return bool(_all_finite(state[:2]))
+
+
+@jax.jit
+def _all_finite(learner: PyTree) -> jax.Array:
+    """A mixture starts a broken expert again by itself, so only its own weights count."""
+    leaves = jax.tree.leaves(learner, is_leaf=lambda x: isinstance(x, fixed_share.FixedShareState))
+    floats = [x for x in leaves if jnp.issubdtype(getattr(x, "dtype", int), jnp.floating)]
+    return jnp.all(jnp.array([jnp.isfinite(x).all() for x in floats]))
 
 
 _packed = jax.jit(_Layout.packed, static_argnums=0)
@@ -238,7 +267,8 @@ def _dense_step(layout: _Layout, label_shape: tuple[int, ...]) -> Callable[..., 
             drawing = key, jnp.stack([low + 1, high + (low + 1 == 0)])
         sample = models.Sample(features, label, noise, weight)
         learner, _ = step.learn(recipe.build(), model, (params, opt_state), sample)
-        return layout.packed((*learner, drawing, recipe, model))
+        first, *rest = layout.packed((*learner, drawing, recipe, model))
+        return jnp.where(_all_finite(learner), first, jnp.nan), *rest
 
     return _compiled(learn)
 

@@ -1,6 +1,7 @@
 """`Live`: a run's whole learner, from raw rows to predictions, that goes on learning."""
 
 import collections
+import copy
 import math
 import os
 import pathlib
@@ -23,9 +24,14 @@ from rolling_regret.scan.state import RunState
 from rolling_regret.serving import learners
 from rolling_regret.serving.pipeline import Pipeline
 from rolling_regret.streams import transforms
-from rolling_regret.workdir import files, migrate, records
+from rolling_regret.workdir import access, files, migrate
 
 _MOST_SINGLE_STEPS = 16  # For more rows, the scan's blocks are quicker.
+_LARGEST = 1e19  # Its square still fits in float32.
+_OVERFLOW = (
+    "Learning this would make the weights overflow, so nothing was changed. If the data is right, "
+    "use a smaller step size, or the learner auto."
+)
 
 
 class Live:
@@ -50,6 +56,7 @@ class Live:
         arrays: serialise.Arrays | None = None,
         *,
         config: str | os.PathLike[str] | None = None,
+        mode: int = access.PRIVATE,
     ) -> None:
         if pipeline.custom and config is None:
             raise errors.InputError(
@@ -74,7 +81,8 @@ class Live:
         )
         self._link, self._loss = measures.link_of(model), model.loss_name
         self._labels = schema_lib.class_labels(pipeline.schema.classes or ()).tolist()
-        self._delay = pipeline.config.data.label_delay
+        self._delay, self._mode = pipeline.config.data.label_delay, mode
+        self._least = -math.ulp(0) if self._link == "exp" else -_LARGEST
         self._lock, self._unknown = threading.RLock(), state["unknown"]
         self._stepper = self._stepper_of(state["learner"])
         self._features = preprocessing.RowPreprocessor(pipeline.preprocessor, state["features"])
@@ -112,13 +120,21 @@ class Live:
         """Learns from one row and its label, once the run's `label_delay` has passed."""
         with self._lock:
             target, event = self._reader.label(label), self._event(row)
-            is_plain = isinstance(weight, int | float) and 0 <= weight < math.inf
-            if target is None or event is None or not is_plain or (self._link and target < 0):
+            is_plain = isinstance(weight, int | float) and 0 < weight < _LARGEST
+            if (
+                target is None
+                or event is None
+                or not (is_plain and self._least < target < _LARGEST)
+            ):
                 self.learn(self._reader.as_batch(row), [label], [weight])
                 return
-            self._waiting.append((event.features, target, weight))
-            self._learn_all_but(event.outstanding + isinstance(self._delay, str))
-            self._features.commit(event, target)
+            ranges, target, weight = self._features.clip(target, weight)
+            if self._delay:
+                self._waiting.append((event.features, target, weight))
+                self._learn_all_but(event.outstanding + isinstance(self._delay, str))
+            elif not self._stepper.learn(event.features, target, weight):
+                raise errors.InputError(_OVERFLOW)
+            self._features.commit(event, target, ranges)
             self._unknown, self._latest = self._unknown + event.unknown, None
 
     def predict(self, rows: Any) -> np.ndarray:
@@ -149,12 +165,13 @@ class Live:
             )
             if not len(targets):
                 return
-            preprocessor = self._pipeline.preprocessor
-            state, prepared = preprocessor.update(self._features.state, encoded, targets, times)
-            chunk = self._setup.model.checked((_checked(prepared.features), targets, weights))
+            preprocessor, given = self._pipeline.preprocessor, (encoded, targets, _checked(weights))
+            state, prepared, chunk = preprocessor.update(self._features.state, given, times)
+            chunk = self._setup.model.checked((_checked(chunk[0]), *chunk[1:]))
             arrived = max(len(targets) - prepared.outstanding[-1], 0)
             self._learn_all_but(prepared.outstanding[-1] - len(targets))
-            self._learn(chunks.sliced(chunk, slice(arrived)))
+            if not self._learn(chunks.sliced(chunk, slice(arrived))):
+                raise errors.InputError(_OVERFLOW)
             self._waiting += _one_by_one(chunks.sliced(chunk, np.arange(arrived, len(targets))))
             self._features = preprocessing.RowPreprocessor(preprocessor, state)
             self._unknown, self._latest = self._unknown + unknown, None
@@ -167,16 +184,22 @@ class Live:
 
     @property
     def counts(self) -> dict[str, int]:
-        """How many cells of the rows that were learnt were missing, or had an unknown category."""
+        """Of the rows that were learnt: the unknown categories, gaps, and wild labels or weights."""
         with self._lock:
-            missing = self._features.state.scaler.missing
-            return {transforms.UNKNOWN: self._unknown, transforms.MISSING: missing}
+            state = self._features.state
+            counts = {transforms.UNKNOWN: self._unknown, transforms.MISSING: state.scaler.missing}
+            return counts | {transforms.CLIPPED: state.clipped}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one safetensors file, which is then either the old one or the whole new one."""
+        """Writes one safetensors file, which is then either the old one or the whole new one.
+
+        A new file is no more widely readable than the one that this learner came from.
+        """
         with self._lock:
-            content = {"live": self._pipeline.to_json()}
-            files.write_arrays(pathlib.Path(path).expanduser(), content, self._arrays())
+            file, content = pathlib.Path(path).expanduser(), {"live": self._pipeline.to_json()}
+            files.write_arrays(
+                file, content, self._arrays(), 0o777 if file.exists() else self._mode
+            )
 
     @classmethod
     def load(
@@ -190,7 +213,9 @@ class Live:
             raise errors.InputError(
                 f"{file} was not saved by a Live. Use rr.load(workdir).best.live()."
             )
-        return cls(Pipeline.from_json(content["live"]), arrays, config=config)
+        return cls(
+            Pipeline.from_json(content["live"]), arrays, config=config, mode=files.mode_of(file)
+        )
 
     def __reduce__(self) -> tuple[type, tuple[Pipeline, serialise.Arrays]]:
         """For `copy.deepcopy`, and for tools that send objects between processes."""
@@ -227,24 +252,29 @@ class Live:
         return self._pipeline.preprocessor.apply(self._features.state, encoded, times)
 
     def _learn_all_but(self, outstanding: int) -> None:
-        """With a delay by the clock, even a row that is only scored shows which labels are due."""
-        waiting = self._waiting
-        if (due := len(waiting) - max(outstanding, 0)) > _MOST_SINGLE_STEPS:
-            self._learn(self._stacked([waiting.popleft() for _ in range(due)]))
-            return
-        for _ in range(due):
-            self._stepper.learn(*waiting.popleft())
+        """With a delay by the clock, even a row that is only scored shows which labels are due.
 
-    def _learn(self, chunk: Any) -> None:
-        if len(chunk[1]) <= _MOST_SINGLE_STEPS:
-            for sample in _one_by_one(chunk):
+        It is too late to refuse such a row, so one that would overflow is passed over.
+        """
+        due = [self._waiting.popleft() for _ in range(len(self._waiting) - max(outstanding, 0))]
+        if not (len(due) > _MOST_SINGLE_STEPS and self._learn(self._stacked(due))):
+            for sample in due:
                 self._stepper.learn(*sample)
-            return
-        learn, chunk = np.ones(len(chunk[1]), bool), self._setup.model.checked(chunk)
-        state, _ = driver.advance(
-            self._setup, driver.start(self._setup, self._stepper.state), chunk, learn
-        )
-        self._stepper = self._stepper_of(driver.state_of(self._setup, state))
+
+    def _learn(self, chunk: Any) -> bool:
+        """All of the chunk; or none of it, if the state would not stay finite."""
+        if len(chunk[1]) <= _MOST_SINGLE_STEPS:
+            stepper = copy.copy(self._stepper)
+            learnt = all(stepper.learn(*sample) for sample in _one_by_one(chunk))
+        else:
+            learn, chunk = np.ones(len(chunk[1]), bool), self._setup.model.checked(chunk)
+            begun = driver.start(self._setup, self._stepper.state)
+            state = driver.state_of(
+                self._setup, driver.advance(self._setup, begun, chunk, learn)[0]
+            )
+            stepper, learnt = self._stepper_of(state), single.is_finite(state)
+        self._stepper = stepper if learnt else self._stepper
+        return learnt
 
     def _stacked(self, samples: list[tuple[Any, ...]]) -> chunks.Chunk | None:
         if not samples:
@@ -255,10 +285,10 @@ class Live:
 
 
 def from_checkpoint(
-    pipeline: Pipeline, saved: records.Checkpoint, run: int, config: str | os.PathLike[str] | None
+    pipeline: Pipeline, path: pathlib.Path, run: int, config: str | os.PathLike[str] | None
 ) -> Live:
     """Takes one run's whole learner out of its group's checkpoint."""
-    metadata, arrays = saved
+    metadata, arrays = migrate.checkpoint(path)
     if metadata.runs[run].status == "diverged":
         raise errors.InputError(f"Run {run} has diverged, so it cannot go on.")
     if "models" in pipeline.custom:
@@ -273,7 +303,7 @@ def from_checkpoint(
     }
     state: Any = {name: serialise.under(folder, arrays) for name, folder in folders.items()}
     state["unknown"] = metadata.data.counts.get(transforms.UNKNOWN, 0)
-    return Live(pipeline, serialise.to_arrays(state), config=config)
+    return Live(pipeline, serialise.to_arrays(state), config=config, mode=files.mode_of(path))
 
 
 def _one_by_one(chunk: chunks.Chunk | None) -> list[tuple[chunks.Row, Any, float]]:
@@ -284,6 +314,8 @@ def _one_by_one(chunk: chunks.Chunk | None) -> list[tuple[chunks.Row, Any, float
 
 def _checked(values: chunks.Rows) -> chunks.Rows:
     stored = values.data if sparse.issparse(values) else values
-    if not np.abs(stored).max(initial=0) < np.finfo(np.float32).max:
-        raise errors.InputError("A label is missing, or a value is too large to learn from.")
+    if not np.abs(stored).max(initial=0) < _LARGEST:
+        raise errors.InputError(
+            "A label is missing, or a value, label or weight is too large to learn from."
+        )
     return values

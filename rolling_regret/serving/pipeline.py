@@ -65,7 +65,7 @@ class Pipeline:
     def preprocessor(self) -> preprocessing.Preprocessor:
         data, intercept = self.config.data, self.config.model.intercept
         return preprocessing.Preprocessor(
-            self.schema, data.scale or "none", intercept, data.label_delay
+            self.schema, data.scale or "none", intercept, data.label_delay, bool(data.clip_labels)
         )
 
     def optimizer(self, file: config_file.ConfigFile) -> optax.GradientTransformation | None:
@@ -145,14 +145,17 @@ class Predictor:
     rho: float | None
     link: Link | None
 
-    def save(self, path: pathlib.Path) -> None:
+    def save(self, path: pathlib.Path, widest: int) -> None:
         """Without the raw rows that only learning needs."""
-        scaler, history = self.features
+        scaler, history, _ = self.features
         history = history if self.pipeline.schema.lags else type(history)()
         features = preprocessing.FeatureState(dataclasses.replace(scaler, block=None), history)
         content = {"pipeline": self.pipeline.to_json(), "rho": self.rho, "link": self.link}
         files.write_arrays(
-            path, content, serialise.to_arrays({"weights": self.weights, "features": features})
+            path,
+            content,
+            serialise.to_arrays({"weights": self.weights, "features": features}),
+            widest,
         )
 
     @classmethod

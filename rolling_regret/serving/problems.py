@@ -154,8 +154,7 @@ def model_of(
     if chosen in file.models():
         with file.explained():
             return _custom(chosen, file.models()[chosen](keys.as_config_dict(config), task), task)
-    for_classes = "logistic" if config.data.logged else "hinge"
-    named = config.model.loss or (for_classes if task.classes else "squared")
+    named = config.model.loss or ("logistic" if task.classes else "squared")
     head = linear.Linear(
         loss_named(named, config, custom),
         task.num_features + config.model.intercept,

@@ -94,6 +94,7 @@ class Source:
     Attributes:
         format: The file format, or "generated".
         counts: Rows and cells that were passed over, which grow as the stream is read.
+        files: The size of each file that it is read from, by its path.
         piped: It can be read only once.
         opening: The first sample of a config file's stream, by which it is known again.
         packing: How such a stream has been turned into rows, and `label_type` its labels' type.
@@ -105,6 +106,7 @@ class Source:
     format: str = "generated"
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     piped: bool = False
+    files: dict[str, int] = dataclasses.field(default_factory=dict)
     opening: chunks.Chunk | None = None
     packing: Any = None
     label_type: Any = float

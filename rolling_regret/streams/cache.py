@@ -1,18 +1,16 @@
-"""Keeps a large text file's parsed blocks, so that it is parsed only once."""
+"""Temporary files of arrays, and with them one parse of a large text file for all its passes.
+
+Such a file has no name, so nobody else can open it, and it ends with the process.
+"""
 
 import contextlib
 import dataclasses
-import hashlib
-import itertools
 import json
-import os
-import pathlib
 import struct
 import tempfile
-import time
-import zlib
+import weakref
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -20,113 +18,63 @@ from rolling_regret._core import chunks
 from rolling_regret.features.schema import Words
 from rolling_regret.streams import blocks
 
-_HEADER = struct.Struct("<QQI")
-LEAST_BYTES = 2**22
-_VERSION = 4
-_END = "end"
-_ABANDONED_SECONDS = 24 * 3600
+LEAST_BYTES, MOST_BYTES = 2**22, 2**30
+_HEADER = struct.Struct("<QQ")
 
 
-class DamagedRecordError(Exception):
-    """A record is not as it was written."""
+class Spool:
+    """Records of JSON and arrays, which are all written before any is read."""
 
+    def __init__(self) -> None:
+        self._file, self.size = tempfile.TemporaryFile(buffering=0), 0  # noqa: SIM115
+        self.close = weakref.finalize(self, self._file.close)
 
-def write_record(file: IO[bytes], about: Any, arrays: dict[str, np.ndarray]) -> None:
-    """Appends a record."""
-    from safetensors import numpy as safetensors
+    def append(self, about: Any, arrays: dict[str, np.ndarray]) -> None:
+        from safetensors import numpy as safetensors
 
-    text = json.dumps(about).encode()
-    data = safetensors.save({name: np.ascontiguousarray(x) for name, x in arrays.items()})
-    file.writelines([_HEADER.pack(len(text), len(data), zlib.crc32(data, zlib.crc32(text))), text])
-    file.write(data)
+        text = json.dumps(about).encode()
+        data = safetensors.save({name: np.ascontiguousarray(x) for name, x in arrays.items()})
+        left = memoryview(_HEADER.pack(len(text), len(data)) + text + data)
+        self.size += len(left)
+        while left:
+            left = left[self._file.write(left) :]
 
+    def __iter__(self) -> Iterator[tuple[Any, dict[str, np.ndarray]]]:
+        from safetensors import numpy as safetensors
 
-def read_records(file: IO[bytes]) -> Iterator[tuple[Any, dict[str, np.ndarray]]]:
-    """All the records of a file."""
-    from safetensors import numpy as safetensors
-
-    size = file.seek(0, 2)
-    file.seek(0)
-    while header := file.read(_HEADER.size):
-        text_size, data_size, checksum = _HEADER.unpack(header.ljust(_HEADER.size, b"\xff"))
-        if file.tell() + text_size + data_size > size:
-            raise DamagedRecordError
-        text, data = file.read(text_size), file.read(data_size)
-        if zlib.crc32(data, zlib.crc32(text)) != checksum:
-            raise DamagedRecordError
-        yield json.loads(text), safetensors.load(data)
-
-
-def folder() -> pathlib.Path:
-    """`$XDG_CACHE_HOME/rolling_regret`, or the same under `~/.cache`."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return pathlib.Path(home, "rolling_regret")
+        place = 0
+        while place < self.size:
+            self._file.seek(place)  # Another reader may have moved it.
+            text, data = map(self._file.read, _HEADER.unpack(self._file.read(_HEADER.size)))
+            place = self._file.tell()
+            yield json.loads(text), safetensors.load(data)
 
 
 def cached(
-    parse: Callable[[], Iterator[blocks.ParsedRows]], identity: object, digest: str
-) -> Iterator[blocks.ParsedRows]:
-    """The blocks of `parse()`, from the cache if it has them for this content.
+    parse: Callable[[], Iterator[blocks.ParsedRows]],
+) -> Callable[[], Iterator[blocks.ParsedRows]]:
+    """`parse`, from a spool once that has all its blocks.
 
-    Each identity (paths and options) has one file, which a change of content replaces. A cache
-    that is damaged or cannot be written only costs time.
+    Without room for one, only time is lost.
     """
-    path = folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.blocks"
-    stamp, served = [_VERSION, digest], 0
-    with contextlib.suppress(OSError, DamagedRecordError), path.open("rb") as file:
-        stored = read_records(file)
-        for about, arrays in stored if next(stored, [None])[0] == stamp else ():
-            if about == _END:
-                return
-            yield _block(about, arrays)
-            served += 1
-    yield from itertools.islice(_storing(parse(), path, stamp), served, None)
+    whole: list[Spool] = []
 
-
-def _storing(
-    parsed: Iterator[blocks.ParsedRows], path: pathlib.Path, stamp: object
-) -> Iterator[blocks.ParsedRows]:
-    file: IO[bytes] | None = None
-
-    def discard() -> None:
-        nonlocal file
-        if file:
-            for release in (pathlib.Path(file.name).unlink, file.close):
-                with contextlib.suppress(OSError):
-                    release()
-        file = None
-
-    @contextlib.contextmanager
-    def or_give_up() -> Iterator[None]:
-        try:
-            yield
-        except OSError:
-            discard()
-
-    try:
-        with or_give_up():
-            file = _new_file(path.parent)
-            write_record(file, stamp, {})
-        for block in parsed:
-            if file:
-                with or_give_up():
-                    write_record(file, *_record(block))
+    def spooling() -> Iterator[blocks.ParsedRows]:
+        spool = None
+        with contextlib.suppress(OSError):
+            spool = Spool()
+        for block in parse():
+            try:
+                if spool and spool.size < MOST_BYTES:
+                    spool.append(*_record(block))
+                else:
+                    spool = None
+            except OSError:
+                spool = None
             yield block
-        if file:
-            with or_give_up():
-                write_record(file, _END, {})
-                file.close()
-                os.replace(file.name, path)
-    finally:
-        discard()
+        whole.extend([spool] if spool else [])
 
-
-def _new_file(place: pathlib.Path) -> IO[bytes]:
-    place.mkdir(parents=True, exist_ok=True)
-    for partial in place.glob("*.partial"):
-        if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
-            partial.unlink()
-    return tempfile.NamedTemporaryFile(dir=place, suffix=".partial", delete=False)
+    return lambda: (_block(*record) for record in whole[0]) if whole else spooling()
 
 
 def _record(block: blocks.ParsedRows) -> tuple[Any, dict[str, np.ndarray]]:

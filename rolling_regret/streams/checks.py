@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from rolling_regret._core import chunks, errors
+from rolling_regret._core import errors
 from rolling_regret.features import schema
 from rolling_regret.streams import blocks
 
@@ -35,41 +35,73 @@ def of_totals(
 
 
 def of_first_rows(block: blocks.ParsedRows) -> list[str]:
-    """Warnings about a label or columns that only count the rows, or give the target away."""
-    notes, labels = _of_columns(block), block.labels
-    if not isinstance(labels, schema.Words) and _counts_rows(labels[:_LEAK_ROWS]):
-        notes.append(
-            f"Warning: the label {block.header.target!r} only counts the rows. Check data.target."
-        )
-    return notes
+    """Warnings about a label or columns that only count the rows."""
+    notes = [
+        f"Warning: {name!r} only counts the rows. Leave it out with data.ignore."
+        for name, values in _first_columns(block).items()
+        if _counts_rows(values)
+    ]
+    return notes + [
+        f"Warning: the label {name!r} only counts the rows. Check data.target."
+        for name, values in _first_labels(block).items()
+        if _counts_rows(values)
+    ]
+
+
+def leak(block: blocks.ParsedRows) -> str | None:
+    """A sentence on the columns from which the first rows' label follows exactly."""
+    columns = _first_columns(block)
+    words = {
+        name: np.where(x.codes < 0, np.nan, x.codes)[:_LEAK_ROWS] for name, x in block.words.items()
+    }
+    for target, labels in _first_labels(block).items():
+        guilty = [name for name, x in (columns | words).items() if _is_recoded(x, labels)]
+        if guilty := guilty or _summands(columns, labels):
+            return (
+                f"{target!r} follows exactly from {errors.listing(map(repr, guilty))}, so these "
+                "results are too good to be true unless that is known before the label is. Leave "
+                "it out with data.ignore."
+            )
+    return None
 
 
 def _counts_rows(values: np.ndarray) -> bool:
     return len(values) >= _LEAST_ROWS and bool((np.diff(values) == 1).all())
 
 
-def _of_columns(block: blocks.ParsedRows) -> list[str]:
-    names, labels = block.header.names, block.labels
+def _first_columns(block: blocks.ParsedRows) -> dict[str, np.ndarray]:
+    names = block.header.names
     if not names or len(names) > _LEAK_COLUMNS or sparse.issparse(block.numbers):
-        return []
-    table = chunks.dense(block.numbers[:_LEAK_ROWS]).astype(np.float64)
-    notes = [
-        f"Warning: {name!r} only counts the rows. Leave it out with data.ignore."
-        for name, values in zip(names, table.T, strict=True)
-        if _counts_rows(values)
-    ]
-    if isinstance(labels, schema.Words):
-        return notes
-    table = np.column_stack([table, labels[:_LEAK_ROWS]])
+        return {}
+    return dict(zip(names, block.numbers[:_LEAK_ROWS].astype(np.float64).T, strict=True))
+
+
+def _first_labels(block: blocks.ParsedRows) -> dict[str, np.ndarray]:
+    labels, names = block.labels, block.header.outputs or [block.header.target]
+    if isinstance(labels, schema.Words):  # Twice the codes, which thus never count the rows.
+        labels = np.where(labels.codes < 0, np.nan, 2 * labels.codes)
+    return dict(zip(names, labels[:_LEAK_ROWS].reshape(-1, len(names)).T, strict=True))
+
+
+def _is_recoded(values: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether the column is the label under other names, and not by chance."""
+    pairs = np.column_stack([np.nan_to_num(values, nan=np.inf), labels])[~np.isnan(labels)]
+    distinct, counts = np.unique(pairs, axis=0, return_counts=True)
+    is_one_to_one = all(len(np.unique(column)) == len(distinct) for column in distinct.T)
+    return is_one_to_one and len(pairs) - counts.max(initial=0) >= max(_LEAST_ROWS, 2 * len(counts))
+
+
+def _summands(columns: dict[str, np.ndarray], labels: np.ndarray) -> list[str]:
+    """Those of which the label is a linear function."""
+    table = np.column_stack([*columns.values(), labels])
     table = table[(np.abs(table) < 1e100).all(axis=1)]
-    if len(table) < len(names) + 10 or not table[:, -1].std():
-        return notes
+    if not columns or len(table) < len(columns) + 10 or len(np.unique(table[:, -1])) < 3:
+        return []
     table = (table - table.mean(axis=0)) / np.where(table.std(axis=0) > 0, table.std(axis=0), 1)
     weights = np.linalg.lstsq(table[:, :-1], table[:, -1], rcond=None)[0]
-    if np.std(table[:, :-1] @ weights - table[:, -1]) < 1e-6:
-        guilty = errors.listing(repr(names[i]) for i in np.flatnonzero(np.abs(weights) > 1e-5))
-        notes.append(
-            f"Warning: {block.header.target!r} follows exactly from {guilty}. If they are not "
-            "known before it is, leave them out with data.ignore."
-        )
-    return notes
+    errors_left = table[:, :-1] @ weights - table[:, -1]
+    # One wild row would be fitted by any column in which it stands out, and hide the others'
+    # errors.
+    if not np.std(errors_left) < 1e-6 * np.median(np.abs(table[:, -1] - np.median(table[:, -1]))):
+        return []
+    return [name for name, weight in zip(columns, weights, strict=True) if abs(weight) > 1e-5]

@@ -3,9 +3,8 @@
 import codecs
 import collections
 import dataclasses
-import hashlib
+import functools
 import itertools
-import os
 from collections.abc import Callable, Iterator
 
 from rolling_regret._core import chunks, errors
@@ -22,18 +21,6 @@ from rolling_regret.streams import (
 )
 
 _PIPE_SURVEY_ROWS = 100
-_NOT_FOR_PARSING = {
-    "path",
-    "limit",
-    "scale",
-    "label_delay",
-    "lags",
-    "seed",
-    "shuffle",
-    "calendar",
-    "cross",
-    "hash_bits",
-}
 
 Parser = Callable[[], Iterator[blocks.ParsedRows]]
 
@@ -52,7 +39,9 @@ def open_files(
     format = formats.BY_NAME[format_name]
     declared = bool(options.num_features and (options.classes or options.classify is False))
     one_pass = piped or (declared and format.indexed and not options.shuffle)
-    found, parser = _first_pass(_parser(format, files, options), options, one_pass, piped, progress)
+    found, parser = _first_pass(
+        functools.partial(_parser, format, files), options, one_pass, piped, progress
+    )
     if not found.labelled:
         what = (
             f"no row with a label in {found.header.target!r}" if found.rows else "no rows of data"
@@ -82,26 +71,16 @@ def open_files(
         (schema.notes, schema.outputs, schema.weighted),
     )
     stream = base.Stream(name, schema.num_features, schema.classes, length, chunks_from, *rest)
-    return base.Source(stream, schema, format_name, counts, piped)
+    return base.Source(stream, schema, format_name, counts, piped, {x.name: x.size for x in files})
 
 
 def _parser(
     format: formats.Format, files: list[inputs.Input], options: blocks.ReadOptions
-) -> Callable[[blocks.ReadOptions], Iterator[blocks.ParsedRows]]:
+) -> Parser:
     """It goes through the cache, where that pays."""
-    label_files = _label_files(format, options)
-    sources = [*files, *label_files]
-    cacheable = options.cache and format.text and not any(x.once or x.is_frame for x in sources)
-    if not (cacheable and sum(x.size for x in sources) >= cache.LEAST_BYTES):
-        return lambda options: _parsed(format, files, label_files, options)
-    digest = hashlib.sha256(b"".join(x.digest() for x in sources)).hexdigest()
-
-    def parse(options: blocks.ReadOptions) -> Iterator[blocks.ParsedRows]:
-        paths = [os.path.abspath(file.path) for file in files]
-        identity = paths, format.names, options.model_dump(exclude=_NOT_FOR_PARSING)
-        return cache.cached(lambda: _parsed(format, files, label_files, options), identity, digest)
-
-    return parse
+    parse = functools.partial(_parsed, format, files, _label_files(format, options), options)
+    is_large = not any(x.once for x in files) and sum(x.size for x in files) >= cache.LEAST_BYTES
+    return cache.cached(parse) if options.cache and format.text and is_large else parse
 
 
 def _label_files(format: formats.Format, options: blocks.ReadOptions) -> list[inputs.Input]:
@@ -145,14 +124,15 @@ def _parsed(
 
 
 def _first_pass(
-    parse: Callable[[blocks.ReadOptions], Iterator[blocks.ParsedRows]],
+    parser_for: Callable[[blocks.ReadOptions], Parser],
     options: blocks.ReadOptions,
     one_pass: bool,
     piped: bool,
     progress: Callable[[int], None],
 ) -> tuple[inference.FirstPass, Parser]:
     """The totals of all blocks or just the first few, and a way to read from the start."""
-    found, parsed, head = inference.FirstPass(), parse(options), []
+    parse = parser_for(options)
+    found, parsed, head = inference.FirstPass(), parse(), []
     try:
         for block in parsed:
             found = found.including(block)
@@ -166,14 +146,14 @@ def _first_pass(
             raise
         kinds = (*options.late_kinds, (late.column, late.kind))
         return _first_pass(
-            parse, options.model_copy(update={"late_kinds": kinds}), one_pass, piped, progress
+            parser_for, options.model_copy(update={"late_kinds": kinds}), one_pass, piped, progress
         )
     unread = [itertools.chain(head, parsed)] if one_pass else []
 
     def parser() -> Iterator[blocks.ParsedRows]:
         if piped and not unread:
             raise errors.InputError("A pipe can be read only once. Save it to a file first.")
-        return unread.pop() if unread else parse(options)
+        return unread.pop() if unread else parse()
 
     return found, parser
 

@@ -1,5 +1,6 @@
 """The first pass, and the schema that it calls for: the width, the categories and the classes."""
 
+import collections
 import contextlib
 import dataclasses
 import math
@@ -11,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from rolling_regret._core import errors
+from rolling_regret.features import clipping
 from rolling_regret.features import schema as schema_lib
 from rolling_regret.features.schema import Schema
-from rolling_regret.streams import auxiliary, blocks, checks
+from rolling_regret.streams import auxiliary, blocks, checks, label_kinds
 
-_MOST_GUESSED_CLASSES = 50
-_MOST_OBVIOUS_CLASSES = 10
 _LEAST_IDENTIFIERS = 20
 # Identifiers that a number, or a float, cannot stand for.
 _SPELT_NUMBER = re.compile(r"(?m)^(\+\d+|-?0\d+|-?\d+\.\d+0)$")
 _LONG_NUMBER = re.compile(r"(?m)^-?\d{16,}$")
+_ROUNDED_NUMBER = re.compile(r"(?m)^\d([.,]\d{1,5})?E\+[1-9]\d$")
 _DENSE_SHARE = 0.1
 
 
@@ -29,7 +30,7 @@ class FirstPass:
     """Totals over some blocks: `functools.reduce(FirstPass.including, blocks, FirstPass())`.
 
     `labels` and `words` hold distinct values, and stop growing once past their limits. `filled`
-    counts each word column's cells that are not missing.
+    counts each word column's cells that are not missing. `first` has the first labels and weights.
     """
 
     header: blocks.Header = dataclasses.field(default_factory=blocks.Header)
@@ -41,11 +42,13 @@ class FirstPass:
     word_labels: bool = False
     weighted: bool = False
     label_norm: float = 0.0
-    labels: frozenset[str | float] = frozenset()
+    labels: collections.Counter[Any] = dataclasses.field(default_factory=collections.Counter)
+    first: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
     words: Mapping[str, frozenset[str]] = dataclasses.field(default_factory=dict)
     filled: Mapping[str, int] = dataclasses.field(default_factory=dict)
     id_types: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    leak: str | None = None
     seen: auxiliary.Seen = dataclasses.field(default_factory=auxiliary.Seen)
 
     def including(self, block: blocks.ParsedRows) -> "FirstPass":
@@ -65,7 +68,7 @@ class FirstPass:
         if not isinstance(labels, schema_lib.Words):
             label_norm = float(np.hypot.reduce(np.nan_to_num(labels).ravel(), initial=label_norm))
         if len(distinct) <= blocks.MOST_CLASSES:
-            distinct = distinct.union(_distinct(labels))
+            distinct = distinct + _counted(labels)
         index_zero = block.header.indexed and bool(numbers.nnz and numbers.indices.min() == 0)
         return FirstPass(
             header=block.header,
@@ -78,43 +81,45 @@ class FirstPass:
             weighted=self.weighted or block.weights is not None,
             label_norm=label_norm,
             labels=distinct,
+            first=_with_first_rows(self.first, block),
             words=words,
             filled=filled,
             id_types=id_types,
-            notes=self.notes if self.rows else _first_notes(block),
+            notes=self.notes if self.rows else tuple(checks.of_first_rows(block)),
+            leak=self.leak if self.rows else checks.leak(block),
             seen=self.seen.including(block),
         )
 
-    def classes(self, classify: bool | None) -> tuple[tuple[str, ...] | None, list[str]]:
-        """The sorted class names, or None if the labels are numbers to predict; and warnings."""
-        target = self.header.target
-        notes: list[str] = []
+    def classes(self, classify: bool | None) -> tuple[tuple[str, ...] | None, str | None]:
+        """The sorted class names, or None if the labels are numbers; and why, if that was judged."""
+        target, note = self.header.target, None
         if self.header.outputs and not classify:
-            return None, notes
+            return None, note
         if self.word_labels and classify is False:
             examples = errors.listing(sorted(map(str, self.labels)), 3)
             raise errors.InputError(
                 f"The labels in {target!r} are words ({examples}), which need the hinge or "
                 "logistic loss. If that is the wrong column, set data.target."
             )
+        if classify is None and self.header.quantity and len(self.labels) > 2:
+            classify = False
         if classify is None and not self.word_labels:
-            whole = all(float(label).is_integer() for label in self.labels)
-            most = 2 if self.header.quantity else _MOST_GUESSED_CLASSES
-            classify = whole and len(self.labels) <= most
-            if classify and len(self.labels) > _MOST_OBVIOUS_CLASSES:
-                notes.append(
-                    f"Warning: the {len(self.labels)} whole numbers in {target!r} are taken as "
-                    "classes. If they are quantities, set model.loss to squared."
-                )
+            classify, note = label_kinds.are_classes(target, self.labels)
         if classify is False:
-            return None, notes
+            return None, note
         if len(self.labels) > blocks.MOST_CLASSES:
             raise errors.InputError(
                 f"{target!r} has more than {blocks.MOST_CLASSES:,} classes, which is the limit. "
                 "Check data.target, or use the squared loss for numbers."
             )
         names = [x if isinstance(x, str) else schema_lib.number_label(x) for x in self.labels]
-        return schema_lib.sorted_labels(names), notes + _lookalikes(target, names)
+        return schema_lib.sorted_labels(names), note
+
+    def first_ranges(self, classifies: bool) -> tuple[tuple[float, float], ...]:
+        if not len(self.first):
+            return ()
+        labels, weights = self.first[:, :-1], self.first[:, -1]
+        return clipping.first_ranges(None if classifies else labels, weights)
 
     def label_size(self) -> float:
         """The power of two nearest to the numeric labels' root mean square."""
@@ -151,7 +156,8 @@ def infer_schema(
 ) -> Schema:
     """With notes on what was found and decided."""
     header, (schema, category_notes) = found.header, _columns(found, options, one_pass)
-    classes, class_notes = _classes(name, found, options, one_pass)
+    classes, label_note = _classes(name, found, options, one_pass)
+    class_notes = _lookalikes(header.target, classes or ())
     guessed, seen = found.word_labels and not options.classify, () if options.classes else classes
     doubts = checks.of_totals(name, header.target, found.rows, found.labelled, seen or (), guessed)
     spacing, logged, auxiliary_notes = auxiliary.interpret(found.seen, header, found.rows, classes)
@@ -172,6 +178,10 @@ def infer_schema(
         outputs=len(header.outputs) or None,
         label_size=found.label_size(),
         weighted=found.weighted,
+        first_ranges=found.first_ranges(bool(classes)),
+        label_note=label_note,
+        leak=found.leak,
+        unspaced=True,
         logged=tuple(header.logged),
         logged_models=tuple(map(tuple, logged)),
     )
@@ -244,6 +254,11 @@ def _cross(
 
 def _id_type(name: str, words: list[str], before: str | None) -> dict[str, str]:
     lines = "\n".join(words)
+    if rounded := _ROUNDED_NUMBER.search(lines):
+        raise errors.InputError(
+            f"data.hashed: {name!r} has {rounded[0]!r}. A spreadsheet has rounded these "
+            "identifiers, so many are now one. Export them as text."
+        )
     if before == "text" or _SPELT_NUMBER.search(lines):
         return {name: "text"}
     return {name: "integer"} if _LONG_NUMBER.search(lines) else {}
@@ -256,24 +271,20 @@ def is_labelled(labels: np.ndarray | schema_lib.Words) -> np.ndarray:
     return ~np.isnan(labels).any(axis=tuple(range(1, labels.ndim)))
 
 
-def _first_notes(block: blocks.ParsedRows) -> tuple[str, ...]:
-    singles = (
-        [
-            dataclasses.replace(
-                block, header=dataclasses.replace(block.header, target=name), labels=y
-            )
-            for name, y in zip(block.header.outputs, np.asarray(block.labels).T, strict=True)
-        ]
-        if block.header.outputs
-        else [block]
-    )
-    return tuple(dict.fromkeys(note for x in singles for note in checks.of_first_rows(x)))
-
-
-def _distinct(labels: np.ndarray | schema_lib.Words) -> Iterable[str | float]:
+def _counted(labels: np.ndarray | schema_lib.Words) -> collections.Counter[Any]:
     if isinstance(labels, schema_lib.Words):
-        return labels.values
-    return np.unique(labels[~np.isnan(labels)]).tolist()
+        return collections.Counter(labels.values)
+    values, counts = np.unique(labels[~np.isnan(labels)], return_counts=True)
+    return collections.Counter(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+
+
+def _with_first_rows(first: np.ndarray, block: blocks.ParsedRows) -> np.ndarray:
+    if len(first) >= clipping.FIRST_ROWS:
+        return first
+    kept = is_labelled(block.labels)
+    labels = block.labels.codes if isinstance(block.labels, schema_lib.Words) else block.labels
+    rows = np.column_stack([labels, np.ones(len(kept)) if block.weights is None else block.weights])
+    return np.vstack([*first, rows[kept & (rows[:, -1] > 0)][: clipping.FIRST_ROWS]])
 
 
 def _lookalikes(column: str, values: Iterable[str]) -> list[str]:
@@ -300,8 +311,8 @@ def _width(found: FirstPass, options: blocks.ReadOptions, one_pass: bool) -> tup
 
 def _classes(
     name: str, found: FirstPass, options: blocks.ReadOptions, one_pass: bool
-) -> tuple[tuple[str, ...] | None, list[str]]:
-    notes: list[str] = []
+) -> tuple[tuple[str, ...] | None, str | None]:
+    note = None
     if found.header.outputs and (options.classify or options.classes):
         raise errors.InputError(
             f"data.target names several columns ({found.header.target}), which must be numbers to "
@@ -314,10 +325,10 @@ def _classes(
                 names = [schema_lib.number_label(float(label)) for label in names]
         classes: tuple[str, ...] | None = schema_lib.sorted_labels(list(set(names)))
     else:
-        classes, notes = found.classes(options.classify)
+        classes, note = found.classes(options.classify)
     if classes is not None and len(classes) < 2:
         advice = "List them all in data.classes." if one_pass else "Check data.target."
         raise errors.InputError(
             f"{name} has only one class, {classes[0]!r}, in {found.header.target!r}. {advice}"
         )
-    return classes, notes
+    return classes, note

@@ -158,7 +158,10 @@ def find(path: str) -> list[Input]:
     if not matches:
         raise errors.InputError(f"There is no file {'in ' * in_folder}{path}.")
     matches.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
-    return [Input(x, _partition(os.path.relpath(x, root or ".")), in_folder) for x in matches]
+    return [
+        Input(x, _partition(os.path.relpath(x, root or ".").replace(os.sep, "/")), in_folder)
+        for x in matches
+    ]
 
 
 def _files_in(folder: str) -> list[str]:

@@ -42,7 +42,8 @@ def read(
     Args:
         path: A file, a folder or glob of files that make one stream, "-" for standard input, or a
             data frame of pandas, polars or Arrow.
-        format: "csv", "libsvm", "yahoo", "arff", "parquet", "npz" or "idx". By default, detected.
+        format: "csv", "jsonl", "libsvm", "yahoo", "arff", "parquet", "npz" or "idx". By default,
+            detected.
         target: The label's column, by name or by position from 0; by default the last. In a
             multilabel or Yahoo file, the label to predict. Numeric columns "a,b" give labels of
             the shape `(n, 2)`.
@@ -55,12 +56,12 @@ def read(
         missing: The words or numbers for a missing value, in place of "NA", "?" and the like.
         labels: A second file that holds the labels, one for each row.
         weight: The column of sample weights. Chunks are then `(features, labels, weights)`.
-        classify: Whether the labels are classes. By default, words and up to 50 whole numbers are.
+        classify: Whether the labels are classes. By default words are, and a few common codes.
         classes: All the classes. With `num_features`, this spares a sparse file its first pass.
         num_features: The largest index of a sparse format.
         shuffle: Give the samples in a random order.
         seed: Chooses that order.
-        cache: Keep a large text file's parsed form under `~/.cache/rolling_regret`.
+        cache: Parse a large text file once, into a temporary file, and not for each pass.
         hashed: Columns of identifiers, each hashed whole into a table of features.
         text: Columns of text, hashed word by word into the same table.
         hash_bits: The table has 2 to this power features.

@@ -22,6 +22,7 @@ class Declarations:
         aside: The last columns, if they are not the table's own, and what each is.
         categories: The columns that hold categories.
         has_nulls: A missing value is a null, so that no word is taken for one.
+        typed: Numbers have a type of their own, so those in text are worth a note.
         exact_words: A space at a word's end is part of it.
         kinds: Whether each column holds a "number", a "word" or a "date", if the file says.
         notes: What its reader has to say.
@@ -30,6 +31,7 @@ class Declarations:
     aside: Mapping[str, str] = dataclasses.field(default_factory=dict)
     categories: Collection[str] = ()
     has_nulls: bool = False
+    typed: bool = False
     exact_words: bool = False
     kinds: Sequence[str] = ()
     notes: Sequence[str] = ()
@@ -101,7 +103,7 @@ def infer_layout(
     notes = [*declared.notes, *(x for i in dates for x in times.order_notes(names[i], first[i]))]
     notes += [
         f"{names[i]!r} holds numbers as text. If they are codes, name it in data.categorical."
-        for i in (numbers + numeric_labels if declared.has_nulls and not declared.kinds else ())
+        for i in (numbers + numeric_labels if declared.typed else ())
         if cells.is_text(first[i]) and i not in empty
     ]
     notes += [_left_out_note(names[i], kinds[i]) for i in sorted({*features} - {*used})]

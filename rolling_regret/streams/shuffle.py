@@ -40,16 +40,14 @@ def _sorted(parts: Iterable[Keyed], size: float, low: float, high: float) -> Ite
     count = min(int(size // PILE_BYTES) + 1, _MOST_PILES)
     edges = np.linspace(low, high, count + 1)
     with contextlib.ExitStack() as stack:
-        piles = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(count)]
+        piles = [stack.enter_context(contextlib.closing(cache.Spool())) for _ in range(count)]
         for keys, chunk in parts:
             places = np.searchsorted(edges[1:-1], keys)
             for place in np.unique(places):
                 rows = np.flatnonzero(places == place)
-                cache.write_record(
-                    piles[place], None, _to_arrays(keys[rows], chunks.sliced(chunk, rows))
-                )
+                piles[place].append(None, _to_arrays(keys[rows], chunks.sliced(chunk, rows)))
         for place, pile in enumerate(piles):
-            dealt = (_from_arrays(arrays) for _, arrays in cache.read_records(pile))
+            dealt = (_from_arrays(arrays) for _, arrays in pile)
             yield from _sorted(dealt, size / count, edges[place], edges[place + 1])
             pile.close()
 

@@ -16,6 +16,7 @@ from rolling_regret.streams import blocks, inference
 
 UNKNOWN = "cells with a category not seen at the start"
 MISSING = "missing feature values, taken as 0"
+CLIPPED = "wild labels or weights, each taken as the nearest one before it"
 _CHUNK_NUMBERS = 2**22
 _MOST_CHUNK_ROWS = 2**14
 
@@ -157,7 +158,8 @@ def _labels(schema: Schema, block: blocks.ParsedRows) -> np.ndarray:
         row = int(np.argmax(places == -2))
         raise errors.InputError(
             f"{block.place(row)} has the class {labels.values[labels.codes[row]]!r}, which is "
-            f"not among {errors.listing(schema.classes)}. List all the classes in data.classes, "
-            "or set model.loss to squared if the labels are quantities."
+            f"not among {errors.listing(schema.classes)}. The classes are fixed when a run begins: "
+            "in a new --workdir, list them all in data.classes, or set model.loss to squared if "
+            "the labels are quantities."
         )
     return places.astype(np.int32)

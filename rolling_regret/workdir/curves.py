@@ -22,7 +22,7 @@ _WINDOWS_PER_PART = 4096
 _UNSEALED = b"crc32 00000000"
 
 
-def write(workdir: pathlib.Path, rows: metrics.Series) -> None:
+def write(workdir: pathlib.Path, rows: metrics.Series, widest: int = 0o666) -> None:
     """Stores the rows, in place of any that these runs had from the same start on.
 
     So rows that were written ahead of a checkpoint, or for an unfinished segment, never stay.
@@ -50,7 +50,7 @@ def write(workdir: pathlib.Path, rows: metrics.Series) -> None:
             earlier = _read(path).filter(pc.field("start") < starts[0])
             table = pa.concat_tables([earlier, table], promote_options="default")
         table = table.sort_by([("run", "ascending"), ("start", "ascending")])
-        files.write(path, _sealed(table))
+        files.write(path, _sealed(table), widest)
     for later in folder.glob(f"{prefix}-*.parquet"):
         if later.name > path.name:
             later.unlink()

@@ -5,6 +5,9 @@ import errno
 import json
 import os
 import pathlib
+import shutil
+import stat
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 
@@ -16,6 +19,7 @@ FORMAT = 2
 CONFIG, SUMMARY, REPORT = "config.json", "summary.json", "report.html"
 CURVES, FIGURES, MODELS, CHECKPOINT = "curves.parquet", "figures", "models", "checkpoint"
 PERIODS = "periods.parquet"
+_PARTIAL = ".rr-partial"
 
 
 def model_path(workdir: pathlib.Path, run: int) -> pathlib.Path:
@@ -42,6 +46,9 @@ def locked(workdir: pathlib.Path) -> Iterator[None]:
     except OSError as error:
         raise errors.InputError(f"{workdir} cannot be a workdir: {error.strerror}.") from error
     try:
+        for folder in ("", CURVES, PERIODS, FIGURES, MODELS, CHECKPOINT):
+            for left_by_a_kill in (workdir / folder).glob(f".*{_PARTIAL}"):
+                shutil.rmtree(left_by_a_kill, ignore_errors=True)
         yield
     finally:
         lock.release()
@@ -63,32 +70,42 @@ def check_nothing_foreign(workdir: pathlib.Path) -> None:
         )
 
 
-def write(path: pathlib.Path, data: bytes) -> None:
-    """Replaces the file atomically."""
-    _replace(path, lambda temporary: temporary.write_bytes(data))
+def mode_of(path: pathlib.Path) -> int:
+    return stat.S_IMODE(path.stat().st_mode)
 
 
-def _replace(path: pathlib.Path, fill: Callable[[pathlib.Path], object]) -> None:
-    temporary = path.with_name(f".{path.name}.partial")
+def write(path: pathlib.Path, data: bytes, widest: int = 0o666) -> None:
+    """Replaces the file atomically.
+
+    It keeps its mode and its link, but gets none beyond `widest`.
+    """
+    _replace(path, lambda temporary: temporary.write_bytes(data), widest)
+
+
+def _replace(path: pathlib.Path, fill: Callable[[pathlib.Path], object], widest: int) -> None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        fill(temporary)
-        with temporary.open("r+b") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
+        (target := path.resolve()).parent.mkdir(parents=True, exist_ok=True)
+        # A private folder hides the file until it has its mode, and any that a library adds.
+        with tempfile.TemporaryDirectory(_PARTIAL, f".{target.name}.", target.parent) as folder:
+            (temporary := pathlib.Path(folder, target.name)).touch()
+            before = (target if target.exists() else temporary).stat()
+            fill(temporary)
+            with temporary.open("r+b") as file:
+                os.fsync(file.fileno())
+            with contextlib.suppress(OSError, AttributeError):  # Not every system or user can.
+                os.chown(temporary, before.st_uid, before.st_gid)
+            temporary.chmod(stat.S_IMODE(before.st_mode) & widest)
+            temporary.replace(target)
     except OSError as error:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
         raise errors.InputError(
             f"{path} could not be written: {error.strerror}. What was saved before is intact. Make "
             "room, and run the same command to go on."
         ) from error
 
 
-def write_json(path: pathlib.Path, content: codec.Json) -> None:
-    write(
-        path, (json.dumps({"format": FORMAT} | content, indent=1, allow_nan=False) + "\n").encode()
-    )
+def write_json(path: pathlib.Path, content: codec.Json, widest: int = 0o666) -> None:
+    text = json.dumps({"format": FORMAT} | content, indent=1, allow_nan=False)
+    write(path, f"{text}\n".encode(), widest)
 
 
 def read_json(path: pathlib.Path) -> codec.Json:
@@ -102,7 +119,9 @@ def parsed(kind: type[codec.Record], content: codec.Json, path: pathlib.Path) ->
         return codec.from_json(kind, content)
 
 
-def write_arrays(path: pathlib.Path, about: codec.Json, arrays: dict[str, np.ndarray]) -> None:
+def write_arrays(
+    path: pathlib.Path, about: codec.Json, arrays: dict[str, np.ndarray], widest: int = 0o666
+) -> None:
     """A safetensors file, with JSON and a checksum in its metadata."""
     import safetensors.numpy
 
@@ -111,19 +130,14 @@ def write_arrays(path: pathlib.Path, about: codec.Json, arrays: dict[str, np.nda
     metadata = {"about": text, "crc32": _checksum(text, arrays)}
 
     def fill(temporary: pathlib.Path) -> None:
-        # `save` would hold two more copies. `save_file` goes through a private file of its own,
-        # which a kill leaves behind.
-        for left in temporary.parent.glob(".tmp??????"):
-            left.unlink()
-        temporary.touch()
-        mode = temporary.stat().st_mode
         try:
-            safetensors.numpy.save_file(arrays, temporary, metadata)
+            safetensors.numpy.save_file(
+                arrays, temporary, metadata
+            )  # `save` would copy them twice.
         except safetensors.SafetensorError as error:
             raise OSError(errno.EIO, str(error)) from error
-        temporary.chmod(mode)
 
-    _replace(path, fill)
+    _replace(path, fill, widest)
 
 
 def read_arrays(path: pathlib.Path) -> tuple[codec.Json, dict[str, np.ndarray]]:

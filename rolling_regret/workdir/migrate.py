@@ -5,6 +5,7 @@ Format 1 was written by releases 0.1 and 0.2. Nothing is rewritten until a run g
 
 import dataclasses
 import hashlib
+import json
 import pathlib
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +24,11 @@ from rolling_regret.streams import checksums, inputs
 from rolling_regret.workdir import files, records
 
 _SCORING_KEYS = ("window", "burn_in", "stride", "regret.")
+_FIRST_DEFAULTS = {
+    "learners": ["ogd", "convg_adam"],
+    "data.scale": "maxabs",
+    "data.clip_labels": False,
+}
 _TRAINING_NAMES = {
     "totals": "divergence/totals",
     "diverged_at": "divergence/diverged_at",
@@ -38,10 +44,33 @@ def summary(path: pathlib.Path) -> Json:
         return content | {"runs": list(map(_outcome, content["runs"]))}
 
 
-def identity(stored: list[Json], planned: list[Json]) -> list[Json]:
-    """Release 0.1 did not note what `learners()` imports, so that is taken to be as it is now."""
+def defaults(workdir: pathlib.Path) -> keys.Settings:
+    """Those that a workdir began with, where they are not today's."""
+    try:
+        content = json.loads((workdir / files.CONFIG).read_bytes())
+        if content["format"] > 1:
+            return content.get("defaults", {})
+        saved = (files.read_arrays(x)[0] for x in (workdir / files.CHECKPOINT).glob("group-*"))
+        classifies = any(each["data"]["classes"] for each in saved)
+        return _FIRST_DEFAULTS | _first_loss(content["runs"][0], classifies)
+    except (
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+    ):  # The store says what is wrong, if anything.
+        return {}
+
+
+def identity(stored: list[Json], planned: list[Json], defaults: keys.Settings) -> list[Json]:
+    """Format 1 left some defaults unsaid; and release 0.1 also what `learners()` imports."""
+    unsaid = {key: defaults[key] for key in defaults.keys() & {"model.loss", "data.clip_labels"}}
     now = next(({"imports": run["imports"]} for run in planned if "imports" in run), {})
-    return [now | run if "learners()" in run else run for run in stored]
+    return [unsaid | (now | run if "learners()" in run else run) for run in stored]
+
+
+def _first_loss(settings: Json, classifies: bool) -> keys.Settings:
+    return {"model.loss": "hinge"} if classifies and not settings.get("data.logged") else {}
 
 
 def model(path: pathlib.Path, run: int) -> tuple[Json, Arrays]:
@@ -128,6 +157,7 @@ def _pipeline(
 ) -> Json:
     own = (x for x in settings if x in keys.KEYS or x.startswith("user."))
     settings = {key: settings[key] for key in own if key not in ("learners", "step_sizes")}
+    settings |= {} if settings.get("model.loss") else _first_loss(settings, schema["classes"])
     return {
         "schema": schema,
         "settings": settings,
@@ -195,7 +225,14 @@ def _checkpoint(old: Json, arrays: Arrays) -> tuple[Json, Arrays]:
 
     names = {f"training/{x}": f"training/{y}" for x, y in _TRAINING_NAMES.items()}
     names |= {f"training/{number}": f"learners/{number}" for number in learners.values()}
-    arrays = arrays | _moved(arrays, names | {"watched": "diagnostics"})
+    arrays = arrays | _moved(
+        arrays,
+        names
+        | {
+            "watched/largest_label": "diagnostics/largest_label",
+            "watched/leaps": "diagnostics/leaps",
+        },
+    )
     arrays |= _features(arrays, settings, old["samples"])
     return content, {
         x: arrays[x] for x in arrays if x != "training/waiting" and "/waiting." not in x

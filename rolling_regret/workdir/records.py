@@ -125,6 +125,8 @@ class DataDescription:
         counts: How many values or rows were skipped or replaced, by cause.
         column_warnings: Of features that the scaling has served badly so far.
         label_warning: Names the labels' size, if it makes the losses underflow or overflow.
+        label_note: Says whether whole numbers were taken as classes.
+        leak: Names the columns that give the label away.
         outputs: The number of labels of each sample, if it has several.
         spacing: The usual seconds between samples, if they have times.
         reads: The keys that a config file's stream has read.
@@ -143,6 +145,8 @@ class DataDescription:
     counts: dict[str, int]
     column_warnings: list[str] | None = None
     label_warning: str | None = None
+    label_note: str | None = None
+    leak: str | None = None
     outputs: int | None = None
     spacing: float | None = None
     reads: list[str] | None = None
@@ -183,6 +187,7 @@ class CheckpointMetadata:
         schema: None if it has to be inferred again.
         checksums: The marks of the samples so far; of only the first, for a config file's stream.
         batches: For each batch that was piped, its marks. None for other data.
+        files: The size of each of the data's files, by its path.
         identity: Each run's settings in the whole plan, which must be the same to resume.
         unmigrated: What `migrate.completed` needs, until it has been called.
     """
@@ -196,6 +201,7 @@ class CheckpointMetadata:
     complete: bool
     checksums: dict[int, int]
     batches: list[dict[int, int]] | None
+    files: dict[str, int] = dataclasses.field(default_factory=dict)
     identity: list[codec.Json] = dataclasses.field(default_factory=list)
     unmigrated: codec.Json | None = None
 

@@ -221,7 +221,7 @@ class Gathering(_Tabled):
             sample = models.Sample(row.values, row.labels, None, row.weights)
             learner, outputs = step.learn(optimizer, narrow, learner, sample)
             new, hollow = _to_fields(learner, now.rest[:2], jnp.full_like(old[-1:], now.clock + 1))
-            learns = row.action == dense.LEARN
+            learns = (row.action == dense.LEARN) & jnp.isfinite(learner[0]).all()
             new, hollow = jax.tree.map(
                 lambda x, y: jnp.where(learns, x, y) if x.size else y,
                 (new, hollow),

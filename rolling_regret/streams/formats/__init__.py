@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from rolling_regret._core import errors
 from rolling_regret.streams import blocks, inputs, parser
-from rolling_regret.streams.formats import arff, arrays, delimited, libsvm, parquet, text
+from rolling_regret.streams.formats import arff, arrays, delimited, jsonl, libsvm, parquet, text
 
 _ROWS_SHOWN = 200
 _CONVERT = "Convert it to CSV or Parquet."
@@ -85,7 +85,8 @@ class Format:
         names: The values of `data.format` that choose it. A detected file reports the first.
         recognises: Whether a file is in this format, given that no earlier format claimed it.
         read: Parses the files of one stream, in order.
-        text: Whether it is text, which is slow enough to parse that the result is cached.
+        text: Whether it is text, which is slow enough to parse that one parse should serve both
+            passes.
         indexed: Whether rows name their columns by index, so that `data.num_features` and the
             classes can stand in for a first pass.
         companions: The paths of the other files that belong to a file, whether or not they exist.
@@ -107,6 +108,11 @@ def _table(batches: Callable[..., Iterator[parser.Batch]]) -> Reader:
 
 def _is_npz(preview: Preview) -> bool:
     return any(name.endswith(".npy") for name in preview.members)
+
+
+def _is_jsonl(preview: Preview) -> bool:
+    first = next(filter(str.strip, preview.lines), "")
+    return bool(re.fullmatch(r'\s*\{\s*".*\}\s*', first))
 
 
 def _is_arff(preview: Preview) -> bool:
@@ -157,6 +163,7 @@ FORMATS = (
         companions=arrays.idx_companions,
         takes_labels=True,
     ),
+    Format(("jsonl",), _is_jsonl, _table(jsonl.batches), text=True, takes_labels=True),
     Format(("arff",), _is_arff, _table(arff.batches), text=True),
     Format(("yahoo",), _is_yahoo, libsvm.read_yahoo, text=True, indexed=True),
     Format(
@@ -173,8 +180,16 @@ def detect(file: inputs.Input, options: blocks.ReadOptions) -> Format:
     if "[Content_Types].xml" in preview.members:
         raise errors.InputError(f"{file.name} is an Office document. Save it as CSV.")
     format = next(format for format in FORMATS if format.recognises(preview))
-    if format.text and preview.rows and re.match(r'\s*(\{\s*"|\[\s*[{\[]|<[?!])', preview.rows[0]):
-        raise errors.InputError(f"{file.name} looks like JSON or markup. Convert it to CSV.")
+    if "jsonl" in format.names:
+        return format
+    if (
+        format.text
+        and preview.rows
+        and re.match(r'\s*(\{\s*("|$)|\[\s*[{\[]|<[?!])', preview.rows[0])
+    ):
+        raise errors.InputError(
+            f"{file.name} looks like JSON or markup. Convert it to CSV or JSON Lines."
+        )
     for head, what in _FOREIGN_HEADS.items() if format.text else ():
         if re.match(head, preview.head):
             raise errors.InputError(f"{file.name} is {what}")

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from rolling_regret._core import errors
@@ -29,7 +30,7 @@ def batches(files: Sequence[inputs.Input], options: blocks.ReadOptions) -> Itera
         declared = roles.Declarations(file.set_aside(added), notes=dialect.notes)
         respell = dialect_lib.DecimalMark(options.decimal, dialect.delimiter)
         for piece in _whole_rows(pieces, dialect):
-            if arrays := _parse(piece, dialect, options):
+            if arrays := _without_empty_rows(_parse(piece, dialect, options)):
                 count, place = len(arrays[0]), functools.partial(_place, piece, dialect)
                 arrays += file.partition_columns(own, count).values()
                 yield parser.Batch(file.name, count, own + added, arrays, place, declared, respell)
@@ -110,7 +111,6 @@ def _parse(
     if not piece.data.strip():
         return []
     names = [str(place) for place in range(dialect.fields)]
-    missing = options.missing_words(label=True)
 
     def skip_filler(row: Any) -> str:
         return "skip" if dialect_lib.is_filler(row.text.split(dialect.delimiter)) else "error"
@@ -128,7 +128,9 @@ def _parse(
             ),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()),
-                null_values=[x for x in ("", "?", "NA") if x.lower() in missing],
+                null_values=[
+                    x for x in ("", "?", "NA") if x.lower() in options.missing_words(label=True)
+                ],
                 strings_can_be_null=True,
             ),
         )
@@ -139,6 +141,14 @@ def _parse(
             place = _place(piece, dialect, column.is_valid().index(True).as_py())
             raise errors.InputError(f"{place} has a value after the last column.")
     return table.columns[: dialect.used] if len(table) else []
+
+
+def _without_empty_rows(columns: list[Any]) -> list[Any]:
+    """A spreadsheet writes rows of only commas below its last."""
+    if columns[1:] and all(column.null_count for column in columns):
+        filled = functools.reduce(pc.or_, (column.is_valid() for column in columns))
+        columns = [column.filter(filled) for column in columns]
+    return columns if columns and len(columns[0]) else []
 
 
 def _ragged(piece: text.Piece, dialect: dialect_lib.Dialect, error: Exception) -> Exception:
@@ -153,5 +163,9 @@ def _ragged(piece: text.Piece, dialect: dialect_lib.Dialect, error: Exception) -
 
 def _place(piece: text.Piece, dialect: dialect_lib.Dialect, row: int) -> str:
     found = dialect_lib.records(piece.data, dialect.delimiter)
-    lines = (record.begin for record in found if len(record.cells) == dialect.fields)
+    lines = (
+        record.begin
+        for record in found
+        if len(record.cells) == dialect.fields and any(record.cells)
+    )
     return piece.place(next(itertools.islice(lines, row, None), 0))

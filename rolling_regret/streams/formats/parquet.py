@@ -74,4 +74,4 @@ def _declared(
     aside = dict.fromkeys(index, "row index") | file.set_aside(added)
     names = [name for name in names if name not in aside] + list(aside)
     flags = [name for name in added if types.get(name) == "bool"]
-    return names, roles.Declarations(aside, categories, has_nulls=True), flags
+    return names, roles.Declarations(aside, categories, has_nulls=True, typed=True), flags

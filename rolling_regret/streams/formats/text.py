@@ -55,17 +55,17 @@ def _all_pieces(
         line, held = 1, bytearray()
         try:
             for data in _with_line_feeds(_as_utf8(stream, options)):
+                if len(held) + len(data.partition(b"\n")[0]) > longest_line:
+                    raise errors.InputError(
+                        f"{file.name}, line {line:,} is longer than the limit of "
+                        f"{longest_line >> 20} MB."
+                    )
                 if end := data.rfind(b"\n") + 1:
                     piece = Piece(file.name, line, bytes(held) + data[:end])
                     held.clear()
                     line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
                     yield piece
                 held += data[end:]
-                if len(held) > longest_line:
-                    raise errors.InputError(
-                        f"{file.name}, line {line:,} is longer than the limit of "
-                        f"{longest_line >> 20} MB."
-                    )
         except UnicodeDecodeError as error:
             line += max(error.object.count(end, 0, error.start) for end in b"\n\r")
             raise errors.InputError(
