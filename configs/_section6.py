@@ -25,6 +25,11 @@ def section6_config(*chosen_steps: float) -> ml_collections.ConfigDict:
     return config
 
 
+def sweep(add: Callable[..., None], config: ml_collections.ConfigDict, **changes: object) -> None:
+    """Real files are scaled by maxabs. The generators that stand in for them need no scaling."""
+    add(changes | {"data.scale": config.data.scale or ("maxabs" if config.data.path else None)})
+
+
 def sweep_figures(
     add: Callable[..., None],
     config: ml_collections.ConfigDict,
@@ -34,8 +39,8 @@ def sweep_figures(
     """Every step size; then the chosen ones at each window that fits, and in each variation."""
     # One stride for all windows keeps the curves of a window of 10 small.
     stride = config.stride or (max(config.data.limit // 5000, 1) if config.data.limit else None)
-    add(stride=stride)
+    sweep(add, config, stride=stride)
     for change in [*({"window": window} for window in WINDOWS), *variations]:
         if change.get("window", 0) <= (config.data.limit or sys.maxsize):
             for learner, step in chosen.items():
-                add(change, learners=learner, step_sizes=step, stride=stride)
+                sweep(add, config, **change, learners=learner, step_sizes=step, stride=stride)

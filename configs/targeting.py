@@ -1,7 +1,9 @@
 """Section 6.1. Set data.path to Yahoo's user-targeting data; a generated stream stands in."""
 
 import ml_collections
-from _section6 import ROOT_WINDOW, section6_config
+from _section6 import ROOT_WINDOW, section6_config, sweep
+
+__all__ = ["get_config", "sweep"]
 
 CHOSEN = {"ogd": 0.1 / 1000, "convg_adam": 3 / ROOT_WINDOW}
 

@@ -28,7 +28,7 @@ _RIVER_WINDOWS = {
 }
 _ALL_STREAMS = [name for names in _SETS.values() for name in names]
 _ALL_PARTS = ["ratios", "peers", "cost"]
-_SCALES = ("none", "maxabs", "standard", "robust")
+_SCALES = ("none", "peak", "maxabs", "standard", "robust")
 _SPARSE, _WIDE = ("RCV1",), ("MNIST", "RCV1")
 _MNIST_SAMPLES, _PEER_SAMPLES, _WIDE_PEER_SAMPLES, _TIMED_SAMPLES = 5000, 4000, 1000, 30_000
 

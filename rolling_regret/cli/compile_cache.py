@@ -38,7 +38,7 @@ def enable() -> None:
 def _mend(
     folder: pathlib.Path, show: Callable[..., None], message: Warning | str, *rest: Any
 ) -> None:
-    """JAX warns of a damaged entry and compiles as usual, but stores the result only if it is gone."""
+    """JAX warns of a damaged entry and compiles as usual, but replaces only one that is gone."""
     found = re.match(r"Error (reading|writing) persistent compilation .*?'(.*?)'", str(message))
     if not found:
         return show(message, *rest)

@@ -105,7 +105,7 @@ class DataConfig(Section):
     label_delay: Length = 0
     """Learn from a label only so many samples after predicting it, or after a time such as 24h."""
     scale: Word | None = None
-    """Scaling, from the samples so far. Unset: robust for files; none for generators, a simplex or
+    """Scaling, from the samples so far. Unset: peak for files; none for generators, a simplex or
     log_wealth."""
     clip_labels: bool | None = None
     """Take a lone wild label or weight as the nearest one so far. Unset: for files, but no logs."""

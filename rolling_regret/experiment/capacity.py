@@ -9,7 +9,7 @@ from scipy import sparse
 
 from rolling_regret._core import chunks, errors, hardware, machine, pytrees
 from rolling_regret._core.pytrees import PyTree
-from rolling_regret.features import robust
+from rolling_regret.features import robust, scaling
 from rolling_regret.models import base as models
 from rolling_regret.regret import windows
 
@@ -62,7 +62,7 @@ def budget(
     model = learners[0][1]
     shape = getattr(model, "num_classes", None) or 1, getattr(model, "num_features", 1)
     sizes = pytrees.size_in_bytes(states), pytrees.size_in_bytes([params for params, _ in states])
-    kept = min(robust.BLOCK, length or robust.BLOCK) * (scale == "robust")
+    kept = min(robust.BLOCK, length or robust.BLOCK) * bool(scaling.SCALES[scale].refresh)
     raw_bytes = (_RAW_ENTRY_BYTES + _SORTED_ENTRY_BYTES) * kept
     free, on_device = machine.available_bytes(), hardware.free_bytes()
     return Budget(free, len(learners), *shape, *sizes, windows, raw_bytes, on_device)

@@ -279,7 +279,7 @@ def _completed(config: Config, file: config_file.ConfigFile, defaults: keys.Sett
     chosen: keys.Settings = {
         "model.loss": generators.GENERATORS[ours].loss if ours else loss,
         "model.l2": _DIGITS_L2 if penalised else 0.0,
-        "data.scale": defaults.get("data.scale", "robust") if scaled else "none",
+        "data.scale": defaults.get("data.scale", "peak") if scaled else "none",
         "data.clip_labels": defaults.get("data.clip_labels", from_file and not config.data.logged),
     }
     chosen = {key: value for key, value in chosen.items() if config.settings()[key] is None}

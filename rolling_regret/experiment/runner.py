@@ -30,6 +30,9 @@ Result = TypeVar("Result")
 class Observer:
     """Hears of a group's progress, and can stop it. This one is silent and never does."""
 
+    def say(self, line: str) -> None:
+        """Something that the user should know."""
+
     def stopping(self) -> bool:
         return False
 
@@ -170,6 +173,7 @@ def _start(job: Job, observer: Observer) -> _Started | None:
         if source.piped:
             raise errors.InputError(_NOT_FROM_THE_START) from None
         if error.same == learnt - 1:  # The last line was half written. It cannot be unlearnt.
+            observer.say("The last row that was learnt has changed, so the runs start again.")
             return _start(Job(group), observer)
         raise errors.InputError(
             f"{source.stream.name} is not the data that this workdir was started with: it has "

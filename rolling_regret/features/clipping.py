@@ -37,7 +37,7 @@ def first_range(values: np.ndarray) -> tuple[float, float]:
 def first_ranges(
     labels: np.ndarray | None, weights: np.ndarray | None
 ) -> tuple[tuple[float, float], ...]:
-    """For each column of numeric labels, and last for the weights, of which some must be positive."""
+    """For each column of numeric labels, and last for the weights. Some must be positive."""
     rows = slice(None) if weights is None else weights > 0
     columns = [] if labels is None else list(labels[rows].reshape(-1, labels[0].size).T)
     return *map(first_range, columns), (1.0, 1.0) if weights is None else first_range(weights[rows])

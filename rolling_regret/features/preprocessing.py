@@ -40,7 +40,7 @@ class Prepared(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessor:
-    """`scale` is a name in `scaling.SCALES`, and `delay` is that of the labels, which it `clips`."""
+    """`scale` is a name in `scaling.SCALES`. `delay` is that of the labels, which it `clips`."""
 
     schema: Schema
     scale: str

@@ -15,7 +15,7 @@ import numpy as np
 from scipy import sparse
 
 from rolling_regret._core import chunks, errors
-from rolling_regret.features import robust
+from rolling_regret.features import peak, robust
 
 # Narrow data stays in float64 for exact least squares. Wide data is mostly memory traffic.
 _WIDEST_FLOAT64 = 256
@@ -80,6 +80,7 @@ def moments(
 
 SCALES = {
     "none": Scale(0, lambda statistics, values: values),
+    "peak": Scale(1, peak.scaled, refresh=peak.refresh),
     "maxabs": Scale(1, _maxabs, _learn_maxabs),
     "standard": Scale(4, _standard, _learn_standard, keeps_zeros=False),
     "robust": Scale(4, robust.scaled, refresh=robust.refresh),
@@ -227,7 +228,7 @@ def _sparse(
     """The new statistics, which are copied only if they change, and the scaled entries."""
     if not scale.keeps_zeros:
         raise errors.InputError(
-            "Standard scaling would make these wide, sparse rows dense. Use maxabs, robust or none."
+            "Standard scaling would make these wide, sparse rows dense. Leave data.scale unset."
         )
     own: Sequence[np.ndarray] = [row[indices] for row in statistics]
     if scale.learn:

@@ -166,7 +166,7 @@ def _no_winner(comparison: ranking.Comparison, data: records.DataDescription | N
     if data and data.label_warning:
         return f"{what} See the warning about the labels' size."
     cures = ["smaller step_sizes"] if any(run.step_size for run in runs) else []
-    cures += [] if data and data.scale == "robust" else ["data.scale=robust"]
+    cures += [] if data and data.scale in ("peak", "robust") else ["data.scale=peak"]
     return f"{what} Try {', or '.join(cures)}." if cures else what
 
 

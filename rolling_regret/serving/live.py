@@ -184,7 +184,7 @@ class Live:
 
     @property
     def counts(self) -> dict[str, int]:
-        """Of the rows that were learnt: the unknown categories, gaps, and wild labels or weights."""
+        """Of the rows that were learnt: unknown categories, gaps, and wild labels or weights."""
         with self._lock:
             state = self._features.state
             counts = {transforms.UNKNOWN: self._unknown, transforms.MISSING: state.scaler.missing}
@@ -315,7 +315,5 @@ def _one_by_one(chunk: chunks.Chunk | None) -> list[tuple[chunks.Row, Any, float
 def _checked(values: chunks.Rows) -> chunks.Rows:
     stored = values.data if sparse.issparse(values) else values
     if not np.abs(stored).max(initial=0) < _LARGEST:
-        raise errors.InputError(
-            "A label is missing, or a value, label or weight is too large to learn from."
-        )
+        raise errors.InputError("A value, label or weight is too large to learn from.")
     return values

@@ -60,7 +60,7 @@ class Stream:
         """Each sample scaled by those up to and including it, with a constant 1 appended.
 
         Args:
-            scale: "none", "maxabs", "standard" or "robust".
+            scale: "none", "peak", "maxabs", "standard" or "robust".
             intercept: Whether to append the constant.
         """
         errors.check_choice("scale", scale, scaling.SCALES)

@@ -91,7 +91,7 @@ class FirstPass:
         )
 
     def classes(self, classify: bool | None) -> tuple[tuple[str, ...] | None, str | None]:
-        """The sorted class names, or None if the labels are numbers; and why, if that was judged."""
+        """The sorted class names, or None for numbers; and why, if that was judged."""
         target, note = self.header.target, None
         if self.header.outputs and not classify:
             return None, note

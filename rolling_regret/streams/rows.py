@@ -19,6 +19,7 @@ from rolling_regret.features import schema as schema_lib
 from rolling_regret.features.encoding import Cells
 from rolling_regret.streams import blocks, cells, parser, roles, times, transforms
 
+_UNLABELLED = "The label is missing in row {:,} (from 0). Leave such rows out."
 _EPOCH = datetime.datetime(1970, 1, 1)
 _UTC_EPOCH = _EPOCH.replace(tzinfo=datetime.UTC)
 
@@ -100,17 +101,24 @@ class RowReader:
         return sparse.csr_array(entries, (1, width))
 
     def labels(self, labels: Any) -> np.ndarray:
-        """Numbers, NaN if missing; or class numbers, where 1, 1.0 and True are one class."""
+        """Numbers; or class numbers, where 1, 1.0 and True are one class."""
         if not (classes := self._schema.classes):
-            if not self._schema.outputs:
-                return self._quantities(labels, "label")
-            table = np.asarray(labels, object)
-            return self._quantities(table.ravel().tolist(), "label").reshape(table.shape)
+            if self._schema.outputs:
+                table = np.asarray(labels, object)
+                found = self._quantities(table.ravel().tolist(), "label").reshape(table.shape)
+            else:
+                found = self._quantities(labels, "label")
+            for row, *_ in np.argwhere(np.isnan(found)):
+                raise errors.InputError(_UNLABELLED.format(row))
+            return found
         codes, words = cells.words(_as_arrow(labels, "label"), ())
         places = np.array([*map(self._classes.place, words), None])[codes]
         for code in codes[np.equal(places, None)]:  # type: ignore[call-overload]
-            label = words[code] if code >= 0 else None
-            raise errors.InputError(f"The label {label!r} is not among {errors.listing(classes)}.")
+            if code < 0:
+                raise errors.InputError(_UNLABELLED.format(codes.argmin()))
+            raise errors.InputError(
+                f"The label {words[code]!r} is not among {errors.listing(classes)}."
+            )
         return places.astype(np.int32)
 
     def label(self, label: Any) -> float | None:

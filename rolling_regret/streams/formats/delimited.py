@@ -154,9 +154,10 @@ def _without_empty_rows(columns: list[Any]) -> list[Any]:
 def _ragged(piece: text.Piece, dialect: dialect_lib.Dialect, error: Exception) -> Exception:
     for row in dialect_lib.records(piece.data, dialect.delimiter):
         if len(row.cells) != dialect.fields and not dialect_lib.is_filler(row.cells):
+            is_cut = len(row.cells) < dialect.fields and row.begin == piece.data.count(b"\n") - 1
             return errors.InputError(
                 f"{piece.place(row.begin)} has {len(row.cells)} values, but the other rows have "
-                f"{dialect.fields}."
+                f"{dialect.fields}.{' If it is still being written, run this again.' * is_cut}"
             )
     return errors.InputError(f"{piece.place(0)} or a later one cannot be read: {error}")
 
