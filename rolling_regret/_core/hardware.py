@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from rolling_regret._core import pytrees
+from rolling_regret._core import placement, pytrees
 from rolling_regret._core.pytrees import PyTree
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -57,9 +57,9 @@ VECTORISING = {
 
 def current() -> Hardware:
     """What suits JAX's default devices."""
-    if jax.default_backend() != "cpu":
+    if placement.platform() != "cpu":
         return ACCELERATOR
-    return dataclasses.replace(CPU, stacks_runs=jax.local_device_count() > 1)
+    return dataclasses.replace(CPU, stacks_runs=jax.local_device_count("cpu") > 1)
 
 
 def free_bytes() -> float:
@@ -83,11 +83,13 @@ def once(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-@functools.cache
 def cpu_options(**options: Any) -> dict[str, Any] | None:
     """These compiler options, if the device is a CPU and XLA knows of them all."""
-    if jax.default_backend() != "cpu":
-        return None
+    return _if_known(**options) if placement.platform() == "cpu" else None
+
+
+@functools.cache
+def _if_known(**options: Any) -> dict[str, Any] | None:
     try:
         jax.jit(lambda: 0, compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:
@@ -122,15 +124,17 @@ def _jit(
     static: tuple[str, ...],
     options: Callable[[], dict[str, Any] | None],
 ) -> Callable[..., Any]:
-    """The options are found at the first call. Within a caller's own jit, the caller's apply."""
+    """Options are found at a platform's first call. In a caller's own jit, the caller's apply."""
     inner = jax.jit(function, static_argnames=static)
-    outermost = once(lambda: jax.jit(function, static_argnames=static, compiler_options=options()))
+    outermost = once(
+        lambda _: jax.jit(function, static_argnames=static, compiler_options=options())
+    )
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
         if pytrees.is_traced(args):
             return inner(*args)
         with jax.core.eval_context():
-            return outermost()(*args)
+            return outermost(placement.platform())(*args)
 
     return call

@@ -2,11 +2,15 @@
 
 import contextlib
 import errno
+import functools
+import importlib
 import math
 import os
 import pathlib
 import sys
 from collections.abc import Iterator
+
+import threadpoolctl
 
 from rolling_regret._core import errors
 
@@ -79,3 +83,14 @@ def _text(path: pathlib.Path) -> str:
     with contextlib.suppress(OSError):
         return path.read_text()
     return ""
+
+
+def one_blas_thread() -> contextlib.AbstractContextManager[object]:
+    """BLAS threads spin while they wait, which starves them and all else on a busy machine."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@functools.cache
+def _thread_pools() -> threadpoolctl.ThreadpoolController:
+    importlib.import_module("scipy.linalg")  # JAX uses its BLAS, and only what is loaded is found.
+    return threadpoolctl.ThreadpoolController()

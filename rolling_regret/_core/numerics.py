@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from rolling_regret._core import placement
 from rolling_regret._core.pytrees import PyTree
 
 
@@ -38,7 +39,7 @@ def precision() -> str | None:
 
     A CPU gives that anyway. Asked for it, jaxlib 0.12.2 adds one term at a time, ten times slower.
     """
-    return None if jax.default_backend() == "cpu" else "highest"
+    return None if placement.platform() == "cpu" else "highest"
 
 
 def product(left: ArrayLike, right: ArrayLike) -> jax.Array:

@@ -4,6 +4,7 @@ import os
 import pathlib
 import sys
 from collections.abc import Sequence
+from logging import INFO, getLogger
 
 from absl import flags, logging
 
@@ -36,12 +37,12 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _launch(given: config_flags.ConfigFlags) -> None:
     if not flags.FLAGS["verbosity"].present:
         logging.set_verbosity(logging.WARNING)
+        getLogger("rolling_regret").setLevel(INFO)  # It says which device does what.
     if not _WORKDIR.value:
         raise errors.InputError("Name a folder for the results, as in --workdir=out. See --help.")
     workdir = pathlib.Path(_WORKDIR.value).expanduser()
 
-    import threadpoolctl
-
+    from rolling_regret._core import machine
     from rolling_regret.cli import compile_cache
     from rolling_regret.experiment import launcher, plan
     from rolling_regret.report import page, terminal
@@ -54,8 +55,7 @@ def _launch(given: config_flags.ConfigFlags) -> None:
         page.write(results)
     else:
         compile_cache.enable()
-        # BLAS threads spin while they wait, which starves them and all else on a busy machine.
-        with threadpoolctl.threadpool_limits(1, user_api="blas"):
+        with machine.one_blas_thread():
             launcher.launch(
                 plan.make(given.file, given.overrides, migrate.defaults(workdir)),
                 workdir,

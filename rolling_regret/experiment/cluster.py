@@ -1,16 +1,19 @@
 """Sends groups to a Dask cluster.
 
 A task takes a checkpoint, works for a while, and returns the next one. Only the launching process
-writes files, so workers need no access to the workdir, and losing one loses a single task.
+writes files, so workers need no access to the workdir, and losing one loses a single task. With
+workers to spare, a task hands its runs and its segments on to them.
 """
 
 import concurrent.futures
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
-from rolling_regret._core import errors
+from rolling_regret._core import errors, placement
 from rolling_regret.experiment import group as group_lib
 from rolling_regret.experiment import plan, runner
 
@@ -40,7 +43,8 @@ def snapshots(
         raise errors.InputError(f"There is no Dask scheduler at {address}: {error}") from error
 
     def submit(job: runner.Job) -> distributed.Future:
-        return client.submit(_work, _Task(job, _SAVES_PER_TASK * save_seconds), pure=False)
+        share = len(client.nthreads()) // len(jobs)
+        return client.submit(_Task(_work, job, _SAVES_PER_TASK * save_seconds, share), pure=False)
 
     losses = (
         OSError,
@@ -72,14 +76,30 @@ def snapshots(
 
 
 class _Task:
-    """A plain object, so that Dask does not search the checkpoint for other tasks."""
+    """A call as a plain object, so that Dask does not search its arguments for other tasks."""
 
-    def __init__(self, job: runner.Job, seconds: float) -> None:
-        self.job, self.seconds = job, seconds
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._function, self._arguments = function, arguments
+
+    def __call__(self) -> Any:
+        return self._function(*self._arguments)
 
 
-def _work(task: _Task) -> group_lib.Snapshot:
-    return next(runner.snapshots(task.job, runner.Observer(), task.seconds))
+def _work(job: runner.Job, seconds: float, workers: int) -> group_lib.Snapshot:
+    import distributed
+
+    snapshots = runner.snapshots(job, runner.Observer(), seconds)
+    if workers < 2:
+        return next(snapshots)
+    with distributed.worker_client() as client:
+
+        def remote_map(function: Callable[[Any], Any], items: list[Any]) -> Iterable[Any]:
+            name = getattr(function, "func", function).__name__.strip("_")
+            calls = {f"{name}-{uuid.uuid4().hex}": _Task(function, x) for x in items}
+            return client.gather([client.submit(call, key=key) for key, call in calls.items()])
+
+        with placement.spread_over(placement.Workers(workers, remote_map)):
+            return next(snapshots)
 
 
 def _with_absolute_paths(group: plan.Group) -> plan.Group:

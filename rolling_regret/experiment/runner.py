@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
-from rolling_regret._core import chunks, errors
+from rolling_regret._core import chunks, errors, placement
 from rolling_regret.evaluation import auditing, metrics, scores
 from rolling_regret.experiment import group as group_lib
 from rolling_regret.experiment import plan, sources
@@ -94,6 +94,9 @@ def snapshots(job: Job, observer: Observer, save_seconds: float) -> Iterator[gro
         return
     (source, running, seen, rest), group = started, job.group
     del job  # Its checkpoint is as large as all the learners.
+    if workers := placement.workers():  # A chunk must hold a segment for each of them.
+        longest = max(int(run.config.window) for run in group.runs)
+        rest = _gathered(rest, workers.number * windows.starts_per_segment(longest))
     observer.started(running.describe(), running.position)
     due = time.monotonic() + save_seconds
 
@@ -184,6 +187,19 @@ def _start(job: Job, observer: Observer) -> _Started | None:
     if job.only_if_new and saved and saved.metadata.complete and learnt == source.stream.length:
         return None
     return _Started(source, group_lib.RunningGroup(setup, whole), seen, rest)
+
+
+def _gathered(
+    stream: Iterator[tuple[chunks.Chunk, checksums.Seen]], rows: int
+) -> Iterator[tuple[chunks.Chunk, checksums.Seen]]:
+    """The chunks, joined until they have so many rows."""
+    for first in stream:
+        held = [first]
+        try:
+            while sum(len(chunk[1]) for chunk, _ in held) < rows and (item := next(stream, None)):
+                held.append(item)
+        finally:  # The rows before a bad one are still learnt.
+            yield chunks.joined(chunk for chunk, _ in held), held[-1][1]
 
 
 def _awaited(function: Callable[[], Result], observer: Observer) -> Result:

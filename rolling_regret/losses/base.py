@@ -16,7 +16,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -167,6 +167,31 @@ class Loss(abc.ABC):
     def dual_size(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
         """The same for `dual_value`."""
         return self.value_size(dual, labels)
+
+
+@runtime_checkable
+class Curved(Protocol):
+    """A loss with this method has all its windows certified from sums, which is far quicker."""
+
+    def curvature_range(
+        self, scores: jax.Array, label: jax.Array, distance: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The least and the greatest second derivative, within `distance` of each score.
+
+        They have the shape of one sample's scores, and the loss must be a sum over those. Averages
+        will do: over any move u that far, the slope changes by at least `least |u|`, and the loss
+        rises above its tangent by at most `greatest u^2 / 2`.
+        """
+
+
+def exponential_range(distance: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`curvature_range` over the curvature, if that changes by at most a factor e per unit.
+
+    They are just outside `(1 - e^-d) / d` and `2 (e^d - 1 - d) / d^2`, and nothing in them cancels.
+    """
+    return 1 / (1 + distance * (1 / 2 + jnp.minimum(distance / 12, 1 / 2))), (
+        2 + jnp.exp(distance)
+    ) / 3
 
 
 @dataclasses.dataclass(frozen=True)

@@ -138,6 +138,16 @@ class BinaryLogistic(_Binary):
         logits = _log(dual) - _log(1 - dual) + 4 * size * _towards_wrong(scores, labels)
         return jax.nn.sigmoid(logits / (1 + 4 * size))
 
+    def curvature(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
+        odds = jnp.exp(-jnp.abs(scores))
+        return (odds / (1 + odds) ** 2)[None]
+
+    def curvature_range(
+        self, scores: jax.Array, label: jax.Array, distance: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        (here,), (least, greatest) = self.curvature(scores, label), base.exponential_range(distance)
+        return here * least, jnp.fmin(here * greatest, 1 / 4)
+
 
 def _towards_wrong(values: jax.Array, labels: jax.Array) -> jax.Array:
     return jnp.where(base.per_score(labels, values) > 0, -values, values)
@@ -251,3 +261,17 @@ class Logistic(ClassLoss):
 
     def curvature(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
         return self.mixed_curvature(self.dual_at(scores, labels))
+
+    def curvature_range(
+        self, scores: jax.Array, label: jax.Array, distance: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Matrices, since this is no sum. Two scores can move apart by twice the distance."""
+        here, (least, greatest) = (
+            self.curvature(scores, label),
+            base.exponential_range(2 * distance),
+        )
+        # Böhning's bound holds everywhere.
+        most = (jnp.eye(len(scores), dtype=scores.dtype) - 1 / len(scores)) / 2
+        return here * least, jnp.where(
+            jnp.trace(here) * greatest < jnp.trace(most), here * greatest, most
+        )

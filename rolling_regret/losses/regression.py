@@ -36,6 +36,11 @@ class Squared(base.Conjugate):
     ) -> jax.Array:
         return (dual + size * self.dual_at(scores, labels)) / (1 + size)
 
+    def curvature_range(
+        self, scores: jax.Array, label: jax.Array, distance: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        return jnp.ones_like(scores), jnp.ones_like(scores)
+
     def steepest(self, scores: jax.Array, labels: jax.Array, distance: jax.Array) -> jax.Array:
         return jnp.sum(jnp.abs(self.dual_at(scores, labels)) + distance[None], axis=0)
 
@@ -83,6 +88,13 @@ class Huber(base.Conjugate):
     def curvature(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
         excess = jnp.abs(scores - base.per_score(labels, scores)) / self.delta
         return base.diagonal(jnp.where(excess <= 1, 1, _DAMPING / jnp.maximum(excess, 1)))
+
+    def curvature_range(
+        self, scores: jax.Array, label: jax.Array, distance: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        room = self.delta - jnp.abs(scores - base.per_score(label, scores))
+        # The share of the move that is surely on the parabola, and that may be.
+        return jnp.clip(room / distance, 0, 1), jnp.clip(1 + room / distance, 0, 1)
 
     def steepest(self, scores: jax.Array, labels: jax.Array, distance: jax.Array) -> jax.Array:
         return jnp.sum(jnp.abs(self.dual_at(scores, labels)) + distance[None], axis=0)
@@ -165,6 +177,12 @@ class Poisson(base.Loss):
                 f"Poisson labels cannot be negative, but row {row} of the chunk has {labels[row]}."
             )
 
+    def curvature_range(
+        self, scores: jax.Array, label: jax.Array, distance: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        least, greatest = base.exponential_range(distance)
+        return jnp.exp(scores) * least, jnp.exp(scores) * greatest
+
     def slope_size(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
         return jnp.sum(jnp.exp(dual) + base.per_score(labels, dual), axis=0)
 
@@ -206,3 +224,8 @@ class LogWealth(base.Loss):
 
     def __call__(self, scores: jax.Array, label: jax.Array) -> jax.Array:
         return jnp.sum(jnp.where(scores > 0, -jnp.log(scores), jnp.inf))
+
+    def curvature_range(
+        self, scores: jax.Array, label: jax.Array, distance: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        return 1 / (scores * (scores + distance)), 1 / (scores * jnp.maximum(scores - distance, 0))

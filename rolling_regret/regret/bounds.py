@@ -35,6 +35,13 @@ class Bounds(NamedTuple):
     distance: Any
     source: Any
 
+    def including(self, lower: jax.Array, upper: jax.Array) -> "Bounds":
+        """With bounds that are no wider, from a call that has weights for each window."""
+        better = upper < self.upper
+        guess, distance = jnp.where(better, upper, self.guess), jnp.where(better, 0, self.distance)
+        source = jnp.where(better, jnp.arange(len(upper)), -1)
+        return Bounds(lower, upper, self.rounding, guess, distance, source)
+
 
 class Tolerance(NamedTuple):
     """How tight is tight: `rtol * max(|loss - optimum|, floor)`, for each row of the two arrays.
@@ -45,6 +52,16 @@ class Tolerance(NamedTuple):
     losses: Any
     floors: Any
     rtol: Any
+
+    def padded(self, length: int, xp: Any = np) -> "Tolerance":
+        """With further windows, which do not matter."""
+        extra = ((0, 0), (0, length - self.losses.shape[1]))
+        losses, floors = (xp.pad(x, extra, constant_values=np.inf) for x in self[:2])
+        return Tolerance(losses, floors, self.rtol)
+
+    def least(self) -> jax.Array:
+        """The gap that is allowed in each window, whatever its optimum."""
+        return self.rtol * jnp.where(jnp.isfinite(self.losses), self.floors, jnp.inf).min(axis=0)
 
     def allowed(self, bounds: Any, xp: Any = np) -> Any:
         """The widest gap in each window that counts as converged."""
@@ -119,8 +136,8 @@ def merge_bounds(bounds: Bounds, jobs: batches.Job, answers: batches.Answer, win
     return jax.lax.scan(fold, bounds, (jobs, answers, jnp.arange(len(answers.lower))))[0]
 
 
-class SolvedGroup(NamedTuple):
-    """The bounds after a group, its windows' weights, its solves, and any breach of convexity."""
+class Tightened(NamedTuple):
+    """New bounds, the weights that their `source` refers to, the solves, and any broken promise."""
 
     bounds: Bounds
     weights: jax.Array
@@ -136,15 +153,14 @@ def solve_group(
     first: Any,
     budget: Any,
     thorough: bool,
-) -> SolvedGroup:
+) -> Tightened:
     """Brings the group of windows from `first` within their tolerance, an anchor at a time.
 
     Unless it is to be `thorough`, it leaves off when anchors settle hardly any of their neighbours.
     """
     size = tolerance.losses.shape[1]
     own = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, size), bounds)
-    floors = jnp.where(jnp.isfinite(tolerance.losses), tolerance.floors, jnp.inf).min(axis=0)
-    gaps = jnp.maximum(tolerance.rtol * floors, own.rounding)
+    gaps = jnp.maximum(tolerance.least(), own.rounding)
 
     def is_loose(found: neighbours.Found, places: Any = slice(None)) -> jax.Array:
         wanted = Tolerance(tolerance.losses[:, places], tolerance.floors[:, places], tolerance.rtol)
@@ -168,20 +184,12 @@ def solve_group(
     known = neighbours.Found(own.lower, own.upper, jnp.zeros((size, *segment.shape)))
     carry = (known, jnp.zeros(size, bool), jnp.array(0), jnp.array(False))
     found, tried, _, breach = jax.lax.while_loop(unfinished, anchored, carry)
-    better = found.upper < own.upper
-    own = Bounds(
-        found.lower,
-        found.upper,
-        own.rounding,
-        jnp.where(better, found.upper, own.guess),
-        jnp.where(better, 0, own.distance),
-        jnp.where(better, jnp.arange(size), -1),
-    )
+    own = own.including(found.lower, found.upper)
     bounds = bounds._replace(source=jnp.full_like(bounds.source, -1))
     bounds = jax.tree.map(
         lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, first, 0), bounds, own
     )
-    return SolvedGroup(bounds, found.weights, tried.sum(), breach)
+    return Tightened(bounds, found.weights, tried.sum(), breach)
 
 
 def on_host(bounds: Bounds, count: int) -> Bounds:

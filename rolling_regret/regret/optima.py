@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from rolling_regret import domains
-from rolling_regret._core import chunks, errors, pytrees, shapes
+from rolling_regret._core import chunks, errors, placement, pytrees, shapes
 from rolling_regret.models import base as models
-from rolling_regret.regret import bounds, problems, search, tracking, windows
+from rolling_regret.regret import anchors, bounds, problems, search, tracking, windows
 from rolling_regret.regret.solvers import neighbours
 
 
@@ -61,7 +61,7 @@ def window_optima(
     )
     if pytrees.is_traced((options.comparator, data)):
         return _traced(options, data)
-    with jax.core.eval_context():
+    with jax.core.eval_context(), placement.on(tracking.place_of(options)):
         lower, upper = _searched(options, data)
     return Optima(jnp.asarray(_rounded(lower, -np.inf)), jnp.asarray(_rounded(upper, np.inf)))
 
@@ -90,24 +90,28 @@ def _traced(options: tracking.Options, data: Any) -> Optima:
 def _all_swept(
     posed: problems.Problems, first: bounds.Bounds, count: int, rtol: float
 ) -> bounds.Bounds:
-    """As one scan over the groups of windows. A loss that is not convex gets no lower bounds."""
+    """From sums, and then as one scan over the groups of windows.
+
+    A loss that is not convex gets no lower bounds."""
     if not (posed.segment.suits_newton and posed.segment.size <= neighbours.MOST_WEIGHTS):
         raise errors.InputError(
             f"With more than {neighbours.MOST_WEIGHTS} weights, or a domain of one's own, the "
             "optima need a search from the host. Call window_optima outside jit."
         )
-    size = neighbours.group_size(posed.segment)
+    size, summed, breach = neighbours.group_size(posed.segment), first, jnp.array(False)
+    wanted = _relative_to_optimum(jnp.zeros(count), first.upper[:count], rtol)
+    wanted = wanted.padded(len(first.upper), jnp)
+    if anchors.suits(posed.segment):
+        summed, _, _, breach = anchors.walk(posed.segment, first, wanted, count)
 
     def sweep(found: bounds.Bounds, start: jax.Array) -> tuple[bounds.Bounds, jax.Array]:
-        starts = start + jnp.arange(size)
-        tolerance = _relative_to_optimum(
-            jnp.where(starts < count, 0, jnp.inf), first.upper[starts], rtol
-        )
+        losses, floors = (jax.lax.dynamic_slice_in_dim(x, start, size, 1) for x in wanted[:2])
+        tolerance = bounds.Tolerance(losses, floors, rtol)
         swept = bounds.solve_group(posed.segment, found, tolerance, start, size, True)
         return swept.bounds, swept.breach
 
-    found, breaches = jax.lax.scan(sweep, first, jnp.arange(0, count, size))
-    return found._replace(lower=jnp.where(breaches.any(), -jnp.inf, found.lower))
+    found, breaches = jax.lax.scan(sweep, summed, jnp.arange(0, count, size))
+    return found._replace(lower=jnp.where(breach | breaches.any(), -jnp.inf, found.lower))
 
 
 def _relative_to_optimum(zeros: Any, first_upper: Any, rtol: float) -> bounds.Tolerance:
@@ -146,11 +150,12 @@ def _searched(options: tracking.Options, data: chunks.Data) -> np.ndarray:
 def _settled(options: tracking.Options, segment: windows.Segment) -> np.ndarray:
     """Each window's lower bound, its upper bound, and whether they are too far apart."""
     count = len(segment.columns["labels"]) - options.window + 1
-    work = search.start(
-        tracking.problems_of(options, segment), np.zeros((0, count)), options.budget
-    )
+    posed = tracking.problems_of(options, segment)
+    work = search.start(posed, np.zeros((0, count)), options.budget)
     tolerance = _relative_to_optimum(np.zeros(count), work.optima.upper, options.rtol)
-    optima = search.settle_all(search.sweep(work, tolerance), tolerance).optima
+    for settle in (search.sweep, search.solve_groups, search.settle_all):
+        work = settle(work, tolerance)
+    optima = work.optima
     return np.array(
         [optima.lower, optima.upper, optima.upper - optima.lower > tolerance.allowed(optima)]
     )

@@ -8,14 +8,14 @@ import numpy as np
 
 from rolling_regret import domains
 from rolling_regret._core import chunks, errors, pytrees
-from rolling_regret.losses.base import Conjugate, PiecewiseLinear
+from rolling_regret.losses.base import Conjugate, Curved, PiecewiseLinear
 from rolling_regret.models import linear
-from rolling_regret.regret import bounds, comparators, windows
+from rolling_regret.regret import anchors, bounds, comparators, windows
 from rolling_regret.regret.solvers import design, neighbours, problem
 
 _LEAST_GROUP = 8
 _MOST_WEIGHTS_NEAR_KINKS = 64
-_MOST_WEIGHTS_CHEAP_SWEEP = 32
+_MOST_WEIGHTS_CHEAP_SWEEP = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Problems:
             )
 
     @property
-    def can_sweep(self) -> bool:
+    def solves_groups(self) -> bool:
         """Whether solving a group of neighbours at once beats solving them one by one."""
         segment = self.segment
         most = _MOST_WEIGHTS_NEAR_KINKS if self._has_kinks else neighbours.MOST_WEIGHTS
@@ -54,13 +54,8 @@ class Problems:
 
     @property
     def sweeps_cheaply(self) -> bool:
-        """Whether all windows cost about what a curve through some of them would."""
-        rows, width = self.comparator.model.shape
-        return (
-            not self._has_kinks
-            and rows * width <= _MOST_WEIGHTS_CHEAP_SWEEP
-            and self.longest <= 4096
-        )
+        """Whether all windows cost little more than the worst one."""
+        return anchors.suits(self.segment) and self.segment.size <= _MOST_WEIGHTS_CHEAP_SWEEP
 
     def first_bounds(self) -> bounds.Bounds:
         """The closed form if there is one, and else the bounds of the initial weights."""
@@ -107,9 +102,13 @@ class Problems:
     def not_convex(self) -> errors.InputError:
         """The refusal of a loss that broke its promise."""
         loss = self.comparator.model.score_loss
+        negative = ", or is negative" * loss.nonnegative
+        curved = ", or leaves its curvature_range" * isinstance(loss, Curved)
         return errors.InputError(
-            f"The {loss.name} loss is not convex{', or is negative' * loss.nonnegative}: one of "
-            "its tangents lies above it, so its optima cannot be certified. Use comparator_regret."
+            f"The {loss.name} loss is not convex{negative}{curved}: one of its tangents lies above "
+            "it, so its optima cannot be certified. If it is convex, JAX's gradient is wrong where "
+            "two kinks cancel, as those of max(s, 0) and abs(s) do at 0: write it with logaddexp "
+            "or softplus. Otherwise use comparator_regret."
         )
 
     def _as_one_row(self) -> tuple[linear.Linear, domains.Domain | None] | None:

@@ -18,9 +18,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from rolling_regret._core import hardware
+from rolling_regret._core import hardware, machine
+from rolling_regret.regret import anchors, results
 from rolling_regret.regret import bounds as bounds_lib
-from rolling_regret.regret import results
 from rolling_regret.regret.problems import Problems
 from rolling_regret.regret.solvers import batches, neighbours
 
@@ -95,14 +95,16 @@ class _Needs(NamedTuple):
     enough: np.ndarray
 
 
-def start(problems: Problems, candidates: np.ndarray, budget: int) -> Search:
+def start(
+    problems: Problems, candidates: np.ndarray, budget: int, known: bounds_lib.Bounds | None = None
+) -> Search:
     """The search before its first solve. A closed form leaves it nothing to spend."""
     runs, count = candidates.shape
     return Search(
         problems,
         0 if problems.comparator.closed_form else budget,
         candidates,
-        problems.first_bounds(),
+        known or problems.first_bounds(),
         (None,) * runs,
         np.full(count, problems.window + 1),
         np.zeros(count, int),
@@ -135,24 +137,27 @@ def settle_worst(search: Search, known: np.ndarray, rtol: float) -> Search:
 
 
 def sweep(search: Search, tolerance: bounds_lib.Tolerance) -> Search:
-    """Brings all windows within the tolerance, a group of neighbours at a time, where that pays."""
-    if not (search.budget and search.problems.can_sweep):
+    """Brings all windows within the tolerance from sums alone, if the loss allows that."""
+    if not (search.budget and anchors.suits(search.problems.segment)):
+        return search
+    wanted = tolerance.padded(search.problems.capacity)
+    with jax.enable_x64(True), machine.one_blas_thread():
+        found = anchors.walk(search.problems.segment, search.bounds, wanted, search.budget // 2)
+        return _after(search, found.bounds, found.weights, int(found.solves), found.breach)
+
+
+def solve_groups(search: Search, tolerance: bounds_lib.Tolerance) -> Search:
+    """Brings loose windows within the tolerance, a group of neighbours at a time, if that pays."""
+    if not (search.budget and search.problems.solves_groups):
         return search
     segment, count = search.problems.segment, len(search.failures)
-    size = neighbours.group_size(segment)
-    losses, floors = (
-        np.pad(
-            np.broadcast_to(x, tolerance.losses.shape), ((0, 0), (0, size)), constant_values=np.inf
-        )
-        for x in tolerance[:2]
-    )
-    optima = search.optima
+    size, optima = neighbours.group_size(segment), search.optima
     loose = optima.upper - optima.lower > tolerance.allowed(optima)
+    losses, floors, rtol = tolerance.padded(count + size)
     for first in range(0, count, size):
-        if search.solves < search.budget and loose[first : first + size].any():
-            own = tolerance._replace(
-                losses=losses[:, first:][:, :size], floors=floors[:, first:][:, :size]
-            )
+        group = slice(first, first + size)
+        if search.solves < search.budget and loose[group].any():
+            own = bounds_lib.Tolerance(losses[:, group], floors[:, group], rtol)
             with jax.enable_x64(True):
                 found = bounds_lib.solve_group(
                     segment, search.bounds, own, first, search.budget - search.solves, False

@@ -1,15 +1,18 @@
 """Certified regret along a stream, as functions from state to state."""
 
 import dataclasses
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from scipy import sparse
 
 from rolling_regret import domains
-from rolling_regret._core import chunks, errors, pytrees, serialise
+from rolling_regret._core import chunks, errors, placement, pytrees, serialise
 from rolling_regret.models import base as models
 from rolling_regret.regret import bounds, comparators, problems, results, search, windows
 from rolling_regret.regret.results import LOSS_SHARE, WorstSoFar
@@ -121,9 +124,12 @@ def update(
     buffer, whole = windows.push(
         state.buffer, options.window, losses=np.atleast_2d(losses).T, **columns
     )
-    for segment in whole:
-        state, settled = settle(options, state, segment)
-        parts.append(settled)
+    workers = placement.workers() or placement.Workers(1, map)
+    open_one = functools.partial(_opened, options, options.budget)
+    while segments := list(itertools.islice(whole, workers.number)):
+        for segment, opened in zip(segments, workers.map(open_one, segments), strict=True):
+            state, settled = _settled(options, state, segment, opened, quick=False)
+            parts.append(settled)
     return state._replace(buffer=buffer), _as_given(state, parts)
 
 
@@ -132,7 +138,9 @@ def result(options: Options, state: TrackerState, *, quick: bool = False) -> res
     windows.check_candidates(state.buffer.samples, options.window, options.burn_in)
     rest = _no_windows(state)
     if state.buffer.samples - state.buffer.first >= options.window:
-        state, rest = settle(options, state, state.buffer.held(), quick=quick)
+        segment = state.buffer.held()
+        opened = _opened(options, _budget(options, quick), segment)
+        state, rest = _settled(options, state, segment, opened, quick)
     return results.Regret(
         **vars(_as_given(state, [rest])),
         worst=state.worst.verdict(options.rtol, single=state.single),
@@ -142,33 +150,56 @@ def result(options: Options, state: TrackerState, *, quick: bool = False) -> res
     )
 
 
-def settle(
-    options: Options, state: TrackerState, segment: windows.Segment, *, quick: bool = False
+class _Opened(NamedTuple):
+    """What is known of a segment's windows whatever came before them, on the host."""
+
+    loss: np.ndarray
+    bounds: bounds.Bounds
+    witnesses: tuple[np.ndarray | None, ...]
+    solves: int
+
+
+def _opened(options: Options, budget: int, segment: windows.Segment) -> _Opened:
+    """The work on a segment that any process can do."""
+    posed = problems_of(options, segment)
+    with placement.on(place_of(options)):
+        loss = windows.device_window_sums(segment.columns["losses"], options.window, posed.capacity)
+        loss = np.ascontiguousarray(loss.T)
+        counts = segment.first + np.arange(loss.shape[1]) >= options.burn_in
+        work = search.start(posed, np.where(counts & np.isfinite(loss), loss, -np.inf), budget)
+        # A loss that can be negative allows no groups, so finding its worst window takes them all.
+        needs_all = options.every_window or not options.comparator.model.score_loss.nonnegative
+        if work.budget and (needs_all or posed.sweeps_cheaply):
+            work = search.sweep(work, _tolerance(options, loss))
+        if needs_all:
+            work = search.solve_groups(work, _tolerance(options, loss))
+    return _Opened(loss, jax.device_get(work.bounds), work.witnesses, work.solves)
+
+
+def _settled(
+    options: Options, state: TrackerState, segment: windows.Segment, opened: _Opened, quick: bool
 ) -> tuple[TrackerState, results.Windows]:
     """The state after one segment, and that segment's windows, `(runs, starts)`."""
-    posed = problems_of(options, segment)
-    loss = windows.device_window_sums(segment.columns["losses"], options.window, posed.capacity)
-    loss = np.ascontiguousarray(loss.T)
+    loss, tolerance = opened.loss, _tolerance(options, opened.loss)
     counts = segment.first + np.arange(loss.shape[1]) >= options.burn_in
     # Once a run has a window whose loss is not finite, its worst window is known.
     alive = (np.isfinite(loss) | ~counts).all(axis=1) & (state.worst.lower < np.inf)
     candidates = np.where(alive[:, None] & counts, loss, -np.inf)
-    tolerance = bounds.Tolerance(loss, LOSS_SHARE * np.abs(loss), options.rtol)
     work = search.start(
-        posed, candidates, min(options.budget, _quick_solves(options)) if quick else options.budget
+        problems_of(options, segment), candidates, _budget(options, quick), opened.bounds
     )
-    curve = options.curve and alive.any() and work.budget
-
-    # A loss that can be negative allows no groups, so finding its worst window takes them all.
-    # A quick look sweeps too, as another way to solve would take seconds to compile.
-    nonnegative = options.comparator.model.score_loss.nonnegative
-    if options.every_window or not nonnegative or (curve and posed.sweeps_cheaply):
-        work = search.sweep(work, tolerance)
-    work = search.settle_worst(work, state.worst.lower, options.rtol)
-    if options.every_window:
-        work = search.settle_all(work, tolerance)
-    elif curve and not quick and nonnegative and _has_curve(options, segment):
-        work = search.trace_curve(work, np.nan_to_num(loss[alive], nan=np.inf).min(axis=0))
+    work = work._replace(witnesses=opened.witnesses, solves=opened.solves)
+    curve = options.curve and alive.any() and work.budget and not quick
+    with placement.on(place_of(options)):
+        work = search.settle_worst(work, state.worst.lower, options.rtol)
+        if options.every_window:
+            work = search.settle_all(work, tolerance)
+        elif (
+            curve
+            and options.comparator.model.score_loss.nonnegative
+            and _has_curve(options, segment)
+        ):
+            work = search.trace_curve(work, np.nan_to_num(loss[alive], nan=np.inf).min(axis=0))
 
     optima = work.optima
     settled = results.Windows(segment.first, loss, loss - optima.upper, loss - optima.lower)
@@ -179,6 +210,16 @@ def settle(
     if options.keeps_weights:
         worst = worst._replace(weights=_witnesses(work, worst, segment.first))
     return state._replace(worst=worst, tally=tally), settled
+
+
+def _tolerance(options: Options, loss: np.ndarray) -> bounds.Tolerance:
+    return bounds.Tolerance(loss, LOSS_SHARE * np.abs(loss), options.rtol)
+
+
+def place_of(options: Options) -> placement.Place | None:
+    """The device for the windows' sums and solves."""
+    numbers = options.window * math.prod(options.comparator.model.shape)
+    return placement.choose(f"Windows of {options.window:,} samples", numbers)
 
 
 def problems_of(options: Options, segment: windows.Segment) -> problems.Problems:
@@ -234,9 +275,10 @@ def checked_losses(losses: Any, length: int | None = None) -> np.ndarray:
     return losses
 
 
-def _quick_solves(options: Options) -> int:
-    """A solve's cost grows with the number of weights."""
-    return max(_QUICK_LOOK_WEIGHTS // math.prod(options.comparator.model.shape), 8)
+def _budget(options: Options, quick: bool) -> int:
+    """A quick look takes fewer solves, the more weights there are."""
+    few = max(_QUICK_LOOK_WEIGHTS // math.prod(options.comparator.model.shape), 8)
+    return min(options.budget, few) if quick else options.budget
 
 
 def _has_curve(options: Options, segment: windows.Segment) -> bool:

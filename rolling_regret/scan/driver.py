@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from scipy import sparse
 
-from rolling_regret._core import chunks, errors, fusion, hardware, pytrees
+from rolling_regret._core import chunks, errors, fusion, hardware, placement, pytrees
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
@@ -58,6 +58,7 @@ class Setup(NamedTuple):
     device: hardware.Hardware
     stacked: bool = False
     batch_size: int = 1
+    place: placement.Place | None = None
 
     def lifted(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A function of one run, for all the runs."""
@@ -81,8 +82,10 @@ def setup_of(
     stacked: bool = False,
     batch_size: int = 1,
 ) -> Setup:
-    """Picks the engines for one run, or for each of a stack of runs like it."""
-    device = hardware.current()
+    """Picks the device and the engines for one run, or for each of a stack of runs like it."""
+    place = placement.choose("A run", optax.tree.size(params) * batch_size, params)
+    with placement.on(place):
+        device = hardware.current()
     branches = can_branch(device, stacked)
     for_dense, for_sparse = (
         engines.choose(
@@ -96,7 +99,7 @@ def setup_of(
         for sparse_rows in (False, True)
     )
     recipe = optimizers.recipe_of(optimizer)
-    return Setup(recipe, model, for_dense, for_sparse, device, stacked, batch_size)
+    return Setup(recipe, model, for_dense, for_sparse, device, stacked, batch_size, place)
 
 
 def start(setup: Setup, state: RunState) -> ScanState:
@@ -114,6 +117,13 @@ def advance(
 
     The memory of the old progress is reused, so it cannot be used again.
     """
+    with placement.on(setup.place):
+        return _in_batches(setup, progress, chunk, learn)
+
+
+def _in_batches(
+    setup: Setup, progress: ScanState, chunk: chunks.Chunk, learn: np.ndarray
+) -> tuple[ScanState, step.Outputs]:
     if setup.batch_size == 1 and progress.pending is None:
         return _advanced(setup, progress, chunk, learn)
     held = state.pending_count(progress.pending)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret._core import fusion, hardware, pytrees
+from rolling_regret._core import fusion, hardware, placement, pytrees
 from rolling_regret._core.chunks import Row
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
@@ -87,6 +87,11 @@ class Stepper(abc.ABC):
     def state(self) -> RunState:
         """A copy of the state."""
 
+    def _kernel(self, make: Callable[..., Any], layout: _Layout) -> Callable[..., Any]:
+        place, device = self._setup.place, self._setup.device
+        with placement.on(place):
+            return placement.bound(place, make(layout, self._label_shape, device))
+
     def _numbers(self, values: np.ndarray, length: int, label: Any, weight: float) -> np.ndarray:
         """The values, padded to `length`; then the label; and last the weight."""
         numbers = np.zeros(length + self._label_size + 1, self._dtype)
@@ -114,7 +119,7 @@ class _Dense(Stepper):
         self._layout, self._width = _Layout.of(whole), setup.model.num_features  # type: ignore[attr-defined]
         self._arrays = _packed(self._layout, whole)
         self._first = np.asarray(self._arrays[0])
-        self._step = _dense_step(self._layout, label_shape)
+        self._step = self._kernel(_dense_step, self._layout)
         self._shape = getattr(state.params, "shape", None)
         self._weights = slice(math.prod(self._shape or ()))  # A linear model's come first.
 
@@ -204,7 +209,7 @@ class _Sparse(Stepper):
         whole = (carry._replace(table=None), setup.recipe, setup.model)
         self._layout, self._packed_at = _Layout.of(whole), self._position
         self._table, self._arrays = carry.table, _packed(self._layout, whole)
-        self._step = _sparse_step(self._layout, self._label_shape, setup.device)
+        self._step = self._kernel(_sparse_step, self._layout)
 
     def _stepped(self, following: Row) -> jax.Array:
         """Takes any pending step, and gives the weights of the following row's columns."""
@@ -250,14 +255,18 @@ def _split(
     )
 
 
-def _compiled(function: Callable[..., PyTree], **how: Any) -> Callable[..., PyTree]:
-    options = hardware.fusing_options() if hardware.current().fuses() else None
+def _compiled(
+    device: hardware.Hardware, function: Callable[..., PyTree], **how: Any
+) -> Callable[..., PyTree]:
+    options = hardware.fusing_options() if device.fuses() else None
     whole = fusion.as_one_kernel(function) if options else function
     return jax.jit(whole, compiler_options=options, **how)
 
 
 @functools.cache
-def _dense_step(layout: _Layout, label_shape: tuple[int, ...]) -> Callable[..., PyTree]:
+def _dense_step(
+    layout: _Layout, label_shape: tuple[int, ...], device: hardware.Hardware
+) -> Callable[..., PyTree]:
     def learn(arrays: tuple[jax.Array, ...], numbers: jax.Array) -> tuple[jax.Array, ...]:
         params, opt_state, drawing, recipe, model = layout.unpacked(arrays)
         (features, label, weight), noise = _split(numbers, label_shape, model), None
@@ -270,7 +279,7 @@ def _dense_step(layout: _Layout, label_shape: tuple[int, ...]) -> Callable[..., 
         first, *rest = layout.packed((*learner, drawing, recipe, model))
         return jnp.where(_all_finite(learner), first, jnp.nan), *rest
 
-    return _compiled(learn)
+    return _compiled(device, learn)
 
 
 @functools.cache
@@ -295,4 +304,4 @@ def _sparse_step(
         weights = sparse.gathered(recipe.build(), carry, following)[1][0]
         return carry.table, layout.packed((carry._replace(table=None), recipe, model)), weights
 
-    return _compiled(learn, donate_argnums=0)
+    return _compiled(device, learn, donate_argnums=0)

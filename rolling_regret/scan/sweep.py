@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rolling_regret._core import chunks, hardware, machine, pytrees
+from rolling_regret._core import chunks, hardware, machine, placement, pytrees
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
@@ -51,27 +52,25 @@ class Sweep:
         for place, (optimizer, model, state, batch_size) in enumerate(members):
             structure = jax.tree.structure((optimizers.recipe_of(optimizer), model, state))
             kinds[structure, batch_size, *map(np.shape, jax.tree.leaves(state))].append(place)
-        stack = hardware.current().stacks_runs
-        if stack:
-            self._teams = [_stacked_team(places, members) for places in kinds.values()]
-        else:
-            # The kinds of run take turns, so that the threads compile them side by side.
-            turns = itertools.chain(*itertools.zip_longest(*kinds.values()))
-            self._teams = [_alone(place, members[place]) for place in turns if place is not None]
+        sizes = [optax.tree.size(x.state.params) * x.batch_size for x in members]
+        widest = max((sum(sizes[x] for x in places) for places in kinds.values()), default=0)
+        with placement.on(placement.choose(f"A sweep of {len(members)} runs", widest)):
+            if stack := hardware.current().stacks_runs:
+                self._teams = [_stacked_team(places, members) for places in kinds.values()]
+            else:
+                # The kinds of run take turns, so that the threads compile them side by side.
+                turns = itertools.chain(*itertools.zip_longest(*kinds.values()))
+                self._teams = [_alone(x, members[x]) for x in turns if x is not None]
         self._pool = concurrent.futures.ThreadPoolExecutor(1 if stack else machine.usable_cores())
 
     def update(self, chunk: chunks.Chunk, learn: np.ndarray | None = None) -> step.Outputs:
         """As `Learner.update`, with a row of losses per run, and lists of the other outputs."""
         flags = np.ones(pytrees.length(chunk), bool) if learn is None else learn
-        x64 = jax.enable_x64.value  # Another thread would not see it.
-
-        def advance(team: _Team) -> tuple[_Team, step.Outputs]:
-            rows = team.model.checked(chunk)
-            with jax.enable_x64(x64):
-                progress, outputs = driver.advance(team.setup, team.progress, rows, flags)
-            return team._replace(progress=progress), outputs
-
-        advanced = list(self._pool.map(advance, self._teams))
+        advance = functools.partial(_advanced, chunk, flags, jax.enable_x64.value)
+        # A stack is spread over this machine's devices already.
+        stacked = any(team.setup.stacked for team in self._teams)
+        pool = (not stacked and placement.workers()) or self._pool
+        advanced = list(pool.map(advance, self._teams))
         self._teams = [team for team, _ in advanced]
         runs = self._per_run([outputs for _, outputs in advanced])
         losses, predictions, aux = map(list, zip(*runs, strict=True))
@@ -96,6 +95,16 @@ class Sweep:
         return [runs[place] for place in range(len(runs))]
 
 
+def _advanced(
+    chunk: chunks.Chunk, learn: np.ndarray, x64: bool, team: _Team
+) -> tuple[_Team, step.Outputs]:
+    """For another thread or process, which would not see the caller's `x64`."""
+    rows = team.model.checked(chunk)
+    with jax.enable_x64(x64):
+        progress, outputs = driver.advance(team.setup, team.progress, rows, learn)
+    return team._replace(progress=progress), outputs
+
+
 def _alone(place: int, member: Member) -> _Team:
     optimizer, model, state, batch_size = member
     setup = driver.setup_of(optimizer, model, state.params, batch_size=batch_size)
@@ -104,7 +113,7 @@ def _alone(place: int, member: Member) -> _Team:
 
 def _stacked_team(places: list[int], members: Sequence[Member]) -> _Team:
     """Runs of one structure, with a leading axis that is sharded over the devices."""
-    devices = jax.local_devices()[: len(places)]
+    devices = jax.local_devices(backend=placement.platform())[: len(places)]
     mesh = jax.sharding.Mesh(np.array(devices), ("runs",))
     sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("runs"))
     runs = [_alone(x, members[x]) for x in places + places[-1:] * (-len(places) % len(devices))]

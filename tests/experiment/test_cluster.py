@@ -84,3 +84,19 @@ def test_a_lost_scheduler_is_a_message(monkeypatch):
                     server.scheduler_address, list(map(runner.Job, groups)), observer, 1
                 )
             )
+
+
+def test_one_group_spreads_its_runs_and_its_segments_with_the_same_results(command):
+    settings = {"data__generator": "abrupt_classes", "data__limit": 20_000, "window": 200}
+    settings |= {"model__loss": "logistic", "learners": "ogd,auto", "step_sizes": "0.01,0.1"}
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1"}
+    with (
+        distributed.LocalCluster(dashboard_address=None, **options) as local,
+        distributed.Client(local) as client,
+    ):
+        with distributed.get_task_stream(client) as tasks:
+            command(f"--scheduler={local.scheduler_address}", workdir="remote", **settings)
+        for kind in ("advanced", "opened"):
+            assert len({x["worker"] for x in tasks.data if kind in x["key"]}) == 2
+    command(workdir="local", **settings)
+    assert content("remote") == content("local")

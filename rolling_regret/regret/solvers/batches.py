@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret._core import hardware
+from rolling_regret._core import hardware, placement
 from rolling_regret.losses.base import PiecewiseLinear
 from rolling_regret.regret.solvers import (
     certificates,
@@ -261,7 +261,7 @@ def _certified(segment: problem.SegmentData, batch: Any, exact_sums: bool, shape
             around,
             met,
             estimate,
-            certificates.breaks_convexity(own, weights),
+            certificates.breaks_promises(own, weights),
         )
 
     return shape.device.map(certify, batch)
@@ -280,8 +280,10 @@ def solving(
     lanes = [x for x in np.array_split(range(len(calls)), hardware.current().lanes) if len(x)]
     latest, firsts = [warm] * len(lanes), [calls[lane[0]][0].first for lane in lanes]
 
+    device = placement.here()
+
     def solve_in(place: int, call: int) -> Solved:
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), placement.on(device):
             found = solve(segment, latest[place], calls[call], effort)
         latest[place] = found.warm
         jax.block_until_ready(found.answers)
@@ -292,7 +294,7 @@ def solving(
             found = waiting.popleft().result()
             yield found if waiting else found._replace(warm=_joined(warm, latest, firsts))
 
-    if len(lanes) == 1:  # As on any accelerator. Another thread would not see `default_device`.
+    if len(lanes) == 1:
         yield (solve_in(0, call)._replace(warm=latest[0]) for call in range(len(calls)))
         return
     with contextlib.ExitStack() as stack:

@@ -32,20 +32,28 @@ def lower_bound(
     errors += of_sample * problem.weighted(loss.slope_size(dual, labels))
     gradient_error = losses.total(jnp.where(errors > 0, errors * row_sizes, 0))
     gradient_error += _EPS * (gradient.size + 8) * jnp.abs(gradient).sum()
-    reach = (jnp.abs(gradient).max() + gradient_error) / problem.l2  # Of the best response.
-    if problem.domain is not None:
-        reach = jnp.where(domains.holds_zero(problem.domain), reach, jnp.inf)
-        reach = jnp.fmin(reach, problem.domain.radius)
     value_errors = of_sum * jnp.abs(loss.dual_value(dual, labels))
     value_errors += of_sample * loss.dual_size(dual, labels)
-    error = gradient_error * reach + problem.total(value_errors) + of_sum * jnp.abs(value)
+    error = gradient_error * reach(problem, jnp.abs(gradient).max() + gradient_error)
+    error += problem.total(value_errors) + of_sum * jnp.abs(value)
     return jnp.where(jnp.isfinite(value - error), value - error, -jnp.inf)
 
 
+def reach(problem: Problem, steepest: jax.Array) -> jax.Array:
+    """A bound on each weight of the best response to a gradient with entries up to `steepest`."""
+    free = steepest / problem.l2
+    if problem.domain is None:
+        return free
+    return jnp.fmin(
+        jnp.where(domains.holds_zero(problem.domain), free, jnp.inf), problem.domain.radius
+    )
+
+
 def feasible_weights(problem: Problem, weights: jax.Array) -> jax.Array:
-    """Float64 weights in the domain; or within rounding of it, if it has no inside to move to."""
-    weights = problem.project(weights.astype(jnp.float64))
-    return weights * (1 - domains.holds_zero(problem.domain) * _EPS * (weights.size + 8))
+    """Weights in the domain; or within rounding of it, if it has no inside to move to."""
+    weights = problem.project(weights.astype(problem.l2.dtype))
+    rounding = float(jnp.finfo(weights.dtype).eps) * (weights.size + 8)
+    return weights * (1 - domains.holds_zero(problem.domain) * rounding)
 
 
 def sample_losses(
@@ -75,8 +83,8 @@ def penalty(l2: jax.Array | float, weights: jax.Array, terms: int) -> jax.Array:
     return jnp.where(jnp.isnan(value), jnp.inf, value)
 
 
-def breaks_convexity(problem: Problem, weights: jax.Array) -> jax.Array:
-    """Whether a tangent lies above the loss, among the weights' scores and points around them."""
+def breaks_promises(problem: Problem, weights: jax.Array) -> jax.Array:
+    """Whether, around the weights' scores, the loss is below a tangent or outside its parabolas."""
     loss, labels, scores = problem.loss, problem.labels, problem.rows.scores(weights)
     if loss.known_convex:
         return jnp.array(False)
@@ -91,4 +99,10 @@ def breaks_convexity(problem: Problem, weights: jax.Array) -> jax.Array:
     breach = (excess > margin).any(axis=(0, 1)) | (
         loss.nonnegative & (values < -1e-6 * sizes).any(0)
     )
+    if isinstance(loss, losses.Curved):
+        # The last two points are one away from the first.
+        ranges = jax.vmap(loss.curvature_range, -1, -1)(scores, labels, jnp.ones_like(scores[0]))
+        least, greatest = (x.reshape(-1, x.shape[-1]).sum(axis=0)[None] / 2 for x in ranges)
+        above, slack = -excess[0, -2:], margin[0, -2:]
+        breach |= ((above < least - slack) | (above > greatest + slack)).any(axis=0)
     return jnp.any(breach & (problem.sample_weights > 0))

@@ -1,7 +1,8 @@
 """A segment's feature rows on the device, dense or sparse, behind the same two products."""
 
 import dataclasses
-from typing import Any, TypeAlias
+import math
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -59,17 +60,44 @@ class DenseRows:
         rows, (count, width) = len(curvature), self.shape
         pairs, pair_of = _triangle(rows)
         if 8 * len(pairs[0]) >= width and count * width**2 <= _MOST_OUTER_NUMBERS:
-            # One large product, with factors that a loop computes only once.
-            (left, right), entry_of = _triangle(width)
-            outer = self.matrix[:, left] * self.matrix[:, right]
-            grams = numerics.product(curvature[pairs], outer)[:, entry_of]
-        else:
-            grams = jax.lax.map(
-                lambda c: numerics.product(self.matrix.T * c[None], self.matrix),
-                curvature[pairs],
-                batch_size=4,
-            )
+            return squares(self.matrix).hessian(curvature)  # A loop computes the squares only once.
+        grams = jax.lax.map(
+            lambda c: numerics.product(self.matrix.T * c[None], self.matrix),
+            curvature[pairs],
+            batch_size=4,
+        )
         return grams[pair_of].swapaxes(1, 2).reshape(rows * width, -1)
+
+
+class Squares(NamedTuple):
+    """The distinct entries of each row's `z z^T`, as a column: any sum of those is one product."""
+
+    entries: jax.Array
+
+    def cut(self, offset: jax.Array, length: int) -> "Squares":
+        return Squares(jax.lax.dynamic_slice_in_dim(self.entries, offset, length, axis=1))
+
+    def hessian(self, curvature: jax.Array) -> jax.Array:
+        """As `DenseRows.hessian`."""
+        (pairs, pair_of), width = _triangle(len(curvature)), math.isqrt(2 * len(self.entries))
+        grams = jnp.einsum(
+            "pn,en->pe", curvature[pairs], self.entries, precision=numerics.precision()
+        )
+        grams = grams[:, _triangle(width)[1]][pair_of]
+        return grams.swapaxes(1, 2).reshape(len(curvature) * width, -1)
+
+    def forms(self, symmetric: jax.Array) -> jax.Array:
+        """`z^T A z` for each row."""
+        (left, right), _ = _triangle(len(symmetric))
+        return numerics.product(
+            jnp.where(left == right, 1, 2) * symmetric[left, right], self.entries
+        )
+
+
+def squares(matrix: jax.Array) -> Squares:
+    """The squares of a matrix's rows."""
+    (left, right), _ = _triangle(matrix.shape[1])
+    return Squares(matrix.T[left] * matrix.T[right])
 
 
 @pytrees.traced("rows", "columns", "values")

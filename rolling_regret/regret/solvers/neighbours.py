@@ -114,7 +114,7 @@ def refine(
     batch = min(_BATCH, size) if hardware.current().sequential else size
     batches = jax.tree.map(lambda x: x.reshape(-1, batch, *x.shape[1:]), (known, jnp.arange(size)))
     found = jax.tree.map(lambda x: x.reshape(size, *x.shape[2:]), jax.lax.map(if_loose, batches))
-    return found, certificates.breaks_convexity(group.problem(anchor), best.weights)
+    return found, certificates.breaks_promises(group.problem(anchor), best.weights)
 
 
 def _by_newton(
