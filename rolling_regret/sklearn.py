@@ -116,7 +116,7 @@ class OnlineClassifier(base.ClassifierMixin, _Online):
         step_size: Its step size, if it has one. "auto" has none.
         loss: "logistic", or "hinge", which gives no probabilities.
         l2: The penalty on every sample.
-        scale: "peak", "robust", "maxabs", "standard" or "none", from the rows so far.
+        scale: "robust", "peak", "maxabs", "standard" or "none", from the rows so far.
         fit_intercept: Whether to append a constant 1.
         window: The number of samples over which performance matters, for "auto".
         max_iter: The passes that `fit` takes. By default, those that make 5,000 steps, from 2 to
@@ -135,7 +135,7 @@ class OnlineClassifier(base.ClassifierMixin, _Online):
         step_size: float = 0.1,
         loss: str = "logistic",
         l2: float = 0.0,
-        scale: str = "peak",
+        scale: str = "robust",
         fit_intercept: bool = True,
         window: int = 1000,
         max_iter: int | None = None,
@@ -198,7 +198,7 @@ class OnlineRegressor(base.RegressorMixin, _Online):
         step_size: float = 0.1,
         loss: str = "squared",
         l2: float = 0.0,
-        scale: str = "peak",
+        scale: str = "robust",
         fit_intercept: bool = True,
         window: int = 1000,
         max_iter: int | None = None,

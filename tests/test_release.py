@@ -58,6 +58,8 @@ def test_signatures_only_gain_optional_parameters(release):
 @pytest.mark.parametrize("release", [RELEASE, SECOND], ids=lambda x: x.name)
 def test_config_keys_keep_their_defaults(release):
     now = json.loads(json.dumps(PROGRAM["interface"]()["config"]))
+    assert now["learners"] == ["ogd", "convg_adam", "auto"]  # As the changelog says.
+    now["learners"] = ["ogd", "convg_adam"]
     assert_holds(now, recorded("interface.json", release)["config"], rel=0)
 
 
@@ -158,7 +160,15 @@ def test_stored_arrays_go_on(name):
     np.testing.assert_allclose(found, recorded("results.json", KINDS)["states"][name], 1e-3, 1e-5)
 
 
-@pytest.mark.parametrize("case", recorded("results.json", MISREAD))
+def test_a_workdir_that_took_numbers_for_classes_goes_on_with_them(command):
+    shutil.copytree(MISREAD, ".", dirs_exist_ok=True)
+    config, data, run = recorded("results.json", MISREAD)["sales"].values()
+    summary = rr.run_config(config | {"data.limit": 0}, "sales").best.summary
+    assert summary["mean_loss"] == pytest.approx(run["mean_loss"])
+    assert list(rr.load("sales").best.classes) == data["classes"]
+
+
+@pytest.mark.parametrize("case", ["frame", "times"])
 def test_a_workdir_that_learnt_other_rows_than_are_read_now_opens_but_does_not_go_on(command, case):
     shutil.copytree(MISREAD, ".", dirs_exist_ok=True)
     config, data, _ = recorded("results.json", MISREAD)[case].values()

@@ -9,6 +9,8 @@ from rolling_regret._core import chunks, errors
 from rolling_regret.features import scaling, schema
 
 _FRAGILE = ("maxabs", "standard")
+_WIDEST_SPARSE = 256
+_RESIDUE = 1e-11  # What rounding leaves of a zero, such as a sine's, is no usual value.
 _FEWEST_VALUES = 8
 _SILENT_RANGE = 0.01
 _LEAP = 10  # Standard deviations.
@@ -42,8 +44,9 @@ def update(
     )
     if scale == "standard":
         state = state._replace(leaps=_running_max(state.leaps, np.abs(scaled)))
-    if scale in _FRAGILE and not sparse.issparse(raw[0]):
-        state = state._replace(features=_sizes(state.features, raw[0]))
+    if scale in _FRAGILE and not (sparse.issparse(raw[0]) and raw[0].shape[1] > _WIDEST_SPARSE):
+        values = chunks.dense(raw[0])
+        state = state._replace(features=_sizes(state.features, values * (abs(values) > _RESIDUE)))
     return state
 
 
@@ -105,7 +108,7 @@ def label_warning(state: DiagnosticsState, dtype: np.dtype) -> str | None:
     if largest > float(np.sqrt(np.finfo(dtype).max)) / _HEADROOM:
         size, fault, cure = f"reach {largest:.2g}", "overflow", ", or remove the wild ones"
     elif underflows(state, dtype):
-        size, fault, cure = f"are only about {_usual_label(state):.2g}", "underflow", ""
+        size, fault, cure = f"are only about {_usual_label(state):.0e}", "underflow", ""
     else:
         return None
     return (

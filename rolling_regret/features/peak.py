@@ -2,6 +2,7 @@
 
 Peaks are measured on the blocks of `robust`, and stand still between them. A value is wild if it
 is over ten times both the peak and its block's third largest. It is clipped, and raises no peak.
+One that is off by orders of magnitude, such as a fill value, says nothing and counts as missing.
 """
 
 from collections.abc import Sequence
@@ -30,8 +31,9 @@ def refresh(statistics: np.ndarray, block: chunks.Rows, position: int) -> None:
 
 def scaled(statistics: Sequence[np.ndarray], values: np.ndarray) -> np.ndarray:
     """A feature that has been 0 so far has no unit, so any value counts as one."""
-    unit = np.maximum(statistics[0], np.abs(values) / np.where(statistics[0], _BOUND, 1))
-    return values / (unit + (unit == 0))
+    peak, sizes = statistics[0], np.abs(values)
+    unit = np.maximum(peak, sizes / np.where(peak, _BOUND, 1))
+    return values / (unit + (unit == 0)) * ((sizes <= _OUTDATED * peak) | (peak == 0))
 
 
 def _largest(block: chunks.Rows) -> tuple[np.ndarray, np.ndarray]:

@@ -171,7 +171,8 @@ def _advanced(
 
 def state_of(setup: Setup, progress: ScanState) -> RunState:
     """A copy of the state, with its steps still put off."""
-    state = _unpacked(setup, progress) if progress.engine else pytrees.copy(progress.carry)
+    with placement.on(setup.place):
+        state = _unpacked(setup, progress) if progress.engine else pytrees.copy(progress.carry)
     state = state._replace(
         key=np.array(state.key), position=progress.position, pending=progress.pending
     )
@@ -183,7 +184,8 @@ def state_of(setup: Setup, progress: ScanState) -> RunState:
 
 def params_of(setup: Setup, state: RunState) -> PyTree:
     """The current weights of a state from `state_of`."""
-    return setup.lifted(flush)(state._replace(position=None, pending=None), setup.recipe).params
+    with placement.on(setup.place):
+        return setup.lifted(flush)(state._replace(position=None, pending=None), setup.recipe).params
 
 
 def concatenated(parts: Sequence[step.Outputs], axis: int = 0) -> step.Outputs:

@@ -24,7 +24,7 @@ def test_baselines_use_only_known_labels(classes, delay):
 
 @pytest.mark.parametrize("classes", [None, 4])
 def test_chunks_do_not_matter_and_an_old_state_stays_as_it_was(classes):
-    first = state = baseline.init(classes, 2)
+    first = state = baseline.init(classes)
     parts = []
     for labels in np.split(LABELS, [1, 1, 50]):
         state, guesses = baseline.update(state, labels)

@@ -21,7 +21,7 @@ def watched(values, scale="maxabs", labels=None, size=1000):
     for first in range(0, 3000, size):
         raw = values[first : first + size], labels[first : first + size]
         scaler, rows = scaler.update(raw[0])
-        state = diagnostics.update(state, raw, rows, scale, first)
+        state = diagnostics.update(state, raw, rows, scale)
         state = serialise.from_arrays(serialise.to_arrays(state), diagnostics.DiagnosticsState())
     return state, " ".join(diagnostics.column_warnings(state, scaler, COLUMNS))
 

@@ -19,7 +19,9 @@ QUICK = {"data__path": "data.csv", "window": 200, "step_sizes": 0.1, "regret__en
 @pytest.mark.parametrize("delay", [0, 3, 700])
 def test_the_summary_and_curves_match_a_float64_loop(command, table, delay):
     settings = QUICK | {"regret__enabled": not delay, "model__loss": "logistic", "model__l2": 0.01}
-    summary = command(data__label_delay=delay, burn_in=100, stride=7, **settings)
+    summary = command(
+        data__scale="maxabs", data__label_delay=delay, burn_in=100, stride=7, **settings
+    )
     features, labels = table
     features = np.column_stack([features / np.maximum.accumulate(abs(features)), np.ones(5000)])
     curves = pq.read_table("out/curves.parquet").to_pydict()
@@ -165,7 +167,9 @@ def test_every_format_gives_the_same_losses_and_reports_missing_values(command, 
 def test_a_run_that_cannot_fit_is_refused(command, monkeypatch):
     monkeypatch.setattr(machine, "available_bytes", lambda: 8e9)
     pathlib.Path("wide.svm").write_text("".join(f"{i} 60000000:1\n" for i in range(40)))
-    assert "40 x 60,000,001 weights" in command(data__path="wide.svm", window=5, status=2)
+    assert "40 x 60,000,001 weights" in command(
+        "--config.model.loss=hinge", data__path="wide.svm", window=5, status=2
+    )
 
 
 def test_tiny_first_labels_are_no_divergence(command):

@@ -60,7 +60,7 @@ def test_a_limit_takes_the_longer_windows_out_of_a_figure():
 @pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("digits.py", 2), ("own_optimizer.py", 15), ("targeting.py", 2)],
+    [("digits.py", 3), ("own_optimizer.py", 15), ("targeting.py", 2)],
 )
 def test_a_config_runs(name, count, tmp_path, monkeypatch):
     monkeypatch.setattr(page, "write", lambda *arguments: None)

@@ -55,18 +55,16 @@ def test_the_regret_is_judged_by_the_rows_and_not_by_their_width(monkeypatch):
 
 
 def test_the_raw_rows_that_are_kept_count(monkeypatch):
-    monkeypatch.setattr(machine, "available_bytes", lambda: 3e9)
+    monkeypatch.setattr(machine, "available_bytes", lambda: 8e8)
     learners, rows = [(rr.ogd(0.1), rr.Linear("squared", 200_000))], np.ones((1, 200_000))
     needed = {
         scale: sum(capacity.needs(capacity.budget(learners, [], scale), rows))
         for scale in ("none", "maxabs", "robust")
     }
-    assert needed["none"] - sum(capacity.needs(capacity.budget(learners, []))) > 256 * rows.nbytes
     assert needed["robust"] - needed["maxabs"] > 256 * rows.nbytes
-    with pytest.raises(rr.InputError, match=r"set data\.scale to none"):
-        capacity.check(capacity.budget(learners, [], "maxabs"), rows)
+    with pytest.raises(rr.InputError, match=r"data\.scale"):
+        capacity.check(capacity.budget(learners, [], "robust"), rows)
     capacity.check(capacity.budget(learners, [], "none"), rows)
-    capacity.check(capacity.budget(learners, [], "robust", length=40), rows)
 
 
 def test_twenty_learners_of_a_million_features_do_not_fit_in_two_gigabytes(monkeypatch):

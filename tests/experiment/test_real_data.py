@@ -54,7 +54,7 @@ def test_known_optima_lie_inside_their_intervals(real_data, name, loss, l2, doma
 def test_readers(real_data):
     features, labels = rr.streams.read(real_data / "mslr_train_5k.txt.xz").arrays()
     assert np.count_nonzero(features) == 425_741
-    assert np.bincount(labels).tolist() == [2792, 1458, 665, 55, 30]
+    assert np.bincount(labels.astype(int)).tolist() == [2792, 1458, 665, 55, 30]
     features, _ = rr.streams.read(real_data / "rcv1_1500.svm.bz2").arrays()
     assert (features.nnz, features.sum()) == (117_187, pytest.approx(10671.642, abs=0.01))
     csv, arff = (rr.streams.read(real_data / f"elec2.{x}.gz").arrays() for x in ("csv", "arff"))

@@ -29,13 +29,13 @@ def test_the_page_is_whole_redrawable_and_shows_names_as_typed(command):
     rows = (f"{rng.normal()},{NAMES[i // 100 % 3]}\n" for i in range(1500))
     pathlib.Path(name).write_text("x,\x1b[31mlabel\n" + "".join(rows))
     settings = {"data__path": name.replace("[", "[[]"), "window": 100, "step_sizes": "1e-4,1e-3"}
-    command(regret__max_solves=0, draw=True, **settings)
+    command(regret__max_solves=0, draw=True, learners="ogd,convg_adam", **settings)
     page = Page("out/report.html")
     assert all(text in page.text and text in command.err for text in (*NAMES, name))
     assert not {"script", "b"} & page.tags and "\x1b" not in command.err
     assert len(page.links) == 6 and all(link.startswith("data:") for link in page.links)
     for warning in (
-        "repeating the last label has a lower",
+        "does not beat a naive baseline",
         "edge of the grid",
         "regret.max_solves",
     ):
@@ -51,6 +51,7 @@ def test_the_page_is_whole_redrawable_and_shows_names_as_typed(command):
 
 def test_the_answer_names_the_winner_and_warns_of_a_cold_start(command):
     settings = {"data__generator": "teacher", "data__limit": 4000, "step_sizes": "0.001,0.01,0.1"}
+    settings |= {"learners": "ogd,convg_adam"}
     runs = command(**settings)["runs"]
     best = min(runs, key=lambda run: run["worst_loss"]["value"])
     assert f"{best['learner']} at step {best['step_size']} had the best worst window" in command.out

@@ -106,7 +106,7 @@ def test_misuse_of_a_workdir_is_explained_and_changes_nothing(command, table):
     command(*flags, data__limit=1000)
     before = all_bytes("out")
     assert "window was 200, and is now 300" in command(*flags, "--config.window=300", status=2)
-    assert "4 runs" in command(*flags, "--config.learners=ogd", status=2)
+    assert "5 runs" in command(*flags, "--config.learners=ogd", status=2)
     assert "already at sample 1,000" in command(*flags, data__limit=500, status=2)
     with files.locked(pathlib.Path("out")):
         assert "Another process" in command(*flags, status=2)

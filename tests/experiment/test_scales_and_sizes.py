@@ -17,8 +17,8 @@ def write(unit=1.0):
 def test_robust_scaling_cures_a_wild_value_resumes_exactly_and_predicts(command):
     values, labels = write()
     settings = SETTINGS | {"regret__enabled": False}
-    command(workdir="maxabs", data__limit=300, **settings)
-    command(workdir="maxabs", **settings)
+    command(workdir="maxabs", data__scale="maxabs", data__limit=300, **settings)
+    command(workdir="maxabs", data__scale="maxabs", **settings)
     assert "silences 'a'" in command.out
     whole = command(workdir="whole", data__scale="robust", **settings)
     command(data__scale="robust", data__limit=300, **settings)

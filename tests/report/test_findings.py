@@ -29,9 +29,9 @@ def test_a_rival_whose_best_step_is_at_the_edge(rivals_losses, warning):
 
 @pytest.mark.parametrize(
     ("error", "verdict"),
-    [(0.041, "is better"), (0.04, "is about as good"), (0.039, "is about as good"), (0.03, None)],
+    [(0.039, "is about as good"), (0.03, None)],
 )
-def test_a_winner_that_ties_with_the_majority(error, verdict):
+def test_a_winner_that_nearly_ties_with_the_majority(error, verdict):
     text = said([made_up.run("ogd", 0.1, error=error)], classes=["no", "yes"])
     assert f"{verdict}: the running majority" in text if verdict else "trivial" not in text
 
@@ -47,7 +47,7 @@ def test_diverged_seeds_are_counted():
 
 def test_the_advice_fits_what_diverged():
     stepped, tuned = (made_up.run("a", step, status="diverged") for step in (0.1, None))
-    assert "smaller step_sizes, or data.scale=robust" in said([stepped])
+    assert "smaller step_sizes, or data.scale=peak" in said([stepped])
     assert "Try" not in said([tuned], scale="robust")
     text = said([stepped], label_warning="The labels reach 1e19.")
     assert "1e19" in text and "data.scale" not in text
@@ -61,3 +61,10 @@ def test_a_coverage_far_from_its_aim_gets_a_warning():
         lines = findings.warnings(ranking.comparisons(runs)[0], made_up.data())
         assert any("far from its aim" in line for line in lines) == warned
         assert not any("baseline" in line for line in lines)
+
+
+@pytest.mark.parametrize("error", [0.04, 0.041])
+def test_a_winner_that_does_not_beat_the_majority(error):
+    (comparison,) = ranking.comparisons([made_up.run("ogd", 0.1, error=error)])
+    (line,) = findings.caveats(comparison, made_up.data(classes=["no", "yes"]))
+    assert "does not beat a naive baseline" in line and "the running majority" in line

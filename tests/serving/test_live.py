@@ -94,7 +94,7 @@ def test_a_bad_row_is_refused_and_does_no_harm(command, frame, hashed):
         (row | {"a": np.inf}, "yes", "infinite"),
         (row | {"a": [1, 2]}, "yes", "one value per row"),
         (row, "maybe", "'maybe' is not among no, yes"),
-        (row, None, "not among"),
+        (row, None, "label is missing"),
     ]:
         with pytest.raises(rr.InputError, match=cause):
             live.learn_one(wrong, label)
@@ -104,7 +104,8 @@ def test_a_bad_row_is_refused_and_does_no_harm(command, frame, hashed):
         live.learn(frame[:30], ["yes"] * 29 + ["maybe"])
     live.predict_one(row | {"a": 1e6})
     live.save("after")
-    assert pathlib.Path("before").stat().st_size and _arrays("before") == _arrays("after")
+    assert pathlib.Path("before").stat().st_size
+    assert _arrays("before") == _arrays("after")
     shuffled = {name.upper(): row[name] for name in reversed(row)}
     assert live.predict_proba_one(shuffled) == pytest.approx(live.predict_proba_one(row))
 

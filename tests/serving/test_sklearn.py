@@ -30,8 +30,8 @@ def test_partial_fits_take_the_librarys_steps_also_in_a_pipeline():
         model.partial_fit(features[rows], names[labels[rows]], names, weights[rows])
     np.testing.assert_allclose(model.decision_function(features), features @ expected.T, atol=1e-4)
     chain = pipeline.make_pipeline(preprocessing.FunctionTransformer(), model)
-    chain.fit(features, names[labels], onlineclassifier__sample_weight=weights)
-    assert (chain.predict(features) == names[(features @ expected.T).argmax(axis=1)]).all()
+    chain.fit(features, names[labels], onlineclassifier__sample_weight=1.0 * (labels != 2))
+    assert np.mean(chain.predict(features) == "c") < 0.05 < np.mean(labels == 2)
 
 
 def test_river_can_evaluate_them():

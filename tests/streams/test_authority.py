@@ -80,7 +80,7 @@ def test_words_that_only_look_missing(read):
     content = "a,y\n" + "NA,NA\n2,EU\n3,AS\n" * 10
     features, labels, _ = read(content, classes=["NA", "EU", "AS"])
     assert (features[:2], labels[:2], len(labels)) == ([[0], [2]], ["NA", "EU"], 30)
-    assert "10 of 30 rows have no label" in read(content)[2]
+    assert "10 of 30 rows have no label" in read(content.replace("NA,", "1,"))[2]
     assert read({"a": [1, 2, 3], "y": ["NA", None, "null"]})[1] == ["NA", "null"]
     assert read(ARFF + "@attribute y {'?',n}\n@data\n1,'?'\n2,?\n3,n\n")[1] == ["?", "n"]
 

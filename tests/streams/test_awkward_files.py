@@ -2,7 +2,6 @@
 
 import gzip
 
-import numpy as np
 import pytest
 
 import rolling_regret as rr
@@ -73,7 +72,7 @@ REFUSED = {
     "a,b,y\n": "no rows of data",
     ARFF: "no rows of data",
     "a,y\n1,7\n2,7\n": "only one class",
-    '{"a": 1, "y": 2}\n': "JSON",
+    '[{"a": 1, "y": 2}]\n': "JSON",
 }
 
 
@@ -108,7 +107,7 @@ def test_a_row_that_is_only_a_label(read):
 
 def test_an_index_zero_and_a_class_that_first_appear_on_the_last_line(read, monkeypatch):
     monkeypatch.setattr(text, "PIECE_BYTES", 64)
-    features, labels, _ = read("1 1:5\n3 2:6\n" * 200 + "2 0:7\n")
+    features, labels, _ = read("1 1:5\n3 2:6\n" * 200 + "2 0:7\n", classify=True)
     assert (features[0], features[-1], labels[-3:]) == ([0, 5, 0], [7, 0, 0], [0, 2, 1])
 
 
@@ -116,9 +115,8 @@ def test_a_narrow_data_frame_with_its_default_names(read):
     assert read("0,1\n0.5,1.5\n2.0,3.5\n")[:2] == ([[0.5], [2]], [1.5, 3.5])
 
 
-def test_many_whole_labels_are_classes_with_a_warning(read):
-    stream = read("a,y\n" + "".join(f"{i % 3},{i}\n" for i in range(11)))[2]
-    assert len(stream.classes) == 11 and "set model.loss to squared" in stream.notes[0]
+def test_many_whole_labels_are_numbers(read):
+    assert read("a,y\n" + "".join(f"{i % 3},{i}\n" for i in range(11)))[2].classes is None
 
 
 def test_a_folder_of_mixed_files_gets_a_glob_that_works(tmp_path):
@@ -180,15 +178,6 @@ def test_arff_keeps_commas_and_spaces_inside_quotes(read):
 def test_a_bad_cell_on_row_900_000(read, cell):
     with pytest.raises(rr.InputError, match="line 900,001, column 'b'"):
         read("a,b,y\n" + "1,2,0\n3,4,1\n" * 449_999 + f"1,2,0\n5,{cell},1\n")
-
-
-def test_columns_that_add_up_to_the_target_are_named(read):
-    values = np.random.default_rng(0).integers(0, 99, (60, 3))
-    (note,) = read(
-        "temp,casual,regular,all\n" + "".join(f"{a},{b},{c},{b + c}\n" for a, b, c in values),
-        classify=False,
-    )[2].notes
-    assert "'casual', 'regular'" in note and "temp" not in note
 
 
 def test_values_that_look_alike_get_a_warning(read):

@@ -158,27 +158,18 @@ def test_a_glob_is_one_stream_with_columns_matched_by_name(tmp_path):
         rr.streams.read(tmp_path / "part-*")
 
 
-def test_the_cache_is_used_noticed_to_be_stale_and_survives_damage(tmp_path, monkeypatch):
+def test_a_large_file_is_parsed_once_and_leaves_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(cache, "LEAST_BYTES", 0)
-    monkeypatch.setattr(text, "PIECE_BYTES", 100)
     path, parsed, parse = tmp_path / "data.svm", [], libsvm.parse
     monkeypatch.setattr(libsvm, "parse", lambda *given: parsed.append(1) or parse(*given))
-
-    def total(**options):
-        parsed.clear()
-        return rr.streams.read(path, **options).arrays()[0].sum(), bool(parsed)
-
     path.write_text("a 1:1\nb 2:2\n" * 50)
-    assert total(cache=False) == (150, True) and not cache.folder().exists()
-    assert [total(), total()] == [(150, True), (150, False)]
-    path.write_text("a 1:1\nb 2:3\n" * 50)
-    assert total() == (200, True)
-    (stored,) = cache.folder().iterdir()
-    stored.write_bytes(stored.read_bytes()[:-500] + bytes(500))
-    assert [total(), total()] == [(200, True), (200, False)]
-    monkeypatch.setenv("XDG_CACHE_HOME", str(path))  # It cannot be written.
-    assert total() == (200, True)
+    for room, parses_again in ((cache.MOST_BYTES, False), (0, True)):
+        monkeypatch.setattr(cache, "MOST_BYTES", room)
+        stream = rr.streams.read(path)
+        parsed.clear()
+        assert stream.arrays()[0].sum() == 150 and bool(parsed) == parses_again
+    assert list(tmp_path.iterdir()) == [path]
 
 
 @pytest.mark.parametrize("width", [1, 5000])
