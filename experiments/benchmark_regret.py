@@ -22,7 +22,7 @@ _RELEASE = flags.DEFINE_string(
     "release", None, "A checkout of an earlier release, to time as well."
 )
 _PARTS = flags.DEFINE_list(
-    "parts", ["worst", "every", "squared", "default", "classes"], "What to time."
+    "parts", ["worst", "every", "long", "squared", "default", "classes"], "What to time."
 )
 _WINDOW, _SAMPLED_WINDOWS, _WARM_WINDOWS = 1000, 12, 200
 _RELEASE_WINDOWS = 4096
@@ -31,9 +31,23 @@ _TIMED = """
 import ast, sys, timeit, numpy as np, rolling_regret as rr
 case, (loss, l2, options) = np.load(sys.argv[1]), sys.argv[2:]
 data, losses, options = (case["x"], case["y"]), case["losses"], ast.literal_eval(options)
-model = rr.Linear(loss, data[0].shape[1], int(data[1].max()) + 1, float(l2))
+classes = int(data[1].max()) + 1 if data[1].dtype.kind == "i" else None
+model = rr.Linear(loss, data[0].shape[1], classes, float(l2))
 certify = lambda: rr.window_regret(losses, model, data, **options)
 print(min(timeit.repeat(certify, number=1, repeat=2)))
+"""
+_LONG = """
+import pathlib, sys, time, numpy as np, rolling_regret as rr
+window, count, rng = int(sys.argv[1]), int(sys.argv[2]), np.random.default_rng(0)
+tracker = rr.RegretTracker(rr.Linear("logistic", 10, 2, 1e-3), window, every_window=True)
+weights, times = rng.normal(size=10) / 3, []
+for _ in range(count // 20_000):
+    features = rng.normal(size=(20_000, 10))
+    labels = features @ weights + rng.logistic(size=20_000) > 0
+    losses, began = np.logaddexp(0, (1 - 2 * labels) * (features @ weights)), time.perf_counter()
+    if windows := len(tracker.update(losses, (features, 1 * labels)).loss):
+        times.append((time.perf_counter() - began) / windows)
+pathlib.Path(sys.argv[3]).write_text(f"{1e6 * np.median(times):.1f}")
 """
 _CASES = (("MNIST", 1e-2, 0), ("MNIST", 1e-2, 5000), ("Elec2", 1e-3, 0), ("weather", 1e-3, 0))
 
@@ -119,30 +133,53 @@ def _warm_osqp(data: chunks.Chunk, l2: float, starts: range) -> np.ndarray:
 _WARM_PEERS = {"logistic": _warm_newton, "hinge": _warm_osqp}
 
 
+def _generated(loss: str, classes: int | None, count: int = 9191) -> chunks.Chunk:
+    """Ten Gaussian features, and labels from a model of that loss."""
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(count, 10)).astype(np.float32)
+    scores = features @ rng.normal(size=(10, classes or 1)) / 3
+    if classes:
+        return features, (scores + rng.gumbel(size=scores.shape)).argmax(axis=1)
+    mean = scores[:, 0]
+    labels = rng.poisson(np.exp(mean / 2)) if loss == "poisson" else mean + rng.standard_t(3, count)
+    return features, labels.astype(np.float32)
+
+
 def _every_window_rows() -> Iterator[Sequence[object]]:
-    for name, loss in itertools.product(("Elec2", "weather"), _WARM_PEERS):
-        data, l2 = common.real_arrays(name), 1e-3
-        model = rr.Linear(loss, data[0].shape[1], 2, l2)
+    real = itertools.product(("Elec2", "weather"), _WARM_PEERS, [2])
+    made = [("logistic", 3), ("logistic", 10), ("poisson", None), ("huber", None)]
+    for name, loss, classes in (*real, *(("generated", *x) for x in made)):
+        data = _generated(loss, classes) if name == "generated" else common.real_arrays(name)
+        model = rr.Linear(loss, data[0].shape[1], classes, l2 := 1e-3)
         losses = rr.run(rr.convg_adam(0.03), model, data).losses
         certify = functools.partial(
             rr.window_regret, losses, model, data, _WINDOW, every_window=True
         )
-        regret, starts = certify(), range(5000, 5000 + _WARM_WINDOWS)
-        peer = functools.partial(_WARM_PEERS[loss], data, l2, starts)
-        assert regret.message is None and (peer() >= (regret.loss - regret.upper)[starts]).all()
-        ours, theirs = common.race({"ours": certify, "theirs": peer}, rounds=2).values()
-        ours, theirs = 1e6 * ours / len(regret.loss), 1e6 * theirs / len(starts)
-        before = _in_release(data, losses, loss, l2, every_window=True, windows=_RELEASE_WINDOWS)
-        shown = ("", "") if before is None else (f"{before:,.0f}", f"{before / ours:.0f}")
+        regret, starts, peer = certify(), range(5000, 5000 + _WARM_WINDOWS), ""
+        assert regret.message is None
+        ours = 1e6 * common.seconds(certify, repeats=2) / len(regret.loss)
+        if classes == 2:
+            solve = functools.partial(_WARM_PEERS[loss], data, l2, starts)
+            assert (solve() >= (regret.loss - regret.upper)[starts]).all()
+            peer = f"{1e6 * common.seconds(solve, repeats=2) / len(starts) / ours:.1f}"
+        windows = min(len(regret.loss), _RELEASE_WINDOWS * (2 if classes == 2 else 1))
+        before = _in_release(data, losses, loss, l2, every_window=True, windows=windows)
         yield (
             name,
             loss,
-            regret.solves,
-            f"{ours:.0f}",
-            f"{theirs:,.0f}",
-            f"{theirs / ours:.1f}",
-            *shown,
+            classes or "",
+            f"{ours:.1f}",
+            peer,
+            f"{before / ours:.1f}" if before else "",
         )
+
+
+def _long_rows() -> Iterator[Sequence[object]]:
+    for window, count in ((1000, 200_000), (1000, 2_000_000), (100_000, 2_000_000)):
+        with common.scratch() as folder:
+            call = [sys.executable, "-c", _LONG, str(window), str(count), str(folder / "time")]
+            _, peak = common.measured_process(call)
+            yield f"{window:,}", f"{count:,}", (folder / "time").read_text(), f"{peak:.0f}"
 
 
 def _in_release(
@@ -161,7 +198,7 @@ def _in_release(
             str(folder / "case.npz"),
             loss,
             str(l2),
-            repr(options),
+            repr(options | {"window": _WINDOW}),
         ]
         return 1e6 * float(subprocess.check_output(call, cwd=_RELEASE.value)) / windows
 
@@ -221,10 +258,11 @@ def main(_: Sequence[str]) -> None:
     common.print_machine("scikit-learn", "statsmodels")
     ours = ("stream", "l2", "burn-in", "windows", "solves", "compile, s", "ours, s")
     theirs = f"liblinear, s ({_SAMPLED_WINDOWS} windows, multiplied up)"
-    every = ("all windows", "loss", "solves", "ours, µs", "warm peer, µs", "times faster")
+    every = ("all windows", "loss", "classes", "µs each", "times faster than a warm peer")
     tables = {
         "worst": ((*ours, theirs, "times faster", "share of the release's"), _hinge_rows),
-        "every": ((*every, "release, µs", "times faster"), _every_window_rows),
+        "every": ((*every, "than the release"), _every_window_rows),
+        "long": (("window", "samples", "µs per window", "peak MB"), _long_rows),
         "squared": (
             ("squared loss, µs per window", "RollingOLS", "times faster"),
             lambda: [_squared_row()],

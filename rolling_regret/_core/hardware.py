@@ -114,9 +114,13 @@ def certifying_jit(*static: str) -> Decorator:
     (jax-ml/jax#39103), so only lone products go there.
     """
     lone = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
-    return functools.partial(
-        _jit, static=static, options=lambda: cpu_options(**lone, **VECTORISING)
-    )
+
+    def options() -> dict[str, Any] | None:
+        # Where XLA still has its older emitters, they compile the solvers in half the time.
+        older = cpu_options(**lone, **VECTORISING, xla_cpu_use_fusion_emitters=False)
+        return older or cpu_options(**lone, **VECTORISING)
+
+    return functools.partial(_jit, static=static, options=options)
 
 
 def _jit(

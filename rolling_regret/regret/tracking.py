@@ -1,10 +1,12 @@
 """Certified regret along a stream, as functions from state to state."""
 
+import contextvars
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent import futures
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from rolling_regret import domains
-from rolling_regret._core import chunks, errors, placement, pytrees, serialise
+from rolling_regret._core import chunks, errors, hardware, machine, placement, pytrees, serialise
 from rolling_regret.models import base as models
 from rolling_regret.regret import bounds, comparators, problems, results, search, windows
 from rolling_regret.regret.results import LOSS_SHARE, WorstSoFar
@@ -124,7 +126,7 @@ def update(
     buffer, whole = windows.push(
         state.buffer, options.window, losses=np.atleast_2d(losses).T, **columns
     )
-    workers = placement.workers() or placement.Workers(1, map)
+    workers = placement.workers() or _own_cores(options)
     open_one = functools.partial(_opened, options, options.budget)
     while segments := list(itertools.islice(whole, workers.number)):
         for segment, opened in zip(segments, workers.map(open_one, segments), strict=True):
@@ -210,6 +212,23 @@ def _settled(
     if options.keeps_weights:
         worst = worst._replace(weights=_witnesses(work, worst, segment.first))
     return state._replace(worst=worst, tally=tally), settled
+
+
+def _own_cores(options: Options) -> placement.Workers:
+    """Threads, where a segment is many small steps, which XLA takes on one core."""
+    place = place_of(options)
+    with placement.on(place):
+        lanes = min(hardware.current().lanes, machine.usable_cores())
+
+    def in_threads(function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
+        if len(items) == 1:
+            return [function(*items)]
+        placed = placement.bound(place, function)
+        with machine.one_blas_thread(), futures.ThreadPoolExecutor(lanes) as pool:
+            calls = [pool.submit(contextvars.copy_context().run, placed, x) for x in items]
+            return [call.result() for call in calls]
+
+    return placement.Workers(1 if options.comparator.closed_form else lanes, in_threads)
 
 
 def _tolerance(options: Options, loss: np.ndarray) -> bounds.Tolerance:

@@ -105,7 +105,7 @@ def test_a_bad_row_is_refused_and_does_no_harm(command, frame, hashed):
     live.predict_one(row | {"a": 1e6})
     live.save("after")
     assert pathlib.Path("before").stat().st_size
-    assert _arrays("before") == _arrays("after")
+    np.testing.assert_equal(_arrays("before"), _arrays("after"))
     shuffled = {name.upper(): row[name] for name in reversed(row)}
     assert live.predict_proba_one(shuffled) == pytest.approx(live.predict_proba_one(row))
 

@@ -30,8 +30,12 @@ def test_partial_fits_take_the_librarys_steps_also_in_a_pipeline():
         model.partial_fit(features[rows], names[labels[rows]], names, weights[rows])
     np.testing.assert_allclose(model.decision_function(features), features @ expected.T, atol=1e-4)
     chain = pipeline.make_pipeline(preprocessing.FunctionTransformer(), model)
-    chain.fit(features, names[labels], onlineclassifier__sample_weight=1.0 * (labels != 2))
-    assert np.mean(chain.predict(features) == "c") < 0.05 < np.mean(labels == 2)
+    chain.set_params(onlineclassifier__max_iter=1)
+    chain.fit(features, names[labels], onlineclassifier__sample_weight=weights)
+    order = np.random.RandomState(0).permutation(200)
+    shuffled = features[order], labels[order], weights[order]
+    expected = rr.run(rr.ogd(0.1), rr.Linear("logistic", 3, 3), shuffled).params
+    assert (chain.predict(features) == names[(features @ expected.T).argmax(axis=1)]).all()
 
 
 def test_river_can_evaluate_them():
