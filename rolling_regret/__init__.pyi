@@ -3,6 +3,7 @@ from ._core.errors import InputError
 from .config.keys import default_config
 from .domains import Ball, Box, Domain, L1Ball, Simplex
 from .evaluation.auditor import Auditor, audit
+from .evaluation.conformal import conformal
 from .experiment.launcher import run_config
 from .experiment.results import load
 from .losses import Loss
@@ -56,6 +57,7 @@ __all__ = [
     "audit",
     "auto",
     "comparator_regret",
+    "conformal",
     "convg_adam",
     "default_config",
     "dnn_adam",

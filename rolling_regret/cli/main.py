@@ -1,10 +1,12 @@
 """The `rolling-regret` command. JAX is loaded only once the flags are known to be right."""
 
+import functools
 import os
 import pathlib
 import sys
 from collections.abc import Sequence
 from logging import INFO, getLogger
+from typing import Any
 
 from absl import flags, logging
 
@@ -12,11 +14,18 @@ from rolling_regret._core import errors
 from rolling_regret.cli import flags as config_flags
 from rolling_regret.config import keys
 
+_DEGRADED = 3
 _WORKDIR = flags.DEFINE_string("workdir", None, "The folder for results and checkpoints. Required.")
 _SCHEDULER = flags.DEFINE_string("scheduler", None, "A Dask scheduler to send the sweep to.")
 _APPEND = flags.DEFINE_bool(
     "append", False, "On resuming, the piped data follows on from what was learnt before."
 )
+_OVERWRITE = flags.DEFINE_bool(
+    "overwrite",
+    False,
+    "If the data or config has changed, start again. The old results stay until the new are whole.",
+)
+_ALERT = flags.DEFINE_bool("alert", False, "Exit with status 3 if a logged model is degraded now.")
 _REPORT_ONLY = flags.DEFINE_bool("report_only", False, "Redraw the report from stored results.")
 _SAVE_SECONDS = flags.DEFINE_float(
     "save_seconds", keys.SAVE_SECONDS, "The least time between checkpoints.", lower_bound=0
@@ -44,7 +53,7 @@ def _launch(given: config_flags.ConfigFlags) -> None:
 
     from rolling_regret._core import machine
     from rolling_regret.cli import compile_cache
-    from rolling_regret.experiment import launcher, plan
+    from rolling_regret.experiment import launcher, overwriting, plan
     from rolling_regret.report import page, terminal
     from rolling_regret.workdir import files, migrate, stored
 
@@ -55,8 +64,11 @@ def _launch(given: config_flags.ConfigFlags) -> None:
         page.write(results)
     else:
         compile_cache.enable()
+        launch: Any = launcher.launch
+        if _OVERWRITE.value:
+            launch = functools.partial(overwriting.launch, plan.make(given.file, given.overrides))
         with machine.one_blas_thread():
-            launcher.launch(
+            results, _ = launch(
                 plan.make(given.file, given.overrides, migrate.defaults(workdir)),
                 workdir,
                 scheduler=_SCHEDULER.value,
@@ -65,3 +77,8 @@ def _launch(given: config_flags.ConfigFlags) -> None:
                 show=lambda results: terminal.show(results.record),
             )
     print(f"Report: {errors.printable(str(workdir / files.REPORT))}")
+    audits = [run.audit for run in results.record.runs if run.audit]
+    if _ALERT.value and not audits:
+        raise errors.InputError("--alert needs a deployed model's predictions, in data.logged.")
+    if _ALERT.value and any(audit.verdict == "degraded" for audit in audits):
+        sys.exit(_DEGRADED)

@@ -67,6 +67,12 @@ class DataConfig(Section):
     """The column of sample weights."""
     time: List[Word] = ()
     """The column of dates or times, or two: days and hours."""
+    series: List[Word] = ()
+    """The columns that say which series a row belongs to, such as a shop."""
+    id: Word | None = None
+    """The column by which data.labels is joined. It is no feature."""
+    label_time: Word | None = None
+    """The column that says when each label became known."""
     logged: List[Word] = ()
     """Columns that hold a deployed model's predictions, to be audited."""
     ignore: List[Word] = ()
@@ -83,8 +89,9 @@ class DataConfig(Section):
     """Parts of data.time to use as categories."""
     cross: List[Word] = ()
     """Products of columns or parts of the time, such as hour*weekday."""
-    lags: List[PositiveLength] = ()
-    """Past labels to use as features, in samples or times: 1,24h,7d."""
+    lags: List[Length] = ()
+    """Past labels to use as features, in rows or times: 1,24h,7d,12M; or 0 for none. Unset: with
+    no calendar or cross either, a regular series gets all three from its spacing."""
     header: bool | None = None
     """Whether a CSV file has a header. Unset: detected."""
     decimal: Word | None = None
@@ -96,7 +103,7 @@ class DataConfig(Section):
     missing: List[Word] = ()
     """The words or numbers for a missing value. Unset: NA, ?, null and the like."""
     labels: Path | None = None
-    """A second file that holds the labels, one for each row."""
+    """A second file that holds the labels: one for each row, or by data.id."""
     limit: Count | None = None
     """Stop after so many samples; 0 for no limit. Unset: the whole file, 10,000 digits, or 50,000
     samples of another generator."""
@@ -211,11 +218,13 @@ class Config(Section):
     batch_size: Size = pydantic.Field(default=1, le=2**20 - 1)
     """Samples per update, whose gradients are averaged. Losses and windows stay per sample."""
     window: PositiveLength = 1000
-    """Samples per window, or a time such as 7d."""
+    """Samples per window, or a time such as 7d. A shorter file with times gets a quarter."""
     burn_in: Length = 0
     """Windows that start earlier are not candidates for the worst. In samples, or a time."""
     stride: Size | None = None
     """Every so-many-th window is stored; the worst is over all. Unset: a tenth of the window."""
+    coverage: Share | None = None
+    """Also give prediction intervals, with this coverage. Unset: none."""
     seed: Seed = 0
     """All randomness."""
     user: tuple[tuple[str, Any], ...] = ()

@@ -7,16 +7,15 @@ import jax
 import numpy as np
 
 from rolling_regret._core import chunks, errors
-from rolling_regret.evaluation import challenger, metrics
-from rolling_regret.evaluation import scores as scores_lib
+from rolling_regret.evaluation import challenger, measures
 from rolling_regret.evaluation.scores import FALSE_ALARMS
-from rolling_regret.features import history, scaling
+from rolling_regret.features import scaling
 from rolling_regret.models import base as models
 from rolling_regret.models import linear
 from rolling_regret.scan import driver, late_labels, learner
 from rolling_regret.scan.state import RunState
 
-_FEWEST_BLOCKS = 8
+_FEWEST_BLOCKS, _USUAL_PERIODS = 8, 32
 
 
 class Verdict(NamedTuple):
@@ -70,6 +69,7 @@ class AuditState(NamedTuple):
         scaling: The statistics of the logged scores.
         refits: `(cadences, rows, width)`: the correction as each cadence last refitted it.
         held: A row for each sample of the unfinished period, as `_settled` takes them.
+        usual: The logged model's mean loss in the latest periods.
     """
 
     position: int
@@ -78,6 +78,7 @@ class AuditState(NamedTuple):
     scaling: np.ndarray
     refits: np.ndarray
     held: np.ndarray
+    usual: np.ndarray | None = None
 
 
 def setup_of(model: models.Model, window: int, delay: int) -> AuditSetup:
@@ -133,7 +134,11 @@ def update(
             held = np.vstack([state.held, np.transpose(series)])
             state = state._replace(position=first + end, waiting=waiting, held=held)
             if len(held) == setup.window:
-                ended.append(_settled(setup, held))
+                usual = 0.0 if state.usual is None else float(state.usual)
+                ended.append(_settled(setup, held, usual))
+                share = 1 / min(state.position // setup.window, _USUAL_PERIODS)
+                usual += share * (abs(ended[-1][0]) / setup.window - usual)
+                state = state._replace(usual=np.array(usual))
                 state = _refitted(setup, state, driver.state_of(setup.scan, progress))
         state = state._replace(challenger=driver.state_of(setup.scan, progress))
     return state._replace(scaling=scaler.statistics), _as_columns(ended, first, setup.window)
@@ -157,17 +162,25 @@ def _fixed_losses(
     return challenger.losses_of(setup.model, corrected, *repeated).reshape(-1, len(scores))
 
 
-def _settled(setup: AuditSetup, held: np.ndarray) -> list[float]:
-    """A period's `COLUMNS`."""
+def _settled(setup: AuditSetup, held: np.ndarray, usual: float) -> list[float]:
+    """A period's `COLUMNS`. `usual` is the size of a sample's loss in those before."""
     challenged, weights, delays, times, losses, *refits = np.ascontiguousarray(held.T)
     # A log loss is in nats. For another loss, take the noise to be what its mean suggests.
-    unit = weights.max() if setup.model.classifies else 2 * abs(losses.mean())
+    # That collapses in a period without events, so it is never less than it has usually been.
+    in_nats = setup.model.classifies or measures.link_of(setup.model) == "exp"
+    unit = max(
+        weights.max() * in_nats, 2 * max(abs(losses.mean()), usual) * (not setup.model.classifies)
+    )
     verdict = verdict_of(losses - challenged, int(delays.max()), unit)
+    # Weights that follow the label favour the challenger, so it must also win without them.
+    plain = np.sum((losses - challenged) / np.where(weights > 0, weights, np.inf))
+    verdict = verdict._replace(stale=verdict.stale and plain > 0)
     return [losses.sum(), weights.sum(), *verdict, times[0], times[-1], *np.sum(refits, axis=1)]
 
 
 def _refitted(setup: AuditSetup, state: AuditState, now: RunState) -> AuditState:
-    due = state.position // setup.window % np.array(CADENCES) == 0
+    # All have their first refit together, so that they are compared on the same periods.
+    due = (state.position // setup.window - 1) % np.array(CADENCES) == 0
     refits = np.where(due[:, None, None], challenger.refitted(now), state.refits)
     return state._replace(refits=refits, held=state.held[:0])
 
@@ -176,104 +189,3 @@ def _as_columns(ended: list[list[float]], position: int, window: int) -> Periods
     starts = (position // window + np.arange(len(ended))) * window
     columns = np.array(ended, np.float64).reshape(-1, len(COLUMNS)).T
     return {"start": starts} | dict(zip(COLUMNS, columns, strict=True))
-
-
-_NAMES = ("start", *COLUMNS)
-
-
-def metric(scope: metrics.Scope) -> metrics.Metric | None:
-    """The audit of each logged model, whose outputs' `aux` are its scores."""
-    delay = history.usual_delay(scope.config.data.label_delay, scope.schema.spacing)
-    setups = {
-        i: setup_of(x.model, scope.window, delay) for i, x in enumerate(scope.runs) if x.logged
-    }
-    none = Totals(0, np.zeros(len(_NAMES)), *np.full((3, len(_NAMES)), np.nan))
-
-    def update_all(
-        states: list[Any], samples: metrics.Samples
-    ) -> tuple[list[Any], list[metrics.Series]]:
-        after, series, (chunk, outputs, clock, outstanding) = [], [], samples
-        for (place, setup), (state, totals) in zip(setups.items(), states, strict=True):
-            state, periods = update(setup, state, outputs[place].aux, chunk, outstanding, clock)
-            after.append((state, _including(totals, periods, int(scope.config.burn_in))))
-            columns = {x: periods[x][None] for x in COLUMNS if clock is not None or "time" not in x}
-            run = (scope.runs[place].index,)
-            series.append(metrics.Series(run, scope.window, periods["start"], columns, "periods"))
-        return after, series
-
-    def result(
-        states: list[Any], _: metrics.Effort
-    ) -> tuple[list[metrics.Fields], list[metrics.Series]]:
-        totals = dict(zip(setups, (_record(x) for _, x in states), strict=True))
-        return [{"audit": totals.get(place)} for place in range(len(scope.runs))], []
-
-    return (
-        metrics.Metric(lambda: [(init(x), none) for x in setups.values()], update_all, result)
-        if setups
-        else None
-    )
-
-
-class Totals(NamedTuple):
-    """Each array is a row of a period's start and its `COLUMNS`, NaN if there is none."""
-
-    periods: int
-    sums: np.ndarray
-    worst: np.ndarray
-    latest: np.ndarray
-    first_stale: np.ndarray
-
-
-def _including(totals: Totals, periods: Periods, burn_in: int) -> Totals:
-    """With those of the periods that start after the burn-in."""
-    for row in _rows(periods)[periods["start"] >= burn_in]:
-        new, worst = _period(row), _period(totals.worst if totals.periods else row)
-        is_worst = not totals.periods or new.loss * worst.weight > worst.loss * new.weight
-        is_first = new.stale and np.isnan(totals.first_stale[0])
-        totals = Totals(
-            totals.periods + 1,
-            totals.sums + row,
-            row if is_worst or not worst.weight else totals.worst,
-            row,
-            row if is_first else totals.first_stale,
-        )
-    return totals
-
-
-def _record(totals: Totals) -> scores_lib.AuditTotals | None:
-    """None before the first period."""
-    if not totals.periods:
-        return None
-    sums = dict(zip(_NAMES, totals.sums.tolist(), strict=True))
-    cadences = zip(CADENCES, REFITS, strict=True)
-    return scores_lib.AuditTotals(
-        periods=totals.periods,
-        stale=round(sums["stale"]),
-        weight=sums["weight"],
-        loss=sums["loss"],
-        recoverable=sums["recoverable"],
-        refitted={cadence: sums[name] for cadence, name in cadences if cadence < totals.periods},
-        worst=_period(totals.worst),
-        latest=_period(totals.latest),
-        first_stale=None if np.isnan(totals.first_stale[0]) else _period(totals.first_stale),
-    )
-
-
-def periods_of(series: metrics.Series) -> list[scores_lib.Period]:
-    """Those that an update of the `metric` has ended."""
-    columns = {x: series.columns.get(x, [np.full(len(series.starts), np.nan)])[0] for x in COLUMNS}
-    return list(map(_period, _rows({"start": series.starts} | columns)))
-
-
-def _rows(periods: Periods) -> np.ndarray:
-    return np.column_stack([periods[name] for name in _NAMES])
-
-
-def _period(row: np.ndarray) -> scores_lib.Period:
-    found = dict(zip(_NAMES, row.tolist(), strict=True))
-    return scores_lib.Period(
-        start=round(found["start"]),
-        span=scores_lib.Span.of(found["time"], found["end_time"]),
-        stale=bool(found["stale"]),
-        **{name: found[name] for name in ("weight", "loss", "recoverable", "standard_error")},
-    )

@@ -98,7 +98,7 @@ def update(
 
 
 def metric(scope: metrics.Scope) -> metrics.Metric | None:
-    """The baselines' errors; with times, also that of the label one window ago."""
+    """The baselines' errors; with times, also that of the label one season ago."""
     measure, schema, delay = (
         measures.of(scope.runs[0].model),
         scope.schema,
@@ -107,17 +107,19 @@ def metric(scope: metrics.Scope) -> metrics.Metric | None:
     if measure.quantile:  # None of them aims at one.
         return None
     names = NAMES + ("period_ago",) * bool(scope.period)
-    lookback = history.Lookback(delay, [scope.period] if scope.period else [])
+    lookback = history.Lookback(schema, delay, [1, *filter(None, [scope.period])])
 
     def values(carry: Any, samples: metrics.Samples) -> tuple[Any, np.ndarray]:
         (state, past), (_, labels, weights) = carry, chunks.parts(samples.chunk)
         state, guesses = update(state, labels, weights, samples.outstanding)
         predictions = list(guesses)
-        if scope.period:
-            past, known = lookback.update(past, labels, samples.clock)
-            predictions.append(
-                np.where(np.isnan(ago := known.labels[:, 0]), guesses.last_label, ago)
-            )
+        if scope.period or schema.series:
+            past, (*_, known) = lookback.update(past, labels, samples.times)
+            if schema.series:
+                predictions[0] = np.nan_to_num(known[:, 0])
+            predictions += [
+                np.where(np.isnan(x), predictions[0], x) for x in known.swapaxes(0, 1)[1:]
+            ]
         return (state, past), measures.errors(measure, np.array(predictions, float), labels)[
             :, None
         ]

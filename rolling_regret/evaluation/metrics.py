@@ -13,6 +13,7 @@ import numpy as np
 from rolling_regret._core import chunks
 from rolling_regret.config.keys import Config
 from rolling_regret.evaluation import scores
+from rolling_regret.features import history
 from rolling_regret.features.schema import Schema
 from rolling_regret.models import base as models
 from rolling_regret.regret import tracking, windows
@@ -41,7 +42,8 @@ class Scope(NamedTuple):
         regret: How to certify their regret, if at all.
         aux: The names of their model's own metrics.
         has_scores: Their outputs' `aux` are their scores instead.
-        period: A window's length in time, if the samples have times.
+        period: How long ago the seasonal baseline looks, if the samples have dates.
+        series_names: By the numbers that stand for them.
     """
 
     runs: Sequence[ScoredRun]
@@ -50,6 +52,7 @@ class Scope(NamedTuple):
     aux: tuple[str, ...] = ()
     has_scores: bool = False
     period: str | None = None
+    series_names: Mapping[float, str] = {}
 
     @property
     def config(self) -> Config:
@@ -70,12 +73,18 @@ class Scope(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """A chunk as the learners saw it, and each run's outputs. The rest is as in `history.Past`."""
+    """A chunk as the learners saw it, and each run's outputs.
+
+    `clock` and `outstanding` are as in `history.Past`. `raw` has the features before scaling, of
+    the samples whose weight is not 0.
+    """
 
     chunk: chunks.Chunk
     outputs: Sequence[step.Outputs]
     clock: np.ndarray | None
     outstanding: np.ndarray
+    times: history.Times
+    raw: chunks.Rows
 
 
 class Series(NamedTuple):
@@ -146,6 +155,7 @@ def windowed(
     carry: Any = None,
     shared: bool = False,
     sums: bool = False,
+    firsts: int = 0,
 ) -> Metric:
     """The weighted mean of some values over every window.
 
@@ -157,6 +167,7 @@ def windowed(
         carry: The first.
         shared: There is one row of values for all the runs.
         sums: Windows are plain sums, and the curves also get the first series' running maximum.
+        firsts: So many last series are stored as each window's first value, and not its mean.
     """
     shape = (len(names), 1 if shared else len(scope.runs))
 
@@ -176,13 +187,13 @@ def windowed(
         for segment in segments:
             # Its last samples also begin the next segment, which counts them.
             counted = windows.starts_per_segment(scope.window)
-            state, settled = _settle(scope, names, state, segment, counted, sums)
+            state, settled = _settle(scope, names, state, segment, counted, sums, firsts)
             series += settled
         return state._replace(buffer=buffer, carry=after), series
 
     def result(state: WindowState, effort: Effort) -> tuple[list[Fields], list[Series]]:
         count, held = state.buffer.samples, state.buffer.held()
-        state, series = _settle(scope, names, state, held, count - held.first, sums)
+        state, series = _settle(scope, names, state, held, count - held.first, sums, firsts)
         means = state.total / (count if sums else state.weight or np.nan)
 
         def statistics(name: int, row: int) -> Statistics:
@@ -205,6 +216,7 @@ def _settle(
     segment: windows.Segment,
     counted: int,
     sums: bool,
+    firsts: int,
 ) -> tuple[WindowState, list[Series]]:
     """With the segment's windows, and the totals of its first `counted` samples."""
     # A fixed memory layout fixes the order of additions.
@@ -239,6 +251,11 @@ def _settle(
         extreme=extreme, start=start, span=spans(before.span, segment, start, window)
     )
     columns = dict(zip(names, np.moveaxis(found, 0, -1), strict=True))
+    for place in range(len(names) - firsts, len(names)):
+        own = values[: len(found), place].T
+        columns[names[place]] = (
+            own if weights is None else own / np.where(weights > 0, weights, np.nan)[: len(found)]
+        )
     if sums:
         columns["running_max"] = np.maximum.accumulate(candidates[:, 0, 0])[1:].T
     if times is not None:

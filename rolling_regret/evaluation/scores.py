@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from rolling_regret._core import durations
 from rolling_regret._core.codec import Float
@@ -12,6 +12,7 @@ from rolling_regret._core.codec import Float
 ErrorKind = Literal["coverage", "loss"]
 MeanLoss = Literal["half the squared error", "log loss"]
 FALSE_ALARMS = 0.01  # Of an audit's verdicts on a model that is right.
+PREDICTION = "the prediction"  # As a finding's column.
 CURVE_COLUMNS = (
     "window_loss",
     "regret_lower",
@@ -23,9 +24,21 @@ CURVE_COLUMNS = (
 )
 
 
+INTERVAL_COLUMNS = ("covered", "interval_width", "label", "lower", "upper")
+
+
 def metric_column(name: str) -> str:
     """A metric's own name, unless that may be another column's."""
-    taken = name in (*CURVE_COLUMNS, "run", "start", "time", "period_ago_error", "peak", "count")
+    taken = name in (
+        *CURVE_COLUMNS,
+        "run",
+        "start",
+        "time",
+        "period_ago_error",
+        "peak",
+        "count",
+        *INTERVAL_COLUMNS,
+    )
     return f"metric_{name}" if taken or name.startswith("metric_") else name
 
 
@@ -114,6 +127,80 @@ class Period:
 
 
 @dataclasses.dataclass(frozen=True)
+class Condition:
+    """The rows whose column has a value, or is over the range's first end and up to its second.
+
+    No column is all rows, and an end that is None is open.
+    """
+
+    column: str | None
+    range: tuple[Float | None, Float | None] | None = None
+    value: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Course:
+    """A segment's means over stretches of the log, by their first samples and those samples' times."""
+
+    start: list[int]
+    time: list[Float]
+    predicted: list[Float]
+    observed: list[Float]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Finding(Condition):
+    """Where a logged model is wrong, since when, and by how much.
+
+    Attributes:
+        within: A second column's condition, which those rows also meet.
+        since: A sample's number, and `date` its time.
+        measure: What is `predicted` and `observed` over the `rows` since then. Without a `course`,
+            those are the challenger's mean loss and the model's.
+    """
+
+    kind: Literal["degraded", "miscalibrated"]
+    within: Condition | None = None
+    since: int
+    date: str | None
+    measure: str
+    rows: int
+    predicted: Float
+    observed: Float
+    course: Course | None = None
+
+
+class Watched(NamedTuple):
+    """The monitor's findings; why it may not be able to tell; and where it last saw a change."""
+
+    findings: list[Finding]
+    doubt: str | None
+    degraded_until: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class SeriesLoss:
+    name: str
+    mean_loss: Float
+    weight: Float
+
+
+@dataclasses.dataclass(frozen=True)
+class Intervals:
+    """The share of labels within the prediction intervals, and those intervals' mean width.
+
+    `worst` is the least share in a window, and `start` is that window's.
+    """
+
+    aim: Float
+    coverage: Float
+    worst: Float
+    start: int
+    span: Span | None
+    width: Float
+
+
+@dataclasses.dataclass(frozen=True)
 class AuditTotals:
     """An audit's periods after the burn-in, together.
 
@@ -122,6 +209,9 @@ class AuditTotals:
         refitted: The total loss with a correction that is refitted every so many periods.
         worst: The period with the largest mean loss.
         first_stale: The first that was called stale, if any.
+        findings: The strongest first, with the changes before the lasting errors.
+        cause: Why the verdict is "undecided".
+        degraded_until: If the model has recovered, about the sample by which it had.
     """
 
     periods: int
@@ -133,6 +223,26 @@ class AuditTotals:
     worst: Period
     latest: Period
     first_stale: Period | None
+    verdict: Literal["fine", "degraded", "miscalibrated", "undecided"] = "undecided"
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+    cause: str | None = "this workdir was begun without the monitor. Use a new one"
+    degraded_until: int | None = None
+
+    def judged(self, watched: Watched) -> "AuditTotals":
+        """With the one verdict. The challenger's finding counts only if no segment has changed."""
+        has_changed = any(x.kind == "degraded" for x in watched.findings)
+        findings = self.findings * (not has_changed) + watched.findings
+        verdict: Any = findings[0].kind if findings else "fine"
+        if verdict == "degraded":
+            return dataclasses.replace(self, verdict=verdict, findings=findings, cause=None)
+        verdict = "undecided" if watched.doubt else verdict
+        return dataclasses.replace(
+            self,
+            verdict=verdict,
+            findings=findings,
+            cause=watched.doubt,
+            degraded_until=watched.degraded_until,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,6 +259,7 @@ class Scores:
         bound: The theorems' bound on every window's regret, if one covers the run.
         beats_ball: It is free of the comparator's ball, and beat all of it in every window.
         audit: A logged model's.
+        worst_series: Those with the largest mean loss, if the data has series.
     """
 
     mean_loss: Float
@@ -164,6 +275,8 @@ class Scores:
     bound: Float | None = None
     beats_ball: bool = False
     audit: AuditTotals | None = None
+    intervals: Intervals | None = None
+    worst_series: list[SeriesLoss] | None = None
 
     @staticmethod
     def of(found: Sequence[Mapping[str, Any]]) -> "Scores":
@@ -172,6 +285,8 @@ class Scores:
         fields |= {name: value for each in found for name, value in each.items()}
         named = {name: x for each in found for name, x in each.get("metrics", {}).items()}
         fields["metrics"] = named or None
+        if (watched := fields.pop("watched", None)) and fields["audit"]:
+            fields["audit"] = fields["audit"].judged(watched)
         return Scores(**fields)
 
     @property

@@ -142,7 +142,7 @@ def _lag_notes(setup: Setup) -> list[str]:
         f"{records.WARNING}data.lags asks for labels that have not arrived ({', '.join(early)}). "
         f"The newest that has stands in, which is usually {soonest:,} samples old."
     )
-    return [note] if early else []
+    return [note] if early and not (schema.automatic or schema.series) else []
 
 
 def _comparator_name(scope: metrics.Scope) -> str:

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from rolling_regret import domains, losses
@@ -22,7 +23,7 @@ _DEFAULT_DIGITS, _DIGITS_L2 = 10_000, 0.01
 _PER_RUN = ("learners", "step_sizes")
 # These may change between launches. The content of the data is checked instead of its path.
 _FREE_KEYS = ("data.limit", "data.cache", "data.path")
-_NOT_FOR_THE_SCHEMA = {"scale", "clip_labels", "label_delay", "limit", "seed", "shuffle", "cache"}
+_NOT_FOR_THE_SCHEMA = {"scale", "clip_labels", "limit", "seed", "shuffle", "cache"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -235,7 +236,7 @@ def _runs(
 
 
 def _fitted_runs(run: Run, schema: Schema) -> Iterator[Run]:
-    run = _in_samples(run, schema.spacing) if schema.spacing else run
+    run = _in_samples(run, schema) if schema.time else run
     if run.logged is None:
         yield run
         return
@@ -244,10 +245,25 @@ def _fitted_runs(run: Run, schema: Schema) -> Iterator[Run]:
         yield dataclasses.replace(run, learner=f"model logged in {name!r}", logged=model)
 
 
-def _in_samples(run: Run, spacing: float) -> Run:
+def _in_samples(run: Run, schema: Schema) -> Run:
     lengths = {"window": run.config.window, "burn_in": run.config.burn_in}
     asked = {key: length for key, length in lengths.items() if isinstance(length, str)}
+    if asked and not schema.spacing:
+        raise errors.InputError(schema.no_dates)
+    spacing = schema.spacing or 1
+    if (
+        schema.regular
+        and schema.step
+        and not schema.series
+        and all(durations.seconds(x) < durations.DAY for x in asked.values())
+    ):
+        spacing = min(spacing, schema.step)  # So short a time seldom holds a night or a weekend.
     counts = {key: durations.samples(length, spacing) for key, length in asked.items()}
+    if run.config.window == Config().window and (schema.rows or math.inf) < int(Config().window):
+        counts |= {
+            "window": max((schema.rows or 0) // 4, 2),
+            "stride": max((schema.rows or 0) // 40, 1),
+        }
     if counts.get("window", 2) < 2:
         raise errors.InputError(
             f"A window of {asked['window']} is too short for samples that are usually "

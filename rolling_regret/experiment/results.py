@@ -2,16 +2,18 @@
 
 import functools
 import os
+import pathlib
 import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rolling_regret._core import errors
+from rolling_regret._core import errors, serialise
+from rolling_regret.evaluation import intervals
 from rolling_regret.models import base as models
 from rolling_regret.serving import live, pipeline
 from rolling_regret.streams import transforms
-from rolling_regret.workdir import files, ranking, stored
+from rolling_regret.workdir import files, migrate, ranking, stored
 
 if TYPE_CHECKING:
     import matplotlib.figure
@@ -31,7 +33,7 @@ class Run(stored.StoredRun):
             self._usable().pipeline,
             files.checkpoint_path(self.workdir, self.summary["group"]),
         )
-        return live.from_checkpoint(found, saved, self.index, config)
+        return _live(found, saved, self.index, config)
 
     @property
     def params(self) -> Any:
@@ -50,7 +52,11 @@ class Run(stored.StoredRun):
     def columns(self) -> list[str] | None:
         """The names of the columns that `predict` takes, if the data had names."""
         schema = self._predictor.pipeline.schema
-        return None if schema.order is None else list(dict.fromkeys([*schema.order, *schema.time]))
+        return (
+            None
+            if schema.order is None
+            else list(dict.fromkeys([*schema.order, *schema.series, *schema.time]))
+        )
 
     def predict(self, rows: Any) -> np.ndarray:
         """The class or number for each raw row, scaled as at the end of the run.
@@ -135,3 +141,27 @@ def load(workdir: str | os.PathLike[str]) -> Results:
     (1, 5)
     """
     return Results(**vars(stored.load(workdir, Run)))
+
+
+def _live(
+    found: pipeline.Pipeline, path: pathlib.Path, run: int, config: str | os.PathLike[str] | None
+) -> live.Live:
+    """Takes one run's whole learner out of its group's checkpoint."""
+    metadata, arrays = migrate.checkpoint(path)
+    if metadata.runs[run].status == "diverged":
+        raise errors.InputError(f"Run {run} has diverged, so it cannot go on.")
+    if "models" in found.custom:
+        raise errors.InputError(
+            f"Run {run} has a model of your own, whose predictions Live cannot know. To go "
+            "on, run the command on more data, or give rr.Learner the run's params."
+        )
+    folders = {
+        "learner": f"learners/{metadata.learners[run]}",
+        "features": "features",
+        "waiting": "training/waiting",
+    }
+    state: Any = {name: serialise.under(folder, arrays) for name, folder in folders.items()}
+    state["unknown"] = metadata.data.counts.get(transforms.UNKNOWN, 0)
+    if found.config.coverage:
+        state["intervals"] = intervals.of_run(arrays, run)
+    return live.Live(found, serialise.to_arrays(state), config=config, mode=files.mode_of(path))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from rolling_regret._core import chunks, errors, placement
-from rolling_regret.evaluation import auditing, metrics, scores
+from rolling_regret.evaluation import audit_totals, metrics, scores
 from rolling_regret.experiment import group as group_lib
 from rolling_regret.experiment import plan, sources
 from rolling_regret.experiment import setup as setup_lib
@@ -182,7 +182,7 @@ def _start(job: Job, observer: Observer) -> _Started | None:
             f"{source.stream.name} is not the data that this workdir was started with: it has "
             "changed, other than by more rows at its end, or is another file."
             f"{_changed_files(saved.metadata.files if saved else {}, source.files)} Nothing was "
-            "changed. Use another --workdir."
+            "changed. Add --overwrite to start again."
         ) from None
     if job.only_if_new and saved and saved.metadata.complete and learnt == source.stream.length:
         return None
@@ -219,7 +219,7 @@ def _announce(group: plan.Group, series: list[metrics.Series], observer: Observe
     names = {run.index: run.learner for run in group.runs}
     for each in series:
         if each.table == "periods":
-            observer.audited(names[each.runs[0]], auditing.periods_of(each))
+            observer.audited(names[each.runs[0]], audit_totals.periods_of(each))
 
 
 def _check_length(group: plan.Group, length: int | None, learnt: int) -> None:

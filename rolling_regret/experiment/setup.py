@@ -11,10 +11,12 @@ import jax
 import numpy as np
 import optax
 
+from rolling_regret._core import durations
 from rolling_regret.config import config_file
 from rolling_regret.evaluation import auditing, catalogue, measures, metrics
 from rolling_regret.experiment import capacity, plan
 from rolling_regret.features import history, preprocessing
+from rolling_regret.features.schema import Schema
 from rolling_regret.models import base as models
 from rolling_regret.regret import comparators, tracking
 from rolling_regret.scan import sweep
@@ -22,7 +24,7 @@ from rolling_regret.serving import learners, problems
 from rolling_regret.serving.pipeline import Pipeline
 from rolling_regret.streams import base as streams
 
-_SCORING_KEYS = {"window", "burn_in", "stride", "regret"}
+_SCORING_KEYS = {"window", "burn_in", "stride", "regret", "coverage"}
 
 
 class Entry(NamedTuple):
@@ -84,7 +86,7 @@ def make(group: plan.Group, source: streams.Source) -> Setup:
     ]
     has_scores = len(source.schema.classes or ()) == 2 and all(x.model.score_loss for x in built)
     members_of = ([x for x in entries if x.scope == scope] for scope in range(max(scope_of) + 1))
-    scopes = [_scope(each, built[each[0].learner].aux, has_scores) for each in members_of]
+    scopes = [_scope(each, built[each[0].learner].aux, has_scores, source) for each in members_of]
     pairs = [
         (x.optimizer, x.model.with_scores() if has_scores else x.model)
         for x in built
@@ -136,9 +138,11 @@ def _challenger(entry: Entry) -> tuple[optax.GradientTransformation, models.Mode
     return scan.recipe.build(), scan.model
 
 
-def _scope(entries: Sequence[Entry], aux: tuple[str, ...], has_scores: bool) -> metrics.Scope:
-    run, pipeline, model = entries[0][:3]
-    config, window, spacing = run.config, int(run.config.window), pipeline.schema.spacing
+def _scope(
+    entries: Sequence[Entry], aux: tuple[str, ...], has_scores: bool, source: streams.Source
+) -> metrics.Scope:
+    run, _, model = entries[0][:3]
+    config, window = run.config, int(run.config.window)
     regret = None
     if _has_regret(run, model):
         options = config.regret.model_dump(exclude={"enabled"})
@@ -156,8 +160,23 @@ def _scope(entries: Sequence[Entry], aux: tuple[str, ...], has_scores: bool) -> 
         )
         for x in entries
     ]
-    period = run.asked.get("window", f"{window * spacing:f}s") if spacing else None
-    return metrics.Scope(runs, pipeline.schema, regret, aux, has_scores, period)
+    period = _period(run, source.schema)
+    return metrics.Scope(runs, source.schema, regret, aux, has_scores, period, source.series_names)
+
+
+def _period(run: plan.Run, schema: Schema) -> str | None:
+    """The window, if that is given as a time; or else the longest season that it holds."""
+    if not schema.spacing or "window" in run.asked:
+        return run.asked.get("window")
+    span = int(run.config.window) * (
+        schema.step if schema.series and schema.step else schema.spacing
+    )
+    held = [
+        x
+        for x in schema.seasons
+        if durations.seconds(x) < 1.05 * span and (x != "52w" or x == schema.seasons[0])
+    ]
+    return (held or schema.seasons[:1] or [f"{span:f}s"])[-1]
 
 
 def _has_regret(run: plan.Run, model: models.Model) -> bool:
@@ -179,6 +198,7 @@ def _scoring_key(run: plan.Run, built: _Built) -> str:
         config.window,
         config.burn_in,
         config.stride,
+        config.coverage,
         config.regret.model_dump(exclude={"enabled"}),
     )
     return repr((posed, measures.of(model), built.aux, scoring))

@@ -19,6 +19,7 @@ _CHUNK_ROWS, _CHUNK_NUMBERS = 2**14, 2**22
 _KEYS_OF_FILES = (
     *("format", "ignore", "categorical", "header", "decimal", "encoding", "skip_rows", "missing"),
     *("labels", "weight", "time", "logged", "hashed", "text", "hash_bits", "calendar", "cross"),
+    *("series", "id", "label_time"),
 )
 _POLL_SECONDS = 0.1
 
@@ -40,7 +41,11 @@ def open_source(
         from rolling_regret.streams import files  # Only now is Arrow loaded.
 
         given: dict[str, Any] = dict(
-            data, seed=group.config.data_seed, classify=labels.classify, unlabelled=labels.absent
+            data,
+            seed=group.config.data_seed,
+            automatic=True,
+            classify=labels.classify,
+            unlabelled=labels.absent,
         )
         source = files.open_files(blocks.ReadOptions(**given), schema, progress)
     limit = group.limit

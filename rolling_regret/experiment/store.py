@@ -130,7 +130,7 @@ class Store:
     def _refusal(self, difference: str) -> errors.InputError:
         return errors.InputError(
             f"{self._workdir} holds a run with a different config: {difference}. Nothing was "
-            "changed. Use another --workdir, or the same config to go on."
+            "changed. Use the same config to go on, or add --overwrite to start again."
         )
 
 
@@ -162,7 +162,7 @@ def saved_schema(workdir: pathlib.Path, each: plan.Group) -> Schema | None:
         return None
     metadata, data = migrate.checkpoint(path).metadata, each.config.data
     stored = metadata.identity[min(metadata.runs)]
-    given = {"data.time": data.time, "data.logged": data.logged}
+    given = {"data.time": data.time, "data.logged": data.logged, "data.series": data.series}
     return metadata.schema if all(tuple(stored.get(x, ())) == given[x] for x in given) else None
 
 

@@ -6,17 +6,18 @@ Hashes come from CRC-32, so they are the same in every process and on every mach
 """
 
 import functools
+import hashlib
 import re
 import unicodedata
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
 
 from rolling_regret._core import chunks
-from rolling_regret.features.schema import Schema, Vocabulary, Words
+from rolling_regret.features.schema import Schema, Vocabulary, Words, meaning
 
 _ODD_NUMBER, _MASK = 0x9E3779B97F4A7C15, 2**64 - 1
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0")
@@ -28,11 +29,15 @@ _UNSPACED = re.compile(
 
 
 class Cells(NamedTuple):
-    """One row's numeric columns, words and Unix time; or a batch's. A missing word is None."""
+    """One row's numeric columns, words and local time; or a batch's. A missing word is None.
+
+    The time is `offset` seconds ahead of Unix time.
+    """
 
     numbers: chunks.Rows
     words: Mapping[str, Any]
     time: Any = None
+    offset: Any = 0.0
 
 
 # A column's one feature in each row: its code among the column's, or a hash; and its value.
@@ -250,3 +255,19 @@ class _Spaced(dict[int, str]):
 
 
 _SPACED = _Spaced()
+
+
+def series_of(words: Mapping[str, Words], names: Sequence[str]) -> Any:
+    """For each row, a number that stands for its values in these columns. A float holds it."""
+    total: Any = np.uint64(0)
+    for codes, values in map(words.__getitem__, names):
+        hashes = np.array([*map(_long_hash, values), 0], np.uint64)
+        total = total * np.full(1, _ODD_NUMBER, np.uint64) + hashes[codes]
+    return (total >> np.uint64(12)).astype(np.float64)
+
+
+@functools.lru_cache(2**17)
+def _long_hash(word: str) -> int:
+    meant = meaning(word)
+    spelt = meant if isinstance(meant, str) else str(meant).removesuffix(".0")
+    return int.from_bytes(hashlib.blake2b(spelt.encode(), digest_size=8).digest())

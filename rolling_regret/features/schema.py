@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from rolling_regret._core import durations
+
 MISSING_WORDS = ("", "?", "na", "n/a", "#n/a", "nan", "-nan", "null")
 WIDEST_ALWAYS_DENSE = 1024
 TOTAL_WORDS = ("total", "totals", "subtotal", "grand total")
@@ -45,6 +47,14 @@ class Schema:
         lags: How long ago each past label is.
         time: The columns of the time, and `time_forms` how its days were written.
         spacing: The usual seconds from one sample to the next, if there are times.
+        step: The usual seconds between a series' times. With it, times keep their own zone.
+        regular: Most of them are about that far apart.
+        dated: The times are dates, and not plain numbers.
+        start: About the first time, and `rows` how many there were, if that is known.
+        series: The columns that say which series a row belongs to.
+        together: Rows of one time never teach each other.
+        automatic: The lags and the calendar follow from the step.
+        timing: Which of `history.Times` follow the time and the logged columns in a chunk.
         missing_words: What stands for no value in a column of words, in lower case.
         classes: The sorted class names. None if the labels are numbers.
         outputs: The number of labels of each sample, if it has several.
@@ -52,6 +62,7 @@ class Schema:
         first_ranges: Those of the first numeric labels, and of the first weights.
         label_note: Why whole numbers were taken as classes, or were not.
         logged: The columns of logged predictions, and `logged_models` each model's among them.
+        logged_first: The models whose one column is the probability of the first of two classes.
         first_index: The first column's index in a sparse format.
         dense: Whether the features are narrow or full enough to be kept dense.
         leak: A sentence on the columns that give the label away, if any do.
@@ -73,6 +84,15 @@ class Schema:
     time: tuple[str, ...] = ()
     time_forms: tuple[str, ...] = ()
     spacing: float | None = None
+    step: float | None = None
+    regular: bool = False
+    dated: bool = True
+    start: float | None = None
+    rows: int | None = None
+    series: tuple[str, ...] = ()
+    together: bool = False
+    automatic: bool = False
+    timing: tuple[str, ...] = ()
     missing_words: tuple[str, ...] = MISSING_WORDS
     target: str = "label"
     classes: tuple[str, ...] | None = None
@@ -83,6 +103,7 @@ class Schema:
     label_note: str | None = None
     logged: tuple[str, ...] = ()
     logged_models: tuple[tuple[int, ...], ...] = ()
+    logged_first: tuple[int, ...] = ()
     first_index: int = 0
     dense: bool = True
     leak: str | None = None
@@ -105,6 +126,22 @@ class Schema:
         return {name: size for name, size in blocks.items() if size}
 
     @property
+    def seasons(self) -> list[str]:
+        """The lengths after which a series of this step may repeat, from the shortest."""
+        if not (self.step and self.dated):
+            return []
+        lengths = ["12M"] if self.step > 0.9 * durations.MONTH else ["1d", "7d", "52w"]
+        return [x for x in lengths if durations.seconds(x) > 1.5 * self.step]
+
+    @property
+    def no_dates(self) -> str:
+        """Why a duration or a calendar is refused, if the times are not `dated`."""
+        return (
+            f"data.time: {self.time[0]!r} holds plain numbers, which have no calendar and no "
+            "durations. Give lengths in rows, or write the times as dates."
+        )
+
+    @property
     def lag_width(self) -> int:
         return len(self.classes or ()) or self.outputs or 1
 
@@ -125,14 +162,15 @@ class Vocabulary:
 
     def __init__(self, words: Sequence[str]) -> None:
         self._exact = {word: place for place, word in enumerate(words)}
-        self._meant = {_meaning(word): place for word, place in self._exact.items()}
+        self._meant = {meaning(word): place for word, place in self._exact.items()}
 
     def place(self, word: str) -> int | None:
         place = self._exact.get(word)
-        return self._meant.get(_meaning(word)) if place is None else place
+        return self._meant.get(meaning(word)) if place is None else place
 
 
-def _meaning(word: str) -> str | decimal.Decimal:
+def meaning(word: str) -> str | decimal.Decimal:
+    """Equal for all spellings of a number."""
     try:
         number = decimal.Decimal({"false": "0", "true": "1"}.get(word.lower(), word))
     except decimal.InvalidOperation:

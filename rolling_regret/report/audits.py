@@ -1,4 +1,4 @@
-"""What an audit says, in words, tables and a figure."""
+"""What an audit's challenger says, in words, tables and a figure."""
 
 import numpy as np
 
@@ -9,16 +9,14 @@ from rolling_regret.workdir import ranking, records
 
 Table = tuple[list[str], list[list[str]]]
 
-_BY_CHANCE = 0.05
-_WORTH_KEEPING = 0.9  # Of what the best cadence saves.
 _MOST_ROWS = 36
 _MOST_STEPS = 400
 _CAPTION = (
     "Each step is one period. The challenger corrects the logged predictions, and learns only from "
-    "labels that had arrived. A period is called stale if it beat them by more than luck, which "
-    f"happens to a model that is right in at most about {scores.FALSE_ALARMS:.0%} of periods. A "
-    "model that was never right is called stale too. Loss that the challenger did not recover may "
-    "still be recoverable with other features or a better model."
+    "labels that had arrived. A period is shaded, and called stale, if it won by more than luck. "
+    "That alone is no verdict: it also wins where errors come in bursts, or where labels come "
+    "later "
+    "than data.label_delay or data.label_time says."
 )
 
 
@@ -32,58 +30,12 @@ def verdict_line(period: scores.Period) -> str:
     return f"{verdict} in the period from {where}. Loss {loss}, recoverable {gain} ± {error}."
 
 
-def finding(run: records.RunSummary, audit: scores.AuditTotals, unit: wording.Unit) -> str:
-    """Whether the worst period's loss was recoverable, and how often the model was stale."""
-    worst, count = audit.worst, f"{audit.stale:,} of {audit.periods:,} periods"
-    if worst.stale:
-        rest = unit.phrase(worst.loss - worst.recoverable, worst.weight)
-        text = f"That was partly recoverable: learning from earlier labels would have given {rest}"
-    else:
-        text = (
-            "That was not shown to be recoverable: learning from earlier labels did not clearly "
-            "help, so the data may just have been harder"
-        )
-    if audit.first_stale is None:
-        return f"{text}, and no period was called stale."
-    first = wording.stretch(audit.first_stale.start, run.window, audit.first_stale.span)
-    return f"{text}. The model was stale in {count}, first {first}."
-
-
-def advice(
-    run: records.RunSummary, audit: scores.AuditTotals, data: records.DataDescription
-) -> str:
-    unit = wording.unit_of(run, data)
-    if not audit.stale:
-        return "Nothing here calls for retraining, though other features or models may do better."
-    from scipy import special  # Slow to load, and most reports have no audit.
-
-    beyond_chance = special.bdtrc(audit.stale - 1, audit.periods, scores.FALSE_ALARMS) < _BY_CHANCE
-    if not (beyond_chance or audit.latest.stale):
-        return "So few could be false alarms, and the latest period was not stale: keep watching."
-    never = unit.text(audit.loss, audit.weight)
-    action = "Retrain it" if audit.latest.stale else "It was not stale lately, but plan to retrain"
-    if not beyond_chance:
-        action = "Retrain it if the next period is stale too"
-    saved = {cadence: audit.loss - loss for cadence, loss in audit.refitted.items()}
-    if max(saved.values(), default=0) <= max(audit.recoverable, 0) / 4:
-        online = unit.phrase(audit.loss - audit.recoverable, audit.weight)
-        return (
-            f"{action}: learning from each label as it came would have given {online} overall, "
-            f"against {never}. Refitting only between periods would have gained little so far."
-        )
-    cadence = max(x for x in saved if saved[x] >= _WORTH_KEEPING * max(saved.values()))
-    return (
-        f"{action}: refitting a linear correction {_every(cadence, run, data)} would have given "
-        f"{unit.phrase(audit.refitted[cadence], audit.weight)} overall, against {never} without."
-    )
-
-
 def cadence_table(
     run: records.RunSummary, audit: scores.AuditTotals, data: records.DataDescription
 ) -> Table:
     unit = wording.unit_of(run, data)
     losses = {"after each label": audit.loss - audit.recoverable}
-    losses |= {_every(cadence, run, data): loss for cadence, loss in audit.refitted.items()}
+    losses |= {every(cadence, run, data): loss for cadence, loss in audit.refitted.items()}
     rows = [
         [name, unit.text(loss, audit.weight), wording.number(loss)]
         for name, loss in (losses | {"never": audit.loss}).items()
@@ -112,7 +64,7 @@ def period_table(
     return ["period from", unit.name, "corrected", "total loss", "recoverable", "stale?"], rows
 
 
-def _every(cadence: int, run: records.RunSummary, data: records.DataDescription) -> str:
+def every(cadence: int, run: records.RunSummary, data: records.DataDescription) -> str:
     samples = cadence * run.window
     length = durations.described(samples * data.spacing) if data.spacing else f"{samples:,} samples"
     return f"every {f'{cadence} periods' if cadence > 1 else 'period'} ({length})"
@@ -149,4 +101,6 @@ def figure(
     axes.set_ylim(bottom=min(axes.dataLim.y0, 0))
     style.add_legend(drawn)
     caption = _CAPTION if size == 1 else _CAPTION.replace("one period", f"{size} periods", 1)
-    return figures.Figure("audit", f"Had the {contender.family} gone stale?", caption, drawn)
+    return figures.Figure(
+        "audit", f"What a challenger recovered from the {contender.family}", caption, drawn
+    )

@@ -3,7 +3,6 @@
 import base64
 import importlib.resources
 import json
-import re
 from collections.abc import Callable
 
 import jinja2
@@ -14,11 +13,6 @@ from rolling_regret.report import findings, sections, style, thinning
 from rolling_regret.workdir import files, ranking, records, stored
 
 Save = Callable[[sections.Image], bytes]  # It gives the PNG.
-
-_FIGURE_FILE = re.compile(
-    r"(regret|step_size|error|running_max|effective_step|window_length|audit|metric_\w*)"
-    r"(-\d+)*\.(png|pdf)"
-)
 
 
 def write(results: stored.Results) -> None:
@@ -35,7 +29,7 @@ def write(results: stored.Results) -> None:
     files.write(results.workdir / files.REPORT, _page(results, save).encode(), mode)
     # Those of an earlier report may show a winner that has since diverged.
     for path in folder.glob("*"):
-        if _FIGURE_FILE.fullmatch(path.name) and path.stem not in saved:
+        if files.FIGURE_FILE.fullmatch(path.name) and path.stem not in saved:
             path.unlink()
 
 

@@ -8,7 +8,16 @@ import matplotlib.figure
 
 from rolling_regret._core import errors
 from rolling_regret.evaluation import scores
-from rolling_regret.report import audits, figures, findings, thinning, window_length, wording
+from rolling_regret.report import (
+    audits,
+    figures,
+    findings,
+    intervals,
+    thinning,
+    verdicts,
+    window_length,
+    wording,
+)
 from rolling_regret.workdir import ranking, records
 
 _CADENCES = (
@@ -62,12 +71,14 @@ def of(
     """One problem's sections. Without `details`, only those that the summary is enough for."""
     data = findings.data_of(comparison, summary)
     opening, answer = _opening(comparison, data), findings.answer(comparison, data)
-    lines = [Line(text, "answer") for text in findings.caveats(comparison, data)]
-    lines += [
+    caveats = [Line(text, "answer") for text in findings.caveats(comparison, data)]
+    lines = [
         Line(text, "advice" if place else "answer")
         for paragraph in opening or [answer[:1]]
         for place, text in enumerate(paragraph)
     ]
+    is_audit = any(x.runs[0].audit for x in comparison.contenders)  # Its verdict comes first.
+    lines = lines + caveats if is_audit else caveats + lines
     lines += [Line(data.label_note)] if data and data.label_note else []
     warnings = findings.warnings(comparison, data) + (data.warnings if data and details else [])
     yield Section("", lines + [Line(text, "warning") for text in warnings])
@@ -78,6 +89,11 @@ def of(
     if data and details and comparison.winner:
         drawn = figures.Painter(comparison, data, details.curves).all()
         yield from (_pictured(figure, details.suffix) for figure in drawn)
+        shown = [x for x in comparison.contenders if x.runs[0].audit] or [comparison.winner]
+        if shown[0].status == "ok" and shown[0].runs[0].scored.intervals:
+            yield _pictured(
+                intervals.figure(shown[0], details.curves[shown[0].index], data), details.suffix
+            )
     table = Table(*findings.table(comparison, bool(data and data.classes)), "ranked")
     yield Section("All runs", [Line(_RANKING, "small"), table])
     if data and details:
@@ -121,11 +137,11 @@ def _audits(
         run, periods = each.runs[0], details and details.periods.get(each.index)
         if details and periods:
             suffix = details.suffix + f"-{place + 1}" * bool(place)
+            for number, finding in enumerate((x for x in audit.findings if x.course), 1):
+                yield _pictured(verdicts.figure(finding, number, data), suffix)
             yield _pictured(audits.figure(each, periods, data), suffix)
         cadences = Table(*audits.cadence_table(run, audit, data), "narrow")
-        yield Section(
-            f"How often to retrain the {each.family}", [Line(_CADENCES, "small"), cadences]
-        )
+        yield Section(f"Refitting the {each.family}", [Line(_CADENCES, "small"), cadences])
         if periods:
             table, count = Table(*audits.period_table(run, periods, data)), len(periods["start"])
             part = f"The latest {len(table.rows)} of {count:,}; periods.parquet has them all. "
@@ -142,9 +158,11 @@ def _opening(
         return []
     audited = [
         [
-            _overview(each, f"The {each.family}", data, audit.worst),
-            audits.finding(each.runs[0], audit, wording.unit_of(each.runs[0], data)),
-            audits.advice(each.runs[0], audit, data),
+            verdicts.verdict(f"The {each.family}", audit),
+            *verdicts.lines(audit),
+            verdicts.advice(each.runs[0], audit, data),
+            _overview(each, "It", data, audit.worst),
+            *intervals.lines(each, data),
         ]
         for each in comparison.contenders
         if each.status == "ok" and (audit := each.runs[0].audit)
@@ -162,7 +180,7 @@ def _opening(
         advice += (
             "; only an audit of logged predictions (data.logged) tells if the loss was recoverable"
         )
-    return [[_overview(winner, name, data, None), f"{advice}."]]
+    return [[_overview(winner, name, data, None), *intervals.lines(winner, data), f"{advice}."]]
 
 
 def _overview(

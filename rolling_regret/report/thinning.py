@@ -7,7 +7,17 @@ from rolling_regret.workdir import curves, stored
 Curve = dict[str, np.ndarray]
 
 _BINS = 500
-_NO_MEANS = ("start", "time", "count", "window_loss", "regret_lower", "regret_upper")
+_NO_MEANS = (
+    "start",
+    "time",
+    "count",
+    "window_loss",
+    "regret_lower",
+    "regret_upper",
+    "label",
+    "lower",
+    "upper",
+)
 
 
 def thinned(results: stored.Results) -> dict[int, Curve]:

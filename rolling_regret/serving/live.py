@@ -15,13 +15,13 @@ from scipy import sparse
 from rolling_regret import losses
 from rolling_regret._core import chunks, errors, serialise
 from rolling_regret.config import config_file
-from rolling_regret.evaluation import measures
-from rolling_regret.features import preprocessing
+from rolling_regret.evaluation import intervals, measures
+from rolling_regret.features import events, preprocessing
 from rolling_regret.features import schema as schema_lib
 from rolling_regret.models import base as models
 from rolling_regret.scan import driver, late_labels, single
 from rolling_regret.scan.state import RunState
-from rolling_regret.serving import learners
+from rolling_regret.serving import learners, pending
 from rolling_regret.serving.pipeline import Pipeline
 from rolling_regret.streams import transforms
 from rolling_regret.workdir import access, files, migrate
@@ -73,6 +73,7 @@ class Live:
         member = learners.started(optimizer, model, pipeline.config)
         state: Any = {"learner": member.state, "features": pipeline.preprocessor.init()}
         state |= {"waiting": late_labels.Waiting(), "unknown": 0}
+        state |= {"pending": pending.Stored(), "intervals": None}
         state = serialise.from_arrays(arrays, state) if arrays else state
 
         self._pipeline, self._reader = pipeline, pipeline.reader(learns=True)
@@ -82,30 +83,44 @@ class Live:
         self._link, self._loss = measures.link_of(model), model.loss_name
         self._labels = schema_lib.class_labels(pipeline.schema.classes or ()).tolist()
         self._delay, self._mode = pipeline.config.data.label_delay, mode
+        self._pending, self._intervals = pending.Pending(state["pending"]), None
+        if pipeline.config.coverage:
+            rule = intervals.rule_of(pipeline.config, pipeline.schema)
+            self._intervals = pending.Intervals(rule, state["intervals"])
+        self._width = pipeline.schema.num_features + pipeline.config.model.intercept
         self._least = -math.ulp(0) if self._link == "exp" else -_LARGEST
         self._lock, self._unknown = threading.RLock(), state["unknown"]
         self._stepper = self._stepper_of(state["learner"])
-        self._features = preprocessing.RowPreprocessor(pipeline.preprocessor, state["features"])
+        self._features = events.RowPreprocessor(pipeline.preprocessor, state["features"])
         # The samples whose labels have not arrived, each as `(row, label, weight)`.
         self._waiting = collections.deque(_one_by_one(state["waiting"].chunk))
-        self._latest: tuple[dict[Any, Any], preprocessing.Event] | None = None
+        self._latest: tuple[dict[Any, Any], events.Event] | None = None
 
-    def predict_one(self, row: Any) -> Any:
-        """The class or number for one row, scaled as it would be if it were learnt next."""
-        scores = self.scores_one(row)
-        if self._labels:
-            return self._labels[scores.argmax()]
-        found = scores if self._link is None else self._pipeline.predictions(scores, self._link)
-        return found.tolist() if found.size > 1 else found.item()
+    def predict_one(self, row: Any, id: str | int | None = None) -> Any:
+        """The class or number for one row, scaled as it would be if it were learnt next.
 
-    def predict_proba_one(self, row: Any) -> dict[Any, float]:
+        With an `id`, the row takes its place in the stream, and waits for its `label`.
+        """
+        return self._prediction(self.scores_one(row, id))
+
+    def predict_interval_one(self, row: Any, id: str | int | None = None) -> tuple[float, float]:
+        """The lower and the upper end, for a run that has a `coverage`."""
+        if self._intervals is None:
+            raise errors.InputError("This run has no intervals. Train it with coverage=0.9, say.")
+        with self._lock:
+            middle, half_width = self.predict_one(row, id), self._intervals.half_width
+        return middle - half_width, middle + half_width
+
+    def predict_proba_one(self, row: Any, id: str | int | None = None) -> dict[Any, float]:
         """Each class's probability, the softmax of the scores, for the logistic loss."""
-        found = models.probabilities(self.scores_one(row), self._loss)
+        found = models.probabilities(self.scores_one(row, id), self._loss)
         return dict(zip(self._labels, found.tolist(), strict=True))
 
-    def scores_one(self, row: Any) -> np.ndarray:
+    def scores_one(self, row: Any, id: str | int | None = None) -> np.ndarray:
         """What the loss is a function of, `(classes or outputs,)`."""
         with self._lock:
+            if id is not None:
+                return self._reserved(row, id)
             if event := self._event(row):
                 features, outstanding = event.features, event.outstanding
             else:
@@ -116,14 +131,35 @@ class Live:
                 self._learn_all_but(outstanding)
             return self._stepper.scores(features)
 
+    def label(self, id: str | int, label: Any, weight: float = 1.0) -> None:
+        """Learns at once from the row that was predicted under this id. Any order will do."""
+        with self._lock:
+            row, (target,) = self._pending[id], _checked(self._reader.labels([label]))
+            (weight,), ranges = _checked(chunks.checked_weights([weight], 1)), None
+            if self._link == "exp" and np.any(target < 0):
+                raise errors.InputError(f"A count cannot be negative, as {label} is.")
+            if weight and not self._pipeline.schema.outputs:
+                ranges, target, weight = self._features.clip(target.item(), float(weight))
+            if not self._stepper.learn(row.features, target, weight):
+                raise errors.InputError(_OVERFLOW)
+            self._features.give(row.sample, target, ranges)
+            if self._intervals and weight:
+                self._intervals.judge(abs(target - row.prediction), row.half_width)
+            del self._pending[id]
+            self._latest = None
+
     def learn_one(self, row: Any, label: Any, weight: float = 1.0) -> None:
-        """Learns from one row and its label, once the run's `label_delay` has passed."""
+        """Replays one row and its label, which is learnt once the run's `label_delay` has passed.
+
+        For labels that really come later, use `predict_one(row, id)` and `label`.
+        """
         with self._lock:
             target, event = self._reader.label(label), self._event(row)
             is_plain = isinstance(weight, int | float) and 0 < weight < _LARGEST
             if (
                 target is None
                 or event is None
+                or self._intervals
                 or not (is_plain and self._least < target < _LARGEST)
             ):
                 self.learn(self._reader.as_batch(row), [label], [weight])
@@ -169,11 +205,14 @@ class Live:
             state, prepared, chunk = preprocessor.update(self._features.state, given, times)
             chunk = self._setup.model.checked((_checked(chunk[0]), *chunk[1:]))
             arrived = max(len(targets) - prepared.outstanding[-1], 0)
-            self._learn_all_but(prepared.outstanding[-1] - len(targets))
-            if not self._learn(chunks.sliced(chunk, slice(arrived))):
-                raise errors.InputError(_OVERFLOW)
-            self._waiting += _one_by_one(chunks.sliced(chunk, np.arange(arrived, len(targets))))
-            self._features = preprocessing.RowPreprocessor(preprocessor, state)
+            if self._intervals:
+                self._replay(self._intervals, chunk, prepared.outstanding)
+            else:
+                self._learn_all_but(prepared.outstanding[-1] - len(targets))
+                if not self._learn(chunks.sliced(chunk, slice(arrived))):
+                    raise errors.InputError(_OVERFLOW)
+                self._waiting += _one_by_one(chunks.sliced(chunk, np.arange(arrived, len(targets))))
+            self._features = events.RowPreprocessor(preprocessor, state)
             self._unknown, self._latest = self._unknown + unknown, None
 
     @property
@@ -184,11 +223,14 @@ class Live:
 
     @property
     def counts(self) -> dict[str, int]:
-        """Of the rows that were learnt: unknown categories, gaps, and wild labels or weights."""
+        """Unknown categories, gaps, wild labels or weights, and ids that waited too long."""
         with self._lock:
             state = self._features.state
             counts = {transforms.UNKNOWN: self._unknown, transforms.MISSING: state.scaler.missing}
-            return counts | {transforms.CLIPPED: state.clipped}
+            return counts | {
+                transforms.CLIPPED: state.clipped,
+                pending.DROPPED: self._pending.dropped,
+            }
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one safetensors file, which is then either the old one or the whole new one.
@@ -224,9 +266,59 @@ class Live:
     def _arrays(self) -> serialise.Arrays:
         with self._lock:
             waiting = late_labels.Waiting.of(self._stacked(list(self._waiting)))
-            state = {"learner": self._stepper.state, "features": self._features.state}
+            state: Any = {"learner": self._stepper.state, "features": self._features.state}
+            state |= {
+                "pending": self._pending.stored(self._width),
+                "intervals": self._intervals and self._intervals.stored(),
+            }
             arrays = serialise.to_arrays(state | {"waiting": waiting, "unknown": self._unknown})
             return arrays | {x: arrays[x].copy() for x in arrays if x.startswith("features/")}
+
+    def _prediction(self, scores: np.ndarray) -> Any:
+        if self._labels:
+            return self._labels[scores.argmax()]
+        found = scores if self._link is None else self._pipeline.predictions(scores, self._link)
+        return found.tolist() if found.size > 1 else found.item()
+
+    def _reserved(self, row: Any, key: Any) -> np.ndarray:
+        """The scores of a row that joins the stream without its label."""
+        self._pending.check_new(key)
+        preprocessor, series = self._pipeline.preprocessor, 0.0
+        if event := self._event(row):
+            features, unknown = event.features, event.unknown
+            self._features.commit(event, preprocessor.no_labels(1)[0])
+        else:
+            encoded, times, unknown = self._pipeline.encode(
+                self._reader, self._reader.as_batch(row)
+            )
+            state, scaled = preprocessor.reserve(self._features.state, encoded, times)
+            features, series = chunks.row_of(_checked(scaled), 0), times.series.item()
+            self._features = events.RowPreprocessor(preprocessor, state)
+        self._learn_all_but(0)  # Real time has taken the place of the run's delay.
+        scores, self._unknown, self._latest = (
+            self._stepper.scores(features),
+            self._unknown + unknown,
+            None,
+        )
+        interval = (
+            (self._prediction(scores), self._intervals.half_width) if self._intervals else (0, 0)
+        )
+        if dropped := self._pending.add(
+            key, pending.Predicted(features, self._features.newest_of(series), *interval)
+        ):
+            self._features.give(dropped.sample, None)
+        return scores
+
+    def _replay(
+        self, widths: pending.Intervals, chunk: chunks.Chunk, outstanding: np.ndarray
+    ) -> None:
+        """A sample at a time, as each one's interval needs its prediction."""
+        for sample, waiting in zip(_one_by_one(chunk), outstanding, strict=False):
+            self._learn_all_but(waiting)
+            miss = abs(sample[1] - self._prediction(self._stepper.scores(sample[0])))
+            widths.wait(miss if sample[2] else math.nan)
+            self._waiting.append(sample)
+        self._learn_all_but(outstanding[-1])
 
     def _stepper_of(self, state: RunState) -> single.Stepper:
         outputs = self._pipeline.schema.outputs
@@ -234,7 +326,7 @@ class Live:
             self._setup, state, (outputs,) if outputs else (), not self._pipeline.is_dense
         )
 
-    def _event(self, row: Any) -> preprocessing.Event | None:
+    def _event(self, row: Any) -> events.Event | None:
         """None if the row must go as a batch. One is often learnt just after it is scored."""
         if self._latest and type(row) is dict:
             try:
@@ -256,6 +348,8 @@ class Live:
 
         It is too late to refuse such a row, so one that would overflow is passed over.
         """
+        if self._intervals:
+            self._intervals.judge_all_but(outstanding)
         due = [self._waiting.popleft() for _ in range(len(self._waiting) - max(outstanding, 0))]
         if not (len(due) > _MOST_SINGLE_STEPS and self._learn(self._stacked(due))):
             for sample in due:
@@ -280,30 +374,7 @@ class Live:
         if not samples:
             return None
         rows, labels, weights = zip(*samples, strict=True)
-        width = self._pipeline.schema.num_features + self._pipeline.config.model.intercept
-        return chunks.stacked(rows, width), np.array(labels), np.array(weights, float)
-
-
-def from_checkpoint(
-    pipeline: Pipeline, path: pathlib.Path, run: int, config: str | os.PathLike[str] | None
-) -> Live:
-    """Takes one run's whole learner out of its group's checkpoint."""
-    metadata, arrays = migrate.checkpoint(path)
-    if metadata.runs[run].status == "diverged":
-        raise errors.InputError(f"Run {run} has diverged, so it cannot go on.")
-    if "models" in pipeline.custom:
-        raise errors.InputError(
-            f"Run {run} has a model of your own, whose predictions Live cannot know. To go "
-            "on, run the command on more data, or give rr.Learner the run's params."
-        )
-    folders = {
-        "learner": f"learners/{metadata.learners[run]}",
-        "features": "features",
-        "waiting": "training/waiting",
-    }
-    state: Any = {name: serialise.under(folder, arrays) for name, folder in folders.items()}
-    state["unknown"] = metadata.data.counts.get(transforms.UNKNOWN, 0)
-    return Live(pipeline, serialise.to_arrays(state), config=config, mode=files.mode_of(path))
+        return chunks.stacked(rows, self._width), np.array(labels), np.array(weights, float)
 
 
 def _one_by_one(chunk: chunks.Chunk | None) -> list[tuple[chunks.Row, Any, float]]:

@@ -18,7 +18,7 @@ from rolling_regret._core import chunks, codec, errors, serialise
 from rolling_regret.config import config_file
 from rolling_regret.config.keys import Config
 from rolling_regret.evaluation.measures import Link
-from rolling_regret.features import preprocessing
+from rolling_regret.features import encoding, history, preprocessing
 from rolling_regret.features import schema as schema_lib
 from rolling_regret.models import base as models
 from rolling_regret.serving import learners, problems
@@ -99,21 +99,24 @@ class Pipeline:
 
         schema, data = self.schema, self.config.data
         lengths = (*schema.lags, data.label_delay) if schema.lags or learns else ()
-        timed = any(isinstance(length, str) for length in lengths)
+        timed = any(isinstance(length, str) for length in lengths) or bool(
+            lengths and schema.series
+        )
         timed |= any(name.startswith("@") for factors in schema.cross for name in factors)
         return rows_lib.RowReader(
             schema, data.missing, bool(schema.time and (timed or schema.calendar))
         )
 
-    def encode(self, reader: "rows_lib.RowReader", rows: Any) -> tuple[chunks.Rows, Any, int]:
+    def encode(
+        self, reader: "rows_lib.RowReader", rows: Any
+    ) -> tuple[chunks.Rows, history.Times, int]:
         """A batch's features before lags and scaling, its times, and its unknown categories."""
         cells = reader.batch(rows)
         features, unknown = self.preprocessor.encoder.batch(cells)
-        return (
-            chunks.dense(features) if self.is_dense else sparse.csr_array(features),
-            cells.time,
-            unknown,
-        )
+        instant = None if cells.time is None else cells.time - cells.offset
+        series = encoding.series_of(cells.words, self.schema.series)
+        features = chunks.dense(features) if self.is_dense else sparse.csr_array(features)
+        return features, history.Times(instant, cells.offset, series=series), unknown
 
     @property
     def is_dense(self) -> bool:
@@ -147,9 +150,9 @@ class Predictor:
 
     def save(self, path: pathlib.Path, widest: int) -> None:
         """Without the raw rows that only learning needs."""
-        scaler, history, _ = self.features
-        history = history if self.pipeline.schema.lags else type(history)()
-        features = preprocessing.FeatureState(dataclasses.replace(scaler, block=None), history)
+        scaler, past, _ = self.features
+        past = past if self.pipeline.schema.lags else history.History()
+        features = preprocessing.FeatureState(dataclasses.replace(scaler, block=None), past)
         content = {"pipeline": self.pipeline.to_json(), "rho": self.rho, "link": self.link}
         files.write_arrays(
             path,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rolling_regret._core import chunks, errors, pytrees
-from rolling_regret.features import scaling
+from rolling_regret.features import history, scaling
 from rolling_regret.features.schema import WIDEST_ALWAYS_DENSE, Schema
 
 
@@ -88,8 +88,8 @@ class Stream:
 class Source:
     """A stream before lags and scaling, whose missing values are still NaN.
 
-    If the schema has times or logged predictions, they are one more array at each chunk's end: the
-    auxiliary columns, with any time first.
+    If the schema has times, logged predictions or `timing`, they are one more array at each chunk's
+    end: the auxiliary columns, in that order.
 
     Attributes:
         format: The file format, or "generated".
@@ -98,6 +98,7 @@ class Source:
         piped: It can be read only once.
         opening: The first sample of a config file's stream, by which it is known again.
         packing: How such a stream has been turned into rows, and `label_type` its labels' type.
+        series_names: By the numbers that stand for them, those of the series read so far.
         reads: The config's keys that such a stream has looked at so far.
     """
 
@@ -110,18 +111,19 @@ class Source:
     opening: chunks.Chunk | None = None
     packing: Any = None
     label_type: Any = float
+    series_names: dict[float, str] = dataclasses.field(default_factory=dict)
     reads: set[str] = dataclasses.field(default_factory=set)
 
-    def split(
-        self, chunk: chunks.Chunk
-    ) -> tuple[chunks.Chunk, np.ndarray | None, list[np.ndarray]]:
+    def split(self, chunk: chunks.Chunk) -> tuple[chunks.Chunk, history.Times, list[np.ndarray]]:
         """A chunk as a learner takes it, its times, and each logged model's predictions."""
-        timed = bool(self.schema.time)
-        if not (timed or self.schema.logged):
-            return chunk, None, []
-        logged = [chunk[-1][:, timed:][:, columns] for columns in self.schema.logged_models]
-        logged = [x if x.shape[1] > 1 else x[:, 0] for x in logged]
-        return chunk[:-1], chunk[-1][:, 0] if timed else None, logged
+        schema, timed = self.schema, bool(self.schema.time)
+        if not (timed or schema.logged or schema.timing):
+            return chunk, history.Times(), []
+        logged = [chunk[-1][:, timed:][:, columns] for columns in schema.logged_models]
+        logged = [1 - x if model in schema.logged_first else x for model, x in enumerate(logged)]
+        timing = dict(zip(schema.timing, chunk[-1].T[timed + len(schema.logged) :], strict=True))
+        times = history.Times(chunk[-1][:, 0] if timed else None, **timing)
+        return chunk[:-1], times, [x if x.shape[1] > 1 else x[:, 0] for x in logged]
 
 
 def skipped(stream: Iterable[chunks.Chunk], count: int) -> Iterator[chunks.Chunk]:
@@ -136,7 +138,7 @@ def schema_of(stream: Stream, target: str, lags: tuple[int | str, ...]) -> Schem
     """That of a stream whose rows are features already."""
     return Schema(
         stream.num_features,
-        lags=lags,
+        lags=tuple(filter(None, lags)),
         target=target,
         classes=stream.classes,
         outputs=stream.num_outputs,

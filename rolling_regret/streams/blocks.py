@@ -26,12 +26,16 @@ class ReadOptions(keys.DataConfig):
         classify: Whether the labels are classes. None leaves that to the data.
         unlabelled: The rows need no label, so no column is taken for one.
         is_label_file: The file is the one that `labels` names.
+        automatic: A regular series gets lags and a calendar, unless the keys give any.
+        by_position: The file of labels is known to be in the rows' order.
         late_kinds: What the columns that begin empty turned out to hold, by position.
     """
 
     classify: bool | None = None
     unlabelled: bool = False
     is_label_file: bool = False
+    automatic: bool = False
+    by_position: bool = False
     late_kinds: tuple[tuple[int, str], ...] = ()
 
     @property
@@ -48,7 +52,7 @@ class ReadOptions(keys.DataConfig):
 
     def refuse_column_names(self) -> None:
         """For formats that have none, where these choices would otherwise be silently dropped."""
-        for key in ("weight", "time", "logged", "hashed", "text"):
+        for key in ("weight", "time", "logged", "hashed", "text", "series", "id", "label_time"):
             if getattr(self, key):
                 raise errors.InputError(f"data.{key} needs named columns, which this format lacks.")
         if self.ignore or self.categorical:
@@ -87,6 +91,8 @@ class Header:
         outputs: The labels' names, if each row has several.
         time: The columns that the time is read from, and `time_forms` how its days are written.
         logged: The columns of logged predictions.
+        series: The word columns that name a row's series.
+        id: The word column that labels are joined by, if any; and `label_time` that of their times.
         hashed: The word columns to hash whole, and `text` those to hash word by word.
     """
 
@@ -103,6 +109,9 @@ class Header:
     time: list[str] = dataclasses.field(default_factory=list)
     time_forms: list[str] = dataclasses.field(default_factory=list)
     logged: list[str] = dataclasses.field(default_factory=list)
+    series: list[str] = dataclasses.field(default_factory=list)
+    id: list[str] = dataclasses.field(default_factory=list)
+    label_time: list[str] = dataclasses.field(default_factory=list)
     hashed: list[str] = dataclasses.field(default_factory=list)
     text: list[str] = dataclasses.field(default_factory=list)
 
@@ -117,7 +126,8 @@ class ParsedRows:
 
     `place(row)` names a row's file and line. It may be slow, as only errors call it. Several
     labels are `(rows, outputs)`. Without `weights`, every row of the block counts once.
-    `auxiliary` has a column for the time, if there is one, and then the logged predictions.
+    `auxiliary` has a column for the time, if there is one, and then the logged predictions. With a
+    time, its zone's offset follows, and last the label's time if there is one.
     """
 
     header: Header

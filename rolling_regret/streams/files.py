@@ -16,6 +16,7 @@ from rolling_regret.streams import (
     formats,
     inference,
     inputs,
+    joining,
     shuffle,
     transforms,
 )
@@ -35,6 +36,7 @@ def open_files(
     files = formats.data_files(inputs.find(options.path))
     name, piped = files[0].name if len(files) == 1 else options.path, any(x.once for x in files)
     _check(options, piped)
+    options = options.model_copy(update={"by_position": schema is not None})
     format_name = options.format or formats.detect(files[0], options).names[0]
     format = formats.BY_NAME[format_name]
     declared = bool(options.num_features and (options.classes or options.classify is False))
@@ -57,13 +59,24 @@ def open_files(
                 "by it. Set data.shuffle, or check data.target."
             )
             schema = dataclasses.replace(schema, notes=(*schema.notes, note))
-    counts = collections.Counter[str]()
+    if options.label_time and not found.header.label_time:
+        raise errors.InputError(
+            f"data.label_time: neither file has a column {options.label_time!r}."
+        )
+    if (sorts := bool(schema.series) and found.times.descends) and one_pass:
+        raise errors.InputError(
+            f"Series that come through a pipe must be in order of time. {found.times.disorder}."
+        )
+    counts, series_names = collections.Counter[str](), dict[float, str]()
 
     def chunks_from(start: int) -> Iterator[chunks.Chunk]:
-        stream = transforms.encoded(schema, parser(), counts)
+        stream = transforms.encoded(schema, parser(), counts, series_names)
+        size = 8 * found.rows * schema.num_features if schema.dense else 12 * found.entries
         if options.shuffle:
-            size = 8 * found.rows * schema.num_features if schema.dense else 12 * found.entries
             stream = shuffle.shuffled(stream, size + 24 * found.rows, options.seed or 0)
+        if sorts:
+            keyed = ((found.times.ranks(chunk[-1][:, 0]), chunk) for chunk in stream)
+            stream = shuffle.in_order(keyed, size + 64 * found.rows)
         return base.skipped(stream, start)
 
     length, rest = (
@@ -71,7 +84,8 @@ def open_files(
         (schema.notes, schema.outputs, schema.weighted),
     )
     stream = base.Stream(name, schema.num_features, schema.classes, length, chunks_from, *rest)
-    return base.Source(stream, schema, format_name, counts, piped, {x.name: x.size for x in files})
+    sizes = {x.name: x.size for x in files}
+    return base.Source(stream, schema, format_name, counts, piped, sizes, series_names=series_names)
 
 
 def _parser(
@@ -112,10 +126,13 @@ def _parsed(
             "labels",
             "classify",
             "classes",
+            "id",
+            "label_time",
         )
         own = blocks.ReadOptions(is_label_file=True, **{x: getattr(options, x) for x in shared})
         labelled = formats.detect(label_files[0], own).read(label_files, own)
-        parsed = transforms.joined(parsed, labelled, label_files[0].name)
+        join = joining.by_id if options.id else joining.by_position
+        parsed = join(parsed, labelled, label_files[0].name, options)
     if placeholders := options.placeholders:
         parsed = (transforms.without_placeholders(block, placeholders) for block in parsed)
     if options.unlabelled:
@@ -163,12 +180,15 @@ def _check(options: blocks.ReadOptions, piped: bool) -> None:
         raise errors.InputError("A pipe cannot be shuffled, as it may never end. Use a file.")
     if piped and options.labels:
         raise errors.InputError("data.labels needs a file of features, and not a pipe.")
-    if options.shuffle and (options.time or options.logged or options.lags):
+    if options.shuffle and (options.time or options.logged or any(options.lags)):
         raise errors.InputError(
             "data.time, data.logged and data.lags need the rows in order: do not shuffle."
         )
     errors.check_choice("data.format", options.format or "csv", sorted(formats.BY_NAME))
     errors.check_choice("data.decimal", options.decimal or ".", ".,")
+    for key in ("series", "label_time"):
+        if getattr(options, key) and not options.time:
+            raise errors.InputError(f"data.{key} needs the rows' own times, in data.time.")
     if options.time[2:]:
         raise errors.InputError("data.time takes one column, or one of days and one of hours.")
     try:

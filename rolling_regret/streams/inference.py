@@ -15,7 +15,7 @@ from rolling_regret._core import errors
 from rolling_regret.features import clipping
 from rolling_regret.features import schema as schema_lib
 from rolling_regret.features.schema import Schema
-from rolling_regret.streams import auxiliary, blocks, checks, label_kinds
+from rolling_regret.streams import blocks, checks, label_kinds, logged, timing
 
 _LEAST_IDENTIFIERS = 20
 # Identifiers that a number, or a float, cannot stand for.
@@ -23,6 +23,7 @@ _SPELT_NUMBER = re.compile(r"(?m)^(\+\d+|-?0\d+|-?\d+\.\d+0)$")
 _LONG_NUMBER = re.compile(r"(?m)^-?\d{16,}$")
 _ROUNDED_NUMBER = re.compile(r"(?m)^\d([.,]\d{1,5})?E\+[1-9]\d$")
 _DENSE_SHARE = 0.1
+_MOST_NAMED_SERIES = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +50,8 @@ class FirstPass:
     id_types: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
     leak: str | None = None
-    seen: auxiliary.Seen = dataclasses.field(default_factory=auxiliary.Seen)
+    times: timing.Seen = dataclasses.field(default_factory=timing.Seen)
+    logs: logged.Seen = dataclasses.field(default_factory=logged.Seen)
 
     def including(self, block: blocks.ParsedRows) -> "FirstPass":
         """The totals of these blocks and one more."""
@@ -87,7 +89,8 @@ class FirstPass:
             id_types=id_types,
             notes=self.notes if self.rows else tuple(checks.of_first_rows(block)),
             leak=self.leak if self.rows else checks.leak(block),
-            seen=self.seen.including(block),
+            times=self.times.including(block),
+            logs=self.logs.including(block),
         )
 
     def classes(self, classify: bool | None) -> tuple[tuple[str, ...] | None, str | None]:
@@ -130,6 +133,12 @@ class FirstPass:
         """The categories of each word column, but for those like identifiers; and notes on them."""
         result, notes, asked = {}, [], {*self.header.asked, *self.header.declared}
         for name, seen in self.words.items():
+            if name in self.header.series and len(seen) > _MOST_NAMED_SERIES:
+                notes.append(
+                    f"{name!r} has over {_MOST_NAMED_SERIES} series, so the model tells them apart "
+                    "by their own lags. For a weight of its own for each, name it in data.hashed."
+                )
+                continue
             if totals := sorted(word for word in seen if word.lower() in schema_lib.TOTAL_WORDS):
                 notes.append(f"Warning: {name!r} has {totals[0]!r}. Remove any row of totals.")
             if len(seen) > blocks.MOST_CATEGORIES and name in self.header.asked:
@@ -160,7 +169,6 @@ def infer_schema(
     class_notes = _lookalikes(header.target, classes or ())
     guessed, seen = found.word_labels and not options.classify, () if options.classes else classes
     doubts = checks.of_totals(name, header.target, found.rows, found.labelled, seen or (), guessed)
-    spacing, logged, auxiliary_notes = auxiliary.interpret(found.seen, header, found.rows, classes)
     schema = dataclasses.replace(
         schema,
         hashed=tuple(header.hashed),
@@ -171,7 +179,6 @@ def infer_schema(
         cross=_cross(schema, header, options),
         time=tuple(header.time),
         time_forms=tuple(header.time_forms),
-        spacing=spacing,
         missing_words=options.missing_words(has_nulls=header.has_nulls),
         target=header.target,
         classes=classes,
@@ -182,19 +189,19 @@ def infer_schema(
         label_note=label_note,
         leak=found.leak,
         unspaced=True,
-        logged=tuple(header.logged),
-        logged_models=tuple(map(tuple, logged)),
     )
+    schema, time_notes = timing.with_clock(
+        schema, found.times, header, None if one_pass else found.labelled, options
+    )
+    schema, log_notes = logged.with_models(schema, found.logs, header)
     made = [f"Features from {what}: {size:,}." for what, size in schema.derived.items()]
     notes = [*header.notes, *found.notes, *class_notes, *category_notes, *made, *doubts]
-    if not (schema.num_features or options.logged or options.lags):
+    if not (schema.num_features or options.logged):
         why = " ".join(notes)
         raise errors.InputError(f"{name} has no features beside its label. {why}".strip())
     full = found.entries >= _DENSE_SHARE * found.rows * schema.num_features
     dense = full or schema.num_features <= schema_lib.WIDEST_ALWAYS_DENSE
-    return dataclasses.replace(
-        schema, dense=dense, lags=options.lags, notes=(*notes, *auxiliary_notes)
-    )
+    return dataclasses.replace(schema, dense=dense, notes=(*notes, *time_notes, *log_notes))
 
 
 def check_same_columns(name: str, found: FirstPass, schema: Schema) -> None:
@@ -211,7 +218,7 @@ def check_same_columns(name: str, found: FirstPass, schema: Schema) -> None:
         has = errors.listing(header.order or [f"{found.width} unnamed"], 20)
         raise errors.InputError(
             f"{name} has the columns {has}, but began with {was}. New rows need the same "
-            "header, and numbers in the same columns."
+            "header, and numbers in the same columns. To start again, add --overwrite."
         )
 
 

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from rolling_regret._core import chunks
 from rolling_regret.features.schema import Words
-from rolling_regret.streams import blocks, cells, roles, times
+from rolling_regret.streams import blocks, cells, roles, times, transforms
 
 _ADVICE = (
     " Correct it or leave it empty, or name the column in data.categorical or data.ignore. A word "
@@ -60,6 +60,7 @@ def parse_all(batches: Iterable[Batch], options: blocks.ReadOptions) -> Iterator
             first = batch.names
             layout, header = roles.infer_layout(first, batch.columns, batch.declared, options)
             clock = times.Clock(header.time[0]) if header.time else None
+            labels_clock = times.Clock(header.label_time[0]) if header.label_time else None
         if batch.names != first:
             order = roles.aligned(first, batch.names, batch.file)
             batch = batch._replace(columns=[batch.columns[i] for i in order])
@@ -71,6 +72,10 @@ def parse_all(batches: Iterable[Batch], options: blocks.ReadOptions) -> Iterator
         note = _IGNORED_NOTE if layout.weight else _WEIGHTS_NOTE
         header.notes.extend([note] * (batch.weights is not None and note not in header.notes))
         block = parse(batch, layout, header, clock, options)
+        if labels_clock:  # A row whose label has not come has no such time.
+            columns = [batch.columns[i] for i in layout.label_time]
+            known, _ = labels_clock.seconds(columns, batch.place, gaps=True)
+            block.auxiliary = transforms.beside(block.auxiliary, known)
         header.time_forms[:] = clock.forms if clock else ()
         yield block
 
@@ -107,8 +112,8 @@ def parse(
         missing = options.missing_words(label=True, has_nulls=header.has_nulls)
         labels = cells.words(batch.columns[layout.word_label], missing, trim=trim)
     if clock:
-        seconds = clock.seconds([batch.columns[i] for i in layout.time], batch.place)
-        auxiliary = np.column_stack([seconds, auxiliary])
+        seconds, offsets = clock.seconds([batch.columns[i] for i in layout.time], batch.place)
+        auxiliary = np.column_stack([seconds, auxiliary, offsets])
     return blocks.ParsedRows(
         header,
         numbers,

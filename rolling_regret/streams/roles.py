@@ -58,6 +58,7 @@ class Layout(NamedTuple):
     logged: Sequence[int] = ()
     dates: Sequence[int] = ()
     empty: Sequence[int] = ()
+    label_time: Sequence[int] = ()
 
 
 def infer_layout(
@@ -125,12 +126,17 @@ def infer_layout(
         outputs=named(labels) if labels[1:] else [],
         time=named(roles.time),
         logged=named(roles.logged),
+        series=named(roles.series),
+        id=named(roles.id),
+        label_time=named(roles.label_time),
         hashed=named(roles.hashed),
         text=named(roles.text),
     )
     word_label = None if numeric_labels else target
-    rest = numeric_labels, word_label, roles.weight, roles.logged, dates, empty
-    return Layout(unique, numbers, words, roles.time, missing, *rest), header
+    rest = numeric_labels, word_label, roles.weight, roles.logged, dates, empty, roles.label_time
+    return Layout(
+        unique, numbers, words + roles.id * bool(options.labels), roles.time, missing, *rest
+    ), header
 
 
 def kind(array: Any, missing: Sequence[str], has_nulls: bool, is_category: bool = False) -> str:
@@ -187,6 +193,9 @@ class _Roles(NamedTuple):
     logged: list[int]
     hashed: list[int]
     text: list[int]
+    series: list[int]
+    id: list[int]
+    label_time: list[int]
 
 
 def _roles(names: Sequence[str], options: blocks.ReadOptions, aside: Collection[str]) -> _Roles:
@@ -205,9 +214,18 @@ def _roles(names: Sequence[str], options: blocks.ReadOptions, aside: Collection[
     logged = [find(name, "data.logged") for name in options.logged]
     hashed = [find(name, "data.hashed") for name in options.hashed]
     text = [find(name, "data.text") for name in options.text]
-    taken = weight + time[:1] + logged  # A column of hours is a feature too.
+    series = [find(name, "data.series") for name in options.series]
+    key = [] if options.id is None else [find(options.id, "data.id")]
+    label_time = []
+    # Either file may have it.
+    if options.label_time and not (
+        options.labels and folded(options.label_time) not in map(folded, names)
+    ):
+        label_time = [find(options.label_time, "data.label_time")]
+    ignored -= {*series}
+    taken = weight + time[:1] + logged + key + label_time  # A column of hours is a feature too.
     kept = [place for place in range(len(names)) if place not in {*ignored, *taken}]
-    own = [x for x in kept if names[x] not in aside and x not in time + hashed + text]
+    own = [x for x in kept if names[x] not in aside and x not in time + hashed + text + series]
     if not options.has_target:
         targets = []
     elif options.target is not None:
@@ -218,19 +236,23 @@ def _roles(names: Sequence[str], options: blocks.ReadOptions, aside: Collection[
         targets = own[-1:]
     else:
         raise errors.InputError("data.ignore leaves no column.")
-    for place in (named := targets + taken + hashed + text):
+    for place in (named := targets + taken + sorted({*hashed, *series}) + text):
         if named.count(place) > 1 or (place in ignored and place in hashed + text):
             uses = {"target": targets, "weight": weight, "time": time, "logged": logged}
             uses |= {"hashed": hashed, "text": text, "ignore": list(ignored)}
+            uses |= {"series": series, "id": key, "label_time": label_time}
             keys = [f"data.{key}" for key, places in uses.items() if place in places]
             raise errors.InputError(f"{' and '.join(keys)} name {names[place]!r} twice.")
     asked = {find(name, "data.categorical") for name in options.categorical}
     features = [place for place in kept if place not in targets]
-    return _Roles(targets, weight, features, {*asked, *hashed, *text}, time, logged, hashed, text)
+    asked |= {*hashed, *text, *series}
+    return _Roles(
+        targets, weight, features, asked, time, logged, hashed, text, series, key, label_time
+    )
 
 
 def _left_out_note(name: str, kind: str) -> str:
-    use = " To use it, name it in data.time, and see data.calendar." if kind == "date" else ""
+    use = " To use it, name it in data.time." if kind == "date" else ""
     return f"Left out {name!r}: a {kind}.{use}"
 
 

@@ -31,6 +31,9 @@ class RowReader:
         self._schema, self._options = schema, blocks.ReadOptions(missing=tuple(missing))
         self._names, self._time = list(schema.names or ()), schema.time if timed else ()
         self._words = [*schema.categories, *schema.hashed, *schema.text]
+        self._words += [name for name in schema.series if name not in self._words]
+        self._is_zoned = "offset" in schema.timing
+        self._is_unix = times.UNIX in schema.time_forms or not self._is_zoned
         self._placeholders = self._options.placeholders
         # With the first name again, there is a tuple even for a single name.
         self._numbers = operator.itemgetter(*self._names, *self._names[:1]) if self._names else None
@@ -73,14 +76,16 @@ class RowReader:
                 given = self._numbers(row) if self._numbers else ()
                 numbers = np.fromiter(given, np.float64, len(self._names))
             words = {name: self._word(name, row[name]) for name in self._words}
-            time = _seconds(*[row[name] for name in self._time]) if self._time else None
+            time, offset = (
+                self._local([row[name] for name in self._time]) if self._time else (None, 0)
+            )
         except (LookupError, TypeError, ValueError, OverflowError):
             return None
         if numbers.shape != (self._schema.width,):
             return None
         for placeholder in self._placeholders:
             numbers[numbers == placeholder] = np.nan
-        return Cells(numbers, words, time)
+        return Cells(numbers, words, time, offset)
 
     def as_batch(self, row: Any) -> Any:
         """One row, as `batch` takes it. Without names, a dict's keys are columns' numbers."""
@@ -132,6 +137,10 @@ class RowReader:
             else None
         )
 
+    def _local(self, given: list[Any]) -> tuple[float, float]:
+        seconds, offset = _seconds(*given, is_unix=self._is_unix)
+        return (seconds + offset, offset) if self._is_zoned else (seconds, 0)
+
     def _word(self, name: str, cell: Any) -> str | None:
         if type(cell) is not str:
             if cell is None or cell != cell:
@@ -156,7 +165,8 @@ class RowReader:
     ) -> blocks.ParsedRows:
         batch = parser.Batch("", len(columns[0]), layout.names, columns, "Row {:,} (from 0)".format)
         try:
-            return parser.parse(batch, layout, blocks.Header(), clock, self._options)
+            header = blocks.Header(time=list(self._time) if clock else [])
+            return parser.parse(batch, layout, header, clock, self._options)
         except pa.ArrowException as error:
             raise errors.InputError(
                 f"A column is not of the kind that was learnt: {error}."
@@ -164,13 +174,11 @@ class RowReader:
 
     def _cells(self, block: blocks.ParsedRows) -> Cells:
         block = transforms.without_placeholders(block, self._placeholders)
-        return Cells(
-            block.numbers, block.words, None if block.auxiliary is None else block.auxiliary[:, 0]
-        )
+        return transforms.cells_of(self._schema, block)
 
 
-def _seconds(cell: Any, hours: float = 0) -> float:
-    """Unix time, of a time that can be read in only one way."""
+def _seconds(cell: Any, hours: float = 0, *, is_unix: bool) -> tuple[float, float]:
+    """Unix time and the zone's offset, of a time that can be read in only one way."""
     if isinstance(cell, str) and cell[4] == cell[7] == "-":
         cell = datetime.datetime.fromisoformat(cell)
     elif type(cell) is datetime.date:
@@ -179,10 +187,11 @@ def _seconds(cell: Any, hours: float = 0) -> float:
         raise ValueError
     if isinstance(cell, datetime.datetime):
         epoch = _EPOCH if cell.tzinfo is None else _UTC_EPOCH
-        return datetime.datetime.__sub__(cell, epoch).total_seconds() + 3600 * hours
-    if not 1e8 <= cell < 1e11:
+        offset = (cell.utcoffset() or datetime.timedelta()).total_seconds() if cell.tzinfo else 0
+        return datetime.datetime.__sub__(cell, epoch).total_seconds() + 3600 * hours, offset
+    if not (is_unix and 1e8 <= cell < 1e11):
         raise ValueError
-    return float(cell) + 3600 * hours
+    return float(cell) + 3600 * hours, 0
 
 
 def _by_name(rows: Any) -> Mapping[str, Any] | None:

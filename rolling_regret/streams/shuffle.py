@@ -1,6 +1,6 @@
-"""A seeded shuffle of a stream that need not fit in memory.
+"""Sorts or shuffles a stream that need not fit in memory.
 
-Each sample draws a random key, and the result is the samples in the order of their keys. A large
+Each sample has a key, random for a shuffle, and the result is in the order of the keys. A large
 stream is first dealt into temporary files by ranges of keys, which does not change that order.
 """
 
@@ -24,11 +24,16 @@ Keyed: TypeAlias = tuple[np.ndarray, chunks.Chunk]
 def shuffled(stream: Iterable[chunks.Chunk], size: int, seed: int) -> Iterator[chunks.Chunk]:
     """The samples of a stream of about `size` bytes, in a uniformly random order."""
     rng = np.random.default_rng(seed)
+    return in_order(((rng.random(len(x[1])), x) for x in stream), size)
+
+
+def in_order(parts: Iterable[Keyed], size: int) -> Iterator[chunks.Chunk]:
+    """By keys that are spread evenly from 0 to 1. Equal ones keep their order."""
     try:
-        yield from _sorted(((rng.random(len(x[1])), x) for x in stream), size, 0.0, 1.0)
+        yield from _sorted(parts, size, 0.0, 1.0)
     except OSError as error:
         raise errors.InputError(
-            f"The shuffle needs about {size / 1e9:.1f} GB in {tempfile.gettempdir()}: "
+            f"Reordering the rows needs about {size / 1e9:.1f} GB in {tempfile.gettempdir()}: "
             f"{error.strerror}. Free some space, or set TMPDIR."
         ) from error
 
@@ -53,13 +58,13 @@ def _sorted(parts: Iterable[Keyed], size: float, low: float, high: float) -> Ite
 
 
 def _to_arrays(keys: np.ndarray, chunk: chunks.Chunk) -> dict[str, np.ndarray]:
-    rest = dict(zip(("labels", "weights"), chunk[1:], strict=False))
+    rest = {str(place): part for place, part in enumerate(chunk) if place}
     return {"keys": keys} | rest | chunks.to_arrays("x", chunk[0])
 
 
 def _from_arrays(arrays: dict[str, np.ndarray]) -> Keyed:
-    features = chunks.from_arrays("x", arrays)
-    return arrays["keys"], chunks.of(features, arrays["labels"], arrays.get("weights"))
+    rest = (arrays[name] for name in sorted(arrays) if name.isdecimal())
+    return arrays["keys"], (chunks.from_arrays("x", arrays), *rest)
 
 
 def _sorted_in_memory(parts: list[Keyed]) -> Iterator[chunks.Chunk]:

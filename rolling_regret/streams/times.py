@@ -1,5 +1,8 @@
 """Columns of dates and times."""
 
+import contextlib
+import datetime
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +16,11 @@ from rolling_regret.streams import cells
 _ROWS = 2000
 _SORTS_AS_TEXT = r"^\d{4}[-/.]\d\d($|[-/.]\d\d)"
 _DAYS = ("%Y %m %d", "%m %d %Y", "%d %m %Y", "%d %b %Y", "%b %d %Y")
-FORMS = (*_DAYS, "%m %d %y", "%d %m %y", "%d %b %y", "%Y %m")
+FORMS = (*_DAYS, "%m %d %y", "%d %m %y", "%d %b %y", "%Y %m", "%b %Y", "%G W%V", "%Y Q")
+# Times in digits alone. Any others are Unix time, or steps that stand for no date.
+_COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+UNIX, STEPS = "unix", "steps"
+_LEAST_UNIX = 1e8
 _PARTS = (
     r"(?i)^(?P<day>.*?)(?:[T ,]+(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?"
     r" ?(?P<half>[ap]m)? ?(?:Z|UTC|GMT|(?P<east>[+-]\d\d):?(?P<more>\d\d)?)?)?$"
@@ -23,33 +30,58 @@ _ADVICE = "Write it as 2024-12-31 or 2024-12-31 23:59:00, or as Unix time."
 
 
 class Clock:
-    """Reads a stream's times as Unix seconds. One that names no zone is taken as it stands.
+    """Reads a stream's times. One that names no zone is taken as it stands.
 
     Attributes:
-        forms: The ways to write a day that fit all the text so far, and agree on it.
+        forms: The ways to write a day that fit all the text so far, and agree on it; or the one
+            way in which numbers are read, which the first of them settle.
     """
 
     def __init__(self, name: str, forms: Sequence[str] = FORMS) -> None:
         self._name, self.forms = name, list(forms)
 
-    def seconds(self, columns: Sequence[Any], place: Callable[[int], str]) -> np.ndarray:
-        """From a column of times; or one of days, and one of hours or times of day."""
-        texts = [cells.cleaned(column.cast(pa.string())) for column in columns]
-        found = self._of_text(texts[0]) if not _are_numbers(texts[0]) else _of_numbers(texts[0])
+    def seconds(
+        self, columns: Sequence[Any], place: Callable[[int], str], *, gaps: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Unix seconds, and their zones' offsets. A missing time is NaN, if there may be `gaps`.
+
+        They come from a column of times; or from one of days, and one of hours or times of day.
+        """
+        texts = [cells.cleaned(_plain(column).cast(pa.string())) for column in columns]
+        if _are_numbers(texts[0]):
+            found, offsets = self._of_numbers(texts[0]), np.zeros(len(texts[0]))
+        else:
+            found, offsets = self._of_text(texts[0])
         if texts[1:] and _are_numbers(texts[1]):
             hours = cells.numbers(texts[1], place)
             found += 3600 * np.where((hours >= 0) & (hours <= 24), hours, np.nan)
         elif texts[1:]:
-            found += Clock(self._name)._of_text(
-                pc.binary_join_element_wise("1970-01-01", texts[1], " ")
-            )
-        for row in np.flatnonzero(np.isnan(found))[:1].tolist():
+            of_day = pc.binary_join_element_wise("1970-01-01", texts[1], " ")
+            more, offsets = Clock(self._name)._of_text(of_day)
+            found += more
+        for row in np.flatnonzero(np.isnan(found) & ~(gaps & np.asarray(texts[0].is_null())))[:1]:
             shown = " ".join(text[row].as_py() or "" for text in texts).strip()
             what = f"{shown[:60]!r} is no time. {_ADVICE}" if shown else "the time is missing."
-            raise errors.InputError(f"{place(row)}, column {self._name!r}: {what}")
-        return found
+            raise errors.InputError(f"{place(int(row))}, column {self._name!r}: {what}")
+        return found, offsets
 
-    def _of_text(self, text: Any) -> np.ndarray:
+    def _of_numbers(self, text: Any) -> np.ndarray:
+        values = _floats(text.cast(pa.float64()))
+        if np.isnan(values).all():
+            return values
+        if not (known := [x for x in self.forms if x in (UNIX, STEPS, *_COMPACT.values())]):
+            known = self.forms = [_form_of(text.drop_null(), values[~np.isnan(values)])]
+        if known[0] == STEPS:
+            return values
+        if known[0] != UNIX:
+            return _compact(text, known[0])
+        # In the unit that puts it between 1973 and 5138.
+        thousands = np.searchsorted([1e11, 1e14, 1e17], values, side="right")
+        return np.where(
+            (values >= _LEAST_UNIX) & (values < 1e20), values / 1000.0**thousands, np.nan
+        )
+
+    def _of_text(self, text: Any) -> tuple[np.ndarray, np.ndarray]:
         parts = pc.extract_regex(text, _PARTS)
 
         def number(name: str) -> np.ndarray:
@@ -62,14 +94,16 @@ class Clock:
         hour = np.where(
             cells.matches(half, "."), hour % 12 + 12 * cells.matches(half, "[pP]"), hour
         )
-        minute -= 60 * number("east") + np.where(cells.matches(east, "-"), -1, 1) * number("more")
+        more = np.where(cells.matches(east, "-"), -1, 1) * number("more")
+        offsets = 3600 * number("east") + 60 * more
         days = self._days(pc.struct_field(parts, "day"))
-        return np.where(valid, days + 3600 * hour + 60 * minute + second, np.nan)
+        return np.where(valid, days + 3600 * hour + 60 * minute + second - offsets, np.nan), offsets
 
     def _days(self, text: Any) -> np.ndarray:
         encoded = pc.dictionary_encode(text.fill_null(""))
         encoded = encoded.combine_chunks() if isinstance(encoded, pa.ChunkedArray) else encoded
         days = pc.replace_substring_regex(encoded.dictionary, "[-/., ]+", " ")
+        self.forms = [form for form in self.forms if form in FORMS] or list(FORMS)
         readings = {form: _parsed_days(days, form) for form in self.forms}
 
         def faults(days: np.ndarray) -> tuple[int, int]:
@@ -89,6 +123,8 @@ class Clock:
 
 def _parsed_days(days: Any, form: str) -> np.ndarray:
     """NaN where they do not fit. `strptime` would take the year 24, and the 31st of April."""
+    if form in ("%G W%V", "%Y Q"):
+        return _weeks_or_quarters(days, "W" if "W" in form else "Q")
     parsed = pc.strptime(days, form, "s", error_is_null=True)
     seconds = _floats(parsed.cast(pa.int64()))
     if "%d" in form:
@@ -101,20 +137,46 @@ def _parsed_days(days: Any, form: str) -> np.ndarray:
 
 
 def _are_numbers(text: Any) -> bool:
-    return bool((cells.matches(text, r"^\d+\.?\d*(e\+?\d+)?$") | np.asarray(text.is_null())).all())
-
-
-def _of_numbers(text: Any) -> np.ndarray:
-    """Days such as 20241231; or Unix time, in the unit that puts it between 1973 and 5138."""
-    values = _floats(text.cast(pa.float64()))
-    spaced = pc.replace_substring_regex(text, r"^(\d{4})(\d\d)(\d\d)$", r"\1 \2 \3")
-    thousands = np.searchsorted([1e11, 1e14, 1e17], values, side="right")
-    unix = np.where(values < 1e20, values / 1000.0**thousands, np.nan)
-    return (
-        unix
-        if (values >= 1e8).all()
-        else np.where(values >= 1e8, unix, _parsed_days(spaced, _DAYS[0]))
+    return bool(
+        (cells.matches(text, r"^-?\d+\.?\d*(e\+?\d+)?$") | np.asarray(text.is_null())).all()
     )
+
+
+def _weeks_or_quarters(days: Any, letter: str) -> np.ndarray:
+    """Such as 2024 W09 and 2024Q1, which Arrow does not read."""
+    found, pattern = np.full(len(days), np.nan), rf"^(\d{{4}}) ?{letter}(\d\d?)$"
+    for place in np.flatnonzero(cells.matches(days, pattern)):
+        year, part = map(int, re.findall(pattern, days[place].as_py())[0])
+        with contextlib.suppress(ValueError):
+            if letter == "W":
+                day = datetime.date.fromisocalendar(year, part, 1)
+            else:
+                day = datetime.date(year, 3 * part - 2, 1)
+            found[place] = np.datetime64(day, "s").astype(float)
+    return found
+
+
+def _form_of(text: Any, values: np.ndarray) -> str:
+    """Unix time of the 2030s has ten digits too, but hardly ever only those of valid hours."""
+    form = _COMPACT.get(len(text[0].as_py()))
+    if form and np.isnan(_compact(text, form)).mean() < 0.05:
+        return form
+    return UNIX if np.median(values) >= _LEAST_UNIX else STEPS
+
+
+def _compact(text: Any, form: str) -> np.ndarray:
+    """NaN unless it is a time of these centuries, and is spelt just so."""
+    parsed = pc.strptime(text, form, "s", error_is_null=True)
+    valid = np.asarray(pc.equal(pc.strftime(parsed, form), text).fill_null(False))
+    return np.where(
+        valid & cells.matches(text, "^(1[7-9]|2[01])"), _floats(parsed.cast(pa.int64())), np.nan
+    )
+
+
+def _plain(column: Any) -> Any:
+    """pandas' periods are numbers under a type of their own."""
+    is_own = isinstance(column.type, pa.BaseExtensionType)
+    return column.cast(column.type.storage_type) if is_own else column
 
 
 def _floats(numbers: Any) -> np.ndarray:

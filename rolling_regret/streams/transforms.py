@@ -1,4 +1,4 @@
-"""From parsed rows in any format to chunks: labels from elsewhere, gaps, weights and features."""
+"""From parsed rows in any format to chunks: gaps, weights and features."""
 
 import collections
 import dataclasses
@@ -19,27 +19,6 @@ MISSING = "missing feature values, taken as 0"
 CLIPPED = "wild labels or weights, each taken as the nearest one before it"
 _CHUNK_NUMBERS = 2**22
 _MOST_CHUNK_ROWS = 2**14
-
-
-def joined(
-    rows: Iterator[blocks.ParsedRows], labelled: Iterator[blocks.ParsedRows], path: str
-) -> Iterator[blocks.ParsedRows]:
-    """The blocks of `rows`, with the labels of `labelled`, which come from the file at `path`."""
-    held, words, theirs, count = np.zeros(0), None, blocks.Header(), 0
-    for block in rows:
-        size = block.numbers.shape[0]
-        while len(held) < size and (more := next(labelled, None)):
-            theirs, labels = more.header, more.labels
-            if words := isinstance(labels, schema_lib.Words):
-                labels = np.array([*labels.values, None], object)[labels.codes]
-            held = np.concatenate([held, labels]) if len(held) else labels
-        if len(held) < size:
-            raise _uneven(path, f"{count + len(held):,} labels, and there are more rows")
-        own, held, count = held[:size], held[size:], count + size
-        header = dataclasses.replace(block.header, target=theirs.target, outputs=theirs.outputs)
-        yield dataclasses.replace(block, header=header, labels=_as_words(own) if words else own)
-    if spare := len(held) + sum(block.numbers.shape[0] for block in labelled):
-        raise _uneven(path, f"{count + spare:,} labels for {count:,} rows")
 
 
 def without_placeholders(block: blocks.ParsedRows, numbers: Sequence[float]) -> blocks.ParsedRows:
@@ -78,41 +57,93 @@ def with_checked_weights(block: blocks.ParsedRows) -> blocks.ParsedRows:
     return block
 
 
-def _as_words(labels: np.ndarray) -> schema_lib.Words:
-    places = {word: place for place, word in enumerate(sorted(set(labels) - {None}))}
-    return schema_lib.Words(np.array([places.get(word, -1) for word in labels]), list(places))
-
-
-def _uneven(path: str, what: str) -> errors.InputError:
-    return errors.InputError(
-        f"data.labels: {path} has {what}. It needs one for each row, in the same order. If a "
-        "first line was misjudged, set data.header."
-    )
-
-
 def encoded(
-    schema: Schema, parsed: Iterable[blocks.ParsedRows], counts: collections.Counter[str]
+    schema: Schema,
+    parsed: Iterable[blocks.ParsedRows],
+    counts: collections.Counter[str],
+    names: dict[float, str],
 ) -> Iterator[chunks.Chunk]:
-    """The labelled rows' features, in chunks of a bounded size. `counts` start again."""
+    """The labelled rows' features, in chunks of a bounded size.
+
+    `counts` start again, and `names` gains those of the series.
+    """
     encoder = encoding.Encoder(schema)
     row_size = chunks.next_power_of_two(encoder.width + 1) if schema.dense else 1
     length = min(max(_CHUNK_NUMBERS // row_size, 1), _MOST_CHUNK_ROWS)
     counts.clear()
+    unlabelled: dict[float, int] = {}
     for block in parsed:
-        times = block.auxiliary[:, 0] if schema.time and block.auxiliary is not None else None
         features, unknown = encoder.batch(
-            encoding.Cells(_numbers(schema, block), block.words, times)
+            cells_of(schema, block)._replace(numbers=_numbers(schema, block))
         )
         labelled = inference.is_labelled(block.labels)
+        series = _series(schema, block, names) + np.zeros(len(labelled))
         counts.update(
             {"rows skipped for a missing label": int((~labelled).sum()), UNKNOWN: unknown}
         )
         chunk = chunks.of(features, _labels(schema, block), _weights(schema, block))
-        chunk += () if block.auxiliary is None else (block.auxiliary,)
+        if schema.time or schema.logged or schema.timing:
+            skipped = _skipped(series, labelled | ("skipped" not in schema.timing), unlabelled)
+            chunk += (_auxiliary(schema, block, series, skipped),)
         chunk = chunk if labelled.all() else chunks.sliced(chunk, labelled)
         for first in range(0, len(chunk[1]), length):
             rows, *rest = chunks.sliced(chunk, slice(first, first + length))
             yield chunks.dense(rows) if schema.dense else sparse.csr_array(rows), *rest
+
+
+def cells_of(schema: Schema, block: blocks.ParsedRows) -> encoding.Cells:
+    """With the local time, if the block has times."""
+    if not block.header.time or block.auxiliary is None:
+        return encoding.Cells(block.numbers, block.words)
+    offset = block.auxiliary[:, 1 + len(block.header.logged)] * ("offset" in schema.timing)
+    return encoding.Cells(block.numbers, block.words, block.auxiliary[:, 0] + offset, offset)
+
+
+def beside(auxiliary: np.ndarray | None, column: np.ndarray) -> np.ndarray:
+    """With one more column."""
+    return np.column_stack([column] if auxiliary is None else [auxiliary, column])
+
+
+def _auxiliary(
+    schema: Schema, block: blocks.ParsedRows, series: np.ndarray, skipped: np.ndarray
+) -> np.ndarray:
+    """The time, the logged predictions, and the schema's `timing`."""
+    given = np.zeros((len(series), 0)) if block.auxiliary is None else block.auxiliary
+    width = bool(schema.time) + len(schema.logged)
+    timing = dict(zip(("offset", "known"), given.T[width:], strict=False))
+    if (
+        "known" in timing
+        and (lacks := np.isnan(timing["known"]) & inference.is_labelled(block.labels)).any()
+    ):
+        raise errors.InputError(
+            f"{block.place(int(lacks.argmax()))} has a label, but no data.label_time."
+        )
+    timing |= {"series": series, "skipped": skipped}
+    return np.column_stack([given[:, :width], *(timing[name] for name in schema.timing)])
+
+
+def _series(schema: Schema, block: blocks.ParsedRows, names: dict[float, str]) -> Any:
+    series = encoding.series_of(block.words, schema.series)
+    for number, row in zip(
+        *(x.tolist() for x in np.unique(series, return_index=True)), strict=True
+    ):
+        if schema.series and number not in names:
+            columns = (block.words[name] for name in schema.series)
+            names[number] = ", ".join(
+                x.values[x.codes[row]] if x.codes[row] >= 0 else "(none)" for x in columns
+            )
+    return series
+
+
+def _skipped(series: np.ndarray, labelled: np.ndarray, unlabelled: dict[float, int]) -> np.ndarray:
+    """The rows without a label just before each in its series. `unlabelled` carries the counts."""
+    skipped = np.zeros(len(series))
+    for row in np.flatnonzero(np.isin(series, [*unlabelled, *series[~labelled]])).tolist():
+        if labelled[row]:
+            skipped[row] = unlabelled.pop(series[row], 0)
+        else:
+            unlabelled[series[row]] = unlabelled.get(series[row], 0) + 1
+    return skipped
 
 
 def _weights(schema: Schema, block: blocks.ParsedRows) -> np.ndarray | None:
@@ -159,7 +190,7 @@ def _labels(schema: Schema, block: blocks.ParsedRows) -> np.ndarray:
         raise errors.InputError(
             f"{block.place(row)} has the class {labels.values[labels.codes[row]]!r}, which is "
             f"not among {errors.listing(schema.classes)}. The classes are fixed when a run begins: "
-            "in a new --workdir, list them all in data.classes, or set model.loss to squared if "
+            "with --overwrite, list them all in data.classes, or set model.loss to squared if "
             "the labels are quantities."
         )
     return places.astype(np.int32)

@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import pathlib
+import re
 import shutil
 import stat
 import tempfile
@@ -19,7 +20,11 @@ FORMAT = 2
 CONFIG, SUMMARY, REPORT = "config.json", "summary.json", "report.html"
 CURVES, FIGURES, MODELS, CHECKPOINT = "curves.parquet", "figures", "models", "checkpoint"
 PERIODS = "periods.parquet"
-_PARTIAL = ".rr-partial"
+_PARTIAL, _WHOLE = ".rr-partial", ".whole"
+FIGURE_FILE = re.compile(
+    r"(regret|step_size|error|running_max|effective_step|window_length|audit|intervals|finding_\d|metric_\w*)"
+    r"(-\d+)*\.(png|pdf)"
+)
 
 
 def model_path(workdir: pathlib.Path, run: int) -> pathlib.Path:
@@ -46,6 +51,7 @@ def locked(workdir: pathlib.Path) -> Iterator[None]:
     except OSError as error:
         raise errors.InputError(f"{workdir} cannot be a workdir: {error.strerror}.") from error
     try:
+        _finish_taking_over(workdir)
         for folder in ("", CURVES, PERIODS, FIGURES, MODELS, CHECKPOINT):
             for left_by_a_kill in (workdir / folder).glob(f".*{_PARTIAL}"):
                 shutil.rmtree(left_by_a_kill, ignore_errors=True)
@@ -180,3 +186,27 @@ def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
         value = zlib.crc32(f"{name}{values.dtype}{values.shape}".encode(), value)
         value = zlib.crc32(values.reshape(-1).view(np.uint8).data, value)
     return str(value)
+
+
+def take_over(workdir: pathlib.Path, staged: pathlib.Path) -> None:
+    """Moves the whole results in a folder into the workdir.
+
+    After a kill, the next lock finishes it.
+    """
+    for name in (CURVES, PERIODS, FIGURES, MODELS, CHECKPOINT):
+        (staged / name).mkdir(exist_ok=True)
+    staged.rename(workdir / _WHOLE)
+    _finish_taking_over(workdir)
+
+
+def _finish_taking_over(workdir: pathlib.Path) -> None:
+    for name in (CHECKPOINT, CURVES, PERIODS, MODELS, FIGURES, CONFIG, REPORT, SUMMARY):
+        if (new := workdir / _WHOLE / name).is_dir():
+            # The user's own files among the figures stay.
+            for old in (workdir / name).glob("*") if name == FIGURES else ():
+                if not (new / old.name).exists() and not FIGURE_FILE.fullmatch(old.name):
+                    old.rename(new / old.name)
+            shutil.rmtree(workdir / name, ignore_errors=True)
+        if new.is_file() or any(new.glob("*")):
+            new.replace(workdir / name)
+    shutil.rmtree(workdir / _WHOLE, ignore_errors=True)

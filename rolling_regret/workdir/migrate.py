@@ -187,7 +187,22 @@ def _features(
         statistics = robust.statistics_of(statistics)
     state = {"features/history/disordered": np.array(0), "features/scaler/statistics": statistics}
     state["features/scaler/counts"] = np.array([arrays.get("missing", 0), position])
-    return state | _moved(arrays, {"history": "features/history", block: "features/scaler/block"})
+    return (
+        state
+        | _moved(arrays, {block: "features/scaler/block"})
+        | _history(arrays, "features/history")
+    )
+
+
+def _history(arrays: Arrays, folder: str) -> Arrays:
+    """Format 1 had one series, whose only mark was its time."""
+    moved = _moved(arrays, {"history": folder})
+    if (labels := moved.get(f"{folder}/labels")) is not None:
+        clock = moved.pop(f"{folder}/clock", zeros := np.zeros(len(labels)))
+        moved[f"{folder}/marks"] = np.column_stack(
+            [clock, clock, clock, np.arange(len(labels)), zeros]
+        )
+    return moved
 
 
 def _moved(arrays: Arrays, folders: dict[str, str]) -> Arrays:
@@ -367,10 +382,8 @@ def _metrics(
         "custom", custom, window, custom + runs * own
     )
     states["baselines/carry/1/disordered"] = np.array(0)
-    states |= _moved(
-        arrays,
-        {"baselines": "baselines/carry/0", "history": "baselines/carry/1", "extremes": "bound"},
-    )
+    states |= _moved(arrays, {"baselines": "baselines/carry/0", "extremes": "bound"})
+    states |= _history(arrays, "baselines/carry/1")
     if scope.regret:
         states |= _moved(
             board, {"regret": "regret/tracker", "held.times": "regret/times/held.times"}

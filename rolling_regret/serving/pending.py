@@ -1,0 +1,109 @@
+"""What a `Live` remembers of its predictions until their labels come."""
+
+import collections
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rolling_regret._core import chunks, errors
+from rolling_regret.evaluation import conformal
+
+MOST_PENDING = 100_000
+DROPPED = "predictions forgotten before their labels came"
+
+
+class Predicted(NamedTuple):
+    """A row as it was scored, what the history knows it by, and the interval that it was given."""
+
+    features: chunks.Row
+    sample: tuple[float, float]
+    prediction: float
+    half_width: float
+
+
+class Stored(NamedTuple):
+    """A `Pending`, as arrays."""
+
+    ids: np.ndarray | None = None
+    features: chunks.Rows | None = None
+    numbers: np.ndarray | None = None
+    dropped: np.ndarray | None = None
+
+
+class Pending:
+    """The latest predictions by their ids. Past the limit, the oldest is forgotten."""
+
+    def __init__(self, stored: Stored) -> None:
+        self._rows: collections.OrderedDict[Any, Predicted] = collections.OrderedDict()
+        self.dropped = 0 if stored.dropped is None else int(stored.dropped)
+        if stored.ids is not None and stored.numbers is not None:
+            for row, key in enumerate(json.loads(stored.ids.tobytes())):
+                series, number, *interval = stored.numbers[row].tolist()
+                self._rows[key] = Predicted(
+                    chunks.row_of(stored.features, row), (series, number), *interval
+                )
+
+    def check_new(self, key: Any) -> None:
+        if not isinstance(key, str | int | np.integer):
+            raise errors.InputError(f"An id is a text or a whole number, not {key!r}.")
+        if key in self._rows:
+            raise errors.InputError(f"The id {key!r} is still waiting for its label.")
+
+    def add(self, key: Any, predicted: Predicted) -> Predicted | None:
+        """The one that had to make room, if any."""
+        self._rows[key if isinstance(key, str) else int(key)] = predicted
+        if len(self._rows) <= MOST_PENDING:
+            return None
+        self.dropped += 1
+        return self._rows.popitem(last=False)[1]
+
+    def __getitem__(self, key: Any) -> Predicted:
+        if key not in self._rows:
+            raise errors.InputError(
+                f"No prediction waits under the id {key!r}: it has its label, was never made, or "
+                f"is older than the last {MOST_PENDING:,}."
+            )
+        return self._rows[key]
+
+    def __delitem__(self, key: Any) -> None:
+        del self._rows[key]
+
+    def stored(self, width: int) -> Stored:
+        if not self._rows:
+            return Stored(dropped=np.array(self.dropped))
+        ids, rows = (
+            np.frombuffer(json.dumps(list(self._rows)).encode(), np.uint8),
+            self._rows.values(),
+        )
+        numbers = np.array([(*x.sample, x.prediction, x.half_width) for x in rows])
+        return Stored(
+            ids, chunks.stacked([x.features for x in rows], width), numbers, np.array(self.dropped)
+        )
+
+
+class Intervals:
+    """A shell around `conformal.updated`. Samples that wait for a delay are judged in order."""
+
+    def __init__(self, rule: conformal.Rule, stored: np.ndarray | None) -> None:
+        numbers = list(conformal.Width()) if stored is None else stored.tolist()
+        self._rule, self._width = rule, conformal.Width(*numbers[:3])
+        self._waiting = collections.deque(zip(numbers[3::2], numbers[4::2], strict=True))
+
+    @property
+    def half_width(self) -> float:
+        return float(np.exp(self._width.level))
+
+    def judge(self, miss: float, given: float) -> None:
+        self._width = conformal.updated(self._rule, self._width, np.float64(miss), given, np)
+
+    def wait(self, miss: float) -> None:
+        self._waiting.append((miss, self.half_width))
+
+    def judge_all_but(self, outstanding: int) -> None:
+        while len(self._waiting) > max(outstanding, 0):
+            self.judge(*self._waiting.popleft())
+
+    def stored(self) -> np.ndarray:
+        """The width, and then each waiting sample's miss and half-width."""
+        return np.array([*self._width, *np.ravel(self._waiting)], np.float64)
