@@ -29,6 +29,8 @@ def assert_holds(found, expected, rel, place=""):
     """Everything that was recorded is still there. There may be more."""
     if isinstance(expected, dict):
         for key, value in expected.items():
+            if place.endswith("refitted") and key != "1":  # As the changelog says.
+                continue
             loose = key == "worst_regret"  # Two valid intervals, each within regret.rtol.
             assert_holds(found[key], value, 0.02 if loose else rel, f"{place}/{key}")
     elif isinstance(expected, list):

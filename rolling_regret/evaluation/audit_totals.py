@@ -32,7 +32,7 @@ def metric(scope: metrics.Scope) -> metrics.Metric | None:
     def update_all(
         states: list[Any], samples: metrics.Samples
     ) -> tuple[list[Any], list[metrics.Series]]:
-        after, series, (chunk, outputs, clock, outstanding) = [], [], samples
+        after, series, (chunk, outputs, clock, outstanding, *_) = [], [], samples
         for (place, setup), (state, totals) in zip(setups.items(), states, strict=True):
             state, periods = update(setup, state, outputs[place].aux, chunk, outstanding, clock)
             after.append((state, _including(totals, periods, int(scope.config.burn_in))))
@@ -135,7 +135,9 @@ def _record(totals: Totals, window: int) -> scores_lib.AuditTotals | None:
         worst=_period(totals.worst),
         latest=_period(totals.latest),
         first_stale=None if np.isnan(totals.first_stale[0]) else _period(totals.first_stale),
+        verdict="undecided",
         findings=_drift(totals, window),
+        cause=scores_lib.UNWATCHED,
     )
 
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from rolling_regret._core import errors, shapes
 
-_STEP = 1.3  # Over the root of the window.
+_STEP = 1.5  # Over the root of the window.
 _MOST_IN_FLIGHT = 2.0  # The furthest that the labels still to come can move a logarithm of a width.
 
 
@@ -88,7 +88,7 @@ def conformal(
 
         u <- max(u + eta * (missed - (1 - coverage)), log of the least error so far)
 
-    where `eta = min(1.3 / sqrt(window), 2 / (label_delay + 1))`. After the first window, the share
+    where `eta = min(1.5 / sqrt(window), 2 / (label_delay + 1))`. After the first window, the share
     missed in any `N` consecutive samples is at most `1 - coverage + (u_end - u_start) / (eta * N)`,
     whatever the data.
 

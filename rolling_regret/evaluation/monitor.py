@@ -16,9 +16,10 @@ from rolling_regret.evaluation.segments import Segments
 Kind: TypeAlias = Literal["share", "count", "number"]
 
 # In log odds, in the logarithm of a count, or in halves of a number's standard deviation.
-SHIFTS = np.array([0.5, 1, 2, -0.5, -1, -2])
+SHIFTS = np.array([0.25, 0.5, 1, 2, -0.25, -0.5, -1, -2])
 PERIODS_PER_FALSE_ALARM = 10_000
 BURST_SHARE = 0.3  # The most that one period adds, as a share of the threshold.
+_FADING = 0.6
 _CEILING = 1.5  # A sum stops at so many thresholds, so that a recovery soon shows.
 _SCALES, _MOST_STRETCHES, _ROWS_AT_ONCE = 16, 48, 4096
 # What is summed: rows, predictions, residuals, their slopes in a shift, and their variances as the
@@ -30,7 +31,8 @@ class MonitorState(NamedTuple):
     """Arrays end in `(segments, events)`. An event is a class, or an output.
 
     Attributes:
-        totals: The sums so far, and `latest` the last period's standardised residual.
+        totals: The sums so far, and `recent` the same with old periods fading.
+        latest: The last period's standardised residual.
         jumps: The squared changes of that between periods, and their number.
         scales: The latest periods' variances, `(periods, events)`; and whether any label was
             negative.
@@ -43,6 +45,7 @@ class MonitorState(NamedTuple):
 
     periods: int
     totals: np.ndarray
+    recent: np.ndarray
     latest: np.ndarray
     jumps: np.ndarray
     scales: np.ndarray
@@ -61,6 +64,11 @@ class MonitorState(NamedTuple):
         return math.log(max(self.cusums.size, 1) * PERIODS_PER_FALSE_ALARM)
 
     @property
+    def lasting_threshold(self) -> float:
+        """The chance that any of the sums from the start ever reaches this is 1 in 100."""
+        return math.log(max(self.cusums.size, 1) * 100)
+
+    @property
     def stretch(self) -> int:
         """The periods in each of the `stretches`."""
         return 1 << ((max(self.periods, 1) - 1) // _MOST_STRETCHES).bit_length()
@@ -76,19 +84,22 @@ def init(segments: int = 0, events: int = 0) -> MonitorState:
     def zeros(*leading: int) -> np.ndarray:
         return np.zeros((*leading, segments, events))
 
-    shifts, first = (
-        len(SHIFTS),
-        (0, zeros(_SUMS), zeros() + np.nan, zeros(2), np.zeros((0, events)), False),
+    return MonitorState(
+        periods=0,
+        totals=zeros(_SUMS),
+        recent=zeros(_SUMS),
+        latest=zeros() + np.nan,
+        jumps=zeros(2),
+        scales=np.zeros((0, events)),
+        signed=False,
+        cusums=(each := zeros(len(SHIFTS))),
+        evidence=each,
+        since=each,
+        before=zeros(_SUMS, len(SHIFTS)),
+        overall=each,
+        lasting=each,
+        stretches=zeros(0, EXPECTED),
     )
-    sums = (
-        zeros(shifts),
-        zeros(shifts),
-        zeros(shifts),
-        zeros(_SUMS, shifts),
-        zeros(shifts),
-        zeros(shifts),
-    )
-    return MonitorState(*first, *sums, zeros(0, EXPECTED))
 
 
 def update(
@@ -129,6 +140,7 @@ def update(
     return state._replace(
         periods=state.periods + 1,
         totals=totals,
+        recent=_FADING * state.recent + sums,
         latest=np.where(np.isnan(residual), state.latest, residual),
         jumps=state.jumps + np.array([np.nan_to_num(jump), ~np.isnan(jump)]),
         cusums=cusums,

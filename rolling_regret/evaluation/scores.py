@@ -12,6 +12,7 @@ from rolling_regret._core.codec import Float
 ErrorKind = Literal["coverage", "loss"]
 MeanLoss = Literal["half the squared error", "log loss"]
 FALSE_ALARMS = 0.01  # Of an audit's verdicts on a model that is right.
+UNWATCHED = "this workdir was begun without the monitor. Use a new one"
 PREDICTION = "the prediction"  # As a finding's column.
 CURVE_COLUMNS = (
     "window_loss",
@@ -140,7 +141,7 @@ class Condition:
 
 @dataclasses.dataclass(frozen=True)
 class Course:
-    """A segment's means over stretches of the log, by their first samples and those samples' times."""
+    """A segment's means over stretches of the log, by their first samples and times."""
 
     start: list[int]
     time: list[Float]
@@ -223,15 +224,15 @@ class AuditTotals:
     worst: Period
     latest: Period
     first_stale: Period | None
-    verdict: Literal["fine", "degraded", "miscalibrated", "undecided"] = "undecided"
-    findings: list[Finding] = dataclasses.field(default_factory=list)
-    cause: str | None = "this workdir was begun without the monitor. Use a new one"
+    verdict: Literal["fine", "degraded", "miscalibrated", "undecided"] | None = None
+    findings: list[Finding] | None = None
+    cause: str | None = None
     degraded_until: int | None = None
 
     def judged(self, watched: Watched) -> "AuditTotals":
         """With the one verdict. The challenger's finding counts only if no segment has changed."""
         has_changed = any(x.kind == "degraded" for x in watched.findings)
-        findings = self.findings * (not has_changed) + watched.findings
+        findings = (self.findings or []) * (not has_changed) + watched.findings
         verdict: Any = findings[0].kind if findings else "fine"
         if verdict == "degraded":
             return dataclasses.replace(self, verdict=verdict, findings=findings, cause=None)

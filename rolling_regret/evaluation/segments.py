@@ -1,4 +1,4 @@
-"""The parts of the data in which a model is watched: bands, categories, and halves of two columns."""
+"""The parts of the data where a model is watched: bands, categories, and pairs of halves."""
 
 import itertools
 from typing import NamedTuple

@@ -108,8 +108,8 @@ class _Watch:
     def result(self, state: WatchState) -> scores.Watched:
         sums, doubt = state.sums, None
         if sums.periods < _LEAST_PERIODS:
-            doubt = f"a verdict takes {_LEAST_PERIODS} periods, and there are {sums.periods}. Wait, or shorten the window"
-            return scores.Watched([], doubt)
+            doubt = f"a verdict takes {_LEAST_PERIODS} periods, and there are {sums.periods}"
+            return scores.Watched([], f"{doubt}. Wait, or shorten the window")
         if self.kind != "number" and sums.totals[EXPECTED, 0].max() < _LEAST_EVENTS:
             doubt = "too few events were expected so far to tell"
         is_new = sums.periods - sums.since < _LEAST_PERIODS
@@ -180,26 +180,35 @@ class _Watch:
         )
 
     def _has_changed(self, sums: monitor.MonitorState) -> np.ndarray:
-        """Whether the rows since each sum's zero are clearly further off than those before."""
+        """Whether the rows since each sum's zero are clearly further off than those before, and
+        still are."""
+
+        def error(*parts: np.ndarray) -> np.ndarray:
+            each = (
+                monitor.ratio(np.maximum(x[EXPECTED], x[SQUARES]), x[SLOPE] ** 2) for x in parts
+            )
+            return np.sqrt(sum(each) * sums.dispersion)
+
         after, before = sums.totals[:, None] - sums.before, sums.before
         # A segment that is new is compared with all the rows before it.
-        is_new = before[ROWS] == 0
-        change = monitor.effect(after) - np.where(is_new, sums.overall, monitor.effect(before))
-        variance = sum(
-            monitor.ratio(np.maximum(x[EXPECTED], x[SQUARES]), x[SLOPE] ** 2)
-            for x in (after, before)
-        )
+        earlier = np.where(before[ROWS] == 0, sums.overall, monitor.effect(before))
+        sign = np.sign(monitor.SHIFTS)[:, None, None]
+        change, now = (sign * (monitor.effect(x) - earlier) for x in (after, sums.recent))
         least = _LEAST_CHANGE * (monitor.deviation(sums) / 2 if self.kind == "number" else 1)
-        due = np.maximum(least, _CHANGE_ERRORS * np.sqrt(variance * sums.dispersion))
-        return (np.sign(monitor.SHIFTS)[:, None, None] * change > due) & (sums.since > 0)
+        is_over = change - now > np.maximum(change / 2, error(sums.recent))
+        return (
+            (change > np.maximum(least, _CHANGE_ERRORS * error(after, before)))
+            & ~is_over
+            & (sums.since > 0)
+        )
 
     def _candidates(self, sums: monitor.MonitorState) -> Iterator[tuple[bool, Any]]:
         """Whether each is a change, and its shift, segment and event: the strongest first."""
         alarmed, changed = sums.cusums >= sums.threshold, self._has_changed(sums)
         halves = np.array_split(sums.stretches, 2)
         early, late, whole = (monitor.effect(x.sum(axis=0)) for x in (*halves, sums.stretches))
-        is_steady = np.minimum(early * whole, late * whole) > whole**2 / 2
-        lasts = is_steady & ((sums.lasting >= sums.threshold) | (alarmed & ~changed))
+        is_steady = np.minimum(early * whole, late * whole) > whole**2 / 3
+        lasts = is_steady & ((sums.lasting >= sums.lasting_threshold) | (alarmed & ~changed))
         # Limited sums tie, so the strength is that of the residuals themselves.
         steady = (
             monitor.ratio(sums.totals[RESIDUAL] ** 2, sums.totals[EXPECTED]) + 0 * sums.evidence

@@ -125,6 +125,7 @@ def _notes(setup: Setup) -> list[str]:
         *([_IDENTICAL_SEEDS] if len(unused_seeds) > 1 else []),
         *(note for x in entries for note in x.model.notes() + learners.notes(x.rule, x.model)),
         *(records.WARNING + doubt for x in entries for doubt in problems.warnings(x.run.config)),
+        *(f"For the baselines, one period is {x.period}." for x in setup.scopes if x.period),
         *map(scores_lib.with_config_keys, filter(None, long)),
     ]
     return list(dict.fromkeys(notes))

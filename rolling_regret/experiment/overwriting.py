@@ -1,4 +1,4 @@
-"""Starts again in a workdir that cannot go on, and keeps its results until the new ones are whole."""
+"""Starts again in a workdir that cannot go on, and keeps its results until the new are whole."""
 
 import pathlib
 import shutil

@@ -180,15 +180,14 @@ class Lookback:
             else self._schema.start
         )
         # A leap counts only once a second row confirms it, so one wild date harms nothing.
-        leaps = (
-            np.diff(given, prepend=start if history.previous is None else history.previous)
-            > self._leap
-        )
+        earlier = np.append(start if history.previous is None else history.previous, given[:-1])
+        step = (self._schema.step or 0) * (self._schema.regular and not self._schema.series)
+        likely = np.where(given - earlier > self._leap, earlier + step, given)
 
         def rising(column: int, values: np.ndarray) -> np.ndarray:
             return np.maximum(np.maximum.accumulate(values), before[column])
 
-        clock = rising(CLOCK, np.where(leaps, start if history.marks is None else -np.inf, given))
+        clock = rising(CLOCK, likely)
         series = np.broadcast_to(times.series, count)
         marks = [
             clock,

@@ -231,7 +231,8 @@ def caveats(comparison: ranking.Comparison, data: records.DataDescription | None
     if best and winner.error(best).mean <= winner.error().mean:
         ours, theirs = (error_text(winner.error(x).mean, run, classifies) for x in (None, best))
         lines.append(
-            f"The winner does not beat a naive baseline: its {error_name(run, classifies)} is "
+            f"{'It' if run.logged else 'The winner'} does not beat a naive baseline: its "
+            f"{error_name(run, classifies)} is "
             f"{ours}, and {names[best]} gets {theirs}."
         )
     return lines

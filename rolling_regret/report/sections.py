@@ -137,7 +137,7 @@ def _audits(
         run, periods = each.runs[0], details and details.periods.get(each.index)
         if details and periods:
             suffix = details.suffix + f"-{place + 1}" * bool(place)
-            for number, finding in enumerate((x for x in audit.findings if x.course), 1):
+            for number, finding in enumerate((x for x in audit.findings or () if x.course), 1):
                 yield _pictured(verdicts.figure(finding, number, data), suffix)
             yield _pictured(audits.figure(each, periods, data), suffix)
         cadences = Table(*audits.cadence_table(run, audit, data), "narrow")

@@ -11,9 +11,9 @@ _CLEARLY = 0.25  # Of what the best cadence saves, which a single refit must fal
 
 def verdict(name: str, audit: scores.AuditTotals) -> str:
     """The first sentence."""
-    if audit.verdict == "undecided":
-        return f"{name} is undecided: {audit.cause}."
-    if audit.verdict == "fine":
+    if audit.verdict in ("undecided", None):
+        return f"{name} is undecided: {audit.cause or scores.UNWATCHED}."
+    if not audit.findings:
         return f"{name} is fine: no segment of the data shows it to be wrong now."
     how = "has changed" if audit.verdict == "degraded" else "has been off in the same way"
     first = audit.findings[0]
@@ -22,7 +22,9 @@ def verdict(name: str, audit: scores.AuditTotals) -> str:
 
 def lines(audit: scores.AuditTotals) -> list[str]:
     """One for each finding, and one on a recovery."""
-    found = [f"{x.kind.capitalize()} {place(x)}, {_since(x)}: {_size(x)}." for x in audit.findings]
+    found = [
+        f"{x.kind.capitalize()} {place(x)}, {_since(x)}: {_size(x)}." for x in audit.findings or ()
+    ]
     if audit.degraded_until is not None:
         found.append(
             f"It was degraded until about sample {audit.degraded_until:,}, and is not now."
@@ -78,7 +80,7 @@ def figure(finding: scores.Finding, number: int, data: records.DataDescription) 
         axes.axvline(since, ls="--", color=style.GREY, lw=1, label=_since(finding))
     style.add_legend(drawn)
     heading = f"{finding.kind.capitalize()} {place(finding)}"
-    caption = f"Each point is a stretch of the log, at its start. {_since(finding).capitalize()}, {_size(finding)}."
+    caption = f"{_since(finding).capitalize()}, {_size(finding)}. A point is a stretch of the log."
     return figures.Figure(f"finding_{number}", heading, caption, drawn)
 
 

@@ -21,15 +21,15 @@ def by_position(rows: Blocks, labelled: Blocks, path: str, options: blocks.ReadO
         size = block.numbers.shape[0]
         while len(held) < size and (more := next(labelled, None)):
             theirs, held = more, np.concatenate([held, _table(more)]) if len(held) else _table(more)
-        if theirs is None or len(held) < size:
-            raise _uneven(path, f"{count + len(held):,} labels, and there are more rows")
         ours = set(map(roles.folded, (*(block.header.order or ()), *options.ignore)))
-        for name in () if options.by_position else theirs.header.order or ():
+        for name in () if options.by_position or not theirs else theirs.header.order or ():
             if roles.folded(name) in ours:
                 raise errors.InputError(
                     f"data.labels: both files have {name!r}, so their rows may be in different "
                     f"orders. To join them by it, set data.id={name}."
                 )
+        if theirs is None or len(held) < size:
+            raise _uneven(path, f"{count + len(held):,} labels, and there are more rows")
         yield _with_labels(block, theirs, held[:size])
         held, count = held[size:], count + size
     if spare := len(held) + sum(block.numbers.shape[0] for block in labelled):

@@ -14,6 +14,7 @@ from rolling_regret.streams import blocks, times
 _FIRST_ROWS, _MOST_SAMPLED = 20_000, 2**14
 _MOST_DISORDERED, _MOST_REPEATED = 0.25, 0.1
 _RECURRING = 4  # A gap that comes so often, as a night does, is no outage.
+_UNITS = {"d": DAY, "h": HOUR, "min": 60, "s": 1}
 _LEAST_SEASONS, _MOST_LAGGED_CLASSES = 3, 10
 
 
@@ -106,7 +107,7 @@ def with_clock(
         step=step,
         regular=bool(np.mean(abs(gaps / step - 1) < 0.12) > 0.6),
         dated=times.STEPS not in header.time_forms,
-        start=float(np.median(seen.first[:5, 0])),
+        start=float(seen.first[:2, 0].min() - 2 * step),
         rows=rows,
         series=tuple(header.series),
         together=bool(header.series or header.logged or header.label_time),
@@ -156,11 +157,8 @@ def _with_past(schema: Schema, delay: history.Length, span: float) -> Schema:
         if months := durations.months(season):
             before = f"{months + round(step / MONTH)}M"
         else:
-            before = (
-                f"{(length + step) / DAY:g}d"
-                if step % DAY == 0
-                else f"{(length + step) / 60:.10g}min"
-            )
+            unit, size = next(x for x in _UNITS.items() if step % x[1] == 0 or x[0] == "s")
+            before = f"{(length + step) / size:.10g}{unit}"
         lags += [season, before] * (length / step > soonest + 2)
         calendar += {"1d": ["hour"], "7d": ["weekday"]}.get(season, [])
     cross = (("@hour", "@weekend"),) * (len(calendar) == 2)
@@ -178,7 +176,8 @@ def _gaps_within_series(seen: Seen) -> tuple[np.ndarray, bool]:
 
 
 def _order_notes(seen: Seen, header: blocks.Header, rows: int, is_ambiguous: bool) -> list[str]:
-    advice = f"If they belong to several series, name that column, as in data.series={seen.likely or 'shop'}."
+    column = seen.likely or "shop"
+    advice = f"If they belong to several series, name that column, as in data.series={column}."
     if seen.behind > _MOST_DISORDERED * rows and not header.series:
         raise errors.InputError(
             f"data.time: {seen.behind:,} of {rows:,} rows are out of order. {seen.disorder}. "

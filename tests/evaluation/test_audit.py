@@ -59,14 +59,16 @@ def test_losses_are_the_logged_ones_and_chunks_and_restoring_change_nothing():
         rr.Auditor(log.model, 701, 9).restore(first.to_arrays())
 
 
-def test_refits_take_effect_only_at_their_cadence():
+def test_all_cadences_are_first_refitted_together_and_then_each_at_its_own():
     rng = np.random.default_rng(0)
-    data = rng.normal(size=(4000, 1)), 5 + rng.normal(size=4000)
+    data = rng.normal(size=(4000, 1)), np.repeat([5, -5], [1000, 3000]) + rng.normal(size=4000)
     found = rr.audit(np.zeros(4000), rr.Linear("squared", 1), data, 500)
-    noise = ((data[1] - 5) ** 2 / 2).reshape(8, 500).sum(axis=1)
-    for cadence in (1, 2, 4):
-        np.testing.assert_allclose(found.refitted[cadence][:cadence], found.loss[:cadence])
-        np.testing.assert_allclose(found.refitted[cadence][cadence:], noise[cadence:], rtol=0.1)
+    for cadence, first_to_gain in ((1, 3), (2, 3), (4, 5)):
+        losses = found.refitted[cadence]
+        assert losses[0] == pytest.approx(found.loss[0]) and losses[1] < found.loss[1] / 10
+        assert (losses[2:first_to_gain] > 3 * found.loss[2]).all() and losses[
+            first_to_gain
+        ] < 2 * found.loss[2]
 
 
 @pytest.mark.usefixtures("quick_compilation")

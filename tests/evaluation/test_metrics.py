@@ -24,7 +24,9 @@ def played(cuts, loss="squared", weights=None, burn_in=100):
         for rows in np.split(np.arange(9000), cuts):
             chunk = (None, LABELS[rows], *([] if weights is None else [weights[rows]]))
             outputs = list(map(step.Outputs, LOSSES[:, rows], PREDICTIONS[:, rows], [None] * 2))
-            samples = metrics.Samples(chunk, outputs, None, np.zeros(len(rows) + 1, int))
+            samples = metrics.Samples(
+                chunk, outputs, None, np.zeros(len(rows) + 1, int), None, None
+            )
             state, settled = metric.update(state, samples)
             state = serialise.from_arrays(serialise.to_arrays(state), metric.init())
             series += settled

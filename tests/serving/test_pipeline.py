@@ -131,4 +131,4 @@ def test_an_unseen_category_is_counted_and_none_is_missing(command, capsys):
         both = live.predict_one({"k": cell}), *live.predict({"k": [cell]})
         assert both == pytest.approx([live.params[0, -1]] * 2)
         live.learn_one({"k": cell}, 0.0)
-    assert list(live.counts.values()) == [1, 1, 0] and capsys.readouterr() == ("", "")
+    assert list(live.counts.values()) == [1, 1, 0, 0] and capsys.readouterr() == ("", "")

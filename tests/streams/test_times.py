@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import rolling_regret as rr
-from rolling_regret.features import history
+from rolling_regret.features import history, schema
 from rolling_regret.streams import times
 
 MOMENT = datetime.datetime(2024, 3, 25, 14, 30, tzinfo=datetime.UTC)
@@ -13,7 +13,7 @@ NOW = MOMENT.timestamp()
 
 
 def seconds(*columns):
-    return times.Clock("t").seconds(list(map(pa.array, columns)), "row {}".format)
+    return times.Clock("t").seconds(list(map(pa.array, columns)), "row {}".format)[0]
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,9 @@ def test_the_past_is_what_a_patient_observer_would_have_known(delay):
     clock, labels = np.cumsum(rng.integers(0, 6, 300)).astype(float), rng.normal(size=300)
     state, parts = history.History(), []
     for rows in np.split(np.arange(300), [1, 2, 50, 51, 200]):
-        state, past = history.Lookback(delay, [2, "20s"]).update(state, labels[rows], clock[rows])
+        state, past = history.Lookback(schema.Schema(0), delay, [2, "20s"]).update(
+            state, labels[rows], history.Times(clock[rows])
+        )
         parts.append([past.outstanding[:-1], *past.labels.T])
     outstanding, by_rows, by_clock = np.hstack(parts)
     assert len(state.labels) < 20
