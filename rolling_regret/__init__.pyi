@@ -10,18 +10,25 @@ from .losses import Loss
 from .models.custom import Custom
 from .models.linear import Linear
 from .models.network import Network
+from .models.stateful import Stateful
 from .optimizers.adabound import adabound
 from .optimizers.auto import auto
+from .optimizers.continual_backprop import continual_backprop
 from .optimizers.convg_adam import ConvgAdamState, convg_adam, scale_by_convg_adam
 from .optimizers.dnn import DnnAdamState, DnnGDState, dnn_adam, dnn_gd
+from .optimizers.dynamic import ader, saol, sword
 from .optimizers.fixed_share import FixedShareState, fixed_share
+from .optimizers.hedge import hedge
 from .optimizers.kalman import KalmanState, kalman
+from .optimizers.newton import discounted_vaw, ons
 from .optimizers.ogd import OGDState, ogd
 from .optimizers.self_tuning import SelfTuningState, self_tuning
+from .regret.dynamic import dynamic_regret
 from .regret.optima import window_optima
 from .regret.results import Regret
 from .regret.tracker import RegretTracker, adaptive_regret, comparator_regret, window_regret
 from .regret.windows import window_sums
+from .scan.ensemble import ensemble
 from .scan.learner import Learner, RunResult, run
 from .scan.pure import init_state, scan_stream
 from .scan.state import RunState
@@ -52,29 +59,39 @@ __all__ = [
     "RunState",
     "SelfTuningState",
     "Simplex",
+    "Stateful",
     "adabound",
     "adaptive_regret",
+    "ader",
     "audit",
     "auto",
     "comparator_regret",
     "conformal",
+    "continual_backprop",
     "convg_adam",
     "default_config",
+    "discounted_vaw",
     "dnn_adam",
     "dnn_gd",
+    "dynamic_regret",
+    "ensemble",
     "evaluation",
     "fixed_share",
+    "hedge",
     "init_state",
     "kalman",
     "load",
     "losses",
     "ogd",
+    "ons",
     "run",
     "run_config",
+    "saol",
     "scale_by_convg_adam",
     "scan_stream",
     "self_tuning",
     "streams",
+    "sword",
     "theory",
     "window_optima",
     "window_regret",

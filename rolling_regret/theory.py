@@ -122,7 +122,18 @@ def fixed_share_bound(window: int, num_experts: int, loss_range: float) -> float
     errors.check_count("num_experts", num_experts)
     errors.check_number("loss_range", loss_range)
     log = math.log(num_experts * window)
-    return (8 + 6 / log) * (math.sqrt(window * log / 24) + 2) * loss_range
+    return mixture_bound(window, num_experts, (math.sqrt(window * log / 24) + 2) * loss_range)
+
+
+def mixture_bound(window: int, num_experts: int, gap: float) -> float:
+    """The same from what a run has shown: `(8 + 6 / L) gap`, which is far tighter.
+
+    `gap` is the largest `gap` of the optimizer's state during the window, its two ends included.
+    """
+    errors.check_count("window", window, least=2)
+    errors.check_count("num_experts", num_experts)
+    errors.check_number("gap", gap)
+    return (8 + 6 / math.log(num_experts * window)) * gap
 
 
 def best_step_size(bound: Callable[[Setting, float], float], setting: Setting) -> float:

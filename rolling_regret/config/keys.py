@@ -187,6 +187,12 @@ class OptimizerConfig(Section):
     """Each step multiplies DnnAdam's b11 by this."""
     gamma2: Share = 0.99
     """The same for b12."""
+    gradient_bound: Positive = 1.0
+    """The largest norm of a gradient, for ader, sword and saol."""
+    horizon: Size | None = None
+    """The samples that those three are tuned for. Unset: window."""
+    smoothness: Positive = 1.0
+    """The Lipschitz constant of the gradients, for sword."""
 
 
 class RegretConfig(Section):
@@ -223,6 +229,13 @@ class Config(Section):
     """Windows that start earlier are not candidates for the worst. In samples, or a time."""
     stride: Size | None = None
     """Every so-many-th window is stored; the worst is over all. Unset: a tenth of the window."""
+    rank_by: Word = "worst_loss"
+    """What the least of wins: worst_loss, mean_loss, error, worst_regret, or a model's own metric
+    (-NAME for the most)."""
+    tune_until: Count = 0
+    """Choose each learner's step on the samples before this, and report on the rest."""
+    tune_seeds: List[Seed] = ()
+    """Choose each learner's step on these of the sweep's seeds, and report on the others."""
     coverage: Share | None = None
     """Also give prediction intervals, with this coverage. Unset: none."""
     seed: Seed = 0

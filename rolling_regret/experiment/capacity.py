@@ -56,7 +56,7 @@ def budget(
 
     def start(optimizer: optax.GradientTransformation, model: models.Model) -> PyTree:
         params = model.init(jax.random.key(0))
-        return params, optimizer.init(params)
+        return params, optimizer.init(models.trained(params))
 
     states = [jax.eval_shape(lambda pair=pair: start(*pair)) for pair in learners]
     model = learners[0][1]

@@ -217,7 +217,8 @@ def _runs(
     custom, declared = file.learners(), file.config({}).settings()
     stepped = {name: x.has_step_size for name, x in learners.LEARNERS.items()}
     stepped |= {name: learners.has_step_size(x) for name, x in custom.items()}
-    for point in file.sweep(overrides):
+    points = list(file.sweep(overrides))
+    for point in points:
         values.check_user_spelling(overrides | point, declared)
         config = file.config(overrides | point)
         if "learners" not in overrides | point and config.learners == Config().learners:
@@ -228,11 +229,27 @@ def _runs(
         for name, size in itertools.product(config.learners, config.step_sizes):
             step = size if stepped[name] else None
             reads = config.model.name in file.models() or config_file.takes_config(custom.get(name))
-            run = Run(len(runs), name, step, shared, varied, reads_config=reads)
-            runs.setdefault(repr((name, step, shared)), run)
+            # An earlier workdir has a run for each value of a key, even one that is ignored.
+            idle = {} if name in custom or defaults else _ignored(name, shared, varied, points)
+            own, heeded = shared.replace(idle), {x: varied[x] for x in varied if x not in idle}
+            run = Run(len(runs), name, step, own, heeded, reads_config=reads)
+            runs.setdefault(repr((name, step, own)), run)
         if config.data.logged:
             runs.setdefault(repr(shared), Run(len(runs), "logged", None, shared, varied, logged=0))
     return list(runs.values())
+
+
+def _ignored(
+    name: str, config: Config, varied: keys.Settings, points: list[keys.Settings]
+) -> keys.Settings:
+    """The swept keys whose values make no difference to this learner, each with its first."""
+    own = (key for key in varied if key.startswith(("optimizer.", "model.")))
+    values = {key: list(dict.fromkeys(x[key] for x in points if key in x)) for key in own}
+    return {
+        key: each[0]
+        for key, each in values.items()
+        if each[1:] and not any(learners.heeds(name, config, key, x) for x in each)
+    }
 
 
 def _fitted_runs(run: Run, schema: Schema) -> Iterator[Run]:

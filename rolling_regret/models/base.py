@@ -20,13 +20,29 @@ if TYPE_CHECKING:
 _BLOCK_NUMBERS, _MOST_BLOCK_ROWS, _FEW_ROWS = 2**20, 1024, 64
 
 
+class Variables(NamedTuple):
+    """A `Stateful` model's weights."""
+
+    params: PyTree
+    state: PyTree
+
+
+def trained(weights: PyTree) -> PyTree:
+    """The part that the optimizer sees."""
+    return weights.params if isinstance(weights, Variables) else weights
+
+
 class Evaluation(NamedTuple):
-    """One sample's loss, its prediction if the model makes one, the gradient, and any metrics."""
+    """One sample's loss, its prediction if the model makes one, the gradient, and any metrics.
+
+    `carried` is a `Stateful` model's next state, and what it has for the optimizer.
+    """
 
     loss: jax.Array
     prediction: jax.Array | None
     gradient: PyTree
     aux: PyTree = None
+    carried: PyTree = None
 
     def weighted(self, weight: Any) -> "Evaluation":
         """With the loss and its gradient multiplied by a sample's weight, if it has one."""
@@ -68,10 +84,12 @@ class Model(abc.ABC):
     Attributes:
         is_random: Its initial weights or its steps depend on the seed.
         takes_float64: It can be evaluated in float64, whatever JAX's setting is.
+        shows_samples: Its optimizer gets each `sample` itself.
     """
 
     is_random: ClassVar[bool] = True
     takes_float64: ClassVar[bool] = True
+    shows_samples: ClassVar[bool] = False
 
     @abc.abstractmethod
     def init(self, key: jax.Array) -> PyTree:
@@ -122,6 +140,14 @@ class Model(abc.ABC):
     def objective(self, sample: Sample) -> Callable[..., jax.Array]:
         """One sample's loss as a function of the weights, under `draw`'s noise."""
         return lambda params: times(sample.weight, self(params, sample.features, sample.label))
+
+    def batch_objective(self, batch: Sample) -> Callable[..., jax.Array]:
+        """The mean of that over a batch."""
+        return lambda params: jax.vmap(lambda sample: self.objective(sample)(params))(batch).mean()
+
+    def weights_of(self, given: PyTree) -> PyTree:
+        """A user's initial weights, in the model's own form."""
+        return given
 
     def comparator(self) -> Comparator | None:
         """What certified regret is measured against. None if there is no such convex problem."""
@@ -264,6 +290,10 @@ def exported_scores(weights: dict[str, np.ndarray], rho: float | None, features:
     """The scores of scaled rows, from a model's `export`."""
     if "w" in weights:
         return features @ weights["w"].T
+    if "shares" in weights:
+        from rolling_regret.models import ensemble  # It is a model, so it imports this.
+
+        return ensemble.exported_scores(weights, chunks.dense(features))
     hidden = features @ weights["w2"].T + weights.get("b2", 0)
     passed = hidden * rho if rho else np.maximum(hidden, 0)
     return passed @ np.atleast_2d(weights["w1"]).T + weights.get("b1", 0)

@@ -1,6 +1,5 @@
 """A model of the user's own."""
 
-import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable
@@ -47,13 +46,7 @@ class Custom(base.Differentiated):
             raise errors.InputError(
                 "Custom needs two functions: init(key), and loss(params, features, label, key)."
             )
-        with contextlib.suppress(ValueError):  # Not every callable has a signature.
-            try:
-                inspect.signature(loss).bind(*range(4))
-            except TypeError as error:
-                raise errors.InputError(
-                    f"A Custom loss must take (params, features, label, key): {error}."
-                ) from None
+        check_arguments("A Custom loss", loss, "params", "features", "label", "key")
         vars(self).update(_init=init, loss=loss)
 
     def init(self, key: jax.Array) -> PyTree:
@@ -94,6 +87,16 @@ class Custom(base.Differentiated):
         loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
         shapes.check("The loss of one sample, a scalar,", loss, ())
         return loss, metrics
+
+
+def check_arguments(what: str, function: Callable[..., Any], *names: str) -> None:
+    """Requires a function that takes these."""
+    try:
+        inspect.signature(function).bind(*names)
+    except TypeError as error:
+        raise errors.InputError(f"{what} must take ({', '.join(names)}): {error}.") from None
+    except ValueError:  # Not every callable has a signature.
+        pass
 
 
 def as_model(model: base.Model | LossFunction) -> base.Model:

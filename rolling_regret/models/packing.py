@@ -106,3 +106,16 @@ def copied(chunk: chunks.Chunk) -> chunks.Chunk:
         return result
 
     return jax.tree.map(copy, chunk)
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchUnpacking:
+    """The same for a `Stateful` loss, which takes a batch of rows."""
+
+    loss: Callable[..., Any]
+    packing: Any
+
+    def __call__(
+        self, params: Any, state: Any, rows: jax.Array, labels: Any, key: jax.Array
+    ) -> Any:
+        return self.loss(params, state, jax.vmap(self.packing.unpacked)(rows), labels, key)

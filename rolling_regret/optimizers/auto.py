@@ -39,11 +39,14 @@ class ScaleFreeState(NamedTuple):
     inner: PyTree
 
 
-def scale_free(name: base.Static, rung: Any, domain: domains.Domain | None) -> base.Rule:
+def scale_free(
+    name: base.Static, rung: Any, domain: domains.Domain | None, fixed: Any = 0.0
+) -> base.Rule:
     """The named rule, with a step that changes a typical loss by about `rung` times that loss.
 
     The loss is taken at zero weights, so that the unit depends on the data and not on the learner.
     A loss that can be negative has no such size: there a step is `rung` tenths of the radius.
+    A `fixed` step above 0 takes the place of all that.
     """
     plain = name.value == "ogd"
 
@@ -84,22 +87,24 @@ def scale_free(name: base.Static, rung: Any, domain: domains.Domain | None) -> b
         step = reached * scales[0] / numerics.above_zero(scales[1])
         if plain and linear:
             step = step / jnp.maximum(step * linear.l2, 1)
-        steps, inner = rule(step).update(updates, state.inner, params)
+        steps, inner = rule(jnp.where(fixed > 0, fixed, step)).update(updates, state.inner, params)
         if not linear or (linear.nonnegative and not linear.bounded_slope):
             # On a parabola, a longer step would overshoot its bottom, and then run away.
             descent = numerics.above_zero(-optax.tree.vdot(updates, steps))
-            steps = optax.tree.scale(jnp.minimum(2 * jnp.abs(value) / descent, 1), steps)
+            steps = optax.tree.scale(
+                jnp.where(fixed > 0, 1, jnp.minimum(2 * jnp.abs(value) / descent, 1)), steps
+            )
         return steps, ScaleFreeState(count, scales, inner)
 
     def skip(params: PyTree, state: ScaleFreeState, idle: jax.Array) -> tuple[PyTree, PyTree]:
         return params, state._replace(inner=rule(0.0).skip(params, state.inner, idle)[1])
 
-    recipe = base.Recipe(scale_free, (name, rung, domain))
+    recipe = base.Recipe(scale_free, (name, rung, domain, fixed))
     return base.rule(init, update, recipe, skip=None if domain else skip, separable=False)
 
 
 def auto(
-    window: int = 1000, domain: domains.Domain | None = None, *, label_delay: int = 0
+    window: int = 1000, domain: domains.Domain | None = None, *, label_delay: int | None = None
 ) -> optax.GradientTransformationExtraArgs:
     """A learner with nothing to tune: `fixed_share` over `kalman`, `ogd` and `convg_adam`.
 
@@ -119,9 +124,9 @@ def auto(
     5000.0
     """
     errors.check_number("window", window, positive=True)
-    errors.check_count("label_delay", label_delay, least=0)
+    errors.check_count("label_delay", label_delay or 0, least=0)
     domains.check_domain(domain)
-    return _auto(window, domain, base.Static(label_delay))
+    return _auto(window, domain, base.Static(label_delay or 0))
 
 
 def _auto(window: Any, domain: domains.Domain | None, delay: base.Static) -> base.Rule:
@@ -133,6 +138,10 @@ def _auto(window: Any, domain: domains.Domain | None, delay: base.Static) -> bas
         experts = [kalman.kalman(x / lag**2, domain, prior=min(y, widest)) for x, y in filters]
         for rule in ("ogd", "convg_adam"):
             experts += [scale_free(base.Static(rule), x / lag, domain) for x in _RUNGS]
+        if domain:  # The slowest rung gives way to an expert with a bound against fixed weights.
+            experts[-1] = scale_free(
+                base.Static("convg_adam"), 0.0, domain, 2 * domain.radius / window**0.5
+            )
         return fixed_share.fixed_share(experts, window, label_delay=delay.value)
 
     def init(params: PyTree) -> PyTree:

@@ -47,9 +47,11 @@ def extras_of(
     gradient: PyTree,
     objective: Callable[..., Any],
     linear: LinearSample | None = None,
+    **more: Any,
 ) -> dict[str, Any]:
     """One sample's loss, its gradient and its function, under all the names that optax has."""
-    return ({"linear": linear} if linear else {}) | {
+    given = {name: x for name, x in ({"linear": linear} | more).items() if x is not None}
+    return given | {
         "value": loss,
         "grad": gradient,
         "value_fn": objective,
@@ -200,6 +202,11 @@ def _as_pytree(arg: Any) -> Any:
 def step_size(learning_rate: optax.ScalarOrSchedule, count: jax.Array) -> Any:
     """The step size of update number `count`, from 0."""
     return learning_rate(count) if callable(learning_rate) else learning_rate
+
+
+def check_step_size(step_size: optax.ScalarOrSchedule) -> None:
+    if not callable(step_size):
+        errors.check_number("step_size", step_size)
 
 
 def new_counter() -> jax.Array:

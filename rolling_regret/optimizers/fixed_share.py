@@ -12,51 +12,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rolling_regret._core import errors, numerics, pytrees
+from rolling_regret._core import errors, pytrees
 from rolling_regret._core.pytrees import PyTree
-from rolling_regret.optimizers import base
+from rolling_regret.optimizers import base, mixing
 
 _MOST_SNAPSHOTS = 8
-_CAUTION = 3  # The temperature, in units of gap / ln(experts * window). The proof uses this value.
 _DELAY_SCALE = 20  # Late feedback calls for a higher temperature: twice, at this delay.
-
-
-def refuse_masks(name: str, params: PyTree) -> None:
-    """Each expert differentiates `value_fn` itself, so it needs all the weights."""
-    nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
-    if any(isinstance(node, optax.MaskedNode) for node in nodes):
-        raise errors.InputError(f"{name} needs all of value_fn's weights: mask none.")
-
-
-def required_value_fn(
-    name: str, gradient: PyTree, params: PyTree | None, value_fn: Callable[..., jax.Array] | None
-) -> tuple[PyTree, Callable[..., jax.Array]]:
-    """The weights and the sample's loss, without which no mixture can update."""
-    params = base.require_params(params, name)
-    base.check_gradient(gradient, params)
-    if value_fn is None:
-        raise errors.InputError(f"{name} needs update(..., value_fn=this_samples_loss).")
-    return params, value_fn
-
-
-def repeated(tree: PyTree, count: int) -> PyTree:
-    """So many copies, along a new leading axis."""
-    return jax.tree.map(lambda leaf: jnp.stack([leaf] * count), tree)
-
-
-def weighted_mean(shares: jax.Array, teams: Sequence[PyTree]) -> PyTree:
-    """The weighted mean of all the teams' experts. One without a share may hold anything."""
-
-    def mixed(*stacks: jax.Array) -> jax.Array:
-        # A sum of slices becomes one pass over memory, which a reduction across experts does not.
-        experts = (expert for stack in stacks for expert in stack)
-        first, *rest = (
-            jnp.where(share > 0, share.astype(x.dtype) * x, 0)
-            for share, x in zip(shares, experts, strict=True)
-        )
-        return sum(rest, first)
-
-    return jax.tree.map(mixed, *teams)
 
 
 class FixedShareState(NamedTuple):
@@ -92,7 +53,7 @@ class _Team(NamedTuple):
 
 
 def fixed_share(
-    experts: Sequence[optax.GradientTransformation], window: int, *, label_delay: int = 0
+    experts: Sequence[optax.GradientTransformation], window: int, *, label_delay: int | None = None
 ) -> optax.GradientTransformationExtraArgs:
     """Runs any optimizers side by side, and plays a weighted mean of their weights.
 
@@ -120,8 +81,8 @@ def fixed_share(
     for expert in experts:
         base.check_optimizer(expert)
     errors.check_number("window", window, positive=True)
-    errors.check_count("label_delay", label_delay, least=0)
-    mixture = _mixture(tuple(map(base.recipe_of, experts)), window, base.Static(label_delay))
+    errors.check_count("label_delay", label_delay or 0, least=0)
+    mixture = _mixture(tuple(map(base.recipe_of, experts)), window, base.Static(label_delay or 0))
     found = [getattr(expert, "domain", None) for expert in experts]
     mixture.domain = found[0] if all(found) else None
     return mixture
@@ -133,12 +94,12 @@ def _mixture(experts: tuple[base.Recipe, ...], window: Any, delay: base.Static) 
     depth = min(delay.value, _MOST_SNAPSHOTS)
 
     def init(params: PyTree) -> FixedShareState:
-        refuse_masks("A mixture", params)
-        weights = tuple(repeated(params, team.size) for team in teams)
+        mixing.refuse_masks("A mixture", params)
+        weights = tuple(mixing.repeated(params, team.size) for team in teams)
         states = tuple(map(_fresh_states, teams, weights))
         base.check_state(states)
         shares = jnp.ones(len(experts)) / len(experts)
-        snapshots = repeated((weights, shares), depth) if depth else None
+        snapshots = mixing.repeated((weights, shares), depth) if depth else None
         return FixedShareState(
             base.new_counter(), weights, states, shares, jnp.zeros(()), snapshots
         )
@@ -154,7 +115,7 @@ def _mixture(experts: tuple[base.Recipe, ...], window: Any, delay: base.Static) 
         **extra_args: Any,
     ) -> tuple[PyTree, FixedShareState]:
         del extra_args
-        params, value_fn = required_value_fn("A mixture", updates, params, value_fn)
+        params, value_fn = mixing.required_value_fn("A mixture", updates, params, value_fn)
         differentiated = linear.loss_and_gradient if linear else jax.value_and_grad(value_fn)
 
         def learn(rule: Any, weights: PyTree, own: PyTree) -> tuple[PyTree, PyTree, jax.Array]:
@@ -169,9 +130,11 @@ def _mixture(experts: tuple[base.Recipe, ...], window: Any, delay: base.Static) 
         if depth:
             state, (old, shares) = _recalled(state, delay.value, depth)
             judged = jnp.concatenate([jax.vmap(value_fn)(team) for team in old])
-            played = value_fn(weighted_mean(shares, old))
+            played = value_fn(mixing.weighted_mean(shares, old))
         broken = ~jnp.isfinite(jnp.concatenate(losses))
-        state = _reweighted(state, jnp.where(broken, jnp.inf, judged), played, window, delay.value)
+        judged, heat = jnp.where(broken, jnp.inf, judged), 1 + delay.value / _DELAY_SCALE
+        shares, gap = mixing.self_tuned(state.shares, state.gap, judged, played, window, heat)
+        state = state._replace(shares=shares, gap=gap)
         now = weights, states
         weights, states = jax.lax.cond(
             broken.any(),
@@ -180,14 +143,16 @@ def _mixture(experts: tuple[base.Recipe, ...], window: Any, delay: base.Static) 
         )
         count = jnp.asarray(optax.safe_increment(state.count))
         state = state._replace(count=count, weights=weights, states=states)
-        return optax.tree.sub(weighted_mean(state.shares, weights), params), state
+        return optax.tree.sub(mixing.weighted_mean(state.shares, weights), params), state
 
     def skip(params: PyTree, state: FixedShareState, idle: jax.Array) -> tuple[PyTree, PyTree]:
         def rested(team: _Team, *own: PyTree) -> PyTree:
             return team.each(lambda rule, *own: rule.skip(*own, idle), *own)
 
         weights, states = zip(*map(rested, teams, state.weights, state.states), strict=True)
-        return weighted_mean(state.shares, weights), state._replace(weights=weights, states=states)
+        return mixing.weighted_mean(state.shares, weights), state._replace(
+            weights=weights, states=states
+        )
 
     skips = not depth and all(getattr(run[0].build(), "skip", None) for run in runs)
     recipe = base.Recipe(_mixture, (experts, window, delay))
@@ -198,33 +163,13 @@ def _fresh_states(team: _Team, weights: PyTree) -> PyTree:
     return team.each(lambda rule, own: rule.init(own), weights)
 
 
-def _reweighted(
-    state: FixedShareState, losses: jax.Array, played: jax.Array, window: Any, delay: int
-) -> FixedShareState:
-    """With the shares and the gap after a sample."""
-    sharing, count = 1 / jnp.maximum(window, 2), len(losses)
-    prior = (1 - sharing) * state.shares + sharing / count
-    losses = jnp.where(jnp.isfinite(losses), losses, jnp.inf).astype(prior.dtype)
-    least = losses.min()
-    temperature = _CAUTION * (1 + delay / _DELAY_SCALE) * state.gap / jnp.log(count / sharing)
-    # At a temperature of 0, which is where it starts, only the leaders count.
-    behind = jnp.where(jnp.isfinite(losses), losses - least, 0) / numerics.above_zero(temperature)
-    counts = jnp.where(temperature > 0, jnp.isfinite(losses), losses == least)
-    evidence = jnp.where(counts, prior * jnp.exp(-behind), 0)
-    mix_loss = least - temperature * jnp.log(evidence.sum())
-    excess = jnp.maximum(played - mix_loss, 0).astype(prior.dtype)
-    gap = (1 - sharing) * state.gap + jnp.where(jnp.isfinite(excess), excess, 0)
-    shares = jnp.where(jnp.isfinite(least), evidence / evidence.sum(), state.shares)
-    return state._replace(shares=shares.astype(state.shares.dtype), gap=gap.astype(state.gap.dtype))
-
-
 def _restarted(
     teams: list[_Team], weights: PyTree, states: PyTree, losses: PyTree, params: PyTree
 ) -> tuple[PyTree, PyTree]:
     """The experts, with those whose loss was not finite begun again from the mixture."""
 
     def restart(team: _Team, weights: PyTree, states: PyTree, losses: jax.Array) -> PyTree:
-        start = repeated(params, team.size)
+        start = mixing.repeated(params, team.size)
         # On the few features that a sparse scan shows, `init` may choose another form of state.
         anew = jax.tree.map(
             lambda new, old: new if new.shape == old.shape else jnp.nan_to_num(old),

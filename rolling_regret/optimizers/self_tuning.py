@@ -11,7 +11,7 @@ import optax
 from rolling_regret import domains
 from rolling_regret._core import errors, numerics
 from rolling_regret._core.pytrees import PyTree
-from rolling_regret.optimizers import base, fixed_share, ogd
+from rolling_regret.optimizers import base, mixing, ogd
 from rolling_regret.optimizers import convg_adam as adam
 
 # A step on each rung changes a typical sample's loss by about so many times that loss.
@@ -75,8 +75,8 @@ def self_tuning(
     domains.check_domain(domain)
 
     def init(params: PyTree) -> SelfTuningState:
-        fixed_share.refuse_masks("self_tuning", params)
-        experts = fixed_share.repeated(params, len(_LADDER))
+        mixing.refuse_masks("self_tuning", params)
+        experts = mixing.repeated(params, len(_LADDER))
         moments = jax.vmap(adam.scale_by_convg_adam().init)(experts)
         lag = jnp.zeros(2 * len(_LADDER))
         rest = (lag, jnp.zeros([]), jnp.full_like(lag, 1 / len(lag)))
@@ -92,7 +92,7 @@ def self_tuning(
         **extra_args: Any,
     ) -> tuple[PyTree, SelfTuningState]:
         del extra_args
-        params, value_fn = fixed_share.required_value_fn("self_tuning", updates, params, value_fn)
+        params, value_fn = mixing.required_value_fn("self_tuning", updates, params, value_fn)
         state = _rescaled(state, value_fn(params) if value is None else value, updates, window)
         state, losses = _experts_step(state, value_fn, domain)
         state, lost = _reweighted(state, losses, window)
@@ -104,7 +104,7 @@ def self_tuning(
         plain, adaptive = jax.lax.optimization_barrier((plain, adaptive))
         first, second = jnp.split(state.shares, 2)
         mixture = optax.tree.add(
-            fixed_share.weighted_mean(first, [plain]), fixed_share.weighted_mean(second, [adaptive])
+            mixing.weighted_mean(first, [plain]), mixing.weighted_mean(second, [adaptive])
         )
         return optax.tree.sub(mixture, params), state._replace(plain=plain, adaptive=adaptive)
 

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from rolling_regret._core import hardware
+from rolling_regret.domains import quadratic
 from rolling_regret.losses import base
 from rolling_regret.regret import bounds as bounds_lib
-from rolling_regret.regret.solvers import certificates, design, parabolas, problem, quadratic
+from rolling_regret.regret.solvers import certificates, design, parabolas, problem
 from rolling_regret.regret.solvers.parabolas import Block, Expansion, Group
 
 _GROUPS = 8

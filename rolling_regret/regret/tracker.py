@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.experimental import checkify
 
 from rolling_regret import domains
 from rolling_regret._core import chunks, errors, pytrees, serialise
@@ -256,6 +258,13 @@ def comparator_regret(
     errors.check_count("burn_in", burn_in, least=0)
     losses, model = tracking.checked_losses(losses), custom.as_model(model)
     windows.check_candidates(losses.shape[-1], window, burn_in)
+    if models.is_path(comparator):
+        # JAX would clamp an index that is past the end.
+        last = jnp.asarray(losses.shape[-1] - 1)
+        if checkify.checkify(comparator, checkify.index_checks)(last)[0].get():
+            raise errors.InputError(
+                f"The comparator's path is too short for {losses.shape[-1]:,} samples."
+            )
     parts, seen = [], 0
     for own, chunk in paired(losses, data, model):
         parts.append(own - model.losses_of(comparator, chunk, seen))

@@ -20,12 +20,12 @@ _LEAST_STARTS = 4096
 _MOST_PARTS = 32
 
 
-def window_sums(values: Any, window: int, axis: int = 0) -> Any:
+def window_sums(values: Any, window: int, axis: int | None = None) -> Any:
     """Sums `window` consecutive values along an axis, whose length n becomes `n - window + 1`.
 
-    The values are cut into blocks of `window`, and each sum is a suffix of one block plus a prefix
-    of the next. Nothing is subtracted, so the error does not grow along the stream, and an inf or
-    NaN touches only the windows that contain it.
+    Values with more than one axis need `axis`. They are cut into blocks of `window`, and each sum
+    is a suffix of one block plus a prefix of the next. Nothing is subtracted, so the error does not
+    grow along the stream, and an inf or NaN touches only the windows that contain it.
 
     A JAX array gives a JAX array, also under jit, vmap and grad with a static `window`. Anything
     else gives a NumPy array, so float64 stays float64. Half precision is summed as float32.
@@ -38,6 +38,11 @@ def window_sums(values: Any, window: int, axis: int = 0) -> Any:
     xp: Any = jnp if isinstance(values, jax.Array) else np
     values = xp.asarray(values)
     errors.check_count("window", window)
+    if axis is None and values.ndim > 1:
+        raise errors.InputError(
+            f"Values of the shape {values.shape} need axis=, that of the samples."
+        )
+    axis = axis or 0
     if values.ndim and axis not in range(-values.ndim, values.ndim):
         raise errors.InputError(f"Values of the shape {values.shape} have no axis {axis!r}.")
     check_length(values.shape[axis] if values.ndim else 0, window)

@@ -43,8 +43,12 @@ def init_state(
         params = model.init(init_key)
         if domain and not (model.is_random or domains.holds_zero(domain)):
             params = domain.project(params)
-    params = pytrees.copy(jax.tree.map(_floating, params))
-    optimizers.check_state(opt_state := optimizer.init(params))
+    params = custom.as_model(model).weights_of(params)
+    floating = jax.tree.map(_floating, models.trained(params))
+    params = pytrees.copy(
+        params._replace(params=floating) if isinstance(params, models.Variables) else floating
+    )
+    optimizers.check_state(opt_state := optimizer.init(models.trained(params)))
     return RunState(params, opt_state, jax.random.key_data(draw_key), jnp.uint32(0))
 
 
@@ -55,12 +59,13 @@ def scan_stream(
     data: chunks.Chunk,
     *,
     batch_size: int = 1,
+    label_delay: int = 0,
 ) -> tuple[RunState, step.Outputs]:
     """Scores each sample and then learns from it, in one `lax.scan`.
 
     This is pure, so it goes under `jax.jit`, `jax.vmap` and `jax.grad`, also with traced numbers
-    in the optimizer or the model. It takes the same steps as `run`. It checks shapes, but cannot
-    check values, such as that labels are class numbers.
+    in the optimizer or the model. It takes the same steps as `run`. It cannot refuse a value,
+    so a label that is no class number gives a loss of NaN.
 
     Args:
         optimizer: Any optax transformation. It is also passed `value`, `grad` and `value_fn`.
@@ -70,6 +75,7 @@ def scan_stream(
             A third entry gives the samples' weights, `(n,)`.
         batch_size: Samples per update, as for `run`. It sets shapes, so it cannot be traced. The
             state keeps its structure only if n is a multiple of it.
+        label_delay: As for `run`, without batches. The last so many samples are not learnt.
 
     Returns:
         The state after the last sample, whose `params` are current; and the outputs, which have
@@ -84,6 +90,11 @@ def scan_stream(
     """
     model, recipe = custom.as_model(model), optimizers.recipe_of(optimizer)
     errors.check_count("batch_size", batch_size)
+    errors.check_count("label_delay", label_delay, least=0)
+    if label_delay and (batch_size > 1 or state.pending):
+        raise errors.InputError(
+            "scan_stream takes a batch_size or a label_delay. For both, use run."
+        )
     check_state(optimizer, state)
     features, labels, weights = jax.tree.map(_on_device, chunks.parts(data))
     model.check_shapes(features, labels)
@@ -95,7 +106,15 @@ def scan_stream(
         rows, count = state_lib.after_pending(state.pending, rows, jnp), held + count
     noise = step.draws(model, state.key, *_halves(state.position, count))
     samples, learnt = models.Sample(*rows[:2], noise, rows[2]), count - count % batch_size
-    (params, opt_state), outputs = _scanned(recipe.build(), model, state[:2], samples, batch_size)
+    learner = _varying(state[:2], (recipe, model, state[:2], samples))
+    if label_delay:
+        learnt = count = max(count - label_delay, 0)
+        (params, opt_state), outputs = _delayed(recipe.build(), model, learner, samples, learnt)
+    else:
+        (params, opt_state), outputs = _scanned(recipe.build(), model, learner, samples, batch_size)
+    if classes := model.classifies and getattr(model, "num_classes", None):
+        is_class = (rows[1] >= 0) & (rows[1] < classes) & (rows[1] % 1 == 0)
+        outputs = outputs._replace(losses=jnp.where(is_class, outputs.losses, jnp.nan))
     position = state.position if isinstance(state.position, int) else jnp.uint32(state.position)
     pending = state_lib.pending_of(rows, np.arange(learnt, count))
     state = RunState(params, opt_state, state.key, position + learnt, pending=pending)
@@ -119,8 +138,45 @@ def _scanned(
     end = pytrees.length(samples) // size * size
     whole, rest = (pytrees.take(samples, x) for x in (slice(end), slice(end, None)))
     learner, outputs = jax.lax.scan(learn, learner, pytrees.grouped(whole, size))
-    scored = jax.vmap(functools.partial(step.score, model, learner[0]))(rest)
-    return learner, jax.tree.map(lambda *x: jnp.concatenate(x), pytrees.ungrouped(outputs), scored)
+    parts = [pytrees.ungrouped(outputs)]
+    parts += (
+        [step.outputs_of(model.evaluate_batch(learner[0], rest))] if pytrees.length(rest) else []
+    )
+    return learner, jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
+
+
+def _delayed(
+    optimizer: optax.GradientTransformationExtraArgs,
+    model: models.Model,
+    learner: PyTree,
+    samples: models.Sample,
+    learnt: int,
+) -> tuple[PyTree, step.Outputs]:
+    def both(learner: PyTree, pair: tuple[models.Sample, ...]) -> tuple[PyTree, step.Outputs]:
+        return step.learn(optimizer, model, learner, pair[1])[0], step.score(
+            model, learner[0], pair[0]
+        )
+
+    delay = pytrees.length(samples) - learnt
+    first, *pairs = (
+        pytrees.take(samples, x) for x in (slice(delay), slice(delay, None), slice(learnt))
+    )
+    early = jax.vmap(functools.partial(step.score, model, learner[0]))(first)
+    learner, outputs = jax.lax.scan(both, learner, tuple(pairs))
+    return learner, jax.tree.map(lambda *x: jnp.concatenate(x), early, outputs)
+
+
+def _varying(tree: PyTree, sources: PyTree) -> PyTree:
+    """Under `shard_map`, a scan's carry must vary over the same axes as all that it is made from."""
+    traced = [
+        x
+        for x in jax.tree.leaves(sources)
+        if pytrees.is_traced(x) and x.size and not pytrees.is_key(x)
+    ]
+    if not traced or jax.sharding.get_abstract_mesh().empty:
+        return tree
+    flag = jnp.stack([x.ravel()[0] != 0 for x in traced]).any()
+    return jax.tree.map(lambda x: jnp.where(flag, x, x), tree)
 
 
 def check_state(optimizer: optax.GradientTransformation, state: RunState) -> None:
@@ -129,7 +185,7 @@ def check_state(optimizer: optax.GradientTransformation, state: RunState) -> Non
     if not isinstance(state, RunState):
         raise errors.InputError(f"state must be an earlier result's state, not {type(state)}.")
     shapes.check("The position of one run's state", state.position, ())
-    expected = jax.eval_shape(optimizer.init, state.params)
+    expected = jax.eval_shape(optimizer.init, models.trained(state.params))
     if jax.tree.structure(expected) != jax.tree.structure(state.opt_state):  # type: ignore[operator]
         raise errors.InputError(
             "This state is that of another kind of optimizer. To go on from its weights, pass "

@@ -1,5 +1,6 @@
 """One step of online learning: score a sample, then learn from it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -37,9 +38,9 @@ def learn(
     sample: models.Sample,
 ) -> tuple[tuple[PyTree, PyTree], Outputs]:
     """`(params, opt_state)` after the sample, and the sample's outputs from before."""
-    loss, prediction, gradient, aux = model.evaluate(learner[0], *sample)
-    extras = optimizers.extras_of(loss, gradient, model.objective(sample), _linear(model, sample))
-    return _updated(optimizer, learner, extras), Outputs(loss, prediction, aux)
+    found, whole = model.evaluate(learner[0], *sample), sample if model.shows_samples else None
+    extras = {"linear": linear_sample(model, sample), "sample": whole}
+    return _updated(optimizer, learner, found, model.objective(sample), **extras), outputs_of(found)
 
 
 def apply_batch(
@@ -50,27 +51,33 @@ def apply_batch(
     found: models.Evaluation,
 ) -> tuple[PyTree, PyTree]:
     """`(params, opt_state)` after one step on the mean loss, given `model.evaluate_batch`."""
-
-    def objective(params: PyTree) -> jax.Array:
-        return jax.vmap(lambda sample: model.objective(sample)(params))(batch).mean()
-
-    extras = optimizers.extras_of(found.loss.mean(), found.gradient, objective)
-    return _updated(optimizer, learner, extras)
+    return _updated(optimizer, learner, found, model.batch_objective(batch))
 
 
 def _updated(
     optimizer: optax.GradientTransformationExtraArgs,
     learner: tuple[PyTree, PyTree],
-    extras: dict[str, Any],
+    found: models.Evaluation,
+    objective: Callable[..., jax.Array],
+    **more: Any,
 ) -> tuple[PyTree, PyTree]:
-    params, opt_state = learner
+    (weights, opt_state), (state, aux) = learner, found.carried or (None, None)
+
+    def whole(params: PyTree, state: PyTree) -> PyTree:
+        return models.Variables(params, state) if found.carried else params
+
+    def of_params(params: PyTree) -> jax.Array:
+        return objective(whole(params, weights.state if found.carried else None))
+
+    params = models.trained(weights)
+    extras = optimizers.extras_of(found.loss.mean(), found.gradient, of_params, aux=aux, **more)
     updates, opt_state = optimizers.call_update(
-        optimizer, extras["grad"], opt_state, params, extras
+        optimizer, found.gradient, opt_state, params, extras
     )
-    return optax.apply_updates(params, updates), opt_state
+    return whole(optax.apply_updates(params, updates), state), opt_state
 
 
-def _linear(model: models.Model, sample: models.Sample) -> optimizers.LinearSample | None:
+def linear_sample(model: models.Model, sample: models.Sample) -> optimizers.LinearSample | None:
     """What an optimizer may ask of a linear model. Under jit, what it does not ask is free."""
     if not isinstance(model, linear.Linear):
         return None
@@ -80,7 +87,7 @@ def _linear(model: models.Model, sample: models.Sample) -> optimizers.LinearSamp
         model.l2,
         lambda scores: model.evaluate_scores(scores, sample.label, sample.weight)[::2],
         lambda scores: models.times(sample.weight, loss.curvature(scores, sample.label)),
-        lambda params: model.evaluate(params, *sample)[::2],
+        lambda params: model.evaluate(params, *sample)[:3:2],
         loss.nonnegative,
         growth is not None and growth[1] == 0,
     )

@@ -24,13 +24,17 @@ from rolling_regret.optimizers import (
     base,
     convg_adam,
     dnn,
+    dynamic,
+    hedge,
     kalman,
+    newton,
     ogd,
     self_tuning,
     wrappers,
 )
-from rolling_regret.scan import learner, sweep
+from rolling_regret.scan import ensemble, learner, sweep
 
+_NETWORK_KEYS = ("model.hidden", "model.activation", "model.bias", "model.rho", "model.unit")
 _SECOND_MOMENTS = ("vhat", "nu_max", "nu", "sum_of_squares")
 _ALGORITHMS = {dnn.DnnGDState: "dnn_gd", dnn.DnnAdamState: "dnn_adam"}
 _LAYERS = {"w1": np.ones(1, np.float32), "w2": np.ones((1, 1), np.float32)}
@@ -73,6 +77,25 @@ def _dnn_adam(step: float, domain: Any, config: Config) -> optax.GradientTransfo
     return dnn.dnn_adam(step, **layer_betas(config), **rest, domain=domain)
 
 
+def _required(name: str, domain: Any, kind: str) -> Any:
+    if domain is None:
+        raise errors.InputError(f"{name} needs a domain. Set domain.kind={kind}.")
+    return domain
+
+
+def _discounted_vaw(step: float, domain: Any, _: Config) -> optax.GradientTransformation:
+    """It remembers about `1 / step` samples."""
+    return base.from_recipe(wrappers.Projected(newton.discounted_vaw), domain, 1 / (1 + step))
+
+
+def _with_horizon(factory: base.Factory, *more: str) -> NamedLearner:
+    def make(_: None, domain: Any, config: Config) -> optax.GradientTransformation:
+        known = (getattr(config.optimizer, name) for name in ("gradient_bound", *more))
+        return factory(domain, config.optimizer.horizon or config.window, *known)
+
+    return NamedLearner(make, has_step_size=False)
+
+
 LEARNERS = {
     "ogd": NamedLearner(lambda step, domain, _: ogd.ogd(step, domain)),
     "convg_adam": NamedLearner(
@@ -87,6 +110,9 @@ LEARNERS = {
         has_step_size=False,
         note=kalman.note,
     ),
+    "ensemble": NamedLearner(
+        lambda _, __, c: ensemble.optimizer(c.window, c.data.label_delay), has_step_size=False
+    ),
     "dnn_gd": NamedLearner(
         lambda step, domain, c: dnn.dnn_gd(step, c.optimizer.xi, domain, c.optimizer.alpha)
     ),
@@ -99,6 +125,14 @@ LEARNERS = {
             wrappers.Diminishing(convg_adam.convg_adam), step, *_convg_adam(c, domain)
         )
     ),
+    "hedge": NamedLearner(
+        lambda step, domain, _: hedge.hedge(step, _required("hedge", domain, "simplex"))
+    ),
+    "ons": NamedLearner(lambda step, domain, _: newton.ons(step, domain)),
+    "discounted_vaw": NamedLearner(_discounted_vaw),
+    "ader": _with_horizon(dynamic.ader),
+    "sword": _with_horizon(dynamic.sword, "smoothness"),
+    "saol": _with_horizon(dynamic.saol),
     "adam": _foreign(optax.adam),
     "amsgrad": _foreign(optax.amsgrad),
     "amsgrad_diminishing": _foreign(wrappers.Diminishing(optax.amsgrad)),
@@ -112,6 +146,18 @@ def notes(name: str | None, model: Any) -> list[str]:
     convex = model.comparator()
     note = LEARNERS[name].note(convex.linear.shape) if name and convex else None
     return [note] if note else []
+
+
+def heeds(name: str, config: Config, key: str, other: Any) -> bool:
+    """Whether a named learner on its own model would differ, if the key had the `other` value."""
+    if name.startswith("dnn_") or config.model.name or key == "optimizer.clip":
+        return True
+    if not key.startswith("optimizer."):
+        return key not in _NETWORK_KEYS
+    plain = config.replace({"window": 2, "data.label_delay": 0})
+    made = (LEARNERS[name].make(0.1, domain_of(x), x) for x in (plain, plain.replace({key: other})))
+    first, second = (jax.tree.leaves(base.recipe_of(x)) for x in made)
+    return first != second
 
 
 def domain_of(config: Config) -> domains.Domain | None:
@@ -157,7 +203,7 @@ def effective_step(name: str | None, step: float | None, opt_state: Any, updates
     """The median of `eta / sqrt(vhat)` over the weights that have had a gradient, or NaN."""
     if isinstance(opt_state, self_tuning.SelfTuningState):
         return float(self_tuning.effective_step(opt_state))
-    if step is None or name in (None, "adabound", "kalman"):
+    if step is None or name in (None, "adabound", "kalman", "ons", "discounted_vaw"):
         return math.nan
     step /= math.sqrt(max(updates, 1)) if name and name.endswith("_diminishing") else 1
     nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: hasattr(node, "_fields"))

@@ -17,7 +17,7 @@ from rolling_regret.config import config_file, keys
 from rolling_regret.config.keys import Config
 from rolling_regret.losses import base
 from rolling_regret.models import base as models
-from rolling_regret.models import custom, linear, network, packing
+from rolling_regret.models import custom, ensemble, linear, network, packing, stateful
 from rolling_regret.serving import learners
 from rolling_regret.streams import generators
 
@@ -162,6 +162,8 @@ def model_of(
         config.model.l2 or 0.0,
         task.num_outputs,
     )
+    if name == "ensemble":
+        return _ensemble(head, config)
     if name in NETWORK_LEARNERS:
         momentum = 0 if name == "dnn_gd" else learners.layer_betas(config)["b12"]
         return _network(name, _radius(config, momentum), head, config, task)
@@ -170,6 +172,22 @@ def model_of(
     if chosen == NETWORK:
         return _network("dnn_gd", _radius(config, 0), head, config, task)
     return head
+
+
+def _ensemble(head: linear.Linear, config: Config) -> ensemble.Ensemble:
+    unfit = {
+        "model.loss": head.score_loss.name != ("logistic" if head.classifies else "squared"),
+        "several targets": head.num_outputs,
+        "model.l2": head.l2,
+        "domain.kind": config.domain.kind != "none",
+        "batch_size": config.batch_size > 1,
+    }
+    for what in filter(unfit.get, unfit):
+        raise errors.InputError(
+            f"The ensemble learns classes by the logistic loss, or one number by the squared loss, "
+            f"with no other choices. It cannot take {what}: use auto."
+        )
+    return ensemble.Ensemble(head.num_features, head.num_classes)
 
 
 def _radius(config: Config, momentum: float) -> float:
@@ -213,6 +231,13 @@ def _custom(name: str, model: Any, task: Task) -> models.Model:
     if not isinstance(model, custom.Custom):
         return model
     layout = task.packing
+    if isinstance(model, stateful.Stateful):
+        is_plain = not layout or layout.is_plain
+        return (
+            model
+            if is_plain
+            else stateful.Stateful(model.init, packing.BatchUnpacking(model.loss, layout))
+        )
     loss = model.loss if not layout or layout.is_plain else packing.Unpacking(model.loss, layout)
     return _Named(model.init, loss, name)
 

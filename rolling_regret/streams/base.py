@@ -37,6 +37,18 @@ class Stream:
     notes: tuple[str, ...] = ()
     num_outputs: int | None = None
     weighted: bool = False
+    _truth: Callable[[np.ndarray], np.ndarray] | None = dataclasses.field(default=None, repr=False)
+
+    def truth(self, start: int, count: int) -> np.ndarray:
+        """The linear weights that made so many samples' labels, `(count, classes or 1, features)`."""
+        errors.check_count("start", start, least=0)
+        errors.check_count("count", count)
+        if self._truth is None:
+            raise errors.InputError(
+                f"{self.name} has no known weights. Only the drifts, heavy_tails and teacher do, "
+                "before any scaling."
+            )
+        return self._truth(start + np.arange(count))
 
     def __iter__(self) -> Iterator[chunks.Chunk]:
         return self.chunks_from(0)
@@ -75,7 +87,7 @@ class Stream:
             return skipped(all_chunks(), start)
 
         width = self.num_features + intercept
-        return dataclasses.replace(self, num_features=width, chunks_from=chunks_from)
+        return dataclasses.replace(self, num_features=width, chunks_from=chunks_from, _truth=None)
 
     def arrays(self) -> chunks.Chunk:
         """The whole stream in memory. An endless one needs `take` first."""

@@ -27,24 +27,37 @@ def drift(seed: int, width: int, period: int, *, kind: str, classes: bool) -> Sa
     "abrupt" jumps to a new concept, "gradual" turns smoothly towards it, and "recurring" cycles
     through three.
     """
-    shape = (DRIFT_CLASSES if classes else 1, width)
-
-    def concept(epoch: int) -> np.ndarray:
-        index = epoch % 3 if kind == "recurring" else epoch
-        return np.random.default_rng([seed, index, 1]).normal(size=shape) / np.sqrt(width)
 
     def sample(rng: np.random.Generator, times: np.ndarray) -> chunks.Chunk:
         features = rng.normal(size=(len(times), width))
-        scores = _NOISE * rng.normal(size=(len(times), shape[0]))
-        epochs, places = np.divmod(times, period)
-        turned = (kind == "gradual") * places[:, None] / period * np.pi / 2
-        for epoch in np.unique(epochs).tolist():
-            rows = epochs == epoch
-            scores[rows] += np.cos(turned[rows]) * (features[rows] @ concept(epoch).T)
-            scores[rows] += np.sin(turned[rows]) * (features[rows] @ concept(epoch + 1).T)
+        scores = _NOISE * rng.normal(size=(len(times), DRIFT_CLASSES if classes else 1))
+        for rows, share, concept in _concepts(seed, width, period, times, kind, classes):
+            scores[rows] += share * (features[rows] @ concept.T)
         return features, scores.argmax(axis=1).astype(np.int32) if classes else scores[:, 0]
 
     return sample
+
+
+def drift_truth(
+    seed: int, width: int, period: int, times: np.ndarray, *, kind: str, classes: bool
+) -> np.ndarray:
+    weights = np.zeros((len(times), DRIFT_CLASSES if classes else 1, width))
+    for rows, share, concept in _concepts(seed, width, period, times, kind, classes):
+        weights[rows] += share[..., None] * concept
+    return weights
+
+
+def _concepts(
+    seed: int, width: int, period: int, times: np.ndarray, kind: str, classes: bool
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Each concept, with the times that it has a share in."""
+    shape, (epochs, places) = (DRIFT_CLASSES if classes else 1, width), np.divmod(times, period)
+    turned = (kind == "gradual") * places[:, None] / period * np.pi / 2
+    for epoch in np.unique(epochs).tolist():
+        rows = epochs == epoch
+        for index, share in ((epoch, np.cos), (epoch + 1, np.sin)):
+            rng = np.random.default_rng([seed, index % 3 if kind == "recurring" else index, 1])
+            yield rows, share(turned[rows]), rng.normal(size=shape) / np.sqrt(width)
 
 
 def heavy_tails(seed: int, width: int, period: int) -> Sampler:
@@ -60,15 +73,20 @@ def heavy_tails(seed: int, width: int, period: int) -> Sampler:
 
 def teacher(seed: int, width: int, period: int) -> Sampler:
     """Assumption 2: bounded features, labelled by a fixed network's expected output, rho = 1/2."""
-    del period
-    weights = np.random.default_rng([seed, 0, 1])
-    outer, inner = weights.normal(size=8) / np.sqrt(8), weights.normal(size=(8, width))
+    ((weights,),) = teacher_truth(seed, width, period, np.zeros(1))
 
     def sample(rng: np.random.Generator, times: np.ndarray) -> chunks.Chunk:
         features = rng.uniform(-1, 1, (len(times), width))
-        return features, 0.5 * features @ (outer @ inner)
+        return features, features @ weights
 
     return sample
+
+
+def teacher_truth(seed: int, width: int, period: int, times: np.ndarray) -> np.ndarray:
+    del period
+    rng = np.random.default_rng([seed, 0, 1])
+    outer, inner = rng.normal(size=8) / np.sqrt(8), rng.normal(size=(8, width))
+    return np.tile(0.5 * (outer @ inner), (len(times), 1, 1))
 
 
 def adversary(seed: int, width: int, period: int, *, kind: str) -> Sampler:
@@ -132,6 +150,7 @@ class Generator(NamedTuple):
     width: int
     classes: int | None = None
     loss: str = "squared"
+    truth: Callable[..., np.ndarray] | None = None
 
 
 def _digits(seed: int, width: int, period: int) -> Sampler:
@@ -142,16 +161,29 @@ def _digits(seed: int, width: int, period: int) -> Sampler:
 
 GENERATORS = {
     "digits": Generator("MNIST8M-like digits", _digits, digits.PIXELS, 10, "hinge"),
-    "teacher": Generator("generated teacher network", teacher, 4),
-    "heavy_tails": Generator("generated heavy tails", heavy_tails, 10),
+    "teacher": Generator("generated teacher network", teacher, 4, truth=teacher_truth),
+    "heavy_tails": Generator(
+        "generated heavy tails",
+        heavy_tails,
+        10,
+        truth=partial(drift_truth, kind="abrupt", classes=False),
+    ),
     "prices": Generator("generated price ratios", prices, 5, loss="log_wealth"),
     "targeting": Generator("generated sparse stand-in", targeting, 13_346, 3, "hinge"),
 }
 for _kind in ("abrupt", "gradual", "recurring"):
     _title, _drift = f"generated {_kind} drift", partial(drift, kind=_kind)
-    GENERATORS[f"{_kind}_regression"] = Generator(_title, partial(_drift, classes=False), 10)
+    _truth = partial(drift_truth, kind=_kind)
+    GENERATORS[f"{_kind}_regression"] = Generator(
+        _title, partial(_drift, classes=False), 10, truth=partial(_truth, classes=False)
+    )
     GENERATORS[f"{_kind}_classes"] = Generator(
-        _title, partial(_drift, classes=True), 10, DRIFT_CLASSES, "hinge"
+        _title,
+        partial(_drift, classes=True),
+        10,
+        DRIFT_CLASSES,
+        "hinge",
+        partial(_truth, classes=True),
     )
 for _kind in ("alternating", "flip", "cycle"):
     _slopes = partial(adversary, kind=_kind)
@@ -202,4 +234,5 @@ def generate(
         return base.skipped(blocks, start % _BLOCK)
 
     classes = tuple(map(str, range(generator.classes))) if generator.classes else None
-    return base.Stream(generator.title, width, classes, None, chunks_from)
+    truth = generator.truth and partial(generator.truth, seed, width, period)
+    return base.Stream(generator.title, width, classes, None, chunks_from, _truth=truth)

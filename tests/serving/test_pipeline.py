@@ -16,7 +16,7 @@ WORDS = ["Buy", "now", "£5", "naïve", "a-b", "7.0"]
 def random_problem(seed, count=330):
     """A table with gaps in every kind of column, and keys for it."""
     rng = np.random.default_rng(seed)
-    hours = rng.choice([0, 1, 1, 1, 2, 30], count).cumsum()
+    hours = rng.choice([0, 1, 2, 30], count, p=[0.04, 0.6, 0.18, 0.18]).cumsum()
     frame = pd.DataFrame(
         {
             "a": rng.normal(size=count) * 10.0 ** rng.integers(-3, 4),

@@ -16,8 +16,9 @@ import jax.numpy as jnp
 
 from rolling_regret import domains
 from rolling_regret._core import numerics
+from rolling_regret.domains import quadratic
 from rolling_regret.losses import base
-from rolling_regret.regret.solvers import certificates, design, quadratic
+from rolling_regret.regret.solvers import certificates, design
 from rolling_regret.regret.solvers.problem import Problem
 
 _ROOM = 1.3  # The lower parabolas are flatter than the loss, so their steps are longer.

@@ -82,7 +82,15 @@ _Schedule = tuple[np.ndarray | None, np.ndarray, np.ndarray]
 def _in_order(count: int, size: int) -> _Schedule:
     action = np.full(math.ceil(count / size), dense.SCORE, np.int32)
     action[: count // size] = dense.LEARN
-    return None, action, np.ones(count, bool)
+    if not (rest := count % size):
+        return None, action, np.ones(count, bool)
+    # A model may take a batch's statistics, so an unfinished one is filled up with its own rows.
+    places = np.arange(len(action) * size)
+    return (
+        np.where(places < count, places, count - rest + (places - count) % rest),
+        action,
+        places < count,
+    )
 
 
 def _scored_first(learn: np.ndarray, size: int) -> _Schedule:

@@ -6,15 +6,15 @@ The answers are only proposals, so nothing here needs to be exact.
 import jax
 import jax.numpy as jnp
 
-from rolling_regret import domains
 from rolling_regret._core import numerics
+from rolling_regret.domains import base
 
 _RIDGE = 4096  # In roundings of the diagonal. Columns may be constant or collinear.
 _MOST_SPLITTING_STEPS, _SETTLED = 50, 1e-3
 
 
 def minimisers(
-    hessians: jax.Array, gradients: jax.Array, centres: jax.Array, domain: domains.Domain | None
+    hessians: jax.Array, gradients: jax.Array, centres: jax.Array, domain: base.Domain | None
 ) -> jax.Array:
     """The W in the domain that minimise `<g, W - centre> + |W - centre|^2_H / 2`.
 
@@ -35,7 +35,7 @@ def minimisers(
         solve = _in_ball if domain.round else _by_splitting
         return jax.vmap(solve, (0, 0, 0, None))(hessians, gradients, centres, domain)
 
-    if not isinstance(domain, domains.NormBall):
+    if not isinstance(domain, base.NormBall):
         return constrained()
     free = unconstrained()
     outside = jax.vmap(jax.vmap(domain.norm))(free) > domain.radius
@@ -61,7 +61,7 @@ def _spectrum(hessian: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _in_ball(
-    hessian: jax.Array, gradients: jax.Array, centre: jax.Array, ball: domains.Domain
+    hessian: jax.Array, gradients: jax.Array, centre: jax.Array, ball: base.Domain
 ) -> jax.Array:
     """In the Hessian's eigenvectors, this is a weighted projection."""
     values, vectors = _spectrum(hessian)
@@ -72,7 +72,7 @@ def _in_ball(
 
 
 def _by_splitting(
-    hessian: jax.Array, gradients: jax.Array, centre: jax.Array, domain: domains.Domain
+    hessian: jax.Array, gradients: jax.Array, centre: jax.Array, domain: base.Domain
 ) -> jax.Array:
     """Douglas and Rachford's method, which alternates a regularised solve and a projection."""
     values, vectors = _spectrum(hessian)

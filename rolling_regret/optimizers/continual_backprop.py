@@ -1,0 +1,142 @@
+"""Continual backpropagation, which keeps a network able to learn."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from rolling_regret._core import errors
+from rolling_regret._core.pytrees import PyTree
+from rolling_regret.optimizers import base
+
+Layers = Callable[[PyTree], Sequence[tuple[Any, Any]]]
+
+
+class Units(NamedTuple):
+    """One hidden layer's: each unit's utility and age, and the replacements that are owed."""
+
+    utility: jax.Array
+    age: jax.Array
+    owed: jax.Array
+
+
+class ContinualBackpropState(NamedTuple):
+    count: jax.Array  # type: ignore[assignment]
+    layers: tuple[Units, ...]
+
+
+def continual_backprop(
+    replacement_rate: float = 1e-4,
+    maturity: float = 100,
+    decay: float = 0.99,
+    *,
+    layers: Layers | None = None,
+    key: jax.Array | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Replaces the least useful hidden units with new ones (Dohare et al., 2024). Chain it last.
+
+        utility <- decay utility + (1 - decay) |activation| sum |outgoing weights|
+
+    A new unit gets fresh incoming weights, and outgoing ones of 0, so it changes no output. The
+    update needs `aux`, each hidden layer's activations, which a `Stateful` loss returns. Moments
+    that earlier stages keep for a unit are not reset.
+
+    Args:
+        replacement_rate: The share of the mature units that are replaced at each step.
+        maturity: The steps for which a new unit is safe.
+        decay: That of the utility's average.
+        layers: `layers(params)` lists each dense layer's `(kernel, bias)`, from the first to the
+            last. A kernel is `(inputs, outputs)`, and a bias may be None. By default they are the
+            dicts with a "kernel", as in Flax, in the order of their names.
+        key: For the fresh weights.
+    """
+    errors.check_number("replacement_rate", replacement_rate)
+    errors.check_number("maturity", maturity)
+    base.check_decay("decay", decay)
+
+    def located(params: PyTree) -> tuple[list[jax.Array], list[tuple[int, int | None]]]:
+        """The leaves, and each layer's among them."""
+        leaves, structure = jax.tree.flatten(params)
+        places = list((layers or _named_layers)(structure.unflatten(range(len(leaves)))))
+        shapes = [jnp.shape(leaves[kernel]) for kernel, _ in places]
+        if len(shapes) < 2 or any(
+            len(a) != 2 or a[1:] != b[:1] for a, b in zip(shapes, shapes[1:], strict=False)
+        ):
+            raise errors.InputError(
+                "continual_backprop needs two or more dense layers in order, each with a kernel of "
+                f"(inputs, outputs), but found {shapes}. Say where they are with layers=."
+            )
+        return leaves, places
+
+    def init(params: PyTree) -> ContinualBackpropState:
+        leaves, places = located(params)
+        widths = (leaves[kernel].shape[1] for kernel, _ in places[:-1])
+        units = tuple(Units(jnp.zeros(x), jnp.zeros(x), jnp.zeros(())) for x in widths)
+        return ContinualBackpropState(base.new_counter(), units)
+
+    def update(
+        updates: PyTree,
+        state: ContinualBackpropState,
+        params: PyTree = None,
+        *,
+        aux: PyTree = None,
+        **_: Any,
+    ) -> tuple[PyTree, ContinualBackpropState]:
+        before, places = located(base.require_params(params, "continual_backprop"))
+        (steps, structure), activations = jax.tree.flatten(updates), jax.tree.leaves(aux)
+        if [x.shape[-1:] for x in activations] != [x.age.shape for x in state.layers]:
+            raise errors.InputError(
+                "continual_backprop needs update(..., aux=each hidden layer's activations). Return "
+                "them from a Stateful loss."
+            )
+        draws = jax.random.fold_in(jax.random.key(0) if key is None else key, state.count)
+        after = []
+        for layer, (units, active) in enumerate(zip(state.layers, activations, strict=True)):
+            (kernel, bias), (outgoing, _next_bias) = places[layer : layer + 2]
+            size = jnp.abs(active).reshape(-1, len(units.age)).mean(axis=0)
+            use = size * jnp.abs(before[outgoing]).sum(axis=1)
+            units, chosen = _aged(units, use, replacement_rate, maturity, decay)
+            bound = math.sqrt(3 / len(before[kernel]))
+            fresh = jax.random.uniform(
+                jax.random.fold_in(draws, layer),
+                before[kernel].shape,
+                before[kernel].dtype,
+                -bound,
+                bound,
+            )
+            steps[kernel] = jnp.where(chosen[None], fresh - before[kernel], steps[kernel])
+            steps[outgoing] = jnp.where(chosen[:, None], -before[outgoing], steps[outgoing])
+            if bias is not None:
+                steps[bias] = jnp.where(chosen, -before[bias], steps[bias])
+            after.append(units)
+        return structure.unflatten(steps), ContinualBackpropState(state.count + 1, tuple(after))
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _aged(
+    units: Units, use: jax.Array, rate: Any, maturity: Any, decay: Any
+) -> tuple[Units, jax.Array]:
+    """The units after a step, and which of them are replaced."""
+    utility, age = decay * units.utility + (1 - decay) * use, units.age + 1
+    is_mature = age > maturity
+    owed = units.owed + rate * is_mature.sum()
+    # A young unit's average has had less time to rise.
+    worth = jnp.where(is_mature, utility / (1 - decay**age), jnp.inf)
+    chosen = (jnp.argsort(jnp.argsort(worth)) < jnp.floor(owed)) & is_mature
+    kept = (jnp.where(chosen, 0, x).astype(units.age.dtype) for x in (utility, age))
+    return Units(*kept, (owed - chosen.sum()).astype(units.owed.dtype)), chosen
+
+
+def _named_layers(params: PyTree) -> list[tuple[Any, Any]]:
+    def is_layer(node: Any) -> bool:
+        return hasattr(node, "keys") and "kernel" in node
+
+    found = filter(is_layer, jax.tree.leaves(params, is_leaf=is_layer))
+    return [
+        (*jax.tree.leaves(x["kernel"]), next(iter(jax.tree.leaves(x.get("bias"))), None))
+        for x in found
+    ]

@@ -1,0 +1,70 @@
+"""Regret against a path of weights, for all windows at once."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from rolling_regret._core import chunks, errors, pytrees, shapes
+from rolling_regret._core.pytrees import PyTree
+from rolling_regret.models import base as models
+from rolling_regret.models import custom
+from rolling_regret.regret import windows
+
+
+class DynamicRegret(NamedTuple):
+    """Per window: the loss beyond the path's, and the Euclidean length of the path within it."""
+
+    regret: jax.Array
+    path_length: jax.Array
+
+
+def dynamic_regret(
+    losses: Any,
+    model: models.Model | custom.LossFunction,
+    data: chunks.Chunk,
+    path: PyTree,
+    window: int | None = None,
+) -> DynamicRegret:
+    """Every window's loss, less that of weights that may change at each sample. It can be traced.
+
+    Args:
+        losses: A learner's loss on each sample: `(n,)`, or `(runs, n)`.
+        model: A model, or a function `loss(params, features, label)`.
+        data: `(features, labels)` as dense arrays, perhaps with weights.
+        path: The weights for each sample, along a first axis of n. See `Stream.truth`.
+        window: The number of samples in a window. By default, all of them.
+
+    Returns:
+        `regret` and `path_length`, with a last axis of `n - window + 1`.
+
+    >>> data, path = (np.ones((3, 1)), np.array([0.0, 1.0, 3.0])), np.array([[[0.0]], [[1.0]],
+    [[3.0]]])
+    >>> found = rr.dynamic_regret([1.0, 2.0, 3.0], rr.Linear("squared", 1), data, path, window=2)
+    >>> found.regret.tolist(), found.path_length.tolist()
+    ([3.0, 5.0], [1.0, 2.0])
+    """
+    model, losses = custom.as_model(model), jnp.asarray(losses)
+    features, labels, weights, path = jax.tree.map(jnp.asarray, (*chunks.parts(data), path))
+    model.check_shapes(features, labels)
+    count = pytrees.length((features, labels))
+    shapes.check("losses", losses, (*losses.shape[:-1], count))
+    if any(leaf.shape[:1] != (count,) for leaf in jax.tree.leaves(path)):
+        raise errors.InputError(
+            f"The path needs weights for each of the {count:,} samples, on its first axis."
+        )
+
+    def loss(params: PyTree, features: PyTree, label: PyTree, weight: Any) -> jax.Array:
+        return model.objective(
+            models.Sample(features, label, model.draw(jax.random.key(0)), weight)
+        )(params)
+
+    window = count if window is None else window
+    regret = windows.window_sums(
+        losses - jax.vmap(loss)(path, features, labels, weights), window, -1
+    )
+    moves = jax.vmap(optax.tree.norm)(jax.tree.map(lambda x: jnp.diff(1.0 * x, axis=0), path))
+    return DynamicRegret(
+        regret, windows.window_sums(moves, window - 1) if window > 1 else jnp.zeros(count)
+    )
