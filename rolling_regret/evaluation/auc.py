@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rolling_regret._core import chunks
+from rolling_regret._core import chunks, pytrees
 from rolling_regret.evaluation import metrics
 
 # Bins are about 1% of the score wide, for scores from 1e-4 to 1e3 in size.
@@ -16,7 +16,10 @@ def metric(scope: metrics.Scope) -> metrics.Metric | None:
         counts: np.ndarray, samples: metrics.Samples
     ) -> tuple[np.ndarray, list[metrics.Series]]:
         scores = np.array([outputs.aux for outputs in samples.outputs])
-        return counted(counts, scores, *chunks.parts(samples.chunk)[1:]), []
+        own = slice(max(scope.config.tune_until - samples.first, 0), None)
+        return counted(
+            counts, scores[:, own], *pytrees.take(chunks.parts(samples.chunk)[1:], own)
+        ), []
 
     def result(
         counts: np.ndarray, _: metrics.Effort

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from rolling_regret._core import chunks
+from rolling_regret._core import chunks, pytrees
 from rolling_regret.evaluation import (
     auc,
     audit_totals,
@@ -69,6 +69,39 @@ def custom(scope: metrics.Scope) -> metrics.Metric | None:
     return metrics.windowed(scope, columns, values, fields) if columns else None
 
 
+def tuning(scope: metrics.Scope) -> metrics.Metric | None:
+    """What a learner's step may be chosen by: its measures on the samples before `tune_until`."""
+    if not (until := scope.config.tune_until):
+        return None
+    config = scope.config.replace({"burn_in": 0, "tune_until": 0})
+    early = scope._replace(runs=[run._replace(config=config) for run in scope.runs])
+    parts = [x for x in (loss(early), error(early), custom(early)) if x]
+
+    def update(states: list[Any], samples: metrics.Samples) -> tuple[list[Any], list[Any]]:
+        if samples.first >= until:
+            return states, []
+        chunk, outputs = pytrees.take(
+            (samples.chunk, list(samples.outputs)), slice(until - samples.first)
+        )
+        own = samples._replace(chunk=chunk, outputs=outputs, clock=None)
+        return [x.update(state, own)[0] for x, state in zip(parts, states, strict=True)], []
+
+    def result(states: list[Any], effort: metrics.Effort) -> tuple[list[metrics.Fields], list[Any]]:
+        each = (x.result(state, effort)[0] for x, state in zip(parts, states, strict=True))
+        return [{"tuning": _measures(scores.Scores.of(x))} for x in zip(*each, strict=True)], []
+
+    return metrics.Metric(lambda: [x.init() for x in parts], update, result)
+
+
+def _measures(found: scores.Scores) -> dict[str, float]:
+    own = {name: x.mean for name, x in (found.metrics or {}).items()}
+    return own | {
+        "worst_loss": found.worst_loss.value,
+        "mean_loss": found.mean_loss,
+        "error": found.error.mean,
+    }
+
+
 def series(scope: metrics.Scope) -> metrics.Metric | None:
     """Its state has a column for each series: its number, its weight, and each run's loss."""
 
@@ -114,6 +147,7 @@ METRICS: dict[str, Callable[[metrics.Scope], metrics.Metric | None]] = {
     "monitor": watching.metric,
     "intervals": intervals.metric,
     "series": series,
+    "tuning": tuning,
 }
 
 

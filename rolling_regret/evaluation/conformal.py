@@ -50,29 +50,39 @@ def updated(rule: Rule, state: Width, error: Any, given: Any, xp: Any = jnp) -> 
 
 @jax.jit
 def half_widths(
-    rule: Rule, state: Width, misses: jax.Array, given: jax.Array, first: Any, arrived: jax.Array
+    rule: Rule,
+    state: Width,
+    series: jax.Array,
+    misses: jax.Array,
+    given: jax.Array,
+    first: Any,
+    arrived: jax.Array,
 ) -> tuple[Width, jax.Array]:
     """The state after some samples, and all the half-widths.
 
     Args:
         rule: The coverage and the step.
-        state: That before them.
+        state: That before them, with a row for each series.
+        series: Each sample's row.
         misses: By how much each prediction was off, with the samples on the first axis.
         given: The half-widths of the `first` samples, whose labels were still to come.
         first: How many of those there are.
         arrived: For each sample, how many labels have come before it; or -1 to pass it over.
     """
 
-    def step(carry: tuple[Any, ...], place: jax.Array) -> tuple[tuple[Any, ...], None]:
-        state, given, done = carry
-        state = jax.lax.fori_loop(
-            done, arrived[place], lambda i, x: updated(rule, x, misses[i], given[i]), state
-        )
-        given = given.at[place].set(jnp.where(place < first, given[place], jnp.exp(state.level)))
-        return (state, given, jnp.maximum(done, arrived[place])), None
+    def learn(label: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        table, given = carry
+        after = updated(rule, Width(*table[series[label]]), misses[label], given[label])
+        return table.at[series[label]].set(jnp.stack(after)), given
 
-    start = (state, given, jnp.zeros((), arrived.dtype))
-    return jax.lax.scan(step, start, jnp.arange(len(arrived)))[0][:2]
+    def step(carry: tuple[Any, ...], place: jax.Array) -> tuple[tuple[Any, ...], None]:
+        table, given = jax.lax.fori_loop(done := carry[2], arrived[place], learn, carry[:2])
+        own = jnp.where(place < first, given[place], jnp.exp(table[series[place], 0]))
+        return (table, given.at[place].set(own), jnp.maximum(done, arrived[place])), None
+
+    start = (jnp.stack(state, axis=1), given, jnp.zeros((), arrived.dtype))
+    table, given, _ = jax.lax.scan(step, start, jnp.arange(len(arrived)))[0]
+    return Width(*table.swapaxes(0, 1)), given
 
 
 def conformal(
@@ -116,9 +126,15 @@ def conformal(
     if not predictions.ndim:
         raise errors.InputError("predictions must have the samples on their first axis.")
     misses = jnp.abs(labels - predictions * 1.0)
-    state = Width(*(jnp.full(misses.shape[1:], x, misses.dtype) for x in Width()))
+    state = Width(*(jnp.full((1, *misses.shape[1:]), x, misses.dtype) for x in Width()))
     arrived = np.arange(len(misses)) - label_delay
     _, widths = half_widths(
-        Rule(float(coverage), float(window), float(label_delay)), state, misses, misses, 0, arrived
+        Rule(float(coverage), float(window), float(label_delay)),
+        state,
+        0 * arrived,
+        misses,
+        misses,
+        0,
+        arrived,
     )
     return predictions - widths, predictions + widths

@@ -5,29 +5,40 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from rolling_regret._core import chunks, errors, serialise
+from rolling_regret._core import chunks, errors, pytrees, serialise
 from rolling_regret.config.keys import Config
 from rolling_regret.evaluation import conformal, measures, metrics, scores
 from rolling_regret.features import history
 from rolling_regret.features.schema import Schema
 
+_LEAST_WINDOW = 100
+
 
 class IntervalState(NamedTuple):
-    """Each run's width, and `(samples, runs)` of those whose labels are still to come."""
+    """Each series has its own width in each run.
 
+    Attributes:
+        series: The numbers of those so far, in order.
+        waiting: The series of the samples whose labels are still to come. `misses` and `given` are
+            theirs too, `(samples, runs)`.
+    """
+
+    runs: np.ndarray
+    series: np.ndarray
     width: conformal.Width
+    waiting: np.ndarray
     misses: np.ndarray
     given: np.ndarray
-    runs: np.ndarray
 
 
 def rule_of(config: Config, schema: Schema) -> conformal.Rule:
-    """The rows of all series at one time wait for their labels together."""
-    delay = history.usual_delay(config.data.label_delay, schema.spacing)
-    if schema.series and schema.step and schema.spacing:
-        steps = history.usual_delay(config.data.label_delay, schema.step) + 1
-        delay = round(steps * schema.step / schema.spacing) - 1
-    return conformal.Rule(config.coverage, float(config.window), float(max(delay, 0)))
+    """With series, the window and the delay count one series' own rows."""
+    window, spacing = float(config.window), schema.spacing
+    if schema.series and schema.step and spacing:
+        window, spacing = max(window * spacing / schema.step, _LEAST_WINDOW), schema.step
+    return conformal.Rule(
+        config.coverage, window, float(history.usual_delay(config.data.label_delay, spacing))
+    )
 
 
 def metric(scope: metrics.Scope) -> metrics.Metric | None:
@@ -38,9 +49,7 @@ def metric(scope: metrics.Scope) -> metrics.Metric | None:
         raise errors.InputError(
             "coverage gives intervals around one number, which this problem does not predict."
         )
-    rule, runs = rule_of(scope.config, scope.schema), len(scope.runs)
-    width = conformal.Width(*(np.full(runs, x) for x in conformal.Width()))
-    first = IntervalState(width, *np.zeros((2, 0, runs)), np.array([x.index for x in scope.runs]))
+    rule, first = rule_of(scope.config, scope.schema), _start([x.index for x in scope.runs])
 
     def values(state: IntervalState, samples: metrics.Samples) -> tuple[IntervalState, Any]:
         labels = samples.chunk[1].astype(np.float64)
@@ -48,7 +57,7 @@ def metric(scope: metrics.Scope) -> metrics.Metric | None:
         misses = abs(labels - predictions)
         weights = chunks.parts(samples.chunk)[2]
         counted = misses if weights is None else np.where(weights > 0, misses, np.nan)
-        state, widths = _advanced(rule, state, counted.T, samples.outstanding)
+        state, widths = _advanced(rule, state, counted.T, samples)
         finite = np.where(np.isinf(widths), 0, widths)
         return state, [
             misses <= widths,
@@ -69,33 +78,49 @@ def metric(scope: metrics.Scope) -> metrics.Metric | None:
     return metrics.windowed(scope, scores.INTERVAL_COLUMNS, values, fields, carry=first, firsts=3)
 
 
-def of_run(checkpoint: serialise.Arrays, run: int) -> np.ndarray:
-    """One run's part of a checkpoint, as a `Live` stores it."""
+def of_run(checkpoint: serialise.Arrays, run: int) -> tuple[np.ndarray, np.ndarray]:
+    """One run's part of a checkpoint: rows of a series and its width, and of the waiting samples."""
     name = next(
         x for x in checkpoint if x.endswith("/intervals/carry/runs") and run in checkpoint[x]
     )
-    like: Any = IntervalState(conformal.Width(None, None, None), *[np.zeros(0)] * 3)
-    state = serialise.from_arrays(checkpoint, like, name.removesuffix("/runs"))
+    state = serialise.from_arrays(checkpoint, _start([]), name.removesuffix("/runs"))
     own = state.runs.tolist().index(run)
-    return np.array(
-        [
-            *(x[own] for x in state.width),
-            *np.ravel([state.misses[:, own], state.given[:, own]], "F"),
-        ]
+    return (
+        np.column_stack([state.series, *(x[:, own] for x in state.width)]),
+        np.column_stack([state.waiting, state.misses[:, own], state.given[:, own]]),
+    )
+
+
+def _start(runs: list[int]) -> IntervalState:
+    none = np.zeros((0, len(runs)))
+    return IntervalState(
+        np.array(runs), np.zeros(0), conformal.Width(none, none, none), np.zeros(0), none, none
     )
 
 
 def _advanced(
-    rule: conformal.Rule, state: IntervalState, misses: np.ndarray, outstanding: np.ndarray
+    rule: conformal.Rule, state: IntervalState, misses: np.ndarray, samples: metrics.Samples
 ) -> tuple[IntervalState, np.ndarray]:
     waiting, count = len(state.misses), len(state.misses) + len(misses)
-    misses, arrived = np.vstack([state.misses, misses]), np.arange(waiting, count + 1) - outstanding
-    length = max(chunks.next_power_of_two(count + 1), 2**15)  # Few lengths are compiled.
+    own = np.append(state.waiting, np.broadcast_to(samples.times.series, len(misses)))
+    series = np.union1d(state.series, own)
+    # Few lengths are compiled.
+    length, rows = (
+        max(chunks.next_power_of_two(count + 1), 2**15),
+        chunks.next_power_of_two(len(series)),
+    )
+    width = conformal.Width(*(np.full((rows, len(state.runs)), x) for x in conformal.Width()))
+    for new, old in zip(width, state.width, strict=True):
+        new[series.searchsorted(state.series)] = old
+    misses, arrived = (
+        np.vstack([state.misses, misses]),
+        np.arange(waiting, count + 1) - samples.outstanding,
+    )
     due = np.pad(arrived, (waiting, length - count - 1), constant_values=-1)
     with jax.enable_x64(True):
-        padded = (chunks.padded(x, length) for x in (misses, state.given))
-        width, given = jax.device_get(
-            conformal.half_widths(rule, state.width, *padded, waiting, due)
-        )
-    rest = slice(max(arrived[-1], 0), count)
-    return IntervalState(width, misses[rest], given[rest], state.runs), given[waiting:count].T
+        padded = (chunks.padded(x, length) for x in (series.searchsorted(own), misses, state.given))
+        width, given = jax.device_get(conformal.half_widths(rule, width, *padded, waiting, due))
+    rest, width = slice(max(arrived[-1], 0), count), pytrees.take(width, slice(len(series)))
+    return IntervalState(state.runs, series, width, own[rest], misses[rest], given[rest]), given[
+        waiting:count
+    ].T

@@ -76,7 +76,7 @@ class Samples(NamedTuple):
     """A chunk as the learners saw it, and each run's outputs.
 
     `clock` and `outstanding` are as in `history.Past`. `raw` has the features before scaling, of
-    the samples whose weight is not 0.
+    the samples whose weight is not 0. `first` is the first one's number.
     """
 
     chunk: chunks.Chunk
@@ -85,6 +85,7 @@ class Samples(NamedTuple):
     outstanding: np.ndarray
     times: history.Times
     raw: chunks.Rows
+    first: int = 0
 
 
 class Series(NamedTuple):
@@ -194,6 +195,7 @@ def windowed(
     def result(state: WindowState, effort: Effort) -> tuple[list[Fields], list[Series]]:
         count, held = state.buffer.samples, state.buffer.held()
         state, series = _settle(scope, names, state, held, count - held.first, sums, firsts)
+        count -= scope.config.tune_until
         means = state.total / (count if sums else state.weight or np.nan)
 
         def statistics(name: int, row: int) -> Statistics:
@@ -222,8 +224,9 @@ def _settle(
     # A fixed memory layout fixes the order of additions.
     values, window = np.ascontiguousarray(segment.columns["values"]), scope.window
     weights, times = segment.columns.get("weights"), segment.columns.get("times")
-    weight = before.weight + float(counted if weights is None else weights[:counted].sum())
-    total = np.ascontiguousarray(np.moveaxis(values[:counted], 0, -1)).sum(axis=-1)
+    own = slice(min(max(scope.config.tune_until - segment.first, 0), counted), counted)
+    weight = before.weight + float(counted - own.start if weights is None else weights[own].sum())
+    total = np.ascontiguousarray(np.moveaxis(values[own], 0, -1)).sum(axis=-1)
     state = before._replace(total=before.total + total, weight=weight)
     if len(values) < window:
         return state, []

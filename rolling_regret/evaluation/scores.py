@@ -154,13 +154,14 @@ class Finding(Condition):
     """Where a logged model is wrong, since when, and by how much.
 
     Attributes:
+        kind: A change is only "suspected" while it could still be a burst.
         within: A second column's condition, which those rows also meet.
         since: A sample's number, and `date` its time.
         measure: What is `predicted` and `observed` over the `rows` since then. Without a `course`,
             those are the challenger's mean loss and the model's.
     """
 
-    kind: Literal["degraded", "miscalibrated"]
+    kind: Literal["degraded", "suspected", "miscalibrated"]
     within: Condition | None = None
     since: int
     date: str | None
@@ -231,8 +232,9 @@ class AuditTotals:
 
     def judged(self, watched: Watched) -> "AuditTotals":
         """With the one verdict. The challenger's finding counts only if no segment has changed."""
-        has_changed = any(x.kind == "degraded" for x in watched.findings)
+        has_changed = any(x.kind != "miscalibrated" for x in watched.findings)
         findings = (self.findings or []) * (not has_changed) + watched.findings
+        findings.sort(key=lambda x: x.kind != "degraded")
         verdict: Any = findings[0].kind if findings else "fine"
         if verdict == "degraded":
             return dataclasses.replace(self, verdict=verdict, findings=findings, cause=None)
@@ -260,6 +262,7 @@ class Scores:
         bound: The theorems' bound on every window's regret, if one covers the run.
         beats_ball: It is free of the comparator's ball, and beat all of it in every window.
         audit: A logged model's.
+        tuning: Each measure on the samples before `tune_until`, which all the rest leave out.
         worst_series: Those with the largest mean loss, if the data has series.
     """
 
@@ -276,6 +279,7 @@ class Scores:
     bound: Float | None = None
     beats_ball: bool = False
     audit: AuditTotals | None = None
+    tuning: dict[str, Float] | None = None
     intervals: Intervals | None = None
     worst_series: list[SeriesLoss] | None = None
 

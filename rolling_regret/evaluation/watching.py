@@ -13,7 +13,8 @@ from rolling_regret.evaluation.monitor import EXPECTED, PREDICTED, RESIDUAL, ROW
 from rolling_regret.features.schema import CALENDAR_SIZES, Schema
 
 _MOST_NUMERIC, _MOST_COLUMNS, _MOST_CLASSES, _MOST_PAIRED_EVENTS = 100, 600, 12, 3
-_LEAST_PERIODS, _LEAST_EVENTS = 4, 10
+_LEAST_PERIODS, _LEAST_EVENTS, _LEAST_ROWS = 4, 10, 200
+_OF_PREDICTION = 0.6  # A band of the prediction says less about the cause than a column's does.
 _LEAST_CHANGE, _CHANGE_ERRORS = 0.3, 3.5  # In shifts, and in standard errors.
 _MOST_CANDIDATES, _MOST_FINDINGS, _SAMPLED_ROWS = 400, 5, 1024
 _NO_SEGMENTS = segments.Segments(np.zeros((0, 3)), np.zeros((0, 2), int))
@@ -75,6 +76,13 @@ class _Watch:
     columns: list[_Column]
 
     @property
+    def period(self) -> int:
+        """A window; but about a week if that is less, since no burst lasts for several."""
+        spacing = self.scope.schema.spacing
+        week = max(durations.samples("7d", spacing), _LEAST_ROWS) if spacing else self.scope.window
+        return min(self.scope.window, week)
+
+    @property
     def kind(self) -> monitor.Kind:
         model = self.scope.runs[0].model
         if self.scope.schema.classes or measures.of(model).quantile:
@@ -97,7 +105,7 @@ class _Watch:
         return list(map(words.format, names))
 
     def update(self, state: WatchState, samples: metrics.Samples, logged: np.ndarray) -> WatchState:
-        window, rows = self.scope.window, self._rows(samples, logged)
+        window, rows = self.period, self._rows(samples, logged)
         held = rows if state.held is None else np.vstack([state.held, rows])
         for first in range(0, len(held) - window + 1, window):
             if state.position >= int(self.scope.config.burn_in):
@@ -112,16 +120,16 @@ class _Watch:
             return scores.Watched([], f"{doubt}. Wait, or shorten the window")
         if self.kind != "number" and sums.totals[EXPECTED, 0].max() < _LEAST_EVENTS:
             doubt = "too few events were expected so far to tell"
-        is_new = sums.periods - sums.since < _LEAST_PERIODS
-        if (is_new & (sums.evidence > 3 * sums.threshold) & self._has_changed(sums)).any():
+        findings = [self._finding(state, *x) for x in self._distinct(state)]
+        if any(x.kind == "suspected" for x in findings):
             doubt = (
-                "the latest periods look wrong, but are too few yet to tell a change from a burst"
+                f"it looks wrong, but for under {_LEAST_PERIODS} periods of {self.period:,} rows, "
+                "as "
+                "a burst would. Wait, or shorten the window"
             )
-        first = state.position - sums.periods * self.scope.window
-        recovered = first + state.recovered * self.scope.window if state.recovered else None
-        return scores.Watched(
-            [self._finding(state, *x) for x in self._distinct(state)], doubt, recovered
-        )
+        first = state.position - sums.periods * self.period
+        recovered = first + state.recovered * self.period if state.recovered and not doubt else None
+        return scores.Watched(findings, doubt, recovered)
 
     def _rows(self, samples: metrics.Samples, logged: np.ndarray) -> np.ndarray:
         """Weights only say whether a row counts: ones that follow the label would void the test."""
@@ -202,23 +210,29 @@ class _Watch:
             & (sums.since > 0)
         )
 
-    def _candidates(self, sums: monitor.MonitorState) -> Iterator[tuple[bool, Any]]:
-        """Whether each is a change, and its shift, segment and event: the strongest first."""
+    def _candidates(self, state: WatchState) -> Iterator[tuple[bool, Any, float]]:
+        """Whether each is a change; its shift, segment and event; and its strength, the most first."""
+        sums = state.sums
         alarmed, changed = sums.cusums >= sums.threshold, self._has_changed(sums)
+        # A change that is too new to count still accounts for what it does to other segments.
+        is_new = (sums.periods - sums.since < _LEAST_PERIODS) & (sums.evidence > 3 * sums.threshold)
         halves = np.array_split(sums.stretches, 2)
         early, late, whole = (monitor.effect(x.sum(axis=0)) for x in (*halves, sums.stretches))
         is_steady = np.minimum(early * whole, late * whole) > whole**2 / 3
         lasts = is_steady & ((sums.lasting >= sums.lasting_threshold) | (alarmed & ~changed))
         # Limited sums tie, so the strength is that of the residuals themselves.
         steady = (
-            monitor.ratio(sums.totals[RESIDUAL] ** 2, sums.totals[EXPECTED]) + 0 * sums.evidence
+            monitor.ratio(sums.totals[RESIDUAL] ** 2, 2 * sums.totals[EXPECTED]) + 0 * sums.evidence
         )
+        columns = state.parts.conditions[state.parts.pairs[:, 0], 0]
+        worth = np.where(columns == len(self.columns), _OF_PREDICTION, 1)[:, None]
         for is_change, flags, strength in (
-            (True, alarmed & changed, sums.evidence),
+            (True, (alarmed | is_new) & changed, sums.evidence),
             (False, lasts, steady),
         ):
-            order = np.argsort(-strength[flags], kind="stable")[:_MOST_CANDIDATES]
-            yield from ((is_change, tuple(place)) for place in np.argwhere(flags)[order])
+            order = np.argsort(-(worth * strength)[flags], kind="stable")[:_MOST_CANDIDATES]
+            for place in map(tuple, np.argwhere(flags)[order]):
+                yield is_change, place, strength[place]
 
     def _distinct(self, state: WatchState) -> list[tuple[bool, Any]]:
         """Without those that the stronger ones account for, through the rows that they share."""
@@ -226,7 +240,7 @@ class _Watch:
         sums, members = state.sums, np.unpackbits(state.sampled, axis=1).astype(bool)
         kept: list[tuple[bool, Any]] = []
         explained = np.zeros((members.shape[1], len(self.events)))
-        for is_change, place in self._candidates(sums):
+        for is_change, place, strength in self._candidates(state):
             _, segment, event = place
             own = self._sums(sums, is_change, place)
             every = sums.totals[:, segment] - is_change * sums.before[:, place[0], segment]
@@ -237,7 +251,10 @@ class _Watch:
                 else len(kept)
             )
             is_repeat = any(segment == other[1] for _, other in kept)
-            if share < 1 / 3 and not is_repeat and len(kept) < _MOST_FINDINGS:
+            is_own = share < 1 / 3 and (
+                not kept or strength * (1 - share) ** 2 > 2 * sums.threshold
+            )
+            if is_own and not is_repeat and len(kept) < _MOST_FINDINGS:
                 kept.append((is_change, place))
                 explained[rows] = np.where(
                     abs(residuals) > abs(explained[rows]), residuals, explained[rows]
@@ -249,18 +266,19 @@ class _Watch:
 
     def _finding(self, state: WatchState, is_change: bool, place: Any) -> scores.Finding:
         assert state.dates is not None
-        sums, window, (_, segment, event) = state.sums, self.scope.window, place
+        sums, window, (_, segment, event) = state.sums, self.period, place
         own, first = self._sums(sums, is_change, place), state.position - sums.periods * window
         one, other = (
             self._condition(*state.parts.conditions[x]) if x else None
             for x in state.parts.pairs[segment]
         )
+        change: Any = "degraded" if sums.cusums[place] >= sums.threshold else "suspected"
         time = state.dates[place] if is_change else state.edges[0]
         rows, predicted, residual, _ = sums.stretches[:, :, segment, event].T
         rows = np.where(rows > 0, rows, np.nan)
         return scores.Finding(
             **vars(one or scores.Condition(None)),
-            kind="degraded" if is_change else "miscalibrated",
+            kind=change if is_change else "miscalibrated",
             within=other,
             since=first + int(sums.since[place]) * window * is_change,
             date=None if np.isnan(time) else durations.dates(time)[0],

@@ -16,13 +16,14 @@ from rolling_regret.features.schema import CALENDAR_SIZES, Schema
 from rolling_regret.models import network
 from rolling_regret.serving import learners, problems
 from rolling_regret.streams import generators
+from rolling_regret.workdir import ranking
 
 IMPORTS, READS_CONFIG = "imports", "config()"
 DEFAULT_GENERATED = 50_000
 _DEFAULT_DIGITS, _DIGITS_L2 = 10_000, 0.01
 _PER_RUN = ("learners", "step_sizes")
 # These may change between launches. The content of the data is checked instead of its path.
-_FREE_KEYS = ("data.limit", "data.cache", "data.path")
+_FREE_KEYS = ("data.limit", "data.cache", "data.path", "rank_by", "tune_seeds")
 _NOT_FOR_THE_SCHEMA = {"scale", "clip_labels", "limit", "seed", "shuffle", "cache"}
 
 
@@ -122,6 +123,12 @@ def make(
         runs = _runs(file, overrides, defaults or {})
     except errors.InputError as error:
         raise errors.InputError(" ".join([str(error), *file.near_misses()])) from error
+    seeds, tuning = {run.config.seed for run in runs}, set(runs[0].config.tune_seeds)
+    if tuning and not tuning < seeds:
+        raise errors.InputError(
+            "tune_seeds must be some of the sweep's seeds, "
+            f"{errors.listing(map(str, sorted(seeds)))}, and not all."
+        )
     grouped: dict[str, list[Run]] = {}
     for run in runs:
         grouped.setdefault(_data_key(run.config, file), []).append(run)
@@ -316,6 +323,9 @@ def _completed(config: Config, file: config_file.ConfigFile, defaults: keys.Sett
         "data.clip_labels": defaults.get("data.clip_labels", from_file and not config.data.logged),
     }
     chosen = {key: value for key, value in chosen.items() if config.settings()[key] is None}
+    if config.tune_until:
+        burn_in = 0 if isinstance(config.burn_in, str) else config.burn_in
+        chosen |= {"burn_in": max(burn_in, config.tune_until)}
     chosen |= {"model.intercept": False} if name in file.models() else {}
     return _with_stride(config.replace(chosen))
 
@@ -332,6 +342,12 @@ def _check(config: Config, file: config_file.ConfigFile) -> None:
     for key, names in choices(file).items():
         for name in filter(None, items(key)):
             errors.check_choice(key, name, names)
+    if config.model.name not in file.models():  # Its own metrics are known only once it is built.
+        errors.check_choice("rank_by", config.rank_by, ranking.RANKINGS)
+    if config.rank_by == "worst_regret" and not config.regret.enabled:
+        raise errors.InputError("rank_by=worst_regret needs regret.enabled.")
+    if 0 < config.tune_until < (0 if isinstance(config.window, str) else config.window):
+        raise errors.InputError(f"tune_until must hold a window, of {config.window:,} samples.")
     for key in () if config.data.time else ("data.lags", "data.label_delay", "window", "burn_in"):
         if any(map(durations.is_duration, items(key))):
             raise errors.InputError(f"{key} is a length of time, so name a column in data.time.")

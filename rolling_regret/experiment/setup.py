@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import optax
 
-from rolling_regret._core import durations
+from rolling_regret._core import durations, errors
 from rolling_regret.config import config_file
 from rolling_regret.evaluation import auditing, catalogue, measures, metrics
 from rolling_regret.experiment import capacity, plan
@@ -23,8 +23,9 @@ from rolling_regret.scan import sweep
 from rolling_regret.serving import learners, problems
 from rolling_regret.serving.pipeline import Pipeline
 from rolling_regret.streams import base as streams
+from rolling_regret.workdir import ranking
 
-_SCORING_KEYS = {"window", "burn_in", "stride", "regret", "coverage"}
+_SCORING_KEYS = {"window", "burn_in", "stride", "regret", "coverage", "tune_until"}
 
 
 class Entry(NamedTuple):
@@ -143,6 +144,8 @@ def _scope(
 ) -> metrics.Scope:
     run, _, model = entries[0][:3]
     config, window = run.config, int(run.config.window)
+    if aux:
+        errors.check_choice("rank_by", config.rank_by.removeprefix("-"), [*ranking.RANKINGS, *aux])
     regret = None
     if _has_regret(run, model):
         options = config.regret.model_dump(exclude={"enabled"})
@@ -199,6 +202,7 @@ def _scoring_key(run: plan.Run, built: _Built) -> str:
         config.burn_in,
         config.stride,
         config.coverage,
+        config.tune_until,
         config.regret.model_dump(exclude={"enabled"}),
     )
     return repr((posed, measures.of(model), built.aux, scoring))

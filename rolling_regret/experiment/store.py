@@ -178,6 +178,9 @@ def _run_summary(
         overrides=run.overrides,
         group=group,
         data_keys=sorted(read & set(run.overrides)) or None,
+        rank_by=run.config.rank_by,
+        tune_until=run.config.tune_until,
+        tunes=run.config.seed in run.config.tune_seeds,
         **vars(outcome),
     )
 

@@ -51,6 +51,7 @@ class Schema:
         regular: Most of them are about that far apart.
         dated: The times are dates, and not plain numbers.
         start: About the first time, and `rows` how many there were, if that is known.
+        offsets: Those of the times' zone, if they have one zone.
         series: The columns that say which series a row belongs to.
         together: Rows of one time never teach each other.
         automatic: The lags and the calendar follow from the step.
@@ -88,6 +89,7 @@ class Schema:
     regular: bool = False
     dated: bool = True
     start: float | None = None
+    offsets: tuple[float, ...] = ()
     rows: int | None = None
     series: tuple[str, ...] = ()
     together: bool = False
@@ -132,6 +134,15 @@ class Schema:
             return []
         lengths = ["12M"] if self.step > 0.9 * durations.MONTH else ["1d", "7d", "52w"]
         return [x for x in lengths if durations.seconds(x) > 1.5 * self.step]
+
+    def is_own_zone(self, *offsets: float) -> bool:
+        """Or the zone does not matter. Data of one season has not yet shown the other's offset."""
+        if offsets == self.offsets or not (
+            self.offsets and (self.calendar or self.cross or self.automatic)
+        ):
+            return True
+        slack = durations.HOUR * (len(self.offsets) == 1)
+        return all(any(abs(x - own) <= slack for own in self.offsets) for x in offsets)
 
     @property
     def no_dates(self) -> str:

@@ -1,4 +1,4 @@
-"""The ensemble as a model: a linear member and three small networks, whose predictions are mixed."""
+"""The ensemble as a model: it mixes the predictions of a linear member and three networks."""
 
 import dataclasses
 import math

@@ -116,7 +116,7 @@ class Linear(base.Model):
             "One sample", (features, label), (params[0], self._like_label(label.ndim))
         )
         scores = numerics.product(params, features)
-        loss, prediction, slope, aux = self.evaluate_scores(scores, label, weight)
+        loss, prediction, slope, aux, _ = self.evaluate_scores(scores, label, weight)
         gradient = jnp.outer(slope, features)
         if self.penalised:
             size = _squared_norm(params)

@@ -131,7 +131,7 @@ class Network(base.Differentiated):
         if self._is_extended:
             # The loss's own slope, since at a tie of the hinge JAX would choose another.
             scores = self._scores(params, features)
-            loss, prediction, slope, _ = self._head.evaluate_scores(scores, label, None)
+            loss, prediction, slope, *_ = self._head.evaluate_scores(scores, label, None)
             drawn = jnp.sum(slope * self._scores(varied, features)) / self.unit**2
             return drawn, base.Evaluation(loss, prediction, None, self._aux(scores))
         if noise is None:

@@ -1,5 +1,6 @@
 """Continual backpropagation, which keeps a network able to learn."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -63,7 +64,7 @@ def continual_backprop(
         places = list((layers or _named_layers)(structure.unflatten(range(len(leaves)))))
         shapes = [jnp.shape(leaves[kernel]) for kernel, _ in places]
         if len(shapes) < 2 or any(
-            len(a) != 2 or a[1:] != b[:1] for a, b in zip(shapes, shapes[1:], strict=False)
+            len(a) != 2 or a[1:] != b[:1] for a, b in itertools.pairwise(shapes)
         ):
             raise errors.InputError(
                 "continual_backprop needs two or more dense layers in order, each with a kernel of "

@@ -9,6 +9,7 @@ from rolling_regret.report.wording import number
 from rolling_regret.workdir import ranking, records
 
 _SEPARABLE_SHARE = 1e-3
+_MODEST_WIDTH, _POOR = 256, 0.75  # That share of a naive baseline's error.
 _NEAR_TIE = 0.05  # Of a baseline's error. Its first few guesses alone can cost that much.
 _MEASURES = {"coverage": "coverage", "loss": "mean loss of prediction"}
 _LARGEST_EXPONENT = 700
@@ -66,6 +67,13 @@ def answer(comparison: ranking.Comparison, data: records.DataDescription | None)
     lead = f"{'The ' * run.logged}{winner.name} had the best worst window: a loss of {loss}{over}"
     if run.logged and not comparison.contenders[1:]:
         lead = f"Its worst window, wherever that may start, had a loss of {loss}"
+    if run.rank_by != "worst_loss":
+        name, value = (
+            run.rank_by.removeprefix("-"),
+            winner.measure * (-1 if run.rank_by[0] == "-" else 1),
+        )
+        lead = f"{winner.name} had the best {name.replace('_', ' ')}: {number(value)}"
+        where = f"with a loss of {loss}{over} in its worst window, {where}"
     lines = [f"{lead}, {where}."]
     for rival in comparison.best_of_each[1:] or comparison.contenders[1:2]:
         if rival.status == "ok":
@@ -91,7 +99,7 @@ def answer(comparison: ranking.Comparison, data: records.DataDescription | None)
         )
         own = error_text(winner.error().mean, run, classifies)
         lines.append(f"Its {error_name(run, classifies)} was {own}, against {others}.")
-    return lines
+    return lines + _offer(comparison, data)
 
 
 def _expected_regret(winner: ranking.Contender) -> list[str]:
@@ -175,15 +183,43 @@ def _regret_interval(contender: ranking.Contender) -> str:
 
 
 def _margin(winner: ranking.Contender, rival: ranking.Contender) -> str:
-    lead = rival.worst_loss - winner.worst_loss
-    share = f" ({lead / rival.worst_loss:.1%})" if winner.worst_loss > 0 else ""
+    lead = rival.measure - winner.measure
+    share = f" ({lead / rival.measure:.1%})" if winner.measure > 0 else ""
     paired = ranking.paired_differences(winner, rival)
     detail = ""
     if len(paired) > 1:
+        low, high = _confidence_interval(paired)
         wins = sum(difference > 0 for difference in paired)
-        detail = f" Paired by seed: {mean_and_spread(paired)}, lower in {wins} of {len(paired)}."
-    verdict = f"is {number(lead)}{share} less than" if lead else "ties with"
+        detail = (
+            f" Paired by seed: {mean_and_spread(paired)}, lower in {wins} of {len(paired)}. The "
+            f"95% interval is {number(low)} to "
+            f"{number(high)}{', so it may be chance' * (low <= 0)}."
+        )
+    word = "more" if winner.runs[0].rank_by.startswith("-") else "less"
+    verdict = f"is {number(lead)}{share} {word} than" if lead else "ties with"
     return f"That {verdict} {rival.name}.{detail}"
+
+
+def _confidence_interval(values: list[float]) -> tuple[float, float]:
+    """Student's, for their mean."""
+    from scipy import special  # Slow to load, and most reports have one seed.
+
+    half = (
+        special.stdtrit(len(values) - 1, 0.975) * statistics.stdev(values) / math.sqrt(len(values))
+    )
+    return statistics.fmean(values) - half, statistics.fmean(values) + half
+
+
+def _offer(comparison: ranking.Comparison, data: records.DataDescription | None) -> list[str]:
+    """The ensemble is too slow to be a default, and is what to try when linear models do badly."""
+    winner, run = comparison.contenders[0], comparison.contenders[0].runs[0]
+    if not data or data.format == "generated" or data.outputs or data.features > _MODEST_WIDTH:
+        return []
+    if run.logged or not run.mean_is or any(x.learner == "ensemble" for x in comparison.contenders):
+        return []
+    least = min((winner.error(x).mean for x in baseline_names(run, bool(data.classes))), default=0)
+    text = "The data may not be linear. To try networks too, add --config.learners=auto,ensemble."
+    return [text] * (winner.error().mean > _POOR * least > 0)
 
 
 def warnings(comparison: ranking.Comparison, data: records.DataDescription | None) -> list[str]:

@@ -28,10 +28,7 @@ _PERIODS = (
     "“Recoverable” is the loss that the challenger avoided, ± one standard error. Samples after "
     "the last whole period have no verdict yet."
 )
-_RANKING = (
-    "Ranked by worst window loss. “From” is the window's first sample, by its time or counted "
-    "from 0."
-)
+_RANKING = "Ranked by {}. “From” is the window's first sample, by its time or counted from 0."
 
 
 class Line(NamedTuple):
@@ -95,7 +92,10 @@ def of(
                 intervals.figure(shown[0], details.curves[shown[0].index], data), details.suffix
             )
     table = Table(*findings.table(comparison, bool(data and data.classes)), "ranked")
-    yield Section("All runs", [Line(_RANKING, "small"), table])
+    ranked = _RANKING.format(
+        comparison.contenders[0].runs[0].rank_by.replace("worst_loss", "worst window loss")
+    )
+    yield Section(f"All runs{_tuning(comparison)}", [Line(ranked, "small"), table])
     if data and details:
         known = Table([], list(map(list, facts(data).items())), "facts")
         yield Section("The data", [known, *(Line(note, "small") for note in data.remarks)])
@@ -122,6 +122,20 @@ def facts(data: records.DataDescription) -> dict[str, str]:
         "scaling": data.scale,
         "comparator": "; ".join(data.comparator),
     }
+
+
+def _tuning(comparison: ranking.Comparison) -> str:
+    first = comparison.contenders[0]
+    if len(comparison.families) == len(comparison.contenders):
+        return ""
+    if first.tuning is None:
+        return " (steps are chosen on the data that they are judged on)"
+    where = (
+        f"the first {first.runs[0].tune_until:,} samples"
+        if first.runs[0].tune_until
+        else "other seeds"
+    )
+    return f" (the chosen steps first, chosen on {where})"
 
 
 def _pictured(figure: figures.Figure, suffix: str) -> Section:
@@ -169,7 +183,8 @@ def _opening(
     ]
     if audited or not (winner := comparison.winner):
         return audited
-    name = f"The safest run, {winner.name}," if comparison.contenders[1:] else winner.name
+    best = "safest" if winner.runs[0].rank_by.startswith("worst") else "best"
+    name = f"The {best} run, {winner.name}," if comparison.contenders[1:] else winner.name
     advice = (
         "Read the warnings before you rely on it"
         if findings.warnings(comparison, data) or findings.caveats(comparison, data)

@@ -37,6 +37,8 @@ def advice(
 ) -> str:
     if audit.verdict == "miscalibrated":
         return "Correct it once, there: nothing shows that it changes, so once is enough."
+    if any(x.kind == "suspected" for x in audit.findings or ()):
+        return "Look for a change in the data's source at that date."
     if audit.verdict != "degraded":
         return (
             "Nothing here calls for retraining yet, though other features or models may do better."
@@ -75,7 +77,7 @@ def figure(finding: scores.Finding, number: int, data: records.DataDescription) 
         (course.observed, orange, "observed"),
     ):
         axes.plot(x, np.array(values, float), ".-", color=colour, label=label)
-    if finding.kind == "degraded":
+    if finding.kind != "miscalibrated":
         since = np.interp(finding.since, course.start, x)
         axes.axvline(since, ls="--", color=style.GREY, lw=1, label=_since(finding))
     style.add_legend(drawn)

@@ -167,7 +167,7 @@ def _delayed(
 
 
 def _varying(tree: PyTree, sources: PyTree) -> PyTree:
-    """Under `shard_map`, a scan's carry must vary over the same axes as all that it is made from."""
+    """Under `shard_map`, a scan's carry must vary over the same axes as all that goes into it."""
     traced = [
         x
         for x in jax.tree.leaves(sources)

@@ -85,7 +85,7 @@ def linear_sample(model: models.Model, sample: models.Sample) -> optimizers.Line
     return optimizers.LinearSample(
         sample.features,
         model.l2,
-        lambda scores: model.evaluate_scores(scores, sample.label, sample.weight)[::2],
+        lambda scores: model.evaluate_scores(scores, sample.label, sample.weight)[:3:2],
         lambda scores: models.times(sample.weight, loss.curvature(scores, sample.label)),
         lambda params: model.evaluate(params, *sample)[:3:2],
         loss.nonnegative,

@@ -73,7 +73,7 @@ class Live:
         member = learners.started(optimizer, model, pipeline.config)
         state: Any = {"learner": member.state, "features": pipeline.preprocessor.init()}
         state |= {"waiting": late_labels.Waiting(), "unknown": 0}
-        state |= {"pending": pending.Stored(), "intervals": None}
+        state |= {"pending": pending.Stored(), "intervals": (None, None)}
         state = serialise.from_arrays(arrays, state) if arrays else state
 
         self._pipeline, self._reader = pipeline, pipeline.reader(learns=True)
@@ -86,7 +86,7 @@ class Live:
         self._pending, self._intervals = pending.Pending(state["pending"]), None
         if pipeline.config.coverage:
             rule = intervals.rule_of(pipeline.config, pipeline.schema)
-            self._intervals = pending.Intervals(rule, state["intervals"])
+            self._intervals = pending.Intervals(rule, *state["intervals"])
         self._width = pipeline.schema.num_features + pipeline.config.model.intercept
         self._least = -math.ulp(0) if self._link == "exp" else -_LARGEST
         self._lock, self._unknown = threading.RLock(), state["unknown"]
@@ -108,7 +108,12 @@ class Live:
         if self._intervals is None:
             raise errors.InputError("This run has no intervals. Train it with coverage=0.9, say.")
         with self._lock:
-            middle, half_width = self.predict_one(row, id), self._intervals.half_width
+            middle, series = self.predict_one(row, id), 0.0
+            if self._pipeline.schema.series:
+                series = self._pipeline.encode(self._reader, self._reader.as_batch(row))[
+                    1
+                ].series.item()
+            half_width = self._intervals.half_width(series)
         return middle - half_width, middle + half_width
 
     def predict_proba_one(self, row: Any, id: str | int | None = None) -> dict[Any, float]:
@@ -144,7 +149,7 @@ class Live:
                 raise errors.InputError(_OVERFLOW)
             self._features.give(row.sample, target, ranges)
             if self._intervals and weight:
-                self._intervals.judge(abs(target - row.prediction), row.half_width)
+                self._intervals.judge(row.sample[0], abs(target - row.prediction), row.half_width)
             del self._pending[id]
             self._latest = None
 
@@ -206,7 +211,7 @@ class Live:
             chunk = self._setup.model.checked((_checked(chunk[0]), *chunk[1:]))
             arrived = max(len(targets) - prepared.outstanding[-1], 0)
             if self._intervals:
-                self._replay(self._intervals, chunk, prepared.outstanding)
+                self._replay(self._intervals, chunk, prepared.outstanding, times.series)
             else:
                 self._learn_all_but(prepared.outstanding[-1] - len(targets))
                 if not self._learn(chunks.sliced(chunk, slice(arrived))):
@@ -301,7 +306,9 @@ class Live:
             None,
         )
         interval = (
-            (self._prediction(scores), self._intervals.half_width) if self._intervals else (0, 0)
+            (self._prediction(scores), self._intervals.half_width(series))
+            if self._intervals
+            else (0, 0)
         )
         if dropped := self._pending.add(
             key, pending.Predicted(features, self._features.newest_of(series), *interval)
@@ -310,13 +317,14 @@ class Live:
         return scores
 
     def _replay(
-        self, widths: pending.Intervals, chunk: chunks.Chunk, outstanding: np.ndarray
+        self, widths: pending.Intervals, chunk: chunks.Chunk, outstanding: np.ndarray, series: Any
     ) -> None:
         """A sample at a time, as each one's interval needs its prediction."""
-        for sample, waiting in zip(_one_by_one(chunk), outstanding, strict=False):
+        each = np.broadcast_to(series, len(chunk[1])).tolist()
+        for sample, waiting, own in zip(_one_by_one(chunk), outstanding, each, strict=False):
             self._learn_all_but(waiting)
             miss = abs(sample[1] - self._prediction(self._stepper.scores(sample[0])))
-            widths.wait(miss if sample[2] else math.nan)
+            widths.wait(own, miss if sample[2] else math.nan)
             self._waiting.append(sample)
         self._learn_all_but(outstanding[-1])
 

@@ -83,27 +83,35 @@ class Pending:
 
 
 class Intervals:
-    """A shell around `conformal.updated`. Samples that wait for a delay are judged in order."""
+    """A shell around `conformal.updated`, with a width for each series.
 
-    def __init__(self, rule: conformal.Rule, stored: np.ndarray | None) -> None:
-        numbers = list(conformal.Width()) if stored is None else stored.tolist()
-        self._rule, self._width = rule, conformal.Width(*numbers[:3])
-        self._waiting = collections.deque(zip(numbers[3::2], numbers[4::2], strict=True))
+    It is stored as rows of a series and its width, and rows of the samples that wait for a delay.
+    """
 
-    @property
-    def half_width(self) -> float:
-        return float(np.exp(self._width.level))
+    def __init__(
+        self, rule: conformal.Rule, widths: np.ndarray | None, waiting: np.ndarray | None
+    ) -> None:
+        self._rule, self._widths = rule, collections.defaultdict[float, Any](conformal.Width)
+        self._widths |= {
+            x: conformal.Width(*rest) for x, *rest in (() if widths is None else widths)
+        }
+        self._waiting = collections.deque(() if waiting is None else waiting.tolist())
 
-    def judge(self, miss: float, given: float) -> None:
-        self._width = conformal.updated(self._rule, self._width, np.float64(miss), given, np)
+    def half_width(self, series: float) -> float:
+        return float(np.exp(self._widths.get(series, conformal.Width()).level))
 
-    def wait(self, miss: float) -> None:
-        self._waiting.append((miss, self.half_width))
+    def judge(self, series: float, miss: float, given: float) -> None:
+        self._widths[series] = conformal.updated(
+            self._rule, self._widths[series], np.float64(miss), given, np
+        )
+
+    def wait(self, series: float, miss: float) -> None:
+        self._waiting.append((series, miss, self.half_width(series)))
 
     def judge_all_but(self, outstanding: int) -> None:
         while len(self._waiting) > max(outstanding, 0):
             self.judge(*self._waiting.popleft())
 
-    def stored(self) -> np.ndarray:
-        """The width, and then each waiting sample's miss and half-width."""
-        return np.array([*self._width, *np.ravel(self._waiting)], np.float64)
+    def stored(self) -> tuple[np.ndarray, np.ndarray]:
+        widths = [(series, *width) for series, width in self._widths.items()]
+        return np.reshape(widths, (-1, 4)), np.reshape(self._waiting, (-1, 3))

@@ -113,6 +113,14 @@ class Pipeline:
         """A batch's features before lags and scaling, its times, and its unknown categories."""
         cells = reader.batch(rows)
         features, unknown = self.preprocessor.encoder.batch(cells)
+        if cells.time is not None and not self.schema.is_own_zone(
+            *np.unique(cells.offset).tolist()
+        ):
+            raise errors.InputError(
+                "These times are not in the zone that was learnt, "
+                f"UTC{self.schema.offsets[0] / 3600:+g}, "
+                "whose hours and days the model follows. Convert them to it, with their offsets."
+            )
         instant = None if cells.time is None else cells.time - cells.offset
         series = encoding.series_of(cells.words, self.schema.series)
         features = chunks.dense(features) if self.is_dense else sparse.csr_array(features)

@@ -40,7 +40,7 @@ class Stream:
     _truth: Callable[[np.ndarray], np.ndarray] | None = dataclasses.field(default=None, repr=False)
 
     def truth(self, start: int, count: int) -> np.ndarray:
-        """The linear weights that made so many samples' labels, `(count, classes or 1, features)`."""
+        """The linear weights behind so many samples' labels, `(count, rows, features)`."""
         errors.check_count("start", start, least=0)
         errors.check_count("count", count)
         if self._truth is None:

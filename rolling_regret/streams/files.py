@@ -84,6 +84,10 @@ def open_files(
         (schema.notes, schema.outputs, schema.weighted),
     )
     stream = base.Stream(name, schema.num_features, schema.classes, length, chunks_from, *rest)
+    # Rows are learnt in order, so those after a label that is still to come wait for the next run.
+    if not (one_pass or sorts) and (settled := found.awaited.settled(found.times.clock)):
+        note = f"The last {found.labelled - settled:,} labelled rows wait for earlier ones' labels."
+        stream = dataclasses.replace(stream.take(settled), notes=(*stream.notes, note))
     sizes = {x.name: x.size for x in files}
     return base.Source(stream, schema, format_name, counts, piped, sizes, series_names=series_names)
 

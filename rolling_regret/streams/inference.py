@@ -51,6 +51,7 @@ class FirstPass:
     notes: tuple[str, ...] = ()
     leak: str | None = None
     times: timing.Seen = dataclasses.field(default_factory=timing.Seen)
+    awaited: timing.Awaited = dataclasses.field(default_factory=timing.Awaited)
     logs: logged.Seen = dataclasses.field(default_factory=logged.Seen)
 
     def including(self, block: blocks.ParsedRows) -> "FirstPass":
@@ -90,6 +91,7 @@ class FirstPass:
             notes=self.notes if self.rows else tuple(checks.of_first_rows(block)),
             leak=self.leak if self.rows else checks.leak(block),
             times=self.times.including(block),
+            awaited=self.awaited.including(block, is_labelled(labels), self.labelled),
             logs=self.logs.including(block),
         )
 

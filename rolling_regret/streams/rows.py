@@ -139,6 +139,8 @@ class RowReader:
 
     def _local(self, given: list[Any]) -> tuple[float, float]:
         seconds, offset = _seconds(*given, is_unix=self._is_unix)
+        if not self._schema.is_own_zone(offset):
+            raise ValueError
         return (seconds + offset, offset) if self._is_zoned else (seconds, 0)
 
     def _word(self, name: str, cell: Any) -> str | None:

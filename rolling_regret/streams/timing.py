@@ -14,6 +14,8 @@ from rolling_regret.streams import blocks, times
 _FIRST_ROWS, _MOST_SAMPLED = 20_000, 2**14
 _MOST_DISORDERED, _MOST_REPEATED = 0.25, 0.1
 _RECURRING = 4  # A gap that comes so often, as a night does, is no outage.
+_PATIENCE = 1.5  # Times the longest that any label has taken.
+_MOST_OFFSETS = 4
 _UNITS = {"d": DAY, "h": HOUR, "min": 60, "s": 1}
 _LEAST_SEASONS, _MOST_LAGGED_CLASSES = 3, 10
 
@@ -46,6 +48,7 @@ class Seen:
     furthest: float = 0.0
     disorder: str = ""
     likely: str | None = None
+    offsets: frozenset[float] = frozenset()
 
     def including(self, block: blocks.ParsedRows) -> "Seen":
         if block.auxiliary is None or not block.header.time:
@@ -77,11 +80,34 @@ class Seen:
             max(self.furthest, (before - own).max()),
             disorder,
             self.likely or _telling_column(own, block.words),
+            self.offsets | {*np.unique(block.auxiliary[:, 1 + len(block.header.logged)]).tolist()},
         )
 
     def ranks(self, instants: np.ndarray) -> np.ndarray:
         """Numbers from 0 to 1 that rise with the times, about evenly."""
         return np.interp(instants, self.sample, np.linspace(0, 1, len(self.sample)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Awaited:
+    """The latest rows without a label, each as its time and the labelled rows before it."""
+
+    longest: float = 0.0
+    rows: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 2)))
+
+    def including(self, block: blocks.ParsedRows, labelled: np.ndarray, before: int) -> "Awaited":
+        if block.auxiliary is None or not block.header.label_time:
+            return self
+        own, known = block.auxiliary[:, 0], block.auxiliary[:, -1]
+        longest = np.fmax.reduce(known - own, initial=self.longest)
+        new = np.column_stack([own, before + np.cumsum(labelled)])[~labelled]
+        rows = np.vstack([self.rows, new])
+        return Awaited(longest, rows[rows[:, 0] > np.median(own) - 4 * longest])
+
+    def settled(self, latest: float) -> int | None:
+        """The labelled rows before the first whose label may still come, if there is one."""
+        waiting = self.rows[self.rows[:, 0] > latest - _PATIENCE * self.longest]
+        return int(waiting[0, 1]) if len(waiting) else None
 
 
 def with_clock(
@@ -108,6 +134,7 @@ def with_clock(
         regular=bool(np.mean(abs(gaps / step - 1) < 0.12) > 0.6),
         dated=times.STEPS not in header.time_forms,
         start=float(seen.first[:2, 0].min() - 2 * step),
+        offsets=tuple(sorted(seen.offsets)) if len(seen.offsets) <= _MOST_OFFSETS else (),
         rows=rows,
         series=tuple(header.series),
         together=bool(header.series or header.logged or header.label_time),
@@ -115,9 +142,9 @@ def with_clock(
     name = " and ".join(map(repr, header.time))
     if schema.dated:
         schema = dataclasses.replace(schema, spacing=(spacing := _spacing(seen)))
+        what, gap = ("a series", step) if schema.series else ("the samples", spacing)
         notes.append(
-            f"The time is {name}. The usual spacing of the samples is "
-            f"{durations.described(spacing)}."
+            f"The time is {name}. The usual spacing of {what} is {durations.described(gap)}."
         )
     else:
         notes.append(
@@ -160,7 +187,8 @@ def _with_past(schema: Schema, delay: history.Length, span: float) -> Schema:
             unit, size = next(x for x in _UNITS.items() if step % x[1] == 0 or x[0] == "s")
             before = f"{(length + step) / size:.10g}{unit}"
         lags += [season, before] * (length / step > soonest + 2)
-        calendar += {"1d": ["hour"], "7d": ["weekday"]}.get(season, [])
+        # Series differ in size, so only their own lags can carry their seasons.
+        calendar += [] if schema.series else {"1d": ["hour"], "7d": ["weekday"]}.get(season, [])
     cross = (("@hour", "@weekend"),) * (len(calendar) == 2)
     return dataclasses.replace(
         schema, lags=tuple(lags), calendar=tuple(calendar), cross=cross, automatic=True

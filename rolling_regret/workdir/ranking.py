@@ -44,14 +44,33 @@ def metric(name: str, field: str = "mean") -> Measure:
     return lambda scores: getattr((scores.metrics or {}).get(name), field, math.nan)
 
 
+def ranked_by(name: str) -> Measure:
+    """The measure that `rank_by` names."""
+    if name.startswith("-"):
+        return lambda scores: -metric(name[1:])(scores)
+    return RANKINGS.get(name) or metric(name)
+
+
+RANKINGS: dict[str, Measure] = {
+    "worst_loss": worst_loss,
+    "mean_loss": lambda scores: scores.mean_loss,
+    "error": lambda scores: scores.error.mean,
+    "worst_regret": regret_upper,
+}
+
+
 @dataclasses.dataclass(frozen=True)
 class Contender:
-    """A learner with its settings: runs that differ only in seed. The first is at `index`."""
+    """A learner with its settings: runs that differ only in seed. The first is at `index`.
+
+    `tuning` is its measure on the data that steps are chosen on, if that is set apart.
+    """
 
     learner: str
     step_size: float | None
     runs: list[records.RunSummary]
     index: int
+    tuning: float | None = None
 
     @property
     def family(self) -> str:
@@ -81,6 +100,12 @@ class Contender:
     @property
     def worst_loss(self) -> float:
         return self.mean(worst_loss) if self.status == "ok" else math.inf
+
+    @property
+    def measure(self) -> float:
+        """What it is ranked by: the less, the better."""
+        value = self.mean(ranked_by(self.runs[0].rank_by)) if self.status == "ok" else math.inf
+        return math.inf if math.isnan(value) else value
 
     def values(self, measure: Measure) -> list[float]:
         """The measure of each run, NaN where it has no scores."""
@@ -113,7 +138,7 @@ class Contender:
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """The contenders on one problem, from the least worst window loss to the most."""
+    """The contenders on one problem, best first. With tuning, the chosen steps come before all."""
 
     name: str
     contenders: list[Contender]
@@ -135,9 +160,8 @@ class Comparison:
         """The best step size of each family that has one that did not diverge, best first."""
         best: dict[str, Contender] = {}
         for contender in self.contenders:
-            if contender.status == "ok":
-                best.setdefault(contender.family, contender)
-        return list(best.values())
+            best.setdefault(contender.family, contender)
+        return [x for x in best.values() if x.status == "ok"]
 
     @property
     def families(self) -> list[str]:
@@ -160,11 +184,36 @@ def comparisons(runs: Sequence[records.RunSummary]) -> list[Comparison]:
     result = []
     for name, members in problems.items():
         contenders = [
-            Contender(learner, step_size, [runs[index] for index in seeds], seeds[0])
+            _contender(learner, step_size, seeds, runs)
             for (learner, step_size, _), seeds in members.items()
         ]
-        result.append(Comparison(name, sorted(contenders, key=lambda each: each.worst_loss)))
+        chosen: dict[str, Contender] = {}
+        for each in sorted(contenders, key=lambda x: x.measure if x.tuning is None else x.tuning):
+            chosen.setdefault(each.family, each)
+        contenders.sort(
+            key=lambda x: (
+                x.tuning is not None and chosen[x.family] is not x,
+                x.measure,
+                x.worst_loss,
+            )
+        )
+        result.append(Comparison(name, contenders))
     return result
+
+
+def _contender(
+    learner: str, step_size: float | None, seeds: list[int], runs: Sequence[records.RunSummary]
+) -> Contender:
+    judged = [index for index in seeds if not runs[index].tunes] or seeds
+    whole = Contender(learner, step_size, [runs[index] for index in judged], judged[0])
+    if tuners := [runs[index] for index in seeds if index not in judged]:
+        return dataclasses.replace(whole, tuning=Contender(learner, step_size, tuners, 0).measure)
+    if not whole.runs[0].tune_until:
+        return whole
+    name = whole.runs[0].rank_by.replace("worst_regret", "worst_loss")
+    value = whole.mean(lambda x: (x.tuning or {}).get(name.removeprefix("-"), math.nan))
+    value *= -1 if name.startswith("-") else 1
+    return dataclasses.replace(whole, tuning=math.inf if math.isnan(value) else value)
 
 
 def window_series(found: Sequence[Comparison]) -> dict[str, list[Comparison]]:
@@ -186,10 +235,11 @@ def window_series(found: Sequence[Comparison]) -> dict[str, list[Comparison]]:
 
 
 def paired_differences(first: Contender, second: Contender) -> list[float]:
-    """The second's worst window loss less the first's, for each seed that both have."""
-    theirs = {_seeds(run): run.scored.worst_loss.value for run in second.runs}
+    """The second's measure less the first's, for each seed that both have."""
+    measure = ranked_by(first.runs[0].rank_by)
+    theirs = {_seeds(run): measure(run.scored) for run in second.runs}
     shared = (run for run in first.runs if _seeds(run) in theirs)
-    return [theirs[_seeds(run)] - run.scored.worst_loss.value for run in shared]
+    return [theirs[_seeds(run)] - measure(run.scored) for run in shared]
 
 
 def varied(run: records.RunSummary) -> list[tuple[str, object]]:

@@ -30,7 +30,8 @@ class EffectiveStep:
 class Heading:
     """The part of a run's summary that is known in advance. `overrides` are the sweep's.
 
-    `data_keys` are those of them that a config file's stream depends on.
+    `data_keys` are those of them that a config file's stream depends on. A run that `tunes` has
+    one of the `tune_seeds`.
     """
 
     learner: str
@@ -41,6 +42,9 @@ class Heading:
     overrides: dict[str, Any]
     group: int
     data_keys: list[str] | None = None
+    rank_by: str = "worst_loss"
+    tune_until: int = 0
+    tunes: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
