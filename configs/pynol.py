@@ -6,6 +6,9 @@
 The loss is a quarter of the squared error, and each seed starts somewhere else in the unit ball.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import jax.numpy as jnp
 
 import rolling_regret as rr
@@ -13,7 +16,7 @@ import rolling_regret as rr
 HORIZON, DIAMETER = 10_000, 2.0
 
 
-def get_config():
+def get_config() -> Any:
     config = rr.default_config()
     config.data.scale, config.data.clip_labels = "none", False
     config.model.loss, config.model.intercept, config.model.init_scale = "quarter", False, 0.45
@@ -23,19 +26,19 @@ def get_config():
     return config
 
 
-def losses():
+def losses() -> dict[str, Callable[..., Any]]:
     return {"quarter": lambda scores, label: (scores[0] - label) ** 2 / 4}
 
 
-def anytime_rate(count):
+def anytime_rate(count: Any) -> Any:
     """PyNOL's Ader mixes at this rate, where the paper's is constant."""
     return 1 / (DIAMETER * jnp.sqrt(count + 1))
 
 
-def learners():
+def learners() -> dict[str, Callable[..., Any]]:
     return {"anytime_ader": lambda: rr.ader(rr.Ball(DIAMETER / 2), HORIZON, 1.0, anytime_rate)}
 
 
-def sweep(add):
+def sweep(add: Callable[..., None]) -> None:
     for seed in range(40):
         add(seed=seed)

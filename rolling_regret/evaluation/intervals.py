@@ -79,7 +79,7 @@ def metric(scope: metrics.Scope) -> metrics.Metric | None:
 
 
 def of_run(checkpoint: serialise.Arrays, run: int) -> tuple[np.ndarray, np.ndarray]:
-    """One run's part of a checkpoint: rows of a series and its width, and of the waiting samples."""
+    """One run's part of a checkpoint, as a `Live` stores it."""
     name = next(
         x for x in checkpoint if x.endswith("/intervals/carry/runs") and run in checkpoint[x]
     )

@@ -211,7 +211,7 @@ class _Watch:
         )
 
     def _candidates(self, state: WatchState) -> Iterator[tuple[bool, Any, float]]:
-        """Whether each is a change; its shift, segment and event; and its strength, the most first."""
+        """Strongest first: whether it is a change; its shift, segment and event; its strength."""
         sums = state.sums
         alarmed, changed = sums.cusums >= sums.threshold, self._has_changed(sums)
         # A change that is too new to count still accounts for what it does to other segments.

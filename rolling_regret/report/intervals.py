@@ -37,5 +37,5 @@ def figure(
     bottom.axhline(found.aim, ls="--", color=style.GREY, lw=1, label=f"aim: {found.aim:g}")
     bottom.set(ylabel="share held per window", xlabel="" if data.spacing else "sample")
     style.add_legend(drawn)
-    caption = "Above, the first sample of some windows, with its interval. Below, the share of labels inside."
+    caption = "Above, some windows' first samples. Below, the share of labels in their intervals."
     return figures.Figure("intervals", "Prediction intervals", caption, drawn)
