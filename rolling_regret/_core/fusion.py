@@ -29,7 +29,7 @@ _PLAIN = frozenset(
     """.split()  # noqa: SIM905
 )
 # A larger product of matrices is worth a call to a library.
-_MOST_MATRIX_PRODUCT = 2**12
+_MOST_MATRIX_PRODUCT = 2**18
 
 
 def as_one_kernel(function: Callable[..., PyTree]) -> Callable[..., PyTree]:

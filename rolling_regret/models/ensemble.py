@@ -18,14 +18,12 @@ _HIDDEN, _WAVES, _CLIP = 64, 32, 4.0
 
 
 class Network(NamedTuple):
-    """Two hidden layers, each normalised. Stacked, the networks are on a leading axis."""
+    """Two layers, of which the first is normalised. Stacked, the networks are on a leading axis."""
 
     w1: Any
     b1: Any
     w2: Any
     b2: Any
-    w3: Any
-    b3: Any
 
 
 class Weights(NamedTuple):
@@ -56,11 +54,10 @@ def outputs(network: Network, waves: Any, phases: Any, rows: Any, xp: Any = jnp)
     """One network's, for standardised rows."""
     product = numerics.product if xp is jnp else np.matmul
     hidden = xp.hstack([rows, xp.sin(product(rows, waves) + phases[None])])
-    for kernel, bias in (network[:2], network[2:4]):
-        hidden = product(hidden, kernel) + bias[None]
-        hidden = hidden - hidden.mean(axis=-1, keepdims=True)
-        hidden = xp.maximum(hidden / xp.sqrt((hidden**2).mean(axis=-1, keepdims=True) + 1e-5), 0)
-    return product(hidden, network.w3) + network.b3[None]
+    hidden = product(hidden, network.w1) + network.b1[None]
+    hidden = hidden - hidden.mean(axis=-1, keepdims=True)
+    hidden = xp.maximum(hidden / xp.sqrt(1e-5 + (hidden**2).mean(axis=-1, keepdims=True)), 0)
+    return product(hidden, network.w2) + network.b2[None]
 
 
 def members(weights: Weights, rows: Any, xp: Any = jnp) -> Any:
@@ -141,15 +138,13 @@ class Ensemble(base.Model):
 
     def init(self, key: jax.Array) -> Weights:
         (rows, width), keys = self.head.shape, iter(jax.random.split(key, 4))
-
-        def kernel(inputs: int) -> jax.Array:
-            return jax.random.normal(next(keys), (NETWORKS, inputs, _HIDDEN)) * math.sqrt(
-                2 / inputs
-            )
-
-        biases = jax.random.normal(jax.random.fold_in(key, 1), (2, NETWORKS, _HIDDEN)) / 2
-        last = jnp.zeros((NETWORKS, _HIDDEN, rows)), jnp.zeros((NETWORKS, rows))
-        networks = Network(kernel(width + _WAVES), biases[0], kernel(_HIDDEN), 0 * biases[1], *last)
+        inputs = width + _WAVES
+        networks = Network(
+            jax.random.normal(next(keys), (NETWORKS, inputs, _HIDDEN)) * math.sqrt(2 / inputs),
+            jax.random.normal(next(keys), (NETWORKS, _HIDDEN)) / 2,
+            jnp.zeros((NETWORKS, _HIDDEN, rows)),
+            jnp.zeros((NETWORKS, rows)),
+        )
         is_last = (np.arange(NETWORKS) == NETWORKS - 1)[:, None]
         frequencies = is_last * np.geomspace(0.5, 6, _WAVES) / math.sqrt(width)
         waves = jax.random.normal(next(keys), (NETWORKS, width, _WAVES)) * frequencies[:, None]
