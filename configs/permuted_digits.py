@@ -1,6 +1,6 @@
 """Seven learners train the paper's network on digits whose pixels are permuted for each task.
 
-experiments/permuted_digits.py draws it.
+experiments/permuted_digits.py adds controls and cures.
 """
 
 from collections.abc import Callable, Iterator

@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import rolling_regret as rr
+from experiments import field
 from rolling_regret.optimizers import adabound
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -77,7 +78,8 @@ def test_the_suite_covers_every_public_optimizer():
         if inspect.isfunction(function)
         and function.__annotations__.get("return") is optax.GradientTransformationExtraArgs
     }
-    assert "ogd" in optimizers and optimizers <= set(FACTORIES)
+    # Those of the field have fewer freedoms, and meet the contract for named learners.
+    assert "ogd" in optimizers and optimizers <= {*FACTORIES, *field.LEARNERS, "continual_backprop"}
 
 
 @every_optimizer

@@ -1,0 +1,134 @@
+"""Networks with state, and continual backpropagation."""
+
+import pathlib
+import subprocess
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import rolling_regret as rr
+from experiments import common
+from tests import reference
+from tests.experiment.test_resume import content, wait_for
+
+nn = pytest.importorskip("flax.linen")
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+NETWORK = """
+import flax.linen as nn, jax.numpy as jnp, optax, rolling_regret as rr
+
+class Net(nn.Module):
+    rate: float
+    @nn.compact
+    def __call__(self, rows):
+        hidden = nn.relu(nn.BatchNorm(use_running_average=False, momentum=0.9)(nn.Dense(8)(rows)))
+        return nn.Dense(3)(nn.Dropout(self.rate, deterministic=False)(hidden)), hidden
+
+def model(rate):
+    def init(key):
+        found = Net(rate).init(key, jnp.zeros((2, 10)))
+        return found["params"], found["batch_stats"]
+    def loss(params, state, rows, labels, key):
+        (scores, hidden), new = Net(rate).apply(
+            {"params": params, "batch_stats": state}, rows, rngs={"dropout": key},
+            mutable="batch_stats")
+        return optax.softmax_cross_entropy_with_integer_labels(scores, labels), new["batch_stats"], [hidden]
+    return rr.Stateful(init, loss)
+
+def get_config():
+    return {"data": {"generator": "abrupt_classes", "limit": 200_000}, "model.name": "net",
+            "batch_size": 16, "learners": "convg_adam", "step_sizes": (0.01, 0.03)}
+def models():
+    return {"net": lambda config, stream: model(0.1)}
+"""
+
+
+def model(rate=0.0):
+    exec(NETWORK, names := {"__name__": __name__})
+    return names["model"](rate)
+
+
+def test_batch_norm_equals_a_plain_loop_in_any_chunks():
+    net, optimizer, (rows, labels) = model(), optax.adam(0.01), reference.random_data(0, 160, 10, 3)
+    params, state = start = net.init(jax.random.key(0))
+    moments, expected = optimizer.init(params), []
+    for batch in np.split(np.arange(160), 10):
+
+        def mean(params, state=state, batch=batch):
+            losses, after, _ = net.loss(
+                params, state, rows[batch], labels[batch], jax.random.key(0)
+            )
+            return losses.mean(), (losses, after)
+
+        gradient, (losses, state) = jax.grad(mean, has_aux=True)(params)
+        updates, moments = optimizer.update(gradient, moments)
+        params, expected = optax.apply_updates(params, updates), [*expected, *losses]
+    found = rr.run(optimizer, net, (rows, labels), params=tuple(start), batch_size=16)
+    np.testing.assert_allclose(found.losses, expected, atol=1e-4)
+    np.testing.assert_allclose(
+        found.params.state["BatchNorm_0"]["var"], state["BatchNorm_0"]["var"], 1e-4
+    )
+    cut = rr.run(
+        optimizer,
+        net,
+        [(rows[:41], labels[:41]), (rows[41:], labels[41:])],
+        params=start,
+        batch_size=16,
+    )
+    jax.tree.map(np.testing.assert_array_equal, cut.params, found.params)
+    pure = rr.scan_stream(
+        optimizer, net, rr.init_state(optimizer, net, start), (rows, labels), batch_size=16
+    )
+    np.testing.assert_allclose(pure[1].losses, expected, atol=1e-4)
+
+
+def test_a_sweep_resumes_to_the_same_bits_after_a_kill(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pathlib.Path("c.py").write_text(NETWORK)
+    call = common.command("killed", "--config=c.py", "--save_seconds=0")
+    with subprocess.Popen(call) as process:
+        wait_for(pathlib.Path("killed/summary.json").exists, process)
+        process.kill()
+    assert not rr.load("killed").summary["complete"]
+    subprocess.run(call, check=True)
+    subprocess.run(common.command("whole", "--config=c.py"), check=True)
+    assert content("killed") == content("whole")
+    assert rr.load("whole").best.params["state"]["BatchNorm_0"]["mean"].any()
+
+
+def test_a_recurrent_state_of_integers_and_a_wrong_result():
+    def loss(weight, seen, rows, labels, key):
+        return (weight - labels) ** 2, seen + len(labels), None
+
+    data = np.zeros((9, 1)), np.ones(9)
+    found = rr.run(rr.ogd(0.1), rr.Stateful(lambda key: (0.0, 0), loss), data, batch_size=2)
+    assert found.params.state == 8 and found.params.state.dtype == jnp.int32
+    with pytest.raises(rr.InputError, match="losses, state, aux"):
+        rr.run(rr.ogd(0.1), rr.Stateful(lambda key: (0.0, 0), lambda *x: loss(*x)[0]), data)
+
+
+def test_continual_backprop_replaces_the_least_useful_mature_unit():
+    params = [
+        {"kernel": jnp.ones((2, 4)), "bias": jnp.ones(4)},
+        {"kernel": jnp.array([[1.0], [2], [0.1], [3]])},
+    ]
+    rule, active = (
+        optax.chain(optax.sgd(0.1), rr.continual_backprop(1 / 8, maturity=2)),
+        jnp.array([[1.0, 1, 1, 1]]),
+    )
+    state, zeros = rule.init(params), optax.tree.zeros_like(params)
+    for _ in range(4):  # Half a unit is owed for each of the last two.
+        assert (params[0]["kernel"] == 1).all()
+        updates, state = rule.update(zeros, state, params, aux=[active])
+        params = optax.apply_updates(params, updates)
+    assert (params[0]["kernel"] != 1).all(axis=0).tolist() == [False, False, True, False]
+    assert params[1]["kernel"].ravel().tolist() == [1, 2, 0, 3] and params[0]["bias"][2] == 0
+    with pytest.raises(rr.InputError, match="aux="):
+        rule.update(zeros, state, params)
+    data = reference.random_data(0, 640, 10, 3)
+    found = rr.run(
+        optax.chain(optax.sgd(0.1), rr.continual_backprop(0.05, 5)), model(), data, batch_size=16
+    )
+    assert found.state.opt_state[1].layers[0].age.min() < 10
