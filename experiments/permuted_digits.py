@@ -94,7 +94,7 @@ def _tasks(seed: int, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _task(name: str, step: float, state: rr.RunState, data: Any) -> tuple[rr.RunState, jax.Array]:
-    """The state after it; and its worst window's accuracy, and the share of dead units at its end."""
+    """The state after it; its worst window's accuracy, and the share of dead units at its end."""
     make, model, *_ = _LEARNERS[name]
     state, outputs = rr.scan_stream(make(step), model, state, data, batch_size=_BATCH)
     if model is _PAPERS:

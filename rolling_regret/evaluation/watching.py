@@ -190,22 +190,15 @@ class _Watch:
     def _has_changed(self, sums: monitor.MonitorState) -> np.ndarray:
         """Whether the rows since each sum's zero are clearly further off than those before, and
         still are."""
-
-        def error(*parts: np.ndarray) -> np.ndarray:
-            each = (
-                monitor.ratio(np.maximum(x[EXPECTED], x[SQUARES]), x[SLOPE] ** 2) for x in parts
-            )
-            return np.sqrt(sum(each) * sums.dispersion)
-
         after, before = sums.totals[:, None] - sums.before, sums.before
         # A segment that is new is compared with all the rows before it.
         earlier = np.where(before[ROWS] == 0, sums.overall, monitor.effect(before))
         sign = np.sign(monitor.SHIFTS)[:, None, None]
         change, now = (sign * (monitor.effect(x) - earlier) for x in (after, sums.recent))
         least = _LEAST_CHANGE * (monitor.deviation(sums) / 2 if self.kind == "number" else 1)
-        is_over = change - now > np.maximum(change / 2, error(sums.recent))
+        is_over = change - now > np.maximum(change / 2, _error(sums, sums.recent))
         return (
-            (change > np.maximum(least, _CHANGE_ERRORS * error(after, before)))
+            (change > np.maximum(least, _CHANGE_ERRORS * _error(sums, after, before)))
             & ~is_over
             & (sums.since > 0)
         )
@@ -219,6 +212,12 @@ class _Watch:
         halves = np.array_split(sums.stretches, 2)
         early, late, whole = (monitor.effect(x.sum(axis=0)) for x in (*halves, sums.stretches))
         is_steady = np.minimum(early * whole, late * whole) > whole**2 / 3
+        # A spell that began late, or is over, is no lasting error.
+        first, *_, last = (monitor.effect(x.sum(axis=0)) for x in np.array_split(sums.stretches, 4))
+        error = 2 * _error(sums, sums.totals)
+        is_steady &= (first * whole > whole**2 / 3) & (
+            np.sign(whole) * (whole / 2 - last) < 2 * error
+        )
         lasts = is_steady & ((sums.lasting >= sums.lasting_threshold) | (alarmed & ~changed))
         # Limited sums tie, so the strength is that of the residuals themselves.
         steady = (
@@ -300,6 +299,12 @@ class _Watch:
             return scores.Condition(name, value=value or "(missing)")
         ends = (float(x) if abs(x) < segments.LARGEST else None for x in (low, high))
         return scores.Condition(name, (next(ends), next(ends)))
+
+
+def _error(sums: monitor.MonitorState, *parts: np.ndarray) -> np.ndarray:
+    """The standard error of one part's effect, or of the difference of two."""
+    each = (monitor.ratio(np.maximum(x[EXPECTED], x[SQUARES]), x[SLOPE] ** 2) for x in parts)
+    return np.sqrt(sum(each) * sums.dispersion)
 
 
 def _columns(schema: Schema) -> list[_Column]:

@@ -61,9 +61,8 @@ def dynamic_regret(
         )(params)
 
     window = count if window is None else window
-    regret = windows.window_sums(
-        losses - jax.vmap(loss)(path, features, labels, weights), window, -1
-    )
+    theirs = jnp.broadcast_to(jax.vmap(loss)(path, features, labels, weights), losses.shape)
+    regret = windows.window_sums(losses - theirs, window, -1)
     moves = jax.vmap(optax.tree.norm)(jax.tree.map(lambda x: jnp.diff(1.0 * x, axis=0), path))
     return DynamicRegret(
         regret, windows.window_sums(moves, window - 1) if window > 1 else jnp.zeros(count)

@@ -193,7 +193,7 @@ def _margin(winner: ranking.Contender, rival: ranking.Contender) -> str:
         detail = (
             f" Paired by seed: {mean_and_spread(paired)}, lower in {wins} of {len(paired)}. The "
             f"95% interval is {number(low)} to "
-            f"{number(high)}{', so it may be chance' * (low <= 0)}."
+            f"{number(high)}{', so it may be chance' * bool(low <= 0)}."
         )
     word = "more" if winner.runs[0].rank_by.startswith("-") else "less"
     verdict = f"is {number(lead)}{share} {word} than" if lead else "ties with"

@@ -12,7 +12,7 @@ import pytest
 import rolling_regret as rr
 from experiments import common
 from tests import reference
-from tests.experiment.test_resume import content, wait_for
+from tests.experiment.test_resume import wait_for
 
 nn = pytest.importorskip("flax.linen")
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -34,7 +34,8 @@ def model(rate):
         (scores, hidden), new = Net(rate).apply(
             {"params": params, "batch_stats": state}, rows, rngs={"dropout": key},
             mutable="batch_stats")
-        return optax.softmax_cross_entropy_with_integer_labels(scores, labels), new["batch_stats"], [hidden]
+        losses = optax.softmax_cross_entropy_with_integer_labels(scores, labels)
+        return losses, new["batch_stats"], [hidden]
     return rr.Stateful(init, loss)
 
 def get_config():
@@ -94,7 +95,9 @@ def test_a_sweep_resumes_to_the_same_bits_after_a_kill(tmp_path, monkeypatch):
     assert not rr.load("killed").summary["complete"]
     subprocess.run(call, check=True)
     subprocess.run(common.command("whole", "--config=c.py"), check=True)
-    assert content("killed") == content("whole")
+    for killed, whole in zip(rr.load("killed").runs, rr.load("whole").runs, strict=True):
+        assert killed.summary == whole.summary
+        jax.tree.map(np.testing.assert_array_equal, killed.params, whole.params)
     assert rr.load("whole").best.params["state"]["BatchNorm_0"]["mean"].any()
 
 
