@@ -93,5 +93,10 @@ def _by_splitting(
         )
 
     points = centre[None] - gradients / stiffness
-    first = (points, project(points), jnp.full_like(stiffness, jnp.inf), jnp.int32(0))
+    first: tuple[jax.Array, ...] = (
+        points,
+        project(points),
+        jnp.full_like(stiffness, jnp.inf),
+        jnp.int32(0),
+    )
     return jax.lax.while_loop(unsettled, step, first)[1]

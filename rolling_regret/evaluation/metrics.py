@@ -255,9 +255,11 @@ def _settle(
     )
     columns = dict(zip(names, np.moveaxis(found, 0, -1), strict=True))
     for place in range(len(names) - firsts, len(names)):
-        own = values[: len(found), place].T
+        first = values[: len(found), place].T
         columns[names[place]] = (
-            own if weights is None else own / np.where(weights > 0, weights, np.nan)[: len(found)]
+            first
+            if weights is None
+            else first / np.where(weights > 0, weights, np.nan)[: len(found)]
         )
     if sums:
         columns["running_max"] = np.maximum.accumulate(candidates[:, 0, 0])[1:].T

@@ -79,11 +79,11 @@ class Lookback:
             _NEAREST * step * (schema.regular and schema.dated and step > 0.9 * durations.DAY)
         )
         self._leap = max(_LEAP_STEPS * step, _LEAST_LEAP) if step else np.inf
-        self._rows, self._wait = delay, 0.0
+        self._rows, self._wait = 0 if isinstance(delay, str) or schema.series else delay, 0.0
         if isinstance(delay, str):
-            self._rows, self._wait = 0, durations.seconds(delay) - self._slack
+            self._wait = durations.seconds(delay) - self._slack
         elif schema.series:  # So many of its own rows.
-            self._rows, self._wait = 0, (delay + 1 / 2) * step * bool(delay)
+            self._wait = (delay + 1 / 2) * step * bool(delay)
         self._wait = max(self._wait, _MOMENT * schema.together)
         kinds = [_kind(lag) for lag in lags]
         self._searches = [

@@ -63,8 +63,10 @@ def outputs(network: Network, waves: Any, phases: Any, rows: Any, xp: Any = jnp)
 def members(weights: Weights, rows: Any, xp: Any = jnp) -> Any:
     """`(members, rows, scores)`: the logarithms of their probabilities, or their numbers."""
     own = standardised(weights.moments, rows, xp)
-    parts = weights.networks, weights.waves, weights.phases
-    found = xp.stack([outputs(*pytrees.take(parts, x), own, xp) for x in range(NETWORKS)])
+    each = (
+        pytrees.take((weights.networks, weights.waves, weights.phases), x) for x in range(NETWORKS)
+    )
+    found = xp.stack([outputs(network, waves, phases, own, xp) for network, waves, phases in each])
     first = (numerics.product if xp is jnp else np.matmul)(rows, weights.linear.T)[None]
     if len(weights.linear) == 1:
         mean, variance = weights.moments[:, -1]
@@ -86,7 +88,7 @@ def mixed(weights: Weights, each: Any, xp: Any = jnp) -> Any:
 def exported_scores(arrays: serialise.Arrays, rows: np.ndarray) -> np.ndarray:
     """From a model's `export`, in NumPy."""
     networks = Network(*(arrays[f"networks/{name}"] for name in Network._fields))
-    weights = Weights(**{name: arrays.get(name, networks) for name in Weights._fields})
+    weights = Weights._make(arrays.get(name, networks) for name in Weights._fields)
     scores = mixed(weights, members(weights, np.atleast_2d(rows), np), np)
     return scores if rows.ndim > 1 else scores[0]
 

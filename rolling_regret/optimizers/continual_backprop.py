@@ -61,7 +61,7 @@ def continual_backprop(
     def located(params: PyTree) -> tuple[list[jax.Array], list[tuple[int, int | None]]]:
         """The leaves, and each layer's among them."""
         leaves, structure = jax.tree.flatten(params)
-        places = list((layers or _named_layers)(structure.unflatten(range(len(leaves)))))
+        places = list((layers or _named_layers)(jax.tree.unflatten(structure, range(len(leaves)))))
         shapes = [jnp.shape(leaves[kernel]) for kernel, _ in places]
         if len(shapes) < 2 or any(
             len(a) != 2 or a[1:] != b[:1] for a, b in itertools.pairwise(shapes)
@@ -113,7 +113,9 @@ def continual_backprop(
             if bias is not None:
                 steps[bias] = jnp.where(chosen, -before[bias], steps[bias])
             after.append(units)
-        return structure.unflatten(steps), ContinualBackpropState(state.count + 1, tuple(after))
+        return jax.tree.unflatten(structure, steps), ContinualBackpropState(
+            state.count + 1, tuple(after)
+        )
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -128,8 +130,8 @@ def _aged(
     # A young unit's average has had less time to rise.
     worth = jnp.where(is_mature, utility / (1 - decay**age), jnp.inf)
     chosen = (jnp.argsort(jnp.argsort(worth)) < jnp.floor(owed)) & is_mature
-    kept = (jnp.where(chosen, 0, x).astype(units.age.dtype) for x in (utility, age))
-    return Units(*kept, (owed - chosen.sum()).astype(units.owed.dtype)), chosen
+    utility, age = (jnp.where(chosen, 0, x).astype(units.age.dtype) for x in (utility, age))
+    return Units(utility, age, (owed - chosen.sum()).astype(units.owed.dtype)), chosen
 
 
 def _named_layers(params: PyTree) -> list[tuple[Any, Any]]:

@@ -87,7 +87,8 @@ def walk(
         begin, offset = jnp.minimum(now.first, total - span), jnp.minimum(now.first, total - length)
         part = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=begin, slice_size=span)
         own, rounding = jax.tree.map(part, (state, bounds.rounding))
-        wanted = bounds_lib.Tolerance(*(part(x, axis=1) for x in tolerance[:2]), tolerance.rtol)
+        losses, floors = (part(x, axis=1) for x in tolerance[:2])
+        wanted = bounds_lib.Tolerance(losses, floors, tolerance.rtol)
         groups = _next_groups(own.widest, now.width)
         middles = groups.first + groups.count // 2
         is_new = own.widest[middles] > widest

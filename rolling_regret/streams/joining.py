@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -91,7 +92,7 @@ def _with_labels(
     if theirs.header.label_time and not header.label_time:
         header = dataclasses.replace(header, label_time=theirs.header.label_time)
         auxiliary = transforms.beside(auxiliary, table[:, -1].astype(float))
-    labels: np.ndarray | Words = table[:, : len(header.outputs)] if header.outputs else table[:, 0]
+    labels: Any = table[:, : len(header.outputs)] if header.outputs else table[:, 0]
     if isinstance(theirs.labels, Words):
         places = {word: place for place, word in enumerate(sorted({x for x in labels if x == x}))}
         labels = Words(np.array([places.get(word, -1) for word in labels]), list(places))

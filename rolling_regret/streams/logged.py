@@ -48,10 +48,11 @@ def with_models(schema: Schema, seen: Seen, header: blocks.Header) -> tuple[Sche
     names, classes = header.logged, schema.classes
     wanted = classes or header.outputs or [header.target]
     named = [_named(name, wanted) for name in names]
-    labels = np.array([wanted.index(x) if x in wanted else -1 for x in seen.labels])
+    labels = np.array([wanted.index(x) if x and x in wanted else -1 for x in seen.labels])
     kept = (labels >= 0) & np.isfinite(seen.values).all(axis=1)
     values, labels = seen.values[kept], labels[kept]
-    models, firsts, notes = [], [], []
+    models: list[tuple[int, ...]] = []
+    firsts, notes = [], []
     for group in _groups(seen.values, names, named, wanted, bool(classes)):
         meant = [named[column] for column in group]
         if classes and len(group) == 1:

@@ -44,7 +44,7 @@ class Group(NamedTuple):
     """`count` consecutive windows, of which the first starts at the block's row `first`."""
 
     first: jax.Array
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
 
 
 class Expansion(NamedTuple):
