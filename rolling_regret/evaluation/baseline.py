@@ -111,6 +111,7 @@ def metric(scope: metrics.Scope) -> metrics.Metric | None:
 
     def values(carry: Any, samples: metrics.Samples) -> tuple[Any, np.ndarray]:
         (state, past), (_, labels, weights) = carry, chunks.parts(samples.chunk)
+        labels = labels + samples.base
         state, guesses = update(state, labels, weights, samples.outstanding)
         predictions = list(guesses)
         if scope.period or schema.series:

@@ -58,6 +58,7 @@ def metric(scope: metrics.Scope) -> metrics.Metric | None:
         weights = chunks.parts(samples.chunk)[2]
         counted = misses if weights is None else np.where(weights > 0, misses, np.nan)
         state, widths = _advanced(rule, state, counted.T, samples)
+        labels, predictions = labels + samples.base, predictions + samples.base
         finite = np.where(np.isinf(widths), 0, widths)
         return state, [
             misses <= widths,

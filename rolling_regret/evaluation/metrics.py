@@ -76,7 +76,8 @@ class Samples(NamedTuple):
     """A chunk as the learners saw it, and each run's outputs.
 
     `clock` and `outstanding` are as in `history.Past`. `raw` has the features before scaling, of
-    the samples whose weight is not 0. `first` is the first one's number.
+    the samples whose weight is not 0. `first` is the first one's number. `base` is what the labels
+    and predictions are counted from.
     """
 
     chunk: chunks.Chunk
@@ -86,6 +87,7 @@ class Samples(NamedTuple):
     times: history.Times
     raw: chunks.Rows
     first: int = 0
+    base: Any = 0
 
 
 class Series(NamedTuple):

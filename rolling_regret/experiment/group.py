@@ -67,7 +67,7 @@ def update(
     states, series = [], []
     for scope, (own, before) in enumerate(zip(setup.metrics, state.metrics, strict=True)):
         scored = [outputs[entry.learner] for entry in setup.entries if entry.scope == scope]
-        samples = metrics.Samples(chunk, scored, *past, times, prepared.raw, first)
+        samples = metrics.Samples(chunk, scored, *past, times, prepared.raw, first, prepared.base)
         found = {name: own[name].update(before[name], samples) for name in before}
         states.append({name: after for name, (after, _) in found.items()})
         series += [x for _, settled in found.values() for x in settled if len(x.starts)]

@@ -11,7 +11,7 @@ from rolling_regret import domains, losses
 from rolling_regret._core import durations, errors
 from rolling_regret.config import config_file, keys, values
 from rolling_regret.config.keys import Config
-from rolling_regret.features import scaling
+from rolling_regret.features import history, scaling
 from rolling_regret.features.schema import CALENDAR_SIZES, Schema
 from rolling_regret.models import network
 from rolling_regret.serving import learners, problems
@@ -283,6 +283,11 @@ def _in_samples(run: Run, schema: Schema) -> Run:
     ):
         spacing = min(spacing, schema.step)  # So short a time seldom holds a night or a weekend.
     counts = {key: durations.samples(length, spacing) for key, length in asked.items()}
+    if schema.automatic and not run.config.burn_in:  # The first rows have no past to go by.
+        delay = history.usual_delay(run.config.data.label_delay, schema.step)
+        counts["burn_in"] = (delay + 1) * math.ceil(
+            (schema.step or 1) / spacing if schema.series else 1
+        )
     if run.config.window == Config().window and (schema.rows or math.inf) < int(Config().window):
         counts |= {
             "window": max((schema.rows or 0) // 4, 2),
@@ -359,7 +364,9 @@ def _data_key(config: Config, file: config_file.ConfigFile) -> str:
         return repr(config.replace({"seed": config.data_seed}))
     seed = config.data_seed if config.data.path is None or config.data.shuffle else None
     labels = problems.labels_of(config, file.losses())
-    return repr((config.data, seed, config.model.intercept, labels))
+    # A series' labels are counted from the last one for some losses only.
+    loss = (config.model.loss, config.model.name) if config.data.time else None
+    return repr((config.data, seed, config.model.intercept, labels, loss))
 
 
 def _never_ends_or_repeats(group: Group) -> bool:

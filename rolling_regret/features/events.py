@@ -32,6 +32,7 @@ class Event(NamedTuple):
     oldest: int
     missing: int
     unknown: int
+    base: float
 
 
 class RowPreprocessor:
@@ -52,7 +53,7 @@ class RowPreprocessor:
         values, columns, present = cells.numbers, None, True
         others, unknown = ({}, 0) if self._is_plain else self._preprocessor.encoder.row(cells)
         outstanding, oldest, missing, lagged = self._preprocessor.delay, 0, 0, values[:0]
-        marks = None
+        marks, base = None, 0
         if self._looks_back:
             history, lookback = self._history, self._preprocessor.lookback
             instant = None if cells.time is None else cells.time - cells.offset
@@ -65,6 +66,8 @@ class RowPreprocessor:
                 len(history.labels) - 1 - arrived,
                 min(places.tolist(), default=arrived),
             )
+            if self._preprocessor.changes and np.isnan(base := lagged[0]):
+                return None
             lagged = self._preprocessor.lag_features(lagged)
         if not (self._is_plain and self._dense):
             columns, values = self._assembled(values, others, lagged)
@@ -83,7 +86,16 @@ class RowPreprocessor:
             positions = None if columns is None else np.concatenate((columns, (self._width,)))
         features = chunks.Row(positions, scaled)
         return Event(
-            columns, values, features, statistics, marks, outstanding, oldest, missing, unknown
+            columns,
+            values,
+            features,
+            statistics,
+            marks,
+            outstanding,
+            oldest,
+            missing,
+            unknown,
+            base,
         )
 
     def clip(self, label: float, weight: float) -> tuple[list[clipping.Range], float, float]:

@@ -27,23 +27,32 @@ class FeatureState(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    """Rows before and after scaling, with `history.Past`'s `clock` and `outstanding`."""
+    """Rows before and after scaling, with `history.Past`'s `clock` and `outstanding`.
+
+    `base` is what a learner's labels and predictions are counted from.
+    """
 
     raw: chunks.Rows
     features: chunks.Rows
     clock: np.ndarray | None
     outstanding: np.ndarray
+    base: Any = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessor:
-    """`scale` is a name in `scaling.SCALES`. `delay` is that of the labels, which it `clips`."""
+    """`scale` is a name in `scaling.SCALES`. `delay` is that of the labels, which it `clips`.
+
+    If it takes `changes`, labels and older lags are counted from the newest label that has arrived.
+    Zero weights then repeat the last value, which is hard to beat and slow to learn.
+    """
 
     schema: Schema
     scale: str
     intercept: bool
     delay: history_lib.Length
     clips: bool = False
+    changes: bool = False
 
     @functools.cached_property
     def encoder(self) -> encoding.Encoder:
@@ -87,8 +96,11 @@ class Preprocessor:
                 @ features
             )
             features = features.sorted_indices() if sparse.issparse(features) else features
-        after = FeatureState(scaler, history, stored_ranges(ranges))
-        return after, Prepared(raw, features, *past[:2]), chunks.of(features, labels, weights)
+        after, prepared = (
+            FeatureState(scaler, history, stored_ranges(ranges)),
+            self._prepared(raw, features, past),
+        )
+        return after, prepared, chunks.of(prepared.features, labels - prepared.base, weights)
 
     def ranges_of(self, stored: np.ndarray | None) -> list[clipping.Range]:
         """No ranges mean no clipping."""
@@ -101,15 +113,17 @@ class Preprocessor:
             raw = np.zeros((0, self.schema.num_features))
             return Prepared(raw, state.scaler.apply(raw), None, np.full(1, np.iinfo(int).max))
         _, past, raw = self._with_lags(state.history, rows, self.no_labels(rows.shape[0]), times)
-        return Prepared(raw, state.scaler.apply(raw), *past[:2])
+        return self._prepared(raw, state.scaler.apply(raw), past)
 
     def reserve(
         self, state: FeatureState, rows: chunks.Rows, times: history_lib.Times
-    ) -> tuple[FeatureState, chunks.Rows]:
-        """As `update`, for rows whose labels will be given later: the state, and their features."""
-        history, _, raw = self._with_lags(state.history, rows, self.no_labels(rows.shape[0]), times)
+    ) -> tuple[FeatureState, Prepared]:
+        """As `update`, for rows whose labels will be given later."""
+        history, past, raw = self._with_lags(
+            state.history, rows, self.no_labels(rows.shape[0]), times
+        )
         scaler, features = state.scaler.update(raw)
-        return FeatureState(scaler, history, state.ranges), features
+        return FeatureState(scaler, history, state.ranges), self._prepared(raw, features, past)
 
     def no_labels(self, count: int) -> np.ndarray:
         return np.full((count, self.schema.outputs) if self.schema.outputs else count, np.nan)
@@ -119,8 +133,26 @@ class Preprocessor:
         if self.schema.classes:
             labels = labels[..., None] == np.arange(self.schema.lag_width)
         elif not self.schema.outputs:
-            return labels
+            return labels - self._is_older * labels[..., :1] if self.changes else labels
         return labels.reshape(*labels.shape[:-2], -1)
+
+    @functools.cached_property
+    def _is_older(self) -> np.ndarray:
+        return np.arange(len(self.schema.lags)) > 0
+
+    def _prepared(
+        self, raw: chunks.Rows, features: chunks.Rows, past: history_lib.Past
+    ) -> Prepared:
+        if not self.changes:
+            return Prepared(raw, features, *past[:2])
+        # A row with no past has no change to learn from.
+        has_past = ~np.isnan(past.labels[:, :1])
+        features = (
+            sparse.csr_array(features.multiply(has_past))
+            if sparse.issparse(features)
+            else features * has_past
+        )
+        return Prepared(raw, features, *past[:2], np.nan_to_num(past.labels[:, 0]))
 
     def _with_lags(
         self,

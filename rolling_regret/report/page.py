@@ -9,7 +9,7 @@ import jinja2
 import matplotlib.figure
 
 from rolling_regret._core import codec, errors
-from rolling_regret.report import findings, sections, style, thinning
+from rolling_regret.report import doubts, findings, sections, style, thinning
 from rolling_regret.workdir import files, ranking, records, stored
 
 Save = Callable[[sections.Image], bytes]  # It gives the PNG.
@@ -61,7 +61,7 @@ def html(
         {
             "name": each.name or "The base config",
             "answer": " ".join(
-                findings.caveats(each, data := findings.data_of(each, summary))
+                doubts.caveats(each, data := findings.data_of(each, summary))
                 + findings.answer(each, data)[:1]
             ),
             "sections": sections.of(

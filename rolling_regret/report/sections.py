@@ -10,6 +10,7 @@ from rolling_regret._core import errors
 from rolling_regret.evaluation import scores
 from rolling_regret.report import (
     audits,
+    doubts,
     figures,
     findings,
     intervals,
@@ -68,7 +69,7 @@ def of(
     """One problem's sections. Without `details`, only those that the summary is enough for."""
     data = findings.data_of(comparison, summary)
     opening, answer = _opening(comparison, data), findings.answer(comparison, data)
-    caveats = [Line(text, "answer") for text in findings.caveats(comparison, data)]
+    caveats = [Line(text, "answer") for text in doubts.caveats(comparison, data)]
     lines = [
         Line(text, "advice" if place else "answer")
         for paragraph in opening or [answer[:1]]
@@ -77,7 +78,7 @@ def of(
     is_audit = any(x.runs[0].audit for x in comparison.contenders)  # Its verdict comes first.
     lines = lines + caveats if is_audit else caveats + lines
     lines += [Line(data.label_note)] if data and data.label_note else []
-    warnings = findings.warnings(comparison, data) + (data.warnings if data and details else [])
+    warnings = doubts.warnings(comparison, data) + (data.warnings if data and details else [])
     yield Section("", lines + [Line(text, "warning") for text in warnings])
     if data:
         yield from _audits(comparison, data, details)
@@ -187,7 +188,7 @@ def _opening(
     name = f"The {best} run, {winner.name}," if comparison.contenders[1:] else winner.name
     advice = (
         "Read the warnings before you rely on it"
-        if findings.warnings(comparison, data) or findings.caveats(comparison, data)
+        if doubts.warnings(comparison, data) or doubts.caveats(comparison, data)
         else ""
     )
     advice = advice or "Choose it if bad spells are what you must avoid"

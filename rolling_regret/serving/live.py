@@ -10,13 +10,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy import sparse
 
 from rolling_regret import losses
 from rolling_regret._core import chunks, errors, serialise
 from rolling_regret.config import config_file
 from rolling_regret.evaluation import intervals, measures
-from rolling_regret.features import events, preprocessing
+from rolling_regret.features import events
 from rolling_regret.features import schema as schema_lib
 from rolling_regret.models import base as models
 from rolling_regret.scan import driver, late_labels, single
@@ -27,7 +26,6 @@ from rolling_regret.streams import transforms
 from rolling_regret.workdir import access, files, migrate
 
 _MOST_SINGLE_STEPS = 16  # For more rows, the scan's blocks are quicker.
-_LARGEST = 1e19  # Its square still fits in float32.
 _OVERFLOW = (
     "Learning this would make the weights overflow, so nothing was changed. If the data is right, "
     "use a smaller step size, or the learner auto."
@@ -88,12 +86,12 @@ class Live:
             rule = intervals.rule_of(pipeline.config, pipeline.schema)
             self._intervals = pending.Intervals(rule, *state["intervals"])
         self._width = pipeline.schema.num_features + pipeline.config.model.intercept
-        self._least = -math.ulp(0) if self._link == "exp" else -_LARGEST
+        self._least = -math.ulp(0) if self._link == "exp" else -pending.LARGEST
         self._lock, self._unknown = threading.RLock(), state["unknown"]
         self._stepper = self._stepper_of(state["learner"])
         self._features = events.RowPreprocessor(pipeline.preprocessor, state["features"])
         # The samples whose labels have not arrived, each as `(row, label, weight)`.
-        self._waiting = collections.deque(_one_by_one(state["waiting"].chunk))
+        self._waiting = collections.deque(pending.one_by_one(state["waiting"].chunk))
         self._latest: tuple[dict[Any, Any], events.Event] | None = None
 
     def predict_one(self, row: Any, id: str | int | None = None) -> Any:
@@ -127,25 +125,31 @@ class Live:
             if id is not None:
                 return self._reserved(row, id)
             if event := self._event(row):
-                features, outstanding = event.features, event.outstanding
+                features, outstanding, base = event.features, event.outstanding, event.base
             else:
-                prepared = self._prepared(self._reader.as_batch(row))
-                scaled = self._features.state.scaler.update(prepared.raw)[1]
-                features, outstanding = chunks.row_of(_checked(scaled), 0), prepared.outstanding[0]
+                encoded, times, _ = self._pipeline.encode(self._reader, self._reader.as_batch(row))
+                prepared = self._pipeline.preprocessor.reserve(
+                    self._features.state, encoded, times
+                )[1]
+                features, outstanding = (
+                    chunks.row_of(pending.checked(prepared.features), 0),
+                    prepared.outstanding[0],
+                )
+                base = prepared.base
             if self._waiting:
                 self._learn_all_but(outstanding)
-            return self._stepper.scores(features)
+            return self._stepper.scores(features) + base
 
     def label(self, id: str | int, label: Any, weight: float = 1.0) -> None:
         """Learns at once from the row that was predicted under this id. Any order will do."""
         with self._lock:
-            row, (target,) = self._pending[id], _checked(self._reader.labels([label]))
-            (weight,), ranges = _checked(chunks.checked_weights([weight], 1)), None
+            row, (target,) = self._pending[id], pending.checked(self._reader.labels([label]))
+            (weight,), ranges = pending.checked(chunks.checked_weights([weight], 1)), None
             if self._link == "exp" and np.any(target < 0):
                 raise errors.InputError(f"A count cannot be negative, as {label} is.")
             if weight and not self._pipeline.schema.outputs:
                 ranges, target, weight = self._features.clip(target.item(), float(weight))
-            if not self._stepper.learn(row.features, target, weight):
+            if not self._stepper.learn(row.features, target - row.base, weight):
                 raise errors.InputError(_OVERFLOW)
             self._features.give(row.sample, target, ranges)
             if self._intervals and weight:
@@ -160,20 +164,20 @@ class Live:
         """
         with self._lock:
             target, event = self._reader.label(label), self._event(row)
-            is_plain = isinstance(weight, int | float) and 0 < weight < _LARGEST
+            is_plain = isinstance(weight, int | float) and 0 < weight < pending.LARGEST
             if (
                 target is None
                 or event is None
                 or self._intervals
-                or not (is_plain and self._least < target < _LARGEST)
+                or not (is_plain and self._least < target < pending.LARGEST)
             ):
                 self.learn(self._reader.as_batch(row), [label], [weight])
                 return
             ranges, target, weight = self._features.clip(target, weight)
             if self._delay:
-                self._waiting.append((event.features, target, weight))
+                self._waiting.append((event.features, target - event.base, weight))
                 self._learn_all_but(event.outstanding + isinstance(self._delay, str))
-            elif not self._stepper.learn(event.features, target, weight):
+            elif not self._stepper.learn(event.features, target - event.base, weight):
                 raise errors.InputError(_OVERFLOW)
             self._features.commit(event, target, ranges)
             self._unknown, self._latest = self._unknown + event.unknown, None
@@ -189,16 +193,21 @@ class Live:
     def scores(self, rows: Any) -> np.ndarray:
         """`(n, classes or outputs)`. See `predict`."""
         with self._lock:
-            prepared = self._prepared(rows)
-            features = _checked(prepared.features)
+            encoded, times, _ = self._pipeline.encode(self._reader, rows)
+            prepared = self._pipeline.preprocessor.apply(self._features.state, encoded, times)
+            features = pending.checked(prepared.features)
             self._learn_all_but(prepared.outstanding[0])
-            return models.exported_scores(*self._setup.model.export(self.params), features)
+            scores = models.exported_scores(*self._setup.model.export(self.params), features)
+            return scores + np.reshape(prepared.base, (-1, 1))
 
     def learn(self, rows: Any, labels: Any, weights: Any = None) -> None:
         """Learns from a batch in order: a frame, a dict of columns, a list of dicts or an array."""
         with self._lock:
             encoded, times, unknown = self._pipeline.encode(self._reader, rows)
-            targets, outputs = _checked(self._reader.labels(labels)), self._pipeline.schema.outputs
+            targets, outputs = (
+                pending.checked(self._reader.labels(labels)),
+                self._pipeline.schema.outputs,
+            )
             if targets.shape != (due := (encoded.shape[0], *[outputs] * bool(outputs))):
                 raise errors.InputError(f"The labels need the shape {due}, not {targets.shape}.")
             weights = chunks.checked_weights(
@@ -206,9 +215,12 @@ class Live:
             )
             if not len(targets):
                 return
-            preprocessor, given = self._pipeline.preprocessor, (encoded, targets, _checked(weights))
+            preprocessor, given = (
+                self._pipeline.preprocessor,
+                (encoded, targets, pending.checked(weights)),
+            )
             state, prepared, chunk = preprocessor.update(self._features.state, given, times)
-            chunk = self._setup.model.checked((_checked(chunk[0]), *chunk[1:]))
+            chunk = self._setup.model.checked((pending.checked(chunk[0]), *chunk[1:]))
             arrived = max(len(targets) - prepared.outstanding[-1], 0)
             if self._intervals:
                 self._replay(self._intervals, chunk, prepared.outstanding, times.series)
@@ -216,7 +228,9 @@ class Live:
                 self._learn_all_but(prepared.outstanding[-1] - len(targets))
                 if not self._learn(chunks.sliced(chunk, slice(arrived))):
                     raise errors.InputError(_OVERFLOW)
-                self._waiting += _one_by_one(chunks.sliced(chunk, np.arange(arrived, len(targets))))
+                self._waiting += pending.one_by_one(
+                    chunks.sliced(chunk, np.arange(arrived, len(targets)))
+                )
             self._features = events.RowPreprocessor(preprocessor, state)
             self._unknown, self._latest = self._unknown + unknown, None
 
@@ -270,7 +284,7 @@ class Live:
 
     def _arrays(self) -> serialise.Arrays:
         with self._lock:
-            waiting = late_labels.Waiting.of(self._stacked(list(self._waiting)))
+            waiting = late_labels.Waiting.of(pending.stacked(list(self._waiting), self._width))
             state: Any = {"learner": self._stepper.state, "features": self._features.state}
             state |= {
                 "pending": self._pending.stored(self._width),
@@ -290,18 +304,22 @@ class Live:
         self._pending.check_new(key)
         preprocessor, series = self._pipeline.preprocessor, 0.0
         if event := self._event(row):
-            features, unknown = event.features, event.unknown
+            features, unknown, base = event.features, event.unknown, event.base
             self._features.commit(event, preprocessor.no_labels(1)[0])
         else:
             encoded, times, unknown = self._pipeline.encode(
                 self._reader, self._reader.as_batch(row)
             )
-            state, scaled = preprocessor.reserve(self._features.state, encoded, times)
-            features, series = chunks.row_of(_checked(scaled), 0), times.series.item()
+            state, prepared = preprocessor.reserve(self._features.state, encoded, times)
+            features, series = (
+                chunks.row_of(pending.checked(prepared.features), 0),
+                times.series.item(),
+            )
+            base = np.asarray(prepared.base).item()
             self._features = events.RowPreprocessor(preprocessor, state)
         self._learn_all_but(0)  # Real time has taken the place of the run's delay.
         scores, self._unknown, self._latest = (
-            self._stepper.scores(features),
+            self._stepper.scores(features) + base,
             self._unknown + unknown,
             None,
         )
@@ -311,7 +329,7 @@ class Live:
             else (0, 0)
         )
         if dropped := self._pending.add(
-            key, pending.Predicted(features, self._features.newest_of(series), *interval)
+            key, pending.Predicted(features, self._features.newest_of(series), *interval, base)
         ):
             self._features.give(dropped.sample, None)
         return scores
@@ -321,7 +339,7 @@ class Live:
     ) -> None:
         """A sample at a time, as each one's interval needs its prediction."""
         each = np.broadcast_to(series, len(chunk[1])).tolist()
-        for sample, waiting, own in zip(_one_by_one(chunk), outstanding, each, strict=False):
+        for sample, waiting, own in zip(pending.one_by_one(chunk), outstanding, each, strict=False):
             self._learn_all_but(waiting)
             miss = abs(sample[1] - self._prediction(self._stepper.scores(sample[0])))
             widths.wait(own, miss if sample[2] else math.nan)
@@ -347,10 +365,6 @@ class Live:
         self._latest = (row.copy(), event) if event and type(row) is dict else None
         return event
 
-    def _prepared(self, rows: Any) -> preprocessing.Prepared:
-        encoded, times, _ = self._pipeline.encode(self._reader, rows)
-        return self._pipeline.preprocessor.apply(self._features.state, encoded, times)
-
     def _learn_all_but(self, outstanding: int) -> None:
         """With a delay by the clock, even a row that is only scored shows which labels are due.
 
@@ -359,7 +373,7 @@ class Live:
         if self._intervals:
             self._intervals.judge_all_but(outstanding)
         due = [self._waiting.popleft() for _ in range(len(self._waiting) - max(outstanding, 0))]
-        if not (len(due) > _MOST_SINGLE_STEPS and self._learn(self._stacked(due))):
+        if not (len(due) > _MOST_SINGLE_STEPS and self._learn(pending.stacked(due, self._width))):
             for sample in due:
                 self._stepper.learn(*sample)
 
@@ -367,7 +381,7 @@ class Live:
         """All of the chunk; or none of it, if the state would not stay finite."""
         if len(chunk[1]) <= _MOST_SINGLE_STEPS:
             stepper = copy.copy(self._stepper)
-            learnt = all(stepper.learn(*sample) for sample in _one_by_one(chunk))
+            learnt = all(stepper.learn(*sample) for sample in pending.one_by_one(chunk))
         else:
             learn, chunk = np.ones(len(chunk[1]), bool), self._setup.model.checked(chunk)
             begun = driver.start(self._setup, self._stepper.state)
@@ -377,22 +391,3 @@ class Live:
             stepper, learnt = self._stepper_of(state), single.is_finite(state)
         self._stepper = stepper if learnt else self._stepper
         return learnt
-
-    def _stacked(self, samples: list[tuple[Any, ...]]) -> chunks.Chunk | None:
-        if not samples:
-            return None
-        rows, labels, weights = zip(*samples, strict=True)
-        return chunks.stacked(rows, self._width), np.array(labels), np.array(weights, float)
-
-
-def _one_by_one(chunk: chunks.Chunk | None) -> list[tuple[chunks.Row, Any, float]]:
-    features, labels, weights = chunks.parts(chunk) if chunk else (None, (), None)
-    weights = np.ones(len(labels)) if weights is None else weights
-    return [(chunks.row_of(features, i), labels[i], weights[i]) for i in range(len(labels))]
-
-
-def _checked(values: chunks.Rows) -> chunks.Rows:
-    stored = values.data if sparse.issparse(values) else values
-    if not np.abs(stored).max(initial=0) < _LARGEST:
-        raise errors.InputError("A value, label or weight is too large to learn from.")
-    return values

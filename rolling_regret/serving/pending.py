@@ -5,11 +5,13 @@ import json
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from rolling_regret._core import chunks, errors
 from rolling_regret.evaluation import conformal
 
 MOST_PENDING = 100_000
+LARGEST = 1e19  # Its square still fits in float32.
 DROPPED = "predictions forgotten before their labels came"
 
 
@@ -20,6 +22,7 @@ class Predicted(NamedTuple):
     sample: tuple[float, float]
     prediction: float
     half_width: float
+    base: float
 
 
 class Stored(NamedTuple):
@@ -76,7 +79,7 @@ class Pending:
             np.frombuffer(json.dumps(list(self._rows)).encode(), np.uint8),
             self._rows.values(),
         )
-        numbers = np.array([(*x.sample, x.prediction, x.half_width) for x in rows])
+        numbers = np.array([(*x.sample, x.prediction, x.half_width, x.base) for x in rows])
         return Stored(
             ids, chunks.stacked([x.features for x in rows], width), numbers, np.array(self.dropped)
         )
@@ -115,3 +118,25 @@ class Intervals:
     def stored(self) -> tuple[np.ndarray, np.ndarray]:
         widths = [(series, *width) for series, width in self._widths.items()]
         return np.reshape(widths, (-1, 4)), np.reshape(self._waiting, (-1, 3))
+
+
+def one_by_one(chunk: chunks.Chunk | None) -> list[tuple[chunks.Row, Any, float]]:
+    """Samples as they wait: each a row, its label and its weight."""
+    features, labels, weights = chunks.parts(chunk) if chunk else (None, (), None)
+    weights = np.ones(len(labels)) if weights is None else weights
+    return [(chunks.row_of(features, i), labels[i], weights[i]) for i in range(len(labels))]
+
+
+def stacked(samples: list[tuple[Any, ...]], width: int) -> chunks.Chunk | None:
+    """The inverse of `one_by_one`."""
+    if not samples:
+        return None
+    rows, labels, weights = zip(*samples, strict=True)
+    return chunks.stacked(rows, width), np.array(labels), np.array(weights, float)
+
+
+def checked(values: chunks.Rows) -> chunks.Rows:
+    stored = values.data if sparse.issparse(values) else values
+    if not np.abs(stored).max(initial=0) < LARGEST:
+        raise errors.InputError("A value, label or weight is too large to learn from.")
+    return values

@@ -64,8 +64,19 @@ class Pipeline:
     @functools.cached_property
     def preprocessor(self) -> preprocessing.Preprocessor:
         data, intercept = self.config.data, self.config.model.intercept
+        # These losses depend only on the residual.
+        changes = (
+            self.config.model.loss in (None, "squared", "huber", "pinball")
+            and self.schema.automatic
+        )
+        changes &= not (self.schema.classes or self.schema.outputs or self.config.model.name)
         return preprocessing.Preprocessor(
-            self.schema, data.scale or "none", intercept, data.label_delay, bool(data.clip_labels)
+            self.schema,
+            data.scale or "none",
+            intercept,
+            data.label_delay,
+            bool(data.clip_labels),
+            changes,
         )
 
     def optimizer(self, file: config_file.ConfigFile) -> optax.GradientTransformation | None:
@@ -203,4 +214,5 @@ class Predictor:
             )
         encoded, times, unknown = self.pipeline.encode(self.pipeline.reader(learns=False), rows)
         prepared = self.pipeline.preprocessor.apply(self.features, encoded, times)
-        return models.exported_scores(self.weights, self.rho, prepared.features), unknown
+        scores = models.exported_scores(self.weights, self.rho, prepared.features)
+        return scores + np.reshape(prepared.base, (-1, 1)), unknown

@@ -161,3 +161,37 @@ def test_real_logs(command, real_data):
         "hour",
         [None, 6],
     )
+
+
+def dated(count=6000):
+    rng, frame = np.random.default_rng(0), log(count)
+    frame = frame.assign(id=frame.index, t=pd.date_range("2025-01-01", periods=count, freq="30min"))
+    return frame.assign(known=frame.t + pd.to_timedelta(rng.integers(1, 72, count), "h"))
+
+
+def test_a_nightly_job_goes_on_while_labels_are_outstanding(command):
+    frame, samples = dated(), []
+    keys = LOG | {"data__logged": "p", "data__time": "t", "data__labels": "y.csv"}
+    for night in ("2025-03-01", "2025-03-02", "2025-03-03"):
+        frame[frame.t < night].drop(columns=["known", "y"]).to_csv("log.csv", index=False)
+        frame[frame.known < night].sort_values("known")[["id", "known", "y"]].to_csv(
+            "y.csv", index=False
+        )
+        summary = command(data__id="id", data__label_time="known", **keys)
+        samples.append(summary["runs"][0]["samples"])
+    assert summary["resumed_at"] == samples[1] > samples[0] > 2600
+
+
+@pytest.mark.parametrize(("days", "kind"), [(15, "suspected"), (45, "degraded")])
+def test_a_huge_fault_is_named_at_once_and_nothing_else_is_blamed(command, days, kind):
+    frame, rng = dated(8000).drop(columns=["id", "known"]), np.random.default_rng(1)
+    since = frame.t.max() - pd.Timedelta(days=days)
+    frame["y"] = (
+        frame.pop("y") * 0
+        + frame.p
+        + rng.normal(size=8000)
+        + 20 * (frame.kind == "c") * (frame.t > since)
+    )
+    (found,) = audited(command, frame, data__time="t", window=1000)["audit"]["findings"]
+    assert (found["kind"], found["column"], found["value"]) == (kind, "kind", "c")
+    assert abs(pd.Timestamp(found["date"]) - since) < pd.Timedelta(days=8)

@@ -219,3 +219,30 @@ def test_labels_that_really_come_late_and_in_any_order(command, monkeypatch):
     for key in range(200):
         live.predict_one({}, id=f"k{key}")
     assert live.counts[pending.DROPPED] == 192 and len(live._features.state.history.labels) < 100
+
+
+def test_a_series_far_from_zero_does_not_lose_to_its_last_value_and_is_served_alike(command):
+    walk = 5000 + np.random.default_rng(1).normal(size=700).cumsum()
+    frame = series(pd.date_range("2020-01-01", periods=700), walk)
+    found = run(command, frame, data__limit=600, workdir="head")
+    assert found["error"]["mean"] < 1.001 * found["baselines"]["last_label"]["mean"]
+    live, late = (rr.load("head").best.live() for _ in range(2))
+    assert rr.load("head").best.predict(frame[600:601]) == pytest.approx(walk[599], abs=2)
+    for place, row in enumerate(frame[600:].to_dict("records")):
+        assert live.predict_one(row) == pytest.approx(late.predict_one(row, place), abs=1e-2)
+        assert live.predict_one(row) == pytest.approx(row["y"], abs=6)
+        live.learn_one(row, row["y"])
+        late.label(place, row["y"])
+
+
+def test_each_series_has_its_own_intervals_and_another_zone_is_refused(command):
+    frame = panel().assign(t=lambda x: x.t.dt.tz_localize("Asia/Tokyo"))
+    run(command, frame, data__series="shop", coverage=0.9)
+    live = rr.load("out").best.live()
+    small, large = (
+        np.ptp(live.predict_interval_one({"t": "2023-10-28T00:00:00+09:00", "shop": x}))
+        for x in ("south", "north")
+    )
+    assert large > 5 * small
+    with pytest.raises(rr.InputError, match="UTC\\+9"):
+        live.predict_one({"t": "2023-10-27T15:00:00Z", "shop": "north"})
