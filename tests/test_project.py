@@ -33,7 +33,8 @@ READERS_FILES = {
     "prices.csv": "volume price",
     "experts.csv": "a b c",
     "targets.csv": "load",
-    "bike_log.csv": "time temp forecast cnt",
+    "sales.csv": "day shop sales",
+    "flights_log.csv.gz": "time hour monthly late",
     "bike_hourly.csv": "instant dteday hr temp casual registered cnt",
 }
 # Each may import only from the lines above its own.
@@ -92,8 +93,10 @@ def test_a_command_in_the_docs_runs(line, command):
     pathlib.Path("configs").symlink_to(ROOT / "configs")
     for name, columns in READERS_FILES.items():
         table = pd.DataFrame({x: rng.integers(1, 99, count) / 2 for x in columns.split()})
+        table = table.assign(**{x: table[x] // 25 for x in {"shop", "late"} & {*table}})
+        table = table.assign(**{x: table[x] / 50 for x in {"monthly"} & {*table}})
         hours = pd.date_range("2024", periods=count, freq="h")
-        table.assign(**dict.fromkeys({"time", "dteday"} & {*table}, hours)).to_csv(
+        table.assign(**dict.fromkeys({"time", "dteday", "day"} & {*table}, hours)).to_csv(
             name, index=False
         )
     if "orders.csv" in line:
@@ -115,7 +118,7 @@ def test_the_river_example():
 
 
 def test_the_manual_lists_every_key():
-    manual = (ROOT / "docs/command.md").read_text()
+    manual = (ROOT / "docs/keys.md").read_text()
     assert [name for name in keys.KEYS if f"`{name}`" not in manual] == []
 
 

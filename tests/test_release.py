@@ -181,3 +181,15 @@ def test_a_workdir_that_learnt_other_rows_than_are_read_now_opens_but_does_not_g
     with pytest.raises(rr.InputError, match="read other rows"):
         rr.run_config(config | {"data.limit": 0}, case)
     assert rr.load(case).summary == before.summary and len(before.best.curve()["start"])
+
+
+@pytest.mark.parametrize("case", ["series", "log", "field"])
+def test_the_files_of_format_2_open_and_go_on(command, case):
+    shutil.copytree(folder := RELEASE.with_name("format2"), ".", dirs_exist_ok=True)
+    made, expected = runpy.run_path("make.py"), recorded("results.json", folder)
+    assert rr.run_config(made["COMMON"] | made["CASES"][case], case).summary["resumed_at"] == 210
+    np.testing.assert_allclose(made["results"](case), expected[case], rtol=1e-3)
+    live = rr.Live.load("live.safetensors")
+    live.label("first", 1.0)
+    later = made["ROW"] | {"t": "2024-06-02T00:00:00+02:00"}
+    assert live.predict_interval_one(later) == pytest.approx(expected["live"], rel=1e-3)
