@@ -21,6 +21,7 @@ def get_config() -> Any:
     config.data.scale, config.data.clip_labels = "none", False
     config.model.loss, config.model.intercept, config.model.init_scale = "quarter", False, 0.45
     config.domain.kind, config.optimizer.horizon = "ball", HORIZON
+    config.optimizer.gradient_bound = config.optimizer.smoothness = 1.0
     config.learners, config.step_sizes = "ogd,anytime_ader,sword,saol", DIAMETER / HORIZON**0.5
     config.rank_by, config.regret.enabled = "mean_loss", False
     return config

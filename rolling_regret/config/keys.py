@@ -187,12 +187,12 @@ class OptimizerConfig(Section):
     """Each step multiplies DnnAdam's b11 by this."""
     gamma2: Share = 0.99
     """The same for b12."""
-    gradient_bound: Positive = 1.0
-    """The largest norm of a gradient, for ader, sword and saol."""
+    gradient_bound: Positive | None = None
+    """The largest norm of a gradient, which ader, sword and saol need."""
     horizon: Size | None = None
     """The samples that those three are tuned for. Unset: window."""
-    smoothness: Positive = 1.0
-    """The Lipschitz constant of the gradients, for sword."""
+    smoothness: Positive | None = None
+    """The Lipschitz constant of the gradients, which sword needs."""
 
 
 class RegretConfig(Section):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from rolling_regret._core import durations
+from rolling_regret._core import durations, errors
 from rolling_regret.features.schema import Schema
 
 Length: TypeAlias = int | str
@@ -155,6 +155,18 @@ class Lookback:
         after = History(known[kept], marks[kept], history.disordered + moved, previous)
         is_dated = times.instant is not None and self._schema.dated
         return after, Past(new[:, LOCAL] if is_dated else None, outstanding, lagged)
+
+    def check_is_next(self, history: History, times: Times) -> None:
+        """Refuses rows of a series' past, whose lags are forgotten."""
+        if history.marks is None or not (self._schema.automatic or self._schema.series):
+            return
+        latest = history.marks[:, CLOCK].max()
+        if times.instant.min() < latest - (self._schema.step or 0):
+            raise errors.InputError(
+                "Some rows are from before the last that was learnt, and the labels that their "
+                "lags "
+                "need are no longer kept. Predict only later rows."
+            )
 
     def following(self, history: History, time: float | None, offset: float) -> list[float] | None:
         """One next sample's marks. None if it takes the care of `update`."""

@@ -108,11 +108,22 @@ class Preprocessor:
         return [clipping.Range(*row) for row in rows] if self.clips else []
 
     def apply(self, state: FeatureState, rows: chunks.Rows, times: history_lib.Times) -> Prepared:
-        """Rows that come next, scaled as things stand. The newest label stands in for theirs."""
+        """Rows that come next, in any order, scaled as things stand.
+
+        The newest label stands in for theirs.
+        """
         if not rows.shape[0]:
             raw = np.zeros((0, self.schema.num_features))
             return Prepared(raw, state.scaler.apply(raw), None, np.full(1, np.iinfo(int).max))
-        _, past, raw = self._with_lags(state.history, rows, self.no_labels(rows.shape[0]), times)
+        order = back = np.arange(rows.shape[0])
+        if times.instant is not None and self.schema.lags:
+            self.lookback.check_is_next(state.history, times)
+            back = np.argsort(order := np.argsort(times.instant, kind="stable"))
+            times = history_lib.Times(*(x[order] if np.ndim(x) else x for x in times))
+        _, past, raw = self._with_lags(
+            state.history, rows[order], self.no_labels(len(order)), times
+        )
+        raw, past = raw[back], past._replace(labels=past.labels[back])
         return self._prepared(raw, state.scaler.apply(raw), past)
 
     def reserve(

@@ -50,30 +50,36 @@ def continual_backprop(
         maturity: The steps for which a new unit is safe.
         decay: That of the utility's average.
         layers: `layers(params)` lists each dense layer's `(kernel, bias)`, from the first to the
-            last. A kernel is `(inputs, outputs)`, and a bias may be None. By default they are the
-            dicts with a "kernel", as in Flax, in the order of their names.
+            last. Kernels are `(inputs, outputs)`, or the reverse if their biases show that. By
+            default they are Flax's dicts with a "kernel", by their names, or Equinox's `Linear`s.
         key: For the fresh weights.
     """
     errors.check_number("replacement_rate", replacement_rate)
     errors.check_number("maturity", maturity)
     base.check_decay("decay", decay)
 
-    def located(params: PyTree) -> tuple[list[jax.Array], list[tuple[int, int | None]]]:
-        """The leaves, and each layer's among them."""
+    def located(params: PyTree) -> tuple[list[jax.Array], list[tuple[int, int | None]], Any]:
+        """The leaves, each layer's among them, and what turns kernels to and from their usual
+        shape."""
         leaves, structure = jax.tree.flatten(params)
         places = list((layers or _named_layers)(jax.tree.unflatten(structure, range(len(leaves)))))
-        shapes = [jnp.shape(leaves[kernel]) for kernel, _ in places]
+        is_turned = any(b is not None and leaves[b].shape != leaves[k].shape[1:] for k, b in places)
+
+        def turned(leaves: list[jax.Array]) -> list[jax.Array]:
+            return [x.T if is_turned and i in dict(places) else x for i, x in enumerate(leaves)]
+
+        shapes = [jnp.shape(turned(leaves)[kernel]) for kernel, _ in places]
         if len(shapes) < 2 or any(
             len(a) != 2 or a[1:] != b[:1] for a, b in itertools.pairwise(shapes)
         ):
             raise errors.InputError(
-                "continual_backprop needs two or more dense layers in order, each with a kernel of "
-                f"(inputs, outputs), but found {shapes}. Say where they are with layers=."
+                f"continual_backprop needs two or more dense layers in order, but found kernels of "
+                f"{shapes}. Say where they are with layers=."
             )
-        return leaves, places
+        return turned(leaves), places, turned
 
     def init(params: PyTree) -> ContinualBackpropState:
-        leaves, places = located(params)
+        leaves, places, _ = located(params)
         widths = (leaves[kernel].shape[1] for kernel, _ in places[:-1])
         units = tuple(Units(jnp.zeros(x), jnp.zeros(x), jnp.zeros(())) for x in widths)
         return ContinualBackpropState(base.new_counter(), units)
@@ -86,13 +92,14 @@ def continual_backprop(
         aux: PyTree = None,
         **_: Any,
     ) -> tuple[PyTree, ContinualBackpropState]:
-        before, places = located(base.require_params(params, "continual_backprop"))
+        before, places, turned = located(base.require_params(params, "continual_backprop"))
         (steps, structure), activations = jax.tree.flatten(updates), jax.tree.leaves(aux)
         if [x.shape[-1:] for x in activations] != [x.age.shape for x in state.layers]:
             raise errors.InputError(
                 "continual_backprop needs update(..., aux=each hidden layer's activations). Return "
                 "them from a Stateful loss."
             )
+        steps = turned(steps)
         draws = jax.random.fold_in(jax.random.key(0) if key is None else key, state.count)
         after = []
         for layer, (units, active) in enumerate(zip(state.layers, activations, strict=True)):
@@ -113,7 +120,7 @@ def continual_backprop(
             if bias is not None:
                 steps[bias] = jnp.where(chosen, -before[bias], steps[bias])
             after.append(units)
-        return jax.tree.unflatten(structure, steps), ContinualBackpropState(
+        return jax.tree.unflatten(structure, turned(steps)), ContinualBackpropState(
             state.count + 1, tuple(after)
         )
 
@@ -135,11 +142,17 @@ def _aged(
 
 
 def _named_layers(params: PyTree) -> list[tuple[Any, Any]]:
-    def is_layer(node: Any) -> bool:
-        return hasattr(node, "keys") and "kernel" in node
+    def parts(node: Any) -> tuple[Any, Any] | None:
+        if hasattr(node, "in_features"):
+            return node.weight, node.bias
+        return (
+            (node["kernel"], node.get("bias"))
+            if hasattr(node, "keys") and "kernel" in node
+            else None
+        )
 
-    found = filter(is_layer, jax.tree.leaves(params, is_leaf=is_layer))
+    found = filter(None, map(parts, jax.tree.leaves(params, is_leaf=lambda x: bool(parts(x)))))
     return [
-        (*jax.tree.leaves(x["kernel"]), next(iter(jax.tree.leaves(x.get("bias"))), None))
-        for x in found
+        (*jax.tree.leaves(kernel), next(iter(jax.tree.leaves(bias)), None))
+        for kernel, bias in found
     ]

@@ -90,8 +90,12 @@ def _discounted_vaw(step: float, domain: Any, _: Config) -> optax.GradientTransf
 
 def _with_horizon(factory: base.Factory, *more: str) -> NamedLearner:
     def make(_: None, domain: Any, config: Config) -> optax.GradientTransformation:
-        known = (getattr(config.optimizer, name) for name in ("gradient_bound", *more))
-        return factory(domain, config.optimizer.horizon or config.window, *known)
+        known = {name: getattr(config.optimizer, name) for name in ("gradient_bound", *more)}
+        for name in (x for x in known if known[x] is None):
+            raise errors.InputError(
+                f"{factory.__name__} takes its steps from optimizer.{name}. Set it."
+            )
+        return factory(domain, config.optimizer.horizon or config.window, **known)
 
     return NamedLearner(make, has_step_size=False)
 

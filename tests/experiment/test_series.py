@@ -191,6 +191,17 @@ def test_each_series_has_its_own_past(command, by_day):
     rows = [{"t": "2023-10-28", "shop": x} for x in ("south", "north")]
     best = rr.load("out").best
     live = best.live()
+    week = pd.DataFrame(
+        [
+            {"t": t, "shop": x}
+            for x in ("east", "north")
+            for t in pd.date_range("2023-10-28", periods=7)
+        ]
+    )
+    by_time = week.sort_values("t")
+    np.testing.assert_allclose(best.predict(week)[by_time.index], best.predict(by_time), 1e-6)
+    with pytest.raises(rr.InputError, match="only later rows"):
+        best.predict(frame)
     assert best.predict(rows) == pytest.approx([10, 1000], abs=40)
     assert [live.predict_one(x) for x in rows] == pytest.approx(best.predict(rows), abs=5)
 

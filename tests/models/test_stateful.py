@@ -135,3 +135,12 @@ def test_continual_backprop_replaces_the_least_useful_mature_unit():
         optax.chain(optax.sgd(0.1), rr.continual_backprop(0.05, 5)), model(), data, batch_size=16
     )
     assert found.state.opt_state[1].layers[0].age.min() < 10
+
+
+def test_continual_backprop_takes_equinoxs_layers():
+    eqx = pytest.importorskip("equinox")
+    params = [eqx.nn.Linear(*x, key=jax.random.key(0)) for x in ((3, 5), (5, 3))]
+    rule, active = rr.continual_backprop(1 / 5, maturity=0), jnp.array([1.0, 0, 1, 1, 1])
+    updates, _ = rule.update(optax.tree.zeros_like(params), rule.init(params), params, aux=active)
+    assert updates[0].weight.any(axis=1).tolist() == [False, True, False, False, False]
+    assert not optax.apply_updates(params, updates)[1].weight[:, 1].any()
