@@ -21,6 +21,10 @@ KINDS = RELEASE.with_name("release_0_2_kinds")
 KIND_NAMES = list(json.loads((KINDS / "results.json").read_text()))[:-1]
 
 
+# None still means no delay. An axis is needed only where the changelog says so.
+NOW_NONE = {("auto", "label_delay"), ("fixed_share", "label_delay"), ("window_sums", "axis")}
+
+
 def recorded(name, release=RELEASE):
     return json.loads((release / name).read_text())
 
@@ -51,7 +55,8 @@ def test_signatures_only_gain_optional_parameters(release):
         placed = [x for x in before if x[1] != "KEYWORD_ONLY"]
         assert [x[:2] for x in now[name][: len(placed)]] == [x[:2] for x in placed], name
         defaults = {x[0]: x[2] for x in now[name]}
-        assert all(x[2] in (None, defaults[x[0]]) for x in before), name
+        changed = {(name, x[0]) for x in before if x[2] not in (None, defaults[x[0]])}
+        assert changed <= NOW_NONE
         assert name == "Live" or all(
             defaults[x] for x in defaults.keys() - {x[0] for x in before}
         ), name

@@ -23,7 +23,7 @@ def test_measured_regret_stays_under_the_bounds():
         ):
             rule = rr.ogd(eta, box) if name == "B1" else rr.convg_adam(eta, b1, b2, box, memory)
             losses = np.float64(rr.run(rule, model, data).losses)
-            best = -radius * np.abs(rr.window_sums(data[0] * signs[:, None], window)).sum(axis=1)
+            best = -radius * np.abs(rr.window_sums(data[0] * signs[:, None], window, 0)).sum(axis=1)
             setting = theory.Setting(window, 2, 2 * radius, size, 0, b1, b2, memory)
             share = (rr.window_sums(losses, window) - best).max() / bound(setting, eta)
             closest[name] = max(closest.get(name, 0), share)

@@ -1,4 +1,7 @@
-"""Arithmetic whose plain form is slow, or has a derivative of NaN at zero."""
+"""Arithmetic whose plain form is slow, can hang, or has a derivative of NaN at zero."""
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +43,26 @@ def precision() -> str | None:
     A CPU gives that anyway. Asked for it, jaxlib 0.12.2 adds one term at a time, ten times slower.
     """
     return None if placement.platform() == "cpu" else "highest"
+
+
+def lapack(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A factorisation or solve that takes one matrix at a time on a CPU, even under `vmap`.
+
+    Given a batch, jaxlib 0.10 queues its parts in XLA's thread pool, and waits in a thread of that
+    same pool. As many such calls at once as there are cores never return.
+    """
+
+    def call(*matrices: jax.Array) -> Any:
+        if placement.platform() != "cpu":
+            return function(*matrices)
+        return jax.custom_batching.sequential_vmap(function)(*matrices)
+
+    return call
+
+
+@lapack
+def cholesky(matrix: jax.Array) -> jax.Array:
+    return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
 
 
 def product(left: ArrayLike, right: ArrayLike) -> jax.Array:

@@ -127,7 +127,7 @@ def help_text(module: str) -> str:
     entries.append(("--config.user.KEY", "A key of the config file's own."))
     width = min(os.get_terminal_size().columns if sys.stdout.isatty() else 100, 100)
     lines = (
-        textwrap.fill(f"  {name:30}{text}", max(width, 60), subsequent_indent=" " * 32)
+        textwrap.fill(f"  {name:29} {text}", max(width, 60), subsequent_indent=" " * 32)
         for name, text in entries
     )
     return "\n".join([USAGE, *lines])

@@ -46,14 +46,16 @@ def balanced_factor(matrix: jax.Array, ridge: float) -> tuple[jax.Array, jax.Arr
     """Scales that make the diagonal one, and the Cholesky factor of that with a ridge added."""
     scales = jax.lax.rsqrt(jnp.diag(matrix) + jnp.finfo(matrix.dtype).tiny ** 0.5)
     balanced = matrix * jnp.outer(scales, scales) + ridge * jnp.eye(len(matrix), dtype=matrix.dtype)
-    return scales, jax.lax.linalg.cholesky(balanced, symmetrize_input=False)
+    return scales, numerics.cholesky(balanced)
 
 
+@numerics.lapack
 def _solved(hessian: jax.Array, gradients: jax.Array) -> jax.Array:
     scales, factor = balanced_factor(hessian, _RIDGE * float(jnp.finfo(hessian.dtype).eps))
     return jax.scipy.linalg.cho_solve((factor, True), (gradients * scales[None]).T).T * scales[None]
 
 
+@numerics.lapack
 def _spectrum(hessian: jax.Array) -> tuple[jax.Array, jax.Array]:
     values, vectors = jnp.linalg.eigh(hessian, symmetrize_input=False)
     kind = jnp.finfo(values.dtype)

@@ -124,8 +124,7 @@ class _Watch:
         if any(x.kind == "suspected" for x in findings):
             doubt = (
                 f"it looks wrong, but for under {_LEAST_PERIODS} periods of {self.period:,} rows, "
-                "as "
-                "a burst would. Wait, or shorten the window"
+                "as a burst would. Wait, or shorten the window"
             )
         first = state.position - sums.periods * self.period
         recovered = first + state.recovered * self.period if state.recovered and not doubt else None
@@ -209,25 +208,14 @@ class _Watch:
         alarmed, changed = sums.cusums >= sums.threshold, self._has_changed(sums)
         # A change that is too new to count still accounts for what it does to other segments.
         is_new = (sums.periods - sums.since < _LEAST_PERIODS) & (sums.evidence > 3 * sums.threshold)
-        halves = np.array_split(sums.stretches, 2)
-        early, late, whole = (monitor.effect(x.sum(axis=0)) for x in (*halves, sums.stretches))
-        is_steady = np.minimum(early * whole, late * whole) > whole**2 / 3
-        # A spell that began late, or is over, is no lasting error.
-        first, *_, last = (monitor.effect(x.sum(axis=0)) for x in np.array_split(sums.stretches, 4))
-        error = 2 * _error(sums, sums.totals)
-        is_steady &= (first * whole > whole**2 / 3) & (
-            np.sign(whole) * (whole / 2 - last) < 2 * error
-        )
-        lasts = is_steady & ((sums.lasting >= sums.lasting_threshold) | (alarmed & ~changed))
+        is_off = (sums.lasting >= sums.lasting_threshold) | (alarmed & ~changed)
         # Limited sums tie, so the strength is that of the residuals themselves.
-        steady = (
-            monitor.ratio(sums.totals[RESIDUAL] ** 2, 2 * sums.totals[EXPECTED]) + 0 * sums.evidence
-        )
+        overall = monitor.ratio(sums.totals[RESIDUAL] ** 2, 2 * sums.totals[EXPECTED])
         columns = state.parts.conditions[state.parts.pairs[:, 0], 0]
         worth = np.where(columns == len(self.columns), _OF_PREDICTION, 1)[:, None]
         for is_change, flags, strength in (
             (True, (alarmed | is_new) & changed, sums.evidence),
-            (False, lasts, steady),
+            (False, is_off, np.broadcast_to(overall, is_off.shape)),
         ):
             order = np.argsort(-(worth * strength)[flags], kind="stable")[:_MOST_CANDIDATES]
             for place in map(tuple, np.argwhere(flags)[order]):
@@ -253,12 +241,14 @@ class _Watch:
             is_own = share < 1 / 3 and (
                 not kept or strength * (1 - share) ** 2 > 2 * sums.threshold
             )
-            if is_own and not is_repeat and len(kept) < _MOST_FINDINGS:
+            if is_own and not is_repeat:
                 kept.append((is_change, place))
                 explained[rows] = np.where(
                     abs(residuals) > abs(explained[rows]), residuals, explained[rows]
                 )
-        return kept
+        # A spell that is over accounts for other segments too, but is no finding.
+        lasts = _lasts(sums)
+        return [x for x in kept if x[0] or lasts[x[1][1:]]][:_MOST_FINDINGS]
 
     def _sums(self, sums: monitor.MonitorState, is_change: bool, place: Any) -> np.ndarray:
         return sums.totals[:, *place[1:]] - is_change * sums.before[:, *place]
@@ -299,6 +289,19 @@ class _Watch:
             return scores.Condition(name, value=value or "(missing)")
         ends = (float(x) if abs(x) < segments.LARGEST else None for x in (low, high))
         return scores.Condition(name, (next(ends), next(ends)))
+
+
+def _lasts(sums: monitor.MonitorState) -> np.ndarray:
+    """Whether a segment's error was there from the start, and is not clearly over."""
+    halves, (first, *_, last) = (np.array_split(sums.stretches, n) for n in (2, 4))
+    whole, *parts, now = (
+        monitor.effect(x.sum(axis=0)) for x in (sums.stretches, *halves, first, last)
+    )
+    sign, size = np.sign(whole), np.abs(whole)
+    # A quarter has twice the error of the whole; or more, if it holds a burst.
+    spread = monitor.effect(last.swapaxes(0, 1)).std(axis=0) / len(last) ** 0.5
+    is_over = size / 2 - sign * now > np.maximum(4 * _error(sums, sums.totals), 3 * spread)
+    return (sign * np.array(parts) > size / 3).all(axis=0) & ~is_over
 
 
 def _error(sums: monitor.MonitorState, *parts: np.ndarray) -> np.ndarray:

@@ -63,11 +63,13 @@ class Past(NamedTuple):
             have not.
         labels: `(n, lags[, outputs])`: the label of so long before, or the newest that had arrived
             if that one had not. NaN if the series was not yet so old.
+        leaps: `(n, 1)`: whether the time is so far ahead that it may be wild.
     """
 
     clock: np.ndarray | None
     outstanding: np.ndarray
     labels: np.ndarray
+    leaps: np.ndarray
 
 
 class Lookback:
@@ -132,7 +134,7 @@ class Lookback:
 
     def update(self, history: History, labels: np.ndarray, times: Times) -> tuple[History, Past]:
         """The history after some more samples, at least one, and what was known at each."""
-        new, moved = self._marks(history, times, count := len(labels))
+        new, ahead = self._marks(history, times, count := len(labels))
         known, marks = (
             _joined(history.labels, labels.astype(np.float64)),
             _joined(history.marks, new),
@@ -152,9 +154,11 @@ class Lookback:
         *_, lagged = self.recall(whole, own[:, None], new.T[..., None])
         kept = self._needed(whole)
         previous = history.previous if times.instant is None else times.instant[-1]
+        moved = int(np.count_nonzero(ahead))
         after = History(known[kept], marks[kept], history.disordered + moved, previous)
         is_dated = times.instant is not None and self._schema.dated
-        return after, Past(new[:, LOCAL] if is_dated else None, outstanding, lagged)
+        clock = new[:, LOCAL] if is_dated else None
+        return after, Past(clock, outstanding, lagged, ahead[:, None] > 0)
 
     def check_is_next(self, history: History, times: Times) -> None:
         """Refuses rows of a series' past, whose lags are forgotten."""
@@ -164,8 +168,7 @@ class Lookback:
         if times.instant.min() < latest - (self._schema.step or 0):
             raise errors.InputError(
                 "Some rows are from before the last that was learnt, and the labels that their "
-                "lags "
-                "need are no longer kept. Predict only later rows."
+                "lags need are no longer kept. Predict only later rows."
             )
 
     def following(self, history: History, time: float | None, offset: float) -> list[float] | None:
@@ -179,8 +182,8 @@ class Lookback:
             return None
         return [time, max(local, time + offset), max(due, time), number + 1, 0.0]
 
-    def _marks(self, history: History, times: Times, count: int) -> tuple[np.ndarray, int]:
-        """Those of the next samples, and how many of their times were moved."""
+    def _marks(self, history: History, times: Times, count: int) -> tuple[np.ndarray, Any]:
+        """Those of the next samples, and how far their given times are ahead of the clock."""
         before = np.full(SERIES, -np.inf) if history.marks is None else history.marks.max(axis=0)
         if (given := times.instant) is None:
             given = (0 if history.marks is None else before[CLOCK]) + _MOMENT * np.arange(
@@ -208,7 +211,7 @@ class Lookback:
             _numbers(history.marks, series, np.ones(count) + times.skipped),
             series,
         ]
-        return np.column_stack(marks), int(np.sum(clock != given))
+        return np.column_stack(marks), given - clock
 
     def _needed(self, whole: History) -> np.ndarray:
         """Which samples each series' next one may still ask for."""

@@ -123,7 +123,7 @@ class Preprocessor:
         _, past, raw = self._with_lags(
             state.history, rows[order], self.no_labels(len(order)), times
         )
-        raw, past = raw[back], past._replace(labels=past.labels[back])
+        raw, past = raw[back], past._replace(labels=past.labels[back], leaps=past.leaps[back])
         return self._prepared(raw, state.scaler.apply(raw), past)
 
     def reserve(
@@ -156,8 +156,8 @@ class Preprocessor:
     ) -> Prepared:
         if not self.changes:
             return Prepared(raw, features, *past[:2])
-        # A row with no past has no change to learn from.
-        has_past = ~np.isnan(past.labels[:, :1])
+        # A row with no past, or one long after it, has no change to learn from.
+        has_past = ~(np.isnan(past.labels[:, :1]) | past.leaps)
         features = (
             sparse.csr_array(features.multiply(has_past))
             if sparse.issparse(features)
@@ -176,7 +176,9 @@ class Preprocessor:
             delay = 0 if isinstance(self.delay, str) else self.delay
             return (
                 history,
-                history_lib.Past(None, np.full(len(labels) + 1, delay), labels),
+                history_lib.Past(
+                    None, np.full(len(labels) + 1, delay), labels, np.zeros((len(labels), 1), bool)
+                ),
                 rows,
             )
         history, past = self.lookback.update(history, labels, times)

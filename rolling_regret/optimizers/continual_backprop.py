@@ -39,7 +39,7 @@ def continual_backprop(
 ) -> optax.GradientTransformationExtraArgs:
     """Replaces the least useful hidden units with new ones (Dohare et al., 2024). Chain it last.
 
-        utility <- decay utility + (1 - decay) |activation| sum |outgoing weights|
+        utility = decay utility + (1 - decay) |activation| sum |outgoing weights|
 
     A new unit gets fresh incoming weights, and outgoing ones of 0, so it changes no output. The
     update needs `aux`, each hidden layer's activations, which a `Stateful` loss returns. Moments

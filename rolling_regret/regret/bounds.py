@@ -91,10 +91,10 @@ def at_zero(
 
 
 @hardware.certifying_jit()
-def at_start(segment: problem.SegmentData) -> Bounds:
-    """The bounds of the initial weights, for a loss or a domain that `at_zero` does not suit."""
+def at_weights(segment: problem.SegmentData, weights: jax.Array) -> Bounds:
+    """The bounds that one set of weights gives, from a pass over the samples."""
     whole, sizes = segment.cut(0, len(segment.sample_weights))
-    weights, loss = certificates.feasible_weights(whole, segment.start()), whole.loss
+    weights, loss = certificates.feasible_weights(whole, weights), whole.loss
     values = certificates.sample_losses(whole, weights, sizes)
     values += certificates.penalty(segment.model.l2, weights, len(values))
     upper, size = windows.sliding_sums(

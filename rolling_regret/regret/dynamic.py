@@ -39,8 +39,8 @@ def dynamic_regret(
     Returns:
         `regret` and `path_length`, with a last axis of `n - window + 1`.
 
-    >>> data, path = (np.ones((3, 1)), np.array([0.0, 1.0, 3.0])), np.array([[[0.0]], [[1.0]],
-    [[3.0]]])
+    >>> labels = np.array([0.0, 1.0, 3.0])
+    >>> data, path = (np.ones((3, 1)), labels), labels.reshape(3, 1, 1)
     >>> found = rr.dynamic_regret([1.0, 2.0, 3.0], rr.Linear("squared", 1), data, path, window=2)
     >>> found.regret.tolist(), found.path_length.tolist()
     ([3.0, 5.0], [1.0, 2.0])

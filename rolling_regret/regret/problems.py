@@ -75,7 +75,7 @@ class Problems:
                     chunks.padded(values, self.capacity) for values in (labels, sample_weights)
                 )
                 return bounds.at_zero(model, *padded, self.window)
-            found = bounds.at_start(self.segment)
+            found = bounds.at_weights(self.segment, self.segment.start())
         count = len(labels) - self.window + 1
         if not traced and not np.isfinite(bounds.on_host(found, count).upper).all():
             raise errors.InputError(

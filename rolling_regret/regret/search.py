@@ -13,7 +13,7 @@ import contextvars
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -144,6 +144,20 @@ def sweep(search: Search, tolerance: bounds_lib.Tolerance) -> Search:
     with jax.enable_x64(True), machine.one_blas_thread():
         found = anchors.walk(search.problems.segment, search.bounds, wanted, search.budget // 2)
         return _after(search, found.bounds, found.weights, int(found.solves), found.breach)
+
+
+def score_witnesses(search: Search) -> Search:
+    """Takes each witness's own loss, which a parabola overstates, so that anyone can check it."""
+    if not (search.solves and anchors.suits(search.problems.segment)):
+        return search
+    for weights in (x for x in search.witnesses if x is not None):
+        with jax.enable_x64(True):
+            exact = bounds_lib.at_weights(search.problems.segment, weights)
+        known = jax.device_get(search.bounds)
+        upper = np.fmin(known.upper, exact.upper)
+        found = known._replace(upper=upper, source=np.where(upper < known.upper, 0, -1))
+        search = _after(search, found, weights[None], 0, False)
+    return search
 
 
 def solve_groups(search: Search, tolerance: bounds_lib.Tolerance) -> Search:
@@ -326,7 +340,7 @@ def _including(search: Search, solved: batches.Solved) -> Search:
 
 
 def _after(
-    search: Search, bounds: bounds_lib.Bounds, weights: jax.Array, solves: int, breach: jax.Array
+    search: Search, bounds: bounds_lib.Bounds, weights: Any, solves: int, breach: Any
 ) -> Search:
     """With the result of a call to the device. A run's worst window changes only to new weights."""
     if np.asarray(breach).any():

@@ -202,6 +202,8 @@ def _settled(
             and _has_curve(options, segment)
         ):
             work = search.trace_curve(work, np.nan_to_num(loss[alive], nan=np.inf).min(axis=0))
+        if options.keeps_weights:
+            work = search.score_witnesses(work)
 
     optima = work.optima
     settled = results.Windows(segment.first, loss, loss - optima.upper, loss - optima.lower)

@@ -156,3 +156,10 @@ def _compact(values: np.ndarray) -> np.ndarray:
     ):
         return narrow
     return values.astype(np.float64, copy=False)
+
+
+def is_labelled(labels: np.ndarray | Words) -> np.ndarray:
+    """Which rows have all their labels."""
+    if isinstance(labels, Words):
+        return labels.codes >= 0
+    return ~np.isnan(labels).any(axis=tuple(range(1, labels.ndim)))

@@ -76,7 +76,7 @@ class FirstPass:
         return FirstPass(
             header=block.header,
             rows=self.rows + numbers.shape[0],
-            labelled=self.labelled + int(is_labelled(labels).sum()),
+            labelled=self.labelled + int(blocks.is_labelled(labels).sum()),
             entries=self.entries + numbers.size + len(block.words) * numbers.shape[0],
             width=max(self.width, numbers.shape[1]),
             uses_index_zero=self.uses_index_zero or index_zero,
@@ -91,7 +91,7 @@ class FirstPass:
             notes=self.notes if self.rows else tuple(checks.of_first_rows(block)),
             leak=self.leak if self.rows else checks.leak(block),
             times=self.times.including(block),
-            awaited=self.awaited.including(block, is_labelled(labels), self.labelled),
+            awaited=self.awaited.including(block, blocks.is_labelled(labels), self.labelled),
             logs=self.logs.including(block),
         )
 
@@ -273,13 +273,6 @@ def _id_type(name: str, words: list[str], before: str | None) -> dict[str, str]:
     return {name: "integer"} if _LONG_NUMBER.search(lines) else {}
 
 
-def is_labelled(labels: np.ndarray | schema_lib.Words) -> np.ndarray:
-    """Which rows have all their labels."""
-    if isinstance(labels, schema_lib.Words):
-        return labels.codes >= 0
-    return ~np.isnan(labels).any(axis=tuple(range(1, labels.ndim)))
-
-
 def _counted(labels: np.ndarray | schema_lib.Words) -> collections.Counter[Any]:
     if isinstance(labels, schema_lib.Words):
         return collections.Counter(labels.values)
@@ -290,7 +283,7 @@ def _counted(labels: np.ndarray | schema_lib.Words) -> collections.Counter[Any]:
 def _with_first_rows(first: np.ndarray, block: blocks.ParsedRows) -> np.ndarray:
     if len(first) >= clipping.FIRST_ROWS:
         return first
-    kept = is_labelled(block.labels)
+    kept = blocks.is_labelled(block.labels)
     labels = block.labels.codes if isinstance(block.labels, schema_lib.Words) else block.labels
     rows = np.column_stack([labels, np.ones(len(kept)) if block.weights is None else block.weights])
     return np.vstack([*first, rows[kept & (rows[:, -1] > 0)][: clipping.FIRST_ROWS]])

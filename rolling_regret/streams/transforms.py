@@ -12,7 +12,7 @@ from rolling_regret._core import chunks, errors
 from rolling_regret.features import encoding
 from rolling_regret.features import schema as schema_lib
 from rolling_regret.features.schema import Schema
-from rolling_regret.streams import blocks, inference
+from rolling_regret.streams import blocks
 
 UNKNOWN = "cells with a category not seen at the start"
 MISSING = "missing feature values, taken as 0"
@@ -48,7 +48,7 @@ def with_checked_weights(block: blocks.ParsedRows) -> blocks.ParsedRows:
     """The block, if every row that has a label has a valid weight or needs none."""
     if (weights := block.weights) is None:
         return block
-    if (wrong := inference.is_labelled(block.labels) & ~(weights >= 0)).any():
+    if (wrong := blocks.is_labelled(block.labels) & ~(weights >= 0)).any():
         row = int(wrong.argmax())
         what = "no weight" if np.isnan(weights[row]) else f"the weight {weights[row]:g}"
         raise errors.InputError(
@@ -76,7 +76,7 @@ def encoded(
         features, unknown = encoder.batch(
             cells_of(schema, block)._replace(numbers=_numbers(schema, block))
         )
-        labelled = inference.is_labelled(block.labels)
+        labelled = blocks.is_labelled(block.labels)
         series = _series(schema, block, names) + np.zeros(len(labelled))
         counts.update(
             {"rows skipped for a missing label": int((~labelled).sum()), UNKNOWN: unknown}
@@ -113,7 +113,7 @@ def _auxiliary(
     timing = dict(zip(("offset", "known"), given.T[width:], strict=False))
     if (
         "known" in timing
-        and (lacks := np.isnan(timing["known"]) & inference.is_labelled(block.labels)).any()
+        and (lacks := np.isnan(timing["known"]) & blocks.is_labelled(block.labels)).any()
     ):
         raise errors.InputError(
             f"{block.place(int(lacks.argmax()))} has a label, but no data.label_time."

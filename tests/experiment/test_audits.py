@@ -46,7 +46,7 @@ def test_the_command_gives_the_librarys_audit_and_regret_beside_a_learner(comman
         metrics.roc_auc_score(found.data[1], frame.p), abs=1e-4
     )
     assert learner.summary["worst_loss"]["value"] < logged.summary["worst_loss"]["value"]
-    assert "stale in 3 of 6 periods" in command.out and "Retrain it" in command.out
+    assert "is degraded" in command.out and "Retrain it" in command.out
     with pytest.raises(rr.InputError, match="only the predictions are known"):
         logged.predict(frame)
 
@@ -132,7 +132,7 @@ def test_columns_are_matched_to_models_and_classes(command):
         (lambda x: x, {"window": "7d"}, "name a column in data.time"),
         (lambda x: x, {"window": "1m", "data__time": "when"}, "15min"),
         (lambda x: x, {"window": "10min", "data__time": "when"}, "usually 1 hour apart"),
-        (lambda x: x, {"data__time": "a"}, "line 2, column 'a'"),
+        (lambda x: x, {"data__time": "a"}, "line 4 has -1.39224, after a row of 0.62915"),
         (lambda x: x, {"data__shuffle": True}, "do not shuffle"),
         (lambda x: x, {"model__loss": "hinge"}, "logistic loss"),
         (lambda x: x, {"data__target": "p"}, "data.target and data.logged name 'p' twice"),

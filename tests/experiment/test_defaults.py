@@ -57,12 +57,12 @@ def test_labels_of_any_size_are_learnt(command, size):
 def test_the_peak_scale_is_maxabs_as_of_the_last_block_without_wild_values():
     rows = np.random.default_rng(0).normal(size=(1024, 3)) * [1, 1e-6, 0]
     spoilt = rows.copy()
-    spoilt[[0, 300], 0] = 1e9
-    rows[[0, 300], 0] = 0
+    spoilt[[0, 300, 400], 0] = 1e9, 1e9, 500
+    rows[[0, 300, 400], 0] = 0
     found = scaling.Scaler("peak", 3, False).update(spoilt)[1]
     peaks = np.abs(rows[:768]).max(axis=0) + np.array([0, 0, 1])
     np.testing.assert_allclose(found[768:], rows[768:] / peaks)
-    assert found[300, 0] == 2
+    assert found[[300, 400], 0].tolist() == [0, 2]  # Missing, and clipped.
 
 
 RNG = np.random.default_rng(0)
@@ -139,8 +139,8 @@ def test_the_advice_for_a_new_class_works(command):
     frame = linear().assign(y=["u", "v"] * 750 + ["w"] * 100)
     summary(command, frame[:1500], **ONE)
     message = summary(command, frame, **ONE, status=2)
-    assert "new --workdir" in message and "data.classes" in message
-    assert command(workdir="new", **ONE, data__classes="u,v,w")["complete"]
+    assert "--overwrite" in message and "data.classes" in message
+    assert command("--overwrite", **ONE, data__classes="u,v,w")["complete"]
 
 
 def test_a_rotated_log_is_named(command):

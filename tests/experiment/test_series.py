@@ -149,7 +149,7 @@ def test_one_wild_date_harms_nothing(command, row):
     keys = {"data__label_delay": "2h", "window": 100, "burn_in": 400}
     clean = run(command, frame, workdir="clean", **keys)
     frame.loc[row, "t"] = pd.Timestamp("2042-01-01")
-    assert run(command, frame, **keys)["worst_loss"]["value"] < 3 * clean["worst_loss"]["value"] < 5
+    assert run(command, frame, **keys)["worst_loss"]["value"] < 1.5 * clean["worst_loss"]["value"]
     live = rr.load("out").best.live()
     live.learn_one({"t": "2042-01-01 00:00"}, 0.0)
     for time in pd.date_range("2024-02-07 13:00", periods=60, freq="h"):

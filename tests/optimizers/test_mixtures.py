@@ -54,7 +54,7 @@ def test_what_runs_is_what_is_proven_and_keeps_its_bound_in_every_window(name):
     with jax.enable_x64(True):
         found = rr.run(CORNERS, LINEAR, (table, np.ones(20_000))).losses
     np.testing.assert_allclose(found, expected, atol=1e-6)
-    regret = rr.window_sums(found, WINDOW) - rr.window_sums(table, WINDOW).min(axis=1)
+    regret = rr.window_sums(found, WINDOW) - rr.window_sums(table, WINDOW, axis=0).min(axis=1)
     assert regret.max() <= rr.theory.fixed_share_bound(WINDOW, 4, 1.0) < WINDOW / 7
 
 

@@ -1,6 +1,7 @@
 """Bounds from sums alone, with no solver to fall back on, against optima found independently."""
 
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -243,3 +244,15 @@ def test_by_default_every_window_of_a_narrow_smooth_problem_is_tight():
     assert (
         regret.upper - regret.lower <= 0.01 * np.maximum(abs(regret.lower), regret.loss / 100)
     ).all()
+
+
+@pytest.mark.parametrize("domain", [None, rr.Box(1.0)])
+def test_lapack_gets_one_matrix_at_a_time(domain):
+    """Batches wait for XLA's thread pool from inside it, so two walks at once would hang."""
+    model, data = rr.Linear("logistic", WIDTH, 2), stream("plain", "logistic", 2, 200)
+    with jax.enable_x64(True):
+        posed = problems.Problems(comparators.choose(model, domain, 100.0), data, WINDOW, WINDOW)
+        wanted = bounds.Tolerance(*np.ones((2, 1, posed.capacity)), 0.01)
+        text = jax.jit(anchors.walk).lower(posed.segment, posed.first_bounds(), wanted, 9).as_text()
+    calls = [line.split(") -> ")[0] for line in text.splitlines() if "@lapack_" in line]
+    assert calls and not [x for x in calls if re.search(r"tensor<(\d+x){3}", x)]

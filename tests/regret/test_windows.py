@@ -14,10 +14,10 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 def test_matches_direct_sums_also_under_jit_and_vmap(window):
     values = np.random.default_rng(0).normal(size=(12, 2, 3))
     expected = reference.sums(values, window)
-    np.testing.assert_allclose(rr.window_sums(values, window), expected, atol=1e-14)
+    np.testing.assert_allclose(rr.window_sums(values, window, axis=0), expected, atol=1e-14)
     moved = rr.window_sums(np.moveaxis(values, 0, 2), window, axis=-1)
     np.testing.assert_allclose(np.moveaxis(moved, 2, 0), expected, atol=1e-14)
-    batched = jax.jit(jax.vmap(lambda x: rr.window_sums(x, window), 1, 1))(values)
+    batched = jax.jit(jax.vmap(lambda x: rr.window_sums(x, window, axis=0), 1, 1))(values)
     np.testing.assert_allclose(batched, expected, atol=1e-5)
 
 

@@ -41,8 +41,10 @@ def test_they_follow_their_rows_through_the_cache_and_a_shuffle_on_disk(monkeypa
 
 
 def test_several_labels_from_a_second_file():
-    chunk = rr.streams.read("d.csv", labels="d.parquet", target="a,b", weight="w").arrays()
-    np.testing.assert_array_equal(np.column_stack(chunk), ROWS[:, [0, 1, 2, 1, 2, 3]])
+    np.savetxt("x.csv", ROWS[:, [0, 3]], "%.6f", ",", header="x,w", comments="")
+    pyarrow.parquet.write_table(pyarrow.csv.read_csv("d.csv").select(["a", "b"]), "y.parquet")
+    chunk = rr.streams.read("x.csv", labels="y.parquet", target="a,b", weight="w").arrays()
+    np.testing.assert_array_equal(np.column_stack(chunk), ROWS)
 
 
 def test_a_name_with_a_comma_wins_and_a_row_needs_all_its_labels(tmp_path):

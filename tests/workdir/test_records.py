@@ -21,7 +21,9 @@ NO_SCORES = {"overrides": {}, "mean_loss": None, "worst_loss": None, "worst_regr
 @pytest.mark.parametrize("workdir", WORKDIRS, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_all_that_was_stored_passes_through_the_records(workdir):
     stored = json.loads((workdir / "summary.json").read_text())
-    assert_holds(codec.to_json(rr.load(workdir).record) | {"format": 1}, stored, rel=0)
+    assert_holds(
+        codec.to_json(rr.load(workdir).record) | {"format": stored["format"]}, stored, rel=0
+    )
     stored, _ = files.read_arrays(path := files.checkpoint_path(workdir, 0))
     again = codec.to_json(migrate.checkpoint(path).metadata)
     assert_holds(

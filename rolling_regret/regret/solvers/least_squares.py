@@ -196,7 +196,7 @@ def _group_residuals(fit: _Fit, others: jax.Array, count: jax.Array) -> tuple[ja
     diagonal = jnp.diagonal(grams, axis1=1, axis2=2) + added
     # A direction that no row uses gets a pivot of 1, and explains nothing.
     grams += identity * (added + (diagonal == 0))[:, None]
-    factors = jax.lax.linalg.cholesky(grams, symmetrize_input=False)
+    factors = jax.vmap(numerics.cholesky)(grams)
     pivots = jnp.square(jnp.diagonal(factors, axis1=1, axis2=2))
     # A direction that only just appears might still be rounding, which singular values decide.
     fresh = ~fit.spanned[None] & (diagonal[:, :-1] < jnp.square(1e6 * noise.max()))
@@ -225,7 +225,7 @@ def _by_singular_values(
 
     def retry(batch: jax.Array, solved: _Solved) -> _Solved:
         starts = jax.lax.dynamic_slice_in_dim(queue, batch * _RETRY_BATCH, _RETRY_BATCH)
-        again = jax.vmap(solve)(starts)
+        again = jax.vmap(numerics.lapack(solve))(starts)
         return jax.tree.map(lambda old, new: old.at[starts].set(new, mode="drop"), solved, again)
 
     solved = jax.lax.fori_loop(0, -(-doubtful.sum() // _RETRY_BATCH), retry, solved)

@@ -124,7 +124,7 @@ def envelope(block: Block, group: Group, near: Expansion, trials: jax.Array) -> 
     metric = jnp.einsum("kikj->ij", near.hessian.reshape(rows, width, rows, width))
     scales, factor = quadratic.balanced_factor(metric + whole.l2 * identity, math.sqrt(eps))
     metric = factor / scales[:, None]
-    root = jax.scipy.linalg.solve_triangular(factor, identity, lower=True) * scales[None]
+    root = _inverse(factor) * scales[None]
     leverages = block.squares.forms(numerics.product(root.T, root))
 
     radius = _ROOM * _lengths(metric, trials - near.anchor.ravel()[None]).max()
@@ -196,6 +196,12 @@ def _lengths(metric: jax.Array, steps: jax.Array) -> jax.Array:
     """The length of each step's longest row."""
     rows = numerics.product(steps.reshape(len(steps), -1, len(metric)), metric)
     return jnp.sqrt(jnp.sum(rows * rows, axis=-1).max(axis=-1))
+
+
+@numerics.lapack
+def _inverse(factor: jax.Array) -> jax.Array:
+    identity = jnp.eye(len(factor), dtype=factor.dtype)
+    return jax.scipy.linalg.solve_triangular(factor, identity, lower=True)
 
 
 def _eps(like: jax.Array) -> float:

@@ -90,7 +90,7 @@ def _scan(
         moving = real & (now.idle > 0)
         now = jax.lax.cond(moving & ~now.known, with_drift, lambda now: now, now)
         scores = product(real, now.params) + optimizer.coast(now.idle) * product(moving, now.drift)
-        loss, prediction, slope, aux = model.evaluate_scores(scores, row.labels, row.weights)
+        loss, prediction, slope, aux, _ = model.evaluate_scores(scores, row.labels, row.weights)
         counts = row.action == dense.LEARN
         due = counts & ((slope != 0).any() | (now.idle >= _MOST_IDLE))
         now = jax.lax.cond(

@@ -121,7 +121,7 @@ class Sparse(_Tabled):
             old, (params, opt_state) = gathered(optimizer, current, piece.columns)
             added = jnp.where(piece.scores, numerics.product(params, values), 0)
             scores = jnp.where(piece.continues, scores, 0) + added
-            loss, prediction, slope, aux = linear.evaluate_scores(
+            loss, prediction, slope, aux, _ = linear.evaluate_scores(
                 scores, piece.labels, piece.weights
             )
             gradient = jnp.outer(slope, values)
