@@ -94,10 +94,8 @@ def _audits(log: pd.DataFrame, folder: Any) -> list[Any]:
 
 
 def _census_rows() -> Iterator[Sequence[object]]:
-    clean, rng = (
-        pd.read_parquet(common.real_path("bike").parent / "census_log.parquet"),
-        np.random.default_rng(0),
-    )
+    clean = pd.read_parquet(common.real_path("bike").parent / "census_log.parquet")
+    rng = np.random.default_rng(0)
     trials = [(None, "id < 0")] + [(column, x) for column, rules in _FAULTS.items() for x in rules]
     with common.scratch() as folder:
         made = []

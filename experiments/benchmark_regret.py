@@ -71,10 +71,8 @@ def _liblinear(data: chunks.Chunk, l2: float, start: int, regret: rr.Regret) -> 
 def _hinge_rows() -> Iterator[Sequence[object]]:
     for name, l2, burn_in in _CASES:
         data = common.real_arrays(name)
-        model, step = (
-            common.linear_model(data, l2),
-            common.tuned(rr.convg_adam, data, _WINDOW, l2)[1],
-        )
+        model = common.linear_model(data, l2)
+        step = common.tuned(rr.convg_adam, data, _WINDOW, l2)[1]
         losses = rr.run(rr.convg_adam(step), model, data).losses
         certify = functools.partial(rr.window_regret, losses, model, data, _WINDOW, burn_in=burn_in)
         first, regret = common.seconds(certify), certify()

@@ -25,10 +25,8 @@ _RICH = {"data.time": "when", "data.calendar": "hour", "data.lags": "1,24h", "da
 def _events(frame: pd.DataFrame, name: str, keys: dict[str, str]) -> Callable[[], object]:
     config: dict[str, Any] = {"data.path": frame, "data.target": "y", "regret.enabled": False}
     config |= {"learners": "ogd", "step_sizes": 0.001, "data.scale": "maxabs"} | keys
-    live, rows = (
-        rr.run_config(config, f"{name} {os.getpid()}").best.live(),
-        frame[-_EVENTS:].to_dict("records"),
-    )
+    live = rr.run_config(config, f"{name} {os.getpid()}").best.live()
+    rows = frame[-_EVENTS:].to_dict("records")
 
     def play() -> None:
         for row in rows:

@@ -1,6 +1,4 @@
-"""With no key set: the winner beside our best in hindsight, River and Vowpal Wabbit; and its
-recovery.
-"""
+"""With no key set: the winner beside our best, River and Vowpal Wabbit; and its recovery."""
 
 import math
 import pathlib

@@ -24,10 +24,8 @@ MODEL = rr.Linear(lambda scores, label: (scores[0] - label) ** 2 / 4, 3)
 def stream(count: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Rows in the unit ball, their labels, and the drifting weights behind those. G and L are 1."""
     rng = np.random.default_rng(seed)
-    rows, path = (
-        _in_ball(rng.normal(size=(count, 3))),
-        _in_ball(rng.normal(size=(count, 3)) / 2)[np.arange(count) // 400],
-    )
+    rows = _in_ball(rng.normal(size=(count, 3)))
+    path = _in_ball(rng.normal(size=(count, 3)) / 2)[np.arange(count) // 400]
     return rows, np.clip(np.sum(rows * path, axis=1) + rng.normal(0, 0.05, count), -1, 1), path
 
 
@@ -100,11 +98,9 @@ def sword(rows: np.ndarray, labels: np.ndarray) -> Played:
         shares = np.exp(-rate * (total + guess))
         yield (w := shares @ experts / shares.sum())
         g = _loss(w, z, y)[1]
-        total, variation, last = (
-            total + experts @ g + 2 * moved,
-            variation + (g - last) @ (g - last),
-            g,
-        )
+        total = total + experts @ g + 2 * moved
+        variation = variation + (g - last) @ (g - last)
+        last = g
         centres = _in_ball(centres - steps * g)
         following = _in_ball(centres - steps * g)
         experts, moved = following, np.sum((following - experts) ** 2, axis=1)

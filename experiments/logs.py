@@ -29,19 +29,15 @@ def right_log(seed: int, width: int | None = None, kind: str | None = None) -> d
     if kind in ("classes", "rare", "many"):
         classes = 4 if kind == "many" else 2
         odds = np.exp(np.outer(score - 5 * (kind == "rare"), np.linspace(0, 1, classes)))
-        predictions, odds = (
-            odds / odds.sum(axis=1, keepdims=True),
-            odds * np.exp(np.outer(shock, np.arange(classes) == 1)),
-        )
+        predictions = odds / odds.sum(axis=1, keepdims=True)
+        odds = odds * np.exp(np.outer(shock, np.arange(classes) == 1))
         labels = (np.log(odds) + rng.gumbel(size=odds.shape)).argmax(axis=1)
         model = Linear("logistic", width, classes)
     elif "counts" in kind:
         predictions = np.exp(score / 2) * (0.005 if "rare" in kind else 3)
         spread = rng.gamma(2, 1 / 2, count) if seed % 3 else 1
-        labels, model = (
-            rng.poisson(predictions * spread * np.exp(shock / 2)),
-            Linear("poisson", width),
-        )
+        labels = rng.poisson(predictions * spread * np.exp(shock / 2))
+        model = Linear("poisson", width)
     else:
         predictions, noise = score, rng.standard_t(2.5, count) + shock
         if kind == "claims":
@@ -75,25 +71,19 @@ def audited(
     scope = metrics.Scope([metrics.ScoredRun(0, "log", None, None, config, model, True)], schema)
     audit, monitor = (catalogue.METRICS[name](scope) for name in ("audit", "monitor"))
     assert audit and monitor
-    states, found, logged = (
-        (audit.init(), monitor.init()),
-        [],
-        challenger.scores_of(model, predictions),
-    )
+    states = (audit.init(), monitor.init())
+    found = []
+    logged = challenger.scores_of(model, predictions)
     for first in range(0, len(logged) - window + 1, window):
         rows = slice(first, first + window)
-        part, outputs = (
-            model.checked(tuple(x[rows] for x in chunk)),
-            [step.Outputs(None, None, logged[rows])],
-        )
+        part = model.checked(tuple(x[rows] for x in chunk))
+        outputs = [step.Outputs(None, None, logged[rows])]
         raw = part[0][part[2] > 0] if part[2:] else part[0]
         samples = metrics.Samples(
             part, outputs, None, np.full(window + 1, delay), history.Times(), raw
         )
         states = audit.update(states[0], samples)[0], monitor.update(states[1], samples)[0]
-        (totals,), (watched,) = (
-            audit.result(states[0], "full")[0],
-            monitor.result(states[1], "full")[0],
-        )
+        (totals,) = audit.result(states[0], "full")[0]
+        (watched,) = monitor.result(states[1], "full")[0]
         found.append(totals["audit"].judged(watched["watched"]))
     return found

@@ -98,11 +98,9 @@ def _task(name: str, step: float, state: rr.RunState, data: Any) -> tuple[rr.Run
     make, model, *_ = _LEARNERS[name]
     state, outputs = rr.scan_stream(make(step), model, state, data, batch_size=_BATCH)
     if model is _PAPERS:
-        wrong, kernel, bias = (
-            outputs.predictions != data[1],
-            state.params["w2"].T,
-            state.params["b2"],
-        )
+        wrong = outputs.predictions != data[1]
+        kernel = state.params["w2"].T
+        bias = state.params["b2"]
     else:
         wrong, (first, *_) = outputs.losses, state.params.params
         kernel, bias = first["kernel"], first["bias"]
@@ -148,10 +146,8 @@ def main(_: Sequence[str]) -> None:
             "Permuted digits, as means over the seeds and 10 tasks", 1, 2
         )
         for place, ((name, _), own) in enumerate(zip(chosen, curves, strict=True)):
-            means, dashes = (
-                rr.window_sums(own.mean(axis=0), 10, axis=0) / 10,
-                "--" if "control" in name else "-",
-            )
+            means = rr.window_sums(own.mean(axis=0), 10, axis=0) / 10
+            dashes = "--" if "control" in name else "-"
             for column, each in enumerate(axes):
                 each.plot(
                     np.arange(len(means)) + 10,

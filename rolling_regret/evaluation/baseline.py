@@ -99,11 +99,9 @@ def update(
 
 def metric(scope: metrics.Scope) -> metrics.Metric | None:
     """The baselines' errors; with times, also that of the label one season ago."""
-    measure, schema, delay = (
-        measures.of(scope.runs[0].model),
-        scope.schema,
-        scope.config.data.label_delay,
-    )
+    measure = measures.of(scope.runs[0].model)
+    schema = scope.schema
+    delay = scope.config.data.label_delay
     if measure.quantile:  # None of them aims at one.
         return None
     names = NAMES + ("period_ago",) * bool(scope.period)

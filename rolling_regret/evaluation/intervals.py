@@ -106,17 +106,13 @@ def _advanced(
     own = np.append(state.waiting, np.broadcast_to(samples.times.series, len(misses)))
     series = np.union1d(state.series, own)
     # Few lengths are compiled.
-    length, rows = (
-        max(chunks.next_power_of_two(count + 1), 2**15),
-        chunks.next_power_of_two(len(series)),
-    )
+    length = max(chunks.next_power_of_two(count + 1), 2**15)
+    rows = chunks.next_power_of_two(len(series))
     width = conformal.Width(*(np.full((rows, len(state.runs)), x) for x in conformal.Width()))
     for new, old in zip(width, state.width, strict=True):
         new[series.searchsorted(state.series)] = old
-    misses, arrived = (
-        np.vstack([state.misses, misses]),
-        np.arange(waiting, count + 1) - samples.outstanding,
-    )
+    misses = np.vstack([state.misses, misses])
+    arrived = np.arange(waiting, count + 1) - samples.outstanding
     due = np.pad(arrived, (waiting, length - count - 1), constant_values=-1)
     with jax.enable_x64(True):
         padded = (chunks.padded(x, length) for x in (series.searchsorted(own), misses, state.given))

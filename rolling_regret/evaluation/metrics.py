@@ -241,10 +241,8 @@ def _settle(
             if weights is None
             else windows.device_window_sums(weights, window, padded)
         )
-        found, counts = (
-            found / np.where(divisors > 0, divisors, np.nan)[:, None, None],
-            counts & (divisors > 0),
-        )
+        found = found / np.where(divisors > 0, divisors, np.nan)[:, None, None]
+        counts = counts & (divisors > 0)
     # The lowest is the highest of the negated. Row 0 is the extreme so far, which wins a tie.
     signs = np.array([1.0, -1.0])[:, None, None]
     candidates = np.where(counts[:, None, None, None], signs * found[:, None], -np.inf)

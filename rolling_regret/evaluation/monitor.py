@@ -75,8 +75,7 @@ class MonitorState(NamedTuple):
 
     @property
     def dispersion(self) -> np.ndarray:
-        """How much more the periods vary than independent rows would, as when errors come in
-        bursts."""
+        """How much more the periods vary than independent rows would, as bursts make them."""
         return np.maximum(self.jumps[0] / np.maximum(2 * self.jumps[1], 1), 1)
 
 

@@ -134,10 +134,8 @@ class _Watch:
         """Weights only say whether a row counts: ones that follow the label would void the test."""
         _, labels, *weights = samples.chunk
         counts = weights[0] > 0 if weights else np.ones(len(labels), bool)
-        raw, table = (
-            samples.raw[:, [x.place for x in self.columns]],
-            np.zeros((len(labels), len(self.columns))),
-        )
+        raw = samples.raw[:, [x.place for x in self.columns]]
+        table = np.zeros((len(labels), len(self.columns)))
         table[counts] = raw.toarray() if sparse.issparse(raw) else raw
         predicted, observed = logged, labels.reshape(len(labels), -1)
         if self.scope.schema.classes:
@@ -187,8 +185,7 @@ class _Watch:
         )
 
     def _has_changed(self, sums: monitor.MonitorState) -> np.ndarray:
-        """Whether the rows since each sum's zero are clearly further off than those before, and
-        still are."""
+        """Whether the rows since each sum's zero were, and still are, clearly further off."""
         after, before = sums.totals[:, None] - sums.before, sums.before
         # A segment that is new is compared with all the rows before it.
         earlier = np.where(before[ROWS] == 0, sums.overall, monitor.effect(before))

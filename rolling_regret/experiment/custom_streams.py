@@ -74,10 +74,8 @@ def open_source(group: plan.Group) -> base.Source:
         weighted=len(like) == 3,
     )
     stream = _bounded(stream, config.data.limit, is_endless=bool(declared and not declared.length))
-    schema, opening = (
-        base.schema_of(stream, "label", config.data.lags),
-        _checked(like, like, layout, classes, 0),
-    )
+    schema = base.schema_of(stream, "label", config.data.lags)
+    opening = _checked(like, like, layout, classes, 0)
     return base.Source(
         stream, schema, opening=opening, packing=layout, label_type=like[1].dtype, reads=reads
     )

@@ -29,10 +29,8 @@ class Run(stored.StoredRun):
         Args:
             config: The config file, if the learner or the loss is its own. Code is never stored.
         """
-        found, saved = (
-            self._usable().pipeline,
-            files.checkpoint_path(self.workdir, self.summary["group"]),
-        )
+        found = self._usable().pipeline
+        saved = files.checkpoint_path(self.workdir, self.summary["group"])
         return _live(found, saved, self.index, config)
 
     @property

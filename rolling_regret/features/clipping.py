@@ -60,11 +60,9 @@ def update(
     ranges: Sequence[Range], labels: np.ndarray, weights: np.ndarray | None, first: int
 ) -> tuple[list[Range], np.ndarray, np.ndarray | None]:
     """For the samples from `first` on. `ranges` are as in `first_ranges`."""
-    ranges, labels, weights = (
-        list(ranges),
-        labels.copy(),
-        None if weights is None else weights.copy(),
-    )
+    ranges = list(ranges)
+    labels = labels.copy()
+    weights = None if weights is None else weights.copy()
     columns = [(x, LABEL_FACTOR) for x in labels.reshape(len(labels), -1).T[: len(ranges) - 1]]
     columns += [] if weights is None else [(weights, WEIGHT_FACTOR)]
     for place, (values, factor) in enumerate(columns):

@@ -62,10 +62,8 @@ class RowPreprocessor:
             ):
                 return None
             arrived, places, lagged = lookback.recall(history, len(history.labels), marks)
-            outstanding, oldest = (
-                len(history.labels) - 1 - arrived,
-                min(places.tolist(), default=arrived),
-            )
+            outstanding = len(history.labels) - 1 - arrived
+            oldest = min(places.tolist(), default=arrived)
             if self._preprocessor.changes and np.isnan(base := lagged[0]):
                 return None
             lagged = self._preprocessor.lag_features(lagged)

@@ -135,10 +135,8 @@ class Lookback:
     def update(self, history: History, labels: np.ndarray, times: Times) -> tuple[History, Past]:
         """The history after some more samples, at least one, and what was known at each."""
         new, ahead = self._marks(history, times, count := len(labels))
-        known, marks = (
-            _joined(history.labels, labels.astype(np.float64)),
-            _joined(history.marks, new),
-        )
+        known = _joined(history.labels, labels.astype(np.float64))
+        marks = _joined(history.marks, new)
         places = np.arange(len(known) - count, len(known) + 1)
         arrived = places - self._rows
         if self._wait:

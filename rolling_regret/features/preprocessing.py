@@ -96,10 +96,8 @@ class Preprocessor:
                 @ features
             )
             features = features.sorted_indices() if sparse.issparse(features) else features
-        after, prepared = (
-            FeatureState(scaler, history, stored_ranges(ranges)),
-            self._prepared(raw, features, past),
-        )
+        after = FeatureState(scaler, history, stored_ranges(ranges))
+        prepared = self._prepared(raw, features, past)
         return after, prepared, chunks.of(prepared.features, labels - prepared.base, weights)
 
     def ranges_of(self, stored: np.ndarray | None) -> list[clipping.Range]:

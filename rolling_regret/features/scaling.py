@@ -232,10 +232,8 @@ def _sparse(
         )
     own: Sequence[np.ndarray] = [row[indices] for row in statistics]
     if scale.learn:
-        before, own = (
-            own,
-            scale.learn(functools.partial(_along_entries, indices), own, values, True),
-        )
+        before = own
+        own = scale.learn(functools.partial(_along_entries, indices), own, values, True)
         if len(risen := np.flatnonzero(own[0] > before[0])):
             statistics = statistics.copy()
             np.maximum.at(statistics[0], indices[risen], own[0][risen])

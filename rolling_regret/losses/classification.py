@@ -266,10 +266,8 @@ class Logistic(ClassLoss):
         self, scores: jax.Array, label: jax.Array, distance: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """Matrices, since this is no sum. Two scores can move apart by twice the distance."""
-        here, (least, greatest) = (
-            self.curvature(scores, label),
-            base.exponential_range(2 * distance),
-        )
+        here = self.curvature(scores, label)
+        least, greatest = base.exponential_range(2 * distance)
         # Böhning's bound holds everywhere.
         most = (jnp.eye(len(scores), dtype=scores.dtype) - 1 / len(scores)) / 2
         return here * least, jnp.where(

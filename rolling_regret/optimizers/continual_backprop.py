@@ -59,8 +59,7 @@ def continual_backprop(
     base.check_decay("decay", decay)
 
     def located(params: PyTree) -> tuple[list[jax.Array], list[tuple[int, int | None]], Any]:
-        """The leaves, each layer's among them, and what turns kernels to and from their usual
-        shape."""
+        """The leaves, each layer's among them, and what turns kernels into their usual shape."""
         leaves, structure = jax.tree.flatten(params)
         places = list((layers or _named_layers)(jax.tree.unflatten(structure, range(len(leaves)))))
         is_turned = any(b is not None and leaves[b].shape != leaves[k].shape[1:] for k, b in places)

@@ -190,10 +190,8 @@ def _from_sample(
     features = sample.features.astype(state.sizes.dtype)
     scores = numerics.product(weights.astype(features.dtype), features)
     (loss, slope), curvature = sample.loss_and_slope(scores), sample.curvature(scores)
-    steepness, rate = (
-        jnp.sum(slope * slope),
-        1 / jnp.minimum(state.count, _MEMORY).astype(loss.dtype),
-    )
+    steepness = jnp.sum(slope * slope)
+    rate = 1 / jnp.minimum(state.count, _MEMORY).astype(loss.dtype)
     direction = slope / numerics.above_zero(numerics.sqrt(steepness))
     sizes = state.sizes + rate * (jnp.stack([features * features, features != 0]) - state.sizes)
     state, unit = state._replace(sizes=sizes), jnp.ones((), sizes.dtype)

@@ -89,10 +89,8 @@ def closed_form_weights(comparator: ComparatorClass, chunk: chunks.Chunk) -> np.
     """The best weights on all the samples of a chunk. Needs x64."""
     (model, domain, *_), (features, labels, weights) = comparator, chunks.parts(chunk)
     features, outputs = chunks.dense(features).astype(float), labels.reshape(len(labels), -1)
-    sample_weights, l2 = (
-        np.ones((len(labels), 1)) if weights is None else weights[:, None],
-        len(labels) * model.l2,
-    )
+    sample_weights = np.ones((len(labels), 1)) if weights is None else weights[:, None]
+    l2 = len(labels) * model.l2
     if comparator.closed_form is ClosedForm.LINEAR:
         return np.asarray(
             _best_response(domain, (sample_weights * outputs).T @ features, float(l2))

@@ -92,11 +92,9 @@ class RegretTracker:
     @property
     def _problem(self) -> bytes:
         """The arguments on which the meaning of a state depends."""
-        (model, domain, *_), window, burn_in = (
-            self._options.comparator,
-            self._options.window,
-            self._options.burn_in,
-        )
+        model, domain, *_ = self._options.comparator
+        window = self._options.window
+        burn_in = self._options.burn_in
         within = domain.describe() if domain else "all weights"
         text = f"window {window}, burn_in {burn_in}, {model.loss_name} on {model.shape}, {within}"
         return text.encode()

@@ -15,8 +15,7 @@ _CAPTION = (
     "Each step is one period. The challenger corrects the logged predictions, and learns only from "
     "labels that had arrived. A period is shaded, and called stale, if it won by more than luck. "
     "That alone is no verdict: it also wins where errors come in bursts, or where labels come "
-    "later "
-    "than data.label_delay or data.label_time says."
+    "later than data.label_delay or data.label_time says."
 )
 
 

@@ -55,8 +55,7 @@ def caveats(comparison: ranking.Comparison, data: records.DataDescription | None
         ours, theirs = (error_text(winner.error(x).mean, run, classifies) for x in (None, best))
         lines.append(
             f"{'It' if run.logged else 'The winner'} does not beat a naive baseline: its "
-            f"{error_name(run, classifies)} is "
-            f"{ours}, and {names[best]} gets {theirs}."
+            f"{error_name(run, classifies)} is {ours}, and {names[best]} gets {theirs}."
         )
     return lines
 

@@ -65,10 +65,8 @@ def answer(comparison: ranking.Comparison, data: records.DataDescription | None)
     if run.logged and not comparison.contenders[1:]:
         lead = f"Its worst window, wherever that may start, had a loss of {loss}"
     if run.rank_by != "worst_loss":
-        name, value = (
-            run.rank_by.removeprefix("-"),
-            winner.measure * (-1 if run.rank_by[0] == "-" else 1),
-        )
+        name = run.rank_by.removeprefix("-")
+        value = winner.measure * (-1 if run.rank_by[0] == "-" else 1)
         lead = f"{winner.name} had the best {name.replace('_', ' ')}: {number(value)}"
         where = f"with a loss of {loss}{over} in its worst window, {where}"
     lines = [f"{lead}, {where}."]

@@ -222,10 +222,8 @@ def _overview(
         where = wording.stretch(period.start, run.window, period.span)
         then = unit.phrase(period.loss, period.weight)
     else:
-        where, then = (
-            wording.stretch(worst.start, run.window, worst.span),
-            f"a loss of {wording.number(worst.value)}",
-        )
+        where = wording.stretch(worst.start, run.window, worst.span)
+        then = f"a loss of {wording.number(worst.value)}"
         then = unit.phrase(worst.value, run.window) if run.mean_is and not run.weighted else then
     seed = f" on seed {run.seed}" if contender.runs[1:] else ""
     overall = f"had {wording.joined(measures)} overall{seed}, and " if measures else ""

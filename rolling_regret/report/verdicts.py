@@ -52,8 +52,7 @@ def advice(
     unit, cadence = wording.unit_of(run, data), max(x for x in saved if saved[x] >= 0.9 * best)
     return (
         f"{text} It keeps changing: a correction refitted {audits.every(cadence, run, data)} would "
-        "have given "
-        f"{unit.phrase(audit.refitted[cadence], audit.weight)}, against "
+        f"have given {unit.phrase(audit.refitted[cadence], audit.weight)}, against "
         f"{unit.text(audit.loss, audit.weight)}."
     )
 

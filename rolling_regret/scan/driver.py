@@ -127,10 +127,8 @@ def _in_batches(
     if setup.batch_size == 1 and progress.pending is None:
         return _advanced(setup, progress, chunk, learn)
     held = state.pending_count(progress.pending)
-    rows, learn = (
-        state.after_pending(progress.pending, chunk),
-        np.append(np.ones(held, bool), learn),
-    )
+    rows = state.after_pending(progress.pending, chunk)
+    learn = np.append(np.ones(held, bool), learn)
     progress, outputs = _advanced(setup, progress, rows, learn)
     waiting = np.flatnonzero(learn)[learn.sum() // setup.batch_size * setup.batch_size :]
     progress = progress._replace(

@@ -291,10 +291,8 @@ def _sparse_step(
     def learn(table: jax.Array, arrays: tuple[jax.Array, ...], numbers: jax.Array) -> PyTree:
         carry, recipe, model = layout.unpacked(arrays)
         entries, label, weight = _split(numbers.view(table.dtype), label_shape, model)
-        values, (_, columns, following) = (
-            entries[: len(entries) // 3],
-            jnp.split(numbers[: len(entries)], 3),
-        )
+        values = entries[: len(entries) // 3]
+        _, columns, following = jnp.split(numbers[: len(entries)], 3)
         row = sparse.PaddedRows(
             columns, values, label, weight, jnp.where(weight < 0, dense.PAD, dense.LEARN)
         )

@@ -131,10 +131,8 @@ class Live:
                 prepared = self._pipeline.preprocessor.reserve(
                     self._features.state, encoded, times
                 )[1]
-                features, outstanding = (
-                    chunks.row_of(pending.checked(prepared.features), 0),
-                    prepared.outstanding[0],
-                )
+                features = chunks.row_of(pending.checked(prepared.features), 0)
+                outstanding = prepared.outstanding[0]
                 base = prepared.base
             if self._waiting:
                 self._learn_all_but(outstanding)
@@ -204,10 +202,8 @@ class Live:
         """Learns from a batch in order: a frame, a dict of columns, a list of dicts or an array."""
         with self._lock:
             encoded, times, unknown = self._pipeline.encode(self._reader, rows)
-            targets, outputs = (
-                pending.checked(self._reader.labels(labels)),
-                self._pipeline.schema.outputs,
-            )
+            targets = pending.checked(self._reader.labels(labels))
+            outputs = self._pipeline.schema.outputs
             if targets.shape != (due := (encoded.shape[0], *[outputs] * bool(outputs))):
                 raise errors.InputError(f"The labels need the shape {due}, not {targets.shape}.")
             weights = chunks.checked_weights(
@@ -215,10 +211,8 @@ class Live:
             )
             if not len(targets):
                 return
-            preprocessor, given = (
-                self._pipeline.preprocessor,
-                (encoded, targets, pending.checked(weights)),
-            )
+            preprocessor = self._pipeline.preprocessor
+            given = (encoded, targets, pending.checked(weights))
             state, prepared, chunk = preprocessor.update(self._features.state, given, times)
             chunk = self._setup.model.checked((pending.checked(chunk[0]), *chunk[1:]))
             arrived = max(len(targets) - prepared.outstanding[-1], 0)
@@ -311,10 +305,8 @@ class Live:
                 self._reader, self._reader.as_batch(row)
             )
             state, prepared = preprocessor.reserve(self._features.state, encoded, times)
-            features, series = (
-                chunks.row_of(pending.checked(prepared.features), 0),
-                times.series.item(),
-            )
+            features = chunks.row_of(pending.checked(prepared.features), 0)
+            series = times.series.item()
             base = np.asarray(prepared.base).item()
             self._features = events.RowPreprocessor(preprocessor, state)
         self._learn_all_but(0)  # Real time has taken the place of the run's delay.

@@ -75,10 +75,8 @@ class Pending:
     def stored(self, width: int) -> Stored:
         if not self._rows:
             return Stored(dropped=np.array(self.dropped))
-        ids, rows = (
-            np.frombuffer(json.dumps(list(self._rows)).encode(), np.uint8),
-            self._rows.values(),
-        )
+        ids = np.frombuffer(json.dumps(list(self._rows)).encode(), np.uint8)
+        rows = self._rows.values()
         numbers = np.array([(*x.sample, x.prediction, x.half_width, x.base) for x in rows])
         return Stored(
             ids, chunks.stacked([x.features for x in rows], width), numbers, np.array(self.dropped)

@@ -53,10 +53,8 @@ class Pipeline:
 
     @classmethod
     def from_json(cls, content: codec.Json) -> "Pipeline":
-        schema, config = (
-            codec.from_json(schema_lib.Schema, content["schema"]),
-            Config.of(content["settings"]),
-        )
+        schema = codec.from_json(schema_lib.Schema, content["schema"])
+        config = Config.of(content["settings"])
         return cls(
             schema, config, content["learner"], content["step_size"], tuple(content["custom"])
         )

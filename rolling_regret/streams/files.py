@@ -79,10 +79,8 @@ def open_files(
             stream = shuffle.in_order(keyed, size + 64 * found.rows)
         return base.skipped(stream, start)
 
-    length, rest = (
-        None if one_pass else found.labelled,
-        (schema.notes, schema.outputs, schema.weighted),
-    )
+    length = None if one_pass else found.labelled
+    rest = (schema.notes, schema.outputs, schema.weighted)
     stream = base.Stream(name, schema.num_features, schema.classes, length, chunks_from, *rest)
     # Rows are learnt in order, so those after a label that is still to come wait for the next run.
     if not (one_pass or sorts) and (settled := found.awaited.settled(found.times.clock)):

@@ -51,10 +51,8 @@ def by_id(rows: Blocks, labelled: Blocks, path: str, options: blocks.ReadOptions
         raise errors.InputError(
             f"data.labels: {path} has two labels for the id {ids[row].as_py()!r}."
         )
-    known, table = (
-        np.asarray(ids.fill_null("")).astype(str),
-        np.vstack([table, np.full_like(table[:1], np.nan)]),
-    )
+    known = np.asarray(ids.fill_null("")).astype(str)
+    table = np.vstack([table, np.full_like(table[:1], np.nan)])
     order = np.argsort(known)
     known, matches = known[order], 0
     for block in rows:

@@ -91,10 +91,8 @@ def _sealed(table: "pa.Table") -> bytes:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    sink, table = (
-        pa.BufferOutputStream(),
-        table.replace_schema_metadata({"format": str(files.FORMAT)}),
-    )
+    sink = pa.BufferOutputStream()
+    table = table.replace_schema_metadata({"format": str(files.FORMAT)})
     with pq.ParquetWriter(sink, table.schema) as writer:
         writer.write_table(table)
         writer.add_key_value_metadata({"checksum": _UNSEALED})

@@ -79,10 +79,8 @@ def model(path: pathlib.Path, run: int) -> tuple[Json, Arrays]:
     if content["format"] > 1:
         return content, arrays
     workdir = path.parent.parent
-    found, settings = (
-        summary(workdir / files.SUMMARY),
-        files.read_json(workdir / files.CONFIG)["runs"][run],
-    )
+    found = summary(workdir / files.SUMMARY)
+    settings = files.read_json(workdir / files.CONFIG)["runs"][run]
     data = found["groups"][group := found["runs"][run]["group"]] or {}
     schema = _schema(content["columns"], content["classes"], settings, data)
     if "weights/w2" in arrays and (saved := files.checkpoint_path(workdir, group)).exists():
@@ -303,10 +301,8 @@ def _checksums(
     if not found[0].is_frame and hashlib.sha256(b"".join(read)).hexdigest() != digest:
         raise checksums.ChangedError(-1)
     seen = checksums.Seen({})
-    scaler, labels = (
-        scaling.Scaler(config.data.scale or "none", source.schema.num_features, False),
-        0.0,
-    )
+    scaler = scaling.Scaler(config.data.scale or "none", source.schema.num_features, False)
+    labels = 0.0
     is_first_release = old.get("reading", 1) == 1
     for chunk in source.stream.take(metadata.samples) if metadata.samples else ():
         seen = seen.including(chunk)

@@ -138,11 +138,9 @@ def solve(
     segment: problem.SegmentData, warm: WarmStarts | None, jobs: Sequence[Job], effort: int
 ) -> Solved:
     """Solves up to `batch_size` jobs with the solver number `effort`, in one call. Needs x64."""
-    solver, longest, length = (
-        solvers_for(segment)[effort],
-        segment.longest,
-        len(segment.sample_weights),
-    )
+    solver = solvers_for(segment)[effort]
+    longest = segment.longest
+    length = len(segment.sample_weights)
     span = min(2 * longest, length)
     usual = min(longest + longest // USUAL_EXCESS, span)
     capacity = usual if max(job.length for job in jobs) <= usual else span

@@ -44,12 +44,10 @@ class _Iterate(NamedTuple):
 
 def solve(problem: Problem, goal: Goal, start: Start, most_passes: int) -> Solution:
     """From the start's dual point, which determines the weights."""
-    loss, labels, sample_weights, l2 = (
-        problem.loss,
-        problem.labels,
-        problem.sample_weights,
-        problem.l2,
-    )
+    loss = problem.loss
+    labels = problem.labels
+    sample_weights = problem.sample_weights
+    l2 = problem.l2
     matrix = problem.rows.matrix
     sizes = l2 / (sample_weights * jnp.sum(matrix * matrix, axis=1) + 1e-6 * l2)
     rng = np.random.default_rng(0)
