@@ -67,7 +67,6 @@ def test_docstring_examples(tmp_path, monkeypatch):
     assert sum(x.attempted for x in results) > 40 and not sum(x.failed for x in results)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_examples_run_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     text, names = page.read_text(), {}

@@ -113,15 +113,15 @@ def metric(scope: metrics.Scope) -> metrics.Metric | None:
         state, guesses = update(state, labels, weights, samples.outstanding)
         predictions = list(guesses)
         if scope.period or schema.series:
-            past, (*_, known) = lookback.update(past, labels, samples.times)
+            past, found = lookback.update(past, labels, samples.times)
+            known = found.labels
             if schema.series:
                 predictions[0] = np.nan_to_num(known[:, 0])
             predictions += [
                 np.where(np.isnan(x), predictions[0], x) for x in known.swapaxes(0, 1)[1:]
             ]
-        return (state, past), measures.errors(measure, np.array(predictions, float), labels)[
-            :, None
-        ]
+        wrong = measures.errors(measure, np.array(predictions, float), labels)
+        return (state, past), wrong[:, None]
 
     def fields(found: dict[str, metrics.Statistics]) -> metrics.Fields:
         each = (scores.Error(x.mean, x.highest.value) for x in found.values())

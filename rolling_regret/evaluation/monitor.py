@@ -135,20 +135,28 @@ def update(
 
     limited = np.minimum(gains, BURST_SHARE * state.threshold)
     cusums = np.clip(state.cusums + limited, 0, _CEILING * state.threshold)
-    restarts = cusums == 0
-    return state._replace(
+    state = state._replace(
         periods=state.periods + 1,
         totals=totals,
         recent=_FADING * state.recent + sums,
         latest=np.where(np.isnan(residual), state.latest, residual),
         jumps=state.jumps + np.array([np.nan_to_num(jump), ~np.isnan(jump)]),
         cusums=cusums,
-        evidence=np.where(restarts, 0, state.evidence + gains),
-        since=np.where(restarts, state.periods + 1, state.since),
-        before=np.where(restarts, totals[:, None], state.before),
-        overall=np.where(restarts, effect(totals)[0], state.overall),
+        evidence=state.evidence + gains,
         lasting=state.lasting + limited,
         stretches=_stretches(state, sums[:EXPECTED]),
+    )
+    return restarted(state, cusums == 0)
+
+
+def restarted(state: MonitorState, which: np.ndarray) -> MonitorState:
+    """With these sums at zero. That can only make an alarm less likely."""
+    return state._replace(
+        cusums=np.where(which, 0, state.cusums),
+        evidence=np.where(which, 0, state.evidence),
+        since=np.where(which, state.periods, state.since),
+        before=np.where(which, state.totals[:, None], state.before),
+        overall=np.where(which, effect(state.totals)[0], state.overall),
     )
 
 

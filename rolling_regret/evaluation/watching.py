@@ -169,9 +169,10 @@ class _Watch:
         before = state.sums
         sums = monitor.update(before, self.kind, state.parts, table, predicted, observed)
         edges = state.edges[:: sums.stretch // before.stretch]
-        is_degraded = (alarmed := sums.cusums >= sums.threshold).any() and (
-            alarmed & self._has_changed(sums)
-        ).any()
+        is_degraded = False
+        if (sums.cusums >= sums.threshold).any():
+            sums = _after_recovery(sums)
+            is_degraded = ((sums.cusums >= sums.threshold) & self._has_changed(sums)).any()
         return state._replace(
             sums=sums,
             sampled=np.packbits(
@@ -186,18 +187,11 @@ class _Watch:
 
     def _has_changed(self, sums: monitor.MonitorState) -> np.ndarray:
         """Whether the rows since each sum's zero were, and still are, clearly further off."""
-        after, before = sums.totals[:, None] - sums.before, sums.before
-        # A segment that is new is compared with all the rows before it.
-        earlier = np.where(before[ROWS] == 0, sums.overall, monitor.effect(before))
-        sign = np.sign(monitor.SHIFTS)[:, None, None]
-        change, now = (sign * (monitor.effect(x) - earlier) for x in (after, sums.recent))
+        change, now = _changes(sums)
+        error = _error(sums, sums.totals[:, None] - sums.before, sums.before)
         least = _LEAST_CHANGE * (monitor.deviation(sums) / 2 if self.kind == "number" else 1)
         is_over = change - now > np.maximum(change / 2, _error(sums, sums.recent))
-        return (
-            (change > np.maximum(least, _CHANGE_ERRORS * _error(sums, after, before)))
-            & ~is_over
-            & (sums.since > 0)
-        )
+        return (change > np.maximum(least, _CHANGE_ERRORS * error)) & ~is_over & (sums.since > 0)
 
     def _candidates(self, state: WatchState) -> Iterator[tuple[bool, Any, float]]:
         """Strongest first: whether it is a change; its shift, segment and event; its strength."""
@@ -286,6 +280,28 @@ class _Watch:
             return scores.Condition(name, value=value or "(missing)")
         ends = (float(x) if abs(x) < segments.LARGEST else None for x in (low, high))
         return scores.Condition(name, (next(ends), next(ends)))
+
+
+def _changes(sums: monitor.MonitorState) -> tuple[np.ndarray, np.ndarray]:
+    """How much further off than before each sum's zero its rows are: since then, and lately."""
+    # A segment that is new is compared with all the rows before it.
+    earlier = np.where(sums.before[ROWS] == 0, sums.overall, monitor.effect(sums.before))
+    sign = np.sign(monitor.SHIFTS)[:, None, None]
+    after, lately = map(monitor.effect, (sums.totals[:, None] - sums.before, sums.recent))
+    return sign * (after - earlier), sign * (lately - earlier)
+
+
+def _after_recovery(sums: monitor.MonitorState) -> monitor.MonitorState:
+    """Once the strongest alarm is clearly over, so are those that only shared its rows.
+
+    They are too faint to show that for themselves, and would take many periods to fall.
+    """
+    (change, now), error = _changes(sums), _error(sums, sums.recent)
+    alarmed = sums.cusums >= sums.threshold
+    is_over = alarmed & (change - now > np.maximum(change / 2, 3 * error))
+    if not is_over.flat[(sums.evidence * alarmed).argmax()]:
+        return sums
+    return monitor.restarted(sums, (now < 2 * error) | is_over)
 
 
 def _lasts(sums: monitor.MonitorState) -> np.ndarray:

@@ -46,7 +46,9 @@ def test_the_command_gives_the_librarys_audit_and_regret_beside_a_learner(comman
         metrics.roc_auc_score(found.data[1], frame.p), abs=1e-4
     )
     assert learner.summary["worst_loss"]["value"] < logged.summary["worst_loss"]["value"]
-    assert "is degraded" in command.out and "Retrain it" in command.out
+    audit = logged.summary["audit"]  # Three periods could still be a burst.
+    assert (audit["verdict"], audit["findings"][0]["kind"]) == ("undecided", "suspected")
+    assert audit["findings"][0]["since"] == 1500
     with pytest.raises(rr.InputError, match="only the predictions are known"):
         logged.predict(frame)
 

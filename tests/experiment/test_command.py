@@ -95,7 +95,7 @@ def test_a_broken_config_names_its_line(command):
 
 
 def test_every_named_learner_learns_within_a_box(command):
-    names = [x for x in learners.LEARNERS if x != "ensemble"]  # Its networks have no domain.
+    names = [x for x in learners.LEARNERS if x not in ("ensemble", "hedge")]  # These take no box.
     settings = {
         "data__generator": "teacher",
         "data__limit": 3000,
@@ -103,6 +103,7 @@ def test_every_named_learner_learns_within_a_box(command):
         "step_sizes": 0.03,
     }
     box = {"domain__kind": "box", "domain__radius": 3, "optimizer__memory": 100}
+    box |= {"optimizer__gradient_bound": 30}
     runs = command(learners=",".join(names), **settings, **box)["runs"]
     assert [run["learner"] for run in runs] == names
     for run in runs:

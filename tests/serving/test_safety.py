@@ -110,7 +110,7 @@ def test_the_docs_server_saves_when_it_is_told_to_end(tmp_path):
     page = (pathlib.Path(__file__).parents[2] / "docs/serving.md").read_text()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    code = "\n".join([*re.findall(r"```python\n(.*?)```", page, re.S)[:3], f"serve({port})"])
+    code = "\n".join([*re.findall(r"```python\n(.*?)```", page, re.S)[:4], f"serve({port})"])
     with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) as server:
         event = b'{"row": {"user": 7, "price": 0.4}, "label": "yes"}'
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -225,7 +225,7 @@ def _by_singular_values(
 
     def retry(batch: jax.Array, solved: _Solved) -> _Solved:
         starts = jax.lax.dynamic_slice_in_dim(queue, batch * _RETRY_BATCH, _RETRY_BATCH)
-        again = jax.vmap(numerics.lapack(solve))(starts)
+        again = hardware.current().map(solve, starts)
         return jax.tree.map(lambda old, new: old.at[starts].set(new, mode="drop"), solved, again)
 
     solved = jax.lax.fori_loop(0, -(-doubtful.sum() // _RETRY_BATCH), retry, solved)
