@@ -18,7 +18,7 @@ from river.datasets import synth
 import rolling_regret as rr
 from experiments import common, defaults
 
-_SETS = flags.DEFINE_list("streams", ["design", "held_out", "numbers"], "Which sets to run.")
+_SETS = flags.DEFINE_list("sets", ["design", "held_out", "numbers"], "Which sets to run.")
 _ROWS, _NEIGHBOURS = 10_000, 200
 _CENSUS = ("id", "year", "prediction", "predicted_probability")
 # A file or River's name for it, its label, and the columns to leave out; or one of River's

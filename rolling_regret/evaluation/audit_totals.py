@@ -99,16 +99,17 @@ def _drift(totals: Totals, window: int) -> list[scores_lib.Finding]:
     if totals.streak is None:
         return []
     (length, *_), (earlier, *_), first, sums = totals.streak
-    if (
-        min(length, before := totals.periods - length) < _LEAST_STREAK
-        or earlier > _MOST_EARLIER * before
-    ):
+    before = totals.periods - length
+    if length < _LEAST_STREAK / 2 or before < _LEAST_STREAK or earlier > _MOST_EARLIER * before:
         return []
     start, own = _period(first), dict(zip(_NAMES, sums.tolist(), strict=True))
+    gained_before = totals.sums[_NAMES.index("recoverable")] - own["recoverable"]
+    if own["recoverable"] / length < 2 * gained_before / before:  # A bias that was always there.
+        return []
     return [
         scores_lib.Finding(
             None,
-            kind="degraded",
+            kind="degraded" if length >= _LEAST_STREAK else "suspected",
             since=start.start,
             date=start.span.first if start.span else None,
             measure="the mean loss",

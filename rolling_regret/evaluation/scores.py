@@ -12,6 +12,7 @@ from rolling_regret._core.codec import Float
 ErrorKind = Literal["coverage", "loss"]
 MeanLoss = Literal["half the squared error", "log loss"]
 FALSE_ALARMS = 0.01  # Of an audit's verdicts on a model that is right.
+TOO_NEW = "it looks wrong, but only for as long as a burst may last. Wait, or shorten the window"
 UNWATCHED = "this workdir was begun without the monitor. Use a new one"
 PREDICTION = "the prediction"  # As a finding's column.
 CURVE_COLUMNS = (
@@ -235,16 +236,14 @@ class AuditTotals:
         has_changed = any(x.kind != "miscalibrated" for x in watched.findings)
         findings = (self.findings or []) * (not has_changed) + watched.findings
         findings.sort(key=lambda x: x.kind != "degraded")
-        verdict: Any = findings[0].kind if findings else "fine"
-        if verdict == "degraded":
-            return dataclasses.replace(self, verdict=verdict, findings=findings, cause=None)
-        verdict = "undecided" if watched.doubt else verdict
+        kind: Any = findings[0].kind if findings else "fine"
+        if kind == "degraded":
+            return dataclasses.replace(self, verdict=kind, findings=findings, cause=None)
+        if watched.doubt or any(x.kind == "suspected" for x in findings):
+            cause = watched.doubt or TOO_NEW
+            return dataclasses.replace(self, verdict="undecided", findings=findings, cause=cause)
         return dataclasses.replace(
-            self,
-            verdict=verdict,
-            findings=findings,
-            cause=watched.doubt,
-            degraded_until=watched.degraded_until,
+            self, verdict=kind, findings=findings, cause=None, degraded_until=watched.degraded_until
         )
 
 

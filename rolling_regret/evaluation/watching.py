@@ -121,13 +121,8 @@ class _Watch:
         if self.kind != "number" and sums.totals[EXPECTED, 0].max() < _LEAST_EVENTS:
             doubt = "too few events were expected so far to tell"
         findings = [self._finding(state, *x) for x in self._distinct(state)]
-        if any(x.kind == "suspected" for x in findings):
-            doubt = (
-                f"it looks wrong, but for under {_LEAST_PERIODS} periods of {self.period:,} rows, "
-                "as a burst would. Wait, or shorten the window"
-            )
         first = state.position - sums.periods * self.period
-        recovered = first + state.recovered * self.period if state.recovered and not doubt else None
+        recovered = first + state.recovered * self.period if state.recovered else None
         return scores.Watched(findings, doubt, recovered)
 
     def _rows(self, samples: metrics.Samples, logged: np.ndarray) -> np.ndarray:
@@ -307,14 +302,15 @@ def _after_recovery(sums: monitor.MonitorState) -> monitor.MonitorState:
 def _lasts(sums: monitor.MonitorState) -> np.ndarray:
     """Whether a segment's error was there from the start, and is not clearly over."""
     halves, (first, *_, last) = (np.array_split(sums.stretches, n) for n in (2, 4))
-    whole, *parts, now = (
+    whole, early, late, start, now = (
         monitor.effect(x.sum(axis=0)) for x in (sums.stretches, *halves, first, last)
     )
-    sign, size = np.sign(whole), np.abs(whole)
+    sign, size, error = np.sign(whole), np.abs(whole), _error(sums, sums.totals)
     # A quarter has twice the error of the whole; or more, if it holds a burst.
     spread = monitor.effect(last.swapaxes(0, 1)).std(axis=0) / len(last) ** 0.5
-    is_over = size / 2 - sign * now > np.maximum(4 * _error(sums, sums.totals), 3 * spread)
-    return (sign * np.array(parts) > size / 3).all(axis=0) & ~is_over
+    is_over = size / 2 - sign * now > np.maximum(4 * error, 3 * spread)
+    is_steady = (sign * np.array([early, late, start]) > size / 3).all(axis=0)
+    return is_steady & (sign * early > 3 * error) & ~is_over
 
 
 def _error(sums: monitor.MonitorState, *parts: np.ndarray) -> np.ndarray:

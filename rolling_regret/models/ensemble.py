@@ -17,10 +17,14 @@ MOST_FEATURES = 1024
 _HIDDEN, _WAVES, _CLIP = 64, 32, 4.0
 
 
-class Network(NamedTuple):
-    """Two layers, of which the first is normalised. Stacked, the networks are on a leading axis."""
+class Networks(NamedTuple):
+    """Two layers each, of which the first is normalised. The networks are on a leading axis.
+
+    Only the last also sees Fourier features, through `w_waves`.
+    """
 
     w1: Any
+    w_waves: Any
     b1: Any
     w2: Any
     b2: Any
@@ -30,14 +34,13 @@ class Weights(NamedTuple):
     """All that a prediction needs.
 
     Attributes:
-        waves: Each network's Fourier frequencies, and `phases` their phases. The first two have
-            none.
+        waves: The Fourier features' frequencies, and `phases` their phases.
         moments: The mean and the variance of each feature, and last those of a numeric label.
         shares: The linear member's, and then each network's.
     """
 
     linear: Any
-    networks: Network
+    networks: Networks
     waves: Any
     phases: Any
     moments: Any
@@ -46,27 +49,25 @@ class Weights(NamedTuple):
 
 def standardised(moments: Any, rows: Any, xp: Any = jnp) -> Any:
     """Of the first so many columns."""
-    mean, variance = moments[:, None, : rows.shape[-1]]
+    mean, variance = (xp.broadcast_to(x[: rows.shape[-1]], rows.shape) for x in moments)
     return xp.clip((rows - mean) / xp.sqrt(variance + 1e-12 * mean**2 + 1e-30), -_CLIP, _CLIP)
 
 
-def outputs(network: Network, waves: Any, phases: Any, rows: Any, xp: Any = jnp) -> Any:
-    """One network's, for standardised rows."""
-    product = numerics.product if xp is jnp else np.matmul
-    hidden = xp.hstack([rows, xp.sin(product(rows, waves) + phases[None])])
-    hidden = product(hidden, network.w1) + network.b1[None]
+def outputs(weights: Weights, rows: Any, xp: Any = jnp) -> Any:
+    """`(networks, scores, n)`, for each network's own standardised rows, `(networks, n, width)`."""
+    product, own = numerics.product if xp is jnp else np.matmul, weights.networks
+    waves = xp.sin(product(rows[-1:], weights.waves[None]) + weights.phases[None, None])
+    hidden = product(rows, own.w1) + own.b1[:, None]
+    hidden = xp.concatenate([hidden[:-1], hidden[-1:] + product(waves, own.w_waves)])
     hidden = hidden - hidden.mean(axis=-1, keepdims=True)
     hidden = xp.maximum(hidden / xp.sqrt(1e-5 + (hidden**2).mean(axis=-1, keepdims=True)), 0)
-    return product(hidden, network.w2) + network.b2[None]
+    return product(own.w2, hidden.swapaxes(1, 2)) + own.b2[..., None]
 
 
 def members(weights: Weights, rows: Any, xp: Any = jnp) -> Any:
     """`(members, rows, scores)`: the logarithms of their probabilities, or their numbers."""
     own = standardised(weights.moments, rows, xp)
-    each = (
-        pytrees.take((weights.networks, weights.waves, weights.phases), x) for x in range(NETWORKS)
-    )
-    found = xp.stack([outputs(network, waves, phases, own, xp) for network, waves, phases in each])
+    found = outputs(weights, xp.broadcast_to(own, (NETWORKS, *own.shape)), xp).swapaxes(1, 2)
     first = (numerics.product if xp is jnp else np.matmul)(rows, weights.linear.T)[None]
     if len(weights.linear) == 1:
         mean, variance = weights.moments[:, -1]
@@ -87,7 +88,7 @@ def mixed(weights: Weights, each: Any, xp: Any = jnp) -> Any:
 
 def exported_scores(arrays: serialise.Arrays, rows: np.ndarray) -> np.ndarray:
     """From a model's `export`, in NumPy."""
-    networks = Network(*(arrays[f"networks/{name}"] for name in Network._fields))
+    networks = Networks(*(arrays[f"networks/{name}"] for name in Networks._fields))
     weights = Weights._make(arrays.get(name, networks) for name in Weights._fields)
     scores = mixed(weights, members(weights, np.atleast_2d(rows), np), np)
     return scores if rows.ndim > 1 else scores[0]
@@ -101,10 +102,7 @@ def _log_sum(values: Any, axis: int, xp: Any) -> Any:
 @pytrees.traced()
 @dataclasses.dataclass(frozen=True)
 class Ensemble(base.Model):
-    """The model that `rr.ensemble` gives.
-
-    Its optimizer learns from the samples, and not gradients.
-    """
+    """The model that `rr.ensemble` gives. Its optimizer learns from samples, not gradients."""
 
     num_features: int
     num_classes: int | None = None
@@ -139,18 +137,18 @@ class Ensemble(base.Model):
         return self.head.loss_name
 
     def init(self, key: jax.Array) -> Weights:
-        (rows, width), keys = self.head.shape, iter(jax.random.split(key, 4))
-        inputs = width + _WAVES
-        networks = Network(
-            jax.random.normal(next(keys), (NETWORKS, inputs, _HIDDEN)) * math.sqrt(2 / inputs),
-            jax.random.normal(next(keys), (NETWORKS, _HIDDEN)) / 2,
-            jnp.zeros((NETWORKS, _HIDDEN, rows)),
-            jnp.zeros((NETWORKS, rows)),
+        (rows, width), keys = self.head.shape, iter(jax.random.split(key, 5))
+        size = math.sqrt(2 / (width + _WAVES))
+        networks = Networks(
+            w1=jax.random.normal(next(keys), (NETWORKS, width, _HIDDEN)) * size,
+            w_waves=jax.random.normal(next(keys), (1, _WAVES, _HIDDEN)) * size,
+            b1=jax.random.normal(next(keys), (NETWORKS, _HIDDEN)) / 2,
+            w2=jnp.zeros((NETWORKS, rows, _HIDDEN)),
+            b2=jnp.zeros((NETWORKS, rows)),
         )
-        is_last = (np.arange(NETWORKS) == NETWORKS - 1)[:, None]
-        frequencies = is_last * np.geomspace(0.5, 6, _WAVES) / math.sqrt(width)
-        waves = jax.random.normal(next(keys), (NETWORKS, width, _WAVES)) * frequencies[:, None]
-        phases = is_last * jax.random.uniform(next(keys), (NETWORKS, _WAVES), maxval=2 * np.pi)
+        frequencies = np.geomspace(0.5, 6, _WAVES)[None] / math.sqrt(width)
+        waves = jax.random.normal(next(keys), (width, _WAVES)) * frequencies
+        phases = jax.random.uniform(next(keys), (_WAVES,), maxval=2 * np.pi)
         shares = jnp.full(1 + NETWORKS, 1 / (1 + NETWORKS))
         return Weights(self.head.init(), networks, waves, phases, jnp.zeros((2, width + 1)), shares)
 

@@ -11,7 +11,7 @@ from rolling_regret._core import errors
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.models import ensemble as ensembles
-from rolling_regret.models.ensemble import Ensemble, Network, Weights
+from rolling_regret.models.ensemble import Ensemble, Networks, Weights
 from rolling_regret.optimizers import auto, base, mixing
 from rolling_regret.scan import step
 
@@ -34,8 +34,8 @@ class EnsembleState(NamedTuple):
 
     count: jax.Array  # type: ignore[assignment]
     linear: PyTree
-    squares: Network
-    first: Network
+    squares: Networks
+    first: Networks
     buffer: jax.Array
     scale: jax.Array
 
@@ -161,7 +161,7 @@ def _moments(moments: jax.Array, values: jax.Array, count: jax.Array) -> jax.Arr
     )
 
 
-def _trained(loss: Any, weights: Weights, state: EnsembleState) -> tuple[Network, Network]:
+def _trained(loss: Any, weights: Weights, state: EnsembleState) -> tuple[Networks, Networks]:
     """Each network's step on its own draw of samples, and RMSProp's new averages."""
     # Ages are log-uniform, one from each of equal strata, which a golden rotation moves through.
     turn = (state.count.astype(jnp.uint32) * jnp.uint32(_GOLDEN) >> 8) / 2**24
@@ -172,26 +172,22 @@ def _trained(loss: Any, weights: Weights, state: EnsembleState) -> tuple[Network
     )
     batches = state.buffer[(state.count - 1 - jnp.pad(ages, ((0, 0), (1, 0)))) % _BUFFER]
 
-    def objective(
-        network: Network, waves: jax.Array, phases: jax.Array, batch: jax.Array
-    ) -> jax.Array:
-        table = ensembles.standardised(weights.moments, batch[:, :-1])
-        scores = ensembles.outputs(network, waves, phases, table[:, :-1])
-        labels = batch[:, -2].astype(jnp.int32) if loss.classifies else table[:, -1]
-        return jnp.sum(loss.value(scores.T, labels) * batch[:, -1]) / jnp.maximum(
-            batch[:, -1].sum(), 1e-30
-        )
+    table = ensembles.standardised(weights.moments, batches[..., :-1])
+    labels = batches[..., -2].astype(jnp.int32) if loss.classifies else table[..., -1]
+    shares = batches[..., -1] / jnp.maximum(batches[..., -1].sum(axis=1, keepdims=True), 1e-30)
 
-    gradients = jax.vmap(jax.grad(objective))(
-        weights.networks, weights.waves, weights.phases, batches
-    )
+    def objective(networks: Networks) -> jax.Array:
+        scores = ensembles.outputs(weights._replace(networks=networks), table[..., :-1])
+        return jnp.sum(jax.vmap(loss.value)(scores, labels) * shares)
+
+    gradients = jax.grad(objective)(weights.networks)
     squares = jax.tree.map(lambda v, g: base.second_moment(v, g, _DECAY), state.squares, gradients)
     debias = 1 - _DECAY ** jnp.maximum(state.count, 1)
 
     def descent(
         gradient: jax.Array, square: jax.Array, own: jax.Array, first: jax.Array
     ) -> jax.Array:
-        size = jnp.asarray(_STEPS, own.dtype).reshape(-1, *[1] * (own.ndim - 1))
+        size = jnp.asarray(_STEPS[-len(own) :], own.dtype).reshape(-1, *[1] * (own.ndim - 1))
         return -size * (gradient * jax.lax.rsqrt(square / debias + 1e-12) + _SHRINK * (own - first))
 
     return jax.tree.map(descent, gradients, squares, weights.networks, state.first), squares

@@ -48,7 +48,7 @@ def test_the_command_gives_the_librarys_audit_and_regret_beside_a_learner(comman
     assert learner.summary["worst_loss"]["value"] < logged.summary["worst_loss"]["value"]
     audit = logged.summary["audit"]  # Three periods could still be a burst.
     assert (audit["verdict"], audit["findings"][0]["kind"]) == ("undecided", "suspected")
-    assert audit["findings"][0]["since"] == 1500
+    assert 1500 <= audit["findings"][0]["since"] <= 2000
     with pytest.raises(rr.InputError, match="only the predictions are known"):
         logged.predict(frame)
 

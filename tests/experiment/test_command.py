@@ -103,7 +103,7 @@ def test_every_named_learner_learns_within_a_box(command):
         "step_sizes": 0.03,
     }
     box = {"domain__kind": "box", "domain__radius": 3, "optimizer__memory": 100}
-    box |= {"optimizer__gradient_bound": 30}
+    box |= {"optimizer__gradient_bound": 30, "optimizer__smoothness": 10}
     runs = command(learners=",".join(names), **settings, **box)["runs"]
     assert [run["learner"] for run in runs] == names
     for run in runs:
