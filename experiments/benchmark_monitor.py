@@ -129,7 +129,7 @@ def _census_rows() -> Iterator[Sequence[object]]:
 
 
 def _speed_rows() -> Iterator[Sequence[object]]:
-    for count in (250_000, 1_000_000):
+    for count, regret in ((250_000, False), (1_000_000, False), (1_000_000, True)):
         rng = np.random.default_rng(0)
         log = pd.DataFrame(rng.normal(size=(count, 20)).astype(np.float32)).add_prefix("x")
         log["p"] = 1 / (1 + np.exp(-log.x0 - log.x1))
@@ -138,10 +138,11 @@ def _speed_rows() -> Iterator[Sequence[object]]:
                 folder / "log.parquet", row_group_size=2**16
             )
             keys = {"data.path": folder / "log.parquet", "data.logged": "p", "learners": ""}
+            keys |= {"regret.enabled": regret}
             seconds, peak = common.measured_process(
                 common.command(folder / "out", *common.config_flags(keys))
             )
-        yield f"{count:,}", f"{seconds:.0f}", f"{peak:.0f}"
+        yield f"{count:,}", regret, f"{seconds:.0f}", f"{peak:.0f}"
 
 
 def main(_: Sequence[str]) -> None:
@@ -153,7 +154,7 @@ def main(_: Sequence[str]) -> None:
             ("fault", "of the positives", "first finding, periods off", *delays),
             _census_rows,
         ),
-        "speed": (("rows of 20 columns", "seconds", "peak MB"), _speed_rows),
+        "speed": (("rows of 20 columns", "with regret", "seconds", "peak MB"), _speed_rows),
     }
     for headings, rows in map(tables.__getitem__, _PARTS.value):
         common.print_table(headings, rows())

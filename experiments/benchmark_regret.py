@@ -230,25 +230,21 @@ def _default_rows() -> Iterator[Sequence[object]]:
 
 
 def _class_rows() -> Iterator[Sequence[object]]:
-    """The default command, on Gaussian features and a noisy linear teacher."""
-    rng, first = np.random.default_rng(0), None
+    """The default command with no compiled code, on Gaussian features and a noisy teacher."""
+    rng = np.random.default_rng(0)
     features = rng.normal(size=(5000, 20))
-    with common.scratch() as folder:
-        for classes in (10, 30, 100):
-            scores = features @ rng.normal(size=(20, classes)) / np.sqrt(20)
-            labels = (scores + 0.5 * rng.normal(size=scores.shape)).argmax(axis=1)
-            np.savez(
-                path := folder / f"{classes}.npz",
-                X=features,
-                y=np.char.add("c", labels.astype(str)),
-            )
-            workdir = folder / str(classes)
-            seconds, _ = common.measured_process(
-                common.command(workdir, f"--config.data.path={path}")
-            )
-            runs, first = rr.load(workdir).runs, first or seconds
-            converged = sum(run.summary["worst_regret"]["converged"] for run in runs)
-            yield classes, f"{converged} of {len(runs)}", f"{seconds:.0f}", f"{seconds / first:.1f}"
+    for classes in (10, 30):
+        scores = features @ rng.normal(size=(20, classes)) / np.sqrt(20)
+        labels = (scores + 0.5 * rng.normal(size=scores.shape)).argmax(axis=1)
+        with common.scratch() as folder:
+            np.savez(path := folder / "d.npz", X=features, y=np.char.add("c", labels.astype(str)))
+            call = common.command(folder / "out", f"--config.data.path={path}")
+            seconds, _ = common.measured_process(call)
+            runs = rr.load(folder / "out").runs
+        bare = functools.partial(subprocess.check_call, [sys.executable, "-c", "import jax, optax"])
+        converged = sum(run.summary["worst_regret"]["converged"] for run in runs)
+        imports = seconds / common.seconds(bare, repeats=3)
+        yield classes, f"{converged} of {len(runs)}", f"{seconds:.0f}", f"{imports:.1f}"
 
 
 def main(_: Sequence[str]) -> None:
@@ -265,7 +261,7 @@ def main(_: Sequence[str]) -> None:
             ("squared loss, µs per window", "RollingOLS", "times faster"),
             lambda: [_squared_row()],
         ),
-        "classes": (("classes", "runs converged", "the command, s", "ratio"), _class_rows),
+        "classes": (("classes", "runs converged", "the command, s", "imports"), _class_rows),
         "default": (("default comparator", "runs converged", "solves"), _default_rows),
     }
     for headings, rows in map(tables.__getitem__, _PARTS.value):

@@ -106,7 +106,8 @@ def _after_a_wild_value(frame: pd.DataFrame, column: str, clean: Any, workdir: p
 def _rows(folder: pathlib.Path) -> Iterator[Sequence[str]]:
     for name, source in _STREAMS[_SET.value].items():
         frame, place = table_of(*source), folder / name
-        winner, found = _run(frame, place / "default").best, {}
+        winner = _run(frame, place / "default").best
+        found: dict[float, str] = {}
         for scale in scaling.SCALES:
             keys = {"data.scale": scale, "learners": "ogd,convg_adam,auto,kalman,self_tuning"}
             runs = _run(frame, place / scale, **keys).runs

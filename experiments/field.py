@@ -140,15 +140,16 @@ def losses_of(name: str, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
     ) ** 2 / 4
 
 
-def main(_: Sequence[str]) -> None:
+def main(argv: Sequence[str]) -> None:
+    del argv
     common.print_machine()
     data, table = stream(32_768)[:2], []
     for name, (optimizer, _) in LEARNERS.items():
-        calls = {
+        calls: dict[str, Callable[[], object]] = {
             "ours": functools.partial(rr.run, optimizer, MODEL, data),
             "loop": functools.partial(losses_of, name, *data),
         }
-        ours, loop = common.race(dict(calls), rounds=2).values()
+        ours, loop = common.race(calls, rounds=2).values()
         table.append((name, f"{1e6 * ours / len(data[1]):.2f}", f"{loop / ours:.0f}"))
     common.print_table(("learner", "µs per sample", "times faster than NumPy"), table)
 

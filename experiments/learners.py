@@ -28,10 +28,11 @@ _RIVER_WINDOWS = {
 }
 _ALL_STREAMS = [name for names in _SETS.values() for name in names]
 _ALL_PARTS = ["ratios", "peers", "cost"]
-_SCALES = ("none", "peak", "maxabs", "standard", "robust")
 _SPARSE, _WIDE = ("RCV1",), ("MNIST", "RCV1")
+_DELAY = 24
 _MNIST_SAMPLES, _PEER_SAMPLES, _WIDE_PEER_SAMPLES, _TIMED_SAMPLES = 5000, 4000, 1000, 30_000
 
+_SCALES = flags.DEFINE_list("scales", ["none", "peak", "maxabs", "standard", "robust"], "To try.")
 _STREAMS = flags.DEFINE_list("streams", _ALL_STREAMS, "The streams to run.")
 _PARTS = flags.DEFINE_list("parts", _ALL_PARTS, "The tables to print.")
 _LIMIT = flags.DEFINE_integer("limit", None, "At most so many samples of each stream.", 2)
@@ -61,10 +62,6 @@ def _window(name: str) -> int:
     return min(window, 2 * _LIMIT.value // 3) if _LIMIT.value else window
 
 
-def _delay(window: int) -> int:
-    return max(window // 20, 1)
-
-
 def _models(name: str) -> dict[str, rr.Linear]:
     """By their losses, the smooth one first. The width counts the intercept."""
     width, classes = _stream(name).num_features + 1, _stream(name).classes
@@ -84,7 +81,7 @@ def _ratios(model: rr.Linear, data: chunks.Chunk, window: int) -> _Ratios:
         rules = (rr.ogd, rr.convg_adam)
         return min(worst(rule(step), delay) for rule in rules for step in common.STEP_SIZES)
 
-    at_once, delay = tuned(0), _delay(window)
+    at_once, delay = tuned(0), _DELAY
     return _Ratios(
         worst(rr.auto(window), 0) / at_once,
         worst(rr.auto(window, label_delay=delay), delay) / tuned(delay),
@@ -110,7 +107,7 @@ def _print_ratios(title: str, names: Sequence[str]) -> None:
         for name in names:
             models, window = _models(name), _window(name)
             cases: dict[str, list[_Ratios]] = {loss: [] for loss in models}
-            for scale in _SCALES:
+            for scale in _SCALES.value:
                 if scale == "standard" and name in _SPARSE:
                     continue
                 data = _stream(name).scaled(scale).arrays()
@@ -123,7 +120,7 @@ def _print_ratios(title: str, names: Sequence[str]) -> None:
             yield name, window, loss, *_ranges(found), *_ranges(hinged)
 
     print(f"\n## {title} streams: worst window loss over that of the best OGD or ConvgAdam")
-    print("\nAfter half a window, as a range over the scalings. Late: by a twentieth of a window.")
+    print("\nAfter half a window, as a range over the scalings. Late: by 24 samples.")
     learners = ("auto", "auto, late", "self_tuning")
     headings = ("stream", "window", "loss", *learners, *(f"hinge: {x}" for x in learners))
     common.print_table(headings, rows())
@@ -139,7 +136,7 @@ def _peer_row(name: str) -> tuple[Sequence[object], bool]:
     head = _stream(name).take(_WIDE_PEER_SAMPLES if name in _WIDE else _PEER_SAMPLES)
     data = head.scaled("maxabs" if name in _SPARSE else "standard").arrays()
     model, window = next(iter(_models(name).values())), _window(name)
-    delay = _delay(window)
+    delay = _DELAY
 
     def mean(optimizer: optax.GradientTransformation, label_delay: int = 0) -> float:
         return rivals.mean_loss(rr.run(optimizer, model, data, label_delay=label_delay).losses)

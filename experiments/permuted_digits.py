@@ -145,7 +145,7 @@ def main(_: Sequence[str]) -> None:
         figure, axes = style.new_figure(
             "Permuted digits, as means over the seeds and 10 tasks", 1, 2
         )
-        for place, ((name, _), own) in enumerate(zip(chosen, curves, strict=True)):
+        for place, (name, own) in enumerate(zip(dict(chosen), curves, strict=True)):
             means = rr.window_sums(own.mean(axis=0), 10, axis=0) / 10
             dashes = "--" if "control" in name else "-"
             for column, each in enumerate(axes):

@@ -10,7 +10,7 @@ from jax import flatten_util
 from rolling_regret import domains
 from rolling_regret._core import errors
 from rolling_regret._core.pytrees import PyTree
-from rolling_regret.optimizers import base, mixing
+from rolling_regret.optimizers import base
 
 
 class HedgeState(NamedTuple):
@@ -54,8 +54,8 @@ def hedge(
         gradient, unravel = flatten_util.ravel_pytree(updates)
         losses = state.losses + base.step_size(step_size, state.count) * gradient
         losses = (losses - losses.min()).astype(state.losses.dtype)
-        shares = simplex.radius * mixing.posterior(jnp.ones_like(losses), losses, 1.0)[0]
+        shares = simplex.radius * jax.nn.softmax(-losses)
         steps = optax.tree.sub(unravel(shares.astype(gradient.dtype)), params)
         return steps, HedgeState(jnp.asarray(optax.safe_increment(state.count)), losses)
 
-    return base.rule(init, update, base.Recipe(hedge, (step_size, simplex)))
+    return base.rule(init, update, base.Recipe(hedge, (step_size, domain)))

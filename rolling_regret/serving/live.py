@@ -315,14 +315,12 @@ class Live:
             self._unknown + unknown,
             None,
         )
-        interval = (
-            (self._prediction(scores), self._intervals.half_width(series))
-            if self._intervals
-            else (0, 0)
-        )
-        if dropped := self._pending.add(
-            key, pending.Predicted(features, self._features.newest_of(series), *interval, base)
-        ):
+        prediction = half_width = 0.0
+        if self._intervals:
+            prediction, half_width = self._prediction(scores), self._intervals.half_width(series)
+        sample = self._features.newest_of(series)
+        predicted = pending.Predicted(features, sample, prediction, half_width, base)
+        if dropped := self._pending.add(key, predicted):
             self._features.give(dropped.sample, None)
         return scores
 
