@@ -32,7 +32,8 @@ _FAULTS = {
     "CIT": ("CIT == '4'", "CIT == '5'"),
 }
 _ROC_AUC_ALERTS = f"""
-import json, sys, nannyml, pandas as pd
+import json, os, sys, nannyml, pandas as pd
+os.environ["NML_DISABLE_USAGE_LOGGING"] = "1"  # Or it reports each call to its makers.
 found = []
 for path in sys.argv[1:]:
     log = pd.read_csv(path)

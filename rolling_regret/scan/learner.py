@@ -126,8 +126,9 @@ def run(
         model: A `Linear`, a `Network`, a `Custom`, or a function `loss(params, features, label)`.
         data: `(features, labels)`, or an iterable of such chunks. Features are a NumPy or JAX array
             or a SciPy sparse matrix; for one's own model, both may be pytrees of arrays. How the
-            stream is cut into chunks does not affect the result. A third entry, `(n,)`, gives each
-            sample a weight, which multiplies its loss.
+            stream is cut into chunks does not affect the result, unless a cut splits a batch of a
+            `Stateful` model. A third entry, `(n,)`, gives each sample a weight, which multiplies
+            its loss.
         params: The initial weights. A loss function needs them; a model has its own.
         state: An earlier result's state, to continue that run.
         seed: Seeds the model's initial weights and draws.
