@@ -58,4 +58,4 @@ def hedge(
         steps = optax.tree.sub(unravel(shares.astype(gradient.dtype)), params)
         return steps, HedgeState(jnp.asarray(optax.safe_increment(state.count)), losses)
 
-    return base.rule(init, update, base.Recipe(hedge, (step_size, domain)))
+    return base.rule(init, update, base.Recipe(hedge, (step_size, simplex)))
