@@ -94,6 +94,7 @@ def _newton_step(point: PyTree, weights: PyTree, radius: float, multiplier: jax.
 
 
 @jax.custom_jvp
+@jax.jit
 def _multiplier(point: PyTree, weights: PyTree, radius: float) -> jax.Array:
     """The least Lagrange multiplier, from 0, that shrinks the point into the ball."""
 
@@ -171,6 +172,7 @@ def flattened(point: PyTree, weights: PyTree | None) -> tuple[jax.Array, jax.Arr
     return wide, rates, lambda result: unravel(result.astype(narrow))
 
 
+@jax.jit  # Or each eager call would compile its loop again.
 def onto_simplex(values: jax.Array, rates: jax.Array, total: jax.Array | float) -> jax.Array:
     """`max(values - threshold * rates, 0)`, with the threshold at which that sums to `total`.
 
