@@ -65,7 +65,7 @@ def test_a_far_point_or_zero_weights_still_land_on_the_polytope(domain, weights)
     assert float(jnp.abs(found).sum()) == pytest.approx(1) and found.min() >= -1
 
 
-@pytest.mark.parametrize("domain", [rr.Ball(1.0), rr.L1Ball(1.0), rr.Simplex(), rr.Box(0.0, 1.0)])
+@pytest.mark.parametrize("domain", [rr.Ball(1.0), rr.L1Ball(1.0), rr.Simplex(), rr.Box(1.0)])
 def test_a_second_eager_projection_compiles_nothing(domain, compilations):
     point, weights = jnp.array([3.0, -1.0, 2.0]), jnp.array([1.0, 2.0, 5.0])
     domain.project(point, weights)

@@ -192,8 +192,8 @@ class _Watch:
         """Strongest first: whether it is a change; its shift, segment and event; its strength."""
         sums = state.sums
         alarmed, changed = sums.cusums >= sums.threshold, self._has_changed(sums)
-        # A change that is too new to count still accounts for what it does to other segments.
-        is_new = (sums.periods - sums.since < _LEAST_PERIODS) & (sums.evidence > 3 * sums.threshold)
+        # But for the limit on each period, it would be an alarm: so far it may be a burst.
+        is_new = (sums.periods - sums.since < _LEAST_PERIODS) & (sums.evidence > sums.threshold)
         is_off = (sums.lasting >= sums.lasting_threshold) | (alarmed & ~changed)
         # Limited sums tie, so the strength is that of the residuals themselves.
         overall = monitor.ratio(sums.totals[RESIDUAL] ** 2, 2 * sums.totals[EXPECTED])

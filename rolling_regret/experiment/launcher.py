@@ -110,7 +110,7 @@ def launch(
         for line in plan.warnings(planned):
             observer.say(records.WARNING + line)
         with observer.watching():
-            planned, sources = _fitted(planned, workdir, observer)
+            planned, sources = _fitted(planned, workdir, observer, is_local=not scheduler)
             kept = store.Store(workdir, planned)
             for snapshot in remotely(scheduler) if scheduler else locally():
                 kept.save(snapshot)
@@ -124,12 +124,16 @@ def launch(
 
 
 def _fitted(
-    planned: plan.Plan, workdir: pathlib.Path, observer: runner.Observer
+    planned: plan.Plan, workdir: pathlib.Path, observer: runner.Observer, is_local: bool
 ) -> tuple[plan.Plan, dict[str, streams.Source]]:
     """The complete plan, and the sources that were opened for it: a pipe opens only once."""
     known: dict[str, Schema] = {}
     schemas, sources = {}, {}
-    for each in (x for x in planned.groups if x.config.data.time or x.config.data.logged):
+    for each in planned.groups:
+        data = each.config.data
+        may_be_short = is_local and data.path and any(map(plan.has_default_window, each.runs))
+        if not (data.time or data.logged or may_be_short):
+            continue
         schema = store.saved_schema(workdir, each) or known.get(each.schema_key)
         if schema is None:
             try:

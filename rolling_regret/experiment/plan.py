@@ -180,7 +180,7 @@ def warnings(planned: Plan) -> list[str]:
 def fitted(planned: Plan, schemas: Mapping[int, Schema]) -> Plan:
     """With what only the data can tell: samples for durations, and a run for each logged model.
 
-    `schemas` has that of each group with times or logged predictions.
+    `schemas` has that of each group that needs one.
     """
     group_of = {run.index: group.index for group in planned.groups for run in group.runs}
     placed = [
@@ -259,7 +259,15 @@ def _ignored(
     }
 
 
+def has_default_window(run: Run) -> bool:
+    """It then shrinks to fit a short file."""
+    return run.config.window == Config().window
+
+
 def _fitted_runs(run: Run, schema: Schema) -> Iterator[Run]:
+    if schema.rows and has_default_window(run) and schema.rows < int(Config().window):
+        shorter = {"window": max(schema.rows // 4, 2), "stride": max(schema.rows // 40, 1)}
+        run = dataclasses.replace(run, config=run.config.replace(shorter))
     run = _in_samples(run, schema) if schema.time else run
     if run.logged is None:
         yield run
@@ -288,11 +296,6 @@ def _in_samples(run: Run, schema: Schema) -> Run:
         counts["burn_in"] = (delay + 1) * math.ceil(
             (schema.step or 1) / spacing if schema.series else 1
         )
-    if run.config.window == Config().window and (schema.rows or math.inf) < int(Config().window):
-        counts |= {
-            "window": max((schema.rows or 0) // 4, 2),
-            "stride": max((schema.rows or 0) // 40, 1),
-        }
     if counts.get("window", 2) < 2:
         raise errors.InputError(
             f"A window of {asked['window']} is too short for samples that are usually "

@@ -76,7 +76,9 @@ class Run(stored.StoredRun):
         """What the loss is a function of, `(n, classes or outputs)`. See `predict`."""
         scores, unknown = self._usable().scores(rows)
         if unknown:
-            warnings.warn(f"{unknown:,} {transforms.UNKNOWN}, taken as none.", stacklevel=2)
+            warnings.warn(
+                f"{transforms.UNKNOWN.capitalize()}, taken as none: {unknown:,}.", stacklevel=2
+            )
         return scores
 
     def _usable(self) -> pipeline.Predictor:

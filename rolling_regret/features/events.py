@@ -39,7 +39,8 @@ class RowPreprocessor:
     """A `Preprocessor` and its state, a row at a time. The state changes in place."""
 
     def __init__(self, preprocessor: Preprocessor, state: FeatureState) -> None:
-        self._preprocessor, (self._scaler, self._history, ranges) = preprocessor, state
+        self._preprocessor = preprocessor
+        self._scaler, self._history, ranges, self._sizes = state
         self._ranges = preprocessor.ranges_of(ranges)
         schema, self._scale = preprocessor.schema, scaling.SCALES[preprocessor.scale]
         self._width, self._dense = schema.num_features, schema.dense or not self._scale.keeps_zeros
@@ -135,7 +136,7 @@ class RowPreprocessor:
     def state(self) -> FeatureState:
         """It shares the scaler's statistics, until the next `commit` changes them."""
         self._flush()
-        return FeatureState(self._scaler, self._history, stored_ranges(self._ranges))
+        return FeatureState(self._scaler, self._history, stored_ranges(self._ranges), self._sizes)
 
     def _flush(self) -> None:
         scaler = self._scaler

@@ -10,6 +10,7 @@ from scipy import sparse
 from rolling_regret._core import chunks
 from rolling_regret.features import clipping, encoding, scaling
 from rolling_regret.features import history as history_lib
+from rolling_regret.features import sizes as sizes_lib
 from rolling_regret.features.schema import Schema
 
 
@@ -19,6 +20,7 @@ class FeatureState(NamedTuple):
     scaler: scaling.Scaler
     history: history_lib.History = history_lib.History()
     ranges: np.ndarray | None = None
+    sizes: sizes_lib.Sizes | None = None
 
     @property
     def clipped(self) -> int:
@@ -44,7 +46,8 @@ class Preprocessor:
     """`scale` is a name in `scaling.SCALES`. `delay` is that of the labels, which it `clips`.
 
     If it takes `changes`, labels and older lags are counted from the newest label that has arrived.
-    Zero weights then repeat the last value, which is hard to beat and slow to learn.
+    Zero weights then repeat the last value, which is hard to beat and slow to learn. With several
+    series, the other features then count in proportion to each one's size.
     """
 
     schema: Schema
@@ -68,7 +71,9 @@ class Preprocessor:
         return bool(self.schema.lags) or isinstance(self.delay, str) or self.schema.together
 
     def init(self) -> FeatureState:
-        return FeatureState(scaling.Scaler(self.scale, self.schema.num_features, self.intercept))
+        scaler = scaling.Scaler(self.scale, self.schema.num_features, self.intercept)
+        sizes = sizes_lib.Sizes() if self.changes and self.schema.series else None
+        return FeatureState(scaler, sizes=sizes)
 
     def update(
         self, state: FeatureState, chunk: chunks.Chunk, times: history_lib.Times
@@ -96,8 +101,9 @@ class Preprocessor:
                 @ features
             )
             features = features.sorted_indices() if sparse.issparse(features) else features
-        after = FeatureState(scaler, history, stored_ranges(ranges))
-        prepared = self._prepared(raw, features, past)
+        sizes, shares = _resized(state.sizes, times, past)
+        after = FeatureState(scaler, history, stored_ranges(ranges), sizes)
+        prepared = self._prepared(raw, features, past, shares)
         return after, prepared, chunks.of(prepared.features, labels - prepared.base, weights)
 
     def ranges_of(self, stored: np.ndarray | None) -> list[clipping.Range]:
@@ -114,6 +120,7 @@ class Preprocessor:
             raw = np.zeros((0, self.schema.num_features))
             return Prepared(raw, state.scaler.apply(raw), None, np.full(1, np.iinfo(int).max))
         order = back = np.arange(rows.shape[0])
+        shares = state.sizes and sizes_lib.shares(state.sizes, times.series)
         if times.instant is not None and self.schema.lags:
             self.lookback.check_is_next(state.history, times)
             back = np.argsort(order := np.argsort(times.instant, kind="stable"))
@@ -122,7 +129,7 @@ class Preprocessor:
             state.history, rows[order], self.no_labels(len(order)), times
         )
         raw, past = raw[back], past._replace(labels=past.labels[back], leaps=past.leaps[back])
-        return self._prepared(raw, state.scaler.apply(raw), past)
+        return self._prepared(raw, state.scaler.apply(raw), past, shares)
 
     def reserve(
         self, state: FeatureState, rows: chunks.Rows, times: history_lib.Times
@@ -132,7 +139,9 @@ class Preprocessor:
             state.history, rows, self.no_labels(rows.shape[0]), times
         )
         scaler, features = state.scaler.update(raw)
-        return FeatureState(scaler, history, state.ranges), self._prepared(raw, features, past)
+        sizes, shares = _resized(state.sizes, times, past)
+        after = FeatureState(scaler, history, state.ranges, sizes)
+        return after, self._prepared(raw, features, past, shares)
 
     def no_labels(self, count: int) -> np.ndarray:
         return np.full((count, self.schema.outputs) if self.schema.outputs else count, np.nan)
@@ -149,18 +158,28 @@ class Preprocessor:
     def _is_older(self) -> np.ndarray:
         return np.arange(len(self.schema.lags)) > 0
 
+    @functools.cached_property
+    def _is_own(self) -> np.ndarray:
+        """1 for the features that need no size: the lags, and those that name a series."""
+        schema, flags = self.schema, np.zeros(self.schema.num_features + self.intercept, int)
+        names = [x in schema.series for x, known in schema.categories.items() for _ in known]
+        flags[schema.width : schema.width + len(names)] = names
+        flags[schema.num_features - len(schema.lags) : schema.num_features] = 1
+        return flags
+
     def _prepared(
-        self, raw: chunks.Rows, features: chunks.Rows, past: history_lib.Past
+        self, raw: chunks.Rows, features: chunks.Rows, past: history_lib.Past, shares: Any
     ) -> Prepared:
         if not self.changes:
             return Prepared(raw, features, *past[:2])
         # A row with no past, or one long after it, has no change to learn from.
         has_past = ~(np.isnan(past.labels[:, :1]) | past.leaps)
-        features = (
-            sparse.csr_array(features.multiply(has_past))
-            if sparse.issparse(features)
-            else features * has_past
-        )
+        factors = np.column_stack([has_past[:, 0] * (1.0 if shares is None else shares), has_past])
+        if sparse.issparse(features):
+            features = features.copy()
+            features.data *= factors[features.tocoo().row, self._is_own[features.indices]]
+        else:
+            features = features * factors.astype(features.dtype)[:, self._is_own]
         return Prepared(raw, features, *past[:2], np.nan_to_num(past.labels[:, 0]))
 
     def _with_lags(
@@ -189,6 +208,12 @@ class Preprocessor:
             )
             rows = stack([rows, lagged])
         return history, past, rows
+
+
+def _resized(
+    sizes: sizes_lib.Sizes | None, times: history_lib.Times, past: history_lib.Past
+) -> tuple[sizes_lib.Sizes | None, np.ndarray | None]:
+    return (None, None) if sizes is None else sizes_lib.update(sizes, times.series, past.labels)
 
 
 def stored_ranges(ranges: list[clipping.Range]) -> np.ndarray | None:

@@ -118,7 +118,8 @@ def _metric(contender: ranking.Contender, name: str) -> str:
 def _meaning_of_regret(regret: scores.WorstRegret) -> str:
     text = (
         "Regret is the loss beyond that of the fixed weights that were best in that window, in "
-        "hindsight. Those fit the window's noise too, so"
+        "hindsight, on the features as they were scaled at the time. Those weights fit the "
+        "window's noise too, so"
     )
     if not regret.lower > 0:
         return f"{text} it does not measure staleness. Nor does a regret below zero rule that out."

@@ -227,4 +227,5 @@ def _overview(
         then = unit.phrase(worst.value, run.window) if run.mean_is and not run.weighted else then
     seed = f" on seed {run.seed}" if contender.runs[1:] else ""
     overall = f"had {wording.joined(measures)} overall{seed}, and " if measures else ""
-    return f"{name} {overall}was at its worst {where}, with {then}."
+    worst_was = "its worst period was" if period else "was at its worst"
+    return f"{name} {overall}{worst_was} {where}, with {then}."

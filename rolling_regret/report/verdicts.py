@@ -38,12 +38,12 @@ def advice(
     if audit.verdict == "miscalibrated":
         return "Correct it once, there: nothing shows that it changes, so once is enough."
     if any(x.kind == "suspected" for x in audit.findings or ()):
-        return "Look for a change in the data's source at that date."
+        return "Look for a change in the data's source around that date."
     if audit.verdict != "degraded":
         return (
             "Nothing here calls for retraining yet, though other features or models may do better."
         )
-    text = "Look for a change in the data's source at that date, and retrain on what came since."
+    text = "Look for a change in the data's source around then, and retrain on what came since."
     saved = {cadence: audit.loss - loss for cadence, loss in audit.refitted.items()}
     best, rarest = max(saved.values(), default=0), saved.get(max(saved, default=0), 0)
     # One change is no reason for a schedule.
@@ -51,7 +51,7 @@ def advice(
         return text
     unit, cadence = wording.unit_of(run, data), max(x for x in saved if saved[x] >= 0.9 * best)
     return (
-        f"{text} It keeps changing: a correction refitted {audits.every(cadence, run, data)} would "
+        f"{text} On this log, a correction refitted {audits.every(cadence, run, data)} would "
         f"have given {unit.phrase(audit.refitted[cadence], audit.weight)}, against "
         f"{unit.text(audit.loss, audit.weight)}."
     )

@@ -167,9 +167,11 @@ class Predictor:
 
     def save(self, path: pathlib.Path, widest: int) -> None:
         """Without the raw rows that only learning needs."""
-        scaler, past, _ = self.features
+        scaler, past, _, sizes = self.features
         past = past if self.pipeline.schema.lags else history.History()
-        features = preprocessing.FeatureState(dataclasses.replace(scaler, block=None), past)
+        features = preprocessing.FeatureState(
+            dataclasses.replace(scaler, block=None), past, sizes=sizes
+        )
         content = {"pipeline": self.pipeline.to_json(), "rho": self.rho, "link": self.link}
         files.write_arrays(
             path,

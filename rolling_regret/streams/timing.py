@@ -117,7 +117,7 @@ def with_clock(
     lags = tuple(filter(None, options.lags))
     skipped = ("skipped",) * any(isinstance(lag, int) for lag in lags)
     if not header.time:
-        return dataclasses.replace(schema, lags=lags, timing=skipped), []
+        return dataclasses.replace(schema, lags=lags, timing=skipped, rows=rows), []
     if len(seen.distinct) < 2:
         raise errors.InputError(
             f"data.time: the first {seen.counts.sum():,.0f} rows all have the same time, so their "
@@ -187,8 +187,7 @@ def _with_past(schema: Schema, delay: history.Length, span: float) -> Schema:
             unit, size = next(x for x in _UNITS.items() if step % x[1] == 0 or x[0] == "s")
             before = f"{(length + step) / size:.10g}{unit}"
         lags += [season, before] * (length / step > soonest + 2)
-        # Series differ in size, so only their own lags can carry their seasons.
-        calendar += [] if schema.series else {"1d": ["hour"], "7d": ["weekday"]}.get(season, [])
+        calendar += {"1d": ["hour"], "7d": ["weekday"]}.get(season, [])
     cross = (("@hour", "@weekend"),) * (len(calendar) == 2)
     return dataclasses.replace(
         schema, lags=tuple(lags), calendar=tuple(calendar), cross=cross, automatic=True

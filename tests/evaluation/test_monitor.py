@@ -81,3 +81,14 @@ def test_the_sums_are_a_cusum_of_likelihood_ratios_and_do_not_grow():
         assert state.stretches[:, monitor.ROWS, 0, 0].sum() == 5 * (period + 1)
         sizes.append(sum(x.size for x in serialise.to_arrays(state).values()))
     assert max(sizes) == max(sizes[:48])
+
+
+def test_a_clear_fault_is_not_fine_while_it_is_too_new_for_an_alarm():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(6000, 2))
+    odds = x[:, 0] - 1 + 1.5 * (x[:, 1] > 0.7) * (np.arange(6000) >= 5000)
+    labels = 1 * (rng.random(6000) < 1 / (1 + np.exp(-odds)))
+    logged = 1 / (1 + np.exp(1 - x[:, 0]))
+    audit = logs.audited(rr.Linear("logistic", 2, 2), logged, (x, labels), 500)[-1]
+    assert audit.verdict == "undecided"
+    assert (audit.findings[0].kind, audit.findings[0].column) == ("suspected", "x1")

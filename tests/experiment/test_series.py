@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import rolling_regret as rr
-from rolling_regret.features import history
+from rolling_regret.features import history, sizes
 from rolling_regret.serving import pending
 from rolling_regret.streams import blocks, files
 
@@ -257,3 +257,40 @@ def test_each_series_has_its_own_intervals_and_another_zone_is_refused(command):
     assert large > 5 * small
     with pytest.raises(rr.InputError, match="UTC\\+9"):
         live.predict_one({"t": "2023-10-27T15:00:00Z", "shop": "north"})
+
+
+def test_a_small_series_beside_large_ones_beats_its_own_last_value(command):
+    rng, days = np.random.default_rng(0), pd.date_range("2023", periods=400)
+    frame = pd.DataFrame({"t": days.repeat(3), "shop": ["kiosk", "shop", "market"] * 400})
+    frame["promotion"] = 1 * (rng.random(1200) < 0.2)
+    effects = 1 + 0.3 * (frame.t.dt.weekday > 4) + 0.4 * frame.promotion
+    frame["y"] = np.tile([10, 300, 10_000], 400) * (effects + rng.normal(0, 0.05, 1200))
+    run(command, frame[:1080], data__series="shop")
+    live, later = (best := rr.load("out").best).live(), frame[1080:].copy()
+    first = best.predict(later[:3])
+    for _, day in later.groupby("t"):
+        later.loc[day.index, "predicted"] = live.predict(day)
+        live.learn(day, day.y)
+    np.testing.assert_allclose(first, later.predicted[:3], rtol=0.05)
+    ours = ((later.y - later.predicted) ** 2).groupby(later.shop).mean()
+    last = (later.groupby("shop").y.diff() ** 2).groupby(later.shop).mean()
+    assert (ours < last / 3).all()
+
+
+def test_sizes_do_not_depend_on_chunks_or_last_after_a_wild_label():
+    rng = np.random.default_rng(0)
+    own = rng.integers(2, size=2000).astype(float)
+    lagged = np.column_stack([np.zeros(2000), np.where(own, 100.0, 1.0)])
+    lagged[500, 1] = 1e9
+    _, whole = sizes.update(sizes.Sizes(), own, lagged)
+    state, first = sizes.update(sizes.Sizes(), own[:77], lagged[:77])
+    _, rest = sizes.update(state, own[77:], lagged[77:])
+    np.testing.assert_array_equal(whole, np.append(first, rest))
+    np.testing.assert_allclose(whole[10:], np.where(own, 1, 0.01)[10:], rtol=0.15)
+
+
+def test_a_short_file_needs_no_window(command):
+    pd.DataFrame(np.random.default_rng(0).normal(size=(300, 2)), columns=["x", "y"]).to_csv(
+        "d.csv", index=False
+    )
+    assert command(data__path="d.csv", learners="ogd", step_sizes=0.1)["runs"][0]["window"] == 75
