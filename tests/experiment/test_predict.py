@@ -49,7 +49,7 @@ def test_categories_and_truth_values_match_in_any_type(command):
     command(data__categorical="store", **QUICK)
     best = rr.load("out").best
     assert best.predict([[1.0, 1], [2.0, 1], [1.0, 0]]).tolist() == [True, False, False]
-    with pytest.warns(UserWarning, match="1 cells with a category not seen"):
+    with pytest.warns(UserWarning, match="category not seen.*: 1"):
         best.predict({"store": [7], "open": [True]})
     with pytest.raises(rr.InputError, match="same length"):
         best.predict({"store": [1, 2], "open": [True]})

@@ -267,11 +267,10 @@ def test_a_small_series_beside_large_ones_beats_its_own_last_value(command):
     frame["y"] = np.tile([10, 300, 10_000], 400) * (effects + rng.normal(0, 0.05, 1200))
     run(command, frame[:1080], data__series="shop")
     live, later = (best := rr.load("out").best).live(), frame[1080:].copy()
-    first = best.predict(later[:3])
+    np.testing.assert_allclose(best.predict(later[:3]), later.y[:3], rtol=0.15)  # Noise: 0.05.
     for _, day in later.groupby("t"):
         later.loc[day.index, "predicted"] = live.predict(day)
         live.learn(day, day.y)
-    np.testing.assert_allclose(first, later.predicted[:3], rtol=0.05)
     ours = ((later.y - later.predicted) ** 2).groupby(later.shop).mean()
     last = (later.groupby("shop").y.diff() ** 2).groupby(later.shop).mean()
     assert (ours < last / 3).all()
