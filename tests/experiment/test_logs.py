@@ -113,7 +113,7 @@ def test_a_constant_bias_is_corrected_once(command, periods):
     frame = log(200 * periods).assign(p=lambda x: 3 * x.p / (1 + 2 * x.p))
     audit = audited(command, frame)["audit"]
     assert audit["verdict"] == "miscalibrated" and audit["findings"][0]["since"] == 0
-    assert "once is enough" in command.out
+    assert "Correct it once" in command.out
 
 
 def test_too_short_a_log_is_undecided(command):
