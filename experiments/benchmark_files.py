@@ -39,7 +39,7 @@ def _reading_rows(path: pathlib.Path) -> Iterator[Sequence[str]]:
         "scikit-learn": lambda: datasets.load_svmlight_file(path)[0].sum(),
         "ours, one pass": lambda: total(num_features=784, classes=range(10), cache=False),
         "ours, with a first pass and no cache": lambda: total(cache=False),
-        "ours, both passes from the cache": total,
+        "ours, parsed once for both passes": total,
     }
     assert len({float(read()) for read in readers.values()}) == 1
     times = common.race(dict(readers), rounds=3)

@@ -138,7 +138,7 @@ def _fusion(_: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
     ):
         ratio = _over_unfused(
             _ours(rule, rr.streams.generate(name).take(200_000).arrays()),
-            mock.patch.object(driver, "compiled", unfused),
+            mock.patch.object(driver, "_compiled_scan", unfused),
             mock.patch.object(hardware, "fusing_options", lambda: _NEVER_FUSED),
         )
         yield f"a scan of {rows} rows as one kernel / as many", ratio
@@ -156,7 +156,7 @@ def _solver_fusion(data: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
     run = functools.partial(rr.window_regret, losses, model, first, 1000, burn_in=1000)
     unfused = jax.jit(
         functools.partial(batches._proposed),  # A new function, so that it is traced anew.
-        static_argnames=("method", "plan"),
+        static_argnames=("solver", "shape"),
         compiler_options=(hardware.fusing_options() or {}) | _NEVER_FUSED,
     )
     ratio = _over_unfused(run, mock.patch.object(batches, "_with_fusion", unfused))

@@ -55,6 +55,8 @@ class Problems:
     @property
     def sweeps_cheaply(self) -> bool:
         """Whether all windows cost little more than the worst one."""
+        if not isinstance(self.comparator.model.score_loss, Curved):  # The segment can wait.
+            return False
         return anchors.suits(self.segment) and self.segment.size <= _MOST_WEIGHTS_CHEAP_SWEEP
 
     def first_bounds(self) -> bounds.Bounds:

@@ -36,7 +36,9 @@ def advice(
     run: records.RunSummary, audit: scores.AuditTotals, data: records.DataDescription
 ) -> str:
     if audit.verdict == "miscalibrated":
-        return "Correct it once, there, and keep watching: this error is not one that came with age."
+        return (
+            "Correct it once, there, and keep watching: this error is not one that came with age."
+        )
     if any(x.kind == "suspected" for x in audit.findings or ()):
         return "Look for a change in the data's source around that date."
     if audit.verdict != "degraded":
