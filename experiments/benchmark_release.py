@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import pathlib
@@ -23,13 +24,14 @@ _RICH = {"data.time": "when", "data.calendar": "hour", "data.lags": "1,24h", "da
 
 
 def _events(frame: pd.DataFrame, name: str, keys: dict[str, str]) -> Callable[[], object]:
-    config: dict[str, Any] = {"data.path": frame, "data.target": "y", "regret.enabled": False}
+    config: dict[str, Any] = {"data.path": frame[:_ROWS], "data.target": "y"}
     config |= {"learners": "ogd", "step_sizes": 0.001, "data.scale": "maxabs"} | keys
+    config |= {"regret.enabled": False}
     live = rr.run_config(config, f"{name} {os.getpid()}").best.live()
-    rows = frame[-_EVENTS:].to_dict("records")
+    rows = iter(frame[_ROWS:].to_dict("records"))
 
     def play() -> None:
-        for row in rows:
+        for row in itertools.islice(rows, _EVENTS):
             live.predict_one(row)
             live.learn_one(row, row["y"])
 
@@ -44,8 +46,8 @@ def _jobs() -> dict[str, Callable[[], object]]:
     if not os.path.exists("table.csv"):
         frame.assign(kind=rng.choice(list("abc"), len(frame))).to_csv("table.csv", index=False)
         frame.to_parquet("table.parquet")
-    plain = frame[:_ROWS]
-    rich = plain.assign(when=pd.date_range("2024", periods=_ROWS, freq="h"), x3=np.nan)
+    plain = frame[: _ROWS + _ROUNDS * _EVENTS]
+    rich = plain.assign(when=pd.date_range("2024", periods=len(plain), freq="h"), x3=np.nan)
     rich.loc[0, "x3"] = 1
     digits = rr.streams.generate("digits").take(30_000).arrays()
     wide = rr.streams.generate("targeting").take(50_000).arrays()

@@ -205,6 +205,7 @@ def _sweep(data: chunks.Chunk, folder: pathlib.Path) -> Iterator[Ratio]:
 
 def _our_sweep(path: pathlib.Path, workdir: pathlib.Path) -> float:
     settings = {"data.path": path, "step_sizes": _SWEEP_STEPS, "regret.enabled": False}
+    settings |= {"learners": "ogd,convg_adam", "model.loss": "hinge"}
     settings |= {"data.cache": False, "data.num_features": 784, "data.classes": tuple(range(10))}
     seconds, _ = common.measured_process(common.command(workdir, *common.config_flags(settings)))
     assert rr.load(workdir).best.summary["error"]["mean"] < 0.3

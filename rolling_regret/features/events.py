@@ -20,6 +20,7 @@ class Event(NamedTuple):
     Attributes:
         columns: Where its `raw` values are, if they are sparse. `statistics` are those columns'.
         features: Scaled, with the intercept.
+        instant: Its time as given, which is behind that of its `marks` if it came late.
         oldest: The oldest sample of the history that is still needed.
     """
 
@@ -28,6 +29,7 @@ class Event(NamedTuple):
     features: chunks.Row
     statistics: scaling.Statistics
     marks: list[float] | None
+    instant: float | None
     outstanding: Any
     oldest: int
     missing: int
@@ -54,7 +56,7 @@ class RowPreprocessor:
         values, columns, present = cells.numbers, None, True
         others, unknown = ({}, 0) if self._is_plain else self._preprocessor.encoder.row(cells)
         outstanding, oldest, missing, lagged = self._preprocessor.delay, 0, 0, values[:0]
-        marks, base = None, 0
+        marks, instant, base = None, None, 0
         if self._looks_back:
             history, lookback = self._history, self._preprocessor.lookback
             instant = None if cells.time is None else cells.time - cells.offset
@@ -90,6 +92,7 @@ class RowPreprocessor:
             features,
             statistics,
             marks,
+            instant,
             outstanding,
             oldest,
             missing,
@@ -121,7 +124,9 @@ class RowPreprocessor:
         """Takes the row that was last prepared."""
         self._ranges = ranges or self._ranges
         if event.marks:
-            self._history = history_lib.appended(self._history, event.oldest, label, event.marks)
+            self._history = history_lib.appended(
+                self._history, event.oldest, label, event.marks, event.instant
+            )
         if self._scale.refresh:
             self._block.append(chunks.Row(event.columns, event.raw))
             if len(self._block) == self._due:

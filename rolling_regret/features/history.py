@@ -176,9 +176,10 @@ class Lookback:
         clock, local, due, number, _ = history.marks[-1].tolist()
         if time is None:
             time, offset = clock + _MOMENT, local - clock
-        elif not clock <= time <= min(clock, history.previous or clock) + self._leap:
+        elif time > min(clock, history.previous or clock) + self._leap:
             return None
-        return [time, max(local, time + offset), max(due, time), number + 1, 0.0]
+        clock = max(clock, time)
+        return [clock, max(local, clock + offset), max(due, clock), number + 1, 0.0]
 
     def _marks(self, history: History, times: Times, count: int) -> tuple[np.ndarray, Any]:
         """Those of the next samples, and how far their given times are ahead of the clock."""
@@ -222,13 +223,17 @@ class Lookback:
         return np.arange(len(marks)) >= np.repeat(oldest, np.diff(ends, prepend=-1))
 
 
-def appended(history: History, oldest: int, label: Any, marks: list[float]) -> History:
+def appended(
+    history: History, oldest: int, label: Any, marks: list[float], time: float | None
+) -> History:
     """With one more sample, and without those before the `oldest` that `recall` gave for it."""
-    known, before, disordered, _ = history
+    known, before, disordered, previous = history
     assert known is not None and before is not None
     kept = slice(max(oldest, 0), None)
     both = np.concatenate((known[kept], (label,))), np.concatenate((before[kept], (marks,)))
-    return History(*both, disordered, marks[CLOCK])
+    if time is None:
+        return History(*both, disordered, previous)
+    return History(*both, disordered + (time < marks[CLOCK]), time)
 
 
 def newest_of(history: History, series: float) -> tuple[float, float]:

@@ -39,8 +39,9 @@ def scaled(statistics: Sequence[np.ndarray], values: np.ndarray) -> np.ndarray:
 def _largest(block: chunks.Rows) -> tuple[np.ndarray, np.ndarray]:
     """The columns that have any value but 0, and their few largest magnitudes, as rows."""
     if not sparse.issparse(block):
-        padded = np.vstack([np.zeros((_WITNESSES, block.shape[1])), np.fmax(np.abs(block), 0)])
-        sizes = np.sort(padded, axis=0)[::-1][:_WITNESSES]
+        padding = np.zeros((_WITNESSES, block.shape[1]), block.dtype)
+        ordered = np.sort(np.vstack([padding, np.fmax(np.abs(block), 0)]), axis=0)
+        sizes = ordered[::-1][:_WITNESSES].astype(np.float64)
         return np.flatnonzero(sizes[0]), sizes[:, sizes[0] > 0]
     kept = np.abs(block.data) > 0
     indices, values = block.indices[kept], np.abs(block.data[kept])

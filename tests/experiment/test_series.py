@@ -263,7 +263,7 @@ def test_a_small_series_beside_large_ones_beats_its_own_last_value(command):
     rng, days = np.random.default_rng(0), pd.date_range("2023", periods=400)
     frame = pd.DataFrame({"t": days.repeat(3), "shop": ["kiosk", "shop", "market"] * 400})
     frame["promotion"] = 1 * (rng.random(1200) < 0.2)
-    effects = 1 + 0.3 * (frame.t.dt.weekday > 4) + 0.4 * frame.promotion
+    effects = 1 + 0.3 * (frame.t.dt.day_of_week > 4) + 0.4 * frame.promotion
     frame["y"] = np.tile([10, 300, 10_000], 400) * (effects + rng.normal(0, 0.05, 1200))
     run(command, frame[:1080], data__series="shop")
     live, later = (best := rr.load("out").best).live(), frame[1080:].copy()

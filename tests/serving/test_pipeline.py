@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import rolling_regret as rr
+from rolling_regret.serving import pipeline
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 QUICK = {"learners": "ogd", "step_sizes": 0.1, "window": 1, "regret__enabled": False}
@@ -132,3 +133,25 @@ def test_an_unseen_category_is_counted_and_none_is_missing(command, capsys):
         assert both == pytest.approx([live.params[0, -1]] * 2)
         live.learn_one({"k": cell}, 0.0)
     assert list(live.counts.values()) == [1, 1, 0, 0] and capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("delay", [0, "3h"])
+def test_an_event_that_comes_late_is_learnt_singly_as_in_a_file(command, monkeypatch, delay):
+    rng = np.random.default_rng(0)
+    hours = np.arange(330) - rng.choice([0, 2, 30], 330, p=[0.9, 0.05, 0.05]) * (
+        np.arange(330) > 230
+    )
+    frame = pd.DataFrame({"when": pd.Timestamp("2024-02-20") + pd.to_timedelta(hours, "h")})
+    frame.assign(y=(labels := rng.normal(size=330))).to_csv("d.csv", index=False)
+    keys = {"data__time": "when", "data__lags": "1,1d", "data__label_delay": delay}
+    keys |= {"data__calendar": "hour", "step_sizes": 0.01}
+    whole, head = (trained(command, "d.csv", f"to{x}", data__limit=x, **keys) for x in (330, 230))
+    live, made = head.live(), []
+    monkeypatch.delattr(pipeline.Pipeline, "encode")  # A batch of one costs 100 times as much.
+    for row, label in zip(frame[230:].to_dict("records"), labels[230:], strict=True):
+        made.append(live.predict_one(row))
+        live.learn_one(row, label)
+    errors = np.sqrt(2 * whole.curve()["window_loss"][230:])
+    np.testing.assert_allclose(np.abs(made - labels[230:]), errors, rtol=1e-3, atol=1e-4)
+    late = np.count_nonzero(hours < np.maximum.accumulate(hours))
+    assert live._features.state.history.disordered == late > 0
