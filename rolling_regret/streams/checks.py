@@ -55,8 +55,7 @@ def leak(block: blocks.ParsedRows) -> str | None:
         name: np.where(x.codes < 0, np.nan, x.codes)[:_LEAK_ROWS] for name, x in block.words.items()
     }
     for target, labels in _first_labels(block).items():
-        guilty = [name for name, x in (columns | words).items() if _is_recoded(x, labels)]
-        if guilty := guilty or _summands(columns, labels):
+        if guilty := _recodings(columns | words, labels) or _summands(columns, labels):
             return (
                 f"{target!r} follows exactly from {errors.listing(map(repr, guilty))}, so these "
                 "results are too good to be true unless that is known before the label is. Leave "
@@ -83,12 +82,18 @@ def _first_labels(block: blocks.ParsedRows) -> dict[str, np.ndarray]:
     return dict(zip(names, labels[:_LEAK_ROWS].reshape(-1, len(names)).T, strict=True))
 
 
-def _is_recoded(values: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether the column is the label under other names, and not by chance."""
-    pairs = np.column_stack([np.nan_to_num(values, nan=np.inf), labels])[~np.isnan(labels)]
-    distinct, counts = np.unique(pairs, axis=0, return_counts=True)
-    is_one_to_one = all(len(np.unique(column)) == len(distinct) for column in distinct.T)
-    return is_one_to_one and len(pairs) - counts.max(initial=0) >= max(_LEAST_ROWS, 2 * len(counts))
+def _recodings(columns: dict[str, np.ndarray], labels: np.ndarray) -> list[str]:
+    """Those that are the label under other names, and not by chance."""
+    known = ~np.isnan(labels)
+    _, first, codes, counts = np.unique_all(labels[known])
+    if len(codes) - counts.max(initial=0) < max(_LEAST_ROWS, 2 * len(counts)):
+        return []
+    each = {name: np.nan_to_num(values[known], nan=np.inf) for name, values in columns.items()}
+    return [
+        name
+        for name, values in each.items()
+        if (values == values[first][codes]).all() and len(np.unique(values)) == len(counts)
+    ]
 
 
 def _summands(columns: dict[str, np.ndarray], labels: np.ndarray) -> list[str]:

@@ -71,7 +71,8 @@ class FirstPass:
         if not isinstance(labels, schema_lib.Words):
             label_norm = float(np.hypot.reduce(np.nan_to_num(labels).ravel(), initial=label_norm))
         if len(distinct) <= blocks.MOST_CLASSES:
-            distinct = distinct + _counted(labels)
+            distinct = distinct.copy()
+            distinct.update(_counted(labels))
         index_zero = block.header.indexed and bool(numbers.nnz and numbers.indices.min() == 0)
         return FirstPass(
             header=block.header,
@@ -273,11 +274,11 @@ def _id_type(name: str, words: list[str], before: str | None) -> dict[str, str]:
     return {name: "integer"} if _LONG_NUMBER.search(lines) else {}
 
 
-def _counted(labels: np.ndarray | schema_lib.Words) -> collections.Counter[Any]:
+def _counted(labels: np.ndarray | schema_lib.Words) -> Mapping[Any, int]:
     if isinstance(labels, schema_lib.Words):
         return collections.Counter(labels.values)
     values, counts = np.unique(labels[~np.isnan(labels)], return_counts=True)
-    return collections.Counter(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+    return dict(zip(values.tolist(), counts.tolist(), strict=True))
 
 
 def _with_first_rows(first: np.ndarray, block: blocks.ParsedRows) -> np.ndarray:
