@@ -78,7 +78,8 @@ def _by_splitting(
 ) -> jax.Array:
     """Douglas and Rachford's method, which alternates a regularised solve and a projection."""
     values, vectors = _spectrum(hessian)
-    stiffness = values[(len(values) - 1) // 2]
+    # The median, but for the flat directions: with two classes, half of them are.
+    stiffness = values[(jnp.sum(values == values[0]) + len(values) - 1) // 2]
     inverse = numerics.product(vectors / (values + stiffness)[None], vectors.T)
     project = jax.vmap(domain.project)
 

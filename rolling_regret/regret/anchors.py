@@ -22,7 +22,7 @@ _WINDOWS_PER_GROUP = 16  # A group's windows may differ in one sample out of so 
 _MOST_WEIGHTS, _MOST_SQUARES = 256, 2**25
 _MOST_NEWTON_STEPS = 12
 _NEAR = 0.3  # An anchor stays, once moving it gains this share of what its windows' steps do.
-_FREE_ROUNDS, _LEAST_SETTLED = 16, 3  # After those, an anchor must settle so many on average.
+_FREE_ROUNDS, _LEAST_SETTLED = 16, 2  # After those, an anchor must settle so many on average.
 
 
 class _Walk(NamedTuple):
