@@ -151,6 +151,15 @@ def concatenate(pieces: Sequence[Rows]) -> Rows:
     return np.concatenate(pieces)
 
 
+def rows_times(rows: Rows, factors: np.ndarray) -> Rows:
+    """Each row times its own factor, in the rows' type."""
+    factors = factors.astype(rows.dtype)
+    if not sparse.issparse(rows):
+        return rows * factors[:, None]
+    values = rows.data * factors.repeat(np.diff(rows.indptr))
+    return sparse.csr_array((values, rows.indices, rows.indptr), shape=rows.shape)
+
+
 def sliced(chunk: Chunk, rows: slice | np.ndarray) -> Chunk:
     """Those samples of a chunk."""
     return tuple(part[rows] for part in chunk)

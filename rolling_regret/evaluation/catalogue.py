@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from rolling_regret._core import chunks, pytrees
+from rolling_regret._core import pytrees
 from rolling_regret.evaluation import (
     auc,
     audit_totals,
     baseline,
+    by_series,
     intervals,
     measures,
     metrics,
@@ -18,8 +19,6 @@ from rolling_regret.evaluation import (
     scores,
     watching,
 )
-
-_MOST_SERIES = 3
 
 
 def loss(scope: metrics.Scope) -> metrics.Metric:
@@ -102,38 +101,6 @@ def _measures(found: scores.Scores) -> dict[str, float]:
     }
 
 
-def series(scope: metrics.Scope) -> metrics.Metric | None:
-    """Its state has a column for each series: its number, its weight, and each run's loss."""
-
-    def update(
-        state: np.ndarray, samples: metrics.Samples
-    ) -> tuple[np.ndarray, list[metrics.Series]]:
-        weights = chunks.parts(samples.chunk)[2]
-        own = [np.ones(len(samples.chunk[1])) if weights is None else weights]
-        own += [outputs.losses for outputs in samples.outputs]
-        numbers, places = np.unique(np.append(state[0], samples.times.series), return_inverse=True)
-        totals = (np.bincount(places, np.append(*x)) for x in zip(state[1:], own, strict=True))
-        return np.array([numbers, *totals]), []
-
-    def result(state: np.ndarray, _: metrics.Effort) -> tuple[list[metrics.Fields], list[Any]]:
-        numbers, weights, *totals = state[:, state[1] > 0]
-
-        def worst(means: np.ndarray) -> list[scores.SeriesLoss]:
-            return [
-                scores.SeriesLoss(
-                    scope.series_names.get(numbers[x], "(earlier)"),
-                    float(means[x]),
-                    float(weights[x]),
-                )
-                for x in np.argsort(-means, kind="stable")[:_MOST_SERIES]
-            ]
-
-        return [{"worst_series": worst(total / weights)} for total in totals], []
-
-    none = np.zeros((2 + len(scope.runs), 0))
-    return metrics.Metric(lambda: none, update, result) if scope.schema.series else None
-
-
 # Each gives None where it does not apply. A checkpoint stores its state under its name here.
 METRICS: dict[str, Callable[[metrics.Scope], metrics.Metric | None]] = {
     "loss": loss,
@@ -146,7 +113,7 @@ METRICS: dict[str, Callable[[metrics.Scope], metrics.Metric | None]] = {
     "audit": audit_totals.metric,
     "monitor": watching.metric,
     "intervals": intervals.metric,
-    "series": series,
+    "series": by_series.metric,
     "tuning": tuning,
 }
 

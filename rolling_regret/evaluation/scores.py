@@ -186,6 +186,7 @@ class SeriesLoss:
     name: str
     mean_loss: Float
     weight: Float
+    over_last_value: Float | None = None  # A ratio of RMSEs, after the burn-in.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -262,7 +263,7 @@ class Scores:
         beats_ball: It is free of the comparator's ball, and beat all of it in every window.
         audit: A logged model's.
         tuning: Each measure on the samples before `tune_until`, which all the rest leave out.
-        worst_series: Those with the largest mean loss, if the data has series.
+        worst_series: The worst beside their own last value; or else those of the largest loss.
     """
 
     mean_loss: Float

@@ -62,7 +62,12 @@ def update(
     past = prepared.clock, prepared.outstanding
     logs = (x for x in setup.entries if x.run.logged is not None)
     of_logs = [_logged_outputs(entry, logged, chunk, first) for entry in logs]
-    trained, outputs = training.update(setup, learners, state.training, chunk, *past)
+    learnt = (chunk[0], setup.preprocessor.learnt(chunk[1], prepared.unit), *chunk[2:])
+    trained, outputs = training.update(setup, learners, state.training, learnt, *past)
+    if setup.preprocessor.is_sized:  # Scores, and regret, are in the labels' own units.
+        each = zip(setup.members, outputs, strict=True)
+        outputs = [_unsized(x.model, own, learnt, chunk, prepared.unit) for x, own in each]
+        chunk = (chunks.rows_times(chunk[0], prepared.unit), *chunk[1:])
     outputs += of_logs
     states, series = [], []
     for scope, (own, before) in enumerate(zip(setup.metrics, state.metrics, strict=True)):
@@ -89,6 +94,18 @@ def results(
             for run, *fields in zip(scope.runs, *(x for x, _ in parts), strict=True):
                 found[run.index] = scores.Scores.of(fields)
     return found, series
+
+
+def _unsized(
+    model: Any, outputs: step.Outputs, learnt: chunks.Chunk, chunk: chunks.Chunk, unit: np.ndarray
+) -> step.Outputs:
+    """What a learner gave on labels in their series' units, as it is for the chunk's own."""
+    predictions = unit * outputs.predictions
+    losses = challenger.losses_of(model, predictions[:, None], *chunk[1:])
+    if getattr(model, "penalised", False):
+        fit = challenger.losses_of(model, outputs.predictions[:, None], *learnt[1:])
+        losses = losses + (outputs.losses - fit)
+    return step.Outputs(losses, predictions)
 
 
 def _logged_outputs(

@@ -30,13 +30,9 @@ def description(
 ) -> records.DataDescription:
     """What was understood of the data, and what is compared with what."""
     source, schema, scaler = setup.source, setup.source.schema, features.scaler
-    # A series' first row has no past, which is no gap in the data.
-    unborn = (
-        schema.automatic * len(schema.lags) * schema.lag_width * max(len(source.series_names), 1)
-    )
     counts = {
         **source.counts,
-        transforms.MISSING: max(scaler.missing - unborn, 0),
+        transforms.MISSING: setup.preprocessor.missing(features),
         transforms.CLIPPED: features.clipped,
         _DISORDERED: features.history.disordered,
     }

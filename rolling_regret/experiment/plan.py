@@ -261,14 +261,15 @@ def _ignored(
 
 def has_default_window(run: Run) -> bool:
     """It then shrinks to fit a short file."""
-    return run.config.window == Config().window
+    return run.config.window == Config().window and "window" not in run.asked
 
 
 def _fitted_runs(run: Run, schema: Schema) -> Iterator[Run]:
-    if schema.rows and has_default_window(run) and schema.rows < int(Config().window):
+    run = _in_samples(run, schema) if schema.time else run
+    needed = int(run.config.window) + int(run.config.burn_in)
+    if schema.rows and has_default_window(run) and schema.rows < needed:
         shorter = {"window": max(schema.rows // 4, 2), "stride": max(schema.rows // 40, 1)}
         run = dataclasses.replace(run, config=run.config.replace(shorter))
-    run = _in_samples(run, schema) if schema.time else run
     if run.logged is None:
         yield run
         return

@@ -14,7 +14,7 @@ import numpy as np
 LABEL_FACTOR, WEIGHT_FACTOR = 10, 100
 FIRST_ROWS = 100
 _STRIKES, _MEMORY = 3, 10_000
-_FEWEST_TO_TRIM = 5
+_FEWEST_TO_TRIM, _OPENING = 5, 3
 
 
 class Range(NamedTuple):
@@ -41,6 +41,19 @@ def first_ranges(
     rows = slice(None) if weights is None else weights > 0
     columns = [] if labels is None else list(labels[rows].reshape(-1, labels[0].size).T)
     return *map(first_range, columns), (1.0, 1.0) if weights is None else first_range(weights[rows])
+
+
+def openings(rows: np.ndarray) -> np.ndarray:
+    """Of some rows of a series and a label, the first few of each series, by series."""
+    rows = rows[np.argsort(rows[:, 0], kind="stable")]
+    return rows[np.arange(len(rows)) - rows[:, 0].searchsorted(rows[:, 0]) < _OPENING]
+
+
+def widened(first: tuple[float, float], rows: np.ndarray) -> tuple[float, float]:
+    """With the median of each series' `openings`, as a large series is no wild value."""
+    _, places, counts = np.unique(rows[:, 0], return_inverse=True, return_counts=True)
+    usual = np.median(rows[counts[places] == _OPENING, 1].reshape(-1, _OPENING), axis=1)
+    return float(usual.min(initial=first[0])), float(usual.max(initial=first[1]))
 
 
 def step(seen: Range, value: float, position: int, factor: float) -> tuple[Range, float]:

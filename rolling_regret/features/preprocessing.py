@@ -31,7 +31,7 @@ class FeatureState(NamedTuple):
 class Prepared(NamedTuple):
     """Rows before and after scaling, with `history.Past`'s `clock` and `outstanding`.
 
-    `base` is what a learner's labels and predictions are counted from.
+    A learner's labels and predictions are counted from `base`, in multiples of `unit`.
     """
 
     raw: chunks.Rows
@@ -39,6 +39,11 @@ class Prepared(NamedTuple):
     clock: np.ndarray | None
     outstanding: np.ndarray
     base: Any = 0
+    unit: Any = 1
+
+    def restored(self, scores: np.ndarray) -> np.ndarray:
+        """A learner's `(n, classes or outputs)`, in the labels' own terms."""
+        return np.reshape(self.base, (-1, 1)) + np.reshape(self.unit, (-1, 1)) * scores
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +52,7 @@ class Preprocessor:
 
     If it takes `changes`, labels and older lags are counted from the newest label that has arrived.
     Zero weights then repeat the last value, which is hard to beat and slow to learn. With several
-    series, the other features then count in proportion to each one's size.
+    series, those changes are in units of each one's size.
     """
 
     schema: Schema
@@ -70,15 +75,18 @@ class Preprocessor:
         """Whether a row's features, or the labels that have arrived, depend on the history."""
         return bool(self.schema.lags) or isinstance(self.delay, str) or self.schema.together
 
+    @property
+    def is_sized(self) -> bool:
+        return self.changes and bool(self.schema.series)
+
     def init(self) -> FeatureState:
         scaler = scaling.Scaler(self.scale, self.schema.num_features, self.intercept)
-        sizes = sizes_lib.Sizes() if self.changes and self.schema.series else None
-        return FeatureState(scaler, sizes=sizes)
+        return FeatureState(scaler, sizes=sizes_lib.Sizes() if self.is_sized else None)
 
     def update(
         self, state: FeatureState, chunk: chunks.Chunk, times: history_lib.Times
     ) -> tuple[FeatureState, Prepared, chunks.Chunk]:
-        """Takes the next samples, and also gives them as they are to be learnt.
+        """Takes the next samples, and also gives them with labels as changes, for `learnt`.
 
         A sample's own label has no part in its features. One of weight 0 leaves no other trace than
         its place among the lags, and gets zeros.
@@ -91,7 +99,9 @@ class Preprocessor:
             labels, weights = (
                 _replaced(x, counts, y) for x, y in zip((labels, weights), own, strict=True)
             )
-        history, past, raw = self._with_lags(state.history, rows, labels, times)
+        history, past = self._past(state.history, labels, times)
+        sizes, unit = _resized(state.sizes, times, past)
+        raw = self._with_lags(rows, past, unit)
         if isinstance(counts, slice):
             scaler, features = state.scaler.update(raw)
         else:
@@ -101,10 +111,13 @@ class Preprocessor:
                 @ features
             )
             features = features.sorted_indices() if sparse.issparse(features) else features
-        sizes, shares = _resized(state.sizes, times, past)
         after = FeatureState(scaler, history, stored_ranges(ranges), sizes)
-        prepared = self._prepared(raw, features, past, shares)
+        prepared = self._prepared(raw, features, past, unit)
         return after, prepared, chunks.of(prepared.features, labels - prepared.base, weights)
+
+    def learnt(self, changes: Any, unit: Any) -> Any:
+        """Labels less their `base`, as a learner is to see them."""
+        return sizes_lib.in_units(changes, unit) if self.is_sized else changes
 
     def ranges_of(self, stored: np.ndarray | None) -> list[clipping.Range]:
         """No ranges mean no clipping."""
@@ -120,28 +133,32 @@ class Preprocessor:
             raw = np.zeros((0, self.schema.num_features))
             return Prepared(raw, state.scaler.apply(raw), None, np.full(1, np.iinfo(int).max))
         order = back = np.arange(rows.shape[0])
-        shares = state.sizes and sizes_lib.shares(state.sizes, times.series)
+        unit = 1 if state.sizes is None else sizes_lib.units(state.sizes, times.series)
         if times.instant is not None and self.schema.lags:
             self.lookback.check_is_next(state.history, times)
             back = np.argsort(order := np.argsort(times.instant, kind="stable"))
             times = history_lib.Times(*(x[order] if np.ndim(x) else x for x in times))
-        _, past, raw = self._with_lags(
-            state.history, rows[order], self.no_labels(len(order)), times
-        )
-        raw, past = raw[back], past._replace(labels=past.labels[back], leaps=past.leaps[back])
-        return self._prepared(raw, state.scaler.apply(raw), past, shares)
+        _, past = self._past(state.history, self.no_labels(len(order)), times)
+        past = past._replace(labels=past.labels[back], leaps=past.leaps[back])
+        raw = self._with_lags(rows, past, unit)
+        return self._prepared(raw, state.scaler.apply(raw), past, unit)
 
     def reserve(
         self, state: FeatureState, rows: chunks.Rows, times: history_lib.Times
     ) -> tuple[FeatureState, Prepared]:
         """As `update`, for rows whose labels will be given later."""
-        history, past, raw = self._with_lags(
-            state.history, rows, self.no_labels(rows.shape[0]), times
-        )
-        scaler, features = state.scaler.update(raw)
-        sizes, shares = _resized(state.sizes, times, past)
+        history, past = self._past(state.history, self.no_labels(rows.shape[0]), times)
+        sizes, unit = _resized(state.sizes, times, past)
+        scaler, features = state.scaler.update(raw := self._with_lags(rows, past, unit))
         after = FeatureState(scaler, history, state.ranges, sizes)
-        return after, self._prepared(raw, features, past, shares)
+        return after, self._prepared(raw, features, past, unit)
+
+    def missing(self, state: FeatureState) -> int:
+        """The gaps in the data so far. A series' first row has no past, which is no gap."""
+        schema, marks = self.schema, state.history.marks
+        series = 0 if marks is None else len(np.unique(marks[:, history_lib.SERIES]))
+        unborn = schema.automatic * len(schema.lags) * schema.lag_width * series
+        return max(state.scaler.missing - unborn, 0)
 
     def no_labels(self, count: int) -> np.ndarray:
         return np.full((count, self.schema.outputs) if self.schema.outputs else count, np.nan)
@@ -158,62 +175,40 @@ class Preprocessor:
     def _is_older(self) -> np.ndarray:
         return np.arange(len(self.schema.lags)) > 0
 
-    @functools.cached_property
-    def _is_own(self) -> np.ndarray:
-        """1 for the features that need no size: the lags, and those that name a series."""
-        schema, flags = self.schema, np.zeros(self.schema.num_features + self.intercept, int)
-        names = [x in schema.series for x, known in schema.categories.items() for _ in known]
-        flags[schema.width : schema.width + len(names)] = names
-        flags[schema.num_features - len(schema.lags) : schema.num_features] = 1
-        return flags
-
     def _prepared(
-        self, raw: chunks.Rows, features: chunks.Rows, past: history_lib.Past, shares: Any
+        self, raw: chunks.Rows, features: chunks.Rows, past: history_lib.Past, unit: Any
     ) -> Prepared:
         if not self.changes:
             return Prepared(raw, features, *past[:2])
         # A row with no past, or one long after it, has no change to learn from.
-        has_past = ~(np.isnan(past.labels[:, :1]) | past.leaps)
-        factors = np.column_stack([has_past[:, 0] * (1.0 if shares is None else shares), has_past])
-        if sparse.issparse(features):
-            features = features.copy()
-            features.data *= factors[features.tocoo().row, self._is_own[features.indices]]
-        else:
-            features = features * factors.astype(features.dtype)[:, self._is_own]
-        return Prepared(raw, features, *past[:2], np.nan_to_num(past.labels[:, 0]))
+        has_past = ~(np.isnan(past.labels[:, 0]) | past.leaps[:, 0]) & (unit > 0)
+        features = chunks.rows_times(features, has_past)
+        return Prepared(raw, features, *past[:2], np.nan_to_num(past.labels[:, 0]), unit)
 
-    def _with_lags(
-        self,
-        history: history_lib.History,
-        rows: chunks.Rows,
-        labels: np.ndarray,
-        times: history_lib.Times,
-    ) -> tuple[history_lib.History, history_lib.Past, chunks.Rows]:
-        if times.instant is None and not self.schema.lags:
-            delay = 0 if isinstance(self.delay, str) else self.delay
-            return (
-                history,
-                history_lib.Past(
-                    None, np.full(len(labels) + 1, delay), labels, np.zeros((len(labels), 1), bool)
-                ),
-                rows,
-            )
-        history, past = self.lookback.update(history, labels, times)
-        if self.schema.lags:
-            lagged = self.lag_features(past.labels).astype(np.float64)
-            stack = (
-                functools.partial(sparse.hstack, format="csr")
-                if sparse.issparse(rows)
-                else np.hstack
-            )
-            rows = stack([rows, lagged])
-        return history, past, rows
+    def _past(
+        self, history: history_lib.History, labels: np.ndarray, times: history_lib.Times
+    ) -> tuple[history_lib.History, history_lib.Past]:
+        if times.instant is not None or self.schema.lags:
+            return self.lookback.update(history, labels, times)
+        outstanding = np.full(len(labels) + 1, 0 if isinstance(self.delay, str) else self.delay)
+        leaps = np.zeros((len(labels), 1), bool)
+        return history, history_lib.Past(None, outstanding, labels, leaps)
+
+    def _with_lags(self, rows: chunks.Rows, past: history_lib.Past, unit: Any) -> chunks.Rows:
+        if not self.schema.lags:
+            return rows
+        lagged = self.lag_features(past.labels).astype(np.float64)
+        if self.is_sized:
+            lagged = sizes_lib.in_units(lagged * self._is_older, unit[:, None])
+        if sparse.issparse(rows):
+            return sparse.hstack([rows, lagged], format="csr")
+        return np.hstack([rows, lagged])
 
 
 def _resized(
     sizes: sizes_lib.Sizes | None, times: history_lib.Times, past: history_lib.Past
-) -> tuple[sizes_lib.Sizes | None, np.ndarray | None]:
-    return (None, None) if sizes is None else sizes_lib.update(sizes, times.series, past.labels)
+) -> tuple[sizes_lib.Sizes | None, Any]:
+    return (None, 1) if sizes is None else sizes_lib.update(sizes, times.series, past.labels)
 
 
 def stored_ranges(ranges: list[clipping.Range]) -> np.ndarray | None:

@@ -9,6 +9,7 @@ from rolling_regret.report.wording import number
 from rolling_regret.workdir import ranking, records
 
 _MODEST_WIDTH, _POOR = 256, 0.75  # That share of a naive baseline's error.
+_SORTED = 1 / 20  # The last label's errors, as a share of the most common class's.
 _MEASURES = {"coverage": "coverage", "loss": "mean loss of prediction"}
 _LARGEST_EXPONENT = 700
 
@@ -213,7 +214,10 @@ def _offer(comparison: ranking.Comparison, data: records.DataDescription | None)
         return []
     if run.logged or not run.mean_is or any(x.learner == "ensemble" for x in comparison.contenders):
         return []
-    least = min((winner.error(x).mean for x in baseline_names(run, bool(data.classes))), default=0)
+    naive = {x: winner.error(x).mean for x in baseline_names(run, bool(data.classes))}
+    if data.classes and naive.get("last_label", 1) < _SORTED * naive.get("running_guess", 0):
+        return ["If the file was only sorted by class, add --config.data.shuffle=True."]
+    least = min(naive.values(), default=0)
     text = "The data may not be linear. To try networks too, add --config.learners=auto,ensemble."
     return [text] * (winner.error().mean > _POOR * least > 0)
 

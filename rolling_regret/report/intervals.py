@@ -16,8 +16,12 @@ def lines(contender: ranking.Contender, data: records.DataDescription) -> Iterat
         )
     if worst := run.scored.worst_series:
         unit = wording.unit_of(run, data)
+        measure = unit.name
         each = [f"{x.name!r} ({unit.text(x.mean_loss, 1)})" for x in worst]
-        yield f"By {unit.name}, the series that fared worst: {wording.joined(each)}."
+        if compared := [x for x in worst if x.over_last_value is not None]:
+            measure = "RMSE beside that of their own last value"
+            each = [f"{x.name!r} ({x.over_last_value:,.2f} times)" for x in compared]
+        yield f"By {measure}, the series that fared worst: {wording.joined(each)}."
 
 
 def figure(

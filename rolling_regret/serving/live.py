@@ -15,7 +15,7 @@ from rolling_regret import losses
 from rolling_regret._core import chunks, errors, serialise
 from rolling_regret.config import config_file
 from rolling_regret.evaluation import intervals, measures
-from rolling_regret.features import events
+from rolling_regret.features import events, preprocessing
 from rolling_regret.features import schema as schema_lib
 from rolling_regret.models import base as models
 from rolling_regret.scan import driver, late_labels, single
@@ -125,7 +125,7 @@ class Live:
             if id is not None:
                 return self._reserved(row, id)
             if event := self._event(row):
-                features, outstanding, base = event.features, event.outstanding, event.base
+                features, outstanding, base, unit = event.features, event.outstanding, event.base, 1
             else:
                 encoded, times, _ = self._pipeline.encode(self._reader, self._reader.as_batch(row))
                 prepared = self._pipeline.preprocessor.reserve(
@@ -133,10 +133,10 @@ class Live:
                 )[1]
                 features = chunks.row_of(pending.checked(prepared.features), 0)
                 outstanding = prepared.outstanding[0]
-                base = prepared.base
+                base, unit = prepared.base, prepared.unit
             if self._waiting:
                 self._learn_all_but(outstanding)
-            return self._stepper.scores(features) + base
+            return base + unit * self._stepper.scores(features)
 
     def label(self, id: str | int, label: Any, weight: float = 1.0) -> None:
         """Learns at once from the row that was predicted under this id. Any order will do."""
@@ -147,7 +147,8 @@ class Live:
                 raise errors.InputError(f"A count cannot be negative, as {label} is.")
             if weight and not self._pipeline.schema.outputs:
                 ranges, target, weight = self._features.clip(target.item(), float(weight))
-            if not self._stepper.learn(row.features, target - row.base, weight):
+            learnt = self._pipeline.preprocessor.learnt(target - row.base, row.unit)
+            if not self._stepper.learn(row.features, learnt, weight):
                 raise errors.InputError(_OVERFLOW)
             self._features.give(row.sample, target, ranges)
             if self._intervals and weight:
@@ -196,7 +197,7 @@ class Live:
             features = pending.checked(prepared.features)
             self._learn_all_but(prepared.outstanding[0])
             scores = models.exported_scores(*self._setup.model.export(self.params), features)
-            return scores + np.reshape(prepared.base, (-1, 1))
+            return prepared.restored(scores)
 
     def learn(self, rows: Any, labels: Any, weights: Any = None) -> None:
         """Learns from a batch in order: a frame, a dict of columns, a list of dicts or an array."""
@@ -214,10 +215,12 @@ class Live:
             preprocessor = self._pipeline.preprocessor
             given = (encoded, targets, pending.checked(weights))
             state, prepared, chunk = preprocessor.update(self._features.state, given, times)
-            chunk = self._setup.model.checked((pending.checked(chunk[0]), *chunk[1:]))
+            features, changes = pending.checked(chunk[0]), chunk[1]
+            learnt = preprocessor.learnt(changes, prepared.unit)
+            chunk = self._setup.model.checked((features, learnt, *chunk[2:]))
             arrived = max(len(targets) - prepared.outstanding[-1], 0)
             if self._intervals:
-                self._replay(self._intervals, chunk, prepared.outstanding, times.series)
+                self._replay(self._intervals, chunk, changes, prepared, times.series)
             else:
                 self._learn_all_but(prepared.outstanding[-1] - len(targets))
                 if not self._learn(chunks.sliced(chunk, slice(arrived))):
@@ -239,8 +242,9 @@ class Live:
         """Unknown categories, gaps, wild labels or weights, and ids that waited too long."""
         with self._lock:
             state = self._features.state
-            counts = {transforms.UNKNOWN: self._unknown, transforms.MISSING: state.scaler.missing}
-            return counts | {
+            return {
+                transforms.UNKNOWN: self._unknown,
+                transforms.MISSING: self._pipeline.preprocessor.missing(state),
                 transforms.CLIPPED: state.clipped,
                 pending.DROPPED: self._pending.dropped,
             }
@@ -298,7 +302,7 @@ class Live:
         self._pending.check_new(key)
         preprocessor, series = self._pipeline.preprocessor, 0.0
         if event := self._event(row):
-            features, unknown, base = event.features, event.unknown, event.base
+            features, unknown, base, unit = event.features, event.unknown, event.base, 1.0
             self._features.commit(event, preprocessor.no_labels(1)[0])
         else:
             encoded, times, unknown = self._pipeline.encode(
@@ -307,34 +311,38 @@ class Live:
             state, prepared = preprocessor.reserve(self._features.state, encoded, times)
             features = chunks.row_of(pending.checked(prepared.features), 0)
             series = times.series.item()
-            base = np.asarray(prepared.base).item()
+            base, unit = (np.asarray(x).item() for x in (prepared.base, prepared.unit))
             self._features = events.RowPreprocessor(preprocessor, state)
         self._learn_all_but(0)  # Real time has taken the place of the run's delay.
-        scores, self._unknown, self._latest = (
-            self._stepper.scores(features) + base,
-            self._unknown + unknown,
-            None,
-        )
+        scores = base + unit * self._stepper.scores(features)
+        self._unknown, self._latest = self._unknown + unknown, None
         prediction = half_width = 0.0
         if self._intervals:
             prediction, half_width = self._prediction(scores), self._intervals.half_width(series)
         sample = self._features.newest_of(series)
-        predicted = pending.Predicted(features, sample, prediction, half_width, base)
+        predicted = pending.Predicted(features, sample, prediction, half_width, base, unit)
         if dropped := self._pending.add(key, predicted):
             self._features.give(dropped.sample, None)
         return scores
 
     def _replay(
-        self, widths: pending.Intervals, chunk: chunks.Chunk, outstanding: np.ndarray, series: Any
+        self,
+        widths: pending.Intervals,
+        chunk: chunks.Chunk,
+        changes: np.ndarray,
+        prepared: preprocessing.Prepared,
+        series: Any,
     ) -> None:
         """A sample at a time, as each one's interval needs its prediction."""
-        each = np.broadcast_to(series, len(chunk[1])).tolist()
-        for sample, waiting, own in zip(pending.one_by_one(chunk), outstanding, each, strict=False):
+        each = np.broadcast(prepared.outstanding[:-1], series, changes, prepared.unit)
+        for sample, (waiting, own, change, unit) in zip(
+            pending.one_by_one(chunk), each, strict=True
+        ):
             self._learn_all_but(waiting)
-            miss = abs(sample[1] - self._prediction(self._stepper.scores(sample[0])))
+            miss = abs(change - unit * self._prediction(self._stepper.scores(sample[0])))
             widths.wait(own, miss if sample[2] else math.nan)
             self._waiting.append(sample)
-        self._learn_all_but(outstanding[-1])
+        self._learn_all_but(prepared.outstanding[-1])
 
     def _stepper_of(self, state: RunState) -> single.Stepper:
         outputs = self._pipeline.schema.outputs

@@ -23,6 +23,7 @@ class Predicted(NamedTuple):
     prediction: float
     half_width: float
     base: float
+    unit: float
 
 
 class Stored(NamedTuple):
@@ -77,7 +78,7 @@ class Pending:
             return Stored(dropped=np.array(self.dropped))
         ids = np.frombuffer(json.dumps(list(self._rows)).encode(), np.uint8)
         rows = self._rows.values()
-        numbers = np.array([(*x.sample, x.prediction, x.half_width, x.base) for x in rows])
+        numbers = np.array([(*x.sample, *x[2:]) for x in rows])
         return Stored(
             ids, chunks.stacked([x.features for x in rows], width), numbers, np.array(self.dropped)
         )

@@ -100,7 +100,8 @@ class Pipeline:
     @property
     def task(self) -> problems.Task:
         schema = self.schema
-        return problems.Task(schema.num_features, schema.classes, schema.outputs, schema.label_size)
+        size = 1.0 if self.preprocessor.is_sized else schema.label_size
+        return problems.Task(schema.num_features, schema.classes, schema.outputs, size)
 
     def reader(self, *, learns: bool) -> "rows_lib.RowReader":
         """It asks for a row's time only if its features need it, or the labels that it `learns`."""
@@ -215,4 +216,4 @@ class Predictor:
         encoded, times, unknown = self.pipeline.encode(self.pipeline.reader(learns=False), rows)
         prepared = self.pipeline.preprocessor.apply(self.features, encoded, times)
         scores = models.exported_scores(self.weights, self.rho, prepared.features)
-        return scores + np.reshape(prepared.base, (-1, 1)), unknown
+        return prepared.restored(scores), unknown

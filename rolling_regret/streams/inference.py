@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rolling_regret._core import errors
-from rolling_regret.features import clipping
+from rolling_regret.features import clipping, encoding
 from rolling_regret.features import schema as schema_lib
 from rolling_regret.features.schema import Schema
 from rolling_regret.streams import blocks, checks, label_kinds, logged, timing
@@ -31,7 +31,8 @@ class FirstPass:
     """Totals over some blocks: `functools.reduce(FirstPass.including, blocks, FirstPass())`.
 
     `labels` and `words` hold distinct values, and stop growing once past their limits. `filled`
-    counts each word column's cells that are not missing. `first` has the first labels and weights.
+    counts each word column's cells that are not missing. `first` has the first labels and weights,
+    and `openings` the first labels of each series.
     """
 
     header: blocks.Header = dataclasses.field(default_factory=blocks.Header)
@@ -45,6 +46,7 @@ class FirstPass:
     label_norm: float = 0.0
     labels: collections.Counter[Any] = dataclasses.field(default_factory=collections.Counter)
     first: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
+    openings: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 2)))
     words: Mapping[str, frozenset[str]] = dataclasses.field(default_factory=dict)
     filled: Mapping[str, int] = dataclasses.field(default_factory=dict)
     id_types: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -86,6 +88,7 @@ class FirstPass:
             label_norm=label_norm,
             labels=distinct,
             first=_with_first_rows(self.first, block),
+            openings=_with_openings(self.openings, block),
             words=words,
             filled=filled,
             id_types=id_types,
@@ -125,7 +128,8 @@ class FirstPass:
         if not len(self.first):
             return ()
         labels, weights = self.first[:, :-1], self.first[:, -1]
-        return clipping.first_ranges(None if classifies else labels, weights)
+        first, *rest = clipping.first_ranges(None if classifies else labels, weights)
+        return first if classifies else clipping.widened(first, self.openings), *rest
 
     def label_size(self) -> float:
         """The power of two nearest to the numeric labels' root mean square."""
@@ -288,6 +292,14 @@ def _with_first_rows(first: np.ndarray, block: blocks.ParsedRows) -> np.ndarray:
     labels = block.labels.codes if isinstance(block.labels, schema_lib.Words) else block.labels
     rows = np.column_stack([labels, np.ones(len(kept)) if block.weights is None else block.weights])
     return np.vstack([*first, rows[kept & (rows[:, -1] > 0)][: clipping.FIRST_ROWS]])
+
+
+def _with_openings(known: np.ndarray, block: blocks.ParsedRows) -> np.ndarray:
+    labels = block.labels
+    if not block.header.series or isinstance(labels, schema_lib.Words) or labels.ndim > 1:
+        return known
+    rows = np.column_stack([encoding.series_of(block.words, block.header.series), labels])
+    return clipping.openings(np.vstack([known, rows[~np.isnan(labels)]]))
 
 
 def _lookalikes(column: str, values: Iterable[str]) -> list[str]:

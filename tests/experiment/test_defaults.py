@@ -108,6 +108,14 @@ def test_the_answer_opens_with_a_leak_or_a_baseline_that_wins(command):
     assert "last label" in " ".join(command.out.split()).split(". ")[0]
 
 
+def test_a_file_that_is_sorted_by_class_is_told_to_shuffle(command):
+    frame = linear().assign(y=lambda x: np.where(x.y > x.y.median(), "high", "low"))
+    summary(command, frame, **ONE)
+    assert "data.shuffle" not in command.out
+    summary(command, frame.sort_values("y"), "sorted", **ONE)
+    assert "data.shuffle" in command.out and "may not be linear" not in command.out
+
+
 def test_sentences_without_spaces_are_learnt(command):
     rng = np.random.default_rng(0)
     good, noise = rng.random(1600) < 0.5, rng.choice([*"这个东西我们今天买了一些觉得"], (1600, 8))

@@ -7,7 +7,7 @@ import pytest
 import rolling_regret as rr
 from rolling_regret.features import history, sizes
 from rolling_regret.serving import pending
-from rolling_regret.streams import blocks, files
+from rolling_regret.streams import blocks, files, transforms
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 ONE = {"data__path": "d.csv", "data__time": "t", "learners": "auto", "regret__enabled": False}
@@ -187,7 +187,7 @@ def test_each_series_has_its_own_past(command, by_day):
     assert found["baselines"]["last_label"]["mean"] == pytest.approx(
         ((frame.y - own) ** 2).mean(), rel=1e-4
     )
-    assert found["worst_series"][0]["name"] == "north" and "fared worst: 'north'" in command.out
+    assert not any(rr.load("out").best.live().counts.values())
     rows = [{"t": "2023-10-28", "shop": x} for x in ("south", "north")]
     best = rr.load("out").best
     live = best.live()
@@ -276,6 +276,47 @@ def test_a_small_series_beside_large_ones_beats_its_own_last_value(command):
     assert (ours < last / 3).all()
 
 
+def test_a_series_is_judged_beside_its_own_last_value(command):
+    frame = panel().sort_values("t", kind="stable", ignore_index=True)
+    found = run(command, frame, data__series="shop", coverage=0.9, window=2, stride=1)
+    curve = rr.load("out").best.curve()
+    frame["ours"] = pd.Series((curve["label"] - (curve["lower"] + curve["upper"]) / 2) ** 2)
+    frame["last"] = frame.groupby("shop").y.diff() ** 2
+    means = frame.dropna().groupby("shop")[["ours", "last"]].mean()
+    ratios = np.sqrt(means.ours / means["last"]).sort_values(ascending=False)
+    worst = {x["name"]: x["over_last_value"] for x in found["worst_series"]}
+    assert list(worst) == list(ratios.index) and worst == pytest.approx(ratios.to_dict(), rel=0.02)
+    assert f"fared worst: {ratios.index[0]!r} (" in " ".join(command.out.split())
+    found = run(command, frame[["t", "shop", "y"]], data__series="shop", data__lags=1, workdir="by")
+    assert found["worst_series"][0]["name"] == "north"
+
+
+@pytest.mark.parametrize("l2", [0, 0.5])
+def test_losses_are_in_the_labels_units_with_the_penalty_on_top(command, l2):
+    frame = panel().sort_values("t", kind="stable", ignore_index=True)
+    keys = {"data__series": "shop", "learners": "ogd", "step_sizes": 0.05, "model__l2": l2}
+    run(command, frame, window=1, **keys)
+    run(command, frame, window=1, data__limit=600, workdir="head", **keys)
+    head, row = rr.load("head").best.live(), frame[600:601]
+    expected = (head.predict(row) - row.y).item() ** 2 / 2 + l2 / 2 * np.sum(head.params**2)
+    assert rr.load("out").best.curve()["window_loss"][600] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(("sizes", "opens"), [((5, 5000), 0), ((5, 5000), 200), ((1e6, 5), 0)])
+def test_a_large_series_is_no_wild_value_and_spoils_no_small_one(command, sizes, opens):
+    rng, days = np.random.default_rng(0), pd.date_range("2023", periods=500)
+    parts = [
+        pd.DataFrame({"t": days, "shop": f"s{x}", "y": x * rng.normal(1, 0.1, 500)}) for x in sizes
+    ]
+    frame = pd.concat([parts[0], parts[1][opens:]], ignore_index=True)
+    found = run(command, frame, data__series="shop")  # 1,000 rows are one short of a window.
+    assert max(x["over_last_value"] for x in found["worst_series"]) < 1.1
+    assert rr.load("out").best.live().counts[transforms.CLIPPED] == 0
+    frame.loc[0, "y"] = 1e9
+    run(command, frame, data__series="shop", workdir="wild")
+    assert rr.load("wild").best.live().counts[transforms.CLIPPED] == 1
+
+
 def test_sizes_do_not_depend_on_chunks_or_last_after_a_wild_label():
     rng = np.random.default_rng(0)
     own = rng.integers(2, size=2000).astype(float)
@@ -285,7 +326,7 @@ def test_sizes_do_not_depend_on_chunks_or_last_after_a_wild_label():
     state, first = sizes.update(sizes.Sizes(), own[:77], lagged[:77])
     _, rest = sizes.update(state, own[77:], lagged[77:])
     np.testing.assert_array_equal(whole, np.append(first, rest))
-    np.testing.assert_allclose(whole[10:], np.where(own, 1, 0.01)[10:], rtol=0.15)
+    np.testing.assert_allclose(whole[20:], np.where(own, 100, 1)[20:], rtol=0.15)
 
 
 def test_a_short_file_needs_no_window(command):
