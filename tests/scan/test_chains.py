@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import rolling_regret as rr
+from rolling_regret._core import fusion
 from rolling_regret.optimizers import wrappers
 from rolling_regret.scan import driver, engines
 from tests.scan.test_run import DATA, MODEL, cut, uneven_rows
@@ -47,7 +48,6 @@ CHAINS = {
     "top_k": (False, before_ours(lambda g: g * jax.lax.top_k(g, 2)[0][:, 1:])),
     "svd": (False, before_ours(lambda g: g / (1 + jnp.linalg.norm(g, 2)))),
     "callback": (False, before_ours(on_the_host)),
-    "empty": (False, before_ours(lambda g: g + g[:0].sum())),
 }
 
 
@@ -67,6 +67,19 @@ def test_a_chain_takes_optaxs_own_steps_fused_or_not(fused, optimizer, monkeypat
     # XLA's runtime dispatches each step of a loop that is left in the entry computation.
     dispatched = " while(" in programs[-1].partition("ENTRY")[2]
     assert jax.default_backend() != "cpu" or dispatched != fused
+
+
+def test_a_step_with_an_empty_array_is_never_marked_as_one_kernel():
+    """The mark is ours. XLA may still drop the array, and then fuse the loop of its own accord."""
+
+    def is_marked(function):
+        program = jax.jit(fusion.as_one_kernel(function)).lower(jnp.ones(3)).as_text()
+        return "xla_cpu_small_call" in program
+
+    assert is_marked(lambda g: g + g[:1].sum()) and not is_marked(lambda g: g + g[:0].sum())
+    optimizer, data = before_ours(lambda g: g + g[:0].sum()), cut(DATA, 30)[0]
+    found = rr.run(optimizer, MODEL, data).losses
+    np.testing.assert_allclose(found, plain_loop(optimizer, data), rtol=1e-4, atol=1e-5)
 
 
 def test_a_sort_in_a_domain_of_our_own_rule_falls_back():
