@@ -288,10 +288,10 @@ def _counted(labels: np.ndarray | schema_lib.Words) -> Mapping[Any, int]:
 def _with_first_rows(first: np.ndarray, block: blocks.ParsedRows) -> np.ndarray:
     if len(first) >= clipping.FIRST_ROWS:
         return first
-    kept = blocks.is_labelled(block.labels)
+    kept = _is_learnt(block)
     labels = block.labels.codes if isinstance(block.labels, schema_lib.Words) else block.labels
     rows = np.column_stack([labels, np.ones(len(kept)) if block.weights is None else block.weights])
-    return np.vstack([*first, rows[kept & (rows[:, -1] > 0)][: clipping.FIRST_ROWS]])
+    return np.vstack([*first, rows[kept][: clipping.FIRST_ROWS]])
 
 
 def _with_openings(known: np.ndarray, block: blocks.ParsedRows) -> np.ndarray:
@@ -299,7 +299,11 @@ def _with_openings(known: np.ndarray, block: blocks.ParsedRows) -> np.ndarray:
     if not block.header.series or isinstance(labels, schema_lib.Words) or labels.ndim > 1:
         return known
     rows = np.column_stack([encoding.series_of(block.words, block.header.series), labels])
-    return clipping.openings(np.vstack([known, rows[~np.isnan(labels)]]))
+    return clipping.openings(np.vstack([known, rows[_is_learnt(block)]]))
+
+
+def _is_learnt(block: blocks.ParsedRows) -> np.ndarray:
+    return blocks.is_labelled(block.labels) & (block.weights is None or block.weights > 0)
 
 
 def _lookalikes(column: str, values: Iterable[str]) -> list[str]:

@@ -317,6 +317,14 @@ def test_a_large_series_is_no_wild_value_and_spoils_no_small_one(command, sizes,
     assert rr.load("wild").best.live().counts[transforms.CLIPPED] == 1
 
 
+def test_rows_of_weight_zero_do_not_set_a_series_opening_level(command):
+    frame = panel().assign(w=1.0)[["t", "shop", "w", "y"]]
+    frame.loc[300:301, ["w", "y"]] = 0, 1e9
+    frame.loc[100, "y"] = 1e8
+    run(command, frame, data__series="shop", data__weight="w")
+    assert rr.load("out").best.live().counts[transforms.CLIPPED] == 1
+
+
 def test_sizes_do_not_depend_on_chunks_or_last_after_a_wild_label():
     rng = np.random.default_rng(0)
     own = rng.integers(2, size=2000).astype(float)
@@ -326,7 +334,7 @@ def test_sizes_do_not_depend_on_chunks_or_last_after_a_wild_label():
     state, first = sizes.update(sizes.Sizes(), own[:77], lagged[:77])
     _, rest = sizes.update(state, own[77:], lagged[77:])
     np.testing.assert_array_equal(whole, np.append(first, rest))
-    np.testing.assert_allclose(whole[20:], np.where(own, 100, 1)[20:], rtol=0.15)
+    np.testing.assert_allclose(whole[10:], np.where(own, 100, 1)[10:], rtol=0.15)
 
 
 def test_a_short_file_needs_no_window(command):
