@@ -19,7 +19,7 @@ setuptools.setup(
     package_data={
         "rolling_regret": ["py.typed", "__init__.pyi"],
         "rolling_regret.report": ["*.jinja"],
-        "rolling_regret.streams": ["mnist/*"],
+        "rolling_regret.data": ["mnist/*"],
     },
     install_requires=(HERE / "requirements.txt").read_text("utf-8").split(),
     extras_require={

@@ -12,7 +12,7 @@ from scipy import special
 import rolling_regret as rr
 from experiments import common
 from rolling_regret._core import chunks
-from rolling_regret.evaluation import auditor
+from rolling_regret.monitoring import auditor
 
 WINDOW, LOSSES, WIDTHS = 1000, ("squared", "logistic"), (5, 50, 150)
 HARDSHIPS = ("steady", "noisier", "heavy-tailed", "shifted features")

@@ -12,7 +12,7 @@ from absl import app, flags
 
 import rolling_regret as rr
 from experiments import common
-from rolling_regret.features import scaling
+from rolling_regret.pipeline import scale as scaling
 from rolling_regret.report import page
 
 _SET = flags.DEFINE_enum("streams", "design", ["design", "held_out"], "Which half to run.")

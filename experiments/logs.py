@@ -5,10 +5,13 @@ from typing import Any
 import numpy as np
 
 from rolling_regret.config.keys import Config
-from rolling_regret.evaluation import catalogue, challenger, metrics, scores
-from rolling_regret.features import history
-from rolling_regret.features.schema import Schema
+from rolling_regret.data.batch import Batch
+from rolling_regret.data.schema import Schema
+from rolling_regret.experiment import catalogue
+from rolling_regret.metrics import base, scores
 from rolling_regret.models.linear import Linear
+from rolling_regret.monitoring import challenger
+from rolling_regret.pipeline import lags
 from rolling_regret.scan import step
 
 KINDS = ("classes", "rare", "many", "counts", "rare counts", "heavy", "claims", "forecast")
@@ -68,7 +71,7 @@ def audited(
     schema = Schema(
         model.num_features, [f"x{i}" for i in range(model.num_features)], classes=classes
     )
-    scope = metrics.Scope([metrics.ScoredRun(0, "log", None, None, config, model, True)], schema)
+    scope = base.Scope([base.ScoredRun(0, "log", None, None, config, model, True)], schema)
     audit, monitor = (catalogue.METRICS[name](scope) for name in ("audit", "monitor"))
     assert audit and monitor
     states = (audit.init(), monitor.init())
@@ -79,8 +82,8 @@ def audited(
         part = model.checked(tuple(x[rows] for x in chunk))
         outputs = [step.Outputs(None, None, logged[rows])]
         raw = part[0][part[2] > 0] if part[2:] else part[0]
-        samples = metrics.Samples(
-            part, outputs, None, np.full(window + 1, delay), history.Times(), raw
+        samples = base.Samples(
+            Batch.from_chunk(part), outputs, None, np.full(window + 1, delay), lags.Times(), raw
         )
         states = audit.update(states[0], samples)[0], monitor.update(states[1], samples)[0]
         (totals,) = audit.result(states[0], "full")[0]

@@ -2,21 +2,22 @@ from . import evaluation, losses, streams, theory
 from ._core.errors import InputError
 from .config.keys import default_config
 from .domains import Ball, Box, Domain, L1Ball, Simplex
-from .evaluation.auditor import Auditor, audit
-from .evaluation.conformal import conformal
 from .experiment.launcher import run_config
 from .experiment.results import load
 from .losses import Loss
+from .metrics.conformal import conformal
 from .models.custom import Custom
 from .models.linear import Linear
 from .models.network import Network
 from .models.stateful import Stateful
+from .monitoring.auditor import Auditor, audit
 from .optimizers.adabound import adabound
 from .optimizers.auto import auto
 from .optimizers.continual_backprop import continual_backprop
 from .optimizers.convg_adam import ConvgAdamState, convg_adam, scale_by_convg_adam
 from .optimizers.dnn import DnnAdamState, DnnGDState, dnn_adam, dnn_gd
 from .optimizers.dynamic import ader, saol, sword
+from .optimizers.ensemble import ensemble
 from .optimizers.fixed_share import FixedShareState, fixed_share
 from .optimizers.hedge import hedge
 from .optimizers.kalman import KalmanState, kalman
@@ -28,7 +29,6 @@ from .regret.optima import window_optima
 from .regret.results import Regret
 from .regret.tracker import RegretTracker, adaptive_regret, comparator_regret, window_regret
 from .regret.windows import window_sums
-from .scan.ensemble import ensemble
 from .scan.learner import Learner, RunResult, run
 from .scan.pure import init_state, scan_stream
 from .scan.state import RunState

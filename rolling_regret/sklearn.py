@@ -8,8 +8,10 @@ from sklearn.utils import metaestimators, multiclass, validation
 
 from rolling_regret._core import chunks, errors
 from rolling_regret.config import keys
-from rolling_regret.features import clipping, scaling, schema
-from rolling_regret.serving import learners, live, pipeline
+from rolling_regret.data import label_ranges, schema
+from rolling_regret.pipeline import learners
+from rolling_regret.pipeline import scale as scaling
+from rolling_regret.serving import live, pipeline
 
 __all__ = ["OnlineClassifier", "OnlineRegressor"]
 
@@ -69,7 +71,7 @@ class _Online(base.BaseEstimator):
         columns = schema.Schema(
             self.n_features_in_,
             classes=tuple(map(str, range(classes))) if classes else None,
-            first_ranges=clipping.first_ranges(None if classes else labels, weights)
+            first_ranges=label_ranges.first_ranges(None if classes else labels, weights)
             if weights is None or weights.any()
             else (),
             dense=self.n_features_in_ <= schema.WIDEST_ALWAYS_DENSE,

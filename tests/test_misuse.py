@@ -7,7 +7,7 @@ import pytest
 
 import rolling_regret as rr
 from rolling_regret.config import keys
-from rolling_regret.serving import learners
+from rolling_regret.pipeline import learners
 from tests import reference
 from tests.scan.test_run import cut, uneven_rows
 

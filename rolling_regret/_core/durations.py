@@ -77,3 +77,11 @@ def dates(*times: float) -> list[str]:
     """Unix seconds as text, all as precise as any of them needs."""
     length = 10 if not any(x % 86_400 for x in times) else 19 if any(x % 60 for x in times) else 16
     return [moment(time).isoformat(" ")[:length] for time in times]
+
+
+def delay_in_rows(delay: int | str, spacing: float | None) -> int:
+    """Counts the rows that usually come before a label arrives, if rows are `spacing` apart."""
+    if not isinstance(delay, str):
+        return delay
+    assert spacing
+    return max(samples(delay, spacing) - 1, 0)

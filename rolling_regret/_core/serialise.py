@@ -1,10 +1,12 @@
 """Any state as named NumPy arrays, and back. Nothing is pickled.
 
-A leaf's name is its path in the pytree, such as "opt_state/m". Sparse rows and random keys are
-leaves too, and None is left out. A state that is stored in another
-layout has the methods `to_arrays()` and `from_arrays(arrays, like)`.
+A leaf's name is its path in the pytree, such as "opt_state/m". Our own records declare the names
+of their fields with `stored`, so that a refactor is no change of format. Sparse rows and random
+keys are leaves too, and None is left out. A state that is stored in another layout has the methods
+`to_arrays()` and `from_arrays(arrays, like)`.
 """
 
+from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -16,6 +18,31 @@ from rolling_regret._core.pytrees import PyTree
 
 Arrays: TypeAlias = dict[str, np.ndarray]
 State = TypeVar("State")
+Record = TypeVar("Record", bound=type)
+
+STORED_NAMES: dict[type, dict[str, str]] = {}  # For each record, the stored name of each field.
+
+
+def stored(*unchanged: str, **renamed: str) -> Callable[[Record], Record]:
+    """Declares the names under which a NamedTuple's fields are stored.
+
+    A field that is renamed or added without a word here fails at import, and not in a user's
+    workdir.
+
+    Args:
+        *unchanged: The fields that are stored under their own names.
+        **renamed: The stored name of each other field.
+    """
+    names = {name: name for name in unchanged} | renamed
+
+    def declare(record: Record) -> Record:
+        fields = record._fields  # type: ignore[attr-defined]
+        if set(fields) != set(names):
+            raise TypeError(f"{record.__name__} has the fields {fields}, but stores {names}.")
+        STORED_NAMES[record] = names
+        return record
+
+    return declare
 
 
 def to_arrays(tree: PyTree, name: str = "") -> Arrays:
@@ -57,8 +84,13 @@ def _restored(arrays: Arrays, like: Any, name: str) -> Any:
 
 def _children(node: PyTree, name: str) -> tuple[list[tuple[str, PyTree]], Any]:
     found, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
-    fields = [(jax.tree_util.keystr(path, simple=True), child) for path, child in found]
-    return [(_within(name, field) if field else name, child) for field, child in fields], structure
+    stored_names = STORED_NAMES.get(type(node), {})
+    children = []
+    for path, child in found:
+        field = jax.tree_util.keystr(path, simple=True)
+        field = stored_names.get(field, field)
+        children.append((_within(name, field) if field else name, child))
+    return children, structure
 
 
 def under(folder: str, arrays: Arrays) -> Arrays:

@@ -135,8 +135,8 @@ def help_text(module: str) -> str:
 
 def meanings() -> dict[str, str]:
     """Each key's, with its choices and its default."""
+    from rolling_regret.data import formats
     from rolling_regret.experiment import plan
-    from rolling_regret.streams import formats
 
     choices = plan.choices(config_file.ConfigFile()) | {
         "data.format": list(formats.BY_NAME),

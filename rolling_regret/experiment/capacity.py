@@ -9,8 +9,9 @@ from scipy import sparse
 
 from rolling_regret._core import chunks, errors, hardware, machine, pytrees
 from rolling_regret._core.pytrees import PyTree
-from rolling_regret.features import robust, scaling
 from rolling_regret.models import base as models
+from rolling_regret.pipeline import robust
+from rolling_regret.pipeline import scale as scaling
 from rolling_regret.regret import windows
 
 _FIXED_BYTES = 5e8  # Compiled code, the chunks that are read ahead, and the report.

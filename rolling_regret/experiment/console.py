@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 from rich import console, progress
 
-from rolling_regret.evaluation import scores
 from rolling_regret.experiment import runner
+from rolling_regret.metrics import scores
 from rolling_regret.report import audits, terminal
 from rolling_regret.workdir import records
 

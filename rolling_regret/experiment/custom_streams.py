@@ -1,147 +1,179 @@
-"""The streams of a config file's `streams()`, as sources like any other."""
+"""Opens the streams that a config file's `streams()` defines, as sources like any other."""
 
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from rolling_regret._core import chunks, errors, pytrees
+from rolling_regret import streams
+from rolling_regret._core import chunks, errors
 from rolling_regret.config import keys
+from rolling_regret.data.batch import Batch, skip_rows
+from rolling_regret.data.schema import WIDEST_ALWAYS_DENSE, Schema
+from rolling_regret.data.source import Source
 from rolling_regret.experiment import plan
 from rolling_regret.models import packing
-from rolling_regret.serving import problems
-from rolling_regret.streams import base
+from rolling_regret.pipeline import problems
 
-_MOST_ROWS = 4096  # Of a chunk, so that a whole data set in one is still saved as it goes.
-_ROWS_FOR_CLASSES, _MOST_CLASSES = 10_000, 10_000
+_MAX_BATCH_ROWS = 4096  # So that a whole data set in one chunk is still saved as it goes.
+_ROWS_FOR_CLASSES = 10_000
+_MAX_CLASSES = 10_000
 _HOW_TO_LIST = "List them all in data.classes, or give labels that are no classes as floats."
+_READ_TO_THE_END = "The stream is read to its end. If it has none, set data.limit, or press Ctrl-C."
 
 
-def open_source(group: plan.Group) -> base.Source:
-    """Unless the loss says otherwise, labels of an integer type are classes."""
-    config, reads, loss = group.config, set[str](), group.config.model.loss
-    classify = problems.loss_named(loss, config, group.file.losses()).classifies if loss else None
-    name, seed = config.data.generator, config.data_seed
+def open_source(group: plan.Group) -> Source:
+    """Opens a stream that a config file defines.
 
-    def made() -> Any:
-        seeded = config.replace({"seed": seed, "data.seed": seed})
-        return group.file.streams()[name](keys.as_config_dict(seeded, reads))
+    Integer labels are taken as classes, unless the loss says otherwise.
+    """
+    config = group.config
+    name = config.data.generator
+    keys_read = set[str]()
+    classify = None
+    if config.model.loss:
+        classify = problems.loss_named(config.model.loss, config, group.file.losses()).classifies
 
-    def pieces(given: Any, start: int) -> Iterator[chunks.Chunk]:
+    def make_stream() -> chunks.Data:
+        seeded = config.replace({"seed": config.data_seed, "data.seed": config.data_seed})
         with group.file.explained():
-            given = made() if given is None else given
-            if isinstance(given, base.Stream):
-                given, start = given.chunks_from(start), 0
-            yield from base.skipped(_cut(chunks.iterate(given)), start)
+            return group.file.streams()[name](keys.as_config_dict(seeded, keys_read))
 
-    with group.file.explained():
-        first = made()
-    declared = first if isinstance(first, base.Stream) else None
-    classes = config.data.classes or (declared.classes if declared else None)
-    rest = pieces(first, 0)
-    head = _head(rest, 1 if classes or declared or classify is False else _ROWS_FOR_CLASSES)
+    def read(stream: chunks.Data, start: int) -> Iterator[Batch]:
+        with group.file.explained():
+            if isinstance(stream, streams.Stream):
+                yield from _copy_batches(stream.chunks_from(start))
+            else:
+                yield from skip_rows(_copy_batches(chunks.iterate(stream)), start)
+
+    stream = make_stream()
+    declared = stream if isinstance(stream, streams.Stream) else None
+    classes = config.data.classes or (declared and declared.classes) or None
+    must_find_classes = not (classes or declared or classify is False)
+    rest = read(stream, 0)
+    head = _read_head(rest, _ROWS_FOR_CLASSES if must_find_classes else 1)
     if not head:
         raise errors.InputError(f"The stream {name!r} has no samples.")
-    if not (classes or declared or classify is False):
-        whole = pieces(first, 0) if isinstance(first, Sequence) else head
-        classes = _classes([chunk[1] for chunk in whole], classify)
+    if must_find_classes:
+        surveyed = read(stream, 0) if isinstance(stream, Sequence) else head
+        classes = _find_classes([batch.labels for batch in surveyed], classify)
     if classify and not classes:
         raise errors.InputError(f"The stream {name!r} has no classes. Leave model.loss unset.")
-    classes = None if classify is False else classes
-    layout = packing.Packing.of(head[0][0], keep_types=config.data.scale == "none")
+    if classify is False:
+        classes = None
+
+    first_row = head[0].take(slice(1))
+    layout = packing.Packing.of(head[0].features, keep_types=config.data.scale == "none")
     if config.data.lags and not layout.is_plain:
         raise errors.InputError("data.lags needs features that are one row of floats.")
-    like, unread = pytrees.take(head[0], slice(1)), [itertools.chain(head, rest)]
+    unread = [itertools.chain(head, rest)]
 
-    def chunks_from(start: int) -> Iterator[chunks.Chunk]:
-        # What was looked at is not asked for again, as it may come only once.
-        fresh = unread.pop() if unread and not (start and declared) else None
-        for chunk in base.skipped(fresh, start) if fresh else pieces(None, start):
-            yield _checked(chunk, like, layout, classes, start)
-            start += len(chunk[1])
+    def batches_from(start: int) -> Iterator[Batch]:
+        # The rows that were looked at are not asked for again, as they may come only once.
+        if unread and not (start and declared):
+            batches = skip_rows(unread.pop(), start)
+        else:
+            batches = read(make_stream(), start)
+        for batch in batches:
+            yield _pack(batch, first_row, layout, classes, start)
+            start += batch.size
 
-    stream = base.Stream(
-        name,
+    schema = Schema(
         layout.width,
-        classes,
-        declared.length if declared else None,
-        chunks_from,
-        declared.notes if declared else (),
-        num_outputs=like[1].shape[1] if like[1].ndim > 1 else None,
-        weighted=len(like) == 3,
+        lags=tuple(filter(None, config.data.lags)),
+        classes=classes,
+        outputs=first_row.labels.shape[1] if first_row.labels.ndim > 1 else None,
+        weighted=first_row.weights is not None,
+        dense=layout.width <= WIDEST_ALWAYS_DENSE,
     )
-    stream = _bounded(stream, config.data.limit, is_endless=bool(declared and not declared.length))
-    schema = base.schema_of(stream, "label", config.data.lags)
-    opening = _checked(like, like, layout, classes, 0)
-    return base.Source(
-        stream, schema, opening=opening, packing=layout, label_type=like[1].dtype, reads=reads
+    source = Source(
+        name,
+        schema,
+        None,
+        batches_from,
+        first_row=_pack(first_row, first_row, layout, classes, 0),
+        packing=layout,
+        label_type=first_row.labels.dtype,
+        reads=keys_read,
     )
+    if declared:
+        source = dataclasses.replace(source, length=declared.length, notes=declared.notes)
+    if config.data.limit is not None or source.length:
+        return source
+    if declared:  # It is known to be endless.
+        return source.take(plan.DEFAULT_GENERATED)
+    return dataclasses.replace(source, notes=(_READ_TO_THE_END,))
 
 
-def _cut(given: Iterator[Any]) -> Iterator[chunks.Chunk]:
-    """Copies, since they are read ahead and a generator may reuse its buffers."""
+def _copy_batches(given: Iterator[chunks.Chunk]) -> Iterator[Batch]:
+    """Checks and copies the chunks, as they are read ahead and a generator may reuse buffers."""
     for chunk in given:
-        features, labels, weights = chunks.parts(chunk)
-        features, labels = packing.on_host(features), np.asarray(labels)
+        batch = Batch.from_chunk(chunk)
+        features = packing.on_host(batch.features)
+        labels = np.asarray(batch.labels)
         if labels.ndim not in (1, 2) or labels.dtype.kind not in "biuf":
             raise errors.InputError(
                 f"Labels must be numbers of the shape (n,) or (n, outputs), not {labels.dtype} of "
                 f"the shape {labels.shape}. Anything more can go among the features."
             )
         packing.check_count(features, len(labels))
-        whole = chunks.of(features, labels, chunks.checked_weights(weights, len(labels)))
-        for first in range(0, len(labels), _MOST_ROWS):
-            yield packing.copied(pytrees.take(whole, slice(first, first + _MOST_ROWS)))
+        batch = Batch(features, labels, chunks.checked_weights(batch.weights, len(labels)))
+        for first in range(0, batch.size, _MAX_BATCH_ROWS):
+            rows = batch.take(slice(first, first + _MAX_BATCH_ROWS))
+            yield Batch.from_chunk(packing.copied(rows.chunk))
 
 
-def _head(stream: Iterator[chunks.Chunk], rows: int) -> list[chunks.Chunk]:
+def _read_head(batches: Iterator[Batch], rows: int) -> list[Batch]:
+    """Reads about so many first rows; or only one batch, if its labels cannot be classes."""
     head = []
-    while rows > 0 and (chunk := next(stream, None)):
-        head.append(chunk)
-        rows = rows - len(chunk[1]) if chunk[1].dtype.kind in "iu" else 0
+    for batch in batches:
+        head.append(batch)
+        rows -= batch.size
+        if rows <= 0 or batch.labels.dtype.kind not in "iu":
+            break
     return head
 
 
-def _classes(labels: list[np.ndarray], classify: bool | None) -> tuple[str, ...] | None:
+def _find_classes(labels: list[np.ndarray], classify: bool | None) -> tuple[str, ...] | None:
     if labels[0].ndim > 1 or not (classify or labels[0].dtype.kind in "biu"):
         return None
-    least, most = min(x.min() for x in labels), max(x.max() for x in labels)
-    if not 0 <= least <= most < _MOST_CLASSES:
+    lowest = min(each.min() for each in labels)
+    highest = max(each.max() for each in labels)
+    if not 0 <= lowest <= highest < _MAX_CLASSES:
         return None
-    return tuple(map(str, range(max(int(most) + 1, 2))))
+    return tuple(map(str, range(max(int(highest) + 1, 2))))
 
 
-def _checked(
-    chunk: chunks.Chunk,
-    like: chunks.Chunk,
+def _pack(
+    batch: Batch,
+    first_row: Batch,
     layout: packing.Packing,
     classes: tuple[str, ...] | None,
-    first: int,
-) -> chunks.Chunk:
-    features, labels, *weights = chunk
-    alike = len(chunk) == len(like) and labels.shape[1:] == like[1].shape[1:]
-    if not (
-        alike and layout.suits(features) and sparse.issparse(features) == sparse.issparse(like[0])
-    ):
+    position: int,
+) -> Batch:
+    """Flattens a batch's features into rows, if it is like the stream's first row."""
+    is_alike = (
+        (batch.weights is None) == (first_row.weights is None)
+        and batch.labels.shape[1:] == first_row.labels.shape[1:]
+        and layout.suits(batch.features)
+        and sparse.issparse(batch.features) == sparse.issparse(first_row.features)
+    )
+    if not is_alike:
         raise errors.InputError(
-            f"Sample {first:,} (from 0) is unlike the first, in its shapes or in having a weight."
+            f"Sample {position:,} (from 0) is unlike the first, in its shapes or in having a "
+            "weight."
         )
-    chunks.check_finite((np.zeros(0), labels), first)
-    if classes and (wrong := ~np.isin(labels, range(len(classes)))).any():
-        raise errors.InputError(
-            f"Sample {first + wrong.argmax():,} (from 0) has the label {labels[wrong][0]}, but the "
-            f"classes are numbered from 0 to {len(classes) - 1}. {_HOW_TO_LIST}"
-        )
-    return layout.packed(features), labels.astype(np.int32) if classes else labels, *weights
-
-
-def _bounded(stream: base.Stream, limit: int | None, *, is_endless: bool) -> base.Stream:
-    if limit is not None or stream.length:
-        return stream
-    if is_endless:
-        return stream.take(plan.DEFAULT_GENERATED)
-    note = "The stream is read to its end. If it has none, set data.limit, or press Ctrl-C."
-    return dataclasses.replace(stream, notes=(*stream.notes, note))
+    labels = batch.labels
+    chunks.check_finite((np.zeros(0), labels), position)
+    if classes:
+        unknown = ~np.isin(labels, range(len(classes)))
+        if unknown.any():
+            raise errors.InputError(
+                f"Sample {position + unknown.argmax():,} (from 0) has the label "
+                f"{labels[unknown][0]}, but the classes are numbered from 0 to "
+                f"{len(classes) - 1}. {_HOW_TO_LIST}"
+            )
+        labels = labels.astype(np.int32)
+    return batch._replace(features=layout.packed(batch.features), labels=labels)

@@ -6,16 +6,17 @@ import jax
 import numpy as np
 
 from rolling_regret._core import chunks, errors, serialise
-from rolling_regret.evaluation import challenger, diagnostics, measures, metrics, scores
+from rolling_regret.data import checksums
+from rolling_regret.data.batch import Batch
 from rolling_regret.experiment import capacity, outcomes, training
 from rolling_regret.experiment.setup import Entry, Setup
-from rolling_regret.features import preprocessing
+from rolling_regret.metrics import base, diagnostics, measures, scores
+from rolling_regret.monitoring import challenger
+from rolling_regret.pipeline import lags, preprocessing, problems
 from rolling_regret.regret import windows
 from rolling_regret.scan import step, sweep
 from rolling_regret.scan.state import RunState
-from rolling_regret.serving import problems
 from rolling_regret.serving.pipeline import Predictor
-from rolling_regret.streams import checksums
 from rolling_regret.workdir import records
 
 
@@ -37,7 +38,7 @@ class Snapshot(NamedTuple):
 
     since: int
     checkpoint: records.Checkpoint
-    series: list[metrics.Series]
+    series: list[base.Series]
     models: dict[int, Predictor]
 
 
@@ -52,10 +53,16 @@ def init(setup: Setup) -> GroupState:
 
 
 def update(
-    setup: Setup, learners: sweep.Sweep, state: GroupState, given: chunks.Chunk
-) -> tuple[GroupState, list[metrics.Series]]:
+    setup: Setup, learners: sweep.Sweep, state: GroupState, given: Batch
+) -> tuple[GroupState, list[base.Series]]:
     """Advances the learners by one of the source's chunks, and gives the windows that it ends."""
-    (raw, times, logged), first = setup.source.split(given), state.training.position
+    raw, first, schema = given.chunk, state.training.position, setup.source.schema
+    timing = {"offset": given.utc_offset, "known": given.label_time}
+    timing |= {"series": given.series, "skipped": given.skipped}
+    times = lags.Times(given.time, **{x: y for x, y in timing.items() if y is not None})
+    logged = [np.asarray(given.logged)[:, columns] for columns in schema.logged_models]
+    logged = [1 - x if model in schema.logged_first else x for model, x in enumerate(logged)]
+    logged = [x if x.shape[1] > 1 else x[:, 0] for x in logged]
     for model in {entry.model for entry in setup.entries}:
         problems.check_samples(model, raw, first)
     features, prepared, chunk = setup.preprocessor.update(state.features, raw, times)
@@ -72,7 +79,9 @@ def update(
     states, series = [], []
     for scope, (own, before) in enumerate(zip(setup.metrics, state.metrics, strict=True)):
         scored = [outputs[entry.learner] for entry in setup.entries if entry.scope == scope]
-        samples = metrics.Samples(chunk, scored, *past, times, prepared.raw, first, prepared.base)
+        samples = base.Samples(
+            Batch.from_chunk(chunk), scored, *past, times, prepared.raw, first, prepared.base
+        )
         found = {name: own[name].update(before[name], samples) for name in before}
         states.append({name: after for name, (after, _) in found.items()})
         series += [x for _, settled in found.values() for x in settled if len(x.starts)]
@@ -83,8 +92,8 @@ def update(
 
 
 def results(
-    setup: Setup, state: GroupState, effort: metrics.Effort
-) -> tuple[dict[int, scores.Scores], list[metrics.Series]]:
+    setup: Setup, state: GroupState, effort: base.Effort
+) -> tuple[dict[int, scores.Scores], list[base.Series]]:
     """The scores of the runs that have seen a window, and the windows that are not final yet."""
     found, series = {}, []
     for scope, own, states in zip(setup.scopes, setup.metrics, state.metrics, strict=True):
@@ -134,7 +143,7 @@ class RunningGroup:
         lean = [x._replace(state=x.state._replace(opt_state=None)) for x in setup.members]
         self._setup = setup._replace(members=lean)
         self._sweep = self._sweep_of(states)
-        self._unsaved: list[metrics.Series] = []
+        self._unsaved: list[base.Series] = []
         self._started_at = self.saved_at = self.position
 
     @property
@@ -147,16 +156,16 @@ class RunningGroup:
         """The number of the curves' values that wait for the next snapshot."""
         return sum(x.size for series in self._unsaved for x in series.columns.values())
 
-    def update(self, raw: chunks.Chunk) -> list[metrics.Series]:
+    def update(self, raw: Batch) -> list[base.Series]:
         """Takes the next samples, and gives the windows and periods that they end.
 
         If the solves are `Abandoned`, the group is as it was. After any other error, only the last
         checkpoint can be gone on from.
         """
         if self.position == self._started_at:  # Only now is the size of a row known.
-            capacity.check(self._setup.budget, raw[0])
+            capacity.check(self._setup.budget, raw.features)
         # The learners go first and are overwritten, so they are copied if solves may follow.
-        before = self._sweep.states() if self._reaches_solves(len(raw[1])) else []
+        before = self._sweep.states() if self._reaches_solves(raw.size) else []
         try:
             self._state, series = update(self._setup, self._sweep, self._state, raw)
         except Abandoned:
@@ -170,7 +179,7 @@ class RunningGroup:
         """What was understood of the data, and what is compared with what."""
         return outcomes.description(self._setup, self._state.features, self._state.diagnostics)
 
-    def snapshot(self, effort: metrics.Effort, seen: checksums.Seen, *, complete: bool) -> Snapshot:
+    def snapshot(self, effort: base.Effort, seen: checksums.Seen, *, complete: bool) -> Snapshot:
         """The state and the results so far. If it is `Abandoned`, nothing has changed."""
         setup, state, trained = self._setup, self._state, self._state.training
         found, unsettled = results(setup, state, effort)
@@ -206,7 +215,7 @@ class RunningGroup:
             for x in setup.entries
             if x.run.logged is None
         }
-        series, since = metrics.merged(self._unsaved + unsettled), self.saved_at
+        series, since = base.merged(self._unsaved + unsettled), self.saved_at
         self._unsaved, self.saved_at = [], self.position
         return Snapshot(since, records.Checkpoint(metadata, arrays), series, models)
 

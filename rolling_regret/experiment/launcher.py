@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rolling_regret._core import errors
 from rolling_regret.config import config_file, keys
+from rolling_regret.data.schema import Schema
+from rolling_regret.data.source import Source
 from rolling_regret.experiment import cluster, group, plan, runner, store
 from rolling_regret.experiment import results as results_lib
-from rolling_regret.features.schema import Schema
-from rolling_regret.streams import base as streams
 from rolling_regret.workdir import files, migrate, records, stored
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ def launch(
 
 def _fitted(
     planned: plan.Plan, workdir: pathlib.Path, observer: runner.Observer, is_local: bool
-) -> tuple[plan.Plan, dict[str, streams.Source]]:
+) -> tuple[plan.Plan, dict[str, Source]]:
     """The complete plan, and the sources that were opened for it: a pipe opens only once."""
     known: dict[str, Schema] = {}
     schemas, sources = {}, {}

@@ -6,14 +6,13 @@ import jax
 import numpy as np
 
 from rolling_regret._core import durations
-from rolling_regret.evaluation import diagnostics, divergence, measures, metrics
-from rolling_regret.evaluation import scores as scores_lib
+from rolling_regret.data.readers import transforms
 from rolling_regret.experiment import training
 from rolling_regret.experiment.setup import Entry, Setup
-from rolling_regret.features import history, preprocessing
+from rolling_regret.metrics import base, diagnostics, divergence, measures
+from rolling_regret.metrics import scores as scores_lib
+from rolling_regret.pipeline import learners, preprocessing, problems
 from rolling_regret.regret import tracking
-from rolling_regret.serving import learners, problems
-from rolling_regret.streams import transforms
 from rolling_regret.workdir import records
 
 _DISORDERED = "rows out of order in time, each taken to be as late as the latest before it"
@@ -37,9 +36,9 @@ def description(
         _DISORDERED: features.history.disordered,
     }
     return records.DataDescription(
-        name=source.stream.name,
+        name=source.name,
         format=source.format,
-        rows=source.stream.length,
+        rows=source.length,
         features=schema.num_features,
         target=schema.target,
         classes=list(schema.classes) if schema.classes else None,
@@ -105,7 +104,7 @@ def _learning_dtype() -> np.dtype:
 
 
 def _notes(setup: Setup) -> list[str]:
-    entries, stream = setup.entries, setup.source.stream
+    entries, stream = setup.entries, setup.source
     unused_seeds = {
         x.run.config.seed
         for x in entries
@@ -133,11 +132,12 @@ def _notes(setup: Setup) -> list[str]:
 
 def _lag_notes(setup: Setup) -> list[str]:
     schema = setup.source.schema
-    soonest = history.usual_delay(setup.group.config.data.label_delay, schema.spacing) + 1
+    soonest = durations.delay_in_rows(setup.group.config.data.label_delay, schema.spacing) + 1
     early = [
         str(lag)
         for lag in schema.lags
-        if (history.usual_delay(lag, schema.spacing) + 1 if isinstance(lag, str) else lag) < soonest
+        if (durations.delay_in_rows(lag, schema.spacing) + 1 if isinstance(lag, str) else lag)
+        < soonest
     ]
     note = (
         f"{records.WARNING}data.lags asks for labels that have not arrived ({', '.join(early)}). "
@@ -146,7 +146,7 @@ def _lag_notes(setup: Setup) -> list[str]:
     return [note] if early and not (schema.automatic or schema.series) else []
 
 
-def _comparator_name(scope: metrics.Scope) -> str:
+def _comparator_name(scope: base.Scope) -> str:
     if scope.regret is None:
         return "none (window loss only)"
     stated = scope.regret.comparator.stated

@@ -11,11 +11,10 @@ from rolling_regret import domains, losses
 from rolling_regret._core import durations, errors
 from rolling_regret.config import config_file, keys, values
 from rolling_regret.config.keys import Config
-from rolling_regret.features import history, scaling
-from rolling_regret.features.schema import CALENDAR_SIZES, Schema
+from rolling_regret.data import generators
+from rolling_regret.data.schema import CALENDAR_SIZES, Schema
 from rolling_regret.models import network
-from rolling_regret.serving import learners, problems
-from rolling_regret.streams import generators
+from rolling_regret.pipeline import learners, problems, scale
 from rolling_regret.workdir import ranking
 
 IMPORTS, READS_CONFIG = "imports", "config()"
@@ -146,7 +145,7 @@ def choices(file: config_file.ConfigFile) -> dict[str, list[str]]:
     return {
         "data.generator": [*file.stream_names(), *generators.GENERATORS],
         "data.calendar": list(CALENDAR_SIZES),
-        "data.scale": list(scaling.SCALES),
+        "data.scale": list(scale.SCALES),
         "model.name": [*file.models(), problems.NETWORK],
         "model.loss": [*losses.LOSSES, *file.losses()],
         "model.activation": list(network.ACTIVATIONS),
@@ -293,7 +292,7 @@ def _in_samples(run: Run, schema: Schema) -> Run:
         spacing = min(spacing, schema.step)  # So short a time seldom holds a night or a weekend.
     counts = {key: durations.samples(length, spacing) for key, length in asked.items()}
     if schema.automatic and not run.config.burn_in:  # The first rows have no past to go by.
-        delay = history.usual_delay(run.config.data.label_delay, schema.step)
+        delay = durations.delay_in_rows(run.config.data.label_delay, schema.step)
         counts["burn_in"] = (delay + 1) * math.ceil(
             (schema.step or 1) / spacing if schema.series else 1
         )

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rolling_regret._core import errors, serialise
-from rolling_regret.evaluation import intervals
+from rolling_regret.data.readers import transforms
+from rolling_regret.metrics import intervals
 from rolling_regret.models import base as models
 from rolling_regret.serving import live, pipeline
-from rolling_regret.streams import transforms
 from rolling_regret.workdir import files, migrate, ranking, stored
 
 if TYPE_CHECKING:

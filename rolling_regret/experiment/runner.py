@@ -6,15 +6,17 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
-from rolling_regret._core import chunks, errors, placement
-from rolling_regret.evaluation import audit_totals, metrics, scores
+from rolling_regret._core import errors, placement
+from rolling_regret.data import checksums
+from rolling_regret.data.batch import concatenate
+from rolling_regret.data.schema import Schema
+from rolling_regret.data.source import Source
 from rolling_regret.experiment import group as group_lib
 from rolling_regret.experiment import plan, sources
 from rolling_regret.experiment import setup as setup_lib
-from rolling_regret.features.schema import Schema
+from rolling_regret.metrics import base, scores
+from rolling_regret.monitoring import audit_totals
 from rolling_regret.regret import search, windows
-from rolling_regret.streams import base as streams
-from rolling_regret.streams import checksums
 from rolling_regret.workdir import migrate, records
 
 _SAVING_SHARE = 0.05  # Saves are spaced so that they take no more of the time.
@@ -69,16 +71,16 @@ class Job(NamedTuple):
     group: plan.Group
     saved: records.Checkpoint | None = None
     schema: Schema | None = None
-    source: streams.Source | None = None
+    source: Source | None = None
     append: bool = False
     only_if_new: bool = False
 
 
 class _Started(NamedTuple):
-    source: streams.Source
+    source: Source
     running: group_lib.RunningGroup
     seen: checksums.Seen
-    rest: Iterator[tuple[chunks.Chunk, checksums.Seen]]
+    rest: Iterator[sources.CheckedBatch]
 
 
 def snapshots(job: Job, observer: Observer, save_seconds: float) -> Iterator[group_lib.Snapshot]:
@@ -105,7 +107,7 @@ def snapshots(job: Job, observer: Observer, save_seconds: float) -> Iterator[gro
             raise group_lib.Abandoned
         observer.solved(solves)
 
-    def snapshot(effort: metrics.Effort, complete: bool = False) -> group_lib.Snapshot:
+    def snapshot(effort: base.Effort, complete: bool = False) -> group_lib.Snapshot:
         with search.watched(solved):
             return running.snapshot(effort, seen, complete=complete)
 
@@ -141,7 +143,7 @@ def snapshots(job: Job, observer: Observer, save_seconds: float) -> Iterator[gro
         yield snapshot("none")
 
 
-def opened(group: plan.Group, schema: Schema | None, observer: Observer) -> streams.Source:
+def opened(group: plan.Group, schema: Schema | None, observer: Observer) -> Source:
     """The group's source. A stop raises `Abandoned`."""
 
     def surveyed(rows: int) -> None:
@@ -159,14 +161,14 @@ def _start(job: Job, observer: Observer) -> _Started | None:
     if job.append and not source.piped:
         raise errors.InputError("--append is for data that comes through a pipe.")
     learnt = saved.metadata.samples if saved else 0
-    _check_length(group, source.stream.length, learnt)
+    _check_length(group, source.length, learnt)
     setup = setup_lib.make(group, source)
 
     def find_place() -> tuple[
-        records.Checkpoint | None, checksums.Seen, Iterator[tuple[chunks.Chunk, checksums.Seen]]
+        records.Checkpoint | None, checksums.Seen, Iterator[sources.CheckedBatch]
     ]:
         whole = saved and migrate.completed(saved, source, setup.scopes)
-        return whole, *sources.remaining(
+        return whole, *sources.find_remaining(
             group, source, whole.metadata if whole else None, job.append
         )
 
@@ -179,27 +181,25 @@ def _start(job: Job, observer: Observer) -> _Started | None:
             observer.say("The last row that was learnt has changed, so the runs start again.")
             return _start(Job(group), observer)
         raise errors.InputError(
-            f"{source.stream.name} is not the data that this workdir was started with: it has "
+            f"{source.name} is not the data that this workdir was started with: it has "
             "changed, other than by more rows at its end, or is another file."
             f"{_changed_files(saved.metadata.files if saved else {}, source.files)} Nothing was "
             "changed. Add --overwrite to start again."
         ) from None
-    if job.only_if_new and saved and saved.metadata.complete and learnt == source.stream.length:
+    if job.only_if_new and saved and saved.metadata.complete and learnt == source.length:
         return None
     return _Started(source, group_lib.RunningGroup(setup, whole), seen, rest)
 
 
-def _gathered(
-    stream: Iterator[tuple[chunks.Chunk, checksums.Seen]], rows: int
-) -> Iterator[tuple[chunks.Chunk, checksums.Seen]]:
+def _gathered(stream: Iterator[sources.CheckedBatch], rows: int) -> Iterator[sources.CheckedBatch]:
     """The chunks, joined until they have so many rows."""
     for first in stream:
         held = [first]
         try:
-            while sum(len(chunk[1]) for chunk, _ in held) < rows and (item := next(stream, None)):
+            while sum(chunk.size for chunk, _ in held) < rows and (item := next(stream, None)):
                 held.append(item)
         finally:  # The rows before a bad one are still learnt.
-            yield chunks.joined(chunk for chunk, _ in held), held[-1][1]
+            yield sources.CheckedBatch(concatenate([x.batch for x in held]), held[-1].seen)
 
 
 def _awaited(function: Callable[[], Result], observer: Observer) -> Result:
@@ -215,7 +215,7 @@ def _awaited(function: Callable[[], Result], observer: Observer) -> Result:
     raise group_lib.Abandoned
 
 
-def _announce(group: plan.Group, series: list[metrics.Series], observer: Observer) -> None:
+def _announce(group: plan.Group, series: list[base.Series], observer: Observer) -> None:
     names = {run.index: run.learner for run in group.runs}
     for each in series:
         if each.table == "periods":

@@ -13,16 +13,16 @@ import optax
 
 from rolling_regret._core import durations, errors
 from rolling_regret.config import config_file
-from rolling_regret.evaluation import auditing, catalogue, measures, metrics
-from rolling_regret.experiment import capacity, plan
-from rolling_regret.features import history, preprocessing
-from rolling_regret.features.schema import Schema
+from rolling_regret.data.schema import Schema
+from rolling_regret.data.source import Source
+from rolling_regret.experiment import capacity, catalogue, plan
+from rolling_regret.metrics import base, measures
 from rolling_regret.models import base as models
+from rolling_regret.monitoring import auditing
+from rolling_regret.pipeline import learners, preprocessing, problems
 from rolling_regret.regret import comparators, tracking
 from rolling_regret.scan import sweep
-from rolling_regret.serving import learners, problems
 from rolling_regret.serving.pipeline import Pipeline
-from rolling_regret.streams import base as streams
 from rolling_regret.workdir import ranking
 
 _SCORING_KEYS = {"window", "burn_in", "stride", "regret", "coverage", "tune_until"}
@@ -47,11 +47,11 @@ class Setup(NamedTuple):
     """`members` are the distinct learners, in their initial states. Each scope has its metrics."""
 
     group: plan.Group
-    source: streams.Source
+    source: Source
     entries: list[Entry]
     members: list[sweep.Member]
-    scopes: list[metrics.Scope]
-    metrics: list[dict[str, metrics.Metric]]
+    scopes: list[base.Scope]
+    metrics: list[dict[str, base.Metric]]
     budget: capacity.Budget
 
     @property
@@ -71,7 +71,7 @@ class _Built(NamedTuple):
     aux: tuple[str, ...]
 
 
-def make(group: plan.Group, source: streams.Source) -> Setup:
+def make(group: plan.Group, source: Source) -> Setup:
     """Builds the learners, or refuses a group that cannot fit in memory."""
     runs = group.runs
     pipelines = [_pipeline(run, group.file, source) for run in runs]
@@ -97,21 +97,21 @@ def make(group: plan.Group, source: streams.Source) -> Setup:
         pairs + 2 * [_challenger(x) for x in entries if x.run.logged is not None],  # In float64.
         [scope.window for scope in scopes if scope.regret],
         pipelines[0].preprocessor.scale,
-        source.stream.length,
+        source.length,
     )
     capacity.check(budget)
     members = [learners.started(*x, runs[i].config) for x, i in zip(pairs, firsts, strict=False)]
     return Setup(group, source, entries, members, scopes, list(map(catalogue.of, scopes)), budget)
 
 
-def _pipeline(run: plan.Run, file: config_file.ConfigFile, source: streams.Source) -> Pipeline:
+def _pipeline(run: plan.Run, file: config_file.ConfigFile, source: Source) -> Pipeline:
     custom = tuple(hook for hook in plan.hooks_of(run, file) if hook != "streams")
     learner = run.learner if run.logged is None else None
     return Pipeline(source.schema, run.config, learner, run.step_size, custom)
 
 
 def _built(
-    pipelines: Sequence[Pipeline], file: config_file.ConfigFile, source: streams.Source
+    pipelines: Sequence[Pipeline], file: config_file.ConfigFile, source: Source
 ) -> list[_Built]:
     """Runs with equal configs get one and the same custom model, and so share its compilation."""
     task = pipelines[0].task._replace(packing=source.packing)
@@ -134,14 +134,14 @@ def _built(
 
 def _challenger(entry: Entry) -> tuple[optax.GradientTransformation, models.Model]:
     config = entry.run.config
-    delay = history.usual_delay(config.data.label_delay, entry.pipeline.schema.spacing)
+    delay = durations.delay_in_rows(config.data.label_delay, entry.pipeline.schema.spacing)
     scan = auditing.setup_of(entry.model, int(config.window), delay).scan
     return scan.recipe.build(), scan.model
 
 
 def _scope(
-    entries: Sequence[Entry], aux: tuple[str, ...], has_scores: bool, source: streams.Source
-) -> metrics.Scope:
+    entries: Sequence[Entry], aux: tuple[str, ...], has_scores: bool, source: Source
+) -> base.Scope:
     run, _, model = entries[0][:3]
     config, window = run.config, int(run.config.window)
     if aux:
@@ -152,7 +152,7 @@ def _scope(
         domain, burn_in = learners.domain_of(config), int(config.burn_in)
         regret = tracking.Options(model, window, domain, burn_in, **options, keeps_weights=False)
     runs = [
-        metrics.ScoredRun(
+        base.ScoredRun(
             x.run.index,
             x.run.learner,
             x.rule,
@@ -164,7 +164,7 @@ def _scope(
         for x in entries
     ]
     period = _period(run, source.schema)
-    return metrics.Scope(runs, source.schema, regret, aux, has_scores, period, source.series_names)
+    return base.Scope(runs, source.schema, regret, aux, has_scores, period, source.series_names)
 
 
 def _period(run: plan.Run, schema: Schema) -> str | None:

@@ -1,144 +1,187 @@
-"""Opens the stream that a config names, finds a checkpoint's place in it, and reads it ahead."""
+"""Opens the source that a config names, finds a checkpoint's place in it, and reads it ahead."""
 
 import contextlib
 import dataclasses
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 from rolling_regret._core import chunks, errors
 from rolling_regret.config import keys
+from rolling_regret.data import checksums, generators
+from rolling_regret.data.batch import Batch, concatenate, limit_rows
+from rolling_regret.data.readers import blocks
+from rolling_regret.data.schema import Schema
+from rolling_regret.data.source import Source
 from rolling_regret.experiment import custom_streams, plan
-from rolling_regret.features.schema import Schema
-from rolling_regret.serving import problems
-from rolling_regret.streams import base, blocks, checksums, generators
+from rolling_regret.pipeline import problems
 from rolling_regret.workdir import records
 
-_CHUNK_ROWS, _CHUNK_NUMBERS = 2**14, 2**22
+_MAX_BATCH_ROWS = 2**14
+_MAX_BATCH_NUMBERS = 2**22
+_POLL_SECONDS = 0.1
 _KEYS_OF_FILES = (
     *("format", "ignore", "categorical", "header", "decimal", "encoding", "skip_rows", "missing"),
     *("labels", "weight", "time", "logged", "hashed", "text", "hash_bits", "calendar", "cross"),
     *("series", "id", "label_time"),
 )
-_POLL_SECONDS = 0.1
 
 Item = TypeVar("Item")
 
 
+class CheckedBatch(NamedTuple):
+    """A batch, with the checksums of all the rows up to its end."""
+
+    batch: Batch
+    seen: checksums.Seen
+
+
+class Remaining(NamedTuple):
+    """The checksums of the rows that were learnt, and the batches that follow them."""
+
+    seen: checksums.Seen
+    batches: Iterator[CheckedBatch]
+
+
 def open_source(
     group: plan.Group, schema: Schema | None, progress: Callable[[int], None]
-) -> base.Source:
-    """The samples, before scaling, up to the limit. `schema` is the workdir's, if it has one."""
-    data, labels = group.config.data, problems.labels_of(group.config, group.file.losses())
+) -> Source:
+    """Opens a group's data, up to its limit.
+
+    Args:
+        group: The runs that share the data.
+        schema: The schema that the workdir has for it, if any.
+        progress: Hears how many rows the first pass has read.
+    """
+    data = group.config.data
+    labels = problems.labels_of(group.config, group.file.losses())
     if group.has_custom_stream:
-        _refuse(data, _KEYS_OF_FILES)
+        _refuse_keys(data, _KEYS_OF_FILES)
         source = custom_streams.open_source(group)
     elif data.path is None:
-        _refuse(data, (*_KEYS_OF_FILES, "classes"))
-        source = _generated(data, group.config.data_seed, labels.classify)
+        _refuse_keys(data, (*_KEYS_OF_FILES, "classes"))
+        source = _open_generator(data, group.config.data_seed, labels.classify)
     else:
-        from rolling_regret.streams import files  # Only now is Arrow loaded.
+        from rolling_regret.data.readers import files  # Only now is Arrow loaded.
 
-        given: dict[str, Any] = dict(
-            data,
-            seed=group.config.data_seed,
-            automatic=True,
-            classify=labels.classify,
-            unlabelled=labels.absent,
-        )
-        source = files.open_files(blocks.ReadOptions(**given), schema, progress)
-    limit = group.limit
-    return dataclasses.replace(source, stream=source.stream.take(limit)) if limit else source
+        options = blocks.ReadOptions(
+            **dict(data), automatic=True, classify=labels.classify, unlabelled=labels.absent
+        ).model_copy(update={"seed": group.config.data_seed})
+        source = files.open_files(options, schema, progress)
+    if group.limit:
+        return source.take(group.limit)
+    return source
 
 
-def remaining(
-    group: plan.Group, source: base.Source, saved: records.CheckpointMetadata | None, append: bool
-) -> tuple[checksums.Seen, Iterator[tuple[chunks.Chunk, checksums.Seen]]]:
-    """The marks so far; and the chunks that are yet to be learnt, each with the marks after it.
+def find_remaining(
+    group: plan.Group, source: Source, saved: records.CheckpointMetadata | None, append: bool
+) -> Remaining:
+    """Finds the rows that a checkpoint has not learnt yet.
 
-    It reads the samples that were learnt, and raises a `ChangedError` if they are not the same.
-    A generator is known by its config, and a config file's stream also by its first sample.
+    A file's learnt rows are read again and compared. A generator is recognised by its config, and
+    a config file's stream also by its first row.
+
+    Raises:
+        checksums.ChangedError: If the rows that were learnt are not the same.
     """
-    stream, position = source.stream, saved.samples if saved else 0
-    marks = saved.checksums if saved else {}
+    position = saved.samples if saved else 0
+    learnt = saved.checksums if saved else {}
     if source.format == "generated":
-        if source.opening:
-            checksums.after(marks, [source.opening])
-        seen = checksums.Seen(checksums.marks_at([1], source.opening) if source.opening else {})
-        return seen, ((chunk, seen) for chunk in regrouped(stream.chunks_from(position), position))
+        seen = checksums.Seen({})
+        if source.first_row:
+            checksums.after(learnt, [source.first_row])
+            seen = checksums.Seen(checksums.marks_at([1], source.first_row))
+        batches = align_batches(source.batches_from(position), position)
+        return Remaining(seen, (CheckedBatch(batch, seen) for batch in batches))
     if not source.piped:
-        seen = checksums.Seen(marks)
-        return seen, _marked(regrouped(checksums.after(marks, stream), position), seen)
-    batches = [x for x in (saved and saved.batches) or () if x][-checksums.MOST_BATCHES :]
-    seen = checksums.Seen(marks, [*batches, {}])
+        batches = align_batches(checksums.after(learnt, source), position)
+        return _attach_checksums(batches, checksums.Seen(learnt))
+
+    earlier_pipes = [each for each in (saved and saved.batches) or () if each]
+    earlier_pipes = earlier_pipes[-checksums.MOST_BATCHES :]
+    seen = checksums.Seen(learnt, [*earlier_pipes, {}])
     if not append:
-        return seen, _marked(checksums.after(marks, stream), seen)
-    if group.limit == position:
-        return seen, iter(())
-    new = checksums.unless_repeated(iter(stream), batches)
-    stream = dataclasses.replace(stream, chunks_from=lambda start: new)
-    return seen, _marked(iter(stream.take(group.limit - position) if group.limit else stream), seen)
+        return _attach_checksums(checksums.after(learnt, source), seen)
+    batches = checksums.unless_repeated(iter(source), earlier_pipes)
+    if group.limit:
+        batches = limit_rows(batches, group.limit - position)
+    return _attach_checksums(batches, seen)
 
 
-def _marked(
-    stream: Iterator[chunks.Chunk], seen: checksums.Seen
-) -> Iterator[tuple[chunks.Chunk, checksums.Seen]]:
-    for chunk in stream:
-        yield chunk, (seen := seen.including(chunk))
+def _attach_checksums(batches: Iterator[Batch], before: checksums.Seen) -> Remaining:
+    def check_batches() -> Iterator[CheckedBatch]:
+        seen = before
+        for batch in batches:
+            seen = seen.including(batch)
+            yield CheckedBatch(batch, seen)
+
+    return Remaining(before, check_batches())
 
 
-def _refuse(data: keys.DataConfig, names: tuple[str, ...]) -> None:
+def _refuse_keys(data: keys.DataConfig, names: tuple[str, ...]) -> None:
     for name in names:
         if getattr(data, name) != keys.KEYS[f"data.{name}"].default:
             raise errors.InputError(f"data.{name} applies to a file. Set data.path too.")
 
 
-def _generated(data: keys.DataConfig, seed: int, classifies: bool | None) -> base.Source:
-    name, target = data.generator, data.target
-    if target is not None and not target.isdecimal():
-        raise errors.InputError(f"data.target is {target!r}, but there is no data.path.")
-    number = None if target is None else int(target)
-    stream = generators.generate(
-        name, seed=seed, num_features=data.num_features, period=data.period, target=number
+def _open_generator(data: keys.DataConfig, seed: int, classifies: bool | None) -> Source:
+    target = "label"
+    label_number = None
+    if data.target is not None:
+        if not data.target.isdecimal():
+            raise errors.InputError(f"data.target is {data.target!r}, but there is no data.path.")
+        target = f"label {data.target}"
+        label_number = int(data.target)
+    elif data.generator == "prices":
+        target = blocks.NO_TARGET
+
+    source = generators.open_source(
+        data.generator, seed, data.num_features, data.period, label_number
     )
-    if classifies and not stream.classes:
-        raise errors.InputError(f"The {name} stream has no classes. Leave model.loss unset.")
-    stream = stream if classifies else dataclasses.replace(stream, classes=None)
-    label = f"label {target}" if target else blocks.NO_TARGET if name == "prices" else "label"
-    return base.Source(stream, base.schema_of(stream, label, data.lags))
+    if classifies and not source.schema.classes:
+        raise errors.InputError(
+            f"The {data.generator} stream has no classes. Leave model.loss unset."
+        )
+    schema = dataclasses.replace(
+        source.schema,
+        lags=tuple(filter(None, data.lags)),
+        target=target,
+        classes=source.schema.classes if classifies else None,
+    )
+    return dataclasses.replace(source, schema=schema)
 
 
-def regrouped(stream: Iterator[chunks.Chunk], position: int) -> Iterator[chunks.Chunk]:
-    """Chunks that end at multiples of a power of two, so that the scan's blocks need no padding."""
-    held: list[chunks.Chunk] = []
+def align_batches(batches: Iterator[Batch], position: int) -> Iterator[Batch]:
+    """Cuts batches at multiples of a power of two, so that the scan's blocks need no padding."""
+    held: list[Batch] = []
     try:
-        for chunk in stream:
-            count = len(chunk[1])
-            row_size = chunks.next_power_of_two(chunk[0].size // count + 1)
-            length = min(max(_CHUNK_NUMBERS // row_size, 1), _CHUNK_ROWS)
-            position += count
-            whole = count - position % length
-            if whole > 0:
-                yield chunks.joined([*held, chunks.sliced(chunk, slice(whole))])
-                held, chunk = [], chunks.sliced(chunk, slice(whole, None))
-            if len(chunk[1]):
-                held.append(chunk)
+        for batch in batches:
+            row_size = chunks.next_power_of_two(batch.features.size // batch.size + 1)
+            length = min(max(_MAX_BATCH_NUMBERS // row_size, 1), _MAX_BATCH_ROWS)
+            position += batch.size
+            aligned = batch.size - position % length
+            if aligned > 0:
+                yield concatenate([*held, batch.take(slice(aligned))])
+                held = []
+                batch = batch.take(slice(aligned, None))
+            if batch.size:
+                held.append(batch)
     except errors.InputError:
         yield from held  # The rows before a bad one are still learnt.
         raise
     yield from held
 
 
-def read_ahead(stream: Iterator[Item]) -> Generator[Item | errors.InputError | None, None, None]:
-    """The items, read by a second thread, and last any error in the data.
+def read_ahead(items: Iterator[Item]) -> Generator[Item | errors.InputError | None, None, None]:
+    """Yields the items, which a second thread reads, and last any error in the data.
 
-    None, now and then, says that it is still waiting.
+    While it waits it yields None now and then, so that the caller can check for a stop.
     """
-    ready: queue.Queue[Any] = queue.Queue(maxsize=2)
+    ready: queue.Queue[Item | BaseException] = queue.Queue(maxsize=2)
     closed = threading.Event()
 
-    def offer(item: Any) -> bool:
+    def offer(item: Item | BaseException) -> bool:
         while not closed.is_set():
             with contextlib.suppress(queue.Full):
                 ready.put(item, timeout=_POLL_SECONDS)
@@ -147,7 +190,7 @@ def read_ahead(stream: Iterator[Item]) -> Generator[Item | errors.InputError | N
 
     def read() -> None:
         try:
-            if all(map(offer, stream)):
+            if all(map(offer, items)):
                 offer(StopIteration())
         except BaseException as error:
             offer(error)
@@ -160,7 +203,8 @@ def read_ahead(stream: Iterator[Item]) -> Generator[Item | errors.InputError | N
             try:
                 item = ready.get(timeout=_POLL_SECONDS)
             except queue.Empty:
-                item = None
+                yield None
+                continue
             if isinstance(item, StopIteration):
                 return
             if isinstance(item, BaseException) and not isinstance(item, errors.InputError):

@@ -7,8 +7,8 @@ import pathlib
 import platform
 
 from rolling_regret._core import codec, errors
+from rolling_regret.data.schema import Schema
 from rolling_regret.experiment import group, plan, runner
-from rolling_regret.features.schema import Schema
 from rolling_regret.workdir import access, curves, files, migrate, records
 
 _LIBRARIES = ("rolling_regret", "jax", "jaxlib", "optax", "numpy", "scipy", "pyarrow")

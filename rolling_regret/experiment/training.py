@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from rolling_regret._core import chunks, pytrees
-from rolling_regret.evaluation import divergence
 from rolling_regret.experiment.setup import Setup
+from rolling_regret.metrics import divergence
+from rolling_regret.pipeline import learners
 from rolling_regret.scan import driver, late_labels, step
 from rolling_regret.scan.sweep import Sweep
-from rolling_regret.serving import learners
 
 _FIRST_PROBE = 128
 

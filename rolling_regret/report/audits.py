@@ -3,7 +3,7 @@
 import numpy as np
 
 from rolling_regret._core import durations
-from rolling_regret.evaluation import scores
+from rolling_regret.metrics import scores
 from rolling_regret.report import figures, style, wording
 from rolling_regret.workdir import ranking, records
 

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from rolling_regret._core import errors
-from rolling_regret.evaluation import scores
+from rolling_regret.metrics import scores
 from rolling_regret.report import findings, style, thinning
 from rolling_regret.workdir import ranking, records
 

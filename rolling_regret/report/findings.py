@@ -3,7 +3,7 @@
 import math
 import statistics
 
-from rolling_regret.evaluation import scores
+from rolling_regret.metrics import scores
 from rolling_regret.report import wording
 from rolling_regret.report.wording import number
 from rolling_regret.workdir import ranking, records

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import matplotlib.figure
 
 from rolling_regret._core import errors
-from rolling_regret.evaluation import scores
+from rolling_regret.metrics import scores
 from rolling_regret.report import (
     audits,
     doubts,

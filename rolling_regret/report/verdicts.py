@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rolling_regret.evaluation import scores
+from rolling_regret.metrics import scores
 from rolling_regret.report import audits, figures, style, wording
 from rolling_regret.workdir import records
 

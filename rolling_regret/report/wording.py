@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from rolling_regret._core import durations
-from rolling_regret.evaluation import scores
+from rolling_regret.metrics import scores
 from rolling_regret.workdir import records
 
 

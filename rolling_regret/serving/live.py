@@ -14,15 +14,15 @@ import numpy as np
 from rolling_regret import losses
 from rolling_regret._core import chunks, errors, serialise
 from rolling_regret.config import config_file
-from rolling_regret.evaluation import intervals, measures
-from rolling_regret.features import events, preprocessing
-from rolling_regret.features import schema as schema_lib
+from rolling_regret.data import schema as schema_lib
+from rolling_regret.data.readers import transforms
+from rolling_regret.metrics import intervals, measures
 from rolling_regret.models import base as models
+from rolling_regret.pipeline import learners, one_row, preprocessing
 from rolling_regret.scan import driver, late_labels, single
 from rolling_regret.scan.state import RunState
-from rolling_regret.serving import learners, pending
+from rolling_regret.serving import pending
 from rolling_regret.serving.pipeline import Pipeline
-from rolling_regret.streams import transforms
 from rolling_regret.workdir import access, files, migrate
 
 _MOST_SINGLE_STEPS = 16  # For more rows, the scan's blocks are quicker.
@@ -89,10 +89,10 @@ class Live:
         self._least = -math.ulp(0) if self._link == "exp" else -pending.LARGEST
         self._lock, self._unknown = threading.RLock(), state["unknown"]
         self._stepper = self._stepper_of(state["learner"])
-        self._features = events.RowPreprocessor(pipeline.preprocessor, state["features"])
+        self._features = one_row.RowPreprocessor(pipeline.preprocessor, state["features"])
         # The samples whose labels have not arrived, each as `(row, label, weight)`.
         self._waiting = collections.deque(pending.one_by_one(state["waiting"].chunk))
-        self._latest: tuple[dict[Any, Any], events.Event] | None = None
+        self._latest: tuple[dict[Any, Any], one_row.Event] | None = None
 
     def predict_one(self, row: Any, id: str | int | None = None) -> Any:
         """The class or number for one row, scaled as it would be if it were learnt next.
@@ -228,7 +228,7 @@ class Live:
                 self._waiting += pending.one_by_one(
                     chunks.sliced(chunk, np.arange(arrived, len(targets)))
                 )
-            self._features = events.RowPreprocessor(preprocessor, state)
+            self._features = one_row.RowPreprocessor(preprocessor, state)
             self._unknown, self._latest = self._unknown + unknown, None
 
     @property
@@ -312,7 +312,7 @@ class Live:
             features = chunks.row_of(pending.checked(prepared.features), 0)
             series = times.series.item()
             base, unit = (np.asarray(x).item() for x in (prepared.base, prepared.unit))
-            self._features = events.RowPreprocessor(preprocessor, state)
+            self._features = one_row.RowPreprocessor(preprocessor, state)
         self._learn_all_but(0)  # Real time has taken the place of the run's delay.
         scores = base + unit * self._stepper.scores(features)
         self._unknown, self._latest = self._unknown + unknown, None
@@ -350,7 +350,7 @@ class Live:
             self._setup, state, (outputs,) if outputs else (), not self._pipeline.is_dense
         )
 
-    def _event(self, row: Any) -> events.Event | None:
+    def _event(self, row: Any) -> one_row.Event | None:
         """None if the row must go as a batch. One is often learnt just after it is scored."""
         if self._latest and type(row) is dict:
             try:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from rolling_regret._core import chunks, errors
-from rolling_regret.evaluation import conformal
+from rolling_regret.metrics import conformal
 
 MOST_PENDING = 100_000
 LARGEST = 1e19  # Its square still fits in float32.

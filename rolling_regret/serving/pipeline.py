@@ -17,15 +17,15 @@ from scipy import sparse
 from rolling_regret._core import chunks, codec, errors, serialise
 from rolling_regret.config import config_file
 from rolling_regret.config.keys import Config
-from rolling_regret.evaluation.measures import Link
-from rolling_regret.features import encoding, history, preprocessing
-from rolling_regret.features import schema as schema_lib
+from rolling_regret.data import encode as encoding
+from rolling_regret.data import schema as schema_lib
+from rolling_regret.metrics.measures import Link
 from rolling_regret.models import base as models
-from rolling_regret.serving import learners, problems
+from rolling_regret.pipeline import lags, learners, preprocessing, problems
 from rolling_regret.workdir import files, migrate
 
 if TYPE_CHECKING:
-    from rolling_regret.streams import rows as rows_lib
+    from rolling_regret.data.readers import rows as rows_lib
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Pipeline:
 
     def reader(self, *, learns: bool) -> "rows_lib.RowReader":
         """It asks for a row's time only if its features need it, or the labels that it `learns`."""
-        from rolling_regret.streams import rows as rows_lib  # Only now is Arrow loaded.
+        from rolling_regret.data.readers import rows as rows_lib  # Only now is Arrow loaded.
 
         schema, data = self.schema, self.config.data
         lengths = (*schema.lags, data.label_delay) if schema.lags or learns else ()
@@ -119,7 +119,7 @@ class Pipeline:
 
     def encode(
         self, reader: "rows_lib.RowReader", rows: Any
-    ) -> tuple[chunks.Rows, history.Times, int]:
+    ) -> tuple[chunks.Rows, lags.Times, int]:
         """A batch's features before lags and scaling, its times, and its unknown categories."""
         cells = reader.batch(rows)
         features, unknown = self.preprocessor.encoder.batch(cells)
@@ -134,7 +134,7 @@ class Pipeline:
         instant = None if cells.time is None else cells.time - cells.offset
         series = encoding.series_of(cells.words, self.schema.series)
         features = chunks.dense(features) if self.is_dense else sparse.csr_array(features)
-        return features, history.Times(instant, cells.offset, series=series), unknown
+        return features, lags.Times(instant, cells.offset, series=series), unknown
 
     @property
     def is_dense(self) -> bool:
@@ -169,7 +169,7 @@ class Predictor:
     def save(self, path: pathlib.Path, widest: int) -> None:
         """Without the raw rows that only learning needs."""
         scaler, past, _, sizes = self.features
-        past = past if self.pipeline.schema.lags else history.History()
+        past = past if self.pipeline.schema.lags else lags.History()
         features = preprocessing.FeatureState(
             dataclasses.replace(scaler, block=None), past, sizes=sizes
         )

@@ -5,7 +5,7 @@ import pathlib
 from collections.abc import Iterable
 
 from rolling_regret._core import errors
-from rolling_regret.streams import inputs
+from rolling_regret.data.readers import inputs
 
 PRIVATE, PUBLIC = 0o600, 0o666
 _GROUP, _OTHERS = 0o060, 0o006

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rolling_regret._core import errors
-from rolling_regret.evaluation import metrics, scores
+from rolling_regret.metrics import base, scores
 from rolling_regret.workdir import files
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _WINDOWS_PER_PART = 4096
 _UNSEALED = b"crc32 00000000"
 
 
-def write(workdir: pathlib.Path, rows: metrics.Series, widest: int = 0o666) -> None:
+def write(workdir: pathlib.Path, rows: base.Series, widest: int = 0o666) -> None:
     """Stores the rows, in place of any that these runs had from the same start on.
 
     So rows that were written ahead of a checkpoint, or for an unfinished segment, never stay.

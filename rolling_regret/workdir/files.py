@@ -16,7 +16,7 @@ import numpy as np
 
 from rolling_regret._core import codec, errors
 
-FORMAT = 2
+FORMAT = 3
 CONFIG, SUMMARY, REPORT = "config.json", "summary.json", "report.html"
 CURVES, FIGURES, MODELS, CHECKPOINT = "curves.parquet", "figures", "models", "checkpoint"
 PERIODS = "periods.parquet"

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rolling_regret.evaluation import scores
+from rolling_regret.metrics import scores
 from rolling_regret.workdir import records
 
 Measure = Callable[[scores.Scores], float]

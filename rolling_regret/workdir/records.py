@@ -8,9 +8,9 @@ import pydantic
 
 from rolling_regret._core import codec
 from rolling_regret._core.codec import Float
-from rolling_regret.evaluation.scores import AuditTotals, ErrorKind, MeanLoss, Scores
-from rolling_regret.features.schema import Schema
-from rolling_regret.streams import blocks
+from rolling_regret.data.readers import blocks
+from rolling_regret.data.schema import Schema
+from rolling_regret.metrics.scores import AuditTotals, ErrorKind, MeanLoss, Scores
 
 Status = Literal["ok", "pending", "diverged"]
 

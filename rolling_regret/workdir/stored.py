@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rolling_regret._core import errors
-from rolling_regret.evaluation import scores
+from rolling_regret.metrics import scores
 from rolling_regret.workdir import curves, files, migrate, records
 
 

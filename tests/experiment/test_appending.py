@@ -5,7 +5,7 @@ import pytest
 from scipy import sparse
 
 import rolling_regret as rr
-from rolling_regret.streams import checksums
+from rolling_regret.data import checksums
 
 ROWS = np.random.default_rng(0).normal(size=(30_000, 3))
 

@@ -9,8 +9,7 @@ import pytest
 
 from rolling_regret.cli import compile_cache, main
 from rolling_regret.config import keys
-from rolling_regret.features import scaling
-from rolling_regret.serving import learners
+from rolling_regret.pipeline import learners, scale
 from tests import test_release
 
 
@@ -18,7 +17,7 @@ def test_help_lists_every_key_with_its_choices(capsys):
     main.main(["rolling-regret", "--help"])
     shown = capsys.readouterr().out
     assert all(f"--config.{key} " in shown for key in keys.KEYS)
-    assert all(name in shown for name in (*learners.LEARNERS, *scaling.SCALES, "parquet"))
+    assert all(name in shown for name in (*learners.LEARNERS, *scale.SCALES, "parquet"))
 
 
 @pytest.mark.parametrize(

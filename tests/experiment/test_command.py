@@ -9,7 +9,7 @@ import rolling_regret as rr
 from experiments import common
 from rolling_regret._core import machine
 from rolling_regret.config import keys
-from rolling_regret.serving import learners
+from rolling_regret.pipeline import learners
 from tests import reference
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

@@ -8,8 +8,8 @@ import rolling_regret as rr
 from experiments import common
 from rolling_regret.config import config_file
 from rolling_regret.experiment import plan
+from rolling_regret.pipeline import problems
 from rolling_regret.report import page
-from rolling_regret.serving import problems
 
 NAMES = sorted(x.relative_to(common.CONFIGS).as_posix() for x in common.CONFIGS.rglob("[!_]*.py"))
 # Section 6 gives these: each data set's size, and the best step of OGD and of ConvgAdam.

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 import rolling_regret as rr
-from rolling_regret.features import scaling
-from rolling_regret.streams import blocks, inputs
+from rolling_regret.data.readers import blocks, inputs
+from rolling_regret.pipeline import scale as scaling
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 QUICK = {"data__path": "d.csv", "window": 200, "regret__enabled": False}

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import rolling_regret as rr
+from rolling_regret.data import infer as inference
 from rolling_regret.experiment import group
-from rolling_regret.streams import inference
 
 SETTINGS = {"learners": "ogd", "step_sizes": 0.1, "window": 50, "regret__enabled": False}
 

@@ -178,7 +178,7 @@ def pipe(command, monkeypatch):
 
 def test_a_pipe_keeps_its_work_and_resumes_or_appends(command, pipe, table, monkeypatch):
     header, *rows = pathlib.Path("data.csv").read_text().splitlines(keepends=True)
-    monkeypatch.setattr("rolling_regret.streams.formats.text.PIECE_BYTES", 2**16)
+    monkeypatch.setattr("rolling_regret.data.formats.text.PIECE_BYTES", 2**16)
 
     def piped(lines, *more, **options):
         return pipe(header + "".join(lines), *more, **options)

@@ -5,9 +5,11 @@ import pandas as pd
 import pytest
 
 import rolling_regret as rr
-from rolling_regret.features import history, sizes
+from rolling_regret.data import batch as batches
+from rolling_regret.data.readers import blocks, files, transforms
+from rolling_regret.pipeline import lags as history
+from rolling_regret.pipeline import series_scale
 from rolling_regret.serving import pending
-from rolling_regret.streams import blocks, files, transforms
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 ONE = {"data__path": "d.csv", "data__time": "t", "learners": "auto", "regret__enabled": False}
@@ -29,7 +31,15 @@ def series(times, pattern=(0,), noise=0.1):
 def lagged(frame, lags, size=37, **keys):
     frame.to_csv("d.csv", index=False)
     source = files.open_files(blocks.ReadOptions(path="d.csv", time="t", lags=lags, **keys))
-    (_, labels), times, _ = source.split(source.stream.arrays())
+    batch = batches.concatenate(list(source))
+    labels = batch.labels
+    timing = {
+        "offset": batch.utc_offset,
+        "known": batch.label_time,
+        "series": batch.series,
+        "skipped": batch.skipped,
+    }
+    times = history.Times(batch.time, **{x: y for x, y in timing.items() if y is not None})
     state, parts, lookback = history.History(), [], history.Lookback(source.schema, 0, lags)
     for first in range(0, len(labels), size):
         own = history.Times(*(x[first : first + size] if np.ndim(x) else x for x in times))
@@ -330,9 +340,9 @@ def test_sizes_do_not_depend_on_chunks_or_last_after_a_wild_label():
     own = rng.integers(2, size=2000).astype(float)
     lagged = np.column_stack([np.zeros(2000), np.where(own, 100.0, 1.0)])
     lagged[500, 1] = 1e9
-    _, whole = sizes.update(sizes.Sizes(), own, lagged)
-    state, first = sizes.update(sizes.Sizes(), own[:77], lagged[:77])
-    _, rest = sizes.update(state, own[77:], lagged[77:])
+    _, whole = series_scale.update(series_scale.Sizes(), own, lagged)
+    state, first = series_scale.update(series_scale.Sizes(), own[:77], lagged[:77])
+    _, rest = series_scale.update(state, own[77:], lagged[77:])
     np.testing.assert_array_equal(whole, np.append(first, rest))
     np.testing.assert_allclose(whole[10:], np.where(own, 100, 1)[10:], rtol=0.15)
 

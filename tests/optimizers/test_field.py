@@ -12,7 +12,7 @@ import pytest
 import rolling_regret as rr
 from experiments import common, field
 from rolling_regret.config import keys
-from rolling_regret.serving import learners
+from rolling_regret.pipeline import learners
 from tests import reference
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from rolling_regret.evaluation import scores
+from rolling_regret.metrics import scores
 from rolling_regret.workdir import records
 
 WINDOW = 100

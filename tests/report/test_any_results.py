@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from rolling_regret._core import errors
+from rolling_regret.pipeline import learners
 from rolling_regret.report import page, sections, style, terminal, window_length
-from rolling_regret.serving import learners
 from rolling_regret.workdir import ranking
 from tests.report import made_up
 

@@ -17,8 +17,8 @@ from safetensors import numpy as safetensors
 from sklearn import datasets, linear_model, model_selection, pipeline, preprocessing
 
 import rolling_regret as rr
+from rolling_regret.data.readers import cache
 from rolling_regret.sklearn import OnlineClassifier, OnlineRegressor
-from rolling_regret.streams import cache
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 KEYS = {"data__path": "d.csv", "window": 50, "step_sizes": 0.1, "regret__enabled": False}

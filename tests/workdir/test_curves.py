@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rolling_regret as rr
-from rolling_regret.evaluation import metrics
+from rolling_regret.metrics import base
 from rolling_regret.workdir import curves
 
 RELEASED = pathlib.Path(__file__).parent.parent / "fixtures/release_0_1/late_labels"
@@ -14,7 +14,7 @@ RELEASED = pathlib.Path(__file__).parent.parent / "fixtures/release_0_1/late_lab
 
 def written(workdir, windows):
     columns = {"window_loss": np.random.default_rng(0).random((2, windows))}
-    curves.write(workdir, metrics.Series((0, 1), 3, 3 * np.arange(windows), columns))
+    curves.write(workdir, base.Series((0, 1), 3, 3 * np.arange(windows), columns))
     due = dict.fromkeys((0, 1), range(0, 3 * windows, 3))
     curves.check(workdir, due)
     return sorted((workdir / "curves.parquet").iterdir()), due

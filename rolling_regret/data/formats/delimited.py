@@ -1,0 +1,172 @@
+"""CSV and TSV."""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from rolling_regret._core import errors
+from rolling_regret.data.formats import dialect as dialect_lib
+from rolling_regret.data.formats import text
+from rolling_regret.data.readers import blocks, inputs, parser, roles
+
+_LEAST_LINES_TO_SNIFF = 20
+_LONGEST_LINE = 2**24
+_LONGEST_QUOTED_CELL = 2**26
+_LINES_TO_JUDGE_A_QUOTE = 20
+_QUOTED = re.compile(rb'"(?:[^"]++|"")*+"')
+
+
+def batches(files: Sequence[inputs.Input], options: blocks.ReadOptions) -> Iterator[parser.Batch]:
+    for file in files:
+        dialect, pieces = _opened(file, options)
+        own = dialect.names or [str(place) for place in range(dialect.used)]
+        added = list(file.partition_columns(own, 0))
+        declared = roles.Declarations(file.set_aside(added), notes=dialect.notes)
+        respell = dialect_lib.DecimalMark(options.decimal, dialect.delimiter)
+        for piece in _whole_rows(pieces, dialect):
+            if arrays := _without_empty_rows(_parse(piece, dialect, options)):
+                count, place = len(arrays[0]), functools.partial(_place, piece, dialect)
+                arrays += file.partition_columns(own, count).values()
+                yield parser.Batch(file.name, count, own + added, arrays, place, declared, respell)
+
+
+def _opened(
+    file: inputs.Input, options: blocks.ReadOptions
+) -> tuple[dialect_lib.Dialect, Iterator[text.Piece]]:
+    """The file's dialect, and its text from the first row of data."""
+    pieces = text.pieces(file, options.model_copy(update={"skip_rows": 0}), _LONGEST_LINE)
+    first, least = next(pieces), options.skip_rows + _LEAST_LINES_TO_SNIFF
+    while first.data.count(b"\n") < least and (more := next(pieces, None)):
+        first = first._replace(data=first.data + more.data)
+    lines = [x for x in first.data.split(b"\n", least)[options.skip_rows : -1] if x]
+    if all(x.endswith(b";") and x.count(b";") == 1 for x in lines):
+        pieces = (
+            x._replace(data=x.data.replace(b";\n", b"\n")) for x in itertools.chain([first], pieces)
+        )
+        first = next(pieces)
+    dialect = dialect_lib.sniff(first, options)
+    return dialect, itertools.chain([first.after(dialect.skip)], pieces)
+
+
+def _whole_rows(pieces: Iterator[text.Piece], dialect: dialect_lib.Dialect) -> Iterator[text.Piece]:
+    """Joins pieces that were cut inside a quoted cell."""
+    held = None
+    for piece in pieces:
+        held = held._replace(data=held.data + piece.data) if held else piece
+        data = dialect_lib.normalised(held.data, dialect.delimiter)
+        data, end = _closed(held._replace(data=data), dialect)
+        if end is None:
+            yield held._replace(data=data)
+            held = None
+        elif len(held.data) - end > _LONGEST_QUOTED_CELL:
+            break
+    if held:
+        place = held.place(data.count(b"\n", 0, end))
+        raise errors.InputError(f"{place} opens a quote that is never closed.")
+
+
+def _closed(piece: text.Piece, dialect: dialect_lib.Dialect) -> tuple[bytes, int | None]:
+    """The text, and where in it a quote opens that is not closed.
+
+    A quote that would swallow whole rows is a character between tabs, and otherwise an error.
+    """
+    data, mark = piece.data, dialect.delimiter.encode()
+    # A quote opens a cell only at its start; elsewhere it is a character, as in 12".
+    within_lines = re.compile(
+        rb'(?:[^"]++|(?<![\n%b])(?<!^)"|"(?:[^"\n]++|"")*+")*+' % re.escape(mark)
+    )
+    parts, copied, at = [], 0, 0 if b'"' in data else len(data)
+    while (at := within_lines.match(data, at).end()) < len(data):  # type: ignore[union-attr]
+        cell, begin = _QUOTED.match(data, at), data.rfind(b"\n", 0, at) + 1
+        end = data.find(b"\n", cell.end()) if cell else len(data) - 1
+        lines = re.split(rb"\n+", data[begin:end], maxsplit=_LINES_TO_JUDGE_A_QUOTE)
+        stray = dialect_lib.are_rows(lines[: max(len(lines) - 1, 2)], dialect)
+        if stray and mark == b"\t":
+            quoted = (b'"%b"' % x.replace(b'"', b'""') for x in lines[0].split(mark))
+            parts += [data[copied:begin], mark.join(quoted)]
+            at = copied = begin + len(lines[0])
+        elif not cell:
+            return data, at
+        elif stray:
+            first, last = (data.count(b"\n", 0, place) for place in (at, end))
+            raise errors.InputError(
+                f"{piece.place(first)} has a stray quote, which would make one cell of the rows "
+                f'up to line {piece.line + last:,}. Remove it, or write it as "" inside quotes.'
+            )
+        else:
+            at = cell.end()
+    return b"".join([*parts, data[copied:]]), None
+
+
+def _parse(
+    piece: text.Piece, dialect: dialect_lib.Dialect, options: blocks.ReadOptions
+) -> list[Any]:
+    """The columns as text, or nothing if there are no rows."""
+    if not piece.data.strip():
+        return []
+    names = [str(place) for place in range(dialect.fields)]
+
+    def skip_filler(row: Any) -> str:
+        return "skip" if dialect_lib.is_filler(row.text.split(dialect.delimiter)) else "error"
+
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(piece.data),
+            pyarrow.csv.ReadOptions(
+                column_names=names, use_threads=False, block_size=len(piece.data) + 1
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=dialect.delimiter,
+                newlines_in_values=True,
+                invalid_row_handler=skip_filler,
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()),
+                null_values=[
+                    x for x in ("", "?", "NA") if x.lower() in options.missing_words(label=True)
+                ],
+                strings_can_be_null=True,
+            ),
+        )
+    except pa.ArrowInvalid as error:
+        raise _ragged(piece, dialect, error) from error
+    for column in table.columns[dialect.used :]:
+        if column.null_count < len(column):
+            place = _place(piece, dialect, column.is_valid().index(True).as_py())
+            raise errors.InputError(f"{place} has a value after the last column.")
+    return table.columns[: dialect.used] if len(table) else []
+
+
+def _without_empty_rows(columns: list[Any]) -> list[Any]:
+    """A spreadsheet writes rows of only commas below its last."""
+    if columns[1:] and all(column.null_count for column in columns):
+        filled = functools.reduce(pc.or_, (column.is_valid() for column in columns))
+        columns = [column.filter(filled) for column in columns]
+    return columns if columns and len(columns[0]) else []
+
+
+def _ragged(piece: text.Piece, dialect: dialect_lib.Dialect, error: Exception) -> Exception:
+    for row in dialect_lib.records(piece.data, dialect.delimiter):
+        if len(row.cells) != dialect.fields and not dialect_lib.is_filler(row.cells):
+            is_cut = len(row.cells) < dialect.fields and row.begin == piece.data.count(b"\n") - 1
+            return errors.InputError(
+                f"{piece.place(row.begin)} has {len(row.cells)} values, but the other rows have "
+                f"{dialect.fields}.{' If it is still being written, run this again.' * is_cut}"
+            )
+    return errors.InputError(f"{piece.place(0)} or a later one cannot be read: {error}")
+
+
+def _place(piece: text.Piece, dialect: dialect_lib.Dialect, row: int) -> str:
+    found = dialect_lib.records(piece.data, dialect.delimiter)
+    lines = (
+        record.begin
+        for record in found
+        if len(record.cells) == dialect.fields and any(record.cells)
+    )
+    return piece.place(next(itertools.islice(lines, row, None), 0))

@@ -1,0 +1,204 @@
+"""LIBSVM and svmlight: `label [qid:n] index:value ... [# comment]`.
+
+NumPy finds the tokens of a whole piece at once, and Arrow converts them as one column.
+
+In Yahoo's user-targeting layout, `index:value ...<TAB>label:sign ...`, both count from 1.
+A label's sign is +1 or -1, and its absence is a third class, 0.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy import sparse
+
+from rolling_regret._core import errors
+from rolling_regret.data import schema
+from rolling_regret.data.formats import text
+from rolling_regret.data.readers import blocks, cells, inputs
+
+_COLON, _SPACE, _LINE_FEED = b": \n"
+_SEPARATORS = bytes([*range(_SPACE + 1), _COLON])
+_COUNTS = re.compile(rb"\d+ \d+ \d+ *\n")
+WITH_AMOUNT = r"^([^;]+);[-+\d.eE]+$"
+_YAHOO_LINE = r"^[^\t]*(\t *(\d+:[+-]?1(\.0*)?( +|\s*$))*\s*)?$"
+
+
+class SparseLines(NamedTuple):
+    """A piece's entries, its labels as text (null where absent), and each row's place."""
+
+    numbers: Any
+    labels: Any
+    place: Callable[[int], str]
+
+
+def read(files: Sequence[inputs.Input], options: blocks.ReadOptions) -> Iterator[blocks.ParsedRows]:
+    options.refuse_column_names()
+    target, words, present = options.target, None, False
+    header = blocks.Header("label" if target is None else f"label {target}", indexed=True)
+    missing, missing_labels = options.missing_words(), options.missing_words(label=True)
+    for file in files:
+        for piece in text.pieces(file, options):
+            if piece.line == 1 and _COUNTS.match(piece.data):  # Of rows, features and labels.
+                piece = piece.after(1)
+            numbers, labels, place = parse(piece, missing)
+            if not len(labels):
+                continue
+            if target is not None and options.has_target:
+                found = cells.matches(labels, rf"(^|,){re.escape(target)}(,|$)")
+                present |= bool(found.any())
+                yield blocks.ParsedRows(header, numbers, found.astype(np.float64), place=place)
+                continue
+            _check_single(labels, place)
+            if words is None and cells.matches(labels, WITH_AMOUNT).all():
+                header.notes.append("Left out the number after each label's semicolon.")
+            if header.notes:
+                labels = pc.replace_substring_regex(labels, WITH_AMOUNT, r"\1")
+            words = (
+                cells.kind(labels, missing_labels) in ("word", "date") if words is None else words
+            )
+            values = (
+                cells.words(labels, missing_labels)
+                if words
+                else cells.numbers(labels, _label_place(place), missing_labels)
+            )
+            yield blocks.ParsedRows(header, numbers, values, place=place)
+    if target is not None and options.has_target and not present:
+        raise errors.InputError(f"data.target: no row of {files[0].name} has the label {target!r}.")
+
+
+def parse(piece: text.Piece, missing: Sequence[str]) -> SparseLines:
+    """The rows of a piece; blank lines and comments make none."""
+    data = piece.data
+    if b"#" in data:
+        data = re.sub(rb"#[^\n]*", b"", data)
+    if b"q" in data:
+        data = re.sub(rb"qid:\S*", b"", data)
+    return _parse(piece, b"\n" + data, missing, repaired=False)
+
+
+def _parse(piece: text.Piece, data: bytes, missing: Sequence[str], repaired: bool) -> SparseLines:
+    raw = np.frombuffer(data, np.uint8)
+    is_colon = raw == _COLON
+    between = (raw <= _SPACE) | is_colon
+    edges = np.flatnonzero(between[1:] != between[:-1])
+    before, last = edges[0::2], edges[1::2]
+    is_index, is_value = is_colon[1:].take(last), is_colon.take(before)
+    line_tokens = np.searchsorted(before, np.flatnonzero(raw == _LINE_FEED))
+    lines = np.flatnonzero(np.diff(line_tokens))
+    firsts = line_tokens[lines]
+    labelled = ~(is_index[firsts] | is_value[firsts])
+    pairs = np.count_nonzero(is_index)
+    if not (
+        pairs == np.count_nonzero(is_colon) == np.count_nonzero(is_value)
+        and len(before) == 2 * pairs + np.count_nonzero(labelled)
+        and not (is_index & is_value).any()
+    ):
+        if repaired:
+            raise _malformed(piece, data)
+        # An index with nothing after its colon is a missing value; labels may be "1, 2".
+        data = re.sub(rb", +(?=[^\s:]+\s)", b",", re.sub(rb":(?=\s)", b":nan", data))
+        return _parse(piece, data, missing, repaired=True)
+
+    offsets = np.zeros(len(before) + 1, np.int32)
+    np.cumsum(last - before, out=offsets[1:])
+    buffers = [pa.py_buffer(offsets), pa.py_buffer(data.translate(None, _SEPARATORS))]
+    tokens = pa.Array.from_buffers(pa.string(), len(before), [None, *buffers])
+    in_pair = is_index | is_value
+    validity = pa.py_buffer(np.packbits(in_pair, bitorder="little"))
+    entries = pa.Array.from_buffers(pa.string(), len(before), [validity, *buffers])
+
+    def place(row: int) -> str:
+        return piece.place(int(lines[row]))
+
+    def token_place(token: int) -> str:
+        row = int(np.searchsorted(firsts, token, side="right")) - 1
+        return place(row) + (f", index {tokens[token - 1].as_py()[:20]}" * bool(is_value[token]))
+
+    numbers = cells.numbers(entries, token_place, missing)[in_pair]
+    indptr = np.append(firsts - np.cumsum(labelled) + labelled, 2 * pairs) // 2
+    labels = pc.take(tokens, pa.array(firsts, mask=~labelled))
+    return SparseLines(matrix(numbers[0::2], numbers[1::2].copy(), indptr, place), labels, place)
+
+
+def matrix(
+    indices: np.ndarray, values: np.ndarray, indptr: np.ndarray, place: Callable[[int], str]
+) -> Any:
+    """A CSR array from indices that are yet to be checked and sorted."""
+
+    def refuse(wrong: np.ndarray, indices: np.ndarray, why: str) -> None:
+        if wrong.any():
+            entry = int(wrong.argmax())
+            row = int(np.searchsorted(indptr, entry, side="right")) - 1
+            raise errors.InputError(f"{place(row)}: the index {indices[entry]:.15g} {why}.")
+
+    with np.errstate(invalid="ignore"):
+        whole = indices.astype(np.int32)
+    width = int(whole.max(initial=0)) + 1
+    if (whole != indices).any() or whole.min(initial=0) < 0 or width > blocks.MOST_FEATURES + 1:
+        limit = f"is above the limit of {blocks.MOST_FEATURES:,} features"
+        refuse(indices > blocks.MOST_FEATURES, indices, limit)
+        refuse((whole != indices) | (whole < 0), indices, "is not a whole number from 0")
+    result = sparse.csr_array((values, whole, indptr.astype(np.int32)), (len(indptr) - 1, width))
+    if not result.has_canonical_format:
+        result.sort_indices()
+        rows = np.repeat(np.arange(result.shape[0]), np.diff(indptr))
+        refuse(
+            (np.diff(result.indices) == 0) & (np.diff(rows) == 0), result.indices, "occurs twice"
+        )
+    return result
+
+
+def _malformed(piece: text.Piece, data: bytes) -> Exception:
+    for number, line in enumerate(data[1:].split(b"\n")):
+        for position, token in enumerate(re.findall(rb"[^\0- ]+", line)):
+            if not re.fullmatch(rb"[^:]+:[^:]+" if position else rb"[^:]+(:[^:]+)?", token):
+                shown = token[:60].decode(errors="replace")
+                return errors.InputError(f"{piece.place(number)}: {shown!r} is not index:value.")
+    return errors.InputError(f"{piece.place(0)} or a later one is not in LIBSVM format.")
+
+
+def _label_place(place: Callable[[int], str]) -> Callable[[int], str]:
+    return lambda row: f"{place(row)}, label"
+
+
+def _check_single(labels: Any, place: Callable[[int], str]) -> None:
+    if (several := cells.matches(labels, ",")).any():
+        row = int(several.argmax())
+        example = schema.sorted_labels(labels[row].as_py().split(","))[0]
+        raise errors.InputError(
+            f"{place(row)} has several labels, {labels[row].as_py()[:60]}. Pick one to predict, "
+            f"present or absent, with data.target (such as --config.data.target={example[:20]})."
+        )
+
+
+def read_yahoo(
+    files: Sequence[inputs.Input], options: blocks.ReadOptions
+) -> Iterator[blocks.ParsedRows]:
+    options.refuse_column_names()
+    if not (options.target or "").isdecimal():
+        raise errors.InputError(
+            f"{files[0].name} has many labels per row. Pick one by its number, from 1, with "
+            "data.target (such as --config.data.target=1)."
+        )
+    label = int(options.target or "")
+    header = blocks.Header(f"label {label}", indexed=True)
+    for file in files:
+        for piece in text.pieces(file, options):
+            lines = cells.lines(piece.data)
+            if (wrong := ~cells.matches(lines, _YAHOO_LINE)).any():
+                raise errors.InputError(
+                    f"{piece.place(int(wrong.argmax()))}: after the tab there must be only "
+                    "label:1 and label:-1."
+                )
+            signs = pc.struct_field(pc.extract_regex(lines, rf"\t(?:.* )?{label}:(?P<s>\S+)"), "s")
+            signs = pc.if_else(cells.matches(lines, r"^ *(#|$)"), "", signs.fill_null("0"))
+            rows = pc.binary_join_element_wise(
+                signs, pc.replace_substring_regex(lines, r"\t.*", ""), "\n", " "
+            )
+            data = rows.buffers()[2].to_pybytes()[: pc.sum(pc.binary_length(rows)).as_py()]
+            numbers, labels, place = parse(piece._replace(data=data), options.missing_words())
+            yield blocks.ParsedRows(header, numbers, cells.numbers(labels, place), place=place)

@@ -1,0 +1,1 @@
+"""The parts that every file format shares: paths, cells, times, column roles and the parser."""

@@ -1,1 +1,0 @@
-"""From a row's cells to a learner's features. Each serves a batch and a single row alike."""

@@ -1,0 +1,1 @@
+"""Whether a deployed model has gone wrong, where, and since when."""

@@ -1,0 +1,1 @@
+"""The step from a row to a prediction: lags, scaling, the target transform and late labels."""

@@ -1,0 +1,276 @@
+"""The problem that a config poses: its loss, its model, and what those ask of the data."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from rolling_regret import losses
+from rolling_regret._core import chunks, errors
+from rolling_regret._core.pytrees import PyTree
+from rolling_regret.config import config_file, keys
+from rolling_regret.config.keys import Config
+from rolling_regret.data import generators
+from rolling_regret.losses import base
+from rolling_regret.models import base as models
+from rolling_regret.models import custom, ensemble, linear, network, packing, stateful
+from rolling_regret.pipeline import learners
+
+CustomLosses: TypeAlias = Mapping[str, Callable[..., Any]]  # What a config file's `losses()` gives.
+
+_WITH_A_KEY: dict[str, tuple[Callable[[float], losses.Loss], str]] = {
+    "pinball": (losses.Pinball, "model.quantile"),
+    "huber": (losses.Huber, "model.delta"),
+}
+NETWORK = "network"
+NETWORK_LEARNERS = ("dnn_gd", "dnn_adam")
+_NETWORK_ADVICE = "Use a linear learner, such as ogd or convg_adam."
+
+
+@dataclasses.dataclass(frozen=True)
+class _NamedFunction(base.Function):
+    title: str
+
+    @property
+    def name(self) -> str:
+        return self.title
+
+
+class Labels(NamedTuple):
+    """Whether the labels are classes, which None leaves to the data; and whether there are none."""
+
+    classify: bool | None
+    absent: bool = False
+
+
+class Task(NamedTuple):
+    """What a model must know of a stream. `num_features` is without the intercept.
+
+    A config file's `models()` gets it as `stream`.
+    """
+
+    num_features: int
+    classes: Sequence[str] | None
+    num_outputs: int | None = None
+    label_size: float = 1.0
+    packing: Any = None
+    label_type: Any = float
+
+    @property
+    def example(self) -> Any:
+        """Zeros like one sample's features."""
+        row = jnp.zeros(self.num_features)
+        return self.packing.unpacked(row) if self.packing and not self.packing.is_plain else row
+
+
+def loss_named(name: str, config: Config, custom: CustomLosses) -> losses.Loss:
+    """A config file's loss of that name, or else the library's."""
+    if isinstance(found := custom.get(name), type):
+        raise errors.InputError(f"losses()[{name!r}] must be an instance: {found.__name__}().")
+    if found is not None:
+        return found if isinstance(found, losses.Loss) else _NamedFunction(found, name)
+    if name in _WITH_A_KEY:
+        make, key = _WITH_A_KEY[name]
+        return make(config.settings()[key])
+    return losses.LOSSES[name]
+
+
+def labels_of(config: Config, custom: CustomLosses) -> Labels:
+    """A loss that does not say gets a file's labels as they are, unless classes are listed."""
+    if not config.model.loss:
+        return Labels(None)
+    loss = loss_named(config.model.loss, config, custom)
+    generated = not config.data.path and generators.GENERATORS.get(config.data.generator)
+    declared = bool(generated.classes if generated else config.data.classes)
+    named = config.data.target or config.data.labels
+    absent = isinstance(loss, losses.LogWealth) and not named
+    return Labels(declared if loss.classifies is None else loss.classifies, absent)
+
+
+def needs_raw_features(config: Config) -> bool:
+    """Whether the weights are shares of the features, which must then keep their unit."""
+    return config.domain.kind == "simplex" or config.model.loss == "log_wealth"
+
+
+def is_portfolio(model: models.Model, config: Config) -> bool:
+    """Whether the loss is exactly minus the logarithm of the growth of wealth."""
+    posed = {"domain.kind": "simplex", "domain.radius": 1, "data.scale": "none", "model.l2": 0}
+    return (
+        isinstance(model.score_loss, losses.LogWealth)
+        and posed.items() <= config.settings().items()
+    )
+
+
+def warnings(config: Config) -> list[str]:
+    """Sentences on settings that do nothing, or that make nonsense of the problem."""
+    wealth, lines = config.model.loss == "log_wealth", []
+    if needs_raw_features(config) and config.model.intercept:
+        what = "an asset whose price never moves" if wealth else "an expert that always says 1"
+        lines.append(f"the intercept acts as {what}. To leave it out, set model.intercept=False.")
+    if needs_raw_features(config) and config.data.scale != "none":
+        lines.append("scaling changes what the weights are shares of. Set data.scale=none.")
+    if wealth and config.domain.kind != "simplex":
+        lines.append("a portfolio's shares must sum to 1. Set domain.kind=simplex.")
+    for name, (_, key) in _WITH_A_KEY.items():
+        if config.settings()[key] != keys.KEYS[key].default and config.model.loss != name:
+            lines.append(f"{key} applies only where model.loss is {name}.")
+    if config.model.name not in (None, "network"):
+        unheeded = [x for x in ("model.l2", "model.init_scale") if config.settings()[x]]
+        lines += [
+            f"{x} reaches your own model only if that reads it from the config." for x in unheeded
+        ]
+    return lines
+
+
+def check_samples(model: models.Model, raw: chunks.Chunk, first: int) -> None:
+    """Refuses the first sample that the loss is not defined for, by its place in the stream."""
+    loss = model.score_loss
+    if isinstance(loss, losses.LogWealth):
+        values = chunks.dense(raw[0])
+        rule = "log_wealth needs every price ratio: the new price over the old, and not a return"
+    elif isinstance(loss, losses.Poisson):
+        values, rule = raw[1].reshape(len(raw[1]), -1), "The poisson loss needs labels from 0"
+    else:
+        return
+    for row, column in np.argwhere(~(values >= 0))[:1]:
+        what = "a missing value" if np.isnan(values[row, column]) else f"{values[row, column]:g}"
+        raise errors.InputError(f"Sample {first + row:,} (from 0) has {what}. {rule}.")
+
+
+def model_of(
+    name: str | None,
+    optimizer: optax.GradientTransformation | None,
+    config: Config,
+    task: Task,
+    file: config_file.ConfigFile,
+) -> models.Model:
+    """`name` is the learner's, or None if it is the file's own. A log has no optimizer."""
+    chosen, custom = config.model.name if optimizer else None, file.losses()
+    if chosen in file.models():
+        with file.explained():
+            return _custom(chosen, file.models()[chosen](keys.as_config_dict(config), task), task)
+    named = config.model.loss or ("logistic" if task.classes else "squared")
+    head = linear.Linear(
+        loss_named(named, config, custom),
+        task.num_features + config.model.intercept,
+        len(task.classes or ()) or None,
+        config.model.l2 or 0.0,
+        task.num_outputs,
+    )
+    if name == "ensemble":
+        return _ensemble(head, config)
+    if name in NETWORK_LEARNERS:
+        momentum = 0 if name == "dnn_gd" else learners.layer_betas(config)["b12"]
+        return _network(name, _radius(config, momentum), head, config, task)
+    if name is None and optimizer and (algorithm := learners.network_algorithm(optimizer)):
+        return _network(algorithm, learners.network_radius(optimizer), head, config, task)
+    if chosen == NETWORK:
+        return _network("dnn_gd", _radius(config, 0), head, config, task)
+    return head
+
+
+def _ensemble(head: linear.Linear, config: Config) -> ensemble.Ensemble:
+    unfit = {
+        "model.loss": head.score_loss.name != ("logistic" if head.classifies else "squared"),
+        "several targets": head.num_outputs,
+        "model.l2": head.l2,
+        "domain.kind": config.domain.kind != "none",
+        "batch_size": config.batch_size > 1,
+    }
+    for what in filter(unfit.get, unfit):
+        raise errors.InputError(
+            f"The ensemble learns classes by the logistic loss, or one number by the squared loss, "
+            f"with no other choices. It cannot take {what}: use auto."
+        )
+    return ensemble.Ensemble(head.num_features, head.num_classes)
+
+
+def _radius(config: Config, momentum: float) -> float:
+    return math.sqrt((0.5 + config.optimizer.xi) / (1 - momentum))
+
+
+def _network(
+    algorithm: str, radius: float, head: linear.Linear, config: Config, task: Task
+) -> network.Network:
+    if config.domain.kind == "simplex":
+        raise errors.InputError(f"A network takes no simplex. {_NETWORK_ADVICE}")
+    if head.l2:
+        raise errors.InputError(
+            f"A network takes no penalty, but model.l2 is {head.l2:g}. Set it to 0, or use a "
+            "linear learner, such as ogd or convg_adam."
+        )
+    many, squared = head.shape[0] > 1, head.score_loss.name == "squared"
+    bias = many if config.model.bias is None else config.model.bias
+    return network.Network(
+        head.num_features,
+        algorithm,
+        config.model.hidden,
+        "relu" if many or bias or not squared else config.model.activation,
+        config.model.rho,
+        radius,
+        config.model.unit or (task.label_size if squared else 1.0),
+        head.loss,
+        head.num_classes,
+        head.num_outputs,
+        bias,
+    )
+
+
+def _custom(name: str, model: Any, task: Task) -> models.Model:
+    if not isinstance(model, models.Model):
+        raise errors.InputError(
+            f"models()[{name!r}] must return a model, such as rr.Custom(init, loss), not "
+            f"{model!r:.60}."
+        )
+    model = custom.as_model(model)
+    if not isinstance(model, custom.Custom):
+        return model
+    layout = task.packing
+    if isinstance(model, stateful.Stateful):
+        is_plain = not layout or layout.is_plain
+        return (
+            model
+            if is_plain
+            else stateful.Stateful(model.init, packing.BatchUnpacking(model.loss, layout))
+        )
+    loss = model.loss if not layout or layout.is_plain else packing.Unpacking(model.loss, layout)
+    return _Named(model.init, loss, name)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, init=False)
+class _Named(custom.Custom):
+    _name: str
+
+    def __init__(self, init: Any, loss: Any, name: str) -> None:
+        super().__init__(init, loss)
+        vars(self).update(_name=name)
+
+    @property
+    def loss_name(self) -> str:  # type: ignore[override]
+        return f"the loss of {self._name}"
+
+
+def metric_names(model: models.Model, task: Task) -> tuple[str, ...]:
+    """Traces one sample, so that a mistake in a user's code shows before any work."""
+
+    def evaluated(key: jax.Array) -> PyTree:
+        row = jnp.zeros(getattr(model, "num_features", task.num_features))
+        label = jnp.zeros(task.num_outputs or (), task.label_type)
+        return model.evaluate(model.init(key), row, label, model.draw(key)).aux
+
+    found = jax.tree.leaves_with_path(jax.eval_shape(evaluated, jax.random.key(0)))
+    names = [
+        jax.tree_util.keystr(path, simple=True, separator=".") or "metric" for path, _ in found
+    ]
+    for name, (_, value) in zip(names, found, strict=True):
+        if value.shape:
+            raise errors.InputError(
+                f"The metric {name!r} must be one number per sample, not of shape {value.shape}."
+            )
+    return tuple(names)
