@@ -13,7 +13,7 @@ from rolling_regret.models import base as models
 from rolling_regret.models import ensemble as ensembles
 from rolling_regret.models.ensemble import Ensemble, Networks, Weights
 from rolling_regret.optimizers import auto, base, mixing
-from rolling_regret.scan import step
+from rolling_regret.optimizers.linear_sample import linear_sample
 
 _BUFFER, _REPLAYED = 4096, 15
 _STEPS, _HORIZONS = np.array([0.003, 0.03, 0.003]), np.array([_BUFFER, 64, _BUFFER])
@@ -107,7 +107,14 @@ def _optimizer(window: Any, delay: base.Static) -> base.Rule:
         shares, scale = _reweighted(
             params.shares, state.scale, losses, extras["value"], weight, window, head.classifies
         )
-        (weights, inner), _ = step.learn(linear, head, (params.linear, state.linear), sample)
+        result = head.evaluate(params.linear, *sample)
+        given = base.extras_of(
+            result.loss.mean(), result.gradient, head.objective(sample), linear_sample(head, sample)
+        )
+        change, inner = base.call_update(
+            linear, result.gradient, state.linear, params.linear, given
+        )
+        weights = optax.apply_updates(params.linear, change)
 
         row = jnp.append(sample.features, jnp.array([sample.label, weight])).astype(
             state.buffer.dtype
