@@ -128,6 +128,11 @@ class Model(abc.ABC):
         """Whether it predicts class numbers."""
         return False
 
+    @property
+    def has_probabilities(self) -> bool:
+        """Whether the softmax of its scores gives the probabilities of the classes."""
+        return isinstance(self.score_loss, losses.Logistic)
+
     def evaluate_batch(self, params: PyTree, batch: Sample) -> Evaluation:
         """`evaluate` for each sample along the first axis, but with their mean gradient."""
         found = jax.vmap(lambda sample: self.evaluate(params, *sample))(batch)
@@ -305,6 +310,25 @@ def probabilities(scores: np.ndarray, loss: str) -> np.ndarray:
         raise errors.InputError(
             f"The {name} loss gives scores, but no probabilities. For those, learn classes with "
             "the logistic loss (model.loss=logistic)."
+        )
+    odds = np.exp(scores - scores.max(axis=-1, keepdims=True), dtype=np.float64)
+    return odds / odds.sum(axis=-1, keepdims=True)
+
+
+def class_probabilities(scores: np.ndarray, has_probabilities: bool) -> np.ndarray:
+    """Computes the softmax of scores along their last axis, in float64.
+
+    Args:
+        scores: `(classes,)` or `(n, classes)`.
+        has_probabilities: `Model.has_probabilities` of the model that gave the scores.
+
+    Raises:
+        InputError: If the model's loss does not make its scores logarithms of probabilities.
+    """
+    if not has_probabilities:
+        raise errors.InputError(
+            "This loss gives scores, but no probabilities. For those, learn classes with the "
+            "logistic loss (model.loss=logistic)."
         )
     odds = np.exp(scores - scores.max(axis=-1, keepdims=True), dtype=np.float64)
     return odds / odds.sum(axis=-1, keepdims=True)
