@@ -1,1 +1,1 @@
-"""Programs that reproduce the paper and measure the project. Run them with `python -m`."""
+"""The paper's experiments, and our own studies. README.md lists the programs."""

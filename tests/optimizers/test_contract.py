@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import rolling_regret as rr
-from experiments import field
+from benchmarks import field
 from rolling_regret.optimizers import adabound
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

@@ -10,7 +10,8 @@ import optax
 import pytest
 
 import rolling_regret as rr
-from experiments import common, field
+from benchmarks import field
+from experiments import common
 from rolling_regret.config import keys
 from rolling_regret.pipeline import learners
 from tests import reference

@@ -12,7 +12,8 @@ import optax
 from absl import app, flags
 
 import rolling_regret as rr
-from experiments import common, rivals
+from benchmarks import rivals
+from experiments import common
 from rolling_regret._core import chunks
 
 _SETS = {

@@ -16,7 +16,8 @@ from river import forest, neighbors
 from river.datasets import synth
 
 import rolling_regret as rr
-from experiments import common, defaults
+from benchmarks import defaults
+from experiments import common
 
 _SETS = flags.DEFINE_list("sets", ["design", "held_out", "numbers"], "Which sets to run.")
 _ROWS, _NEIGHBOURS = 10_000, 200

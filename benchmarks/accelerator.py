@@ -62,7 +62,7 @@ def main(_: Sequence[str]) -> None:
         ours = _measured()
         with mock.patch.object(batches, "solve", wraps=batches.solve) as solve:
             _worst_window()()
-    call = [sys.executable, "-m", "experiments.benchmark_accelerator", "--as_cpu"]
+    call = [sys.executable, "-m", "benchmarks.accelerator", "--as_cpu"]
     cpu = json.loads(subprocess.check_output(call, env=os.environ | {"JAX_PLATFORMS": "cpu"}))
     rows = []
     for name, (answer, seconds) in ours.items():

@@ -22,7 +22,8 @@ from scipy import sparse
 from sklearn import datasets
 
 import rolling_regret as rr
-from experiments import common, peers
+from benchmarks import peers
+from experiments import common
 from rolling_regret._core import chunks, fusion, hardware
 from rolling_regret.optimizers import wrappers
 from rolling_regret.regret.solvers import batches

@@ -1,0 +1,1 @@
+"""Timings, and comparisons with other tools. README.md lists the programs."""
