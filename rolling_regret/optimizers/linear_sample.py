@@ -17,8 +17,8 @@ def linear_sample(model: models.Model, sample: models.Sample) -> base.LinearSamp
     loss = model.score_loss
 
     def loss_and_slope(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
-        value, _, slope = model.evaluate_scores(scores, sample.label, sample.weight)
-        return value, slope
+        result = model.evaluate_scores(scores, sample.label, sample.weight)
+        return result.loss, result.gradient
 
     def curvature(scores: jax.Array) -> jax.Array:
         return models.times(sample.weight, loss.curvature(scores, sample.label))
@@ -29,7 +29,7 @@ def linear_sample(model: models.Model, sample: models.Sample) -> base.LinearSamp
 
     bounded_slope = False
     if loss.slope_growth is not None:
-        _, growth_per_score = loss.slope_growth
+        _, growth_per_score, _ = loss.slope_growth
         bounded_slope = growth_per_score == 0
 
     return base.LinearSample(
