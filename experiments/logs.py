@@ -8,7 +8,7 @@ from rolling_regret.config.keys import Config
 from rolling_regret.data.batch import Batch
 from rolling_regret.data.schema import Schema
 from rolling_regret.experiment import catalogue
-from rolling_regret.metrics import base, scores
+from rolling_regret.metrics import base, monitor_records
 from rolling_regret.models.linear import Linear
 from rolling_regret.monitoring import challenger
 from rolling_regret.pipeline import lags
@@ -64,7 +64,7 @@ def right_log(seed: int, width: int | None = None, kind: str | None = None) -> d
 
 def audited(
     model: Linear, predictions: Any, chunk: Any, window: int, delay: int = 0
-) -> list[scores.AuditTotals]:
+) -> list[monitor_records.AuditTotals]:
     """The command's audit after each period, without its files."""
     config = Config.of({"window": window, "data.label_delay": delay})
     classes = tuple(map(str, range(model.num_classes or 0))) or None
@@ -72,9 +72,9 @@ def audited(
         model.num_features, [f"x{i}" for i in range(model.num_features)], classes=classes
     )
     scope = base.Scope([base.ScoredRun(0, "log", None, None, config, model, True)], schema)
-    audit, monitor = (catalogue.METRICS[name](scope) for name in ("audit", "monitor"))
-    assert audit and monitor
-    states = (audit.init(), monitor.init())
+    monitor = catalogue.METRICS["monitor"](scope)
+    assert monitor
+    state = monitor.init()
     found = []
     logged = challenger.scores_of(model, predictions)
     for first in range(0, len(logged) - window + 1, window):
@@ -85,8 +85,7 @@ def audited(
         samples = base.Samples(
             Batch.from_chunk(part), outputs, None, np.full(window + 1, delay), lags.Times(), raw
         )
-        states = audit.update(states[0], samples)[0], monitor.update(states[1], samples)[0]
-        (totals,) = audit.result(states[0], "full")[0]
-        (watched,) = monitor.result(states[1], "full")[0]
-        found.append(totals["audit"].judged(watched["watched"]))
+        state, _ = monitor.update(state, samples)
+        (fields,), _ = monitor.result(state, "full")
+        found.append(fields["audit"])
     return found

@@ -18,7 +18,7 @@ from rolling_regret.metrics import (
     regret,
     scores,
 )
-from rolling_regret.monitoring import audit_totals, watching
+from rolling_regret.monitoring import monitor
 
 
 def loss(scope: base.Scope) -> base.Metric:
@@ -110,8 +110,7 @@ METRICS: dict[str, Callable[[base.Scope], base.Metric | None]] = {
     "regret": regret.certified,
     "bound": regret.bound,
     "auc": auc.metric,
-    "audit": audit_totals.metric,
-    "monitor": watching.metric,
+    "monitor": monitor.metric,
     "intervals": intervals.metric,
     "series": by_series.metric,
     "tuning": tuning,

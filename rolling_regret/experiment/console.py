@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from rich import console, progress
 
 from rolling_regret.experiment import runner
-from rolling_regret.metrics import scores
+from rolling_regret.metrics import monitor_records
 from rolling_regret.report import audits, terminal
 from rolling_regret.workdir import records
 
@@ -90,7 +90,7 @@ class ConsoleObserver(runner.Observer):
     def advanced(self, position: int) -> None:
         self._show_samples(position)
 
-    def audited(self, name: str, periods: list[scores.Period]) -> None:
+    def audited(self, name: str, periods: list[monitor_records.Period]) -> None:
         for period in periods:
             self.say(f"{name}: {audits.verdict_line(period)}")
 

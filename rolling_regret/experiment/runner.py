@@ -14,7 +14,7 @@ from rolling_regret.data.source import Source
 from rolling_regret.experiment import group as group_lib
 from rolling_regret.experiment import plan, sources
 from rolling_regret.experiment import setup as setup_lib
-from rolling_regret.metrics import base, scores
+from rolling_regret.metrics import base, monitor_records
 from rolling_regret.monitoring import audit_totals
 from rolling_regret.regret import search, windows
 from rolling_regret.workdir import migrate, records
@@ -51,7 +51,7 @@ class Observer:
     def advanced(self, position: int) -> None:
         """So many samples are learnt."""
 
-    def audited(self, name: str, periods: list[scores.Period]) -> None:
+    def audited(self, name: str, periods: list[monitor_records.Period]) -> None:
         """These periods of a logged model have just ended, in data that comes through a pipe."""
 
     def solved(self, solves: int) -> None:

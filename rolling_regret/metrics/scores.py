@@ -1,20 +1,16 @@
 """What the metrics find, as typed records. Each field's name is its key in `summary.json`."""
 
 import dataclasses
-import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from rolling_regret._core import durations
 from rolling_regret._core.codec import Float
+from rolling_regret.metrics.monitor_records import AuditTotals
+from rolling_regret.metrics.span import Span as Span
 
 ErrorKind = Literal["coverage", "loss"]
 MeanLoss = Literal["half the squared error", "log loss"]
-FALSE_ALARMS = 0.01  # Of an audit's verdicts on a model that is right.
-TOO_NEW = "it looks wrong, but only for as long as a burst may last. Wait, or shorten the window"
-UNWATCHED = "this workdir was begun without the monitor. Use a new one"
-PREDICTION = "the prediction"  # As a finding's column.
 CURVE_COLUMNS = (
     "window_loss",
     "regret_lower",
@@ -42,23 +38,6 @@ def metric_column(name: str) -> str:
         *INTERVAL_COLUMNS,
     )
     return f"metric_{name}" if taken or name.startswith("metric_") else name
-
-
-@dataclasses.dataclass(frozen=True)
-class Span:
-    """The times of a window's first and last samples, and the seconds between them."""
-
-    first: str
-    last: str
-    seconds: Float
-
-    @staticmethod
-    def of(first: float, last: float) -> "Span | None":
-        """From Unix seconds, which are NaN in a stream without times."""
-        if math.isnan(first):
-            return None
-        dates = durations.dates(first, last)
-        return Span(dates[0], dates[1], float(last - first))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,72 +95,6 @@ class ExpectedRegret:
 
 
 @dataclasses.dataclass(frozen=True)
-class Period:
-    """One period of an audit, as `rr.audit` gives it. `weight` is its samples' total."""
-
-    start: int
-    span: Span | None
-    weight: Float
-    loss: Float
-    recoverable: Float
-    standard_error: Float
-    stale: bool
-
-
-@dataclasses.dataclass(frozen=True)
-class Condition:
-    """The rows whose column has a value, or is over the range's first end and up to its second.
-
-    No column is all rows, and an end that is None is open.
-    """
-
-    column: str | None
-    range: tuple[Float | None, Float | None] | None = None
-    value: str | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Course:
-    """A segment's means over stretches of the log, by their first samples and times."""
-
-    start: list[int]
-    time: list[Float]
-    predicted: list[Float]
-    observed: list[Float]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Finding(Condition):
-    """Where a logged model is wrong, since when, and by how much.
-
-    Attributes:
-        kind: A change is only "suspected" while it could still be a burst.
-        within: A second column's condition, which those rows also meet.
-        since: A sample's number, and `date` its time.
-        measure: What is `predicted` and `observed` over the `rows` since then. Without a `course`,
-            those are the challenger's mean loss and the model's.
-    """
-
-    kind: Literal["degraded", "suspected", "miscalibrated"]
-    within: Condition | None = None
-    since: int
-    date: str | None
-    measure: str
-    rows: int
-    predicted: Float
-    observed: Float
-    course: Course | None = None
-
-
-class Watched(NamedTuple):
-    """The monitor's findings; why it may not be able to tell; and where it last saw a change."""
-
-    findings: list[Finding]
-    doubt: str | None
-    degraded_until: int | None = None
-
-
-@dataclasses.dataclass(frozen=True)
 class SeriesLoss:
     name: str
     mean_loss: Float
@@ -202,50 +115,6 @@ class Intervals:
     start: int
     span: Span | None
     width: Float
-
-
-@dataclasses.dataclass(frozen=True)
-class AuditTotals:
-    """An audit's periods after the burn-in, together.
-
-    Attributes:
-        periods: Their number, of which `stale` were called so.
-        refitted: The total loss with a correction that is refitted every so many periods.
-        worst: The period with the largest mean loss.
-        first_stale: The first that was called stale, if any.
-        findings: The strongest first, with the changes before the lasting errors.
-        cause: Why the verdict is "undecided".
-        degraded_until: If the model has recovered, about the sample by which it had.
-    """
-
-    periods: int
-    stale: int
-    weight: Float
-    loss: Float
-    recoverable: Float
-    refitted: dict[int, Float]
-    worst: Period
-    latest: Period
-    first_stale: Period | None
-    verdict: Literal["fine", "degraded", "miscalibrated", "undecided"] | None = None
-    findings: list[Finding] | None = None
-    cause: str | None = None
-    degraded_until: int | None = None
-
-    def judged(self, watched: Watched) -> "AuditTotals":
-        """With the one verdict. The challenger's finding counts only if no segment has changed."""
-        has_changed = any(x.kind != "miscalibrated" for x in watched.findings)
-        findings = (self.findings or []) * (not has_changed) + watched.findings
-        findings.sort(key=lambda x: x.kind != "degraded")
-        kind: Any = findings[0].kind if findings else "fine"
-        if kind == "degraded":
-            return dataclasses.replace(self, verdict=kind, findings=findings, cause=None)
-        if watched.doubt or any(x.kind == "suspected" for x in findings):
-            cause = watched.doubt or TOO_NEW
-            return dataclasses.replace(self, verdict="undecided", findings=findings, cause=cause)
-        return dataclasses.replace(
-            self, verdict=kind, findings=findings, cause=None, degraded_until=watched.degraded_until
-        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -290,8 +159,6 @@ class Scores:
         fields |= {name: value for each in found for name, value in each.items()}
         named = {name: x for each in found for name, x in each.get("metrics", {}).items()}
         fields["metrics"] = named or None
-        if (watched := fields.pop("watched", None)) and fields["audit"]:
-            fields["audit"] = fields["audit"].judged(watched)
         return Scores(**fields)
 
     @property

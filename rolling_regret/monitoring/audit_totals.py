@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rolling_regret._core import durations
-from rolling_regret.metrics import base
+from rolling_regret.metrics import base, monitor_records
 from rolling_regret.metrics import scores as scores_lib
 from rolling_regret.monitoring.auditing import (
     CADENCES,
@@ -91,7 +91,7 @@ def _streak(before: np.ndarray | None, row: np.ndarray) -> np.ndarray:
     return np.array([0 * length, earlier + length, first, np.zeros(len(row))])
 
 
-def _drift(totals: Totals, window: int) -> list[scores_lib.Finding]:
+def _drift(totals: Totals, window: int) -> list[monitor_records.Finding]:
     """The challenger's finding: a correction has lately lasted, as hardly any did before."""
     if totals.streak is None:
         return []
@@ -104,7 +104,7 @@ def _drift(totals: Totals, window: int) -> list[scores_lib.Finding]:
     if own["recoverable"] / length < 2 * gained_before / before:  # A bias that was always there.
         return []
     return [
-        scores_lib.Finding(
+        monitor_records.Finding(
             None,
             kind="degraded" if length >= _LEAST_STREAK else "suspected",
             since=start.start,
@@ -117,13 +117,13 @@ def _drift(totals: Totals, window: int) -> list[scores_lib.Finding]:
     ]
 
 
-def _record(totals: Totals, window: int) -> scores_lib.AuditTotals | None:
+def _record(totals: Totals, window: int) -> monitor_records.AuditTotals | None:
     """None before the first period."""
     if not totals.periods:
         return None
     sums = dict(zip(_NAMES, totals.sums.tolist(), strict=True))
     cadences = zip(CADENCES, REFITS, strict=True)
-    return scores_lib.AuditTotals(
+    return monitor_records.AuditTotals(
         periods=totals.periods,
         stale=round(sums["stale"]),
         weight=sums["weight"],
@@ -135,11 +135,11 @@ def _record(totals: Totals, window: int) -> scores_lib.AuditTotals | None:
         first_stale=None if np.isnan(totals.first_stale[0]) else _period(totals.first_stale),
         verdict="undecided",
         findings=_drift(totals, window),
-        cause=scores_lib.UNWATCHED,
+        cause=monitor_records.UNWATCHED,
     )
 
 
-def periods_of(series: base.Series) -> list[scores_lib.Period]:
+def periods_of(series: base.Series) -> list[monitor_records.Period]:
     """Those that an update of the `metric` has ended."""
     columns = {x: series.columns.get(x, [np.full(len(series.starts), np.nan)])[0] for x in COLUMNS}
     return list(map(_period, _rows({"start": series.starts} | columns)))
@@ -149,9 +149,9 @@ def _rows(periods: Periods) -> np.ndarray:
     return np.column_stack([periods[name] for name in _NAMES])
 
 
-def _period(row: np.ndarray) -> scores_lib.Period:
+def _period(row: np.ndarray) -> monitor_records.Period:
     found = dict(zip(_NAMES, row.tolist(), strict=True))
-    return scores_lib.Period(
+    return monitor_records.Period(
         start=round(found["start"]),
         span=scores_lib.Span.of(found["time"], found["end_time"]),
         stale=bool(found["stale"]),

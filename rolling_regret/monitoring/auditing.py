@@ -8,7 +8,7 @@ import numpy as np
 
 from rolling_regret._core import chunks, errors
 from rolling_regret.metrics import measures
-from rolling_regret.metrics.scores import FALSE_ALARMS
+from rolling_regret.metrics.monitor_records import FALSE_ALARMS
 from rolling_regret.models import base as models
 from rolling_regret.models import linear
 from rolling_regret.monitoring import challenger

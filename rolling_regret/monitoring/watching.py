@@ -9,8 +9,8 @@ from scipy import sparse
 
 from rolling_regret._core import durations
 from rolling_regret.data.schema import CALENDAR_SIZES, Schema
-from rolling_regret.metrics import base, measures, scores
-from rolling_regret.monitoring import cusum, slices
+from rolling_regret.metrics import base, measures, monitor_records
+from rolling_regret.monitoring import cusum, slices, verdict
 from rolling_regret.monitoring.cusum import EXPECTED, PREDICTED, RESIDUAL, ROWS, SLOPE, SQUARES
 
 _MOST_NUMERIC, _MOST_COLUMNS, _MOST_CLASSES, _MOST_PAIRED_EVENTS = 100, 600, 12, 3
@@ -108,17 +108,17 @@ class _Watch:
             state = state._replace(position=state.position + window)
         return state._replace(held=held[len(held) // window * window :].copy())
 
-    def result(self, state: WatchState) -> scores.Watched:
+    def result(self, state: WatchState) -> verdict.SliceReport:
         sums, doubt = state.sums, None
         if sums.periods < _LEAST_PERIODS:
             doubt = f"a verdict takes {_LEAST_PERIODS} periods, and there are {sums.periods}"
-            return scores.Watched([], f"{doubt}. Wait, or shorten the window")
+            return verdict.SliceReport([], f"{doubt}. Wait, or shorten the window")
         if self.kind != "number" and sums.totals[EXPECTED, 0].max() < _LEAST_EVENTS:
             doubt = "too few events were expected so far to tell"
         findings = [self._finding(state, *x) for x in self._distinct(state)]
         first = state.position - sums.periods * self.period
         recovered = first + state.recovered * self.period if state.recovered else None
-        return scores.Watched(findings, doubt, recovered)
+        return verdict.SliceReport(findings, doubt, recovered)
 
     def _rows(self, samples: base.Samples, logged: np.ndarray) -> np.ndarray:
         """Weights only say whether a row counts: ones that follow the label would void the test."""
@@ -234,7 +234,7 @@ class _Watch:
     def _sums(self, sums: cusum.MonitorState, is_change: bool, place: Any) -> np.ndarray:
         return sums.totals[:, *place[1:]] - is_change * sums.before[:, *place]
 
-    def _finding(self, state: WatchState, is_change: bool, place: Any) -> scores.Finding:
+    def _finding(self, state: WatchState, is_change: bool, place: Any) -> monitor_records.Finding:
         assert state.dates is not None
         sums, window, (_, segment, event) = state.sums, self.period, place
         own, first = self._sums(sums, is_change, place), state.position - sums.periods * window
@@ -246,8 +246,8 @@ class _Watch:
         time = state.dates[place] if is_change else state.edges[0]
         rows, predicted, residual, _ = sums.stretches[:, :, segment, event].T
         rows = np.where(rows > 0, rows, np.nan)
-        return scores.Finding(
-            **vars(one or scores.Condition(None)),
+        return monitor_records.Finding(
+            **vars(one or monitor_records.Condition(None)),
             kind=change if is_change else "miscalibrated",
             within=other,
             since=first + int(sums.since[place]) * window * is_change,
@@ -256,7 +256,7 @@ class _Watch:
             rows=int(own[ROWS]),
             predicted=float(own[PREDICTED] / own[ROWS]),
             observed=float((own[PREDICTED] + own[RESIDUAL]) / own[ROWS]),
-            course=scores.Course(
+            course=monitor_records.Course(
                 (first + np.arange(len(rows)) * sums.stretch * window).tolist(),
                 state.edges.tolist(),
                 (predicted / rows).tolist(),
@@ -264,12 +264,12 @@ class _Watch:
             ),
         )
 
-    def _condition(self, column: float, low: float, high: float) -> scores.Condition:
-        _, name, value = [*self.columns, _Column(0, scores.PREDICTION)][int(column)]
+    def _condition(self, column: float, low: float, high: float) -> monitor_records.Condition:
+        _, name, value = [*self.columns, _Column(0, monitor_records.PREDICTION)][int(column)]
         if value is not None or low == slices.LARGEST:
-            return scores.Condition(name, value=value or "(missing)")
+            return monitor_records.Condition(name, value=value or "(missing)")
         ends = (float(x) if abs(x) < slices.LARGEST else None for x in (low, high))
-        return scores.Condition(name, (next(ends), next(ends)))
+        return monitor_records.Condition(name, (next(ends), next(ends)))
 
 
 def _changes(sums: cusum.MonitorState) -> tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rolling_regret._core import durations
-from rolling_regret.metrics import scores
+from rolling_regret.metrics import monitor_records
 from rolling_regret.report import figures, style, wording
 from rolling_regret.workdir import ranking, records
 
@@ -19,7 +19,7 @@ _CAPTION = (
 )
 
 
-def verdict_line(period: scores.Period) -> str:
+def verdict_line(period: monitor_records.Period) -> str:
     """For a period that has just ended."""
     where = period.span.first if period.span else f"sample {period.start:,}"
     loss, gain, error = map(
@@ -30,7 +30,7 @@ def verdict_line(period: scores.Period) -> str:
 
 
 def cadence_table(
-    run: records.RunSummary, audit: scores.AuditTotals, data: records.DataDescription
+    run: records.RunSummary, audit: monitor_records.AuditTotals, data: records.DataDescription
 ) -> Table:
     unit = wording.unit_of(run, data)
     losses = {"after each label": audit.loss - audit.recoverable}

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import matplotlib.figure
 
 from rolling_regret._core import errors
-from rolling_regret.metrics import scores
+from rolling_regret.metrics import monitor_records
 from rolling_regret.report import (
     audits,
     doubts,
@@ -203,7 +203,7 @@ def _overview(
     contender: ranking.Contender,
     name: str,
     data: records.DataDescription,
-    period: scores.Period | None,
+    period: monitor_records.Period | None,
 ) -> str:
     """With an audit, the worst is one of its periods; otherwise any window."""
     run = contender.runs[0]

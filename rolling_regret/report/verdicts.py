@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from rolling_regret.metrics import scores
+from rolling_regret.metrics import monitor_records
 from rolling_regret.report import audits, figures, style, wording
 from rolling_regret.workdir import records
 
 _CLEARLY = 0.25  # Of what the best cadence saves, which a single refit must fall short by.
 
 
-def verdict(name: str, audit: scores.AuditTotals) -> str:
+def verdict(name: str, audit: monitor_records.AuditTotals) -> str:
     """The first sentence."""
     if audit.verdict in ("undecided", None):
-        return f"{name} is undecided: {audit.cause or scores.UNWATCHED}."
+        return f"{name} is undecided: {audit.cause or monitor_records.UNWATCHED}."
     if not audit.findings:
         return f"{name} is fine: no segment of the data shows it to be wrong now."
     how = "has changed" if audit.verdict == "degraded" else "has been off in the same way"
@@ -20,7 +20,7 @@ def verdict(name: str, audit: scores.AuditTotals) -> str:
     return f"{name} is {audit.verdict}: it {how} {place(first)}, {_since(first)}."
 
 
-def lines(audit: scores.AuditTotals) -> list[str]:
+def lines(audit: monitor_records.AuditTotals) -> list[str]:
     """One for each finding, and one on a recovery."""
     found = [
         f"{x.kind.capitalize()} {place(x)}, {_since(x)}: {_size(x)}." for x in audit.findings or ()
@@ -33,7 +33,7 @@ def lines(audit: scores.AuditTotals) -> list[str]:
 
 
 def advice(
-    run: records.RunSummary, audit: scores.AuditTotals, data: records.DataDescription
+    run: records.RunSummary, audit: monitor_records.AuditTotals, data: records.DataDescription
 ) -> str:
     if audit.verdict == "miscalibrated":
         return (
@@ -59,12 +59,14 @@ def advice(
     )
 
 
-def place(finding: scores.Finding) -> str:
+def place(finding: monitor_records.Finding) -> str:
     conditions = [_condition(x) for x in (finding, finding.within) if x and x.column]
     return f"where {' and '.join(conditions)}" if conditions else "over all rows"
 
 
-def figure(finding: scores.Finding, number: int, data: records.DataDescription) -> figures.Figure:
+def figure(
+    finding: monitor_records.Finding, number: int, data: records.DataDescription
+) -> figures.Figure:
     course = finding.course
     assert course
     drawn, (axes,) = style.new_figure(f"{data.name} · {place(finding)}")
@@ -87,21 +89,25 @@ def figure(finding: scores.Finding, number: int, data: records.DataDescription) 
     return figures.Figure(f"finding_{number}", heading, caption, drawn)
 
 
-def _condition(condition: scores.Condition) -> str:
-    name = condition.column if condition.column == scores.PREDICTION else repr(condition.column)
+def _condition(condition: monitor_records.Condition) -> str:
+    name = (
+        condition.column
+        if condition.column == monitor_records.PREDICTION
+        else repr(condition.column)
+    )
     if condition.range is None:
         return f"{name} is {condition.value!r}"
     ends = zip(("over", "at most"), condition.range, strict=True)
     return f"{name} is {' and '.join(f'{word} {x:.6g}' for word, x in ends if x is not None)}"
 
 
-def _since(finding: scores.Finding) -> str:
+def _since(finding: monitor_records.Finding) -> str:
     if finding.kind == "miscalibrated":
         return "from the start"
     return f"since {finding.date or f'sample {finding.since:,}'}"
 
 
-def _size(finding: scores.Finding) -> str:
+def _size(finding: monitor_records.Finding) -> str:
     show = "{:.1%}".format if finding.measure.startswith("the share") else wording.number
     other = "predicted" if finding.course else "with last period's linear correction"
     return (

@@ -10,7 +10,8 @@ from rolling_regret._core import codec
 from rolling_regret._core.codec import Float
 from rolling_regret.data.readers import blocks
 from rolling_regret.data.schema import Schema
-from rolling_regret.metrics.scores import AuditTotals, ErrorKind, MeanLoss, Scores
+from rolling_regret.metrics.monitor_records import AuditTotals
+from rolling_regret.metrics.scores import ErrorKind, MeanLoss, Scores
 
 Status = Literal["ok", "pending", "diverged"]
 

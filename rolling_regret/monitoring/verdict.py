@@ -1,0 +1,46 @@
+"""One verdict on a logged model, from the findings of both detectors."""
+
+import dataclasses
+from typing import NamedTuple
+
+from rolling_regret.metrics import monitor_records
+from rolling_regret.metrics.monitor_records import AuditTotals, Finding, Verdict
+
+
+class SliceReport(NamedTuple):
+    """What the cumulative sums have found.
+
+    Attributes:
+        findings: The strongest first.
+        doubt: Why they may not be able to tell, if so.
+        degraded_until: The sample up to which they last saw a change.
+    """
+
+    findings: list[Finding]
+    doubt: str | None = None
+    degraded_until: int | None = None
+
+
+def decide(totals: AuditTotals, drift: Finding | None, slices: SliceReport) -> AuditTotals:
+    """Returns the audit's totals with the verdict, its findings and its cause filled in.
+
+    Args:
+        totals: Of the challenger's periods.
+        drift: The challenger's finding. It names no slice, so it counts only if none has changed.
+        slices: What the cumulative sums have found.
+    """
+    findings = list(slices.findings)
+    has_changed = any(finding.kind != "miscalibrated" for finding in findings)
+    if drift is not None and not has_changed:
+        findings.insert(0, drift)
+    findings.sort(key=lambda finding: finding.kind != "degraded")
+    totals = dataclasses.replace(totals, findings=findings)
+
+    kinds = {finding.kind for finding in findings}
+    if "degraded" in kinds:
+        return dataclasses.replace(totals, verdict="degraded")
+    if slices.doubt or "suspected" in kinds:
+        cause = slices.doubt or monitor_records.TOO_NEW
+        return dataclasses.replace(totals, verdict="undecided", cause=cause)
+    verdict: Verdict = "miscalibrated" if findings else "fine"
+    return dataclasses.replace(totals, verdict=verdict, degraded_until=slices.degraded_until)
