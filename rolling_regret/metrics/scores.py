@@ -132,6 +132,8 @@ class Scores:
         beats_ball: It is free of the comparator's ball, and beat all of it in every window.
         audit: A logged model's.
         tuning: Each measure on the samples before `tune_until`, which all the rest leave out.
+        without_outliers: The "worst_loss", "mean_loss" and "error" of the rows whose label and
+            weight were not clipped for learning. None if none was.
         worst_series: The worst beside their own last value; or else those of the largest loss.
     """
 
@@ -151,6 +153,7 @@ class Scores:
     tuning: dict[str, Float] | None = None
     intervals: Intervals | None = None
     worst_series: list[SeriesLoss] | None = None
+    without_outliers: dict[str, Float] | None = None
 
     @staticmethod
     def of(found: Sequence[Mapping[str, Any]]) -> "Scores":

@@ -1,36 +1,52 @@
-"""What is stored of some data is no more widely readable than that data."""
+"""File modes that make what is stored of some data no more widely readable than that data."""
 
 import os
 import pathlib
+import stat
 from collections.abc import Iterable
 
 from rolling_regret._core import errors
 from rolling_regret.data.readers import inputs
 
-PRIVATE, PUBLIC = 0o600, 0o666
-_GROUP, _OTHERS = 0o060, 0o006
+PRIVATE = 0o600
+PUBLIC = 0o666
+_GROUP_ACCESS = 0o060
+_OTHERS_ACCESS = 0o006
 
 
 def widest_mode(paths: Iterable[str], workdir: pathlib.Path) -> int:
-    """For a workdir's files. Of a pipe or a data frame nothing is known, so they are private."""
-    mode, own = PUBLIC, workdir.resolve()
-    group = next(x for x in (own, *own.parents) if x.exists()).stat().st_gid
+    """Returns the most permissive mode that a workdir's files may have, given the data's paths.
+
+    Nothing is known of who may read a pipe or a data frame, so what comes of them is private.
+    """
+    workdir = workdir.resolve()
+    workdir_folders = [workdir, *workdir.parents]
+    nearest_existing = next(folder for folder in workdir_folders if folder.exists())
+    group_id = nearest_existing.stat().st_gid
     try:
-        found = [file for path in paths for file in inputs.find(path)]
-    except errors.InputError:  # Reading it will say so.
+        data_files = [file for path in paths for file in inputs.find(path)]
+    except errors.InputError:  # Reading the data will report it.
         return PRIVATE
-    for file in found:
+
+    mode = PUBLIC
+    for file in data_files:
         if file.once or file.is_frame:
             return PRIVATE
-        real = pathlib.Path(file.path).resolve()
-        mode &= _readers(real.stat(), group, 0o4)
-        for folder in set(real.parents) - {own, *own.parents}:  # The others guard the workdir too.
-            mode &= _readers(folder.stat(), group, 0o1)
+        path = pathlib.Path(file.path).resolve()
+        mode &= _allowed_mode(path.stat(), group_id, stat.S_IRGRP, stat.S_IROTH)
+        # A folder that holds the workdir too guards both alike.
+        for folder in set(path.parents) - set(workdir_folders):
+            mode &= _allowed_mode(folder.stat(), group_id, stat.S_IXGRP, stat.S_IXOTH)
     return mode
 
 
-def _readers(found: os.stat_result, group: int, permission: int) -> int:
-    """Those who have that permission, as a mode for a file of this `group`."""
-    others = bool(found.st_mode & permission)
-    members = bool(found.st_mode & permission << 3) and (others or found.st_gid == group)
-    return PRIVATE | _GROUP * members | _OTHERS * others
+def _allowed_mode(status: os.stat_result, group_id: int, group_bit: int, others_bit: int) -> int:
+    """Returns a mode, for a file of that group, that admits those who have a permission bit."""
+    admits_others = bool(status.st_mode & others_bit)
+    admits_group = bool(status.st_mode & group_bit)
+    mode = PRIVATE
+    if admits_group and (admits_others or status.st_gid == group_id):
+        mode |= _GROUP_ACCESS
+    if admits_others:
+        mode |= _OTHERS_ACCESS
+    return mode

@@ -1,18 +1,30 @@
-"""Which runs can be compared with each other, and how they rank."""
+"""Decides which runs can be compared with each other, and ranks them.
+
+Runs that differ only in their seeds make a `Contender`. Contenders that differ only in step size
+are a family. Those that solve one problem (the same data, loss and window) make a `Comparison`.
+
+One outlying label can make every learner's worst window about the same, so that noise would pick
+the winner. Where the data has outliers, contenders are therefore ranked by the other rows.
+"""
 
 import dataclasses
 import json
 import math
 import statistics
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from rolling_regret.metrics import scores
+from rolling_regret.metrics import scores as scores_lib
+from rolling_regret.metrics.scores import Scores
 from rolling_regret.workdir import records
 
-Measure = Callable[[scores.Scores], float]
+if TYPE_CHECKING:
+    import pyarrow as pa
 
-# Runs that differ in any of these solve different problems.
+Measure = Callable[[Scores], float]
+Settings = dict[str, object]
+
+# Runs that differ in any key that begins so solve different problems.
 _PROBLEM_KEYS = (
     "data.",
     "model.loss",
@@ -22,48 +34,90 @@ _PROBLEM_KEYS = (
     "window",
     "burn_in",
 )
+# These only say how a run is scored.
 _SCORING_KEYS = ("stride", "regret.")
 # A sweep may tie these to the window, and still be about one problem.
 _TIED_KEYS = ("burn_in", "data.limit", "data.period")
+_SEED_KEYS = ("seed", "data.seed")
 
 
-def worst_loss(scores: scores.Scores) -> float:
+def worst_loss(scores: Scores) -> float:
+    """Returns the total loss of the worst window."""
     return scores.worst_loss.value
 
 
-def regret_lower(scores: scores.Scores) -> float:
+def mean_loss(scores: Scores) -> float:
+    """Returns the mean loss over the stream."""
+    return scores.mean_loss
+
+
+def mean_error(scores: Scores) -> float:
+    """Returns the error over the stream."""
+    return scores.error.mean
+
+
+def regret_lower(scores: Scores) -> float:
+    """Returns the lower bound on the worst regret, or NaN if there is none."""
     return scores.worst_regret.lower if scores.worst_regret else math.nan
 
 
-def regret_upper(scores: scores.Scores) -> float:
+def regret_upper(scores: Scores) -> float:
+    """Returns the upper bound on the worst regret, or NaN if there is none."""
     return scores.worst_regret.upper if scores.worst_regret else math.nan
 
 
+def auc(scores: Scores) -> float:
+    """Returns the area under the ROC curve, or NaN if there is none."""
+    return math.nan if scores.auc is None else scores.auc
+
+
 def metric(name: str, field: str = "mean") -> Measure:
-    """A field of one of a model's own metrics."""
-    return lambda scores: getattr((scores.metrics or {}).get(name), field, math.nan)
+    """Returns the measure that reads a field of one of a model's own metrics, or else NaN."""
 
+    def measure(scores: Scores) -> float:
+        if not scores.metrics or name not in scores.metrics:
+            return math.nan
+        return getattr(scores.metrics[name], field)
 
-def ranked_by(name: str) -> Measure:
-    """The measure that `rank_by` names."""
-    if name.startswith("-"):
-        return lambda scores: -metric(name[1:])(scores)
-    return RANKINGS.get(name) or metric(name)
+    return measure
 
 
 RANKINGS: dict[str, Measure] = {
     "worst_loss": worst_loss,
-    "mean_loss": lambda scores: scores.mean_loss,
-    "error": lambda scores: scores.error.mean,
+    "mean_loss": mean_loss,
+    "error": mean_error,
     "worst_regret": regret_upper,
 }
 
 
+def ranked_by(name: str) -> Measure:
+    """Returns the measure that `rank_by` names. A leading minus negates a model's own metric."""
+    if name.startswith("-"):
+        measure = metric(name.removeprefix("-"))
+        return lambda scores: -measure(scores)
+    return RANKINGS.get(name) or metric(name)
+
+
+def without_outliers(name: str) -> Measure:
+    """Returns `ranked_by(name)`, but over the other rows in a run that has set outliers apart."""
+    over_all_rows = ranked_by(name)
+
+    def measure(scores: Scores) -> float:
+        if name in RANKINGS and scores.without_outliers and name in scores.without_outliers:
+            return scores.without_outliers[name]
+        return over_all_rows(scores)
+
+    return measure
+
+
 @dataclasses.dataclass(frozen=True)
 class Contender:
-    """A learner with its settings: runs that differ only in seed. The first is at `index`.
+    """A learner with its settings: runs that differ only in seed.
 
-    `tuning` is its measure on the data that steps are chosen on, if that is set apart.
+    Attributes:
+        index: That of its first run, among the summary's.
+        tuning: Its measure on the data that steps are chosen on, if that is set apart.
+        has_outliers: Whether any run on its problem, its own or a rival's, met outliers.
     """
 
     learner: str
@@ -71,69 +125,108 @@ class Contender:
     runs: list[records.RunSummary]
     index: int
     tuning: float | None = None
+    has_outliers: bool = False
 
     @property
     def family(self) -> str:
         """Its name without the step size."""
-        return f"{self.learner} ({self._own_settings})" if self._own_settings else self.learner
+        return self._name_with(_method_settings(self.runs[0]))
 
     @property
     def method(self) -> str:
         """Its family, without the settings that only say how it is scored."""
-        own = [x for x in _of_method(self.runs[0]) if not x[0].startswith(_SCORING_KEYS)]
-        return f"{self.learner} ({_described(own)})" if own else self.learner
-
-    @property
-    def name(self) -> str:
-        return self.family + ("" if self.step_size is None else f" at step {self.step_size:.3g}")
-
-    @property
-    def status(self) -> records.Status:
-        if self.diverged_runs:
-            return "diverged"
-        return "ok" if all(run.status == "ok" for run in self.runs) else "pending"
-
-    @property
-    def diverged_runs(self) -> list[records.RunSummary]:
-        return [run for run in self.runs if run.status == "diverged"]
-
-    @property
-    def worst_loss(self) -> float:
-        return self.mean(worst_loss) if self.status == "ok" else math.inf
-
-    @property
-    def measure(self) -> float:
-        """What it is ranked by: the less, the better."""
-        value = self.mean(ranked_by(self.runs[0].rank_by)) if self.status == "ok" else math.inf
-        return math.inf if math.isnan(value) else value
-
-    def values(self, measure: Measure) -> list[float]:
-        """The measure of each run, NaN where it has no scores."""
-        return [measure(run.scores) if run.scores else math.nan for run in self.runs]
-
-    def mean(self, measure: Measure) -> float:
-        return statistics.fmean(self.values(measure))
-
-    @property
-    def metric_names(self) -> list[str]:
-        return list(next((x.scores.metrics or {} for x in self.runs if x.scores), {}))
-
-    @property
-    def expected_regret(self) -> scores.WorstRegret | None:
-        """Equation 3, if all its seeds saw one stream together."""
-        found = self.runs[0].scored.expected_regret if self.status == "ok" else None
-        return found.worst if found and found.seeds == len(self.runs) else None
-
-    def error(self, baseline: str | None = None) -> scores.Error:
-        """Its error, or the named baseline's on its data, averaged over the seeds."""
-        found = [x.scored.baselines[baseline] if baseline else x.scored.error for x in self.runs]
-        return scores.Error(
-            statistics.fmean(x.mean for x in found), statistics.fmean(x.worst for x in found)
+        settings = _method_settings(self.runs[0])
+        return self._name_with(
+            {key: value for key, value in settings.items() if not key.startswith(_SCORING_KEYS)}
         )
 
     @property
-    def _own_settings(self) -> str:
-        return _described(_of_method(self.runs[0]))
+    def name(self) -> str:
+        """Its family and its step size."""
+        if self.step_size is None:
+            return self.family
+        return f"{self.family} at step {self.step_size:.3g}"
+
+    @property
+    def status(self) -> records.Status:
+        """It has diverged if any seed has, and is "ok" only if every seed is."""
+        if self.diverged_runs:
+            return "diverged"
+        if all(run.status == "ok" for run in self.runs):
+            return "ok"
+        return "pending"
+
+    @property
+    def diverged_runs(self) -> list[records.RunSummary]:
+        """Those of its runs that diverged."""
+        return [run for run in self.runs if run.status == "diverged"]
+
+    @property
+    def rank_by(self) -> str:
+        """The name of what it is ranked by. No regret is certified without the outliers."""
+        name = self.runs[0].rank_by
+        if self.has_outliers and name == "worst_regret":
+            return "worst_loss"
+        return name
+
+    @property
+    def ranks_without_outliers(self) -> bool:
+        """Whether its rank leaves some rows out. A model's own metrics take in every row."""
+        return self.has_outliers and self.rank_by in RANKINGS
+
+    @property
+    def measure(self) -> float:
+        """The value that it is ranked by: the less, the better. Infinite if it has none."""
+        if self.status != "ok":
+            return math.inf
+        return _nan_to_infinity(self.mean(without_outliers(self.rank_by)))
+
+    @property
+    def worst_loss(self) -> float:
+        """The loss of its worst window, over all rows. Infinite if it has none."""
+        return self.mean(worst_loss) if self.status == "ok" else math.inf
+
+    @property
+    def metric_names(self) -> list[str]:
+        """The names of its model's own metrics."""
+        for run in self.runs:
+            if run.scores:
+                return list(run.scores.metrics or {})
+        return []
+
+    @property
+    def expected_regret(self) -> scores_lib.WorstRegret | None:
+        """The paper's equation 3, if all its seeds saw one stream together."""
+        if self.status != "ok":
+            return None
+        expected = self.runs[0].scored.expected_regret
+        if expected and expected.seeds == len(self.runs):
+            return expected.worst
+        return None
+
+    def values(self, measure: Measure) -> list[float]:
+        """Returns the measure of each run, with NaN for a run that has no scores."""
+        return [measure(run.scores) if run.scores else math.nan for run in self.runs]
+
+    def mean(self, measure: Measure) -> float:
+        """Averages a measure over the seeds."""
+        return statistics.fmean(self.values(measure))
+
+    def error(self, baseline: str | None = None) -> scores_lib.Error:
+        """Averages its error over the seeds, or that of the named baseline on its data."""
+        if baseline:
+            errors = [run.scored.baselines[baseline] for run in self.runs]
+        else:
+            errors = [run.scored.error for run in self.runs]
+        return scores_lib.Error(
+            mean=statistics.fmean(error.mean for error in errors),
+            worst=statistics.fmean(error.worst for error in errors),
+        )
+
+    def _name_with(self, settings: Settings) -> str:
+        if not settings:
+            return self.learner
+        return f"{self.learner} ({_format_settings(settings)})"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,172 +238,243 @@ class Comparison:
 
     @property
     def window(self) -> int:
+        """The length of the problem's windows."""
         return self.contenders[0].runs[0].window
-
-    def settings(self, without: Sequence[str]) -> str:
-        """Its name, without these keys."""
-        return _described(x for x in _of_problem(self.contenders[0].runs[0]) if x[0] not in without)
 
     @property
     def winner(self) -> Contender | None:
-        return self.contenders[0] if self.contenders[0].status == "ok" else None
+        """The first contender, unless even that one has no result."""
+        first = self.contenders[0]
+        return first if first.status == "ok" else None
 
     @property
     def best_of_each(self) -> list[Contender]:
         """The best step size of each family that has one that did not diverge, best first."""
-        best: dict[str, Contender] = {}
-        for contender in self.contenders:
-            best.setdefault(contender.family, contender)
-        return [x for x in best.values() if x.status == "ok"]
+        return [best for best in _first_by_family(self.contenders).values() if best.status == "ok"]
 
     @property
     def families(self) -> list[str]:
         """Every family's name, best first."""
-        return list(dict.fromkeys(each.family for each in self.contenders))
+        return list(_first_by_family(self.contenders))
+
+    def settings(self, without: Sequence[str]) -> str:
+        """Returns its name without these keys."""
+        settings = _problem_settings(self.contenders[0].runs[0])
+        return _format_settings({key: settings[key] for key in settings if key not in without})
 
     def steps_of(self, family: str) -> list[Contender]:
-        """A family's contenders, by step size."""
-        members = (each for each in self.contenders if each.family == family)
+        """Returns a family's contenders, by rising step size."""
+        members = [contender for contender in self.contenders if contender.family == family]
         return sorted(members, key=lambda contender: contender.step_size or 0)
 
 
+class _ContenderKey(NamedTuple):
+    """What the seeds of one contender share."""
+
+    learner: str
+    step_size: float | None
+    settings: str
+
+
 def comparisons(runs: Sequence[records.RunSummary]) -> list[Comparison]:
-    """The runs grouped by problem, in the sweep's order."""
-    problems: dict[str, dict[tuple[str, float | None, str], list[int]]] = {}
+    """Groups the runs by problem, in the sweep's order, and ranks each group."""
+    problems: dict[str, dict[int, records.RunSummary]] = {}
     for index, run in enumerate(runs):
-        problem = _described(_of_problem(run))
-        key = (run.learner, run.step_size, _described(varied(run), repr))
-        problems.setdefault(problem, {}).setdefault(key, []).append(index)
-    result = []
-    for name, members in problems.items():
-        contenders = [
-            _contender(learner, step_size, seeds, runs)
-            for (learner, step_size, _), seeds in members.items()
-        ]
-        chosen: dict[str, Contender] = {}
-        for each in sorted(contenders, key=lambda x: x.measure if x.tuning is None else x.tuning):
-            chosen.setdefault(each.family, each)
-        contenders.sort(
-            key=lambda x: (
-                x.tuning is not None and chosen[x.family] is not x,
-                x.measure,
-                x.worst_loss,
-            )
-        )
-        result.append(Comparison(name, contenders))
-    return result
+        name = _format_settings(_problem_settings(run))
+        problems.setdefault(name, {})[index] = run
+    return [Comparison(name, _rank(_group_seeds(members))) for name, members in problems.items()]
 
 
-def _contender(
-    learner: str, step_size: float | None, seeds: list[int], runs: Sequence[records.RunSummary]
-) -> Contender:
-    judged = [index for index in seeds if not runs[index].tunes] or seeds
-    whole = Contender(learner, step_size, [runs[index] for index in judged], judged[0])
-    if tuners := [runs[index] for index in seeds if index not in judged]:
-        return dataclasses.replace(whole, tuning=Contender(learner, step_size, tuners, 0).measure)
-    if not whole.runs[0].tune_until:
-        return whole
-    name = whole.runs[0].rank_by.replace("worst_regret", "worst_loss")
-    value = whole.mean(lambda x: (x.tuning or {}).get(name.removeprefix("-"), math.nan))
-    value *= -1 if name.startswith("-") else 1
-    return dataclasses.replace(whole, tuning=math.inf if math.isnan(value) else value)
+def _group_seeds(runs: Mapping[int, records.RunSummary]) -> list[Contender]:
+    """Makes the contenders of one problem's runs, which are given by their indices."""
+    groups: dict[_ContenderKey, dict[int, records.RunSummary]] = {}
+    for index, run in runs.items():
+        settings = _format_settings(swept_settings(run), show=repr)
+        groups.setdefault(_ContenderKey(run.learner, run.step_size, settings), {})[index] = run
+    has_outliers = any(run.scores and run.scores.without_outliers for run in runs.values())
+    return [_make_contender(seeds, has_outliers) for seeds in groups.values()]
 
 
-def window_series(found: Sequence[Comparison]) -> dict[str, list[Comparison]]:
-    """By what they share, the comparisons that pose one problem at several windows, in order."""
+def _make_contender(seeds: Mapping[int, records.RunSummary], has_outliers: bool) -> Contender:
+    """Makes a contender of the seeds that are judged. Any others give its `tuning`."""
+    judged = [index for index, run in seeds.items() if not run.tunes] or list(seeds)
+    first = seeds[judged[0]]
+    contender = Contender(
+        learner=first.learner,
+        step_size=first.step_size,
+        runs=[seeds[index] for index in judged],
+        index=judged[0],
+        has_outliers=has_outliers,
+    )
+    tuning_runs = [run for index, run in seeds.items() if index not in judged]
+    if tuning_runs:
+        tuning = dataclasses.replace(contender, runs=tuning_runs).measure
+        return dataclasses.replace(contender, tuning=tuning)
+    if first.tune_until:
+        return dataclasses.replace(contender, tuning=_measure_before_tune_until(contender))
+    return contender
 
-    def grouped(members: Sequence[Comparison], *tied: str) -> dict[str, list[Comparison]]:
-        groups: dict[str, list[Comparison]] = {}
-        for each in sorted(members, key=lambda comparison: comparison.window):
-            groups.setdefault(each.settings(without=("window", *tied)), []).append(each)
-        return groups
 
+def _measure_before_tune_until(contender: Contender) -> float:
+    """Returns its measure on the samples before `tune_until`, where no regret is certified."""
+    rank_by = contender.rank_by.replace("worst_regret", "worst_loss")
+    name = rank_by.removeprefix("-")
+    value = contender.mean(lambda scores: (scores.tuning or {}).get(name, math.nan))
+    if rank_by.startswith("-"):
+        value = -value
+    return _nan_to_infinity(value)
+
+
+def _rank(contenders: list[Contender]) -> list[Contender]:
+    """Sorts contenders best first. With tuning, each family's chosen step precedes all others."""
+
+    def tuning_measure(contender: Contender) -> float:
+        return contender.measure if contender.tuning is None else contender.tuning
+
+    chosen = _first_by_family(sorted(contenders, key=tuning_measure))
+
+    def sort_key(contender: Contender) -> tuple[bool, float, float]:
+        passed_over = contender.tuning is not None and chosen[contender.family] is not contender
+        tie_break = math.inf
+        if contender.status == "ok":
+            tie_break = contender.mean(without_outliers("worst_loss"))
+        return passed_over, contender.measure, tie_break
+
+    return sorted(contenders, key=sort_key)
+
+
+def _first_by_family(contenders: Iterable[Contender]) -> dict[str, Contender]:
+    first: dict[str, Contender] = {}
+    for contender in contenders:
+        first.setdefault(contender.family, contender)
+    return first
+
+
+def _nan_to_infinity(value: float) -> float:
+    return math.inf if math.isnan(value) else value
+
+
+def window_series(problems: Sequence[Comparison]) -> dict[str, list[Comparison]]:
+    """Finds the comparisons that pose one problem at several windows.
+
+    Each series is in order of window, under the name of the settings that it shares.
+    """
     series: dict[str, list[Comparison]] = {}
-    for name, members in grouped(found, *_TIED_KEYS).items():
-        distinct = len({each.window for each in members}) == len(members)
-        series |= {name: members} if distinct else grouped(members)
+    for name, members in _group_problems(problems, ignoring=("window", *_TIED_KEYS)).items():
+        windows = {member.window for member in members}
+        if len(windows) == len(members):
+            series[name] = members
+        else:  # A window comes twice, so the other keys are not tied to it after all.
+            series.update(_group_problems(members, ignoring=("window",)))
     return {
         name: members for name, members in series.items() if members[0].window < members[-1].window
     }
 
 
+def _group_problems(
+    problems: Sequence[Comparison], ignoring: Sequence[str]
+) -> dict[str, list[Comparison]]:
+    groups: dict[str, list[Comparison]] = {}
+    for problem in sorted(problems, key=lambda problem: problem.window):
+        groups.setdefault(problem.settings(without=ignoring), []).append(problem)
+    return groups
+
+
 def paired_differences(first: Contender, second: Contender) -> list[float]:
-    """The second's measure less the first's, for each seed that both have."""
-    measure = ranked_by(first.runs[0].rank_by)
-    theirs = {_seeds(run): measure(run.scored) for run in second.runs}
-    shared = (run for run in first.runs if _seeds(run) in theirs)
-    return [theirs[_seeds(run)] - measure(run.scored) for run in shared]
-
-
-def varied(run: records.RunSummary) -> list[tuple[str, object]]:
-    """The sweep's settings, without the seeds."""
-    return sorted(item for item in run.overrides.items() if item[0] not in ("seed", "data.seed"))
+    """Returns the second's ranking measure less the first's, for each seed that both have."""
+    measure = without_outliers(first.rank_by)
+    second_by_seed = {_seeds(run): measure(run.scored) for run in second.runs}
+    return [
+        second_by_seed[_seeds(run)] - measure(run.scored)
+        for run in first.runs
+        if _seeds(run) in second_by_seed
+    ]
 
 
 def _seeds(run: records.RunSummary) -> tuple[int, object]:
     return run.seed, run.overrides.get("data.seed")
 
 
-def _of_problem(run: records.RunSummary) -> list[tuple[str, object]]:
-    read = run.data_keys or ()
-    return [x for x in varied(run) if x[0].startswith(_PROBLEM_KEYS) or x[0] in read]
+def swept_settings(run: records.RunSummary) -> Settings:
+    """Returns what the sweep sets for a run, without the seeds, in the order of the keys."""
+    return {key: run.overrides[key] for key in sorted(run.overrides) if key not in _SEED_KEYS}
 
 
-def _of_method(run: records.RunSummary) -> list[tuple[str, object]]:
-    return [x for x in varied(run) if x not in _of_problem(run)]
+def _problem_settings(run: records.RunSummary) -> Settings:
+    return {key: value for key, value in swept_settings(run).items() if _sets_problem(key, run)}
 
 
-def _described(settings: Iterable[tuple[str, object]], show: Callable[[object], str] = str) -> str:
-    return ", ".join(f"{key} = {show(value)}" for key, value in settings)
+def _method_settings(run: records.RunSummary) -> Settings:
+    return {key: value for key, value in swept_settings(run).items() if not _sets_problem(key, run)}
 
 
-if TYPE_CHECKING:
-    import pyarrow as pa
+def _sets_problem(key: str, run: records.RunSummary) -> bool:
+    return key.startswith(_PROBLEM_KEYS) or key in (run.data_keys or ())
+
+
+def _format_settings(settings: Settings, show: Callable[[object], str] = str) -> str:
+    return ", ".join(f"{key} = {show(value)}" for key, value in settings.items())
 
 
 def as_table(runs: Sequence[records.RunSummary]) -> "pa.Table":
+    """Returns the ranking as an Arrow table, with a row for each contender."""
     import pyarrow as pa
 
-    rows = [
-        {"problem": comparison.name, "rank": rank} | _row(contender)
-        for comparison in comparisons(runs)
-        for rank, contender in enumerate(comparison.contenders, 1)
-    ]
+    rows = []
+    for comparison in comparisons(runs):
+        for rank, contender in enumerate(comparison.contenders, 1):
+            rows.append({"problem": comparison.name, "rank": rank, **_table_row(contender)})
+
     columns = {}
     for name in dict.fromkeys(name for row in rows for name in row):
         values = [row.get(name) for row in rows]
         try:
-            columns[name] = pa.array(values, from_pandas=True)
+            column = pa.array(values, from_pandas=True)
         except (pa.ArrowInvalid, pa.ArrowTypeError):  # A swept key may take values of any types.
-            columns[name] = pa.array(list(map(json.dumps, values)))
-        if pa.types.is_null(columns[name].type):
-            columns[name] = columns[name].cast(pa.float64())
+            column = pa.array([json.dumps(value) for value in values])
+        if pa.types.is_null(column.type):
+            column = column.cast(pa.float64())
+        columns[name] = column
     return pa.table(columns)
 
 
-def _row(contender: Contender) -> dict[str, Any]:
-    first, expected = contender.runs[0], contender.expected_regret
-    row: dict[str, Any] = {"learner": contender.learner, "step_size": contender.step_size}
-    row |= {"window": first.window} | dict(varied(first))
-    row |= {"status": contender.status, "seeds": len(contender.runs)}
-    row |= {"diverged": len(contender.diverged_runs)}
+def _table_row(contender: Contender) -> dict[str, object]:
+    first = contender.runs[0]
+    row: dict[str, object] = {
+        "learner": contender.learner,
+        "step_size": contender.step_size,
+        "window": first.window,
+        **swept_settings(first),
+        "status": contender.status,
+        "seeds": len(contender.runs),
+        "diverged": len(contender.diverged_runs),
+    }
+    for name, measure in _table_measures(contender, taken={"problem", "rank", *row}).items():
+        values = contender.values(measure)
+        has_spread = len(values) > 1 and math.isfinite(sum(values))
+        row[name] = statistics.fmean(values)
+        row[f"{name}_std"] = statistics.stdev(values) if has_spread else None
+    if contender.expected_regret:
+        row["expected_regret_lower"] = contender.expected_regret.lower
+        row["expected_regret_upper"] = contender.expected_regret.upper
+    return row
+
+
+def _table_measures(contender: Contender, taken: set[str]) -> dict[str, Measure]:
+    """Returns the measures by column. A model's own metric gets a prefix if its name is taken."""
     measures: dict[str, Measure] = {
         "worst_loss": worst_loss,
-        "mean_loss": lambda scores: scores.mean_loss,
+        "mean_loss": mean_loss,
         "worst_regret_lower": regret_lower,
         "worst_regret_upper": regret_upper,
-        "error": lambda scores: scores.error.mean if first.predicts else math.nan,
-        "auc": lambda scores: math.nan if scores.auc is None else scores.auc,
+        "error": mean_error if contender.runs[0].predicts else lambda scores: math.nan,
+        "auc": auc,
     }
+    if contender.ranks_without_outliers:
+        measures[f"{contender.rank_by}_without_outliers"] = without_outliers(contender.rank_by)
     for name in contender.metric_names:
-        column = f"metric_{name}" if name in {*row, *measures, "problem", "rank"} else name
+        column = f"metric_{name}" if name in taken or name in measures else name
         measures[column] = metric(name)
-        measures |= {f"{column}_{x}": metric(name, x) for x in ("lowest", "highest")}
-    for name, measure in measures.items():
-        values = contender.values(measure)
-        spread = values[1:] and math.isfinite(sum(values))
-        row[name] = statistics.fmean(values)
-        row[f"{name}_std"] = statistics.stdev(values) if spread else None
-    if expected:
-        row |= {"expected_regret_lower": expected.lower, "expected_regret_upper": expected.upper}
-    return row
+        measures[f"{column}_lowest"] = metric(name, "lowest")
+        measures[f"{column}_highest"] = metric(name, "highest")
+    return measures

@@ -1,14 +1,17 @@
-"""What a workdir says of its runs and their data, as typed records."""
+"""What a workdir says of its runs and their data, as typed records.
+
+Each field's name is its key in `summary.json` or in a checkpoint's metadata.
+"""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pydantic
 
 from rolling_regret._core import codec
 from rolling_regret._core.codec import Float
-from rolling_regret.data.readers import blocks
+from rolling_regret.data.readers import blocks, transforms
 from rolling_regret.data.schema import Schema
 from rolling_regret.metrics.monitor_records import AuditTotals
 from rolling_regret.metrics.scores import ErrorKind, MeanLoss, Scores
@@ -17,6 +20,8 @@ Status = Literal["ok", "pending", "diverged"]
 
 WARNING = "Warning: "  # A stream's note begins so if it calls for action.
 NO_TARGET = blocks.NO_TARGET
+# Every run has these keys in the file, even one that has no scores.
+_NULL_WITHOUT_SCORES = ("mean_loss", "worst_loss", "worst_regret", "bound")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,10 +34,13 @@ class EffectiveStep:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Heading:
-    """The part of a run's summary that is known in advance. `overrides` are the sweep's.
+    """The part of a run's summary that is known in advance.
 
-    `data_keys` are those of them that a config file's stream depends on. A run that `tunes` has
-    one of the `tune_seeds`.
+    Attributes:
+        overrides: The settings that the sweep gives this run.
+        group: The number of the group of runs that read the data together with it.
+        data_keys: Those of the `overrides` that a config file's stream depends on.
+        tunes: Whether its seed is one of the `tune_seeds`.
     """
 
     learner: str
@@ -40,7 +48,7 @@ class Heading:
     window: int
     burn_in: int
     seed: int
-    overrides: dict[str, Any]
+    overrides: codec.Json
     group: int
     data_keys: list[str] | None = None
     rank_by: str = "worst_loss"
@@ -62,7 +70,7 @@ class Outcome:
         quantile: What a coverage should be.
         weighted: Whether the samples have weights.
         is_portfolio: Whether a window's loss is minus the logarithm of the growth of wealth.
-        logged: It is a deployed model's log.
+        logged: Whether it is a deployed model's log, and no learner.
         mean_is: What its mean loss amounts to, if that has a usual name.
         diverged_on: The time of `diverged_at`.
     """
@@ -84,20 +92,20 @@ class Outcome:
     mean_is: MeanLoss | None = None
     diverged_on: str | None = None
 
-    # In the file, the scores' keys lie among these, and four of them are null if there are none.
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _nested(cls, content: Any) -> Any:
-        has_scores = isinstance(content, dict) and content.get("worst_loss")
-        return content | {"scores": content} if has_scores else content
+    def _nest_scores(cls, content: object) -> object:
+        """Finds the scores on reading: in the file, their keys lie among the outcome's own."""
+        if isinstance(content, dict) and content.get("worst_loss"):
+            return content | {"scores": content}
+        return content
 
     @pydantic.model_serializer(mode="wrap")
-    def _flat(self, nested: Any) -> codec.Json:
-        content = nested(self)
+    def _flatten_scores(self, serialise: pydantic.SerializerFunctionWrapHandler) -> codec.Json:
+        """Puts the scores' keys among the outcome's own, on writing."""
+        content = serialise(self)
         scores = content.pop("scores", {})
-        return (
-            content | dict.fromkeys(("mean_loss", "worst_loss", "worst_regret", "bound")) | scores
-        )
+        return content | dict.fromkeys(_NULL_WITHOUT_SCORES) | scores
 
 
 NOT_STARTED = Outcome(samples=0, status="pending", predicts=True, penalised=False)
@@ -116,6 +124,7 @@ class RunSummary(Outcome, Heading):
 
     @property
     def audit(self) -> AuditTotals | None:
+        """The audit of a logged model, once it has one."""
         return self.scores.audit if self.scores else None
 
 
@@ -162,19 +171,24 @@ class DataDescription:
         return self.name.removeprefix("generated ") if self.format == "generated" else self.name
 
     @property
+    def num_outliers(self) -> int:
+        """The number of labels and weights that were clipped for learning."""
+        return self.counts.get(transforms.CLIPPED, 0)
+
+    @property
     def warnings(self) -> list[str]:
         """The notes that call for action."""
         return [note.removeprefix(WARNING) for note in self.notes if note.startswith(WARNING)]
 
     @property
     def remarks(self) -> list[str]:
-        """The other notes."""
+        """The notes that call for no action."""
         return [note for note in self.notes if not note.startswith(WARNING)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Summary:
-    """`summary.json`. A group that has not started has no description."""
+    """The content of `summary.json`. A group that has not started has no description."""
 
     resumed_at: int | None
     complete: bool
@@ -187,11 +201,11 @@ class CheckpointMetadata:
     """What a group's checkpoint holds beside its arrays.
 
     Attributes:
-        runs: The outcomes so far, by the runs' places in the plan.
+        runs: The outcomes so far, by the runs' indices in the plan.
         learners: The number under which each of those runs' learner is stored.
         schema: None if it has to be inferred again.
-        checksums: The marks of the samples so far; of only the first, for a config file's stream.
-        batches: For each batch that was piped, its marks. None for other data.
+        checksums: Of the samples so far; of only the first, for a config file's stream.
+        batches: The checksums of each batch that was piped. None for other data.
         files: The size of each of the data's files, by its path.
         identity: Each run's settings in the whole plan, which must be the same to resume.
         unmigrated: What `migrate.completed` needs, until it has been called.

@@ -1,17 +1,18 @@
-"""A workdir, opened for reading."""
+"""Opens a workdir for reading: its config, its summary and each run's curves."""
 
 import dataclasses
 import functools
 import os
 import pathlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from rolling_regret._core import errors
+from rolling_regret._core import codec, errors
 from rolling_regret.metrics import scores
 from rolling_regret.workdir import curves, files, migrate, records
+
+_PERIOD_COLUMNS = ("loss", "recoverable", "standard_error", "stale")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,32 +21,42 @@ class StoredRun:
 
     workdir: pathlib.Path
     index: int
-    summary: dict[str, Any] = dataclasses.field(repr=False)
+    summary: codec.Json = dataclasses.field(repr=False)
     learner: str
     step_size: float | None
 
     def curve(self) -> dict[str, np.ndarray]:
-        """This run's columns of `curves.parquet`."""
-        due = _due_starts(self, files.read_json(self.workdir / files.CONFIG))
-        return self._rows(files.CURVES, due, scores.CURVE_COLUMNS)
+        """Reads this run's columns of `curves.parquet`, which have a row for each stored window."""
+        config = files.read_json(self.workdir / files.CONFIG)
+        return self._read_columns(files.CURVES, _due_starts(self, config), scores.CURVE_COLUMNS)
 
     def periods(self) -> dict[str, np.ndarray]:
-        """A logged model's audit: its columns of `periods.parquet`."""
+        """Reads a logged model's audit: its columns of `periods.parquet`."""
         if not self.summary.get("logged"):
             raise errors.InputError(f"Run {self.index} is a learner. Only data.logged is audited.")
         window = self.summary["window"]
-        due = curves.due_starts(self.summary["samples"], window, 0, window)
-        found = self._rows(files.PERIODS, due, ("loss", "recoverable", "standard_error", "stale"))
-        return found | {"stale": found["stale"] > 0}
+        due = curves.due_starts(self.summary["samples"], window, burn_in=0, stride=window)
+        columns = self._read_columns(files.PERIODS, due, _PERIOD_COLUMNS)
+        columns["stale"] = columns["stale"] > 0
+        return columns
 
-    def _rows(self, folder: str, due: range, least: Sequence[str]) -> dict[str, np.ndarray]:
-        tables = curves.parts(self.workdir, folder)
-        parts = list(filter(len, (x.filter(np.asarray(x["run"]) == self.index) for x in tables)))
-        names = parts[0].column_names[1:] if parts else ("start", *least)
-        rows = {name: np.concatenate([part[name] for part in parts] or [[]]) for name in names}
-        count = int(np.sum(rows["start"] < due.stop))
+    def _read_columns(
+        self, folder: str, due: range, names_if_empty: Sequence[str]
+    ) -> dict[str, np.ndarray]:
+        """Joins this run's rows of every part, and requires all those that are due."""
+        tables = []
+        for part in curves.parts(self.workdir, folder):
+            table = part.filter(np.asarray(part["run"]) == self.index)
+            if len(table):
+                tables.append(table)
+        if tables:
+            names = [name for name in tables[0].column_names if name != "run"]
+            columns = {name: np.concatenate([table[name] for table in tables]) for name in names}
+        else:
+            columns = {name: np.zeros(0) for name in ("start", *names_if_empty)}
+        count = int(np.sum(columns["start"] < due.stop))
         curves.check_count(self.workdir / folder, self.index, count, due)
-        return rows
+        return columns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,13 +64,13 @@ class Results:
     """The content of `config.json` and `summary.json`, and the runs in the summary's order."""
 
     workdir: pathlib.Path
-    config: dict[str, Any] = dataclasses.field(repr=False)
-    summary: dict[str, Any] = dataclasses.field(repr=False)
+    config: codec.Json = dataclasses.field(repr=False)
+    summary: codec.Json = dataclasses.field(repr=False)
     runs: list[StoredRun] = dataclasses.field(repr=False)
 
     @functools.cached_property
     def record(self) -> records.Summary:
-        """`summary` as a typed record."""
+        """The `summary` as a typed record."""
         return files.parsed(records.Summary, self.summary, self.workdir / files.SUMMARY)
 
     def check_curves(self) -> None:
@@ -67,13 +78,8 @@ class Results:
         curves.check(self.workdir, {run.index: _due_starts(run, self.config) for run in self.runs})
 
 
-def _due_starts(run: StoredRun, config: dict[str, Any]) -> range:
-    samples, window, burn_in = (run.summary[key] for key in ("samples", "window", "burn_in"))
-    return curves.due_starts(samples, window, burn_in, config["runs"][run.index]["stride"])
-
-
 def load(workdir: str | os.PathLike[str], run_type: type[StoredRun] = StoredRun) -> Results:
-    """What is stored, with runs of that type."""
+    """Reads a workdir's config and summary, and makes a `run_type` of each run."""
     path = pathlib.Path(workdir).expanduser().resolve()
     summary = migrate.summary(path / files.SUMMARY)
     runs = [
@@ -81,3 +87,12 @@ def load(workdir: str | os.PathLike[str], run_type: type[StoredRun] = StoredRun)
         for index, run in enumerate(summary["runs"])
     ]
     return Results(path, files.read_json(path / files.CONFIG), summary, runs)
+
+
+def _due_starts(run: StoredRun, config: codec.Json) -> range:
+    return curves.due_starts(
+        samples=run.summary["samples"],
+        window=run.summary["window"],
+        burn_in=run.summary["burn_in"],
+        stride=config["runs"][run.index]["stride"],
+    )
