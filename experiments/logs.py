@@ -68,8 +68,8 @@ def audited(
     """The command's audit after each period, without its files."""
     config = Config.of({"window": window, "data.label_delay": delay})
     classes = tuple(map(str, range(model.num_classes or 0))) or None
-    schema = Schema(
-        model.num_features, [f"x{i}" for i in range(model.num_features)], classes=classes
+    schema = Schema.of_array(
+        model.num_features, names=[f"x{i}" for i in range(model.num_features)], classes=classes
     )
     scope = base.Scope([base.ScoredRun(0, "log", None, None, config, model, True)], schema)
     monitor = catalogue.METRICS["monitor"](scope)

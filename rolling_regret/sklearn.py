@@ -68,13 +68,12 @@ class _Online(base.BaseEstimator):
             "data.clip_labels": True,
         }
         step = self.step_size if learners.LEARNERS[self.learner].has_step_size else None
-        columns = schema.Schema(
+        columns = schema.Schema.of_array(
             self.n_features_in_,
             classes=tuple(map(str, range(classes))) if classes else None,
             first_ranges=label_ranges.first_ranges(None if classes else labels, weights)
             if weights is None or weights.any()
             else (),
-            dense=self.n_features_in_ <= schema.WIDEST_ALWAYS_DENSE,
         )
         return live.Live(pipeline.Pipeline(columns, keys.Config.of(given), self.learner, step))
 

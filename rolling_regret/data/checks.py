@@ -4,7 +4,7 @@ import numpy as np
 from scipy import sparse
 
 from rolling_regret._core import errors
-from rolling_regret.data import schema
+from rolling_regret.data import words as words_lib
 from rolling_regret.data.readers import blocks
 
 _LEAST_ROWS = 20
@@ -77,7 +77,7 @@ def _first_columns(block: blocks.ParsedRows) -> dict[str, np.ndarray]:
 
 def _first_labels(block: blocks.ParsedRows) -> dict[str, np.ndarray]:
     labels, names = block.labels, block.header.outputs or [block.header.target]
-    if isinstance(labels, schema.Words):  # Twice the codes, which thus never count the rows.
+    if isinstance(labels, words_lib.Words):  # Twice the codes, which thus never count the rows.
         labels = np.where(labels.codes < 0, np.nan, 2 * labels.codes)
     return dict(zip(names, labels[:_LEAK_ROWS].reshape(-1, len(names)).T, strict=True))
 

@@ -17,7 +17,8 @@ import numpy as np
 from scipy import sparse
 
 from rolling_regret._core import chunks
-from rolling_regret.data.schema import Schema, Vocabulary, Words, meaning
+from rolling_regret.data.schema import Schema
+from rolling_regret.data.words import Vocabulary, Words, normalise
 
 _ODD_NUMBER, _MASK = 0x9E3779B97F4A7C15, 2**64 - 1
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0")
@@ -114,7 +115,7 @@ class Encoder:
 
     def _entries(self, cells: Cells) -> tuple[list[tuple[Any, Any]], Any]:
         entries: list[tuple[Any, Any]] = []
-        unknown, bits = 0, self._schema.hash_bits
+        unknown, bits = 0, self._schema.derived.hash_bits
         for first, factor in self._placed:
             code, value = factor(cells)
             unknown += (value == 0) if len(entries) < self._categories else 0
@@ -126,7 +127,10 @@ class Encoder:
 
     def _text_places(self, name: str, text: str | None) -> list[int]:
         """A token counts once in its text, however often it comes."""
-        bits, found = self._schema.hash_bits, tokens(text or "", self._schema.unspaced)
+        bits, found = (
+            self._schema.derived.hash_bits,
+            tokens(text or "", self._schema.derived.tokenizer != "words"),
+        )
         return [self._table + _token_place(token, name, bits) for token in found]
 
     def _text_rows(self, name: str, column: Words) -> sparse.csr_array:
@@ -145,7 +149,7 @@ def _factor(schema: Schema, name: str) -> Factor:
         seed = seed_of(name)
         return _of_words(name, lambda word: (hash_of(word, seed), 1.0), missing=(0, 0.0))
     if name in schema.categories:
-        place = Vocabulary(schema.categories[name]).place
+        place = Vocabulary(schema.categories[name]).find
 
         def indicator(word: str) -> tuple[int, float]:
             return (0, 0.0) if (code := place(word)) is None else (code, 1.0)
@@ -268,6 +272,6 @@ def series_of(words: Mapping[str, Words], names: Sequence[str]) -> Any:
 
 @functools.lru_cache(2**17)
 def _long_hash(word: str) -> int:
-    meant = meaning(word)
+    meant = normalise(word)
     spelt = meant if isinstance(meant, str) else str(meant).removesuffix(".0")
     return int.from_bytes(hashlib.blake2b(spelt.encode(), digest_size=8).digest())

@@ -11,7 +11,7 @@ from scipy import sparse
 from rolling_regret._core import chunks, errors
 from rolling_regret.data import digits
 from rolling_regret.data.batch import Batch, skip_rows
-from rolling_regret.data.schema import WIDEST_ALWAYS_DENSE, Schema
+from rolling_regret.data.schema import Schema
 from rolling_regret.data.source import Source
 
 Sampler: TypeAlias = Callable[[np.random.Generator, np.ndarray], chunks.Chunk]
@@ -218,5 +218,5 @@ def open_source(
 
     classes = tuple(map(str, range(generator.classes))) if generator.classes else None
     truth = generator.truth and partial(generator.truth, seed, width, period)
-    schema = Schema(width, classes=classes, dense=width <= WIDEST_ALWAYS_DENSE)
+    schema = Schema.of_array(width, classes)
     return Source(generator.title, schema, None, batches_from, truth=truth)

@@ -14,6 +14,8 @@ import numpy as np
 from rolling_regret._core import errors
 from rolling_regret.data import checks, encode, infer_clock, label_kinds, label_ranges, logged
 from rolling_regret.data import schema as schema_lib
+from rolling_regret.data import words as words_lib
+from rolling_regret.data.columns import ROLE_TABLE, Column, Kind, Role
 from rolling_regret.data.readers import blocks
 from rolling_regret.data.schema import Schema
 
@@ -70,7 +72,7 @@ class FirstPass:
             if len(seen) <= blocks.MOST_CATEGORIES and not seen.issuperset(column.values):
                 words[name] = seen.union(column.values)
         label_norm, distinct = self.label_norm, self.labels
-        if not isinstance(labels, schema_lib.Words):
+        if not isinstance(labels, words_lib.Words):
             label_norm = float(np.hypot.reduce(np.nan_to_num(labels).ravel(), initial=label_norm))
         if len(distinct) <= blocks.MOST_CLASSES:
             distinct = distinct.copy()
@@ -83,7 +85,7 @@ class FirstPass:
             entries=self.entries + numbers.size + len(block.words) * numbers.shape[0],
             width=max(self.width, numbers.shape[1]),
             uses_index_zero=self.uses_index_zero or index_zero,
-            word_labels=isinstance(labels, schema_lib.Words),
+            word_labels=isinstance(labels, words_lib.Words),
             weighted=self.weighted or block.weights is not None,
             label_norm=label_norm,
             labels=distinct,
@@ -121,8 +123,8 @@ class FirstPass:
                 f"{target!r} has more than {blocks.MOST_CLASSES:,} classes, which is the limit. "
                 "Check data.target, or use the squared loss for numbers."
             )
-        names = [x if isinstance(x, str) else schema_lib.number_label(x) for x in self.labels]
-        return schema_lib.sorted_labels(names), note
+        names = [x if isinstance(x, str) else words_lib.name_number(x) for x in self.labels]
+        return words_lib.sort_words(names), note
 
     def first_ranges(self, classifies: bool) -> tuple[tuple[float, float], ...]:
         if not len(self.first):
@@ -163,7 +165,7 @@ class FirstPass:
             elif seen:
                 notes.append(f"One-hot encoded {name!r}: {len(seen):,} categories.")
                 notes += _lookalikes(name, seen)
-                result[name] = list(schema_lib.sorted_labels(list(seen)))
+                result[name] = list(words_lib.sort_words(list(seen)))
         return result, notes
 
 
@@ -178,30 +180,26 @@ def infer_schema(
     doubts = checks.of_totals(name, header.target, found.rows, found.labelled, seen or (), guessed)
     schema = dataclasses.replace(
         schema,
-        hashed=tuple(header.hashed),
-        text=tuple(header.text),
-        hash_bits=options.hash_bits,
-        id_types=dict(found.id_types),
-        calendar=options.calendar,
-        cross=_cross(schema, header, options),
-        time=tuple(header.time),
-        time_forms=tuple(header.time_forms),
+        label=schema_lib.Label(
+            header.target,
+            classes,
+            len(header.outputs) or None,
+            found.weighted,
+            found.label_size(),
+            found.first_ranges(bool(classes)),
+            label_note,
+        ),
+        derived=schema_lib.DerivedFeatures(
+            options.calendar, _cross(schema, header, options), hash_bits=options.hash_bits
+        ),
         missing_words=options.missing_words(has_nulls=header.has_nulls),
-        target=header.target,
-        classes=classes,
-        outputs=len(header.outputs) or None,
-        label_size=found.label_size(),
-        weighted=found.weighted,
-        first_ranges=found.first_ranges(bool(classes)),
-        label_note=label_note,
         leak=found.leak,
-        unspaced=True,
     )
     schema, time_notes = infer_clock.with_clock(
         schema, found.times, header, None if one_pass else found.labelled, options
     )
     schema, log_notes = logged.with_models(schema, found.logs, header)
-    made = [f"Features from {what}: {size:,}." for what, size in schema.derived.items()]
+    made = [f"Features from {what}: {size:,}." for what, size in schema.derived_sizes.items()]
     notes = [*header.notes, *found.notes, *class_notes, *category_notes, *made, *doubts]
     if not (schema.num_features or options.logged):
         why = " ".join(notes)
@@ -235,7 +233,23 @@ def _columns(
     (width, first_index), (categories, notes) = _width(found, options, one_pass), found.categories()
     left_out, header = set(found.words) - set(categories), found.header
     order = header.order and [column for column in header.order if column not in left_out]
-    return Schema(width, header.names, categories, order, first_index=first_index), notes
+    if order is None:
+        return Schema(width, first_index=first_index), notes
+    numeric = set(header.names or ())
+    columns = [
+        Column(
+            x,
+            Role.FEATURE,
+            Kind.NUMBER if x in numeric else Kind.WORD,
+            tuple(categories[x]) if x in categories else None,
+        )
+        for x in order
+    ]
+    for role in (Role.TIME, Role.LOGGED, Role.HASHED, Role.TEXT, Role.SERIES, Role.LABEL_TIME):
+        kind = ROLE_TABLE[role].kind or Kind.WORD
+        ids = found.id_types if role == Role.HASHED else {}
+        columns += [Column(x, role, kind, None, ids.get(x)) for x in getattr(header, role)]
+    return Schema(width, tuple(columns), first_index=first_index), notes
 
 
 def _cross(
@@ -278,8 +292,8 @@ def _id_type(name: str, words: list[str], before: str | None) -> dict[str, str]:
     return {name: "integer"} if _LONG_NUMBER.search(lines) else {}
 
 
-def _counted(labels: np.ndarray | schema_lib.Words) -> Mapping[Any, int]:
-    if isinstance(labels, schema_lib.Words):
+def _counted(labels: np.ndarray | words_lib.Words) -> Mapping[Any, int]:
+    if isinstance(labels, words_lib.Words):
         return collections.Counter(labels.values)
     values, counts = np.unique(labels[~np.isnan(labels)], return_counts=True)
     return dict(zip(values.tolist(), counts.tolist(), strict=True))
@@ -289,14 +303,14 @@ def _with_first_rows(first: np.ndarray, block: blocks.ParsedRows) -> np.ndarray:
     if len(first) >= label_ranges.FIRST_ROWS:
         return first
     kept = _is_learnt(block)
-    labels = block.labels.codes if isinstance(block.labels, schema_lib.Words) else block.labels
+    labels = block.labels.codes if isinstance(block.labels, words_lib.Words) else block.labels
     rows = np.column_stack([labels, np.ones(len(kept)) if block.weights is None else block.weights])
     return np.vstack([*first, rows[kept][: label_ranges.FIRST_ROWS]])
 
 
 def _with_openings(known: np.ndarray, block: blocks.ParsedRows) -> np.ndarray:
     labels = block.labels
-    if not block.header.series or isinstance(labels, schema_lib.Words) or labels.ndim > 1:
+    if not block.header.series or isinstance(labels, words_lib.Words) or labels.ndim > 1:
         return known
     rows = np.column_stack([encode.series_of(block.words, block.header.series), labels])
     return label_ranges.openings(np.vstack([known, rows[_is_learnt(block)]]))
@@ -341,8 +355,8 @@ def _classes(
         names = [label.strip() for label in options.classes]
         if not found.word_labels:
             with contextlib.suppress(ValueError, OverflowError):
-                names = [schema_lib.number_label(float(label)) for label in names]
-        classes: tuple[str, ...] | None = schema_lib.sorted_labels(list(set(names)))
+                names = [words_lib.name_number(float(label)) for label in names]
+        classes: tuple[str, ...] | None = words_lib.sort_words(list(set(names)))
     else:
         classes, note = found.classes(options.classify)
     if classes is not None and len(classes) < 2:

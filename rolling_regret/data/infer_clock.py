@@ -9,7 +9,8 @@ from rolling_regret._core import durations, errors
 from rolling_regret._core.durations import DAY, HOUR, MONTH
 from rolling_regret.data import encode
 from rolling_regret.data.readers import blocks, times
-from rolling_regret.data.schema import Schema, Words
+from rolling_regret.data.schema import Clock, Schema
+from rolling_regret.data.words import Words
 
 _FIRST_ROWS, _MOST_SAMPLED = 20_000, 2**14
 _MOST_DISORDERED, _MOST_REPEATED = 0.25, 0.1
@@ -115,9 +116,11 @@ def with_clock(
 ) -> tuple[Schema, list[str]]:
     """The schema with all that concerns time, and notes that say so. `rows` is None for a pipe."""
     lags = tuple(filter(None, options.lags))
-    skipped = ("skipped",) * any(isinstance(lag, int) for lag in lags)
+    skipped = any(isinstance(lag, int) for lag in lags)
+    derived = dataclasses.replace(schema.derived, lags=lags, counts_skipped=skipped)
+    schema = dataclasses.replace(schema, derived=derived, rows=rows)
     if not header.time:
-        return dataclasses.replace(schema, lags=lags, timing=skipped, rows=rows), []
+        return schema, []
     if len(seen.distinct) < 2:
         raise errors.InputError(
             f"data.time: the first {seen.counts.sum():,.0f} rows all have the same time, so their "
@@ -127,21 +130,19 @@ def with_clock(
     gaps, repeated = _gaps_within_series(seen)
     notes = _order_notes(seen, header, rows or len(seen.first), repeated and bool(lags))
     step = float(np.median(gaps))
-    schema = dataclasses.replace(
-        schema,
-        lags=lags,
+    clock = Clock(
+        forms=tuple(header.time_forms),
+        spacing=None if times.STEPS in header.time_forms else _spacing(seen),
         step=step,
         regular=bool(np.mean(abs(gaps / step - 1) < 0.12) > 0.6),
         dated=times.STEPS not in header.time_forms,
         start=float(seen.first[:2, 0].min() - 2 * step),
         offsets=tuple(sorted(seen.offsets)) if len(seen.offsets) <= _MOST_OFFSETS else (),
-        rows=rows,
-        series=tuple(header.series),
         together=bool(header.series or header.logged or header.label_time),
     )
+    schema = dataclasses.replace(schema, clock=clock)
     name = " and ".join(map(repr, header.time))
-    if schema.dated:
-        schema = dataclasses.replace(schema, spacing=(spacing := _spacing(seen)))
+    if (spacing := schema.spacing) is not None:
         what, gap = ("a series", step) if schema.series else ("the samples", spacing)
         notes.append(
             f"The time is {name}. The usual spacing of {what} is {durations.described(gap)}."
@@ -167,8 +168,8 @@ def with_clock(
             f"As a series, it gets the labels of {errors.listing(map(str, schema.lags))} before"
             f"{calendar}. Set data.lags for others, or to 0 for none."
         )
-    timing = ("offset", *["known"] * bool(header.label_time), *["series"] * bool(header.series))
-    return dataclasses.replace(schema, timing=timing + ("skipped",) * bool(schema.lags)), notes
+    derived = dataclasses.replace(schema.derived, counts_skipped=bool(schema.lags))
+    return dataclasses.replace(schema, derived=derived), notes
 
 
 def _with_past(schema: Schema, delay: int | str, span: float) -> Schema:
@@ -189,9 +190,10 @@ def _with_past(schema: Schema, delay: int | str, span: float) -> Schema:
         lags += [season, before] * (length / step > soonest + 2)
         calendar += {"1d": ["hour"], "7d": ["weekday"]}.get(season, [])
     cross = (("@hour", "@weekend"),) * (len(calendar) == 2)
-    return dataclasses.replace(
-        schema, lags=tuple(lags), calendar=tuple(calendar), cross=cross, automatic=True
+    derived = dataclasses.replace(
+        schema.derived, lags=tuple(lags), calendar=tuple(calendar), cross=cross, automatic=True
     )
+    return dataclasses.replace(schema, derived=derived)
 
 
 def _gaps_within_series(seen: Seen) -> tuple[np.ndarray, bool]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from rolling_regret._core import errors
 from rolling_regret.data import schema as schema_lib
+from rolling_regret.data import words as words_lib
 from rolling_regret.data.readers import blocks
 from rolling_regret.data.schema import Schema
 
@@ -30,11 +31,11 @@ class Seen:
         if block.auxiliary is None or not header.logged or len(self.labels) >= _FIRST_ROWS:
             return self
         values = block.auxiliary[:, bool(header.time) :][:, : len(header.logged)]
-        if isinstance(labels, schema_lib.Words):
+        if isinstance(labels, words_lib.Words):
             words = np.array([*labels.values, None], object)[labels.codes].tolist()
         else:
             numbers = labels.reshape(len(values), -1)[:, 0].tolist()
-            words = [schema_lib.number_label(x) if x == x else None for x in numbers]
+            words = [words_lib.name_number(x) if x == x else None for x in numbers]
         return Seen(
             values if self.values is None else np.vstack([self.values, values]),
             (*self.labels, *words),
@@ -66,9 +67,8 @@ def with_models(schema: Schema, seen: Seen, header: blocks.Header) -> tuple[Sche
         notes.append(
             f"Logged: {'; '.join(f'{names[i]!r} is {what} {wanted[x]!r}' for i, x in pairs)}."
         )
-    return dataclasses.replace(
-        schema, logged=tuple(names), logged_models=tuple(models), logged_first=tuple(firsts)
-    ), notes
+    deployed = tuple(schema_lib.LoggedModel(x, i in firsts) for i, x in enumerate(models))
+    return dataclasses.replace(schema, deployed=deployed), notes
 
 
 def _named(column: str, wanted: Sequence[str]) -> int:

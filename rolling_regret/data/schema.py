@@ -1,69 +1,149 @@
-"""What the first rows of a stream decide, and all later rows are held to."""
+"""`Schema`: what the first rows of a stream decide, and all later rows are held to.
+
+A schema is columns, a label, a clock, and the features that are derived from those. It is stored
+as JSON without its defaults, so the fields' names and defaults are part of the format.
+"""
 
 import dataclasses
-import decimal
-import functools
+import enum
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from functools import cached_property
 
 import numpy as np
 
 from rolling_regret._core import durations
+from rolling_regret.data.columns import Column, IdType, Kind, Role, select_names
+from rolling_regret.data.words import name_number
 
 MISSING_WORDS = ("", "?", "na", "n/a", "#n/a", "nan", "-nan", "null")
-WIDEST_ALWAYS_DENSE = 1024
 TOTAL_WORDS = ("total", "totals", "subtotal", "grand total")
+WIDEST_ALWAYS_DENSE = 1024
 CALENDAR_SIZES = {"hour": 24, "weekday": 7, "weekend": 2, "day": 31, "month": 12}
-_WIDEST_CROSS = 2**12  # A product with more combinations goes into the hashed table.
+_MAX_CROSS_SIZE = 2**12  # A product with more combinations goes into the hashed table.
 
 
-class Words(NamedTuple):
-    """A column of text, as indices into its distinct values. A missing cell has the index -1."""
+@dataclasses.dataclass(frozen=True)
+class Label:
+    """What is to be predicted.
 
-    codes: np.ndarray
-    values: list[str]
+    Attributes:
+        name: The name of its column, or those of its columns with commas between.
+        classes: The sorted class names. None if the labels are numbers.
+        outputs: The number of labels of each row, if it has several.
+        weighted: Whether the rows have weights.
+        size: About how large numeric labels are.
+        first_ranges: The ranges of the first numeric labels, and of the first weights.
+        note: Why whole numbers were taken as classes, or were not.
+    """
 
-    def among(self, known: Sequence[str]) -> np.ndarray:
-        """Each cell's index in `known`: -1 if it is missing, -2 if it is not there."""
-        places = {word: place for place, word in enumerate(known)}
-        return np.array([*(places.get(word, -2) for word in self.values), -1])[self.codes]
+    name: str = "label"
+    classes: tuple[str, ...] | None = None
+    outputs: int | None = None
+    weighted: bool = False
+    size: float = 1.0
+    first_ranges: tuple[tuple[float, float], ...] = ()
+    note: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Clock:
+    """How a stream's times are written and spaced.
+
+    Attributes:
+        forms: The ways in which the days were written.
+        dated: The times are dates, and not plain numbers.
+        spacing: The usual seconds from one row to the next, if the times are dates.
+        step: The usual seconds between the times of one series, if that is known.
+        regular: Most of a series' times are about `step` apart.
+        start: About the first time.
+        keeps_zone: The calendar follows the local time, and not UTC.
+        offsets: The UTC offsets of the times' zone, if they have one zone.
+        together: Rows of one time never teach each other.
+    """
+
+    forms: tuple[str, ...] = ()
+    dated: bool = True
+    spacing: float | None = None
+    step: float | None = None
+    regular: bool = False
+    start: float | None = None
+    keeps_zone: bool = True
+    offsets: tuple[float, ...] = ()
+    together: bool = False
+
+    @property
+    def seasons(self) -> list[str]:
+        """The lengths after which a series of this step may repeat, from the shortest."""
+        if not (self.step and self.dated):
+            return []
+        is_monthly = self.step > 0.9 * durations.MONTH
+        lengths = ["12M"] if is_monthly else ["1d", "7d", "52w"]
+        return [length for length in lengths if durations.seconds(length) > 1.5 * self.step]
+
+
+class Tokenizer(enum.StrEnum):
+    """How text is cut up: at spaces and signs, and perhaps also within scripts without spaces."""
+
+    WORDS = enum.auto()
+    WORDS_AND_BIGRAMS = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class DerivedFeatures:
+    """The features that are computed from the columns, the time and the past labels.
+
+    Attributes:
+        calendar: The parts of the time that are categories, from `CALENDAR_SIZES`.
+        cross: Each product's factors: columns, or parts of the calendar such as "@hour".
+        lags: How long ago each past label is, in rows or as a duration.
+        counts_skipped: Rows without a label count towards a lag, by `Batch.skipped`.
+        automatic: The lags and the calendar were chosen from the clock's step.
+        hash_bits: The hashed table has 2 to this power features.
+        tokenizer: How a column of text is cut into the tokens that are hashed.
+    """
+
+    calendar: tuple[str, ...] = ()
+    cross: tuple[tuple[str, ...], ...] = ()
+    lags: tuple[int | str, ...] = ()
+    counts_skipped: bool = False
+    automatic: bool = False
+    hash_bits: int = 0
+    tokenizer: Tokenizer = Tokenizer.WORDS_AND_BIGRAMS
+
+
+@dataclasses.dataclass(frozen=True)
+class LoggedModel:
+    """A deployed model whose predictions were logged.
+
+    Attributes:
+        columns: Its columns of `Batch.logged`, in the order of the classes or the outputs.
+        of_first_class: Its one column is the probability of the first of two classes.
+    """
+
+    columns: tuple[int, ...]
+    of_first_class: bool = False
+
+
+_NO_CLOCK = Clock(keeps_zone=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """The columns, and the features that are made of them.
+    """A stream's columns, its label and its clock, and the features that are made of them.
 
-    In order, those are the numeric columns, an indicator for each category, the calendar's parts,
-    the small products, the hashed table and the lags.
+    In order, the features are the numeric columns, an indicator for each category, the calendar's
+    parts, the small products, the hashed table and the lags.
 
     Attributes:
-        width: The number of numeric columns, and `names` their names, if they have any.
-        order: The names of all the columns that features come from, in the file's order.
-        hashed: The columns of identifiers, and `text` those that are hashed word by word.
-        unspaced: Scripts without spaces are cut into signs and pairs of signs.
-        id_types: What a hashed column must come as, if a number could have lost its spelling.
-        cross: Each product's factors: columns, or parts of the calendar such as "@hour".
-        lags: How long ago each past label is.
-        time: The columns of the time, and `time_forms` how its days were written.
-        spacing: The usual seconds from one sample to the next, if there are times.
-        step: The usual seconds between a series' times. With it, times keep their own zone.
-        regular: Most of them are about that far apart.
-        dated: The times are dates, and not plain numbers.
-        start: About the first time, and `rows` how many there were, if that is known.
-        offsets: Those of the times' zone, if they have one zone.
-        series: The columns that say which series a row belongs to.
-        together: Rows of one time never teach each other.
-        automatic: The lags and the calendar follow from the step.
-        timing: Which of `history.Times` follow the time and the logged columns in a chunk.
+        width: The number of numeric feature columns.
+        columns: The named columns, with the features in the file's order. None for an array.
+        label: What is to be predicted.
+        clock: How the times are written and spaced, if there are any.
+        derived: The calendar, the products, the lags and the hashing.
+        deployed: The models whose predictions were logged.
+        rows: How many labelled rows there were, if that is known.
         missing_words: What stands for no value in a column of words, in lower case.
-        classes: The sorted class names. None if the labels are numbers.
-        outputs: The number of labels of each sample, if it has several.
-        label_size: About how large numeric labels are.
-        first_ranges: Those of the first numeric labels, and of the first weights.
-        label_note: Why whole numbers were taken as classes, or were not.
-        logged: The columns of logged predictions, and `logged_models` each model's among them.
-        logged_first: The models whose one column is the probability of the first of two classes.
         first_index: The first column's index in a sparse format.
         dense: Whether the features are narrow or full enough to be kept dense.
         leak: A sentence on the columns that give the label away, if any do.
@@ -71,78 +151,189 @@ class Schema:
     """
 
     width: int
-    names: Sequence[str] | None = None
-    categories: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    order: Sequence[str] | None = None
-    hashed: tuple[str, ...] = ()
-    text: tuple[str, ...] = ()
-    hash_bits: int = 0
-    unspaced: bool = False
-    id_types: dict[str, Literal["text", "integer"]] = dataclasses.field(default_factory=dict)
-    calendar: tuple[str, ...] = ()
-    cross: tuple[tuple[str, ...], ...] = ()
-    lags: tuple[int | str, ...] = ()
-    time: tuple[str, ...] = ()
-    time_forms: tuple[str, ...] = ()
-    spacing: float | None = None
-    step: float | None = None
-    regular: bool = False
-    dated: bool = True
-    start: float | None = None
-    offsets: tuple[float, ...] = ()
+    columns: tuple[Column, ...] | None = None
+    label: Label = Label()
+    clock: Clock | None = None
+    derived: DerivedFeatures = DerivedFeatures()
+    deployed: tuple[LoggedModel, ...] = ()
     rows: int | None = None
-    series: tuple[str, ...] = ()
-    together: bool = False
-    automatic: bool = False
-    timing: tuple[str, ...] = ()
     missing_words: tuple[str, ...] = MISSING_WORDS
-    target: str = "label"
-    classes: tuple[str, ...] | None = None
-    outputs: int | None = None
-    label_size: float = 1.0
-    weighted: bool = False
-    first_ranges: tuple[tuple[float, float], ...] = ()
-    label_note: str | None = None
-    logged: tuple[str, ...] = ()
-    logged_models: tuple[tuple[int, ...], ...] = ()
-    logged_first: tuple[int, ...] = ()
     first_index: int = 0
     dense: bool = True
     leak: str | None = None
     notes: tuple[str, ...] = ()
 
-    def size_of(self, *factors: str) -> int:
-        """The features that a column or a product takes; 0 if it goes into the hashed table."""
-        sizes = {f"@{part}": size for part, size in CALENDAR_SIZES.items()}
-        sizes |= {name: len(known) for name, known in self.categories.items()}
-        size = math.prod(sizes.get(name, name not in self.hashed) for name in factors)
-        return size if size <= _WIDEST_CROSS or len(factors) == 1 else 0
+    @staticmethod
+    def of_array(
+        width: int,
+        classes: tuple[str, ...] | None = None,
+        outputs: int | None = None,
+        weighted: bool = False,
+        lags: Sequence[int | str] = (),
+        target: str = "label",
+        names: Sequence[str] | None = None,
+        first_ranges: tuple[tuple[float, float], ...] = (),
+    ) -> "Schema":
+        """Describes rows of `width` numbers, with no words and no times. A lag of 0 is dropped."""
+        return Schema(
+            width,
+            columns=None if names is None else tuple(map(Column, names)),
+            label=Label(target, classes, outputs, weighted, first_ranges=first_ranges),
+            derived=DerivedFeatures(lags=tuple(filter(None, lags))),
+            dense=width <= WIDEST_ALWAYS_DENSE,
+        )
 
-    @functools.cached_property
-    def derived(self) -> dict[str, int]:
-        """The number of features that each key asks for, by a name for people."""
-        blocks = {f"the time's {part}": CALENDAR_SIZES[part] for part in self.calendar}
-        blocks |= {"*".join(factors): self.size_of(*factors) for factors in self.cross}
-        has_table = bool(self.hashed or self.text or 0 in blocks.values())
-        blocks["the hashed table"] = has_table * 2**self.hash_bits
-        return {name: size for name, size in blocks.items() if size}
+    # The columns. These are cached, since a single event reads them.
+
+    def named(self, role: Role) -> tuple[str, ...]:
+        """Returns the names of the columns that have this role."""
+        return select_names(self.columns or (), role)
+
+    @cached_property
+    def names(self) -> list[str] | None:
+        """The names of the numeric feature columns. None for an array."""
+        if self.columns is None:
+            return None
+        return list(select_names(self.columns, Role.FEATURE, Kind.NUMBER))
+
+    @cached_property
+    def order(self) -> list[str] | None:
+        """The names of all the feature columns, in the file's order. None for an array."""
+        return None if self.columns is None else list(self.named(Role.FEATURE))
+
+    @cached_property
+    def categories(self) -> dict[str, list[str]]:
+        """The categories of each one-hot column."""
+        columns = self.columns or ()
+        return {x.name: list(x.categories) for x in columns if x.categories is not None}
+
+    @cached_property
+    def id_types(self) -> dict[str, IdType]:
+        """What each hashed column must come as, where that matters."""
+        return {x.name: x.id_type for x in self.columns or () if x.id_type}
+
+    @cached_property
+    def hashed(self) -> tuple[str, ...]:
+        """The columns of identifiers, each hashed whole."""
+        return self.named(Role.HASHED)
+
+    @cached_property
+    def text(self) -> tuple[str, ...]:
+        """The columns that are hashed word by word."""
+        return self.named(Role.TEXT)
+
+    @cached_property
+    def time(self) -> tuple[str, ...]:
+        """The column of the time, or those of the day and the hour."""
+        return self.named(Role.TIME)
+
+    @cached_property
+    def series(self) -> tuple[str, ...]:
+        """The columns that say which series a row belongs to."""
+        return self.named(Role.SERIES)
+
+    @cached_property
+    def logged(self) -> tuple[str, ...]:
+        """The columns of logged predictions."""
+        return self.named(Role.LOGGED)
+
+    @property
+    def logged_models(self) -> tuple[tuple[int, ...], ...]:
+        """Each deployed model's columns among `logged`."""
+        return tuple(model.columns for model in self.deployed)
+
+    @property
+    def logged_first(self) -> tuple[int, ...]:
+        """The deployed models that logged the probability of the first of two classes."""
+        return tuple(index for index, model in enumerate(self.deployed) if model.of_first_class)
+
+    # The label.
+
+    @cached_property
+    def target(self) -> str:
+        """The label's name."""
+        return self.label.name
+
+    @cached_property
+    def classes(self) -> tuple[str, ...] | None:
+        """The sorted class names. None if the labels are numbers."""
+        return self.label.classes
+
+    @cached_property
+    def outputs(self) -> int | None:
+        """The number of labels of each row, if it has several."""
+        return self.label.outputs
+
+    @cached_property
+    def weighted(self) -> bool:
+        """Whether the rows have weights."""
+        return self.label.weighted
+
+    @property
+    def label_size(self) -> float:
+        """About how large numeric labels are."""
+        return self.label.size
+
+    @property
+    def first_ranges(self) -> tuple[tuple[float, float], ...]:
+        """The ranges of the first numeric labels, and of the first weights."""
+        return self.label.first_ranges
+
+    @property
+    def label_note(self) -> str | None:
+        """Why whole numbers were taken as classes, or were not."""
+        return self.label.note
+
+    # The clock, or what holds without one.
+
+    @cached_property
+    def _clock(self) -> Clock:
+        return self.clock or _NO_CLOCK
+
+    @cached_property
+    def spacing(self) -> float | None:
+        """The usual seconds from one row to the next, if there are dates."""
+        return self._clock.spacing
+
+    @cached_property
+    def step(self) -> float | None:
+        """The usual seconds between the times of one series, if that is known."""
+        return self._clock.step
+
+    @cached_property
+    def regular(self) -> bool:
+        """Whether most of a series' times are about `step` apart."""
+        return self._clock.regular
+
+    @cached_property
+    def dated(self) -> bool:
+        """False if the times are plain numbers."""
+        return self._clock.dated
+
+    @cached_property
+    def start(self) -> float | None:
+        """About the first time."""
+        return self._clock.start
+
+    @cached_property
+    def keeps_zone(self) -> bool:
+        """Whether the calendar follows the local time, and batches have a `utc_offset`."""
+        return self._clock.keeps_zone
+
+    @cached_property
+    def offsets(self) -> tuple[float, ...]:
+        """The UTC offsets of the times' zone, if they have one zone."""
+        return self._clock.offsets
+
+    @cached_property
+    def together(self) -> bool:
+        """Whether rows of one time never teach each other."""
+        return self._clock.together
 
     @property
     def seasons(self) -> list[str]:
-        """The lengths after which a series of this step may repeat, from the shortest."""
-        if not (self.step and self.dated):
-            return []
-        lengths = ["12M"] if self.step > 0.9 * durations.MONTH else ["1d", "7d", "52w"]
-        return [x for x in lengths if durations.seconds(x) > 1.5 * self.step]
-
-    def is_own_zone(self, *offsets: float) -> bool:
-        """Or the zone does not matter. Data of one season has not yet shown the other's offset."""
-        if offsets == self.offsets or not (
-            self.offsets and (self.calendar or self.cross or self.automatic)
-        ):
-            return True
-        slack = durations.HOUR * (len(self.offsets) == 1)
-        return all(any(abs(x - own) <= slack for own in self.offsets) for x in offsets)
+        """The lengths after which the series may repeat, from the shortest."""
+        return self._clock.seasons
 
     @property
     def no_dates(self) -> str:
@@ -152,64 +343,90 @@ class Schema:
             "durations. Give lengths in rows, or write the times as dates."
         )
 
-    @property
+    def is_own_zone(self, *offsets: float) -> bool:
+        """Tells whether these UTC offsets are of the data's zone, or the zone does not matter."""
+        if offsets == self.offsets or not self.offsets:
+            return True
+        if not (self.calendar or self.cross or self.automatic):
+            return True
+        # Data of one season has not yet shown the other season's offset.
+        slack = durations.HOUR if len(self.offsets) == 1 else 0
+        return all(any(abs(offset - own) <= slack for own in self.offsets) for offset in offsets)
+
+    # The features.
+
+    @cached_property
+    def calendar(self) -> tuple[str, ...]:
+        """The parts of the time that are categories."""
+        return self.derived.calendar
+
+    @cached_property
+    def cross(self) -> tuple[tuple[str, ...], ...]:
+        """Each product's factors."""
+        return self.derived.cross
+
+    @cached_property
+    def lags(self) -> tuple[int | str, ...]:
+        """How long ago each past label is."""
+        return self.derived.lags
+
+    @cached_property
+    def automatic(self) -> bool:
+        """Whether the lags and the calendar were chosen from the clock's step."""
+        return self.derived.automatic
+
+    @cached_property
     def lag_width(self) -> int:
+        """The number of features that each lag takes."""
         return len(self.classes or ()) or self.outputs or 1
+
+    def size_of(self, *factors: str) -> int:
+        """Counts the features that a column or a product takes: 0 if it is hashed instead."""
+        size = math.prod(map(self._factor_size, factors))
+        if len(factors) > 1 and size > _MAX_CROSS_SIZE:
+            return 0
+        return size
+
+    def _factor_size(self, name: str) -> int:
+        if name in self.categories:
+            return len(self.categories[name])
+        if name.startswith("@") and name[1:] in CALENDAR_SIZES:
+            return CALENDAR_SIZES[name[1:]]
+        return 0 if name in self.hashed else 1
+
+    @cached_property
+    def derived_sizes(self) -> dict[str, int]:
+        """The widths of the calendar's parts, the products and the hashed table, by a title."""
+        sizes = {f"the time's {part}": CALENDAR_SIZES[part] for part in self.calendar}
+        sizes |= {"*".join(factors): self.size_of(*factors) for factors in self.cross}
+        if self.hashed or self.text or 0 in sizes.values():
+            sizes["the hashed table"] = 2**self.derived.hash_bits
+        return {title: size for title, size in sizes.items() if size}
 
     @property
     def blocks(self) -> list[tuple[str, int]]:
-        """After the numeric columns: what the features come from, and how many."""
+        """The title and the width of each block of features after the numeric columns."""
         categories = [(repr(name), len(known)) for name, known in self.categories.items()]
         lags = [(f"the label of {lag} before", self.lag_width) for lag in self.lags]
-        return [*categories, *self.derived.items(), *lags]
+        return [*categories, *self.derived_sizes.items(), *lags]
 
-    @functools.cached_property
+    @cached_property
     def num_features(self) -> int:
+        """The number of features, the lags included."""
         return self.width + sum(size for _, size in self.blocks)
 
 
-class Vocabulary:
-    """Known words, however they are spelt: a data frame makes 1.0 of 1, of 01 and of True."""
-
-    def __init__(self, words: Sequence[str]) -> None:
-        self._exact = {word: place for place, word in enumerate(words)}
-        self._meant = {meaning(word): place for word, place in self._exact.items()}
-
-    def place(self, word: str) -> int | None:
-        place = self._exact.get(word)
-        return self._meant.get(meaning(word)) if place is None else place
-
-
-def meaning(word: str) -> str | decimal.Decimal:
-    """Equal for all spellings of a number."""
-    try:
-        number = decimal.Decimal({"false": "0", "true": "1"}.get(word.lower(), word))
-    except decimal.InvalidOperation:
-        return word.strip()
-    return number if number.is_finite() else word
-
-
-def sorted_labels(labels: Sequence[str]) -> tuple[str, ...]:
-    """In numeric order if they are all numbers, otherwise in alphabetical order."""
-    try:
-        return tuple(sorted(labels, key=float))
-    except ValueError:
-        return tuple(sorted(labels))
-
-
-def number_label(value: float) -> str:
-    """The class name of a number, the same for +1, 1 and 1.0."""
-    return str(int(value)) if value == int(value) else repr(float(value))
-
-
 def class_labels(classes: Sequence[str]) -> np.ndarray:
-    """As numbers or truth values, if that is what they were."""
+    """Returns the classes as an array: of numbers or truth values, if that is what they were."""
     if [name.lower() for name in classes] == ["false", "true"]:
         return np.array([False, True])
     try:
         numbers = np.array(classes, float)
-        if [number_label(number) for number in numbers] == list(classes):
-            return numbers.astype(np.int64) if (numbers == numbers.round()).all() else numbers
+        are_numbers = [name_number(number) for number in numbers] == list(classes)
     except (ValueError, OverflowError):
-        pass
-    return np.array(classes)
+        are_numbers = False
+    if not are_numbers:
+        return np.array(classes)
+    if (numbers == numbers.round()).all():
+        return numbers.astype(np.int64)
+    return numbers

@@ -11,7 +11,7 @@ from rolling_regret import streams
 from rolling_regret._core import chunks, errors
 from rolling_regret.config import keys
 from rolling_regret.data.batch import Batch, skip_rows
-from rolling_regret.data.schema import WIDEST_ALWAYS_DENSE, Schema
+from rolling_regret.data.schema import Schema
 from rolling_regret.data.source import Source
 from rolling_regret.experiment import plan
 from rolling_regret.models import packing
@@ -80,13 +80,12 @@ def open_source(group: plan.Group) -> Source:
             yield _pack(batch, first_row, layout, classes, start)
             start += batch.size
 
-    schema = Schema(
+    schema = Schema.of_array(
         layout.width,
-        lags=tuple(filter(None, config.data.lags)),
+        lags=config.data.lags,
         classes=classes,
         outputs=first_row.labels.shape[1] if first_row.labels.ndim > 1 else None,
         weighted=first_row.weights is not None,
-        dense=layout.width <= WIDEST_ALWAYS_DENSE,
     )
     source = Source(
         name,

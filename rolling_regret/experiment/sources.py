@@ -143,9 +143,9 @@ def _open_generator(data: keys.DataConfig, seed: int, classifies: bool | None) -
         raise errors.InputError(
             f"The {data.generator} stream has no classes. Leave model.loss unset."
         )
-    schema = dataclasses.replace(
-        source.schema,
-        lags=tuple(filter(None, data.lags)),
+    schema = Schema.of_array(
+        source.schema.width,
+        lags=data.lags,
         target=target,
         classes=source.schema.classes if classifies else None,
     )

@@ -7,7 +7,7 @@ from rolling_regret.data import schema
 from rolling_regret.metrics import diagnostics
 from rolling_regret.pipeline import scale as scaling
 
-COLUMNS = schema.Schema(3, ["a", "b", "c"])
+COLUMNS = schema.Schema.of_array(3, names=["a", "b", "c"])
 FLOAT32 = np.dtype(np.float32)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rolling_regret._core import errors
-from rolling_regret.data import schema
+from rolling_regret.data import words as words_lib
 from rolling_regret.data.readers import blocks, inputs, roles
 
 _BLOCK_NUMBERS = 2**20
@@ -87,11 +87,11 @@ def place_of_row(name: str, before: int, row: int) -> str:
     return f"{name}, row {before + row + 1:,}"
 
 
-def _words(column: np.ndarray, missing: tuple[str, ...]) -> schema.Words:
+def _words(column: np.ndarray, missing: tuple[str, ...]) -> words_lib.Words:
     text = np.strings.strip(np.strings.decode(column) if column.dtype.kind == "S" else column)
     present = ~np.isin(np.strings.lower(text), missing)
     values = np.unique(text[present])
-    return schema.Words(np.where(present, np.searchsorted(values, text), -1), values.tolist())
+    return words_lib.Words(np.where(present, np.searchsorted(values, text), -1), values.tolist())
 
 
 def read_npz(

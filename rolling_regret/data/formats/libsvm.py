@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from rolling_regret._core import errors
-from rolling_regret.data import schema
+from rolling_regret.data import words as words_lib
 from rolling_regret.data.formats import text
 from rolling_regret.data.readers import blocks, cells, inputs
 
@@ -168,7 +168,7 @@ def _label_place(place: Callable[[int], str]) -> Callable[[int], str]:
 def _check_single(labels: Any, place: Callable[[int], str]) -> None:
     if (several := cells.matches(labels, ",")).any():
         row = int(several.argmax())
-        example = schema.sorted_labels(labels[row].as_py().split(","))[0]
+        example = words_lib.sort_words(labels[row].as_py().split(","))[0]
         raise errors.InputError(
             f"{place(row)} has several labels, {labels[row].as_py()[:60]}. Pick one to predict, "
             f"present or absent, with data.target (such as --config.data.target={example[:20]})."

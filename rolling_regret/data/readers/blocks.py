@@ -9,7 +9,8 @@ from scipy import sparse
 
 from rolling_regret._core import chunks, errors
 from rolling_regret.config import keys
-from rolling_regret.data.schema import MISSING_WORDS, Words
+from rolling_regret.data.schema import MISSING_WORDS
+from rolling_regret.data.words import Words
 
 MOST_FEATURES = 2**26
 MOST_CLASSES = 2**16

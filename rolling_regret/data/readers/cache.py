@@ -16,7 +16,7 @@ import numpy as np
 
 from rolling_regret._core import chunks
 from rolling_regret.data.readers import blocks
-from rolling_regret.data.schema import Words
+from rolling_regret.data.words import Words
 
 LEAST_BYTES, MOST_BYTES = 2**22, 2**30
 _HEADER = struct.Struct("<QQ")

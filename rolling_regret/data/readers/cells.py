@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from rolling_regret._core import errors
 from rolling_regret.data import schema
+from rolling_regret.data import words as words_lib
 from rolling_regret.data.readers import blocks
 
 # Anything that a person would call a number, also where it cannot be read as one.
@@ -86,12 +87,12 @@ def refuse_totals(cells: Any, place: Callable[[int], str]) -> None:
         _refuse(cells, totals, place, "marks a row of totals, which is no sample. Remove the row.")
 
 
-def words(cells: Any, missing: Sequence[str], *, trim: bool = True) -> schema.Words:
+def words(cells: Any, missing: Sequence[str], *, trim: bool = True) -> words_lib.Words:
     """The cells as categories."""
     cells = as_text(cells)
     clean = cleaned(cells, missing)
     encoded = (clean if trim else pc.if_else(clean.is_valid(), cells, None)).dictionary_encode()
-    return schema.Words(np.array(encoded.indices.fill_null(-1)), encoded.dictionary.to_pylist())
+    return words_lib.Words(np.array(encoded.indices.fill_null(-1)), encoded.dictionary.to_pylist())
 
 
 def lines(data: bytes) -> Any:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from rolling_regret._core import errors
 from rolling_regret.data.readers import blocks, roles, transforms
-from rolling_regret.data.schema import Words
+from rolling_regret.data.words import Words
 
 Blocks = Iterator[blocks.ParsedRows]
 

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from rolling_regret._core import chunks
 from rolling_regret.data.readers import blocks, cells, roles, times, transforms
-from rolling_regret.data.schema import Words
+from rolling_regret.data.words import Words
 
 _ADVICE = (
     " Correct it or leave it empty, or name the column in data.categorical or data.ignore. A word "

@@ -16,6 +16,7 @@ from scipy import sparse
 
 from rolling_regret._core import chunks, errors
 from rolling_regret.data import schema as schema_lib
+from rolling_regret.data import words as words_lib
 from rolling_regret.data.encode import Cells
 from rolling_regret.data.readers import blocks, cells, parser, roles, times, transforms
 
@@ -32,12 +33,14 @@ class RowReader:
         self._names, self._time = list(schema.names or ()), schema.time if timed else ()
         self._words = [*schema.categories, *schema.hashed, *schema.text]
         self._words += [name for name in schema.series if name not in self._words]
-        self._is_zoned = "offset" in schema.timing
-        self._is_unix = times.UNIX in schema.time_forms or not self._is_zoned
+        self._is_zoned = schema.keeps_zone
+        self._is_unix = (
+            times.UNIX in (schema.clock.forms if schema.clock else ()) or not self._is_zoned
+        )
         self._placeholders = self._options.placeholders
         # With the first name again, there is a tuple even for a single name.
         self._numbers = operator.itemgetter(*self._names, *self._names[:1]) if self._names else None
-        self._classes = schema_lib.Vocabulary(schema.classes or ())
+        self._classes = words_lib.Vocabulary(schema.classes or ())
 
     def batch(self, rows: Any) -> Cells:
         """Columns are matched by name, and others are ignored. An array has just the schema's."""
@@ -63,7 +66,7 @@ class RowReader:
         layout = roles.Layout(
             names, range(len(numbers)), next(places), next(places), schema.missing_words
         )
-        forms = list(dict.fromkeys([times.FORMS[0], *schema.time_forms]))
+        forms = list(dict.fromkeys([times.FORMS[0], *(schema.clock.forms if schema.clock else ())]))
         clock = times.Clock(self._time[0], forms) if self._time else None
         return self._cells(self._parsed(columns, layout, clock))
 
@@ -117,7 +120,7 @@ class RowReader:
                 raise errors.InputError(_UNLABELLED.format(row))
             return found
         codes, words = cells.words(_as_arrow(labels, "label"), ())
-        places = np.array([*map(self._classes.place, words), None])[codes]
+        places = np.array([*map(self._classes.find, words), None])[codes]
         for code in codes[np.equal(places, None)]:  # type: ignore[call-overload]
             if code < 0:
                 raise errors.InputError(_UNLABELLED.format(codes.argmin()))
@@ -129,7 +132,7 @@ class RowReader:
     def label(self, label: Any) -> float | None:
         """One label's number, or None if it needs `labels`."""
         if self._schema.classes:
-            return self._classes.place(str(label))
+            return self._classes.find(str(label))
         is_plain = isinstance(label, float | int | np.number) and not self._schema.outputs
         return (
             float(label)

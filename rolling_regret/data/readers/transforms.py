@@ -10,8 +10,9 @@ from scipy import sparse
 
 from rolling_regret._core import chunks, errors
 from rolling_regret.data import encode
-from rolling_regret.data import schema as schema_lib
+from rolling_regret.data import words as words_lib
 from rolling_regret.data.batch import Batch
+from rolling_regret.data.columns import Role
 from rolling_regret.data.readers import blocks
 from rolling_regret.data.schema import Schema
 
@@ -83,8 +84,8 @@ def encoded(
             {"rows skipped for a missing label": int((~labelled).sum()), UNKNOWN: unknown}
         )
         batch = Batch(features, _labels(schema, block), _weights(schema, block))
-        if schema.time or schema.logged or schema.timing:
-            skipped = _skipped(series, labelled | ("skipped" not in schema.timing), unlabelled)
+        if schema.time or schema.logged or schema.derived.counts_skipped:
+            skipped = _skipped(series, labelled | (not schema.derived.counts_skipped), unlabelled)
             batch = batch._replace(**_auxiliary(schema, block, series, skipped))
         batch = batch if labelled.all() else batch.take(labelled)
         for first in range(0, batch.size, length):
@@ -97,7 +98,7 @@ def cells_of(schema: Schema, block: blocks.ParsedRows) -> encode.Cells:
     """With the local time, if the block has times."""
     if not block.header.time or block.auxiliary is None:
         return encode.Cells(block.numbers, block.words)
-    offset = block.auxiliary[:, 1 + len(block.header.logged)] * ("offset" in schema.timing)
+    offset = block.auxiliary[:, 1 + len(block.header.logged)] * (schema.keeps_zone)
     return encode.Cells(block.numbers, block.words, block.auxiliary[:, 0] + offset, offset)
 
 
@@ -122,7 +123,9 @@ def _auxiliary(
         )
     timing |= {"series": series, "skipped": skipped}
     fields = {"offset": "utc_offset", "known": "label_time"}
-    columns = {fields.get(name, name): timing[name] for name in schema.timing}
+    kept = {"offset": schema.keeps_zone, "known": schema.named(Role.LABEL_TIME)}
+    kept |= {"series": schema.series, "skipped": schema.derived.counts_skipped}
+    columns = {fields.get(name, name): timing[name] for name in kept if kept[name]}
     if schema.time:
         columns["time"] = given[:, 0]
     if schema.logged:
@@ -188,11 +191,11 @@ def _labels(schema: Schema, block: blocks.ParsedRows) -> np.ndarray:
     labels = block.labels
     if schema.classes is None:
         return np.asarray(labels)
-    if not isinstance(labels, schema_lib.Words):
+    if not isinstance(labels, words_lib.Words):
         values, codes = np.unique(np.nan_to_num(labels), return_inverse=True)
-        names = [schema_lib.number_label(value) for value in values]
-        labels = schema_lib.Words(np.where(np.isnan(labels), -1, codes), names)
-    places = labels.among(schema.classes)
+        names = [words_lib.name_number(value) for value in values]
+        labels = words_lib.Words(np.where(np.isnan(labels), -1, codes), names)
+    places = labels.recode(schema.classes)
     if (places == -2).any():
         row = int(np.argmax(places == -2))
         raise errors.InputError(
