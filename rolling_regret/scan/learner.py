@@ -1,14 +1,8 @@
-"""The shells around the scan, for data on the host: `run`, and `Learner` for a chunk at a time.
+"""Online learning on data that is on the host: `run` for a stream, `Learner` chunk by chunk."""
 
-A copy of the state before each chunk would do, but a million weights cost more to copy than a few
-sparse rows cost to learn. So while the chunks are smaller than the state, they are kept beside one
-old copy, from which a lost state can be learnt again.
-"""
-
-import copy
 import dataclasses
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -19,58 +13,23 @@ from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.models import custom
 from rolling_regret.optimizers import base as optimizers
-from rolling_regret.scan import driver, late_labels, pure, step
+from rolling_regret.scan import driver, journal, late_labels, pure, step
 from rolling_regret.scan.state import RunState
 
-_CALL_BYTES = 2**20  # A call takes as long as copying this much, however small its chunk is.
 
-
-class _Journal(NamedTuple):
-    """`latest` is `backup` after the `entries`, and is overwritten only if there is a backup."""
-
-    latest: driver.ScanState
-    backup: driver.ScanState | None = None
-    entries: tuple[tuple[chunks.Chunk, np.ndarray], ...] = ()
-    size: int = 0
-
-
-def _advance(
-    setup: driver.Setup, journal: _Journal, chunk: chunks.Chunk, learn: np.ndarray
-) -> tuple[_Journal, step.Outputs]:
-    """`driver.advance`, after which, or after whose failure, the old journal is still good."""
-    latest = _current(setup, journal)
-    size = journal.size + _CALL_BYTES + pytrees.size_in_bytes(chunk)
-    if size >= pytrees.size_in_bytes(latest.carry):
-        progress, outputs = driver.advance(setup, _copied(latest), chunk, learn)
-        return _Journal(progress), outputs
-    backup, working = (journal.backup, latest) if journal.backup else (latest, _copied(latest))
-    progress, outputs = driver.advance(setup, working, chunk, learn)
-    entries = (*journal.entries, copy.deepcopy((chunk, learn)))
-    return _Journal(progress, backup, entries, size), outputs
-
-
-def _current(setup: driver.Setup, journal: _Journal) -> driver.ScanState:
-    """The latest progress, learnt again from the backup if a failed call overwrote it."""
-    leaves = jax.tree.leaves(journal.latest.carry)
-    if journal.backup is None or not any(leaf.is_deleted() for leaf in leaves):
-        return journal.latest
-    progress = _copied(journal.backup)
-    for chunk, learn in journal.entries:
-        progress, _ = driver.advance(setup, progress, chunk, learn)
-    return progress
-
-
-def _copied(progress: driver.ScanState) -> driver.ScanState:
-    return progress._replace(carry=pytrees.copy(progress.carry))
-
-
-class _Pair(NamedTuple):
+class _LossesAndPredictions(NamedTuple):
     losses: np.ndarray
     predictions: np.ndarray | None
 
 
-class Scored(_Pair):
-    """`(losses, predictions)`, each `(n,)`, and as `aux` a `Custom` loss's metrics. See `run`."""
+class Scored(_LossesAndPredictions):
+    """What `Learner.update` returns. It unpacks as the pair `(losses, predictions)`.
+
+    Attributes:
+        losses: Each sample's loss, from before it was learnt, `(n,)`.
+        predictions: Each sample's predicted class or number, `(n,)`. None for one's own model.
+        aux: The metrics of a `Custom` loss, each with a first axis of n. Otherwise None.
+    """
 
     aux: PyTree = None
 
@@ -86,6 +45,11 @@ class RunResult:
         state: Continues the run when passed as `state=`.
         aux: The metrics of a `Custom` loss, each with a first axis of n. Otherwise None.
         scores: If asked for, what each sample's loss is a function of, `(n, classes or outputs)`.
+
+    >>> model = rr.Linear("logistic", num_features=1, num_classes=2)
+    >>> result = rr.run(rr.ogd(0.5), model, (np.ones((1, 1)), np.array([0])), scores=True)
+    >>> result.probabilities.tolist()
+    [[0.5, 0.5]]
     """
 
     losses: np.ndarray
@@ -95,13 +59,14 @@ class RunResult:
     aux: PyTree = None
     scores: np.ndarray | None = None
     _loss: str = dataclasses.field(default="", repr=False)
+    _has_probabilities: bool = dataclasses.field(default=False, repr=False)
 
     @property
     def probabilities(self) -> np.ndarray:
-        """Each class's, `(n, classes)`, for the logistic loss and `scores=True`."""
+        """Each class's probability, `(n, classes)`, for the logistic loss and `scores=True`."""
         if self.scores is None:
             raise errors.InputError("Probabilities need the scores: pass scores=True to run.")
-        return models.probabilities(self.scores, self._loss)
+        return models.class_probabilities(self.scores, self._has_probabilities)
 
 
 def run(
@@ -143,25 +108,50 @@ def run(
     [8.0, 2.0, 0.5]
     """
     errors.check_count("label_delay", label_delay, least=0)
-    model = custom.as_model(model).with_scores() if scores else model
-    setup, progress = _started(optimizer, model, params, state, seed, batch_size)
-    parts, waiting = [], None
-    for given in chunks.iterate(data):
-        chunk = _checked(setup.model, given)
-        rows, learn = chunk, np.ones(pytrees.length(chunk), bool)
+    if scores:
+        model = custom.as_model(model).with_scores()
+    setup, progress = _start_run(optimizer, model, params, state, seed, batch_size)
+
+    parts = []
+    waiting = None
+    for unchecked in chunks.iterate(data):
+        chunk = _check_chunk(setup.model, unchecked)
         if label_delay:
             waiting, rows, learn = late_labels.interleave(waiting, chunk, label_delay)
-        progress, outputs = driver.advance(setup, progress, rows, learn)
-        parts.append(pytrees.take(outputs, ~learn) if label_delay else outputs)
-        _warn_if_spoilt(chunk, parts[-1])
-    losses, predictions, aux = driver.concatenated(parts)
+            progress, outputs = driver.advance(setup, progress, rows, learn)
+            outputs = pytrees.take(outputs, ~learn)
+        else:
+            learn = np.ones(pytrees.length(chunk), bool)
+            progress, outputs = driver.advance(setup, progress, chunk, learn)
+        _warn_if_not_finite(chunk, outputs)
+        parts.append(outputs)
+
+    outputs = driver.concatenated(parts)
     state = driver.state_of(setup, progress)
-    more = (None, aux, setup.model.loss_name) if scores else (aux, None, "")
-    return RunResult(losses, predictions, driver.params_of(setup, state), state, *more)
+    params = driver.params_of(setup, state)
+    if not scores:
+        return RunResult(outputs.losses, outputs.predictions, params, state, aux=outputs.aux)
+    return RunResult(
+        outputs.losses,
+        outputs.predictions,
+        params,
+        state,
+        scores=outputs.aux,  # That is where `with_scores` puts them.
+        _loss=setup.model.loss_name,
+        _has_probabilities=setup.model.has_probabilities,
+    )
 
 
 class Learner:
-    """The chunk-by-chunk form of `run`, with its arguments. It keeps nothing per sample.
+    """The chunk-by-chunk form of `run`. It keeps nothing per sample.
+
+    Args:
+        optimizer: Any optax transformation.
+        model: A `Linear`, a `Network`, a `Custom`, or a function `loss(params, features, label)`.
+        params: The initial weights. A loss function needs them; a model has its own.
+        state: An earlier run's or learner's state, to continue from.
+        seed: Seeds the model's initial weights and draws.
+        batch_size: Samples per update, as for `run`.
 
     >>> learner = rr.Learner(rr.ogd(0.5), rr.Linear("squared", num_features=1))
     >>> for _ in range(2):
@@ -182,10 +172,10 @@ class Learner:
         seed: int = 0,
         batch_size: int = 1,
     ) -> None:
-        self._setup, progress = _started(optimizer, model, params, state, seed, batch_size)
-        self._journal = _Journal(progress)
+        self._setup, progress = _start_run(optimizer, model, params, state, seed, batch_size)
+        self._journal = journal.Journal(progress)
 
-    def update(self, chunk: Any, *, learn: np.ndarray | None = None) -> Scored:
+    def update(self, chunk: chunks.Chunk, *, learn: np.ndarray | None = None) -> Scored:
         """Scores each sample of `(features, labels)` and then learns from it.
 
         If it fails or is interrupted, the learner is as it was.
@@ -194,22 +184,13 @@ class Learner:
             chunk: The next samples.
             learn: A flag per sample. Those that are False are scored only.
         """
-        chunk = _checked(self._setup.model, chunk)
-        count = pytrees.length(chunk)
-        learn = np.ones(count, bool) if learn is None else np.asarray(learn)
-        if learn.shape != (count,):
-            raise errors.InputError(f"learn needs {count} flags, not {learn.shape}.")
-        if count and learn.dtype != bool:
-            raise errors.InputError(
-                f"learn needs True or False for each sample, not {learn.dtype}. Sample weights go "
-                "in the chunk, as its third array."
-            )
-        learn = learn.astype(bool, copy=False)
-        after, outputs = _advance(self._setup, self._journal, chunk, learn)
-        _warn_if_spoilt(chunk, outputs, learn)
+        chunk = _check_chunk(self._setup.model, chunk)
+        learn = _check_flags(learn, pytrees.length(chunk))
+        next_journal, outputs = journal.advance(self._setup, self._journal, chunk, learn)
+        _warn_if_not_finite(chunk, outputs, learn)
         scored = Scored(outputs.losses, outputs.predictions)
         scored.aux = outputs.aux
-        self._journal = after
+        self._journal = next_journal  # Last, so that an earlier interrupt changes nothing.
         return scored
 
     @property
@@ -220,18 +201,19 @@ class Learner:
     @property
     def state(self) -> RunState:
         """A copy of the run's state."""
-        return driver.state_of(self._setup, _current(self._setup, self._journal))
+        return driver.state_of(self._setup, journal.recover(self._setup, self._journal))
 
 
 def initial_state(
     optimizer: optax.GradientTransformation, model: models.Model, params: PyTree | None, seed: int
 ) -> RunState:
-    """`init_state` from a seed, counting in a Python integer."""
+    """Calls `init_state` with a seed's key. The position is a Python integer, so it never wraps."""
     errors.check_count("seed", seed, least=0)
-    return pure.init_state(optimizer, model, params, jax.random.key(seed))._replace(position=0)
+    state = pure.init_state(optimizer, model, params, jax.random.key(seed))
+    return state._replace(position=0)
 
 
-def _started(
+def _start_run(
     optimizer: optax.GradientTransformation,
     model: models.Model | custom.LossFunction,
     params: PyTree | None,
@@ -239,6 +221,7 @@ def _started(
     seed: int,
     batch_size: int,
 ) -> tuple[driver.Setup, driver.ScanState]:
+    """Checks the arguments that `run` and `Learner` share, and starts or continues the run."""
     errors.check_count("batch_size", batch_size)
     model = custom.as_model(model)
     if state is None:
@@ -252,9 +235,25 @@ def _started(
     return setup, driver.start(setup, state)
 
 
-def _checked(model: models.Model, chunk: Any) -> chunks.Chunk:
+def _check_chunk(model: models.Model, chunk: object) -> chunks.Chunk:
+    """Returns the chunk as arrays on the host, if the model can take it."""
     _refuse_tracers(chunk)
     return model.checked(chunk)
+
+
+def _check_flags(learn: np.ndarray | None, count: int) -> np.ndarray:
+    """Returns `learn` as one boolean for each of `count` samples. By default all are True."""
+    if learn is None:
+        return np.ones(count, bool)
+    learn = np.asarray(learn)
+    if learn.shape != (count,):
+        raise errors.InputError(f"learn needs {count} flags, not {learn.shape}.")
+    if count and learn.dtype != bool:
+        raise errors.InputError(
+            f"learn needs True or False for each sample, not {learn.dtype}. Sample weights go "
+            "in the chunk, as its third array."
+        )
+    return learn.astype(bool, copy=False)
 
 
 def _refuse_tracers(tree: PyTree) -> None:
@@ -262,17 +261,23 @@ def _refuse_tracers(tree: PyTree) -> None:
         raise errors.InputError(driver.NOT_TRACEABLE)
 
 
-def _warn_if_spoilt(
+def _warn_if_not_finite(
     chunk: chunks.Chunk, outputs: step.Outputs, learn: np.ndarray | None = None
 ) -> None:
-    """Only a warning: a NaN may be meant for `apply_if_finite`, or for a loss function."""
-    if (finite := np.isfinite(outputs.losses) | (False if learn is None else ~learn)).all():
+    """Warns if the first learnt sample whose loss is not finite has inf or NaN in its data.
+
+    It is no error, since a NaN may be meant for `apply_if_finite`, or for a loss function.
+    """
+    is_harmless = np.isfinite(outputs.losses)
+    if learn is not None:
+        is_harmless |= ~learn
+    if is_harmless.all():
         return
-    row = int(finite.argmin())
-    for kind, part in zip(
-        ("feature", "label"), pytrees.take(chunk[:2], slice(row, row + 1)), strict=True
-    ):
-        if not all(np.isfinite(chunks.dense(leaf)).all() for leaf in jax.tree.leaves(part)):
+    row = int(is_harmless.argmin())
+    features, labels, _ = chunks.parts(chunk)
+    for kind, part in (("feature", features), ("label", labels)):
+        leaves = jax.tree.leaves(pytrees.take(part, slice(row, row + 1)))
+        if not all(np.isfinite(chunks.dense(leaf)).all() for leaf in leaves):
             message = (
                 f"Row {row:,} of the chunk has a {kind} that is inf or NaN, as its loss now is. "
                 "Weights that learn it stay so. Skip such rows: drop them, give them False in "

@@ -1,7 +1,6 @@
 """A whole stream as one pure function of pytrees, for jit, vmap and grad."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +13,9 @@ from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.models import custom
 from rolling_regret.optimizers import base as optimizers
+from rolling_regret.scan import late_labels, step
 from rolling_regret.scan import state as state_lib
-from rolling_regret.scan import step
+from rolling_regret.scan.engines import batched, dense
 from rolling_regret.scan.state import RunState, flush
 
 
@@ -25,7 +25,7 @@ def init_state(
     params: PyTree | None = None,
     key: jax.Array | None = None,
 ) -> RunState:
-    """The state before the first sample, for `scan_stream`. It is a pytree of arrays.
+    """Returns the state before the first sample, for `scan_stream`. It is a pytree of arrays.
 
     Args:
         optimizer: Any optax transformation.
@@ -37,19 +37,16 @@ def init_state(
     (3, 4)
     """
     optimizers.check_optimizer(optimizer)
-    init_key, draw_key = jax.random.split(_typed(jax.random.key(0) if key is None else key))
+    if key is None:
+        key = jax.random.key(0)
+    init_key, draw_key = jax.random.split(_as_default_key(key))
+    model = custom.as_model(model)
     if params is None:
-        model, domain = custom.as_model(model), getattr(optimizer, "domain", None)
-        params = model.init(init_key)
-        if domain and not (model.is_random or domains.holds_zero(domain)):
-            params = domain.project(params)
-    params = custom.as_model(model).weights_of(params)
-    floating = jax.tree.map(_floating, models.trained(params))
-    params = pytrees.copy(
-        params._replace(params=floating) if isinstance(params, models.Variables) else floating
-    )
-    optimizers.check_state(opt_state := optimizer.init(models.trained(params)))
-    return RunState(params, opt_state, jax.random.key_data(draw_key), jnp.uint32(0))
+        params = _init_params(optimizer, model, init_key)
+    params = pytrees.copy(_cast_to_float(model.weights_of(params)))
+    opt_state = optimizer.init(models.trained(params))
+    optimizers.check_state(opt_state)
+    return RunState(params, opt_state, key=jax.random.key_data(draw_key), position=jnp.uint32(0))
 
 
 def scan_stream(
@@ -74,8 +71,9 @@ def scan_stream(
         data: `(features, labels)`: dense arrays, or pytrees of them, with n samples on axis 0.
             A third entry gives the samples' weights, `(n,)`.
         batch_size: Samples per update, as for `run`. It sets shapes, so it cannot be traced. The
-            state keeps its structure only if n is a multiple of it.
-        label_delay: As for `run`, without batches. The last so many samples are not learnt.
+            state keeps its structure only if `n - label_delay` is a multiple of it.
+        label_delay: As for `run`: each sample is learnt so many samples after it is scored, and
+            the last so many are not learnt. It cannot be traced either.
 
     Returns:
         The state after the last sample, whose `params` are current; and the outputs, which have
@@ -88,99 +86,53 @@ def scan_stream(
     >>> jax.jit(jax.vmap(losses))(jnp.array([0.5, 1.0])).tolist()
     [[8.0, 2.0, 0.5], [8.0, 0.0, 0.0]]
     """
-    model, recipe = custom.as_model(model), optimizers.recipe_of(optimizer)
+    model = custom.as_model(model)
+    recipe = optimizers.recipe_of(optimizer)
     errors.check_count("batch_size", batch_size)
     errors.check_count("label_delay", label_delay, least=0)
-    if label_delay and (batch_size > 1 or state.pending):
-        raise errors.InputError(
-            "scan_stream takes a batch_size or a label_delay. For both, use run."
-        )
     check_state(optimizer, state)
-    features, labels, weights = jax.tree.map(_on_device, chunks.parts(data))
+    features, labels, weights = jax.tree.map(_to_device, chunks.parts(data))
     model.check_shapes(features, labels)
-    count, state = pytrees.length((features, labels)), flush(state, recipe)
+    num_new = pytrees.length((features, labels))
     if weights is not None:
-        shapes.check("Sample weights", weights, (count,))
-    held, rows = state_lib.pending_count(state.pending), (features, labels, weights)
-    if held or batch_size > 1:
-        rows, count = state_lib.after_pending(state.pending, rows, jnp), held + count
-    noise = step.draws(model, state.key, *_halves(state.position, count))
-    samples, learnt = models.Sample(*rows[:2], noise, rows[2]), count - count % batch_size
-    learner = _varying(state[:2], (recipe, model, state[:2], samples))
-    if label_delay:
-        learnt = count = max(count - label_delay, 0)
-        (params, opt_state), outputs = _delayed(recipe.build(), model, learner, samples, learnt)
-    else:
-        (params, opt_state), outputs = _scanned(recipe.build(), model, learner, samples, batch_size)
-    if classes := model.classifies and getattr(model, "num_classes", None):
-        is_class = (rows[1] >= 0) & (rows[1] < classes) & (rows[1] % 1 == 0)
-        outputs = outputs._replace(losses=jnp.where(is_class, outputs.losses, jnp.nan))
-    position = state.position if isinstance(state.position, int) else jnp.uint32(state.position)
-    pending = state_lib.pending_of(rows, np.arange(learnt, count))
-    state = RunState(params, opt_state, state.key, position + learnt, pending=pending)
-    return state, pytrees.take(outputs, slice(held, None))
+        shapes.check("Sample weights", weights, (num_new,))
 
+    state = flush(state, recipe)
+    num_pending = state_lib.count_pending(state.pending)
+    rows = (features, labels, weights)
+    if num_pending or batch_size > 1:
+        rows = state_lib.prepend_pending(state.pending, rows, jnp)
+    samples = _draw_samples(model, state, rows, num_pending + num_new)
+    train_state = step.TrainState(state.params, state.opt_state)
+    train_state = _vary_like(train_state, (recipe, model, train_state, samples))
 
-def _scanned(
-    optimizer: optax.GradientTransformationExtraArgs,
-    model: models.Model,
-    learner: PyTree,
-    samples: models.Sample,
-    size: int,
-) -> tuple[PyTree, step.Outputs]:
-    if size == 1:
-        return jax.lax.scan(functools.partial(step.learn, optimizer, model), learner, samples)
-
-    def learn(learner: PyTree, batch: models.Sample) -> tuple[PyTree, step.Outputs]:
-        found = model.evaluate_batch(learner[0], batch)
-        return step.apply_batch(optimizer, model, learner, batch, found), step.outputs_of(found)
-
-    end = pytrees.length(samples) // size * size
-    whole, rest = (pytrees.take(samples, x) for x in (slice(end), slice(end, None)))
-    learner, outputs = jax.lax.scan(learn, learner, pytrees.grouped(whole, size))
-    parts = [pytrees.ungrouped(outputs)]
-    parts += (
-        [step.outputs_of(model.evaluate_batch(learner[0], rest))] if pytrees.length(rest) else []
-    )
-    return learner, jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
-
-
-def _delayed(
-    optimizer: optax.GradientTransformationExtraArgs,
-    model: models.Model,
-    learner: PyTree,
-    samples: models.Sample,
-    learnt: int,
-) -> tuple[PyTree, step.Outputs]:
-    def both(learner: PyTree, pair: tuple[models.Sample, ...]) -> tuple[PyTree, step.Outputs]:
-        return step.learn(optimizer, model, learner, pair[1])[0], step.score(
-            model, learner[0], pair[0]
+    if label_delay and num_new:
+        train_state, outputs = _scan_late_labels(
+            recipe.build(), model, train_state, samples, batch_size, label_delay, num_pending
         )
+    else:
+        train_state, outputs = _scan_in_order(
+            recipe.build(), model, train_state, samples, batch_size
+        )
+        outputs = pytrees.take(outputs, slice(num_pending, None))
 
-    delay = pytrees.length(samples) - learnt
-    first, *pairs = (
-        pytrees.take(samples, x) for x in (slice(delay), slice(delay, None), slice(learnt))
+    num_labelled = num_pending + max(num_new - label_delay, 0)
+    num_learnt = num_labelled - num_labelled % batch_size
+    position = state.position
+    if not isinstance(position, int):
+        position = jnp.uint32(position)
+    state = RunState(
+        params=train_state.params,
+        opt_state=train_state.opt_state,
+        key=state.key,
+        position=position + num_learnt,
+        pending=state_lib.take_pending(rows, np.arange(num_learnt, num_labelled)),
     )
-    early = jax.vmap(functools.partial(step.score, model, learner[0]))(first)
-    learner, outputs = jax.lax.scan(both, learner, tuple(pairs))
-    return learner, jax.tree.map(lambda *x: jnp.concatenate(x), early, outputs)
-
-
-def _varying(tree: PyTree, sources: PyTree) -> PyTree:
-    """Under `shard_map`, a scan's carry must vary over the same axes as all that goes into it."""
-    traced = [
-        x
-        for x in jax.tree.leaves(sources)
-        if pytrees.is_traced(x) and x.size and not pytrees.is_key(x)
-    ]
-    if not traced or jax.sharding.get_abstract_mesh().empty:
-        return tree
-    flag = jnp.stack([x.ravel()[0] != 0 for x in traced]).any()
-    return jax.tree.map(lambda x: jnp.where(flag, x, x), tree)
+    return state, _mask_unknown_classes(model, labels, outputs)
 
 
 def check_state(optimizer: optax.GradientTransformation, state: RunState) -> None:
-    """Requires a state that this optimizer can go on from."""
+    """Raises `InputError` unless this optimizer can continue from the state."""
     optimizers.check_optimizer(optimizer)
     if not isinstance(state, RunState):
         raise errors.InputError(f"state must be an earlier result's state, not {type(state)}.")
@@ -193,35 +145,199 @@ def check_state(optimizer: optax.GradientTransformation, state: RunState) -> Non
         )
 
 
-def _halves(position: Any, count: int) -> tuple[jax.Array, jax.Array]:
-    high, low = divmod(position, 2**32) if isinstance(position, int) else (0, position)
-    lows = jnp.uint32(low) + jnp.arange(count, dtype=jnp.uint32)
-    return lows, jnp.uint32(high) + (lows < jnp.uint32(low))
+def _scan_in_order(
+    optimizer: optax.GradientTransformationExtraArgs,
+    model: models.Model,
+    train_state: step.TrainState,
+    samples: models.Sample,
+    batch_size: int,
+) -> tuple[step.TrainState, step.Outputs]:
+    """Scores and learns one batch after another. An unfinished last batch is only scored."""
+    if batch_size == 1:
+        return jax.lax.scan(functools.partial(step.learn, optimizer, model), train_state, samples)
+
+    def learn_batch(
+        train_state: step.TrainState, batch: models.Sample
+    ) -> tuple[step.TrainState, step.Outputs]:
+        evaluation = model.evaluate_batch(train_state.params, batch)
+        train_state = step.learn_batch(optimizer, model, train_state, batch, evaluation)
+        return train_state, step.to_outputs(evaluation)
+
+    end = pytrees.length(samples) // batch_size * batch_size
+    batches = pytrees.grouped(pytrees.take(samples, slice(end)), batch_size)
+    unfinished = pytrees.take(samples, slice(end, None))
+    train_state, outputs = jax.lax.scan(learn_batch, train_state, batches)
+    outputs = pytrees.ungrouped(outputs)
+    if pytrees.length(unfinished):
+        evaluation = model.evaluate_batch(train_state.params, unfinished)
+        outputs = _concatenate(outputs, step.to_outputs(evaluation))
+    return train_state, outputs
 
 
-def _typed(key: Any) -> jax.Array:
-    """A key of JAX's default kind, from any key, old or new."""
+def _scan_late_labels(
+    optimizer: optax.GradientTransformationExtraArgs,
+    model: models.Model,
+    train_state: step.TrainState,
+    samples: models.Sample,
+    batch_size: int,
+    label_delay: int,
+    num_pending: int,
+) -> tuple[step.TrainState, step.Outputs]:
+    """Scores and learns the samples in the order of `late_labels.interleave`.
+
+    That order depends only on counts, so it is worked out on the samples' indices while tracing.
+    The first `num_pending` samples have their labels already, and have no outputs.
+    """
+    new_indices = np.arange(num_pending, pytrees.length(samples))
+    _, order, learn = late_labels.interleave(None, new_indices, label_delay)
+    order = np.append(np.arange(num_pending), order)
+    learn = np.append(np.ones(num_pending, bool), learn)
+    # As in `run`, a row's noise is set by the number of samples that were learnt before it.
+    noise_order = np.cumsum(learn) - learn
+
+    def take_rows(rows: np.ndarray) -> models.Sample:
+        taken = pytrees.take(samples._replace(noise=None), order[rows])
+        return taken._replace(noise=pytrees.take(samples.noise, noise_order[rows]))
+
+    if batch_size > 1:
+        schedule = batched.schedule_scoring_first(learn, batch_size)
+        batches = pytrees.grouped(take_rows(schedule.rows), batch_size)
+        loop = dense.Loop(jax.lax.scan, branches=False)
+        train_state, outputs = batched.scan_batches(
+            optimizer, model, train_state, schedule.actions, batches, loop
+        )
+        return train_state, pytrees.take(outputs, np.flatnonzero(schedule.is_reported)[~learn])
+
+    scored_rows = np.flatnonzero(~learn)
+    learnt_rows = np.flatnonzero(learn)
+    if num_pending:
+        pending = take_rows(learnt_rows[:num_pending])
+        train_state, _ = _scan_in_order(optimizer, model, train_state, pending, batch_size=1)
+    return _scan_pairs(
+        optimizer, model, train_state, take_rows(scored_rows), take_rows(learnt_rows[num_pending:])
+    )
+
+
+def _scan_pairs(
+    optimizer: optax.GradientTransformationExtraArgs,
+    model: models.Model,
+    train_state: step.TrainState,
+    to_score: models.Sample,
+    to_learn: models.Sample,
+) -> tuple[step.TrainState, step.Outputs]:
+    """Scores one sample and learns an earlier one in each step, which needs no branch.
+
+    The samples that come before the first label all meet the same weights, and are scored at once.
+    """
+
+    def score_and_learn(
+        train_state: step.TrainState, pair: tuple[models.Sample, models.Sample]
+    ) -> tuple[step.TrainState, step.Outputs]:
+        new_sample, labelled_sample = pair
+        after, _ = step.learn(optimizer, model, train_state, labelled_sample)
+        return after, step.score(model, train_state.params, new_sample)
+
+    num_early = pytrees.length(to_score) - pytrees.length(to_learn)
+    early = pytrees.take(to_score, slice(num_early))
+    later = pytrees.take(to_score, slice(num_early, None))
+    early_outputs = jax.vmap(functools.partial(step.score, model, train_state.params))(early)
+    train_state, later_outputs = jax.lax.scan(score_and_learn, train_state, (later, to_learn))
+    return train_state, _concatenate(early_outputs, later_outputs)
+
+
+def _concatenate(first: step.Outputs, second: step.Outputs) -> step.Outputs:
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), first, second)
+
+
+def _draw_samples(
+    model: models.Model, state: RunState, rows: chunks.Chunk, count: int
+) -> models.Sample:
+    """Joins the rows with the model's noise for the next `count` positions in the stream."""
+    if isinstance(state.position, int):
+        first_high, first_low = divmod(state.position, 2**32)
+    else:
+        first_high = 0
+        first_low = state.position
+    low = jnp.uint32(first_low) + jnp.arange(count, dtype=jnp.uint32)
+    has_wrapped = low < jnp.uint32(first_low)
+    high = jnp.uint32(first_high) + has_wrapped
+    features, labels, weights = rows
+    return models.Sample(features, labels, step.draws(model, state.key, low, high), weights)
+
+
+def _mask_unknown_classes(
+    model: models.Model, labels: jax.Array, outputs: step.Outputs
+) -> step.Outputs:
+    """Sets the loss to NaN wherever a classifier's label is no class number."""
+    num_classes = getattr(model, "num_classes", None)
+    if not model.classifies or not num_classes:
+        return outputs
+    is_class = (labels >= 0) & (labels < num_classes) & (labels % 1 == 0)
+    return outputs._replace(losses=jnp.where(is_class, outputs.losses, jnp.nan))
+
+
+def _vary_like(carry: PyTree, inputs: PyTree) -> PyTree:
+    """Makes a scan's carry vary over the same mesh axes as its inputs, as `shard_map` requires.
+
+    The carry's values do not change: it only comes to depend on one number of each traced input.
+    """
+    tracers = [
+        leaf
+        for leaf in jax.tree.leaves(inputs)
+        if pytrees.is_traced(leaf) and leaf.size and not pytrees.is_key(leaf)
+    ]
+    if not tracers or jax.sharding.get_abstract_mesh().empty:
+        return carry
+    varying_flag = jnp.stack([tracer.ravel()[0] != 0 for tracer in tracers]).any()
+    return jax.tree.map(lambda leaf: jnp.where(varying_flag, leaf, leaf), carry)
+
+
+def _init_params(
+    optimizer: optax.GradientTransformation, model: models.Model, key: jax.Array
+) -> PyTree:
+    """Returns the model's initial weights. Zeros are projected on a domain that excludes them."""
+    params = model.init(key)
+    domain = getattr(optimizer, "domain", None)
+    if domain and not model.is_random and not domains.holds_zero(domain):
+        return domain.project(params)
+    return params
+
+
+def _cast_to_float(params: PyTree) -> PyTree:
+    """Turns trained weights that are whole numbers into floats, or updates would round away."""
+
+    def cast(leaf: jax.typing.ArrayLike) -> jax.typing.ArrayLike:
+        models.check_weight(leaf)
+        if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact):
+            return leaf
+        return jnp.asarray(leaf, float)
+
+    floats = jax.tree.map(cast, models.trained(params))
+    if isinstance(params, models.Variables):
+        return params._replace(params=floats)
+    return floats
+
+
+def _as_default_key(key: object) -> jax.Array:
+    """Makes a typed key of JAX's default kind from any key, typed or raw."""
     if not isinstance(key, jax.Array | np.ndarray):
         raise errors.InputError(f"key must be a random key, like jax.random.key(0), not {key!r}.")
-    key = key if pytrees.is_key(key) else _wrapped(key)
-    shapes.check("key", key, ())
-    usual = jax.random.key(0)
-    return key if key.dtype == usual.dtype else jax.random.key(jax.random.bits(key))
+    default_key = jax.random.key(0)
+    if isinstance(key, jax.Array) and pytrees.is_key(key):
+        typed_key = key
+    else:
+        shapes.check("key", key, jax.random.key_data(default_key).shape)
+        typed_key = jax.random.wrap_key_data(jnp.asarray(key))
+    shapes.check("key", typed_key, ())
+    if typed_key.dtype == default_key.dtype:
+        return typed_key
+    return jax.random.key(jax.random.bits(typed_key))
 
 
-def _wrapped(key: Any) -> jax.Array:
-    shapes.check("key", key, jax.random.key_data(jax.random.key(0)).shape)
-    return jax.random.wrap_key_data(key)
-
-
-def _floating(leaf: Any) -> Any:
-    """Whole numbers as floats, since every update would be rounded away."""
-    models.check_weight(leaf)
-    return leaf if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) else jnp.asarray(leaf, float)
-
-
-def _on_device(leaf: Any) -> jax.Array:
-    leaf = chunks.as_array(leaf) if hasattr(leaf, "__arrow_c_stream__") else leaf
+def _to_device(leaf: object) -> jax.Array:
+    """Converts a dense array or a frame to a JAX array, and refuses anything else."""
+    if hasattr(leaf, "__arrow_c_stream__"):
+        leaf = chunks.as_array(leaf)
     if not isinstance(leaf, jax.Array | np.ndarray) or leaf.dtype == object:
         raise errors.InputError(
             f"scan_stream takes dense arrays of numbers, not {type(leaf).__name__}. For lists, "

@@ -1,5 +1,11 @@
-"""What a run carries from one chunk to the next, with the samples of an unfinished batch."""
+"""The state that a run carries from one chunk to the next, and how it is stored.
 
+Two kinds of work may be outstanding in a state. Pending steps are steps with a zero gradient that
+lazy updates have put off, and `flush` takes them. Pending samples have been scored, and wait for
+their batch to fill.
+"""
+
+import types
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -10,36 +16,18 @@ from rolling_regret._core.pytrees import PyTree
 from rolling_regret.optimizers import base as optimizers
 from rolling_regret.optimizers import convg_adam, ogd
 
-Pending: TypeAlias = tuple[Any, ...] | None  # The leaves of a chunk with weights, if any wait.
-# The rules that are stored beside the steps that they put off, by name. Any other's steps are
-# taken by the optimizer that goes on.
-_SKIPPING: dict[str, optimizers.Factory] = {
+# The pending samples, as the leaves of a dense chunk with weights. None if there are none.
+Pending: TypeAlias = tuple[np.ndarray | jax.Array, ...] | None
+
+# The rules that are stored beside their pending steps, by stored name. The pending steps of any
+# other rule are taken by the optimizer that continues the run.
+_STORED_RULES: dict[str, optimizers.Factory] = {
     "recipe/ogd": ogd.ogd,
     "recipe/convg_adam": convg_adam.convg_adam,
 }
 
 
-def after_pending(pending: Pending, chunk: chunks.Chunk, xp: Any = np) -> chunks.Chunk:
-    """The pending samples and then the chunk's, dense and with weights. `xp` joins them."""
-    features, labels, weights = jax.tree.map(chunks.dense, chunks.parts(chunk))
-    weights = xp.ones(pytrees.length(chunk)) if weights is None else weights
-    leaves, structure = jax.tree.flatten((features, labels, weights))
-    if pending is None:
-        return features, labels, weights
-    if [x.shape[1:] for x in pending] != [x.shape[1:] for x in leaves]:
-        raise errors.InputError("These samples are unlike those that wait for their batch to fill.")
-    return jax.tree.unflatten(structure, map(xp.concatenate, zip(pending, leaves, strict=True)))
-
-
-def pending_of(rows: chunks.Chunk, places: np.ndarray) -> Pending:
-    """A copy of those rows."""
-    return tuple(jax.tree.leaves(pytrees.take(rows, places))) if len(places) else None
-
-
-def pending_count(pending: Pending) -> int:
-    return len(pending[0]) if pending else 0
-
-
+@serialise.stored("params", "opt_state", "key", "position", "idle", "recipe", "pending")
 class RunState(NamedTuple):
     """Everything needed to continue a run exactly. Pass it back as `state=`, or to `scan_stream`.
 
@@ -50,9 +38,17 @@ class RunState(NamedTuple):
         key: The data of the run's random key.
         position: The number of samples learnt from, which sets their random draws. `run` counts in
             a Python integer. `init_state` gives a uint32, so its draws repeat after 2^32 samples.
-        idle: The zero-gradient steps that each feature has yet to take, if any were put off.
+        idle: Each feature's number of pending steps: steps with a zero gradient that lazy updates
+            have put off. None if there are none.
         recipe: The optimizer that is to take them, if it is not simply the one that continues.
         pending: The samples that are scored, and wait for their batch to fill, if there are any.
+
+    >>> optimizer, model = rr.ogd(0.5), rr.Linear("squared", num_features=1)
+    >>> data = np.ones((2, 1)), np.full(2, 4.0)
+    >>> arrays = rr.run(optimizer, model, data).state.to_arrays()
+    >>> state = rr.RunState.from_arrays(arrays, like=rr.init_state(optimizer, model))
+    >>> rr.run(optimizer, model, data, state=state).losses.tolist()
+    [0.5, 0.125]
     """
 
     params: PyTree
@@ -64,43 +60,99 @@ class RunState(NamedTuple):
     pending: Pending = None
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        """The state as named NumPy arrays, for a checkpoint."""
+        """Returns the state as named NumPy arrays, for a checkpoint."""
         arrays = serialise.to_arrays(self._replace(recipe=None)._asdict())
-        for name, factory in _SKIPPING.items():
+        for name, factory in _STORED_RULES.items():
             if self.recipe is not None and self.recipe.factory is factory:
                 arrays[name] = np.array(jax.tree.leaves(self.recipe), np.float64)
         return arrays
 
     @staticmethod
     def from_arrays(arrays: dict[str, np.ndarray], like: "RunState") -> "RunState":
-        """The inverse of `to_arrays`. `like` is any state of the same optimizer and model."""
+        """Restores a state from the result of `to_arrays`.
+
+        Args:
+            arrays: The named arrays.
+            like: Any state of the same optimizer and model.
+        """
         like = like._replace(idle=None, recipe=None, pending=None)
-        waiting = [f"pending/{x}" for x in range(sum(x.startswith("pending/") for x in arrays))]
-        shapes = {name: values.shape for name, values in like.to_arrays().items()}
-        if shapes != {
-            x: arrays[x].shape for x in arrays if x not in ("idle", *_SKIPPING, *waiting)
-        }:
+        num_pending_leaves = sum(name.startswith("pending/") for name in arrays)
+        pending_names = [f"pending/{index}" for index in range(num_pending_leaves)]
+
+        optional = {"idle", *_STORED_RULES, *pending_names}
+        shapes = {name: arrays[name].shape for name in arrays if name not in optional}
+        expected_shapes = {name: values.shape for name, values in like.to_arrays().items()}
+        if shapes != expected_shapes:
             raise errors.InputError("The saved state is not that of this optimizer and model.")
-        rules: Any = [_SKIPPING[x](*arrays[x].tolist()) for x in arrays if x in _SKIPPING]
+
         state = RunState(**serialise.from_arrays(arrays, like._asdict()))
-        pending = tuple(arrays[x] for x in waiting) or None
-        return state._replace(recipe=rules[0].recipe if rules else None, pending=pending)
+        pending = tuple(arrays[name] for name in pending_names)
+        return state._replace(recipe=_restore_recipe(arrays), pending=pending or None)
+
+
+def _restore_recipe(arrays: dict[str, np.ndarray]) -> optimizers.Recipe | None:
+    """Returns the recipe that is stored beside the pending steps, if there is one."""
+    for name, factory in _STORED_RULES.items():
+        if name in arrays:
+            return optimizers.recipe_of(factory(*arrays[name].tolist()))
+    return None
 
 
 def flush(state: RunState, recipe: optimizers.Recipe) -> RunState:
-    """The state with no steps put off. `recipe` takes them, unless the state names its own."""
+    """Takes the state's pending steps, by the state's own recipe if it has one, or by `recipe`."""
     if state.idle is None:
         return state
-    params, opt_state = _skip(state.recipe or recipe, state.params, state.opt_state, state.idle)
+    params, opt_state = _take_pending_steps(
+        state.recipe or recipe, state.params, state.opt_state, state.idle
+    )
     return state._replace(params=params, opt_state=opt_state, idle=None, recipe=None)
 
 
 @jax.jit
-def _skip(recipe: optimizers.Recipe, params: PyTree, opt_state: PyTree, idle: jax.Array) -> PyTree:
-    rule: Any = recipe.build()
-    if getattr(rule, "skip", None) is None:
+def _take_pending_steps(
+    recipe: optimizers.Recipe, params: PyTree, opt_state: PyTree, pending_steps: jax.Array
+) -> tuple[PyTree, PyTree]:
+    rule = recipe.build()
+    if not isinstance(rule, optimizers.Rule) or rule.skip is None:
         raise errors.InputError(
             "This state has steps that were put off, and does not say by which optimizer. Open it "
             "once with the optimizer that made it, and save it again."
         )
-    return rule.skip(params, opt_state, idle[None])
+    return rule.skip(params, opt_state, pending_steps[None])
+
+
+def count_pending(pending: Pending) -> int:
+    """Counts the samples that wait for their batch to fill."""
+    if not pending:
+        return 0
+    return pytrees.length(pending)
+
+
+def prepend_pending(
+    pending: Pending, chunk: chunks.Chunk, xp: types.ModuleType = np
+) -> chunks.Chunk:
+    """Returns the pending samples followed by the chunk's, as dense rows with weights.
+
+    Args:
+        pending: The samples that wait for their batch to fill.
+        chunk: The next samples.
+        xp: `numpy` on the host, or `jax.numpy` under a trace.
+    """
+    features, labels, weights = jax.tree.map(chunks.dense, chunks.parts(chunk))
+    if weights is None:
+        weights = xp.ones(pytrees.length(chunk))
+    if pending is None:
+        return features, labels, weights
+
+    leaves, structure = jax.tree.flatten((features, labels, weights))
+    if [leaf.shape[1:] for leaf in pending] != [leaf.shape[1:] for leaf in leaves]:
+        raise errors.InputError("These samples are unlike those that wait for their batch to fill.")
+    joined = [xp.concatenate(pair) for pair in zip(pending, leaves, strict=True)]
+    return jax.tree.unflatten(structure, joined)
+
+
+def take_pending(chunk: chunks.Chunk, indices: np.ndarray) -> Pending:
+    """Copies some samples of a dense chunk with weights, to wait for their batch to fill."""
+    if len(indices) == 0:
+        return None
+    return tuple(jax.tree.leaves(pytrees.take(chunk, indices)))

@@ -1,4 +1,4 @@
-"""One step of online learning: score a sample, then learn from it."""
+"""One step of online learning: score a sample or a batch, then learn from it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,8 +8,15 @@ import optax
 
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
-from rolling_regret.models import linear
 from rolling_regret.optimizers import base as optimizers
+from rolling_regret.optimizers.linear_sample import linear_sample
+
+
+class TrainState(NamedTuple):
+    """The part of a run's state that a step changes."""
+
+    params: PyTree
+    opt_state: PyTree
 
 
 class Outputs(NamedTuple):
@@ -26,85 +33,100 @@ class Outputs(NamedTuple):
     aux: PyTree = None
 
 
+def to_outputs(evaluation: models.Evaluation) -> Outputs:
+    """Keeps the part of an evaluation that is reported."""
+    return Outputs(losses=evaluation.loss, predictions=evaluation.prediction, aux=evaluation.aux)
+
+
 def score(model: models.Model, params: PyTree, sample: models.Sample) -> Outputs:
-    """The sample's outputs. Under jit, the gradient is never computed."""
-    return outputs_of(model.evaluate(params, *sample))
+    """Scores one sample without learning it. Under jit, the gradient is never computed."""
+    return to_outputs(model.evaluate(params, *sample))
 
 
 def learn(
     optimizer: optax.GradientTransformationExtraArgs,
     model: models.Model,
-    learner: tuple[PyTree, PyTree],
+    train_state: tuple[PyTree, PyTree],
     sample: models.Sample,
-) -> tuple[tuple[PyTree, PyTree], Outputs]:
-    """`(params, opt_state)` after the sample, and the sample's outputs from before."""
-    found, whole = model.evaluate(learner[0], *sample), sample if model.shows_samples else None
-    extras = {"linear": linear_sample(model, sample), "sample": whole}
-    return _updated(optimizer, learner, found, model.objective(sample), **extras), outputs_of(found)
+) -> tuple[TrainState, Outputs]:
+    """Scores one sample, and then takes a step on its loss.
+
+    Returns:
+        The weights and the optimizer's state after the step, and the outputs from before it.
+    """
+    before = TrainState(*train_state)
+    evaluation = model.evaluate(before.params, *sample)
+    after = _apply_gradient(
+        optimizer,
+        before,
+        evaluation,
+        model.objective(sample),
+        linear=linear_sample(model, sample),
+        sample=sample if model.shows_samples else None,
+    )
+    return after, to_outputs(evaluation)
 
 
-def apply_batch(
+def learn_batch(
     optimizer: optax.GradientTransformationExtraArgs,
     model: models.Model,
-    learner: tuple[PyTree, PyTree],
+    train_state: TrainState,
     batch: models.Sample,
-    found: models.Evaluation,
-) -> tuple[PyTree, PyTree]:
-    """`(params, opt_state)` after one step on the mean loss, given `model.evaluate_batch`."""
-    return _updated(optimizer, learner, found, model.batch_objective(batch))
+    evaluation: models.Evaluation,
+) -> TrainState:
+    """Takes one step on a batch's mean loss, given the result of `model.evaluate_batch`."""
+    return _apply_gradient(optimizer, train_state, evaluation, model.batch_objective(batch))
 
 
-def _updated(
+def _apply_gradient(
     optimizer: optax.GradientTransformationExtraArgs,
-    learner: tuple[PyTree, PyTree],
-    found: models.Evaluation,
-    objective: Callable[..., jax.Array],
-    **more: Any,
-) -> tuple[PyTree, PyTree]:
-    (weights, opt_state), (state, aux) = learner, found.carried or (None, None)
+    train_state: TrainState,
+    evaluation: models.Evaluation,
+    objective: Callable[[PyTree], jax.Array],
+    linear: optimizers.LinearSample | None = None,
+    sample: models.Sample | None = None,
+) -> TrainState:
+    """Calls the optimizer with the evaluation's gradient, and adds its updates to the weights.
 
-    def whole(params: PyTree, state: PyTree) -> PyTree:
-        return models.Variables(params, state) if found.carried else params
+    The weights of a `Stateful` model also hold the model's own state, such as batch statistics.
+    The optimizer never sees that, and it is replaced by the one that the evaluation carries.
+    """
+    is_stateful = bool(evaluation.carried)
+    next_model_state, aux = evaluation.carried or (None, None)
 
-    def of_params(params: PyTree) -> jax.Array:
-        return objective(whole(params, weights.state if found.carried else None))
+    def value_fn(params: PyTree) -> jax.Array:
+        if is_stateful:
+            params = models.Variables(params, train_state.params.state)
+        return objective(params)
 
-    params = models.trained(weights)
-    extras = optimizers.extras_of(found.loss.mean(), found.gradient, of_params, aux=aux, **more)
+    params = models.trained(train_state.params)
+    extras = optimizers.extras_of(
+        evaluation.loss.mean(), evaluation.gradient, value_fn, linear=linear, aux=aux, sample=sample
+    )
     updates, opt_state = optimizers.call_update(
-        optimizer, found.gradient, opt_state, params, extras
+        optimizer, evaluation.gradient, train_state.opt_state, params, extras
     )
-    return whole(optax.apply_updates(params, updates), state), opt_state
-
-
-def linear_sample(model: models.Model, sample: models.Sample) -> optimizers.LinearSample | None:
-    """What an optimizer may ask of a linear model. Under jit, what it does not ask is free."""
-    if not isinstance(model, linear.Linear):
-        return None
-    loss, growth = model.score_loss, model.score_loss.slope_growth
-    return optimizers.LinearSample(
-        sample.features,
-        model.l2,
-        lambda scores: model.evaluate_scores(scores, sample.label, sample.weight)[:3:2],
-        lambda scores: models.times(sample.weight, loss.curvature(scores, sample.label)),
-        lambda params: model.evaluate(params, *sample)[:3:2],
-        loss.nonnegative,
-        growth is not None and growth[1] == 0,
-    )
+    params = optax.apply_updates(params, updates)
+    if is_stateful:
+        params = models.Variables(params, next_model_state)
+    return TrainState(params, opt_state)
 
 
 def draws(model: models.Model, key: jax.Array, low: jax.Array, high: jax.Array) -> PyTree:
-    """The model's noise at these positions in the stream, given as their two 32-bit halves.
+    """Draws the model's noise for some positions in the stream.
 
-    A sample's noise depends on nothing else, so it does not matter where chunks end.
+    A sample's noise depends only on the key and its position, so it does not matter where chunks
+    end.
+
+    Args:
+        model: The model, which says what is drawn.
+        key: The data of the run's random key.
+        low: The low 32 bits of each position, `(n,)`.
+        high: The high 32 bits of each position, `(n,)`.
     """
 
-    def draw(low: jax.Array, high: jax.Array) -> PyTree:
-        era = jax.random.fold_in(jax.random.wrap_key_data(key), high)
-        return model.draw(jax.random.fold_in(era, low))
+    def draw_one(low: jax.Array, high: jax.Array) -> PyTree:
+        high_key = jax.random.fold_in(jax.random.wrap_key_data(key), high)
+        return model.draw(jax.random.fold_in(high_key, low))
 
-    return jax.vmap(draw)(low, high)
-
-
-def outputs_of(found: models.Evaluation) -> Outputs:
-    return Outputs(found.loss, found.prediction, found.aux)
+    return jax.vmap(draw_one)(low, high)

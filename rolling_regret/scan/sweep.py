@@ -29,10 +29,17 @@ class Member(NamedTuple):
     batch_size: int = 1
 
 
-class _Team(NamedTuple):
-    """The runs that one compiled scan drives, by their places in the sweep."""
+class _Job(NamedTuple):
+    """What one compiled scan drives: a single run, or a stack of runs.
 
-    places: list[int]
+    Attributes:
+        indices: The runs' indices among the sweep's members.
+        model: The first run's model, which checks the chunks. That of the setup may be stacked.
+        setup: What stays the same along the runs.
+        progress: Their state.
+    """
+
+    indices: list[int]
     model: models.Model
     setup: driver.Setup
     progress: driver.ScanState
@@ -48,91 +55,148 @@ class Sweep:
 
     def __init__(self, members: Sequence[Member]) -> None:
         members = [Member(*member) for member in members]
-        kinds: dict[object, list[int]] = collections.defaultdict(list)
-        for place, (optimizer, model, state, batch_size) in enumerate(members):
-            structure = jax.tree.structure((optimizers.recipe_of(optimizer), model, state))
-            kinds[structure, batch_size, *map(np.shape, jax.tree.leaves(state))].append(place)
-        sizes = [optax.tree.size(x.state.params) * x.batch_size for x in members]
-        widest = max((sum(sizes[x] for x in places) for places in kinds.values()), default=0)
-        with placement.on(placement.choose(f"A sweep of {len(members)} runs", widest)):
-            if stack := hardware.current().stacks_runs:
-                self._teams = [_stacked_team(places, members) for places in kinds.values()]
+        groups = _group_by_structure(members)
+        sizes = [optax.tree.size(member.state.params) * member.batch_size for member in members]
+        max_size = max((sum(sizes[index] for index in group) for group in groups), default=0)
+        with placement.on(placement.choose(f"A sweep of {len(members)} runs", max_size)):
+            if hardware.current().stacks_runs:
+                self._jobs = [_start_stack(group, members) for group in groups]
+                num_threads = 1
             else:
-                # The kinds of run take turns, so that the threads compile them side by side.
-                turns = itertools.chain(*itertools.zip_longest(*kinds.values()))
-                self._teams = [_alone(x, members[x]) for x in turns if x is not None]
-        self._pool = concurrent.futures.ThreadPoolExecutor(1 if stack else machine.usable_cores())
+                # The groups take turns, so that the threads compile them side by side.
+                self._jobs = [_start_single(index, members) for index in _round_robin(groups)]
+                num_threads = machine.usable_cores()
+        self._threads = concurrent.futures.ThreadPoolExecutor(num_threads)
 
     def update(self, chunk: chunks.Chunk, learn: np.ndarray | None = None) -> step.Outputs:
-        """As `Learner.update`, with a row of losses per run, and lists of the other outputs."""
-        flags = np.ones(pytrees.length(chunk), bool) if learn is None else learn
-        advance = functools.partial(_advanced, chunk, flags, jax.enable_x64.value)
+        """Lets every run score each sample of a chunk, and then learn from it.
+
+        Args:
+            chunk: The next samples.
+            learn: A flag per sample. Those that are False are scored only.
+
+        Returns:
+            The losses, `(runs, n)`. The predictions and `aux` are lists, with an entry per run.
+        """
+        if learn is None:
+            learn = np.ones(pytrees.length(chunk), bool)
+        advance = functools.partial(_advance_job, chunk, learn, jax.enable_x64.value)
+        workers = placement.workers()
         # A stack is spread over this machine's devices already.
-        stacked = any(team.setup.stacked for team in self._teams)
-        pool = (not stacked and placement.workers()) or self._pool
-        advanced = list(pool.map(advance, self._teams))
-        self._teams = [team for team, _ in advanced]
-        runs = self._per_run([outputs for _, outputs in advanced])
-        losses, predictions, aux = map(list, zip(*runs, strict=True))
-        return step.Outputs(np.stack(losses), predictions, aux)
+        if workers is None or any(job.setup.stacked for job in self._jobs):
+            results = list(self._threads.map(advance, self._jobs))
+        else:
+            results = list(workers.map(advance, self._jobs))
+        self._jobs = [job for job, _ in results]
+        runs = self._split_by_run([outputs for _, outputs in results])
+        return step.Outputs(
+            losses=np.stack([run.losses for run in runs]),
+            predictions=[run.predictions for run in runs],
+            aux=[run.aux for run in runs],
+        )
 
     def states(self) -> list[RunState]:
-        """Each run's state."""
-        states = [driver.state_of(x.setup, x.progress)._replace(pending=None) for x in self._teams]
-        pending = {place: x.progress.pending for x in self._teams for place in x.places}
-        return [x._replace(pending=pending[i]) for i, x in enumerate(self._per_run(states))]
+        """Returns a copy of each run's state."""
+        # The runs of a stack share their pending samples, which so have no axis of runs to split.
+        per_job = [driver.state_of(job.setup, job.progress) for job in self._jobs]
+        states = self._split_by_run([state._replace(pending=None) for state in per_job])
+        for job in self._jobs:
+            for index in job.indices:
+                states[index] = states[index]._replace(pending=job.progress.pending)
+        return states
 
     def params(self) -> list[PyTree]:
-        """Each run's weights."""
-        states = ((x.setup, driver.state_of(x.setup, x.progress)) for x in self._teams)
-        return self._per_run([driver.params_of(*pair) for pair in states])
+        """Returns a copy of each run's current weights."""
+        per_job = []
+        for job in self._jobs:
+            state = driver.state_of(job.setup, job.progress)
+            per_job.append(driver.params_of(job.setup, state))
+        return self._split_by_run(per_job)
 
-    def _per_run(self, per_team: Sequence[PyTree]) -> list[PyTree]:
-        runs: dict[int, PyTree] = {}
-        for team, found in zip(self._teams, per_team, strict=True):
-            rows = _unstacked(found, len(team.places)) if team.setup.stacked else [found]
-            runs.update(zip(team.places, rows, strict=True))
-        return [runs[place] for place in range(len(runs))]
-
-
-def _advanced(
-    chunk: chunks.Chunk, learn: np.ndarray, x64: bool, team: _Team
-) -> tuple[_Team, step.Outputs]:
-    """For another thread or process, which would not see the caller's `x64`."""
-    rows = team.model.checked(chunk)
-    with jax.enable_x64(x64):
-        progress, outputs = driver.advance(team.setup, team.progress, rows, learn)
-    return team._replace(progress=progress), outputs
+    def _split_by_run(self, per_job: Sequence[PyTree]) -> list[PyTree]:
+        """Turns one result for each job into one for each run, in the members' order."""
+        by_index: dict[int, PyTree] = {}
+        for job, result in zip(self._jobs, per_job, strict=True):
+            per_run = _unstack(result, len(job.indices)) if job.setup.stacked else [result]
+            by_index.update(zip(job.indices, per_run, strict=True))
+        return [by_index[index] for index in range(len(by_index))]
 
 
-def _alone(place: int, member: Member) -> _Team:
-    optimizer, model, state, batch_size = member
-    setup = driver.setup_of(optimizer, model, state.params, batch_size=batch_size)
-    return _Team([place], model, setup, driver.start(setup, state))
+def _group_by_structure(members: Sequence[Member]) -> list[list[int]]:
+    """Groups the indices of the members that differ only in numbers."""
+    groups: dict[object, list[int]] = collections.defaultdict(list)
+    for index, member in enumerate(members):
+        recipe = optimizers.recipe_of(member.optimizer)
+        structure = jax.tree.structure((recipe, member.model, member.state))
+        shapes = tuple(np.shape(leaf) for leaf in jax.tree.leaves(member.state))
+        groups[structure, shapes, member.batch_size].append(index)
+    return list(groups.values())
 
 
-def _stacked_team(places: list[int], members: Sequence[Member]) -> _Team:
-    """Runs of one structure, with a leading axis that is sharded over the devices."""
-    devices = jax.local_devices(backend=placement.platform())[: len(places)]
+def _round_robin(groups: Sequence[list[int]]) -> list[int]:
+    """Lists the first of each group, then the second of each, and so on."""
+    turns = itertools.zip_longest(*groups)
+    return [index for turn in turns for index in turn if index is not None]
+
+
+def _start_single(index: int, members: Sequence[Member]) -> _Job:
+    """Starts a job of one run."""
+    member = members[index]
+    setup = driver.setup_of(
+        member.optimizer, member.model, member.state.params, batch_size=member.batch_size
+    )
+    return _Job([index], member.model, setup, driver.start(setup, member.state))
+
+
+def _start_stack(indices: list[int], members: Sequence[Member]) -> _Job:
+    """Starts a job of runs of one structure, on a leading axis that is sharded over the devices."""
+    devices = jax.local_devices(backend=placement.platform())[: len(indices)]
     mesh = jax.sharding.Mesh(np.array(devices), ("runs",))
     sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("runs"))
-    runs = [_alone(x, members[x]) for x in places + places[-1:] * (-len(places) % len(devices))]
-    parts = [(run.setup.recipe, run.model, run.progress.carry) for run in runs]
-    recipe, model, carry = jax.device_put(jax.tree.map(lambda *x: jnp.stack(x), *parts), sharding)
-    optimizer, first, state, batch_size = members[places[0]]
-    setup = driver.setup_of(optimizer, first, state.params, stacked=True, batch_size=batch_size)
-    progress = runs[0].progress._replace(carry=carry)
-    return _Team(places, first, setup._replace(recipe=recipe, model=model), progress)
+
+    # Every device needs as many runs as the others, so the last run is repeated.
+    padding = [indices[-1]] * (-len(indices) % len(devices))
+    runs = [_start_single(index, members) for index in indices + padding]
+    per_run = [(run.setup.recipe, run.model, run.progress.carry) for run in runs]
+    stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *per_run)
+    recipe, model, carry = jax.device_put(stack, sharding)
+
+    first = members[indices[0]]
+    setup = driver.setup_of(
+        first.optimizer, first.model, first.state.params, stacked=True, batch_size=first.batch_size
+    )
+    return _Job(
+        indices=indices,
+        model=first.model,
+        setup=setup._replace(recipe=recipe, model=model),
+        progress=runs[0].progress._replace(carry=carry),
+    )
 
 
-def _unstacked(tree: PyTree, count: int) -> list[PyTree]:
-    """A position, which all the runs share, has no axis for them."""
-    tree = jax.tree.map(_on_host, tree)
-    return [jax.tree.map(lambda x, i=i: x[i] if np.ndim(x) else x, tree) for i in range(count)]
+def _advance_job(
+    chunk: chunks.Chunk, learn: np.ndarray, x64: bool, job: _Job
+) -> tuple[_Job, step.Outputs]:
+    """Takes a job through a chunk, in a thread or process that does not see the caller's `x64`."""
+    chunk = job.model.checked(chunk)
+    with jax.enable_x64(x64):
+        progress, outputs = driver.advance(job.setup, job.progress, chunk, learn)
+    return job._replace(progress=progress), outputs
 
 
-def _on_host(leaf: PyTree) -> PyTree:
-    """NumPy cannot hold a typed random key, so that goes to one device."""
+def _unstack(stack: PyTree, count: int) -> list[PyTree]:
+    """Fetches the first `count` runs of a stack."""
+
+    def take_run(index: int, leaf: np.ndarray) -> np.ndarray:
+        if np.ndim(leaf) == 0:  # The position is the same for all runs, and has no axis for them.
+            return leaf
+        return leaf[index]
+
+    stack = jax.tree.map(_to_host, stack)
+    return [jax.tree.map(functools.partial(take_run, index), stack) for index in range(count)]
+
+
+def _to_host(leaf: jax.Array) -> np.ndarray | jax.Array:
+    """Fetches an array. NumPy cannot hold a typed random key, so that goes to one device."""
     if pytrees.is_key(leaf):
         data = jnp.asarray(np.asarray(jax.random.key_data(leaf)))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))

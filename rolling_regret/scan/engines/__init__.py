@@ -1,4 +1,4 @@
-"""The scans over dense and over sparse rows, and the choice among them."""
+"""The engines, which are the scans over dense and over sparse rows, and the choice among them."""
 
 import jax.numpy as jnp
 
@@ -7,9 +7,10 @@ from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
 from rolling_regret.scan.engines import batched, dense, lazy, sparse
 
-# Up to this size, updating every weight costs less than finding the few that change.
-_WIDEST_ALWAYS_DENSE = 1024
-_LEAST_LAZY_WEIGHTS = 1024
+# Up to this many features, updating every weight costs less than finding the few that change.
+_MAX_ALWAYS_DENSE_FEATURES = 1024
+# With fewer weights, a step is too cheap to be worth putting off.
+_MIN_LAZY_WEIGHTS = 1024
 
 
 def choose(
@@ -21,16 +22,29 @@ def choose(
     branches: bool,
     batch_size: int = 1,
 ) -> dense.Engine:
-    """The quickest engine that takes exactly the optimizer's steps."""
+    """Picks the quickest engine that takes exactly the optimizer's steps.
+
+    Args:
+        optimizer: The run's optimizer. Only a `Rule` can put off steps.
+        model: The run's model.
+        params: Its weights, of which only the shapes and types count.
+        sparse_rows: Whether the engine is for sparse rows.
+        branches: Whether a step can cheaply skip work.
+        batch_size: Samples per update.
+    """
     if batch_size > 1:
         return batched.Batched(batch_size)
+
     loss = model.separable_loss()
     if loss is None or not isinstance(optimizer, optimizers.Rule) or optimizer.skip is None:
         return dense.Dense()
-    if jnp.result_type(params).itemsize < 4:  # Idle steps are counted in the weights' type.
+    if jnp.result_type(params).itemsize < 4:  # Pending steps are counted in the weights' type.
         return dense.Dense()
-    if sparse_rows and params.shape[-1] > _WIDEST_ALWAYS_DENSE:
-        return sparse.Sparse() if optimizer.separable else sparse.Gathering()
-    if branches and optimizer.coast and loss.often_flat and params.size >= _LEAST_LAZY_WEIGHTS:
+
+    if sparse_rows and params.shape[-1] > _MAX_ALWAYS_DENSE_FEATURES:
+        if optimizer.separable:
+            return sparse.Sparse()
+        return sparse.Gathering()
+    if branches and optimizer.coast and loss.often_flat and params.size >= _MIN_LAZY_WEIGHTS:
         return lazy.LazyUpdates()
     return dense.Dense()

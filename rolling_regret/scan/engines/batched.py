@@ -1,13 +1,14 @@
-"""The scan that takes one step for each batch of samples."""
+"""The engine that takes one step for each batch of samples."""
 
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from rolling_regret._core import chunks, pytrees
 from rolling_regret._core.pytrees import PyTree
@@ -17,28 +18,49 @@ from rolling_regret.scan import step
 from rolling_regret.scan.engines import dense
 
 
+class Schedule(NamedTuple):
+    """Which rows each step takes, and what it does with them. A step has a batch's worth of slots.
+
+    Attributes:
+        rows: The index of the row in each slot, `(steps * size,)`.
+        actions: `LEARN` or `SCORE` for each step, `(steps,)`.
+        is_reported: Whether a slot's outputs are its row's. One slot is for each row, in order.
+    """
+
+    rows: np.ndarray
+    actions: np.ndarray
+    is_reported: np.ndarray
+
+
 @dataclasses.dataclass(frozen=True)
 class Batched(dense.Dense):
-    """Its chunks begin with a batch. The samples after their last whole one are only scored."""
+    """Takes a step on the mean loss of every `size` samples that are learnt.
+
+    A chunk must begin with a batch. The samples after its last whole batch are only scored.
+    """
 
     size: int
 
     def blocks(
         self, chunk: chunks.Chunk, learn: np.ndarray, position: int
-    ) -> Iterator[tuple[dense.Block, Any]]:
-        steps = max(dense.block_length(chunk) // self.size, 1)
-        whole = dense.Block(*chunks.parts(chunk), None, dense.positions(learn, position))
-        rows, action, reported = _in_order(len(learn), self.size)
-        if not learn.all():
-            rows, action, reported = _scored_first(learn, self.size)
-        for first in range(0, len(action), steps):
-            part = slice(first * self.size, (first + steps) * self.size)
-            block = jax.tree.map(
-                lambda leaf: chunks.padded(leaf, steps * self.size),
-                pytrees.take(whole, part if rows is None else rows[part]),
-            )
-            actions = chunks.padded(action[first : first + steps], steps)
-            yield block._replace(action=actions), np.flatnonzero(reported[part])
+    ) -> Iterator[tuple[dense.Block, dense.Index]]:
+        if learn.all():
+            schedule = _schedule_in_order(len(learn), self.size)
+        else:
+            schedule = schedule_scoring_first(learn, self.size)
+        # If each row has just one slot, a slice finds a block's rows without a copy.
+        is_one_to_one = len(schedule.rows) == len(learn)
+
+        num_steps = max(dense.block_length(chunk) // self.size, 1)
+        num_slots = num_steps * self.size
+        whole = dense.to_block(chunk, learn, position)
+        for first_step in range(0, len(schedule.actions), num_steps):
+            slots = slice(first_step * self.size, first_step * self.size + num_slots)
+            rows = pytrees.take(whole, slots if is_one_to_one else schedule.rows[slots])
+            block = jax.tree.map(lambda leaf: chunks.padded(leaf, num_slots), rows)
+            actions = schedule.actions[first_step : first_step + num_steps]
+            block = block._replace(action=chunks.padded(actions, num_steps))
+            yield block, np.flatnonzero(schedule.is_reported[slots])
 
     def scan(
         self,
@@ -49,71 +71,96 @@ class Batched(dense.Dense):
         loop: dense.Loop,
     ) -> tuple[PyTree, step.Outputs]:
         optimizer = recipe.build()
+        batches = pytrees.grouped(dense.draw_samples(model, carry.key, block), self.size)
+        start = step.TrainState(carry.params, carry.opt_state)
+        end, outputs = scan_batches(optimizer, model, start, block.action, batches, loop)
+        return carry._replace(params=end.params, opt_state=end.opt_state), outputs
 
-        def blank(params: PyTree, batch: models.Sample) -> models.Evaluation:
-            return jax.tree.map(jnp.zeros_like, model.evaluate_batch(params, batch))
 
-        def act(learner: PyTree, row: tuple[jax.Array, models.Sample]) -> PyTree:
-            # One computation scores whole and unfinished batches, so both are rounded alike. The
-            # two branches are not nested, as XLA would then copy the state at each step.
-            action, batch = row
-            is_padding = loop.branches and action == dense.PAD
-            found = jax.lax.cond(is_padding, blank, model.evaluate_batch, learner[0], batch)
-            learner = jax.lax.cond(
-                action == dense.LEARN,
-                lambda learner: step.apply_batch(optimizer, model, learner, batch, found),
-                lambda learner: learner,
-                learner,
+def scan_batches(
+    optimizer: optax.GradientTransformationExtraArgs,
+    model: models.Model,
+    train_state: step.TrainState,
+    actions: dense.Array,
+    batches: models.Sample,
+    loop: dense.Loop,
+) -> tuple[step.TrainState, step.Outputs]:
+    """Scores each batch, and learns those whose action is `LEARN`. There is an output per slot."""
+
+    def zero_evaluation(params: PyTree, batch: models.Sample) -> models.Evaluation:
+        return jax.tree.map(jnp.zeros_like, model.evaluate_batch(params, batch))
+
+    def take_step(
+        train_state: step.TrainState, row: tuple[jax.Array, models.Sample]
+    ) -> tuple[step.TrainState, step.Outputs]:
+        # One computation scores whole and unfinished batches, so both are rounded alike. The two
+        # branches are not nested, as XLA would then copy the state at each step.
+        action, batch = row
+        if loop.branches:
+            evaluation = jax.lax.cond(
+                action == dense.PAD,
+                zero_evaluation,
+                model.evaluate_batch,
+                train_state.params,
+                batch,
             )
-            return learner, step.outputs_of(found)
+        else:
+            evaluation = model.evaluate_batch(train_state.params, batch)
+        train_state = jax.lax.cond(
+            action == dense.LEARN,
+            lambda before: step.learn_batch(optimizer, model, before, batch, evaluation),
+            lambda before: before,
+            train_state,
+        )
+        return train_state, step.to_outputs(evaluation)
 
-        noise = step.draws(model, carry.key, block.position[:, 0], block.position[:, 1])
-        samples = models.Sample(block.features, block.labels, noise, block.weights)
-        rows = block.action, pytrees.grouped(samples, self.size)
-        (params, opt_state), outputs = loop.scan(act, (carry.params, carry.opt_state), rows)
-        return carry._replace(params=params, opt_state=opt_state), pytrees.ungrouped(outputs)
-
-
-# The row in each place of each step, or None for their own order; each step's action; and the
-# places whose outputs are the rows'.
-_Schedule = tuple[np.ndarray | None, np.ndarray, np.ndarray]
-
-
-def _in_order(count: int, size: int) -> _Schedule:
-    action = np.full(math.ceil(count / size), dense.SCORE, np.int32)
-    action[: count // size] = dense.LEARN
-    if not (rest := count % size):
-        return None, action, np.ones(count, bool)
-    # A model may take a batch's statistics, so an unfinished one is filled up with its own rows.
-    places = np.arange(len(action) * size)
-    return (
-        np.where(places < count, places, count - rest + (places - count) % rest),
-        action,
-        places < count,
-    )
+    train_state, outputs = loop.scan(take_step, train_state, (actions, batches))
+    return train_state, pytrees.ungrouped(outputs)
 
 
-def _scored_first(learn: np.ndarray, size: int) -> _Schedule:
-    """The schedule for rows of which only some are learnt, as when labels come late.
+def _schedule_in_order(count: int, size: int) -> Schedule:
+    """Schedules rows that are all to be learnt. An unfinished last batch is only scored."""
+    num_whole, num_left_over = divmod(count, size)
+    actions = np.full(math.ceil(count / size), dense.SCORE, np.int32)
+    actions[:num_whole] = dense.LEARN
+    slots = np.arange(len(actions) * size)
+    rows = slots.copy()
+    if num_left_over:
+        # A model may take a batch's statistics, so an unfinished one is filled with its own rows.
+        rows[-size:] = num_whole * size + np.arange(size) % num_left_over
+    return Schedule(rows, actions, is_reported=slots < count)
+
+
+def schedule_scoring_first(learn: np.ndarray, size: int) -> Schedule:
+    """Schedules rows of which only some are learnt, as when labels come late.
 
     The weights change only when a batch of learnt rows is full, which cuts the rows into phases
     that meet the same weights. A phase takes as many steps as it needs to score all its rows, a
     batch's worth at a time, and then one step to learn its batch. With a size of 2, and rows
     a, B, c, D, e of which B and D are learnt, the steps are: score aB, score cD, learn BD, score e.
-    Unused places hold row 0, and are not reported.
+    Unused slots hold row 0, and are not reported.
     """
     learnt_before = np.cumsum(learn) - learn
     phase = learnt_before // size
-    rows_in_phase = np.bincount(phase)
-    scoring_steps = -(-rows_in_phase // size)
-    learning_step = np.cumsum(scoring_steps + 1) - 1
-    action = np.full(learning_step[-1] + 1, dense.SCORE, np.int32)
-    action[learning_step[: learn.sum() // size]] = dense.LEARN
 
-    place_in_phase = np.arange(len(learn)) - (np.cumsum(rows_in_phase) - rows_in_phase)[phase]
-    scored_at = (learning_step - scoring_steps)[phase] * size + place_in_phase
-    learnt_at = learning_step[phase] * size + learnt_before % size
-    rows, reported = np.zeros(len(action) * size, np.int64), np.zeros(len(action) * size, bool)
-    rows[scored_at], reported[scored_at] = np.arange(len(learn)), True
-    rows[learnt_at[learn]] = np.flatnonzero(learn)
-    return rows, action, reported
+    # For each phase:
+    num_rows = np.bincount(phase)
+    first_row = np.cumsum(num_rows) - num_rows
+    num_scoring_steps = -(-num_rows // size)
+    learning_step = np.cumsum(num_scoring_steps + 1) - 1
+    first_step = learning_step - num_scoring_steps
+
+    # For each row:
+    indices = np.arange(len(learn))
+    scoring_slot = first_step[phase] * size + indices - first_row[phase]
+    learning_slot = learning_step[phase] * size + learnt_before % size
+
+    actions = np.full(learning_step[-1] + 1, dense.SCORE, np.int32)
+    num_whole_batches = learn.sum() // size
+    actions[learning_step[:num_whole_batches]] = dense.LEARN
+    rows = np.zeros(len(actions) * size, np.int64)
+    rows[scoring_slot] = indices
+    rows[learning_slot[learn]] = indices[learn]
+    is_reported = np.zeros(len(rows), bool)
+    is_reported[scoring_slot] = True
+    return Schedule(rows, actions, is_reported)

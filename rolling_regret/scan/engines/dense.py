@@ -1,4 +1,4 @@
-"""What an engine is, and the one over dense rows, which serves any optimizer and model.
+"""What an engine is, and the engine for dense rows, which serves any optimizer and model.
 
 Chunks are cut into blocks of one fixed length, so every chunk size runs the same compiled code.
 """
@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -21,22 +21,35 @@ from rolling_regret.optimizers import base as optimizers
 from rolling_regret.scan import step
 from rolling_regret.scan.state import RunState, flush
 
+Index: TypeAlias = slice | np.ndarray
+Array: TypeAlias = np.ndarray | jax.Array  # A block is made on the host, and read on the device.
+
 _BLOCK_NUMBERS = 2**20  # A block of this many numbers stays in a CPU's cache.
-_MOST_BLOCK_ROWS = 4096
-PAD, LEARN, SCORE = range(3)
+_MAX_BLOCK_ROWS = 4096
+
+# What a step does with its row.
+PAD = 0  # Nothing. It is 0 because blocks are padded with zeros.
+LEARN = 1  # Scores it, and then learns from it.
+SCORE = 2  # Only scores it.
 
 
 class Loop(NamedTuple):
-    """How to loop on the hardware at hand: a `lax.scan`, and whether control flow is cheap."""
+    """How to loop on the hardware at hand.
+
+    Attributes:
+        scan: `lax.scan`, or a function that is called in the same way.
+        branches: Whether control flow is cheap, so that a step can skip work.
+    """
 
     scan: Callable[..., PyTree]
     branches: bool
 
 
 class Engine(abc.ABC):
-    """A way to take the same steps, with its own layout of the state (the carry) and the data.
+    """A way to take a run's steps, with its own layout of the state (the carry) and of the data.
 
-    `blocks` runs on the host. The rest are pure functions of one run, which a sweep may vmap.
+    All engines take the same steps. `blocks` runs on the host. The other methods are pure
+    functions of one run, which a sweep may vmap.
 
     Attributes:
         period: The state must be flushed and packed anew at every multiple of this position.
@@ -46,17 +59,26 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def pack(self, recipe: optimizers.Recipe, state: RunState) -> PyTree:
-        """The carry of a state, whose pending steps, if any, are `recipe`'s."""
+        """Makes the carry of a state, whose pending steps, if it has any, are `recipe`'s."""
 
     @abc.abstractmethod
     def unpack(self, carry: PyTree) -> RunState:
-        """The state, without a position or a recipe. It shares no memory with the carry."""
+        """Returns a copy of the carry as a state, without a position or a recipe."""
 
     @abc.abstractmethod
     def blocks(
         self, chunk: chunks.Chunk, learn: np.ndarray, position: int
-    ) -> Iterator[tuple[PyTree, Any]]:
-        """The chunk in blocks of one shape, each with the index of its samples' outputs."""
+    ) -> Iterator[tuple[PyTree, Index]]:
+        """Cuts a chunk into blocks of one shape.
+
+        Args:
+            chunk: The samples.
+            learn: A flag per sample. Those that are False are only scored.
+            position: The number of samples that were learnt before the chunk.
+
+        Yields:
+            A block, and the index of its samples among the outputs of its scan.
+        """
 
     @abc.abstractmethod
     def scan(
@@ -67,17 +89,25 @@ class Engine(abc.ABC):
         block: PyTree,
         loop: Loop,
     ) -> tuple[PyTree, step.Outputs]:
-        """Runs one block."""
+        """Takes the steps of one block, and returns the next carry and the block's outputs."""
 
 
 class Block(NamedTuple):
-    """Samples, what to do with each, and each one's place in the stream as two 32-bit halves."""
+    """Dense samples for one compiled call.
+
+    Attributes:
+        features: The samples' features.
+        labels: Their labels.
+        weights: Their sample weights, if they have any.
+        action: `PAD`, `LEARN` or `SCORE`, for each step.
+        position: Each sample's position in the stream, as its low and high 32 bits, `(n, 2)`.
+    """
 
     features: PyTree
     labels: PyTree
-    weights: Any
-    action: Any
-    position: Any
+    weights: Array | None
+    action: Array
+    position: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,9 +122,9 @@ class Dense(Engine):
 
     def blocks(
         self, chunk: chunks.Chunk, learn: np.ndarray, position: int
-    ) -> Iterator[tuple[Block, Any]]:
-        length, action = block_length(chunk), np.where(learn, LEARN, SCORE).astype(np.int32)
-        whole = Block(*chunks.parts(chunk), action, positions(learn, position))
+    ) -> Iterator[tuple[Block, Index]]:
+        length = block_length(chunk)
+        whole = to_block(chunk, learn, position)
         for first in range(0, len(learn), length):
             rows = pytrees.take(whole, slice(first, first + length))
             block = jax.tree.map(lambda leaf: chunks.padded(chunks.dense(leaf), length), rows)
@@ -111,33 +141,63 @@ class Dense(Engine):
         learn = functools.partial(step.learn, recipe.build(), model)
         score = functools.partial(step.score, model)
 
-        def pad(params: PyTree, sample: models.Sample) -> step.Outputs:
+        def zero_outputs(params: PyTree, sample: models.Sample) -> step.Outputs:
             return jax.tree.map(jnp.zeros_like, score(params, sample))
 
-        def act(
-            learner: PyTree, row: tuple[jax.Array, models.Sample]
-        ) -> tuple[PyTree, step.Outputs]:
+        def step_by_branching(
+            train_state: step.TrainState, row: tuple[jax.Array, models.Sample]
+        ) -> tuple[step.TrainState, step.Outputs]:
             action, sample = row
 
-            def watch(learner: PyTree, sample: models.Sample) -> tuple[PyTree, step.Outputs]:
-                return learner, jax.lax.cond(action == SCORE, score, pad, learner[0], sample)
+            def score_or_pad(
+                train_state: step.TrainState, sample: models.Sample
+            ) -> tuple[step.TrainState, step.Outputs]:
+                params = train_state.params
+                outputs = jax.lax.cond(action == SCORE, score, zero_outputs, params, sample)
+                return train_state, outputs
 
-            if loop.branches:  # Not a switch of three, in which XLA copies the state at each step.
-                return jax.lax.cond(action == LEARN, learn, watch, learner, sample)
-            learnt, outputs = learn(learner, sample)
-            return jax.tree.map(lambda *x: jnp.where(action == LEARN, *x), learnt, learner), outputs
+            # In a switch of three branches, XLA would copy the state at each step.
+            return jax.lax.cond(action == LEARN, learn, score_or_pad, train_state, sample)
 
-        noise = step.draws(model, carry.key, block.position[:, 0], block.position[:, 1])
-        rows = (block.action, models.Sample(block.features, block.labels, noise, block.weights))
-        (params, opt_state), outputs = loop.scan(act, (carry.params, carry.opt_state), rows)
-        return carry._replace(params=params, opt_state=opt_state), outputs
+        def step_by_masking(
+            train_state: step.TrainState, row: tuple[jax.Array, models.Sample]
+        ) -> tuple[step.TrainState, step.Outputs]:
+            action, sample = row
+            learnt, outputs = learn(train_state, sample)
+            train_state = jax.tree.map(
+                lambda new, old: jnp.where(action == LEARN, new, old), learnt, train_state
+            )
+            return train_state, outputs
+
+        take_step = step_by_branching if loop.branches else step_by_masking
+        rows = (block.action, draw_samples(model, carry.key, block))
+        end, outputs = loop.scan(take_step, step.TrainState(carry.params, carry.opt_state), rows)
+        return carry._replace(params=end.params, opt_state=end.opt_state), outputs
 
 
 def block_length(chunk: chunks.Chunk) -> int:
-    row_size = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(chunk[0]))
-    return min(max(_BLOCK_NUMBERS // chunks.next_power_of_two(row_size), 1), _MOST_BLOCK_ROWS)
+    """Returns the number of rows in a block. It depends on their width, and not on their count."""
+    features, *_ = chunk
+    row_size = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(features))
+    rows_in_cache = _BLOCK_NUMBERS // chunks.next_power_of_two(row_size)
+    return min(max(rows_in_cache, 1), _MAX_BLOCK_ROWS)
 
 
-def positions(learn: np.ndarray, first: int) -> np.ndarray:
-    """For a `Block`."""
-    return (first + np.cumsum(learn) - learn).astype("<u8").view("<u4").reshape(-1, 2)
+def to_actions(learn: np.ndarray) -> np.ndarray:
+    """Turns a flag per sample into `LEARN` or `SCORE`."""
+    return np.where(learn, LEARN, SCORE).astype(np.int32)
+
+
+def to_block(chunk: chunks.Chunk, learn: np.ndarray, first_position: int) -> Block:
+    """Returns a whole chunk as one block. Only the samples that are learnt advance the position."""
+    features, labels, weights = chunks.parts(chunk)
+    positions = first_position + np.cumsum(learn) - learn
+    halves = positions.astype("<u8").view("<u4").reshape(-1, 2)
+    return Block(features, labels, weights, to_actions(learn), halves)
+
+
+def draw_samples(model: models.Model, key: jax.Array, block: Block) -> models.Sample:
+    """Joins a block's samples with the model's noise for their positions."""
+    halves = jnp.asarray(block.position)
+    noise = step.draws(model, key, low=halves[:, 0], high=halves[:, 1])
+    return models.Sample(block.features, block.labels, noise, block.weights)

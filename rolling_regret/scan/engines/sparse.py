@@ -1,285 +1,301 @@
-"""The scan over sparse rows, whose cost follows the non-zeros and whose result is the dense one's.
+"""The engines for sparse rows, whose cost follows the non-zeros and whose result is the dense one.
 
-A feature's weights and optimizer state lie in one row of a table, beside the time when they were
-last brought up to date. A step gathers a sample's features, takes their pending steps in closed
-form, applies the optimizer's ordinary update, and scatters them back.
-
+The state is kept as a table with a row for each feature: see `feature_table`. A step gathers a
+sample's features, takes their pending steps in closed form, applies the optimizer's ordinary
+update, and scatters them back.
 """
 
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import scipy.sparse
 
 from rolling_regret._core import chunks, numerics, pytrees
-from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
+from rolling_regret.models import linear
 from rolling_regret.optimizers import base as optimizers
 from rolling_regret.scan import step
-from rolling_regret.scan.engines import dense
+from rolling_regret.scan.engines import dense, feature_table
+from rolling_regret.scan.engines.feature_table import TableCarry
 from rolling_regret.scan.state import RunState
-from rolling_regret.scan.step import Outputs
 
-PIECE = 64
+_PIECE_ENTRIES = 64
 # From 1,024 on, the columns and values are both large, and JAX 0.12.2 no longer makes one kernel.
-_BLOCK_STEPS = 768
-_MOST_COUNT = np.iinfo(np.int32).max
-_BLOCK_ROWS, _LEAST_ENTRIES = 256, 64
+_PIECES_PER_BLOCK = 768
+_ROWS_PER_BLOCK = 256
+_MIN_ROW_ENTRIES = 64
+_MAX_COUNT = np.iinfo(np.int32).max
+
+
+class _TableEngine(dense.Engine):
+    """An engine whose carry is a table of features."""
+
+    period = 2**22  # Times are floats, so the clock restarts well before 2^24.
+
+    def pack(self, recipe: optimizers.Recipe, state: RunState) -> TableCarry:
+        return feature_table.pack(state)
+
+    def unpack(self, carry: TableCarry) -> RunState:
+        return feature_table.unpack(carry)._replace(key=pytrees.copy(carry.key))
 
 
 class Pieces(NamedTuple):
-    """The steps of one compiled call. Padding points at a spare last row of the table."""
+    """A block of `Sparse`, with a piece of a sample for each step.
 
-    columns: Any
-    values: Any
-    labels: Any
-    weights: Any
-    continues: Any  # The sample's earlier pieces have left scores to add to.
-    scores: Any  # This piece adds to the scores.
-    learns: Any
-    ticks: Any  # This piece is the last of a sample that is learnt.
-
-
-class _Carry(NamedTuple):
-    """`clock` counts the samples since `pack`. In `rest`, what the table holds has no columns.
-
-    `scores` are those of the pieces of a sample so far.
+    Attributes:
+        columns: The columns of the piece's entries. Padding points at the table's spare row.
+        values: Their values.
+        labels: The sample's label.
+        weights: The sample's weight, if it has one.
+        continues: Whether the sample's earlier steps have left scores to add to.
+        adds_to_scores: Whether the piece adds to those scores.
+        is_learnt: Whether the piece's features are updated.
+        advances_clock: Whether this is the last step of a sample that is learnt.
     """
 
-    table: Any
+    columns: jax.Array
+    values: jax.Array
+    labels: jax.Array
+    weights: jax.Array | None
+    continues: jax.Array
+    adds_to_scores: jax.Array
+    is_learnt: jax.Array
+    advances_clock: jax.Array
+
+
+class _PieceCarry(NamedTuple):
+    """The part of a `TableCarry` that changes at every step of `Sparse`."""
+
+    table: jax.Array
     scores: jax.Array
     clock: jax.Array
-    rest: RunState
-
-
-class _Tabled(dense.Engine):
-    period = 2**22  # Times are floats, so the clock restarts well before 2^24.
-
-    def pack(self, recipe: optimizers.Recipe, state: RunState) -> _Carry:
-        return _pack(state)
-
-    def unpack(self, carry: _Carry) -> RunState:
-        return _unpack(carry)._replace(key=pytrees.copy(carry.rest.key))
 
 
 @dataclasses.dataclass(frozen=True)
-class Sparse(_Tabled):
-    """For a rule that acts on each weight alone.
+class Sparse(_TableEngine):
+    """The engine for a rule that acts on each weight alone.
 
-    A step handles at most `PIECE` entries. A longer sample takes several steps: its pieces are
-    first all scored, and then all updated. So no sample pays for a longer one.
+    A step handles one piece of a sample, with a fixed number of entries, so no sample pays for a
+    longer one. A sample's pieces are first all scored, and then all updated. The step that scores
+    the last piece also updates it, so p pieces take 2p - 1 steps.
     """
 
     def blocks(
         self, chunk: chunks.Chunk, learn: np.ndarray, position: int
-    ) -> Iterator[tuple[Pieces, np.ndarray]]:
+    ) -> Iterator[tuple[Pieces, dense.Index]]:
         features, labels, weights = chunks.parts(chunk)
-        pieces = np.maximum(-(-np.diff(features.indptr) // PIECE), 1)
-        steps = np.where(learn, 2 * pieces - 1, pieces)
-        sample = np.repeat(np.arange(len(labels)), steps)
-        step = np.arange(len(sample)) - (np.cumsum(steps) - steps)[sample]
-        last = pieces[sample] - 1
-        begin = features.indptr[sample] + step % (last + 1) * PIECE
-        filled = np.minimum(features.indptr[sample + 1] - begin, PIECE).astype(np.int32)
-        learns = learn[sample] & (step >= last)
-        flags = (
-            *pytrees.take((labels, weights), sample),
-            step > 0,
-            step <= last,
-            learns,
-            learns & (step == 2 * last),
-        )
-        padded = functools.partial(chunks.padded, length=_BLOCK_STEPS)
-        for first in range(0, len(sample), _BLOCK_STEPS):
-            part = slice(first, first + _BLOCK_STEPS)
-            found = entries(features, begin[part], padded(filled[part]), PIECE)
-            block = Pieces(*found, *jax.tree.map(padded, pytrees.take(flags, part)))
-            yield block, np.flatnonzero(step[part] == last[part])
+
+        # For each sample:
+        num_pieces = np.maximum(-(-np.diff(features.indptr) // _PIECE_ENTRIES), 1)
+        num_steps = np.where(learn, 2 * num_pieces - 1, num_pieces)
+        first_step = np.cumsum(num_steps) - num_steps
+
+        # For each step:
+        sample = np.repeat(np.arange(len(labels)), num_steps)
+        step_in_sample = np.arange(len(sample)) - first_step[sample]
+        last_piece = num_pieces[sample] - 1
+        piece = step_in_sample % (last_piece + 1)
+        starts = features.indptr[sample] + piece * _PIECE_ENTRIES
+        counts = np.minimum(features.indptr[sample + 1] - starts, _PIECE_ENTRIES).astype(np.int32)
+        is_learnt = learn[sample] & (step_in_sample >= last_piece)
+        per_step = {
+            "labels": labels[sample],
+            "weights": pytrees.take(weights, sample),
+            "continues": step_in_sample > 0,
+            "adds_to_scores": step_in_sample <= last_piece,
+            "is_learnt": is_learnt,
+            "advances_clock": is_learnt & (step_in_sample == 2 * last_piece),
+        }
+
+        pad = functools.partial(chunks.padded, length=_PIECES_PER_BLOCK)
+        for first in range(0, len(sample), _PIECES_PER_BLOCK):
+            steps = slice(first, first + _PIECES_PER_BLOCK)
+            entries = _pad_entries(features, starts[steps], pad(counts[steps]), _PIECE_ENTRIES)
+            block = Pieces(**entries._asdict(), **jax.tree.map(pad, pytrees.take(per_step, steps)))
+            # A sample's scores are complete at its last piece.
+            yield block, np.flatnonzero(step_in_sample[steps] == last_piece[steps])
 
     def scan(
         self,
         recipe: optimizers.Recipe,
         model: models.Model,
-        carry: _Carry,
+        carry: TableCarry,
         block: Pieces,
         loop: dense.Loop,
-    ) -> tuple[_Carry, Outputs]:
-        optimizer: Any = recipe.build()
-        linear: Any = model
+    ) -> tuple[TableCarry, step.Outputs]:
+        optimizer = recipe.build()
+        linear_model = cast(linear.Linear, model)  # No other model has a separable loss.
 
-        def step(
-            now: tuple[jax.Array, ...], piece: Pieces
-        ) -> tuple[tuple[jax.Array, ...], Outputs]:
-            table, scores, clock = now
-            values = piece.values.astype(table.dtype)
-            current = carry._replace(table=table, clock=clock)
-            old, (params, opt_state) = gathered(optimizer, current, piece.columns)
-            added = jnp.where(piece.scores, numerics.product(params, values), 0)
-            scores = jnp.where(piece.continues, scores, 0) + added
-            loss, prediction, slope, aux, _ = linear.evaluate_scores(
-                scores, piece.labels, piece.weights
-            )
-            gradient = jnp.outer(slope, values)
+        def take_step(before: _PieceCarry, piece: Pieces) -> tuple[_PieceCarry, step.Outputs]:
+            values = piece.values.astype(before.table.dtype)
+            current = carry._replace(table=before.table, clock=before.clock)
+            old_fields, (params, opt_state) = gathered(optimizer, current, piece.columns)
+            piece_scores = jnp.where(piece.adds_to_scores, numerics.product(params, values), 0)
+            scores = jnp.where(piece.continues, before.scores, 0) + piece_scores
+            evaluation = linear_model.evaluate_scores(scores, piece.labels, piece.weights)
+
+            gradient = jnp.outer(evaluation.gradient, values)
             updates, opt_state = optimizer.update(gradient, opt_state, params)
-            learner = (optax.apply_updates(params, updates), opt_state)
-            new, _ = _to_fields(learner, carry.rest[:2], jnp.full_like(old[-1:], clock + 1))
-            table = scatter(
-                table, piece.columns, jnp.where(piece.learns, new, old).T, loop.branches
+            learnt = step.TrainState(optax.apply_updates(params, updates), opt_state)
+            updated_at = jnp.full_like(old_fields[-1:], before.clock + 1)
+            new_fields, _ = feature_table.to_fields(learnt, carry.rest, updated_at)
+            fields = jnp.where(piece.is_learnt, new_fields, old_fields)
+            table = feature_table.write_fields(
+                before.table, piece.columns, fields, in_loop=loop.branches
             )
-            return (table, scores, clock + piece.ticks), Outputs(loss, prediction, aux)
+            after = _PieceCarry(table, scores, before.clock + piece.advances_clock)
+            return after, step.to_outputs(evaluation)
 
-        (table, scores, clock), outputs = loop.scan(step, carry[:3], block)
-        # The state's scalars count steps. Adding the block's at once is quicker.
-        steps = block.ticks.sum(dtype=jnp.int32)
-        counted = jax.tree.map(
-            lambda x: x if x.ndim else jnp.minimum(x, _MOST_COUNT - steps) + steps, carry.rest[:2]
-        )
-        return _Carry(table, scores, clock, _holding(carry.rest, counted)), outputs
-
-
-def entries(
-    features: Any, begin: np.ndarray, filled: np.ndarray, length: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Columns and values of stretches of CSR entries, each padded to `length`."""
-    low, high = begin.min(), (begin + filled[: len(begin)]).max()
-    offsets = chunks.padded(begin - low, len(filled))
-    used = np.arange(length, dtype=np.int32) < filled[:, None]
-
-    def pieces(stored: np.ndarray, spare: int) -> np.ndarray:
-        stretch = chunks.padded(stored[low:high], high - low + length)
-        windows = np.lib.stride_tricks.sliding_window_view(stretch, length)
-        return np.where(used, windows[offsets], spare)
-
-    columns = pieces(features.indices, features.shape[1]).astype(np.int32, copy=False)
-    return columns, pieces(features.data, 0)
+        start = _PieceCarry(carry.table, carry.scores, carry.clock)
+        end, outputs = loop.scan(take_step, start, block)
+        # It is quicker to count the block's steps at once than one by one.
+        rest = _count_steps(carry.rest, block.advances_clock.sum(dtype=jnp.int32))
+        return TableCarry(end.table, end.scores, end.clock, rest, carry.key), outputs
 
 
-def scatter(table: jax.Array, columns: jax.Array, rows: jax.Array, loop: bool) -> jax.Array:
-    """On a CPU a loop, since XLA cannot compile a scatter into the scan's own kernel."""
-    if not loop:
-        return table.at[columns].set(rows, mode="promise_in_bounds")
-    columns = columns.astype(jnp.uint32)
-    return jax.lax.fori_loop(
-        0,
-        len(columns),
-        lambda i, table: jax.lax.dynamic_update_index_in_dim(table, rows[i], columns[i], 0),
-        table,
-    )
+def _count_steps(rest: step.TrainState, num_steps: jax.Array) -> step.TrainState:
+    """Adds to the scalars of a separable rule's state, which are counters, without overflow."""
+
+    def add(leaf: jax.Array) -> jax.Array:
+        if leaf.ndim:
+            return leaf
+        return jnp.minimum(leaf, _MAX_COUNT - num_steps) + num_steps
+
+    return jax.tree.map(add, rest)
 
 
 class PaddedRows(NamedTuple):
-    """Samples as entries of one length. Padding points at a spare last row of the table."""
+    """A block of `Gathering`, with a whole sample for each step.
 
-    columns: Any
-    values: Any
-    labels: Any
-    weights: Any
-    action: Any
+    Attributes:
+        columns: The columns of the sample's entries. Padding points at the table's spare row.
+        values: Their values.
+        labels: The sample's label.
+        weights: The sample's weight, if it has one.
+        action: `PAD`, `LEARN` or `SCORE`.
+    """
+
+    columns: jax.Array
+    values: jax.Array
+    labels: jax.Array
+    weights: jax.Array | None
+    action: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
-class Gathering(_Tabled):
-    """For a rule that must see a whole sample at once, such as a mixture.
+class Gathering(_TableEngine):
+    """The engine for a rule that must see a whole sample at once, such as a mixture.
 
     Rows are padded to the longest in their block, so where chunks end can change how sums are
-    rounded.
+    rounded. A step that would leave a weight inf or NaN is not taken.
     """
 
     def blocks(
         self, chunk: chunks.Chunk, learn: np.ndarray, position: int
-    ) -> Iterator[tuple[PaddedRows, slice]]:
+    ) -> Iterator[tuple[PaddedRows, dense.Index]]:
         features, labels, weights = chunks.parts(chunk)
-        action = np.where(learn, dense.LEARN, dense.SCORE).astype(np.int32)
-        padded = functools.partial(chunks.padded, length=_BLOCK_ROWS)
-        for first in range(0, len(learn), _BLOCK_ROWS):
-            part = slice(first, first + _BLOCK_ROWS)
-            filled, length = np.diff(features.indptr[first:][: _BLOCK_ROWS + 1]), _LEAST_ENTRIES
-            while length < filled.max():  # Few lengths, as each is compiled anew.
-                length *= 4
-            found = entries(features, features.indptr[:-1][part], padded(filled), length)
-            rest = jax.tree.map(padded, pytrees.take((labels, weights, action), part))
-            yield PaddedRows(*found, *rest), slice(len(filled))
+        starts = features.indptr[:-1]
+        counts = np.diff(features.indptr)
+        per_row = {"labels": labels, "weights": weights, "action": dense.to_actions(learn)}
+
+        pad = functools.partial(chunks.padded, length=_ROWS_PER_BLOCK)
+        for first in range(0, len(learn), _ROWS_PER_BLOCK):
+            rows = slice(first, first + _ROWS_PER_BLOCK)
+            length = _MIN_ROW_ENTRIES
+            while length < counts[rows].max():
+                length *= 4  # There are few lengths, since each is compiled anew.
+            entries = _pad_entries(features, starts[rows], pad(counts[rows]), length)
+            others = jax.tree.map(pad, pytrees.take(per_row, rows))
+            yield PaddedRows(**entries._asdict(), **others), slice(len(counts[rows]))
 
     def scan(
         self,
         recipe: optimizers.Recipe,
         model: models.Model,
-        carry: _Carry,
+        carry: TableCarry,
         block: PaddedRows,
         loop: dense.Loop,
-    ) -> tuple[_Carry, step.Outputs]:
-        optimizer: Any = recipe.build()
-        narrow = dataclasses.replace(model, num_features=block.columns.shape[1])  # type: ignore[type-var]
+    ) -> tuple[TableCarry, step.Outputs]:
+        optimizer = recipe.build()
+        # The step sees a dense model, whose features are the sample's entries.
+        num_entries = block.columns.shape[1]
+        narrow_model = dataclasses.replace(cast(linear.Linear, model), num_features=num_entries)
 
-        def act(now: _Carry, row: PaddedRows) -> tuple[_Carry, step.Outputs]:
-            old, learner = gathered(optimizer, now, row.columns)
-            sample = models.Sample(row.values, row.labels, None, row.weights)
-            learner, outputs = step.learn(optimizer, narrow, learner, sample)
-            new, hollow = _to_fields(learner, now.rest[:2], jnp.full_like(old[-1:], now.clock + 1))
-            learns = (row.action == dense.LEARN) & jnp.isfinite(learner[0]).all()
-            new, hollow = jax.tree.map(
-                lambda x, y: jnp.where(learns, x, y) if x.size else y,
-                (new, hollow),
-                (old, now.rest[:2]),
+        def take_step(before: TableCarry, row: PaddedRows) -> tuple[TableCarry, step.Outputs]:
+            old_fields, train_state = gathered(optimizer, before, row.columns)
+            sample = models.Sample(row.values, row.labels, noise=None, weight=row.weights)
+            learnt, outputs = step.learn(optimizer, narrow_model, train_state, sample)
+            updated_at = jnp.full_like(old_fields[-1:], before.clock + 1)
+            new_fields, new_rest = feature_table.to_fields(learnt, before.rest, updated_at)
+            is_learnt = (row.action == dense.LEARN) & jnp.isfinite(learnt.params).all()
+
+            def select(new: jax.Array, old: jax.Array) -> jax.Array:
+                if new.size == 0:
+                    return old
+                return jnp.where(is_learnt, new, old)
+
+            fields = select(new_fields, old_fields)
+            rest = jax.tree.map(select, new_rest, before.rest)
+            table = feature_table.write_fields(
+                before.table, row.columns, fields, in_loop=loop.branches
             )
-            table = scatter(now.table, row.columns, new.T, loop.branches)
-            return _Carry(
-                table, now.scores, now.clock + learns, _holding(now.rest, hollow)
-            ), outputs
+            return before._replace(table=table, clock=before.clock + is_learnt, rest=rest), outputs
 
-        end, outputs = loop.scan(act, carry._replace(rest=carry.rest._replace(key=None)), block)
-        return end._replace(rest=end.rest._replace(key=carry.rest.key)), outputs
+        end, outputs = loop.scan(take_step, carry._replace(key=None), block)
+        return end._replace(key=carry.key), outputs
 
 
-def gathered(optimizer: Any, carry: _Carry, columns: jax.Array) -> tuple[jax.Array, PyTree]:
-    """These features' fields as they are stored, and their current `(params, opt_state)`."""
-    fields = jax.lax.optimization_barrier(carry.table.at[columns].get(mode="promise_in_bounds").T)
-    learner, updated_at = _from_fields(fields, carry.rest[:2])
-    return fields, optimizer.skip(*learner, carry.clock - updated_at)
+def gathered(
+    optimizer: optax.GradientTransformation, carry: TableCarry, columns: jax.Array
+) -> tuple[jax.Array, step.TrainState]:
+    """Gathers some features from the table, and takes their pending steps.
+
+    Returns:
+        Their fields as they are stored; and their current weights and optimizer state.
+    """
+    assert isinstance(optimizer, optimizers.Rule) and optimizer.skip is not None
+    fields = feature_table.read_fields(carry.table, columns)
+    stored, updated_at = feature_table.from_fields(fields, carry.rest)
+    params, opt_state = optimizer.skip(stored.params, stored.opt_state, carry.clock - updated_at)
+    return fields, step.TrainState(params, opt_state)
 
 
-@jax.jit
-def _pack(state: RunState) -> _Carry:
-    width = state.params.shape[-1]
-    like = jax.tree.map(lambda x: x[..., :0] if x.shape[-1:] == (width,) else x, state[:2])
-    updated_at = jnp.zeros_like(state.params[0]) if state.idle is None else -state.idle
-    fields, hollow = _to_fields(state[:2], like, updated_at[None])
-    table = jnp.pad(fields.T, ((0, 1), (0, 0)))
-    scores, clock = jnp.zeros_like(state.params[:, 0]), jnp.zeros((), table.dtype)
-    return _Carry(table, scores, clock, _holding(state, hollow))
+class _Entries(NamedTuple):
+    """The columns and values of sparse entries, each `(steps, length)`."""
+
+    columns: np.ndarray
+    values: np.ndarray
 
 
-@jax.jit
-def _unpack(carry: _Carry) -> RunState:
-    learner, updated_at = _from_fields(carry.table[:-1].T, carry.rest[:2])
-    params, opt_state = pytrees.copy(learner)
-    return RunState(params, opt_state, None, None, idle=carry.clock - updated_at[0])
+def _pad_entries(
+    features: scipy.sparse.csr_array, starts: np.ndarray, counts: np.ndarray, length: int
+) -> _Entries:
+    """Copies stretches of a matrix's stored entries into rows of one length.
 
+    Args:
+        features: The matrix.
+        starts: The index of each stretch's first entry.
+        counts: The number of entries in each stretch, followed by a 0 for each row of padding.
+        length: The length of a row. Its unused places get the value 0 and the spare column.
+    """
+    low = starts.min()
+    high = (starts + counts[: len(starts)]).max()
+    offsets = chunks.padded(starts - low, len(counts))
+    is_used = np.arange(length, dtype=np.int32) < counts[:, None]
 
-def _holding(state: RunState, learner: PyTree) -> RunState:
-    return RunState(learner[0], learner[1], state.key, None)
+    def to_rows(stored: np.ndarray, fill_value: int) -> np.ndarray:
+        span = chunks.padded(stored[low:high], high - low + length)
+        windows = np.lib.stride_tricks.sliding_window_view(span, length)
+        return np.where(is_used, windows[offsets], fill_value)
 
-
-def _to_fields(learner: PyTree, like: PyTree, updated_at: jax.Array) -> tuple[jax.Array, PyTree]:
-    """The leaves that are hollow in `like`, stacked as `(fields, features)`; and the others."""
-    pairs = zip(jax.tree.leaves(learner), jax.tree.leaves(like), strict=True)
-    rows = [leaf.reshape(-1, leaf.shape[-1]) for leaf, shell in pairs if not shell.size]
-    rest = jax.tree.map(lambda leaf, shell: leaf if shell.size else shell, learner, like)
-    return jnp.concatenate([*rows, updated_at]), rest
-
-
-def _from_fields(fields: jax.Array, hollow: PyTree) -> tuple[PyTree, jax.Array]:
-    leaves, structure = jax.tree.flatten(hollow)
-    filled, first = [], 0
-    for leaf in leaves:
-        count = 0 if leaf.size else int(np.prod(leaf.shape[:-1]))
-        filled.append(
-            fields[first : first + count].reshape(*leaf.shape[:-1], -1) if count else leaf
-        )
-        first += count
-    return jax.tree.unflatten(structure, filled), fields[-1:]
+    spare_column = features.shape[1]
+    return _Entries(
+        columns=to_rows(features.indices, spare_column).astype(np.int32, copy=False),
+        values=to_rows(features.data, 0),
+    )
