@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rolling_regret as rr
-from rolling_regret.scan import learner as learner_lib
+from rolling_regret.scan import journal
 from tests import reference
 from tests.scan import test_lazy_updates
 from tests.scan.test_run import DATA, MODEL, cut, uneven_rows
@@ -58,10 +58,11 @@ def interrupt_everywhere(make, update, places):
         (rr.Linear("logistic", 1500, 3), uneven_rows(12), 2**20),
         (rr.Linear("logistic", 1500, 3), uneven_rows(12), -(2**20)),
     ],
-    ids=["dense", "coasting", "sparse", "sparse, with chunks smaller than the state"],
+    ids=["dense", "lazy updates", "sparse", "sparse, with chunks smaller than the state"],
 )
-def test_a_learner(model, data, call_bytes, monkeypatch):
-    monkeypatch.setattr(learner_lib, "_CALL_BYTES", call_bytes)
+@pytest.mark.parametrize("num_places", [7, pytest.param(25, marks=pytest.mark.exhaustive)])
+def test_a_learner(model, data, call_bytes, num_places, monkeypatch):
+    monkeypatch.setattr(journal, "_CALL_BYTES", call_bytes)
     optimizer, chunks = rr.convg_adam(0.01), cut(data, len(data[1]) // 4)
     whole = rr.run(optimizer, model, data)
 
@@ -71,14 +72,15 @@ def test_a_learner(model, data, call_bytes, monkeypatch):
             learner.update(chunk)
         return learner
 
-    for learner in interrupt_everywhere(make, lambda x: x.update(chunks[2]), 25):
+    for learner in interrupt_everywhere(make, lambda x: x.update(chunks[2]), num_places):
         assert learner.state.position == len(data[1]) // 2
         rest = np.hstack([learner.update(chunk).losses for chunk in chunks[2:]])
         np.testing.assert_array_equal(rest, whole.losses[len(rest) :])
         np.testing.assert_array_equal(learner.params, whole.params)
 
 
-def test_a_tracker():
+@pytest.mark.parametrize("num_places", [3, pytest.param(8, marks=pytest.mark.exhaustive)])
+def test_a_tracker(num_places):
     model, data = rr.Linear("hinge", 3, 2, l2=0.01), reference.random_data(0, 9000, 3, classes=2)
     losses = rr.run(rr.ogd(0.03), model, data).losses
     whole, (first, *_) = rr.window_regret(losses, model, data, 200), cut(data, 100)
@@ -89,7 +91,7 @@ def test_a_tracker():
         tracker.update(losses[:100], first)
         return tracker
 
-    for tracker in interrupt_everywhere(make, lambda x: x.update(*rest), 8):
+    for tracker in interrupt_everywhere(make, lambda x: x.update(*rest), num_places):
         settled, last = tracker.update(*rest), tracker.result()
         np.testing.assert_array_equal(np.append(settled.upper, last.upper), whole.upper)
         assert (last.worst, last.solves) == (whole.worst, whole.solves)

@@ -1,4 +1,8 @@
+"""Mini-batches, alone and with late labels, in `run` and in `scan_stream`."""
+
+import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import sparse
@@ -78,3 +82,59 @@ def test_each_sample_of_a_batch_has_a_key_of_its_own():
 def test_a_wrong_size_is_refused(size):
     with pytest.raises(rr.InputError, match="batch_size"):
         rr.run(rr.ogd(0.1), MODEL, DATA, batch_size=size)
+
+
+def scan_losses(optimizer, model, data, **options):
+    state = rr.init_state(optimizer, model)
+    return rr.scan_stream(optimizer, model, state, data, **options)[1].losses
+
+
+def noisy_loss(weights, features, label, key):
+    return (weights @ features - label + jax.random.normal(key)) ** 2 / 2, {}
+
+
+NOISY = rr.Custom(lambda key: jnp.zeros(3), noisy_loss)
+
+
+@pytest.mark.parametrize(
+    ("size", "delay", "num_before"),
+    [
+        (SIZE, 3, 21),
+        (1, 3, 21),
+        pytest.param(SIZE, 20, 0, marks=pytest.mark.exhaustive),
+        pytest.param(SIZE, 200, 21, marks=pytest.mark.exhaustive),
+        pytest.param(SIZE, 7, 0, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_the_pure_scan_takes_batches_and_late_labels_as_run_does(size, delay, num_before):
+    """The model is random, and the state may hold the samples of an unfinished batch."""
+    optimizer = rr.ogd(0.05)
+    data = *DATA, np.linspace(0, 2, 103)
+    before = tuple(part[:num_before] for part in data)
+    start = rr.run(optimizer, NOISY, before, batch_size=SIZE).state
+    options = {"batch_size": size, "label_delay": delay}
+
+    expected = rr.run(optimizer, NOISY, data, state=start, **options)
+    state, outputs = jax.jit(lambda x: rr.scan_stream(optimizer, NOISY, start, x, **options))(data)
+    np.testing.assert_allclose(outputs.losses, expected.losses, rtol=1e-4, atol=1e-6)
+    np.testing.assert_allclose(state.params, expected.params, atol=1e-5)
+    assert state.position == expected.state.position
+    chex.assert_trees_all_close(state.pending, expected.state.pending, rtol=1e-6)
+
+
+def test_batches_with_late_labels_go_under_vmap_and_grad():
+    options = {"batch_size": SIZE, "label_delay": 3}
+
+    def total(step_size):
+        return scan_losses(rr.ogd(step_size), MODEL, DATA, **options).sum()
+
+    def total_of_run(step_size):
+        return rr.run(rr.ogd(step_size), MODEL, DATA, **options).losses.sum()
+
+    step_sizes = [0.1, 0.5]
+    with jax.enable_x64(True):
+        totals, slopes = jax.jit(jax.vmap(jax.value_and_grad(total)))(jnp.array(step_sizes))
+        expected = [total_of_run(x) for x in step_sizes]
+        differences = [(total_of_run(x + 1e-6) - total_of_run(x - 1e-6)) / 2e-6 for x in step_sizes]
+    np.testing.assert_allclose(totals, expected, rtol=1e-10)
+    np.testing.assert_allclose(slopes, differences, rtol=1e-5)

@@ -49,10 +49,16 @@ CHAINS = {
     "svd": (False, before_ours(lambda g: g / (1 + jnp.linalg.norm(g, 2)))),
     "callback": (False, before_ours(on_the_host)),
 }
+QUICK_CHAINS = ("clipped", "sort", "callback")
 
 
-@pytest.mark.parametrize(("fused", "optimizer"), CHAINS.values(), ids=CHAINS)
-def test_a_chain_takes_optaxs_own_steps_fused_or_not(fused, optimizer, monkeypatch):
+@pytest.mark.parametrize(
+    "name",
+    [x if x in QUICK_CHAINS else pytest.param(x, marks=pytest.mark.exhaustive) for x in CHAINS],
+)
+def test_a_chain_takes_optaxs_own_steps_fused_or_not(name, monkeypatch):
+    fused, optimizer = CHAINS[name]
+
     def compiled_scan(*setup, make=driver._compiled_scan):
         def scan(*arguments):
             programs.append(make(*setup).lower(*arguments).compile().as_text())
@@ -82,6 +88,7 @@ def test_a_step_with_an_empty_array_is_never_marked_as_one_kernel():
     np.testing.assert_allclose(found, plain_loop(optimizer, data), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_sort_in_a_domain_of_our_own_rule_falls_back():
     class Sorted(rr.Box):
         def project(self, point, weights=None):
@@ -92,8 +99,11 @@ def test_a_sort_in_a_domain_of_our_own_rule_falls_back():
     np.testing.assert_allclose(found, plain_loop(optimizer, data), rtol=1e-4)
 
 
-@pytest.mark.parametrize(("rows", "engine"), [("sparse", "Gathering"), ("dense", "LazyUpdates")])
-def test_a_clipped_rule_still_puts_off_idle_steps(rows, engine):
+@pytest.mark.parametrize(
+    ("rows", "engine"),
+    [("sparse", "Gathering"), pytest.param("dense", "LazyUpdates", marks=pytest.mark.exhaustive)],
+)
+def test_a_clipped_rule_still_takes_lazy_updates(rows, engine):
     features, labels = uneven_rows(120)
     model, dense = rr.Linear("hinge", 1500, 3), features.toarray()
     twice = np.tile(np.arange(120), 2)  # So that some samples have no loss.

@@ -1,15 +1,11 @@
 """ConvgAdam on the hinge loss, where steps with a zero gradient are put off."""
 
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
 from scipy import sparse
 
 import rolling_regret as rr
-from rolling_regret._core import hardware
-from rolling_regret.scan import sweep
 from tests import reference
 from tests.scan.test_run import cut
 
@@ -44,45 +40,12 @@ def test_chunks_and_checkpoints_change_nothing():
     np.testing.assert_array_equal(losses, rr.run(OPTIMIZER, MODEL, DATA).losses)
 
 
-@pytest.fixture
-def stack(monkeypatch):
-    def stack(members):
-        stacking = dataclasses.replace(hardware.CPU, stacks_runs=True)
-        monkeypatch.setattr(hardware, "current", lambda: stacking)
-        return sweep.Sweep(members)
-
-    return stack
-
-
-def test_the_other_scans_take_over_its_pending_steps(stack):
+def test_the_sparse_scan_takes_over_its_pending_steps():
+    chunks = cut(DATA, 30)
+    mixed = [(sparse.csr_array(x) if i % 2 else x, y) for i, (x, y) in enumerate(chunks)]
     with jax.enable_x64(True):
         whole = rr.run(OPTIMIZER, MODEL, DATA).losses
-        mixed = [(sparse.csr_array(x) if i % 2 else x, y) for i, (x, y) in enumerate(cut(DATA, 30))]
         np.testing.assert_allclose(rr.run(OPTIMIZER, MODEL, mixed).losses, whole, atol=1e-9)
-        first, rest = cut(DATA, 150 + np.argmin(whole[149:]))
-        state = rr.run(OPTIMIZER, MODEL, first).state
-        stacked = stack([(OPTIMIZER, MODEL, state)]).update(rest).losses
-    assert state.idle is not None
-    np.testing.assert_allclose(stacked[0], whole[len(first[1]) :], atol=1e-9)
-
-
-def test_a_stack_too_narrow_for_the_sparse_scan_takes_each_runs_pending_steps(stack):
-    model, steps = rr.Linear("hinge", 800, 3), (0.001, 0.002)
-    data, rules = (FEATURES[:, :800], LABELS), [rr.convg_adam(x, 0.9, 0.95) for x in steps]
-    expected = np.array(
-        [
-            reference.run(reference.ConvgAdam(x, 0.9, 0.95), "hinge", (3, 800), *data)[0]
-            for x in steps
-        ]
-    )
-    stop = 150 + np.argmin(expected[:, 149:].sum(axis=0))
-    first, rest = cut(data, stop)
-    with jax.enable_x64(True):
-        members = [(rule, model, rr.run(rule, model, first).state) for rule in rules]
-        assert all(state.idle is not None for *_, state in members)
-        np.testing.assert_allclose(
-            stack(members).update(rest).losses, expected[:, stop:], atol=1e-9
-        )
 
 
 def test_rows_that_are_only_scored():

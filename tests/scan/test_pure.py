@@ -85,7 +85,13 @@ RULES = {
 }
 
 
-@pytest.mark.parametrize("name", RULES)
+def rules_with_exhaustive_but(*quick):
+    """Each rule is compiled anew, so `make test` takes only a few."""
+    exhaustive = pytest.mark.exhaustive
+    return [name if name in quick else pytest.param(name, marks=exhaustive) for name in RULES]
+
+
+@pytest.mark.parametrize("name", rules_with_exhaustive_but("in a ball", "dnn_gd"))
 def test_the_gradient_of_the_worst_regret_matches_finite_differences(name):
     features, labels = SMALL
     # An idle sample and an idle feature put square roots and norms at zero.
@@ -104,7 +110,7 @@ def test_the_gradient_of_the_worst_regret_matches_finite_differences(name):
     np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", rules_with_exhaustive_but("convg_adam", "fixed_share"))
 def test_gradients_are_finite_in_float32(name):
     model = rr.Network(5, name) if name.startswith("dnn") else rr.Linear("hinge", 5, 3)
 
@@ -134,7 +140,10 @@ def test_params_are_current_after_a_state_with_pending_steps():
     np.testing.assert_allclose(state.params, weights, atol=1e-4)
 
 
-@pytest.mark.parametrize("container", [dict, lambda **parts: tuple(parts.values())])
+@pytest.mark.parametrize(
+    "container",
+    [dict, pytest.param(lambda **parts: tuple(parts.values()), marks=pytest.mark.exhaustive)],
+)
 def test_samples_as_pytrees_with_a_key_and_metrics(container):
     def loss(params, features, label, key):
         left, right = jax.tree.leaves(features)

@@ -1,3 +1,5 @@
+"""`run` on dense and on sparse rows. Other tests borrow its data and helpers."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,9 +18,16 @@ def cut(data, size):
     return [(data[0][i : i + size], data[1][i : i + size]) for i in range(0, len(data[1]), size)]
 
 
-@pytest.mark.parametrize("loss", ["hinge", "logistic", "squared"])
 @pytest.mark.parametrize(
-    ("ours", "rule"), [(rr.ogd, reference.OGD), (rr.convg_adam, reference.ConvgAdam)]
+    ("loss", "ours", "rule"),
+    [
+        ("hinge", rr.ogd, reference.OGD),
+        ("logistic", rr.convg_adam, reference.ConvgAdam),
+        ("squared", rr.convg_adam, reference.ConvgAdam),
+        pytest.param("hinge", rr.convg_adam, reference.ConvgAdam, marks=pytest.mark.exhaustive),
+        pytest.param("logistic", rr.ogd, reference.OGD, marks=pytest.mark.exhaustive),
+        pytest.param("squared", rr.ogd, reference.OGD, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_matches_a_float64_loop(loss, ours, rule):
     model = rr.Linear(loss, 5, None if loss == "squared" else 3, l2=0.01)
@@ -43,7 +52,8 @@ def test_chunk_size_and_resuming_change_nothing(model):
         )
 
 
-def test_step_sizes_calls_and_short_chunks_share_one_compilation(compilations):
+@pytest.mark.parametrize("num_calls", [30, pytest.param(1000, marks=pytest.mark.exhaustive)])
+def test_step_sizes_calls_and_short_chunks_share_one_compilation(compilations, num_calls):
     chain = optax.chain(optax.clip(1.0), rr.ogd(0.1))
     for optimizer in (rr.convg_adam(0.1), chain):
         rr.run(optimizer, MODEL, DATA)
@@ -52,7 +62,7 @@ def test_step_sizes_calls_and_short_chunks_share_one_compilation(compilations):
     arrays = len(jax.live_arrays())
     for count, step in enumerate(np.geomspace(1e-3, 1, 50).tolist(), 1):
         rr.run(rr.convg_adam(step), rr.Linear("logistic", 5, 3, l2=step), cut(DATA, 250 + count))
-    for _ in range(1000):
+    for _ in range(num_calls):
         rr.run(chain, MODEL, cut(DATA, 7)[0])
     assert not compilations
     assert len(jax.live_arrays()) <= arrays
@@ -61,10 +71,10 @@ def test_step_sizes_calls_and_short_chunks_share_one_compilation(compilations):
 @pytest.mark.parametrize(
     "optimizer",
     [
-        optax.polyak_sgd(),
+        pytest.param(optax.polyak_sgd(), marks=pytest.mark.exhaustive),
         optax.MultiSteps(optax.polyak_sgd(), 1),
-        optax.MultiSteps(optax.sgd(0.05), 2),
-        rr.self_tuning(100),
+        pytest.param(optax.MultiSteps(optax.sgd(0.05), 2), marks=pytest.mark.exhaustive),
+        pytest.param(rr.self_tuning(100), marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_loss_function_over_a_pytree_with_extra_arguments(optimizer):
@@ -149,7 +159,7 @@ class TestSparse:
     @pytest.mark.parametrize(
         ("optimizer", "rule"),
         [
-            (rr.ogd(0.1), reference.OGD(0.1)),
+            pytest.param(rr.ogd(0.1), reference.OGD(0.1), marks=pytest.mark.exhaustive),
             (rr.convg_adam(0.02, 0.95, 0.9), reference.ConvgAdam(0.02, 0.95, 0.9)),
             (rr.convg_adam(0.02, b1=0.0), reference.ConvgAdam(0.02, b1=0.0)),
         ],
@@ -163,7 +173,10 @@ class TestSparse:
         np.testing.assert_allclose(result.losses, losses, atol=1e-10)
         np.testing.assert_allclose(result.params, weights, atol=1e-10)
 
-    @pytest.mark.parametrize("position", [0, 2**24 - 100, 2**31 - 100, 2**40 + 5])
+    @pytest.mark.parametrize(
+        "position",
+        [0, 2**24 - 100, pytest.param(2**31 - 100, marks=pytest.mark.exhaustive), 2**40 + 5],
+    )
     def test_chunks_and_late_positions(self, position):
         optimizer = rr.convg_adam(0.02)
         start = rr.run(optimizer, self.model, []).state._replace(position=position)
@@ -182,14 +195,24 @@ class TestSparse:
 
     @pytest.mark.parametrize(
         ("optimizer", "l2"),
-        [(rr.convg_adam(0.02), 0.1), (rr.ogd(0.1, rr.Ball(1.0)), 0), (optax.adagrad(0.1), 0)],
+        [
+            (rr.convg_adam(0.02), 0.1),
+            (rr.ogd(0.1, rr.Ball(1.0)), 0),
+            pytest.param(optax.adagrad(0.1), 0, marks=pytest.mark.exhaustive),
+        ],
     )
     def test_others_take_the_dense_update(self, optimizer, l2):
         model = rr.Linear("logistic", 1500, 3, l2)
         dense = rr.run(optimizer, model, (self.data[0].toarray(), self.data[1]))
         np.testing.assert_array_equal(rr.run(optimizer, model, self.data).losses, dense.losses)
 
-    @pytest.mark.parametrize("later", [rr.convg_adam(0.1), rr.convg_adam(0.0, domain=rr.Box(9.0))])
+    @pytest.mark.parametrize(
+        "later",
+        [
+            rr.convg_adam(0.1),
+            pytest.param(rr.convg_adam(0.0, domain=rr.Box(9.0)), marks=pytest.mark.exhaustive),
+        ],
+    )
     def test_pending_steps_belong_to_the_optimizer_that_left_them(self, later):
         def losses(data):
             state = rr.run(rr.convg_adam(0.02), self.model, data).state

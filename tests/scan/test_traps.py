@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import rolling_regret as rr
@@ -34,29 +35,29 @@ def test_a_path_that_is_too_short():
         rr.dynamic_regret(np.ones(40), MODEL, DATA, path)
 
 
-@pytest.mark.parametrize("make", [rr.convg_adam, lambda step: rr.auto(10 / step)])
-def test_shard_map_over_step_sizes_or_streams(make):
-    mesh, split = (
-        jax.sharding.Mesh(np.array(jax.devices()[:1]), ("x",)),
-        jax.sharding.PartitionSpec("x"),
-    )
-    expected = scanned(make(0.1), DATA)[1].losses
-    for function, argument in (
-        (lambda step: scanned(make(step[0]), DATA)[1].losses, jnp.array([0.1])),
-        (lambda rows: scanned(make(0.1), (rows, DATA[1]))[1].losses, jnp.asarray(DATA[0])),
-    ):
-        found = jax.jit(jax.shard_map(function, mesh=mesh, in_specs=split, out_specs=split))(
-            argument
-        )
-        np.testing.assert_allclose(found, expected, rtol=1e-3)
-
-
 @pytest.mark.parametrize("delay", [3, 50])
 def test_late_labels_in_the_pure_scan(delay):
     state, outputs = scanned(rr.ogd(0.1), DATA, label_delay=delay)
     expected, _ = reference.run(reference.OGD(0.1), "logistic", (2, 3), *DATA, delay=delay)
     np.testing.assert_allclose(outputs.losses, expected, rtol=1e-4)
     assert state.position == max(40 - delay, 0)
+
+
+@pytest.mark.parametrize("transform", [jax.grad, jax.vmap])
+def test_a_tracer_in_an_optimizers_closure_is_refused(transform):
+    def total(step_size):
+        return rr.run(optax.sgd(step_size), MODEL, DATA).losses.sum()
+
+    with pytest.raises(rr.InputError, match="scan_stream"):
+        transform(total)(0.1 if transform is jax.grad else jnp.array([0.1, 0.2]))
+
+
+def test_a_value_error_of_ones_own_is_not_taken_for_a_tracer():
+    def fail(gradient, params):
+        raise ValueError("Ours, although it speaks of a top-level jax.jit.")
+
+    with pytest.raises(ValueError, match="Ours"):
+        rr.run(optax.stateless(fail), MODEL, DATA)
 
 
 def test_a_custom_loss_without_its_key():

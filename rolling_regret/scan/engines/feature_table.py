@@ -7,7 +7,7 @@ are called fields here.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,8 @@ class TableCarry(NamedTuple):
     """A run's state as a table.
 
     Attributes:
-        table: A row for each feature and a spare one, `(features + 1, fields)`.
+        table: A row for each feature and a spare one, `(features + 1, fields)`. None while a
+            caller keeps it apart from the small leaves.
         scores: The scores of the pieces of a sample so far.
         clock: The number of samples that were learnt since `pack`.
         rest: The leaves that are not per feature. Each of the others has an empty placeholder,
@@ -29,7 +30,7 @@ class TableCarry(NamedTuple):
         key: The data of the run's random key, which no step uses.
     """
 
-    table: jax.Array
+    table: Any
     scores: jax.Array
     clock: jax.Array
     rest: TrainState
