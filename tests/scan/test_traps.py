@@ -43,6 +43,7 @@ def test_late_labels_in_the_pure_scan(delay):
     assert state.position == max(40 - delay, 0)
 
 
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
 @pytest.mark.parametrize("transform", [jax.grad, jax.vmap])
 def test_a_tracer_in_an_optimizers_closure_is_refused(transform):
     def total(step_size):
