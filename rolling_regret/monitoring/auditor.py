@@ -1,15 +1,15 @@
-"""The shells around an audit: `audit`, and `Auditor` for a chunk at a time."""
+"""The challenger alone, for users: `audit`, and `Auditor` for a chunk at a time."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rolling_regret._core import chunks, errors, serialise
+from rolling_regret._core import chunks, errors, migrate_audit, serialise
+from rolling_regret.data.batch import Batch
 from rolling_regret.models import linear
-from rolling_regret.monitoring import auditing, challenger
+from rolling_regret.monitoring import challenger, logged_scores
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ def audit(
     window: int = 1000,
     label_delay: int = 0,
 ) -> Audit:
-    """Had a deployed model gone stale, or was the data harder?
+    """Tells, for each period, whether a deployed model had gone stale or the data was harder.
 
     A challenger that sees only the past learns a correction on top of the logged predictions. Loss
     that it avoids was really there to be recovered.
@@ -59,21 +59,26 @@ def audit(
         label_delay: The challenger learns from a sample only so many samples after scoring it.
 
     >>> rng = np.random.default_rng(0)
-    >>> features, shift = rng.normal(size=(4000, 2)), np.arange(4000) >= 3000
+    >>> features = rng.normal(size=(4000, 2))
+    >>> shift = np.arange(4000) >= 3000
     >>> noise = rng.normal(size=4000) * np.repeat([1, 3, 1, 1], 1000)
     >>> labels = features[:, 0] + shift * features[:, 1] + noise
     >>> rr.audit(features[:, 0], rr.Linear("squared", 2), (features, labels)).stale.tolist()
     [False, False, False, True]
     """
-    auditor, parts, count = Auditor(model, window, label_delay), [], 0
+    auditor = Auditor(model, window, label_delay)
     predictions = np.atleast_1d(np.asarray(predictions))
-    for chunk in map(model.checked, chunks.iterate(data)):
-        first, count = count, count + len(chunk[1])
+    parts = []
+    count = 0
+    for chunk in chunks.iterate(data):
+        batch = Batch.from_chunk(model.checked(chunk))
+        first = count
+        count += batch.size
         if count > len(predictions):
             raise errors.InputError(
                 f"There are {len(predictions):,} predictions, and more samples."
             )
-        parts.append(vars(auditor.update(predictions[first:count], chunk)))
+        parts.append(vars(auditor.update(predictions[first:count], batch.chunk)))
     if count < len(predictions):
         raise errors.InputError(f"There are {len(predictions):,} predictions of {count:,} samples.")
     if count < window:
@@ -82,7 +87,12 @@ def audit(
 
 
 class Auditor:
-    """The chunk-by-chunk form of `audit`, with its arguments. It holds one period's samples.
+    """The chunk-by-chunk form of `audit`. It holds one period's samples.
+
+    Args:
+        model: A `Linear` that names the loss and the features' width.
+        window: The samples in a period.
+        label_delay: The challenger learns from a sample only so many samples after scoring it.
 
     >>> auditor = rr.Auditor(rr.Linear("squared", 1), window=100)
     >>> chunk = np.ones((60, 1)), np.ones(60)
@@ -91,36 +101,61 @@ class Auditor:
     """
 
     def __init__(self, model: linear.Linear, window: int = 1000, label_delay: int = 0) -> None:
-        self._setup, self._delay = auditing.setup_of(model, window, label_delay), label_delay
-        self._state = auditing.init(self._setup)
+        self._setup = challenger.setup_of(model, window, label_delay)
+        self._delay = label_delay
+        self._state = challenger.init(self._setup)
 
-    def update(self, predictions: ArrayLike, chunk: Any) -> Audit:
-        """The periods that these samples end. If it fails, the auditor is as it was."""
-        model, first = self._setup.model, self._state.position
-        chunk, scores = model.checked(chunk), challenger.scores_of(model, predictions, first)
-        if len(scores) != len(chunk[1]):
-            raise errors.InputError(f"{len(scores):,} predictions of {len(chunk[1]):,} samples.")
-        chunks.check_finite(chunk, first)
-        self._state, periods = auditing.update(self._setup, self._state, scores, chunk, self._delay)
-        return _as_audit(periods)
+    def update(self, predictions: ArrayLike, chunk: chunks.Chunk) -> Audit:
+        """Audits the next samples, and returns the periods that they end.
+
+        If it fails, the auditor is as it was.
+
+        Args:
+            predictions: What the deployed model predicted for these samples, as for `audit`.
+            chunk: `(features, labels)`, perhaps with weights.
+        """
+        model = self._setup.model
+        first = self._state.buffer.position
+        batch = Batch.from_chunk(model.checked(chunk))
+        scores = logged_scores.scores_of(model, predictions, first)
+        if len(scores) != batch.size:
+            raise errors.InputError(f"{len(scores):,} predictions of {batch.size:,} samples.")
+        chunks.check_finite(batch.chunk, first)
+        self._state, ended = challenger.update(self._setup, self._state, batch, scores, self._delay)
+        return _stack_periods(ended)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        """The state as named NumPy arrays, for `restore`."""
-        return serialise.to_arrays(self._state) | {"problem": self._problem()}
+        """Returns the state as named NumPy arrays, for `restore`."""
+        return serialise.to_arrays(self._state) | {"problem": self._encode_arguments()}
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
-        """Goes on from the `to_arrays` of an auditor that had the same arguments."""
-        if not np.array_equal(arrays.get("problem", ()), self._problem()):
+        """Goes on from a saved state.
+
+        Args:
+            arrays: The `to_arrays` of an auditor that had the same arguments.
+        """
+        if not np.array_equal(arrays.get("problem", ()), self._encode_arguments()):
             raise errors.InputError("The saved state is not that of an auditor like this one.")
-        self._state = serialise.from_arrays(arrays, auditing.init(self._setup))
+        arrays = migrate_audit.upgrade(arrays)
+        self._state = serialise.from_arrays(arrays, challenger.init(self._setup))
 
-    def _problem(self) -> np.ndarray:
+    def _encode_arguments(self) -> np.ndarray:
+        """Returns bytes that tell auditors with different arguments apart."""
         model = self._setup.model
-        problem = model.loss_name, model.shape, self._setup.window, self._delay
-        return np.frombuffer(repr(problem).encode(), np.uint8)
+        arguments = (model.loss_name, model.shape, self._setup.window, self._delay)
+        return np.frombuffer(repr(arguments).encode(), np.uint8)
 
 
-def _as_audit(periods: auditing.Periods) -> Audit:
-    totals = {name: periods[name] for name in ("start", "loss", "recoverable", "standard_error")}
-    refitted = dict(zip(auditing.CADENCES, map(periods.__getitem__, auditing.REFITS), strict=True))
-    return Audit(**totals, stale=periods["stale"] > 0, refitted=refitted)
+def _stack_periods(periods: list[challenger.AuditPeriod]) -> Audit:
+    refitted = {
+        cadence: np.array([period.refit_losses[index] for period in periods], np.float64)
+        for index, cadence in enumerate(challenger.CADENCES)
+    }
+    return Audit(
+        start=np.array([period.start for period in periods], np.int64),
+        loss=np.array([period.loss for period in periods], np.float64),
+        recoverable=np.array([period.recoverable for period in periods], np.float64),
+        standard_error=np.array([period.standard_error for period in periods], np.float64),
+        stale=np.array([period.stale for period in periods], bool),
+        refitted=refitted,
+    )

@@ -1,168 +1,293 @@
-"""A deployed model's logged scores, and the learner that tries to correct them.
+"""The challenger's audit of one logged model, as functions from state to state.
 
-It is `fixed_share` over no correction at all, and Kalman filters with memories from a few samples
-to a few periods. So it stays close to a model that is right, and soon leaves one that is not.
+The challenger learns a correction to the logged scores from earlier labels only. A period is stale
+if the loss that it saves there is more than luck.
 """
 
-import dataclasses
+import math
+from typing import NamedTuple
 
 import jax
 import numpy as np
-import optax
-from numpy.typing import ArrayLike
-from scipy import sparse
 
-from rolling_regret import losses
-from rolling_regret._core import chunks, errors
+from rolling_regret._core import errors, serialise
+from rolling_regret.data.batch import Batch, concatenate
 from rolling_regret.metrics import measures
+from rolling_regret.metrics.monitor_records import FALSE_ALARMS
 from rolling_regret.models import base as models
 from rolling_regret.models import linear
-from rolling_regret.optimizers import fixed_share, kalman, ogd
+from rolling_regret.monitoring import challenger_model, logged_scores, periods
+from rolling_regret.pipeline import scale
+from rolling_regret.scan import driver, late_labels, learner
 from rolling_regret.scan.state import RunState
 
-_LEAST = 1e-7  # A logged 0 is often a rounded one, and would make a loss infinite.
-_SUM_TOLERANCE = 0.02
-_FILTERS = 6
-_SHORTEST_MEMORY, _SAMPLES_PER_FEATURE = 10, 20
-_WIDEST_WITH_SNAPSHOTS = 1024  # They would cost a sparse scan all its speed.
+CADENCES = (1, 2, 4, 8, 16, 32, 64)  # The periods between refits of a correction that is held.
+_MIN_BLOCKS = 8  # A standard error needs at least so many.
+_TYPICAL_PERIODS = 32  # The memory of the typical loss.
 
 
-def check_model(model: models.Model) -> linear.Linear:
-    """The model, if its loss can judge a logged prediction."""
-    if not isinstance(model, linear.Linear):
-        raise errors.InputError(f"An audit needs a Linear model, to name the loss, not {model!r}.")
-    loss = model.score_loss
-    if model.classifies and not isinstance(loss, losses.Logistic):
-        raise errors.InputError(
-            f"Logged probabilities are judged by the logistic loss, and not the {loss.name} loss."
-        )
-    if not loss.predicts or measures.link_of(model) == "unknown":
-        raise errors.InputError(f"The {loss.name} loss cannot judge a logged prediction.")
-    if model.penalised:
-        raise errors.InputError("A logged model has no weights to penalise. Set l2 to 0.")
-    return model
+class AuditSetup(NamedTuple):
+    """What stays fixed. `model` names the logged model's loss, and `scan` is the challenger's."""
+
+    model: linear.Linear
+    window: int
+    scan: driver.Setup
 
 
-def scores_of(model: linear.Linear, predictions: ArrayLike, first: int = 0) -> np.ndarray:
-    """`(n, rows)` scores, from the predictions of the samples from `first` on."""
-    try:
-        values = np.asarray(predictions, np.float64)
-    except (TypeError, ValueError) as error:
-        raise errors.InputError(f"Logged predictions must be numbers: {error}.") from None
-    rows, shape = model.shape[0], values.shape
-    values = values[:, None] if values.ndim == 1 else values
-    if values.ndim == 2 and model.classifies and (rows, values.shape[1]) == (2, 1):
-        values = np.hstack([1 - values, values])
-    if values.shape[1:] != (rows,):
-        what = "a probability for each class" if model.classifies else "a number for each output"
-        raise errors.InputError(f"Each prediction needs {what}, (n, {rows}), not {shape}.")
+@serialise.stored("loss", "challenger_loss", "refit_losses", "weight", "delay", "time")
+class AuditRows(NamedTuple):
+    """What a period is judged by, for each of its samples. Losses are weighted.
 
-    def require(valid: np.ndarray, rule: str) -> None:
-        if not valid.all():
-            row = int(valid.reshape(len(values), -1).all(axis=1).argmin())
-            shown = np.asarray(predictions, np.float64)[row].tolist()
-            raise errors.InputError(f"Sample {first + row:,} (from 0) has logged {shown}. {rule}.")
+    Attributes:
+        loss: The logged model's.
+        refit_losses: `(n, cadences)`: the loss with the correction that each cadence holds.
+        delay: The number of labels that were outstanding.
+        time: NaN in a stream without times.
+    """
 
-    require(np.isfinite(values), "Each sample needs a prediction: leave out the rows without one")
+    loss: np.ndarray
+    challenger_loss: np.ndarray
+    refit_losses: np.ndarray
+    weight: np.ndarray
+    delay: np.ndarray
+    time: np.ndarray
+
+
+@serialise.stored("challenger", "waiting", "scaling", "refits", "buffer", "typical_loss")
+class AuditState(NamedTuple):
+    """What is carried from one chunk to the next.
+
+    Attributes:
+        waiting: The samples whose labels the challenger may not learn yet.
+        scaling: The statistics of the logged scores.
+        refits: `(cadences, scores, width)`: the correction as each cadence last refitted it.
+        typical_loss: The size of the logged model's loss per sample, in the latest periods.
+    """
+
+    challenger: RunState
+    waiting: late_labels.Waiting
+    scaling: np.ndarray
+    refits: np.ndarray
+    buffer: periods.PeriodBuffer[AuditRows]
+    typical_loss: float
+
+
+@serialise.stored(
+    "start",
+    "loss",
+    "weight",
+    "recoverable",
+    "standard_error",
+    "stale",
+    "time",
+    "end_time",
+    "refit_losses",
+)
+class AuditPeriod(NamedTuple):
+    """The totals of one period, with the times of its first and last samples."""
+
+    start: int
+    loss: float
+    weight: float
+    recoverable: float
+    standard_error: float
+    stale: bool
+    time: float
+    end_time: float
+    refit_losses: np.ndarray
+
+
+class GainTest(NamedTuple):
+    """The challenger's total gain in a period, and whether that is more than luck."""
+
+    total: float
+    standard_error: float
+    is_significant: bool
+
+
+def setup_of(model: models.Model, window: int, delay: int) -> AuditSetup:
+    """Checks an audit's arguments, and sets it up. `delay` is the typical one, in samples."""
+    model = logged_scores.check_model(model)
+    errors.check_count("window", window, least=2)
+    errors.check_count("label_delay", delay, least=0)
+    correction = challenger_model.make_model(model)
+    optimizer = challenger_model.make_optimizer(correction.num_features, window, delay)
+    return AuditSetup(model, window, driver.setup_of(optimizer, correction, correction.init()))
+
+
+def init(setup: AuditSetup) -> AuditState:
+    """Returns the state before any sample."""
+    with jax.enable_x64(True):
+        challenger = learner.initial_state(setup.scan.recipe.build(), setup.scan.model, None, 0)
+    empty = np.zeros(0)
+    no_rows = AuditRows(
+        loss=empty,
+        challenger_loss=empty,
+        refit_losses=np.zeros((0, len(CADENCES))),
+        weight=empty,
+        delay=empty,
+        time=empty,
+    )
+    return AuditState(
+        challenger=challenger,
+        waiting=late_labels.Waiting(),
+        scaling=_make_scaler(setup).statistics,
+        refits=np.zeros((len(CADENCES), *challenger.params.shape)),
+        buffer=periods.PeriodBuffer(0, no_rows),
+        typical_loss=0.0,
+    )
+
+
+def update(
+    setup: AuditSetup,
+    state: AuditState,
+    batch: Batch,
+    scores: np.ndarray,
+    delay: int | np.ndarray,
+    clock: np.ndarray | None = None,
+) -> tuple[AuditState, list[AuditPeriod]]:
+    """Audits the next rows, and returns the new state and the periods that they end.
+
+    Args:
+        setup: From `setup_of`.
+        state: After the rows before these.
+        batch: Its features, labels and weights have been checked.
+        scores: The logged ones.
+        delay: As for `late_labels.interleave`.
+        clock: Each row's time, if the stream has times.
+    """
+    if batch.size == 0:
+        return state, []
+    if clock is None:
+        clock = np.full(batch.size, np.nan)
+    delays = np.broadcast_to(delay, batch.size + 1)
+    score_features = challenger_model.score_features(setup.model, scores)
+    scaler, score_features = _make_scaler(setup, state.scaling).update(score_features)
+    examples = challenger_model.make_batch(batch, scores, score_features)
+
+    audited = []
+    with jax.enable_x64(True):
+        progress = driver.start(setup.scan, state.challenger)
+        # A period's end may refit the corrections that the next rows are scored with.
+        for rows in periods.split_at_ends(state.buffer, batch.size, setup.window):
+            piece = examples.take(rows)
+            waiting, played, learn, scored = late_labels.played(
+                state.waiting, piece.chunk, delays[rows.start : rows.stop + 1]
+            )
+            progress, outputs = driver.advance(setup.scan, progress, played, learn)
+            corrections = [piece.features @ weights.T for weights in state.refits]
+            loss, refit_losses = _fixed_losses(setup, batch.take(rows), scores[rows], corrections)
+            new_rows = AuditRows(
+                loss=loss,
+                challenger_loss=np.asarray(outputs.losses[scored]),
+                refit_losses=refit_losses,
+                weight=piece.weights_or_ones,
+                delay=delays[rows],
+                time=clock[rows],
+            )
+            buffer, finished = periods.push(state.buffer, new_rows, setup.window)
+            state = state._replace(waiting=waiting, buffer=buffer)
+            for period in finished:
+                totals = _judge_period(setup, period, state.typical_loss)
+                state = _end_period(setup, state, totals, driver.state_of(setup.scan, progress))
+                audited.append(totals)
+        challenger = driver.state_of(setup.scan, progress)
+    return state._replace(challenger=challenger, scaling=scaler.statistics), audited
+
+
+def judge_gains(gains: np.ndarray, delay: int, unit: float) -> GainTest:
+    """Tests whether the challenger's gains in a period are more than luck.
+
+    Args:
+        gains: `(n,)`: each sample's logged loss less the challenger's.
+        delay: The most labels that were outstanding. So many neighbours may share their luck.
+        unit: The loss that one nat of evidence stands for.
+    """
+    from scipy import special  # Slow to load, and most launches audit nothing.
+
+    total = float(gains.sum())
+    num_blocks = min(max(len(gains) // (delay + 1), _MIN_BLOCKS), len(gains))
+    if num_blocks < 2:
+        return GainTest(total, math.nan, False)
+    blocks = np.add.reduceat(gains, np.arange(num_blocks) * len(gains) // num_blocks)
+    standard_error = math.sqrt(num_blocks * blocks.var(ddof=1))
+    # Half the rate, as gains are skewed and Student's quantile is only near the truth.
+    quantile = special.stdtrit(num_blocks - 1, 1 - FALSE_ALARMS / 2)
+    is_surprising = total > quantile * standard_error
+    is_large = total > -math.log(FALSE_ALARMS) * unit
+    return GainTest(total, standard_error, bool(is_surprising and is_large))
+
+
+def _make_scaler(setup: AuditSetup, statistics: np.ndarray | None = None) -> scale.Scaler:
+    """Makes the scaler of the logged scores, which also appends the constant feature."""
+    width = challenger_model.num_score_features(setup.model)
+    if statistics is None:
+        return scale.Scaler("standard", width, True)
+    return scale.Scaler("standard", width, True, statistics)
+
+
+def _fixed_losses(
+    setup: AuditSetup, batch: Batch, scores: np.ndarray, corrections: list[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the logged model's losses, `(n,)`, and those with each correction, `(n, k)`."""
+    # One call for all, as each has a cost that does not depend on its size.
+    variants = [scores, *(scores + correction for correction in corrections)]
+    without_features = Batch(np.zeros((batch.size, 0)), batch.labels, batch.weights)
+    repeated = concatenate([without_features] * len(variants))
+    losses = logged_scores.losses_of(
+        setup.model, np.vstack(variants), repeated.labels, repeated.weights
+    )
+    logged_losses, *refit_losses = np.split(losses, len(variants))
+    return logged_losses, np.column_stack(refit_losses)
+
+
+def _judge_period(
+    setup: AuditSetup, period: periods.PeriodBuffer[AuditRows], typical_loss: float
+) -> AuditPeriod:
+    """Totals a whole period, and decides whether it is stale."""
+    rows = period.rows
+    gains = rows.loss - rows.challenger_loss
+    test = judge_gains(gains, int(rows.delay.max()), _loss_per_nat(setup.model, rows, typical_loss))
+    # Weights that follow the label favour the challenger, so it must also win without them.
+    unweighted_gain = np.sum(gains / np.where(rows.weight > 0, rows.weight, np.inf))
+    return AuditPeriod(
+        start=period.start,
+        loss=float(rows.loss.sum()),
+        weight=float(rows.weight.sum()),
+        recoverable=test.total,
+        standard_error=test.standard_error,
+        stale=bool(test.is_significant and unweighted_gain > 0),
+        time=float(rows.time[0]),
+        end_time=float(rows.time[-1]),
+        # Contiguous rows are added pairwise, as the logged model's losses are.
+        refit_losses=np.ascontiguousarray(rows.refit_losses.T).sum(axis=1),
+    )
+
+
+def _loss_per_nat(model: linear.Linear, rows: AuditRows, typical_loss: float) -> float:
+    """Returns the loss that one nat of evidence stands for."""
+    # A log loss is in nats, times the sample's weight.
+    max_weight = float(rows.weight.max())
     if model.classifies:
-        require((values >= 0) & (values <= 1), "Probabilities are from 0 to 1")
-        totals = values.sum(axis=1, keepdims=True)
-        require(np.abs(totals - 1) <= _SUM_TOLERANCE, "The classes' probabilities must sum to 1")
-        scores = np.log(np.maximum(values / totals, _LEAST))
-        return scores - scores.mean(axis=1, keepdims=True)
+        return max_weight
+    # For another loss, take the noise to be what its mean suggests. That collapses in a period
+    # without events, so it is never less than it has typically been.
+    noise = 2 * max(abs(float(rows.loss.mean())), typical_loss)
     if measures.link_of(model) == "exp":
-        require(values >= 0, "A predicted count is at least 0")
-        return np.log(np.maximum(values, _LEAST))
-    return values
+        return max(max_weight, noise)
+    return noise
 
 
-def predictions_of(model: linear.Linear, scores: np.ndarray) -> np.ndarray:
-    """The class or number that each row of scores stands for, in the labels' shape."""
-    if model.classifies:
-        return scores.argmax(axis=1)
-    values = np.exp(scores) if measures.link_of(model) == "exp" else scores
-    return values if model.num_outputs else values[:, 0]
-
-
-def losses_of(
-    model: linear.Linear, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
-) -> np.ndarray:
-    """`(n,)`, in float64."""
-    values = measures.losses_at(model.score_loss, scores, labels)
-    return values if weights is None else np.where(weights > 0, values, 0) * weights
-
-
-@dataclasses.dataclass(frozen=True)
-class _OnTop(losses.Loss):
-    """A loss of corrected scores. Its label is the true one, followed by the logged scores."""
-
-    loss: losses.Loss
-    label_shape: tuple[int, ...]
-
-    def _corrected(self, scores: jax.Array, packed: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return scores + packed[-len(scores) :], packed[: -len(scores)].reshape(self.label_shape)
-
-    def __call__(self, scores: jax.Array, label: jax.Array) -> jax.Array:
-        return self.loss.value(*self._corrected(scores, label))
-
-    def gradient(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
-        return self.loss.gradient(*self._corrected(scores, labels))
-
-    def curvature(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
-        return self.loss.curvature(*self._corrected(scores, labels))
-
-    @property
-    def nonnegative(self) -> bool:  # type: ignore[override]
-        return self.loss.nonnegative
-
-    @property
-    def slope_growth(self) -> tuple[float, float, float] | None:
-        return self.loss.slope_growth
-
-
-@jax.tree_util.register_pytree_node_class
-@dataclasses.dataclass(frozen=True)
-class _Correction(linear.Linear):
-    def _like_label(self, rank: int) -> np.ndarray:
-        assert isinstance(self.loss, _OnTop)
-        return np.zeros(int(np.prod(self.loss.label_shape)) + self.shape[0])
-
-
-def model_of(model: linear.Linear) -> linear.Linear:
-    """Its features are the model's, then the logged scores, then a constant."""
-    rows, label_shape = model.shape[0], (model.num_outputs,) if model.num_outputs else ()
-    width = model.num_features + len(range(rows)[telling_scores(model)]) + 1
-    return _Correction(_OnTop(model.score_loss, label_shape), width, num_outputs=rows)
-
-
-def telling_scores(model: linear.Linear) -> slice:
-    """Classes' scores sum to zero, so the first says nothing more."""
-    return slice(int(model.classifies), None)
-
-
-def optimizer_of(width: int, window: int, delay: int) -> optax.GradientTransformation:
-    """`delay` is the usual one, in samples."""
-    refit = max(2 * window, _SAMPLES_PER_FEATURE * min(width, window))
-    shortest = min(max(_SHORTEST_MEMORY, delay), refit)
-    # A drift of 1 / M^2 remembers about M samples. A short memory needs a wide prior less.
-    filters = [
-        kalman.kalman(1 / memory**2, prior=min(1 / 10, 100 / memory))
-        for memory in np.geomspace(refit, shortest, _FILTERS).tolist()
-    ]
-    told = delay if width <= _WIDEST_WITH_SNAPSHOTS else 0
-    return fixed_share.fixed_share([ogd.ogd(0.0), *filters], window, label_delay=told)
-
-
-def refitted(state: RunState) -> np.ndarray:
-    """The weights of the filter with the longest memory, which are the ones to hold fixed."""
-    return np.asarray(state.opt_state.weights[1])[0]
-
-
-def samples_of(chunk: chunks.Chunk, scores: np.ndarray, scaled: np.ndarray) -> chunks.Chunk:
-    """The chunk as the challenger learns it. `scaled` are the features to add."""
-    features, labels, weights = chunks.parts(chunk)
-    if sparse.issparse(features):
-        features = sparse.hstack([features, sparse.csr_array(scaled)], "csr", np.float64)
-    else:
-        features = np.hstack([features, scaled], dtype=np.float64)
-    return chunks.of(features, np.column_stack([labels, scores]), weights)
+def _end_period(
+    setup: AuditSetup, state: AuditState, period: AuditPeriod, challenger: RunState
+) -> AuditState:
+    """Updates the typical loss, and refits the corrections that are due."""
+    earlier_periods = period.start // setup.window
+    rate = 1 / min(earlier_periods + 1, _TYPICAL_PERIODS)
+    mean_loss = abs(period.loss) / setup.window
+    typical_loss = state.typical_loss + rate * (mean_loss - state.typical_loss)
+    # All have their first refit together, so that they are compared on the same periods.
+    is_due = earlier_periods % np.array(CADENCES) == 0
+    weights = challenger_model.steadiest_weights(challenger)
+    refits = np.where(is_due[:, None, None], weights, state.refits)
+    return state._replace(typical_loss=typical_loss, refits=refits)

@@ -1,4 +1,4 @@
-"""Cumulative sums of the gain from a shifted prediction, in every segment, a period at a time.
+"""Cumulative sums of the gain from a shifted prediction, in every slice, a period at a time.
 
 If a prediction is right given the past, the exponential of a row's gain has a mean of at most one.
 So a sum that stays high says that the model is wrong there, and its last zero says since when.
@@ -7,200 +7,330 @@ method.
 """
 
 import math
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from rolling_regret.monitoring.slices import Segments
-
-Kind: TypeAlias = Literal["share", "count", "number"]
+from rolling_regret._core import pytrees, serialise
+from rolling_regret.monitoring.events import EventKind
+from rolling_regret.monitoring.slices import ALL_ROWS, Slices
 
 # In log odds, in the logarithm of a count, or in halves of a number's standard deviation.
 SHIFTS = np.array([0.25, 0.5, 1, 2, -0.25, -0.5, -1, -2])
 PERIODS_PER_FALSE_ALARM = 10_000
 BURST_SHARE = 0.3  # The most that one period adds, as a share of the threshold.
-_FADING = 0.6
+
+_LOGS_PER_FALSE_BIAS = 100  # Of right models, of which one may reach the lasting threshold.
+_FADING = 0.6  # What each period leaves of the recent sums.
 _CEILING = 1.5  # A sum stops at so many thresholds, so that a recovery soon shows.
-_SCALES, _MOST_STRETCHES, _ROWS_AT_ONCE = 16, 48, 4096
-# What is summed: rows, predictions, residuals, their slopes in a shift, and their variances as the
-# model has them and as they are.
-ROWS, PREDICTED, RESIDUAL, SLOPE, EXPECTED, SQUARES = range(_SUMS := 6)
+_VARIANCE_PERIODS = 16  # The residuals' variance is the mean of so many periods'.
+_MAX_STRETCHES = 48
+_ROWS_AT_ONCE = 4096  # Limits the memory of the flags of slices by rows.
 
 
-class MonitorState(NamedTuple):
-    """Arrays end in `(segments, events)`. An event is a class, or an output.
+@serialise.stored("rows", "predicted", "residual", "slope", "variance", "squares")
+class ResidualSums(NamedTuple):
+    """Sums over some rows of each slice, for each event.
 
     Attributes:
-        totals: The sums so far, and `recent` the same with old periods fading.
-        latest: The last period's standardised residual.
-        jumps: The squared changes of that between periods, and their number.
-        scales: The latest periods' variances, `(periods, events)`; and whether any label was
-            negative.
-        cusums: For each shift: the sum since its last zero, and `evidence` that with no limits.
-        since: The periods before that zero, and `before` the totals then.
-        overall: The mean residual of all rows by then, in units of a shift.
-        lasting: Each shift's sum from the start.
-        stretches: The first four sums over equal runs of periods, which merge as they grow many.
+        rows: Their number.
+        residual: Of what was observed less what was `predicted`.
+        slope: Of the predictions' derivatives in a shift.
+        variance: Of the residuals' variances, as the model has them.
+        squares: Of the residuals' squares, about their period's mean.
     """
 
-    periods: int
-    totals: np.ndarray
-    recent: np.ndarray
+    rows: np.ndarray
+    predicted: np.ndarray
+    residual: np.ndarray
+    slope: np.ndarray
+    variance: np.ndarray
+    squares: np.ndarray
+
+    @property
+    def effect(self) -> np.ndarray:
+        """About the shift that these rows call for; for numbers, in the label's units."""
+        return ratio(self.residual, self.slope)
+
+    @property
+    def effect_variance(self) -> np.ndarray:
+        """The variance of `effect` if the rows are independent."""
+        return ratio(np.maximum(self.variance, self.squares), self.slope**2)
+
+
+@serialise.stored("rows", "predicted", "residual", "slope")
+class Stretches(NamedTuple):
+    """Those sums over equal runs of periods, on a first axis. Runs merge as they grow many."""
+
+    rows: np.ndarray
+    predicted: np.ndarray
+    residual: np.ndarray
+    slope: np.ndarray
+
+
+@serialise.stored("latest", "squared_jumps", "num_jumps")
+class Burstiness(NamedTuple):
+    """How much each slice's standardised residual has jumped from one period to the next."""
+
     latest: np.ndarray
-    jumps: np.ndarray
-    scales: np.ndarray
-    signed: bool
+    squared_jumps: np.ndarray
+    num_jumps: np.ndarray
+
+
+@serialise.stored("period", "totals", "overall_effect")
+class LastZero(NamedTuple):
+    """When each cumulative sum was last zero.
+
+    Attributes:
+        period: The number of periods up to then.
+        totals: Its slice's sums up to then.
+        overall_effect: The effect in all rows up to then.
+    """
+
+    period: np.ndarray
+    totals: ResidualSums
+    overall_effect: np.ndarray
+
+
+@serialise.stored(
+    "num_periods",
+    "totals",
+    "recent",
+    "stretches",
+    "burstiness",
+    "variances",
+    "has_negative_labels",
+    "cusums",
+    "evidence",
+    "lasting",
+    "last_zero",
+)
+class CusumState(NamedTuple):
+    """The sums after some periods. Arrays end in `(slices, events)`.
+
+    Attributes:
+        totals: Over all the periods, and `recent` the same with old periods fading.
+        variances: `(periods, events)`: of the residuals in each of the latest periods.
+        cusums: `(shifts, slices, events)`: the limited gains since the sum's last zero.
+        evidence: The same gains with no limits.
+        lasting: The limited gains from the start, with no floor.
+    """
+
+    num_periods: int
+    totals: ResidualSums
+    recent: ResidualSums
+    stretches: Stretches
+    burstiness: Burstiness
+    variances: np.ndarray
+    has_negative_labels: bool
     cusums: np.ndarray
     evidence: np.ndarray
-    since: np.ndarray
-    before: np.ndarray
-    overall: np.ndarray
     lasting: np.ndarray
-    stretches: np.ndarray
+    last_zero: LastZero
 
     @property
     def threshold(self) -> float:
-        """It allows for how many sums there are."""
+        """The level at which a sum is an alarm. It allows for how many sums there are."""
         return math.log(max(self.cusums.size, 1) * PERIODS_PER_FALSE_ALARM)
 
     @property
     def lasting_threshold(self) -> float:
-        """The chance that any of the sums from the start ever reaches this is 1 in 100."""
-        return math.log(max(self.cusums.size, 1) * 100)
+        """The level that any of the `lasting` sums ever reaches with a chance of 1 in 100."""
+        return math.log(max(self.cusums.size, 1) * _LOGS_PER_FALSE_BIAS)
 
     @property
-    def stretch(self) -> int:
-        """The periods in each of the `stretches`."""
-        return 1 << ((max(self.periods, 1) - 1) // _MOST_STRETCHES).bit_length()
+    def alarms(self) -> np.ndarray:
+        """Whether each sum has reached the threshold."""
+        return self.cusums >= self.threshold
+
+    @property
+    def periods_per_stretch(self) -> int:
+        """The length of each of the `stretches`."""
+        return _periods_per_stretch(self.num_periods)
 
     @property
     def dispersion(self) -> np.ndarray:
         """How much more the periods vary than independent rows would, as bursts make them."""
-        return np.maximum(self.jumps[0] / np.maximum(2 * self.jumps[1], 1), 1)
+        bursts = self.burstiness
+        return np.maximum(bursts.squared_jumps / np.maximum(2 * bursts.num_jumps, 1), 1)
+
+    @property
+    def deviation(self) -> np.ndarray:
+        """The standard deviation of each event's residuals, lately."""
+        return np.sqrt(self.variances.sum(axis=0) / max(len(self.variances), 1))
+
+    def sum_since_zero(self) -> ResidualSums:
+        """Returns the sums over the rows since each cumulative sum's last zero."""
+        return jax.tree.map(np.subtract, self.totals, self.last_zero.totals)
 
 
-def init(segments: int = 0, events: int = 0) -> MonitorState:
-    def zeros(*leading: int) -> np.ndarray:
-        return np.zeros((*leading, segments, events))
+def init(num_slices: int, num_events: int) -> CusumState:
+    """Returns the state before any period."""
+    per_slice = np.zeros((num_slices, num_events))
+    per_shift = np.zeros((len(SHIFTS), num_slices, num_events))
+    no_stretches = np.zeros((0, num_slices, num_events))
 
-    return MonitorState(
-        periods=0,
-        totals=zeros(_SUMS),
-        recent=zeros(_SUMS),
-        latest=zeros() + np.nan,
-        jumps=zeros(2),
-        scales=np.zeros((0, events)),
-        signed=False,
-        cusums=(each := zeros(len(SHIFTS))),
-        evidence=each,
-        since=each,
-        before=zeros(_SUMS, len(SHIFTS)),
-        overall=each,
-        lasting=each,
-        stretches=zeros(0, EXPECTED),
+    def fill_sums(zeros: np.ndarray) -> ResidualSums:
+        return ResidualSums._make(zeros for _ in ResidualSums._fields)
+
+    return CusumState(
+        num_periods=0,
+        totals=fill_sums(per_slice),
+        recent=fill_sums(per_slice),
+        stretches=Stretches._make(no_stretches for _ in Stretches._fields),
+        burstiness=Burstiness(np.full_like(per_slice, np.nan), per_slice, per_slice),
+        variances=np.zeros((0, num_events)),
+        has_negative_labels=False,
+        cusums=per_shift,
+        evidence=per_shift,
+        lasting=per_shift,
+        last_zero=LastZero(per_shift, fill_sums(per_shift), per_shift),
     )
 
 
 def update(
-    state: MonitorState,
-    kind: Kind,
-    segments: Segments,
+    state: CusumState,
+    kind: EventKind,
+    slices: Slices,
     table: np.ndarray,
     predicted: np.ndarray,
     observed: np.ndarray,
-) -> MonitorState:
-    """After a period's rows. `predicted` and `observed` are `(rows, events)`."""
+) -> CusumState:
+    """Adds one period.
+
+    Args:
+        state: After the periods before it.
+        kind: Of the events.
+        slices: Those that the state has sums for.
+        table: `(rows, columns)`: what the rows are sliced by.
+        predicted: `(rows, events)`.
+        observed: `(rows, events)`.
+    """
     if len(table):
-        scales = np.vstack([state.scales, (observed - predicted).var(axis=0)])[-_SCALES:]
-        state = state._replace(scales=scales, signed=bool(state.signed or (observed < 0).any()))
-    terms = _terms(state, kind, predicted, observed)
-    sums = np.zeros((len(terms), *state.latest.shape))
-    for first in range(0, len(table), _ROWS_AT_ONCE):
-        rows = slice(first, first + _ROWS_AT_ONCE)
-        members = segments.members(table[rows]).astype(np.float64)
-        sums += np.tensordot(members, terms[:, rows], (1, 1)).swapaxes(0, 1)
-    sums, gains = sums[:_SUMS], sums[_SUMS:]
-    sums[SQUARES] -= sums[RESIDUAL] ** 2 / np.maximum(sums[ROWS], 1)
-    totals = state.totals + sums
+        variances = np.vstack([state.variances, (observed - predicted).var(axis=0)])
+        state = state._replace(
+            variances=variances[-_VARIANCE_PERIODS:],
+            has_negative_labels=bool(state.has_negative_labels or (observed < 0).any()),
+        )
+    sums, gains = _sum_by_slice(slices, table, *_row_terms(state, kind, predicted, observed))
+    totals = jax.tree.map(np.add, state.totals, sums)
 
-    # Counts and numbers may be noisier in a segment than the model's own variance says.
-    noise = 1 if kind == "share" else np.maximum(ratio(totals[SQUARES], totals[EXPECTED]), 1)
+    # Counts and numbers may be noisier in a slice than the model's own variance says.
+    noise = np.maximum(ratio(totals.squares, totals.variance), 1)
+    if kind == "share":
+        noise = np.ones_like(noise)
     if kind == "number":
-        gains -= (SHIFTS**2 / 8)[:, None, None] * sums[ROWS] * noise
-    gains /= state.dispersion * (noise if kind == "count" else 1)
-    residual = np.where(
-        sums[ROWS] > 0, ratio(sums[RESIDUAL], np.sqrt(sums[EXPECTED] * noise)), np.nan
-    )
-    jump = (residual - state.latest) ** 2
+        gains = gains - (SHIFTS**2 / 8)[:, None, None] * sums.rows * noise
+        gains = gains / state.dispersion
+    else:
+        gains = gains / (state.dispersion * noise)
 
-    limited = np.minimum(gains, BURST_SHARE * state.threshold)
-    cusums = np.clip(state.cusums + limited, 0, _CEILING * state.threshold)
+    limited_gains = np.minimum(gains, BURST_SHARE * state.threshold)
+    cusums = np.clip(state.cusums + limited_gains, 0, _CEILING * state.threshold)
     state = state._replace(
-        periods=state.periods + 1,
+        num_periods=state.num_periods + 1,
         totals=totals,
-        recent=_FADING * state.recent + sums,
-        latest=np.where(np.isnan(residual), state.latest, residual),
-        jumps=state.jumps + np.array([np.nan_to_num(jump), ~np.isnan(jump)]),
+        recent=jax.tree.map(lambda old, new: _FADING * old + new, state.recent, sums),
+        stretches=_update_stretches(state.stretches, state.num_periods, sums),
+        burstiness=_update_burstiness(state.burstiness, sums, noise),
         cusums=cusums,
         evidence=state.evidence + gains,
-        lasting=state.lasting + limited,
-        stretches=_stretches(state, sums[:EXPECTED]),
+        lasting=state.lasting + limited_gains,
     )
-    return restarted(state, cusums == 0)
+    return restart(state, cusums == 0)
 
 
-def restarted(state: MonitorState, which: np.ndarray) -> MonitorState:
-    """With these sums at zero. That can only make an alarm less likely."""
+def restart(state: CusumState, which: np.ndarray) -> CusumState:
+    """Sets the flagged sums to zero. That can only make an alarm less likely."""
+    now = LastZero(np.array(state.num_periods), state.totals, state.totals.effect[ALL_ROWS])
     return state._replace(
         cusums=np.where(which, 0, state.cusums),
         evidence=np.where(which, 0, state.evidence),
-        since=np.where(which, state.periods, state.since),
-        before=np.where(which, state.totals[:, None], state.before),
-        overall=np.where(which, effect(state.totals)[0], state.overall),
+        last_zero=jax.tree.map(lambda new, old: np.where(which, new, old), now, state.last_zero),
     )
 
 
-def effect(sums: np.ndarray) -> np.ndarray:
-    """About the shift that these rows call for; for numbers, in the label's units."""
-    return ratio(sums[RESIDUAL], sums[SLOPE])
+def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+    """Divides, and gives 0 where there is nothing to divide by."""
+    return numerator / np.where(denominator > 0, denominator, np.inf)
 
 
-def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
-    """0 where there is nothing to divide by."""
-    return top / np.where(bottom > 0, bottom, np.inf)
-
-
-def deviation(state: MonitorState) -> np.ndarray:
-    """Of each event's residuals, lately."""
-    return np.sqrt(state.scales.sum(axis=0) / max(len(state.scales), 1))
-
-
-def _terms(
-    state: MonitorState, kind: Kind, predicted: np.ndarray, observed: np.ndarray
-) -> np.ndarray:
-    """What each row adds to the sums, and then its gain from each shift."""
-    residual, ones, shifts = observed - predicted, np.ones_like(predicted), SHIFTS[:, None, None]
+def _row_terms(
+    state: CusumState, kind: EventKind, predicted: np.ndarray, observed: np.ndarray
+) -> tuple[ResidualSums, np.ndarray]:
+    """Returns what each row adds to the sums, and its `(shifts, rows, events)` gains."""
+    residual = observed - predicted
+    ones = np.ones_like(predicted)
+    shifts = SHIFTS[:, None, None]
     if kind == "share":
-        slope = variance = predicted * (1 - predicted)
+        variance = predicted * (1 - predicted)
+        slope = variance
         gains = shifts * observed - np.log1p(predicted * np.expm1(shifts))
     elif kind == "count":
-        slope = variance = predicted
+        variance = predicted
+        slope = predicted
         gains = shifts * observed - predicted * np.expm1(shifts)
     else:
-        # Amounts vary more where they are expected to be large, long before rare ones show it.
-        size = ratio(predicted**2, np.sum(predicted**2, axis=0) / max(len(predicted), 1))
-        slope, variance = ones, deviation(state) ** 2 * np.maximum(size * (not state.signed), 1)
-        variance = np.maximum(variance, 1e-12 * (predicted**2 + observed**2))
+        variance = _number_variance(state, predicted, observed)
+        slope = ones
         # Catoni's (2012) function lets no single value raise an alarm.
         moves = shifts / 2 * ratio(residual, np.sqrt(variance))
         gains = np.sign(moves) * np.log1p(abs(moves) + moves**2 / 2)
-    return np.array([ones, predicted, residual, slope, variance, residual**2, *gains])
+    return ResidualSums(ones, predicted, residual, slope, variance, residual**2), gains
 
 
-def _stretches(state: MonitorState, sums: np.ndarray) -> np.ndarray:
-    stretches, size = state.stretches, state._replace(periods=state.periods + 1).stretch
-    if size > state.stretch:
-        stretches = stretches[::2] + stretches[1::2]
-    if state.periods % size:
-        stretches, sums = stretches[:-1], stretches[-1] + sums
-    return np.concatenate([stretches, sums[None]])
+def _number_variance(state: CusumState, predicted: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    """Estimates each row's variance, which a predicted number does not imply."""
+    variance = state.deviation**2
+    if not state.has_negative_labels:
+        # Amounts vary more where they are expected to be large, long before rare ones show it.
+        mean_square = np.sum(predicted**2, axis=0) / max(len(predicted), 1)
+        variance = variance * np.maximum(ratio(predicted**2, mean_square), 1)
+    rounding = 1e-12 * (predicted**2 + observed**2)
+    return np.maximum(variance, rounding)
+
+
+def _sum_by_slice(
+    slices: Slices, table: np.ndarray, terms: ResidualSums, gains: np.ndarray
+) -> tuple[ResidualSums, np.ndarray]:
+    """Sums the rows' terms and gains over each slice."""
+    stacked = np.array([*terms, *gains])  # So that one matrix product serves for all.
+    result = np.zeros((len(stacked), slices.size, gains.shape[-1]))
+    for first in range(0, len(table), _ROWS_AT_ONCE):
+        rows = slice(first, first + _ROWS_AT_ONCE)
+        members = slices.members(table[rows]).astype(np.float64)
+        result += np.tensordot(members, stacked[:, rows], (1, 1)).swapaxes(0, 1)
+    term_sums, gain_sums = np.split(result, [len(terms)])
+    sums = ResidualSums._make(term_sums)
+    squares_about_mean = sums.squares - sums.residual**2 / np.maximum(sums.rows, 1)
+    return sums._replace(squares=squares_about_mean), gain_sums
+
+
+def _update_burstiness(before: Burstiness, sums: ResidualSums, noise: np.ndarray) -> Burstiness:
+    """Adds a period's jump, in the slices that have rows in it and have had some before."""
+    residual = ratio(sums.residual, np.sqrt(sums.variance * noise))
+    residual = np.where(sums.rows > 0, residual, np.nan)
+    squared_jump = (residual - before.latest) ** 2
+    return Burstiness(
+        latest=np.where(np.isnan(residual), before.latest, residual),
+        squared_jumps=before.squared_jumps + np.nan_to_num(squared_jump),
+        num_jumps=before.num_jumps + ~np.isnan(squared_jump),
+    )
+
+
+def _periods_per_stretch(num_periods: int) -> int:
+    """Returns the least power of two with which `_MAX_STRETCHES` cover the periods."""
+    return 1 << ((max(num_periods, 1) - 1) // _MAX_STRETCHES).bit_length()
+
+
+def _update_stretches(stretches: Stretches, earlier_periods: int, sums: ResidualSums) -> Stretches:
+    """Adds a period to the last stretch, or begins a new one with it."""
+    length = _periods_per_stretch(earlier_periods + 1)
+    if length > _periods_per_stretch(earlier_periods):
+        stretches = jax.tree.map(lambda runs: runs[::2] + runs[1::2], stretches)
+    last = Stretches(sums.rows, sums.predicted, sums.residual, sums.slope)
+    if earlier_periods % length:
+        last = jax.tree.map(lambda runs, period: runs[-1] + period, stretches, last)
+        stretches = pytrees.take(stretches, slice(-1))
+    return jax.tree.map(lambda runs, run: np.concatenate([runs, run[None]]), stretches, last)

@@ -1,54 +1,159 @@
-"""The parts of the data where a model is watched: bands, categories, and pairs of halves."""
+"""The slices of the data in which a model is watched: bands, categories, and pairs of halves.
+
+They are cut from a table that has the watched columns and, last, the model's prediction.
+"""
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-_BINS, _JOINED = 16, (1, 2, 4)
-_MOST_PAIRED = 24
-LARGEST = float(np.finfo(np.float64).max)  # A missing value is taken as infinite.
+from rolling_regret._core import serialise
+from rolling_regret.data.schema import CALENDAR_SIZES, Schema
+from rolling_regret.metrics.monitor_records import PREDICTION, Condition
+
+ALL_ROWS = 0  # The index of the condition, and of the slice, that every row is in.
+
+_MAX_NUMERIC_COLUMNS = 100
+_MAX_COLUMNS = 600  # With the categories.
+_MAX_PAIRED_COLUMNS = 24  # The number of pairs grows as its square.
+_NUM_BINS = 16
+_BINS_PER_BAND = (1, 2, 4)
+_LARGEST = float(np.finfo(np.float64).max)  # A missing value is taken as infinite, so above this.
 
 
-class Segments(NamedTuple):
-    """Each is the rows that meet two conditions. The first of each kind is that of all rows.
+class WatchedColumn(NamedTuple):
+    """A raw feature, by its index. If it indicates a category, `name` is that of its column."""
+
+    feature: int
+    name: str
+    category: str | None = None
+
+
+class _Band(NamedTuple):
+    """The rows in which a column of the table has `low < value <= high`."""
+
+    column: int
+    low: float
+    high: float
+
+
+@serialise.stored("column", "low", "high")
+class Bands(NamedTuple):
+    """Many conditions `low < table[:, column] <= high`, with an entry for each."""
+
+    column: np.ndarray = np.zeros(0, int)
+    low: np.ndarray = np.zeros(0)
+    high: np.ndarray = np.zeros(0)
+
+
+@serialise.stored("bands", "main", "within")
+class Slices(NamedTuple):
+    """Each slice is the rows that are in two bands. By default there are none.
 
     Attributes:
-        conditions: Rows of a column, a low and a high: `low < value <= high`.
-        pairs: Each segment's conditions.
+        main: The index of each slice's first band.
+        within: That of its second, which is `ALL_ROWS` unless it is a pair of halves.
     """
 
-    conditions: np.ndarray
-    pairs: np.ndarray
+    bands: Bands = Bands()
+    main: np.ndarray = np.zeros(0, int)
+    within: np.ndarray = np.zeros(0, int)
+
+    @property
+    def size(self) -> int:
+        """The number of slices."""
+        return len(self.main)
 
     def members(self, table: np.ndarray) -> np.ndarray:
-        """`(segments, rows)` flags."""
-        columns, lows, highs = self.conditions.T
-        values = np.where(np.isnan(table), np.inf, table).T.copy()[columns.astype(int)]
-        meets = (values > lows[:, None]) & (values <= highs[:, None])
-        return meets[self.pairs[:, 0]] & meets[self.pairs[:, 1]]
+        """Returns `(slices, rows)` flags that say which rows are in each slice."""
+        by_column = np.where(np.isnan(table), np.inf, table).T.copy()
+        values = by_column[self.bands.column]
+        in_band = (values > self.bands.low[:, None]) & (values <= self.bands.high[:, None])
+        return in_band[self.main] & in_band[self.within]
 
 
-def of(table: np.ndarray, is_indicator: np.ndarray, *, paired: bool) -> Segments:
-    """From some first rows, whose quantiles are the bands' edges."""
-    conditions, halves = [(0, -np.inf, np.inf)], []
+def choose_columns(schema: Schema) -> list[WatchedColumn]:
+    """Lists the numeric columns, the categories and the calendar's parts, while there is room."""
+    names = schema.names
+    if not names:
+        names = [f"feature {index}" for index in range(min(schema.width, _MAX_NUMERIC_COLUMNS))]
+    columns = [
+        WatchedColumn(feature, name) for feature, name in enumerate(names[:_MAX_NUMERIC_COLUMNS])
+    ]
+    indicators = [(name, value) for name, values in schema.categories.items() for value in values]
+    for part in schema.calendar:
+        indicators += [(f"the time's {part}", str(value)) for value in range(CALENDAR_SIZES[part])]
+    for feature, (name, category) in enumerate(indicators, start=schema.width):
+        columns.append(WatchedColumn(feature, name, category))
+    return columns[:_MAX_COLUMNS]
+
+
+def cut(table: np.ndarray, columns: Sequence[WatchedColumn], *, with_pairs: bool) -> Slices:
+    """Chooses the slices from some first rows, whose quantiles are the bands' edges."""
+    bands = [_Band(0, -np.inf, np.inf)]
+    halves = []
     for column, values in enumerate(table.T):
-        present = values[~np.isnan(values)]
-        if is_indicator[column] or not len(present):
-            conditions += [(column, 0.5, 1.5)] * int(is_indicator[column])
+        is_prediction = column == len(columns)
+        if not is_prediction and columns[column].category is not None:
+            bands.append(_Band(column, 0.5, 1.5))
             continue
-        inner = np.quantile(present, np.arange(1, _BINS) / _BINS, method="lower")
-        edges = [-np.inf, *np.unique(inner).tolist(), LARGEST]
-        bands = {
-            (column, edges[first], edges[min(first + size, len(edges) - 1)])
-            for size in _JOINED
-            for first in range(0, len(edges) - 1, max(size // 2, 1))
-        }
-        conditions += [*sorted(bands - {(column, -np.inf, LARGEST)}), (column, LARGEST, np.inf)]
-        if (median := inner[_BINS // 2 - 1]) < present.max() and column < table.shape[1] - 1:
-            halves.append([(column, -np.inf, median), (column, median, LARGEST)])
-    pairs = [(place, 0) for place in range(len(conditions))]
-    halves = halves[: _MOST_PAIRED * paired]
-    places = len(conditions) + np.arange(2 * len(halves)).reshape(-1, 2)
-    pairs += [x for both in itertools.combinations(places, 2) for x in itertools.product(*both)]
-    return Segments(np.array([*conditions, *itertools.chain(*halves)]), np.array(pairs))
+        present = values[~np.isnan(values)]
+        if len(present) == 0:
+            continue
+        quantiles = np.quantile(present, np.arange(1, _NUM_BINS) / _NUM_BINS, method="lower")
+        bands += _quantile_bands(column, quantiles)
+        bands.append(_Band(column, _LARGEST, np.inf))  # The missing values.
+        median = quantiles[_NUM_BINS // 2 - 1]
+        if with_pairs and not is_prediction and median < present.max():
+            halves.append([_Band(column, -np.inf, median), _Band(column, median, _LARGEST)])
+
+    pairs = [(index, ALL_ROWS) for index in range(len(bands))]
+    half_indices = []
+    for both_halves in halves[:_MAX_PAIRED_COLUMNS]:
+        half_indices.append(range(len(bands), len(bands) + 2))
+        bands += both_halves
+    for one_column, other_column in itertools.combinations(half_indices, 2):
+        pairs += itertools.product(one_column, other_column)
+
+    stacked = Bands(
+        column=np.array([band.column for band in bands]),
+        low=np.array([band.low for band in bands]),
+        high=np.array([band.high for band in bands]),
+    )
+    main, within = np.array(pairs).T
+    return Slices(stacked, main, within)
+
+
+def describe_band(bands: Bands, index: int, columns: Sequence[WatchedColumn]) -> Condition | None:
+    """Returns a band in the user's terms, or None for the band of all rows."""
+    if index == ALL_ROWS:
+        return None
+    name = PREDICTION
+    category = None
+    if bands.column[index] < len(columns):
+        column = columns[bands.column[index]]
+        name = column.name
+        category = column.category
+    if category is not None or bands.low[index] == _LARGEST:
+        return Condition(name, value=category or "(missing)")
+    low = _describe_end(bands.low[index])
+    high = _describe_end(bands.high[index])
+    return Condition(name, range=(low, high))
+
+
+def _quantile_bands(column: int, quantiles: np.ndarray) -> list[_Band]:
+    """Returns the bands of one, two and four bins. The wider ones overlap by half."""
+    edges = [-np.inf, *np.unique(quantiles).tolist(), _LARGEST]
+    num_bins = len(edges) - 1
+    bands = set()
+    for width in _BINS_PER_BAND:
+        for first in range(0, num_bins, max(width // 2, 1)):
+            bands.add(_Band(column, edges[first], edges[min(first + width, num_bins)]))
+    bands.discard(_Band(column, -np.inf, _LARGEST))
+    return sorted(bands)
+
+
+def _describe_end(edge: float) -> float | None:
+    return float(edge) if abs(edge) < _LARGEST else None
