@@ -11,7 +11,7 @@ from rolling_regret.data.batch import Batch
 from rolling_regret.experiment import capacity, outcomes, training
 from rolling_regret.experiment.setup import Entry, Setup
 from rolling_regret.metrics import base, diagnostics, measures, scores
-from rolling_regret.monitoring import challenger
+from rolling_regret.monitoring import logged_scores
 from rolling_regret.pipeline import lags, preprocessing, problems
 from rolling_regret.regret import windows
 from rolling_regret.scan import step, sweep
@@ -110,9 +110,9 @@ def _unsized(
 ) -> step.Outputs:
     """What a learner gave on labels in their series' units, as it is for the chunk's own."""
     predictions = unit * outputs.predictions
-    losses = challenger.losses_of(model, predictions[:, None], *chunk[1:])
+    losses = logged_scores.losses_of(model, predictions[:, None], *chunk[1:])
     if getattr(model, "penalised", False):
-        fit = challenger.losses_of(model, outputs.predictions[:, None], *learnt[1:])
+        fit = logged_scores.losses_of(model, outputs.predictions[:, None], *learnt[1:])
         losses = losses + (outputs.losses - fit)
     return step.Outputs(losses, predictions)
 
@@ -122,13 +122,13 @@ def _logged_outputs(
 ) -> step.Outputs:
     """As a learner gives them, with the scores as `aux`."""
     assert entry.run.logged is not None
-    model = challenger.check_model(entry.model)
+    model = logged_scores.check_model(entry.model)
     try:
-        found = challenger.scores_of(model, logged[entry.run.logged], first)
+        found = logged_scores.scores_of(model, logged[entry.run.logged], first)
     except errors.InputError as error:
         raise errors.InputError(f"In the {entry.run.learner}: {error}") from None
-    losses = challenger.losses_of(model, found, *chunk[1:])
-    return step.Outputs(losses, challenger.predictions_of(model, found), found)
+    losses = logged_scores.losses_of(model, found, *chunk[1:])
+    return step.Outputs(losses, logged_scores.predictions_of(model, found), found)
 
 
 class RunningGroup:

@@ -15,7 +15,7 @@ from rolling_regret.experiment import group as group_lib
 from rolling_regret.experiment import plan, sources
 from rolling_regret.experiment import setup as setup_lib
 from rolling_regret.metrics import base, monitor_records
-from rolling_regret.monitoring import audit_totals
+from rolling_regret.monitoring import monitor
 from rolling_regret.regret import search, windows
 from rolling_regret.workdir import migrate, records
 
@@ -219,7 +219,7 @@ def _announce(group: plan.Group, series: list[base.Series], observer: Observer) 
     names = {run.index: run.learner for run in group.runs}
     for each in series:
         if each.table == "periods":
-            observer.audited(names[each.runs[0]], audit_totals.periods_of(each))
+            observer.audited(names[each.runs[0]], monitor.periods_of(each))
 
 
 def _check_length(group: plan.Group, length: int | None, learnt: int) -> None:

@@ -18,7 +18,7 @@ from rolling_regret.data.source import Source
 from rolling_regret.experiment import capacity, catalogue, plan
 from rolling_regret.metrics import base, measures
 from rolling_regret.models import base as models
-from rolling_regret.monitoring import auditing
+from rolling_regret.monitoring import challenger
 from rolling_regret.pipeline import learners, preprocessing, problems
 from rolling_regret.regret import comparators, tracking
 from rolling_regret.scan import sweep
@@ -135,7 +135,7 @@ def _built(
 def _challenger(entry: Entry) -> tuple[optax.GradientTransformation, models.Model]:
     config = entry.run.config
     delay = durations.delay_in_rows(config.data.label_delay, entry.pipeline.schema.spacing)
-    scan = auditing.setup_of(entry.model, int(config.window), delay).scan
+    scan = challenger.setup_of(entry.model, int(config.window), delay).scan
     return scan.recipe.build(), scan.model
 
 
