@@ -1,4 +1,4 @@
-import itertools
+"""`rr.audit` and `rr.Auditor`: the challenger alone."""
 
 import numpy as np
 import pytest
@@ -6,10 +6,16 @@ from scipy import sparse
 
 import rolling_regret as rr
 from experiments import audit as logs
-from rolling_regret.monitoring import auditing
+from rolling_regret.monitoring import challenger
+
+EXHAUSTIVE = pytest.mark.exhaustive
 
 
-@pytest.mark.parametrize(("loss", "width"), list(itertools.product(logs.LOSSES, logs.WIDTHS)))
+@pytest.mark.parametrize("loss", logs.LOSSES)
+@pytest.mark.parametrize(
+    "width",
+    [pytest.param(width, marks=EXHAUSTIVE) if width > 5 else width for width in logs.WIDTHS],
+)
 def test_a_right_model_is_not_called_stale_and_a_drifted_one_soon_is(loss, width):
     stale = [
         logs.generated(loss, width, kind, seed=0, periods=6).audit().stale
@@ -20,6 +26,7 @@ def test_a_right_model_is_not_called_stale_and_a_drifted_one_soon_is(loss, width
     assert verdict[:2].any() and (width > 50 or 0.7 <= shares[1] <= 1.05)
 
 
+@EXHAUSTIVE
 def test_errors_that_persist_are_no_staleness_if_their_labels_come_too_late_to_help():
     labels = np.repeat(np.random.default_rng(0).normal(size=1000), 20)
     arguments = np.zeros(20_000), rr.Linear("squared", 1), (np.ones((20_000, 1)), labels)
@@ -72,7 +79,14 @@ def test_all_cadences_are_first_refitted_together_and_then_each_at_its_own():
 
 
 @pytest.mark.usefixtures("quick_compilation")
-@pytest.mark.parametrize("kind", ["classes", "poisson", "pinball", "outputs", "sparse"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "sparse",
+        *(pytest.param(x, marks=EXHAUSTIVE) for x in ("classes", "poisson", "pinball")),
+        "outputs",
+    ],
+)
 def test_other_problems(kind):
     rng = np.random.default_rng(0)
     x, late = rng.normal(size=(1500, 2)), np.arange(1500) >= 1000
@@ -106,8 +120,10 @@ def test_other_problems(kind):
 
 def test_the_standard_error_allows_for_neighbours_that_share_their_luck():
     gains = np.repeat(np.random.default_rng(0).normal(size=400), 25)
-    assert auditing.verdict_of(gains, 24, 1).standard_error == pytest.approx(25 * 400**0.5, rel=0.1)
-    assert auditing.verdict_of(gains, 0, 1).standard_error == pytest.approx(100, rel=0.1)
+    assert challenger.judge_gains(gains, 24, 1).standard_error == pytest.approx(
+        25 * 400**0.5, rel=0.1
+    )
+    assert challenger.judge_gains(gains, 0, 1).standard_error == pytest.approx(100, rel=0.1)
 
 
 @pytest.mark.parametrize(

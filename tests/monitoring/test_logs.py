@@ -10,6 +10,8 @@ from sklearn import metrics
 
 import rolling_regret as rr
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+EXHAUSTIVE = pytest.mark.exhaustive
 LOG = {"data__path": "log.csv", "learners": "", "window": 200, "regret__enabled": False}
 
 
@@ -29,11 +31,11 @@ def audited(command, frame, *flags, logged="p", **keys):
     ("columns", "classes"),
     [
         ({"p_fraud": 1}, ("legit", "fraud")),
-        ({"score": 1}, ("legit", "fraud")),
+        pytest.param({"score": 1}, ("legit", "fraud"), marks=EXHAUSTIVE),
         ({"p_not_fraud": 0}, ("legit", "fraud")),
         ({"p_spam": 1, "p_not_spam": 0}, ("not_spam", "spam")),
-        ({"p_1": 1, "p_0": 0}, (0, 1)),
-        ({"p_0": 0}, (0, 1)),
+        pytest.param({"p_1": 1, "p_0": 0}, (0, 1), marks=EXHAUSTIVE),
+        pytest.param({"p_0": 0}, (0, 1), marks=EXHAUSTIVE),
     ],
 )
 def test_probabilities_are_matched_to_their_classes(command, columns, classes):
@@ -45,7 +47,7 @@ def test_probabilities_are_matched_to_their_classes(command, columns, classes):
     assert run["auc"] == pytest.approx(metrics.roc_auc_score(frame.y, frame.p), abs=0.005)
 
 
-@pytest.mark.parametrize("numbered", [True, False])
+@pytest.mark.parametrize("numbered", [pytest.param(True, marks=EXHAUSTIVE), False])
 def test_many_classes_in_any_order(command, numbered):
     rng, size = np.random.default_rng(0), 12 if numbered else 3
     p = rng.dirichlet(np.ones(size) / 2, 900).clip(1e-4)
@@ -108,7 +110,7 @@ def test_a_change_is_found_dated_alerted_resumed_and_over(command):
     assert whole["degraded_until"] == resumed["degraded_until"]
 
 
-@pytest.mark.parametrize("periods", [6, 40])
+@pytest.mark.parametrize("periods", [6, pytest.param(40, marks=EXHAUSTIVE)])
 def test_a_constant_bias_is_corrected_once(command, periods):
     frame = log(200 * periods).assign(p=lambda x: 3 * x.p / (1 + 2 * x.p))
     audit = audited(command, frame)["audit"]
@@ -129,7 +131,7 @@ def test_rows_of_one_time_never_teach_each_other(command):
     assert audit["stale"] <= 1 and audit["verdict"] == "fine"
 
 
-@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize("apart", [pytest.param(False, marks=EXHAUSTIVE), True])
 def test_a_label_teaches_only_once_it_is_known(command, apart):
     rng, hours = np.random.default_rng(0), pd.date_range("2024-01-01", periods=2000, freq="h")
     y = np.convolve(rng.normal(size=2023), np.ones(24), "valid")
@@ -146,6 +148,7 @@ def test_a_label_teaches_only_once_it_is_known(command, apart):
     assert found["audit"]["stale"] <= 1 and found["audit"]["verdict"] == "fine"
 
 
+@EXHAUSTIVE
 def test_real_logs(command, real_data):
     keys = {"learners": "", "regret__enabled": False}
     census = command(
@@ -181,7 +184,9 @@ def test_a_nightly_job_goes_on_while_labels_are_outstanding(command):
     assert summary["resumed_at"] == samples[1] > samples[0] > 2600
 
 
-@pytest.mark.parametrize(("days", "kind"), [(15, "suspected"), (45, "degraded")])
+@pytest.mark.parametrize(
+    ("days", "kind"), [pytest.param(15, "suspected", marks=EXHAUSTIVE), (45, "degraded")]
+)
 def test_a_huge_fault_is_named_at_once_and_nothing_else_is_blamed(command, days, kind):
     frame, rng = dated(8000).drop(columns=["id", "known"]), np.random.default_rng(1)
     since = frame.t.max() - pd.Timedelta(days=days)

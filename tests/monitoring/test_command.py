@@ -80,6 +80,7 @@ def test_with_times_it_speaks_in_dates_and_resumes_exactly(command, log):
     np.testing.assert_equal(resumed, unbroken)
 
 
+@pytest.mark.exhaustive
 def test_a_delay_by_the_clock_is_one_in_samples_where_the_spacing_is_even(command, log):
     settings = LOG | {
         "data__time": "when",
@@ -94,6 +95,7 @@ def test_a_delay_by_the_clock_is_one_in_samples_where_the_spacing_is_even(comman
     assert clock[1]["audit"] == count[1]["audit"]
 
 
+@pytest.mark.exhaustive
 def test_a_pipes_verdict_comes_as_its_period_ends(log):
     lines = pathlib.Path("log.csv").read_text().splitlines(keepends=True)
     keys = ["data.path=-", "data.logged=p", "learners=", "window=200", "data.time=when"]
@@ -107,6 +109,15 @@ def test_a_pipes_verdict_comes_as_its_period_ends(log):
         said = next(line for line in process.stderr if "in the period" in line)
         process.kill()
     assert "no sign of staleness in the period from 2024-01-01" in said
+
+
+def test_each_period_of_a_pipe_is_announced(command, log, monkeypatch):
+    log[0][:300].to_csv("log.csv", index=False)
+    with open("log.csv") as rows:
+        monkeypatch.setattr(sys, "stdin", rows)
+        command(**LOG | {"data__path": "-"}, data__time="when", window=100, regret__enabled=False)
+    assert "no sign of staleness in the period from 2024-01-01" in command.err
+    assert command.err.count("in the period") == 3
 
 
 def test_columns_are_matched_to_models_and_classes(command):
@@ -153,6 +164,7 @@ def test_a_few_rows_out_of_order_get_a_warning(command, log):
     assert "1 rows out of order" in command.out
 
 
+@pytest.mark.exhaustive
 def test_trees_frozen_in_2011_are_stale_in_2012(command, real_data):
     frozen_trees.write_log(real_data / "bike_hourly.csv", "log.csv")
     settings = {"data__time": "time", "data__label_delay": "24h", "window": "30d"}
