@@ -12,7 +12,7 @@ Verdict: TypeAlias = Literal["fine", "degraded", "miscalibrated", "undecided"]
 FALSE_ALARMS = 0.01  # The share of a right model's periods that an audit may call stale.
 PREDICTION = "the prediction"  # Stands for the logged prediction, as a finding's column.
 TOO_NEW = "it looks wrong, but only for as long as a burst may last. Wait, or shorten the window"
-UNWATCHED = "this workdir was begun without the monitor. Use a new one"
+UNWATCHED = "this workdir was last run without the monitor. Run it again"  # It has no verdict.
 
 
 @dataclasses.dataclass(frozen=True)

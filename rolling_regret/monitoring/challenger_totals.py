@@ -124,6 +124,9 @@ def summarise(totals: RunningTotals) -> AuditTotals:
         for cadence, loss in zip(CADENCES, totals.sums.refit_losses.tolist(), strict=True)
         if cadence < totals.num_periods
     }
+    first_stale = None
+    if totals.num_stale:
+        first_stale = _describe_period(totals.first_stale)
     return AuditTotals(
         periods=totals.num_periods,
         stale=totals.num_stale,
@@ -133,7 +136,7 @@ def summarise(totals: RunningTotals) -> AuditTotals:
         refitted=refitted,
         worst=_describe_period(totals.worst),
         latest=_describe_period(totals.latest),
-        first_stale=_describe_period(totals.first_stale) if totals.num_stale else None,
+        first_stale=first_stale,
     )
 
 

@@ -172,6 +172,7 @@ def init(num_slices: int, num_events: int) -> CusumState:
     no_stretches = np.zeros((0, num_slices, num_events))
 
     def fill_sums(zeros: np.ndarray) -> ResidualSums:
+        """Returns the sums over no rows, in this shape."""
         return ResidualSums._make(zeros for _ in ResidualSums._fields)
 
     return CusumState(

@@ -77,6 +77,7 @@ def _list_candidates(setup: DetectorSetup, state: DetectorState) -> list[_Candid
     worth = np.where(is_of_prediction, _PREDICTION_WORTH, 1)[:, None]
 
     def rank(flags: np.ndarray, strength: np.ndarray, *, is_change: bool) -> list[_Candidate]:
+        """Lists the strongest of the flagged sums, in order."""
         order = np.argsort(-(worth * strength)[flags], kind="stable")[:_MAX_CANDIDATES]
         return [
             _Candidate(is_change, shift, slice_index, event, strength[shift, slice_index, event])
@@ -139,6 +140,9 @@ def _describe(setup: DetectorSetup, state: DetectorState, candidate: _Candidate)
     main = slices.describe_band(bands, state.slices.main[candidate.slice_index], setup.columns)
     within = slices.describe_band(bands, state.slices.within[candidate.slice_index], setup.columns)
     main = main or Condition(column=None)
+    date = None
+    if not np.isnan(time):
+        date = durations.dates(time)[0]
     sums = pytrees.take(_sum_rows_of(state.sums, candidate), candidate.event)
     return Finding(
         column=main.column,
@@ -147,7 +151,7 @@ def _describe(setup: DetectorSetup, state: DetectorState, candidate: _Candidate)
         kind=kind,
         within=within,
         since=since,
-        date=None if np.isnan(time) else durations.dates(time)[0],
+        date=date,
         measure=setup.events.names[candidate.event],
         rows=int(sums.rows),
         predicted=float(sums.predicted / sums.rows),

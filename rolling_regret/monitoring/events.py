@@ -49,7 +49,9 @@ def choose(schema: Schema, model: models.Model) -> Events:
             classes = classes[1:]  # The first says nothing more.
         return Events("share", [f"the share of {name!r}" for name in classes], classifies=True)
 
-    targets = schema.target.split(", ") if schema.outputs else [schema.target]
+    targets = [schema.target]
+    if schema.outputs:
+        targets = schema.target.split(", ")
     quantile = measures.of(model).quantile
     if quantile:
         names = [f"the share of {target!r} at or below the prediction" for target in targets]

@@ -44,6 +44,7 @@ def scores_of(model: linear.Linear, predictions: ArrayLike, first: int = 0) -> n
     values = _as_matrix(model, given)
 
     def require(valid: np.ndarray, rule: str) -> None:
+        """Raises an `InputError` that shows the first sample to break the rule."""
         if not valid.all():
             row = int(valid.all(axis=1).argmin())
             shown = given[row].tolist()
@@ -91,7 +92,9 @@ def _as_matrix(model: linear.Linear, predictions: np.ndarray) -> np.ndarray:
     if model.classifies and width == 2 and values.shape[1:] == (1,):
         values = np.hstack([1 - values, values])
     if values.shape[1:] != (width,):
-        what = "a probability for each class" if model.classifies else "a number for each output"
+        what = "a number for each output"
+        if model.classifies:
+            what = "a probability for each class"
         raise errors.InputError(
             f"Each prediction needs {what}, (n, {width}), not {predictions.shape}."
         )

@@ -40,11 +40,13 @@ def metric(scope: base.Scope) -> base.Metric | None:
         return None
 
     def init_all() -> list[MonitorState]:
+        """Returns a state for each logged model."""
         return [init(setup) for setup in setups.values()]
 
     def update_all(
         states: list[MonitorState], samples: base.Samples
     ) -> tuple[list[MonitorState], list[base.Series]]:
+        """Advances each logged model, and tabulates the periods that have ended."""
         new_states = []
         series = []
         for (index, setup), state in zip(setups.items(), states, strict=True):
@@ -59,6 +61,7 @@ def metric(scope: base.Scope) -> base.Metric | None:
     def result_all(
         states: list[MonitorState], effort: base.Effort
     ) -> tuple[list[base.Fields], list[base.Series]]:
+        """Gives each run its field `audit`, which is None for a learner."""
         fields: list[base.Fields] = [{"audit": None} for _ in scope.runs]
         for (index, setup), state in zip(setups.items(), states, strict=True):
             fields[index] = {"audit": result(setup, state)}
