@@ -1,7 +1,7 @@
-"""The recipe with nothing to tune: Kalman filters and scale-free rules, under fixed share."""
+"""The learner with nothing to tune: Kalman filters and scale-free rules, under fixed share."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,96 +11,36 @@ import optax
 from rolling_regret import domains
 from rolling_regret._core import errors, numerics
 from rolling_regret._core.pytrees import PyTree
-from rolling_regret.optimizers import base, convg_adam, covariance, fixed_share, kalman, ogd
+from rolling_regret.optimizers import base, covariance, kalman
+from rolling_regret.optimizers.fixed_share import FixedShareState, fixed_share
+from rolling_regret.optimizers.scale_free import InnerRule, scale_free
 
-_MEMORY = 10_000  # In samples.
-# Where nothing else stops an overshoot, no rung is above this times the samples so far. A mixture
-# would otherwise pay for its wildest experts before it has had time to judge them.
-_RISE = 0.25
-# Each filter's drift and prior. The wide priors suit features that are far from zero.
-# fmt: off
+
+class _Filter(NamedTuple):
+    """The settings of one Kalman filter among the experts."""
+
+    drift: float
+    prior: float
+
+
+# The wide priors suit features that are far from zero.
 _FILTERS = (
-    (1e-8, 0.02), (1e-7, 0.2), (1e-6, 300.0), (1e-5, 0.1), (1e-4, 1.0),
-    (1e-3, 100.0), (1e-2, 1.0), (0.1, 1.0), (1.0, 10.0), (10.0, 10.0),
+    _Filter(drift=1e-8, prior=0.02),
+    _Filter(drift=1e-7, prior=0.2),
+    _Filter(drift=1e-6, prior=300.0),
+    _Filter(drift=1e-5, prior=0.1),
+    _Filter(drift=1e-4, prior=1.0),
+    _Filter(drift=1e-3, prior=100.0),
+    _Filter(drift=1e-2, prior=1.0),
+    _Filter(drift=0.1, prior=1.0),
+    _Filter(drift=1.0, prior=10.0),
+    _Filter(drift=10.0, prior=10.0),
 )
-# fmt: on
-_DIAGONAL_FILTERS = ((1e-7, 0.01), (1e-5, 0.1))
-_WIDEST_PRIOR = max(prior for _, prior in _FILTERS)
-_FIRST_GAP = 8  # In units of the first loss.
-_MOST_USUAL_LOSSES = 1e4  # What one sample may count for, at zero weights.
-_RUNGS = 30 * 4.0 ** -np.arange(7)
-
-
-class ScaleFreeState(NamedTuple):
-    """`scales` are slow averages whose ratio is the unit of the step size."""
-
-    count: jax.Array  # type: ignore[assignment]
-    scales: jax.Array
-    inner: PyTree
-
-
-def scale_free(
-    name: base.Static, rung: Any, domain: domains.Domain | None, fixed: Any = 0.0
-) -> base.Rule:
-    """The named rule, with a step that changes a typical loss by about `rung` times that loss.
-
-    The loss is taken at zero weights, so that the unit depends on the data and not on the learner.
-    A loss that can be negative has no such size: there a step is `rung` tenths of the radius.
-    A `fixed` step above 0 takes the place of all that.
-    """
-    plain = name.value == "ogd"
-
-    def rule(step: Any) -> Any:
-        # Without momentum, a weight rests while its feature does, however the step size moves.
-        return ogd.ogd(step, domain) if plain else convg_adam.convg_adam(step, 0.0, domain=domain)
-
-    def init(params: PyTree) -> ScaleFreeState:
-        return ScaleFreeState(base.new_counter(), jnp.zeros(2), rule(0.0).init(params))
-
-    def measures(gradient: PyTree, value_fn: Any, linear: base.LinearSample | None) -> Any:
-        if linear and not linear.nonnegative:
-            size = numerics.norm(gradient) if plain else 1.0
-            return (domain.radius if domain else 1) / 10, size
-        at = linear.loss_and_gradient if linear else jax.value_and_grad(value_fn)
-        loss, gradient = at(optax.tree.zeros_like(gradient))
-        return jnp.abs(loss), optax.tree.norm(
-            gradient, **({"squared": True} if plain else {"ord": 1})
-        )
-
-    def update(
-        updates: PyTree,
-        state: ScaleFreeState,
-        params: PyTree | None = None,
-        *,
-        value: jax.Array,
-        value_fn: Callable[[PyTree], jax.Array],
-        linear: base.LinearSample | None = None,
-        **extra_args: Any,
-    ) -> tuple[PyTree, ScaleFreeState]:
-        del extra_args
-        count = jnp.asarray(optax.safe_increment(state.count))
-        seen = jnp.array(measures(updates, value_fn, linear), state.scales.dtype)
-        scales = state.scales + (seen - state.scales) / jnp.minimum(count, _MEMORY).astype(
-            seen.dtype
-        )
-        reached = jnp.minimum(rung, _RISE * count) if linear and linear.bounded_slope else rung
-        step = reached * scales[0] / numerics.above_zero(scales[1])
-        if plain and linear:
-            step = step / jnp.maximum(step * linear.l2, 1)
-        steps, inner = rule(jnp.where(fixed > 0, fixed, step)).update(updates, state.inner, params)
-        if not linear or (linear.nonnegative and not linear.bounded_slope):
-            # On a parabola, a longer step would overshoot its bottom, and then run away.
-            descent = numerics.above_zero(-optax.tree.vdot(updates, steps))
-            steps = optax.tree.scale(
-                jnp.where(fixed > 0, 1, jnp.minimum(2 * jnp.abs(value) / descent, 1)), steps
-            )
-        return steps, ScaleFreeState(count, scales, inner)
-
-    def skip(params: PyTree, state: ScaleFreeState, idle: jax.Array) -> tuple[PyTree, PyTree]:
-        return params, state._replace(inner=rule(0.0).skip(params, state.inner, idle)[1])
-
-    recipe = base.Recipe(scale_free, (name, rung, domain, fixed))
-    return base.rule(init, update, recipe, skip=None if domain else skip, separable=False)
+_DIAGONAL_FILTERS = (_Filter(drift=1e-7, prior=0.01), _Filter(drift=1e-5, prior=0.1))
+_MAX_PRIOR = max(settings.prior for settings in _FILTERS)
+_RELATIVE_STEPS = 30 * 4.0 ** -np.arange(7)  # The step-size grid of `scale_free`, largest first.
+_INITIAL_GAP = 8  # In units of the first loss.
+_MAX_LOSS_RATIO = 1e4  # How many typical samples an outlier may count for, at zero weights.
 
 
 def auto(
@@ -108,80 +48,132 @@ def auto(
 ) -> optax.GradientTransformationExtraArgs:
     """A learner with nothing to tune: `fixed_share` over `kalman`, `ogd` and `convg_adam`.
 
-    The filters' drifts span nine orders of magnitude. The step sizes are a ladder, placed by the
-    loss and the gradient at zero weights, so the data's units do not matter. On sparse rows its
-    cost follows the non-zeros, unless there is a domain, a penalty or a delay. It needs `value_fn`,
-    which the scan passes. A wild label or weight counts for at most 10,000 usual samples.
+    It plays a weighted mean of its experts' weights w_i::
+
+        w = sum of p_i w_i      with p updated as in `fixed_share`
+
+    The filters' drifts span nine orders of magnitude. The step sizes are a grid, placed by the
+    loss and the gradient at zero weights, so the data's units do not matter. An outlying label or
+    weight counts for at most 10,000 typical samples. On sparse rows the cost follows the
+    non-zeros, unless there is a domain, a penalty or a delay.
 
     Args:
         window: The number of samples over which performance matters.
         domain: A set to keep the weights in.
         label_delay: By how many samples the labels are late, if they are. See `fixed_share`.
 
-    >>> data = np.ones((100, 1)), np.full(100, 5000.0)
-    >>> result = rr.run(rr.auto(window=50), rr.Linear("squared", num_features=1), data)
-    >>> round(float(result.params[0, 0]), -2)
-    5000.0
+    Returns:
+        An optax transformation, whose state is a `FixedShareState`. Its `update` needs
+        `value_fn`, the sample's loss as a function of the weights. The scan passes it.
+
+    Examples:
+        >>> data = np.ones((100, 1)), np.full(100, 5000.0)
+        >>> result = rr.run(rr.auto(window=50), rr.Linear("squared", num_features=1), data)
+        >>> round(float(result.params[0, 0]), -2)
+        5000.0
     """
     errors.check_number("window", window, positive=True)
     errors.check_count("label_delay", label_delay or 0, least=0)
     domains.check_domain(domain)
-    return _auto(window, domain, base.Static(label_delay or 0))
+    return _make_auto(window, domain, base.Static(label_delay or 0))
 
 
-def _auto(window: Any, domain: domains.Domain | None, delay: base.Static) -> base.Rule:
-    def mixture(wide: bool) -> Any:
-        filters = _DIAGONAL_FILTERS if wide else _FILTERS
-        # What is learnt and forgotten within the delay is of no use, and bold guesses cost more.
-        lag = 1 + delay.value
-        widest = max(_WIDEST_PRIOR / lag**2, 1.0)
-        experts = [kalman.kalman(x / lag**2, domain, prior=min(y, widest)) for x, y in filters]
-        for rule in ("ogd", "convg_adam"):
-            experts += [scale_free(base.Static(rule), x / lag, domain) for x in _RUNGS]
-        if domain:  # The slowest rung gives way to an expert with a bound against fixed weights.
-            experts[-1] = scale_free(
-                base.Static("convg_adam"), 0.0, domain, 2 * domain.radius / window**0.5
-            )
-        return fixed_share.fixed_share(experts, window, label_delay=delay.value)
+def _make_auto(window: int, domain: domains.Domain | None, label_delay: base.Static) -> base.Rule:
+    """Builds `auto` from arguments that can pass through jit."""
+    delay = label_delay.value
+
+    def make_mixture(is_diagonal: bool) -> base.Rule:
+        experts = _make_experts(window, domain, delay, is_diagonal)
+        return cast(base.Rule, fixed_share(experts, window, label_delay=delay))
+
+    def mixture_for(state: FixedShareState) -> base.Rule:
+        # A sparse scan shows only some features, so the weights' shape would not tell the form.
+        # One axis is the filters', and a diagonal has only one more.
+        return make_mixture(is_diagonal=_filter_states(state).covariance.ndim == 2)
 
     def init(params: PyTree) -> PyTree:
-        form = covariance.form_for(kalman.table_shape(params))
-        return mixture(form == covariance.Diagonal()).init(params)
+        form = covariance.choose_form(kalman.table_shape(params))
+        return make_mixture(is_diagonal=isinstance(form, covariance.Diagonal)).init(params)
 
-    def mixture_of(state: PyTree) -> Any:
-        return mixture(state.states[0].covariance.ndim == 2)
-
-    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extras: Any) -> PyTree:
-        if (linear := extras.get("linear")) and linear.nonnegative:
-            extras |= _tamed(extras, linear, state.states[0].at_zero[0, 0])
+    def update(
+        updates: PyTree, state: FixedShareState, params: PyTree | None = None, **extras: PyTree
+    ) -> tuple[PyTree, PyTree]:
+        linear = extras.get("linear")
+        if linear and linear.nonnegative:
+            # All the filters keep the same averages, of which the first is the loss's.
+            typical_loss = _filter_states(state).at_zero[0, 0]
+            extras |= _downweight_outlier(extras, linear, typical_loss)
         if linear and linear.bounded_slope:
-            # From a temperature of 0, one lucky guess would hand the boldest expert all the shares.
-            first = (_FIRST_GAP * jnp.abs(extras["value"])).astype(state.gap.dtype)
-            state = state._replace(gap=jnp.where(state.count == 0, first, state.gap))
-        return mixture_of(state).update(updates, state, params, **extras)
+            # From a temperature of 0, one lucky guess would hand the boldest expert all the weight.
+            initial_gap = (_INITIAL_GAP * jnp.abs(extras["value"])).astype(state.gap.dtype)
+            state = state._replace(gap=jnp.where(state.count == 0, initial_gap, state.gap))
+        return mixture_for(state).update(updates, state, params, **extras)
 
-    def skip(params: PyTree, state: PyTree, idle: Any) -> PyTree:
-        return mixture_of(state).skip(params, state, idle)
+    def skip(params: PyTree, state: FixedShareState, pending: jax.Array) -> tuple[PyTree, PyTree]:
+        mixture = mixture_for(state)
+        assert mixture.skip is not None
+        return mixture.skip(params, state, pending)
 
-    recipe, skips = base.Recipe(_auto, (window, domain, delay)), not (domain or delay.value)
-    return base.rule(init, update, recipe, skip=skip if skips else None, separable=False)
+    recipe = base.Recipe(_make_auto, (window, domain, label_delay))
+    if domain is not None or delay > 0:
+        return base.make_rule(init, update, recipe, separable=False)
+    return base.make_rule(init, update, recipe, skip=skip, separable=False)
 
 
-def _tamed(extras: dict[str, Any], linear: base.LinearSample, usual: jax.Array) -> dict[str, Any]:
-    """The sample with less weight, if its loss at zero weights is far beyond the `usual` one."""
-    own = linear.loss_and_slope(jnp.zeros(len(extras["grad"]), usual.dtype))[0]
-    most = _MOST_USUAL_LOSSES * usual
-    share = jnp.where((own > most) & (most > 0), most / numerics.above_zero(own), 1)
+def _make_experts(
+    window: int, domain: domains.Domain | None, delay: int, is_diagonal: bool
+) -> list[optax.GradientTransformation]:
+    """Lists the Kalman filters, and then OGD and ConvgAdam at each step size of the grid."""
+    # What is learnt and forgotten within the delay is of no use, and bold guesses cost more.
+    lag = 1 + delay
+    max_prior = max(_MAX_PRIOR / lag**2, 1.0)
+    filters = _DIAGONAL_FILTERS if is_diagonal else _FILTERS
 
-    def scaled(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-        return lambda x: jax.tree.map(
-            lambda y: jnp.where(share > 0, share * y, 0).astype(y.dtype), function(x)
-        )
+    experts: list[optax.GradientTransformation] = []
+    for settings in filters:
+        prior = min(settings.prior, max_prior)
+        experts.append(kalman.kalman(settings.drift / lag**2, domain, prior=prior))
+    for inner_rule in InnerRule:
+        for relative_step in _RELATIVE_STEPS:
+            experts.append(scale_free(base.Static(inner_rule), relative_step / lag, domain))
+    if domain is not None:
+        # The smallest step gives way to an expert with a bound against fixed weights.
+        fixed_step = 2 * domain.radius / window**0.5
+        experts[-1] = scale_free(base.Static(InnerRule.CONVG_ADAM), 0.0, domain, fixed_step)
+    return experts
 
-    names = ("loss_and_slope", "curvature", "loss_and_gradient")
-    linear = linear._replace(**{name: scaled(getattr(linear, name)) for name in names})  # type: ignore[arg-type]
+
+def _filter_states(state: FixedShareState) -> kalman.KalmanState:
+    """Returns the stacked states of the Kalman filters, which are the first group of experts."""
+    return state.states[0]
+
+
+def _downweight_outlier(
+    extras: dict[str, PyTree], linear: base.LinearSample, typical_loss: jax.Array
+) -> dict[str, PyTree]:
+    """Gives the sample less weight, if its loss at zero weights is far beyond the typical one.
+
+    Returns:
+        The extra arguments that replace the sample's own.
+    """
+    num_scores = len(extras["grad"])
+    loss_at_zero, _ = linear.loss_and_slope(jnp.zeros(num_scores, typical_loss.dtype))
+    max_loss = _MAX_LOSS_RATIO * typical_loss
+    is_outlier = (loss_at_zero > max_loss) & (max_loss > 0)
+    weight = jnp.where(is_outlier, max_loss / numerics.above_zero(loss_at_zero), 1)
+
+    def scale(value: jax.Array) -> jax.Array:
+        return jnp.where(weight > 0, weight * value, 0).astype(value.dtype)
+
+    def scale_outputs(function: Callable[[jax.Array], PyTree]) -> Callable[[jax.Array], PyTree]:
+        return lambda argument: jax.tree.map(scale, function(argument))
+
     return {
-        "linear": linear,
-        "value_fn": scaled(extras["value_fn"]),
-        "value": scaled(lambda x: x)(extras["value"]),
+        "linear": linear._replace(
+            loss_and_slope=scale_outputs(linear.loss_and_slope),
+            curvature=scale_outputs(linear.curvature),
+            loss_and_gradient=scale_outputs(linear.loss_and_gradient),
+        ),
+        "value_fn": scale_outputs(extras["value_fn"]),
+        "value": scale(extras["value"]),
     }

@@ -1,40 +1,47 @@
-"""What the update rules share: how the scan calls them and knows them, and their common steps."""
+"""How the scan calls an optimizer, and what an optimizer tells the scan about itself.
+
+A `Recipe` records the call that made an optimizer, so that its numbers can be traced. A `Rule` is
+an optax transformation that carries its recipe, and any shortcuts for sparse rows.
+"""
 
 import dataclasses
 import inspect
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from rolling_regret import domains
 from rolling_regret._core import errors, pytrees, shapes
 from rolling_regret._core.pytrees import PyTree
 
+Scalar: TypeAlias = float | jax.Array  # A number, which may be traced.
+ValueFn: TypeAlias = Callable[[PyTree], jax.Array]  # One sample's loss, given the weights.
 Skip: TypeAlias = Callable[[PyTree, PyTree, jax.Array], tuple[PyTree, PyTree]]
-Coast: TypeAlias = Callable[[jax.Array], jax.Array]
+LazyDistance: TypeAlias = Callable[[jax.Array], jax.Array]
 Factory: TypeAlias = Callable[..., optax.GradientTransformation]
 
 _LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
+_NUM_STANDARD_ARGUMENTS = 3  # Every `update` begins with the gradient, the state and the weights.
 
 
 class LinearSample(NamedTuple):
     """One sample of a linear model, for optimizers that use more than its gradient.
 
     Attributes:
-        loss_and_slope: Of the scores, without the penalty.
-        curvature: The Hessian in the scores.
-        loss_and_gradient: Of the weights, with the penalty.
+        features: The sample's row.
+        l2: The strength of the model's penalty.
+        loss_and_slope: Maps scores to the loss and its gradient in them, without the penalty.
+        curvature: Maps scores to the loss's Hessian in them.
+        loss_and_gradient: Maps weights to the loss and its gradient in them, with the penalty.
         nonnegative: Whether the loss is known never to be negative.
         bounded_slope: Whether its slope stays bounded however large the scores are.
     """
 
     features: jax.Array
-    l2: Any
+    l2: Scalar
     loss_and_slope: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
     curvature: Callable[[jax.Array], jax.Array]
     loss_and_gradient: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
@@ -45,13 +52,22 @@ class LinearSample(NamedTuple):
 def extras_of(
     loss: jax.Array,
     gradient: PyTree,
-    objective: Callable[..., Any],
+    objective: ValueFn,
     linear: LinearSample | None = None,
-    **more: Any,
-) -> dict[str, Any]:
-    """One sample's loss, its gradient and its function, under all the names that optax has."""
-    given = {name: x for name, x in ({"linear": linear} | more).items() if x is not None}
-    return given | {
+    **more: object,
+) -> dict[str, object]:
+    """Builds the extra arguments of `update`, under all the names that optax has for them.
+
+    Args:
+        loss: One sample's loss at the current weights.
+        gradient: The gradient of that loss.
+        objective: The sample's loss as a function of the weights.
+        linear: The sample itself, if the model is linear.
+        **more: Further arguments. Those that are None are left out.
+    """
+    optional = {"linear": linear, **more}
+    extras = {name: value for name, value in optional.items() if value is not None}
+    return extras | {
         "value": loss,
         "grad": gradient,
         "value_fn": objective,
@@ -65,47 +81,54 @@ def call_update(
     gradient: PyTree,
     state: PyTree,
     params: PyTree,
-    extras: dict[str, Any],
+    extras: dict[str, object],
 ) -> tuple[PyTree, PyTree]:
-    """`optimizer.update`, with those of the extra arguments that it takes."""
-    taken = inspect.signature(optimizer.update).parameters
-    if _holds(state, optax.contrib.SAMState):  # It takes no others, and a chain hides that.
-        extras = {"grad_fn": extras["grad_fn"]}
-    elif _holds(state, _LINE_SEARCHES):  # They hand any others on to `value_fn`.
-        extras = {name: extras[name] for name in ("value", "grad", "value_fn")}
-    elif all(x.kind != x.VAR_KEYWORD for x in taken.values()):
-        extras = {name: value for name, value in extras.items() if name in list(taken)[3:]}
+    """Calls `optimizer.update` with those of the extra arguments that it takes."""
+    extras = _select_extras(optimizer, state, extras)
     try:
-        updates, after = optimizer.update(gradient, state, params, **extras)
+        updates, new_state = optimizer.update(gradient, state, params, **extras)
     except TypeError as error:
-        if not _holds(state, optax.MultiStepsState):
+        if not contains(state, optax.MultiStepsState):
             raise
         raise errors.InputError(
             f"The optimizer failed: {error}. The scan passes {errors.listing(extras)}, but "
             "optax.chain hides them from a MultiSteps."
         ) from error
-    if jax.tree.structure(updates) == jax.tree.structure(params):  # type: ignore[operator]
+    if _have_same_structure(updates, params):
         name = "The optimizer gets one sample's gradient, not a batch as dpsgd expects. Its updates"
         shapes.check_alike(name, updates, params)
-    return updates, after
+    return updates, new_state
 
 
-def _holds(state: PyTree, kind: type | tuple[type, ...]) -> bool:
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
+def _select_extras(
+    optimizer: optax.GradientTransformationExtraArgs, state: PyTree, extras: dict[str, object]
+) -> dict[str, object]:
+    """Returns those of the extra arguments that the optimizer can take."""
+    if contains(state, optax.contrib.SAMState):  # It takes no others, and a chain hides that.
+        return {"grad_fn": extras["grad_fn"]}
+    if contains(state, _LINE_SEARCHES):  # They hand any others on to `value_fn`.
+        return {name: extras[name] for name in ("value", "grad", "value_fn")}
+    parameters = inspect.signature(optimizer.update).parameters
+    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return extras
+    accepted = list(parameters)[_NUM_STANDARD_ARGUMENTS:]
+    return {name: value for name, value in extras.items() if name in accepted}
+
+
+def contains(tree: PyTree, kind: type | tuple[type, ...]) -> bool:
+    """Tells whether any node of the tree is of this type."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return any(isinstance(node, kind) for node in nodes)
 
 
-def check_state(state: PyTree) -> None:
-    """Refuses an optimizer whose state shows that it does not update plain weights."""
-    if _holds(state, optax.LookaheadState):
-        raise errors.InputError(
-            "optax.lookahead needs fast and slow weights, and the scan keeps one set. Use the "
-            "optimizer inside it, or optax.contrib.schedule_free for an average of its iterates."
-        )
+def _have_same_structure(first: PyTree, second: PyTree) -> bool:
+    return jax.tree.structure(first) == jax.tree.structure(second)  # type: ignore[operator]
 
 
-def with_extras(optimizer: Any) -> optax.GradientTransformationExtraArgs:
-    """The optimizer, accepting extra arguments."""
+def with_extras(
+    optimizer: optax.GradientTransformation | optax.MultiSteps,
+) -> optax.GradientTransformationExtraArgs:
+    """Makes the optimizer's `update` accept extra arguments."""
     if isinstance(optimizer, optax.MultiSteps):  # It passes them on, but does not say so.
         return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
     return optax.with_extra_args_support(optimizer)
@@ -120,9 +143,10 @@ class Recipe:
     """
 
     factory: Factory
-    args: tuple[Any, ...] = ()
+    args: tuple[PyTree, ...] = ()
 
     def build(self) -> optax.GradientTransformationExtraArgs:
+        """Makes the optimizer."""
         return with_extras(self.factory(*self.args))
 
 
@@ -131,7 +155,7 @@ class Recipe:
 class Static:
     """An argument of a recipe that sets shapes or picks code, and so is never traced."""
 
-    value: Any
+    value: int
 
 
 class Rule(optax.GradientTransformationExtraArgs):
@@ -140,84 +164,107 @@ class Rule(optax.GradientTransformationExtraArgs):
     Attributes:
         recipe: The call that made it.
         domain: The set among its arguments, if there is one.
-        skip: `skip(params, state, idle)` takes `idle` steps with a zero gradient in closed form,
-            feature by feature, along the last axis. It may assume over a thousand features.
+        skip: `skip(params, state, pending)` takes `pending` steps with a zero gradient in closed
+            form, feature by feature, along the last axis. It may assume over a thousand features.
         separable: It also acts on each weight alone, and its state's scalars are step counters.
-        coast: `coast(idle)` is how far those steps move the weights, in units of the first.
+        coast: Maps `pending` to how far those steps move the weights, in units of the first.
     """
 
     recipe: Recipe | None = None
     domain: domains.Domain | None = None
     skip: Skip | None = None
     separable: bool = True
-    coast: Coast | None = None
+    coast: LazyDistance | None = None
 
 
-def rule(
+def make_rule(
     init: optax.TransformInitFn,
     update: Callable[..., tuple[PyTree, PyTree]],
     recipe: Recipe,
     *,
     skip: Skip | None = None,
     separable: bool = True,
-    coast: Coast | None = None,
+    coast: LazyDistance | None = None,
 ) -> Rule:
-    """Makes a `Rule`. A schedule among its arguments rules out all shortcuts."""
-    result = Rule(init, update)
-    scheduled = any(callable(arg) for arg in recipe.args)
-    result.recipe = Recipe(recipe.factory, tuple(_as_pytree(arg) for arg in recipe.args))
-    result.domain = next((x for x in recipe.args if isinstance(x, domains.Domain)), None)
-    result.skip, result.separable = None if scheduled else skip, separable
-    result.coast = coast if result.skip else None
-    return result
+    """Makes a `Rule`. A schedule among the recipe's arguments rules out all shortcuts."""
+    rule = Rule(init, update)
+    rule.recipe = Recipe(recipe.factory, tuple(_as_pytree(arg) for arg in recipe.args))
+    rule.domain = next((arg for arg in recipe.args if isinstance(arg, domains.Domain)), None)
+    rule.separable = separable
+    has_schedule = any(callable(arg) for arg in recipe.args)
+    if skip is not None and not has_schedule:
+        rule.skip = skip
+        rule.coast = coast
+    return rule
 
 
-def from_recipe(factory: Factory, *args: Any) -> Rule:
-    """`factory(*args)`, for any optax factory that accepts traced numbers."""
+def _as_pytree(arg: object) -> PyTree:
+    """Wraps a schedule so that it can pass through jit, and leaves anything else as it is."""
+    if callable(arg) and not isinstance(arg, jax.tree_util.Partial):
+        return jax.tree_util.Partial(arg)
+    return arg
+
+
+def from_recipe(factory: Factory, *args: PyTree) -> Rule:
+    """Calls `factory(*args)` and records the call. The factory must accept traced numbers."""
     recipe = Recipe(factory, args)
-    built = recipe.build()
-    return built if isinstance(built, Rule) else rule(built.init, built.update, recipe)
+    optimizer = recipe.build()
+    if isinstance(optimizer, Rule):
+        return optimizer
+    return make_rule(optimizer.init, optimizer.update, recipe)
 
 
 def recipe_of(optimizer: optax.GradientTransformation) -> Recipe:
-    """The optimizer's recipe. One that has none is compiled as a constant."""
+    """Returns the optimizer's recipe. One that has none is compiled as a constant."""
     if isinstance(optimizer, Rule) and optimizer.recipe is not None:
         return optimizer.recipe
-    return Recipe(_Constant(optimizer))
+    return Recipe(_ConstantFactory(optimizer))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Constant:
+class _ConstantFactory:
+    """Always returns one optimizer. Unlike a lambda, it equals another that holds the same."""
+
     optimizer: optax.GradientTransformation
 
     def __call__(self) -> optax.GradientTransformation:
         return self.optimizer
 
 
-def _as_pytree(arg: Any) -> Any:
-    is_function = callable(arg) and not isinstance(arg, jax.tree_util.Partial)
-    return jax.tree_util.Partial(arg) if is_function else arg
-
-
-def step_size(learning_rate: optax.ScalarOrSchedule, count: jax.Array) -> Any:
-    """The step size of update number `count`, from 0."""
-    return learning_rate(count) if callable(learning_rate) else learning_rate
-
-
-def check_step_size(step_size: optax.ScalarOrSchedule) -> None:
-    if not callable(step_size):
-        errors.check_number("step_size", step_size)
-
-
 def new_counter() -> jax.Array:
+    """Returns a count of zero updates."""
     return jnp.zeros([], jnp.int32)
 
 
-def zero_moments(params: PyTree) -> PyTree:
-    """Zeros in float32 or wider, since squared gradients leave float16's range at once."""
-    return jax.tree.map(
-        lambda x: jnp.zeros_like(x, jnp.promote_types(jnp.result_type(x), jnp.float32)), params
-    )
+def increment(count: jax.Array) -> jax.Array:
+    """Adds one to a count, which stops at its type's maximum."""
+    return jnp.asarray(optax.safe_increment(count))
+
+
+def value_at(schedule: optax.ScalarOrSchedule, count: jax.Array) -> Scalar:
+    """Returns a schedule's value at update number `count`, from 0. A number is a constant."""
+    if callable(schedule):
+        return cast(Scalar, schedule(count))
+    return cast(Scalar, schedule)
+
+
+def descend(
+    direction: PyTree,
+    step_size: Scalar,
+    params: PyTree | None = None,
+    domain: domains.Domain | None = None,
+    metric: PyTree | None = None,
+) -> PyTree:
+    """Returns the update that moves by `-step_size * direction`, and then onto the domain.
+
+    The projection is in the norm weighted by `metric`. Only a domain needs `params`.
+    """
+    steps = jax.tree.map(lambda leaf: -jnp.asarray(step_size, leaf.dtype) * leaf, direction)
+    if domain is None:
+        return steps
+    params = require_params(params, "A domain")
+    new_params = domain.project(optax.tree.add(params, steps), metric)
+    return optax.tree.sub(new_params, params)
 
 
 def check_optimizer(optimizer: object) -> None:
@@ -228,70 +275,25 @@ def check_optimizer(optimizer: object) -> None:
         )
 
 
-def check_decay(name: str, decay: Any) -> None:
-    """Requires `0 <= decay < 1`, also of a known value that `inject_hyperparams` has rounded."""
-    errors.check_number(name, decay, below=1)
-    if (
-        isinstance(decay, jax.Array)
-        and not pytrees.is_traced(decay)
-        and np.max(np.asarray(decay)) >= 1
-    ):
+def check_state(state: PyTree) -> None:
+    """Refuses an optimizer whose state shows that it does not update plain weights."""
+    if contains(state, optax.LookaheadState):
         raise errors.InputError(
-            f"{name} must be below 1, but is {decay} in {decay.dtype}. If it was rounded by "
-            "inject_hyperparams, pass that hyperparam_dtype=jnp.float32."
+            "optax.lookahead needs fast and slow weights, and the scan keeps one set. Use the "
+            "optimizer inside it, or optax.contrib.schedule_free for an average of its iterates."
         )
 
 
 def check_gradient(gradient: PyTree, like: PyTree | None) -> None:
     """Requires the shapes of `like`, the weights or a moment, where those are known."""
-    if jax.tree.structure(gradient) == jax.tree.structure(like):  # type: ignore[operator]
+    if _have_same_structure(gradient, like):
         shapes.check_alike("The gradient", gradient, like)
 
 
-def require_params(params: PyTree | None, why: str) -> PyTree:
+def require_params(params: PyTree | None, needed_by: str) -> PyTree:
+    """Returns the weights, or raises an error that says what needs them."""
     if params is None:
-        raise errors.InputError(f"{why} needs the weights: call update(grads, state, params).")
+        raise errors.InputError(
+            f"{needed_by} needs the weights: call update(grads, state, params)."
+        )
     return params
-
-
-def descend(
-    direction: PyTree,
-    eta: Any,
-    params: PyTree | None,
-    domain: domains.Domain | None,
-    metric: PyTree | None = None,
-) -> PyTree:
-    """The update that moves by `-eta * direction`, and projects in the norm weighted by metric."""
-    steps = jax.tree.map(lambda x: -jnp.asarray(eta, x.dtype) * x, direction)
-    if domain is None:
-        return steps
-    params = require_params(params, "A domain")
-    return optax.tree.sub(domain.project(optax.tree.add(params, steps), metric), params)
-
-
-def first_moment(m: jax.Array, gradient: jax.Array, decay: Any) -> jax.Array:
-    """`decay * m + (1 - decay) * g`."""
-    return _average(m, _squarable(gradient, m), decay)
-
-
-def second_moment(v: jax.Array, gradient: jax.Array, decay: Any) -> jax.Array:
-    """`decay * v + (1 - decay) * g^2`."""
-    return _average(v, jnp.square(_squarable(gradient, v)), decay)
-
-
-def normalised(m: jax.Array, vhat: jax.Array) -> jax.Array:
-    """`m / sqrt(vhat)`, or 0 where `vhat` is 0, as it is when a tiny gradient's square underflows.
-
-    With the `where` inside the root, derivatives with respect to hyperparameters stay finite.
-    """
-    return m * jax.lax.rsqrt(jnp.where(vhat == 0, jnp.inf, vhat))
-
-
-def _average(moment: jax.Array, value: jax.Array, decay: Any) -> jax.Array:
-    return jnp.asarray(decay, moment.dtype) * moment + jnp.asarray(1 - decay, moment.dtype) * value
-
-
-def _squarable(gradient: jax.Array, like: jax.Array) -> jax.Array:
-    """The gradient, capped so that its square is finite. An infinite maximum would never heal."""
-    cap = math.sqrt(float(jnp.finfo(like.dtype).max)) / 2
-    return jnp.clip(jnp.asarray(gradient, like.dtype), -cap, cap)

@@ -1,4 +1,4 @@
-"""Algorithms 3 and 4, DnnGD and DnnAdam, with the projections of appendix A.1.
+"""DnnGD and DnnAdam, the paper's Algorithms 3 and 4, with the projections of its appendix A.1.
 
 Both train a two-layer network `{"w1": (n,), "w2": (n, d)}`, whose function stays the same when
 `w1` is multiplied and `w2` divided by one positive number. Beyond the paper, `w1` may have a row
@@ -7,91 +7,55 @@ rescaled. `layers.py` finds all of those in a Flax or Equinox module.
 """
 
 import numbers
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from rolling_regret import domains
-from rolling_regret._core import errors, numerics
+from rolling_regret._core import errors, numerics, serialise
 from rolling_regret._core.pytrees import PyTree
-from rolling_regret.optimizers import base
+from rolling_regret.optimizers import averages, base, layers
+from rolling_regret.optimizers.layers import Layers
 
-Layers: TypeAlias = dict[str, jax.Array]
-
-_LETTERS = {"kernel": "w", "weight": "w", "bias": "b"}  # Flax's names, and Equinox's.
-_HIDDEN = ("w2", "b2")
+_HIDDEN_LAYER = ("w2", "b2")
 
 
-class _Place(NamedTuple):
-    name: str
-    transposed: bool = False
-
-
-def _layers_of(tree: PyTree) -> Layers:
-    """`w2` is `(hidden, features)`, and `w1` `(hidden,)` or `(outputs, hidden)`."""
-    return _arranged(tree, _places(tree))
-
-
-def _as_tree_like(tree: PyTree, found: Layers) -> PyTree:
-    """The inverse of `of`, in the structure of this tree."""
-    leaves = [found[x.name].T if x.transposed else found[x.name] for x in _places(tree)]
-    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
-
-
-def _arranged(tree: PyTree, places: list[_Place]) -> Layers:
-    pairs = zip(places, jax.tree.leaves(tree), strict=True)
-    return {place.name: leaf.T if place.transposed else leaf for place, leaf in pairs}
-
-
-def _places(tree: PyTree) -> list[_Place]:
-    """Of each leaf. If either layer could come first, the one that is first in the tree does."""
-    paths = [
-        [jax.tree_util.keystr((key,), simple=True) for key in path]
-        for path, _ in jax.tree.leaves_with_path(tree)
-    ]
-    readings = [[_Place("/".join(path)) for path in paths]]
-    kinds = [next((x for x in reversed(path) if x in _LETTERS), "") for path in paths]
-    if all(kinds):
-        owners = [tuple(path[: path.index(x)]) for path, x in zip(paths, kinds, strict=True)]
-        readings = [
-            [
-                _Place(_LETTERS[kind] + ("2" if owner == hidden else "1"), kind == "kernel")
-                for owner, kind in zip(owners, kinds, strict=True)
-            ]
-            for hidden in dict.fromkeys(owners)
-        ]
-    for places in readings:
-        if len(found := _arranged(tree, places)) == len(places) and _is_network(found):
-            return places
-    raise errors.InputError(
-        'The weights must be {"w1": (n,), "w2": (n, d)}, for n hidden units and d features; with k '
-        'outputs, "w1" is (k, n), and the biases are "b1": (k,) and "b2": (n,). Two dense layers '
-        f"of Flax or Equinox will do too, but not {jax.tree.map(jnp.shape, tree)}."
-    )
-
-
-def _is_network(found: Layers) -> bool:
-    w1, w2 = (jnp.shape(found.get(name, 0)) for name in ("w1", "w2"))
-    due = {"w1": w1, "w2": w2, "b1": w1[:-1], "b2": w2[:1]}
-    chained = len(w1) in (1, 2) and len(w2) == 2 and w1[-1] == w2[0]
-    return chained and all(jnp.shape(leaf) == due.get(name) for name, leaf in found.items())
-
-
+@serialise.stored("count")
 class DnnGDState(NamedTuple):
-    """State of `dnn_gd`: the number of updates so far, for schedules."""
+    """State of `dnn_gd`.
+
+    Attributes:
+        count: Updates so far, for schedules.
+    """
 
     count: jax.Array  # type: ignore[assignment]
 
 
+@serialise.stored("count", "m", "v", "vhat")
 class DnnAdamState(NamedTuple):
-    """State of `dnn_adam`, as ConvgAdam's. `vhat["w2"]` has one entry per feature (step 10)."""
+    """State of `dnn_adam`.
+
+    Attributes:
+        count: Updates so far, for schedules and the fading momentum.
+        m: Moving average of the gradient.
+        v: Moving average of its square.
+        vhat: The largest `v` so far. `vhat["w2"]` has one entry per feature (step 10).
+    """
 
     count: jax.Array  # type: ignore[assignment]
     m: Layers
     v: Layers
     vhat: Layers
+
+
+class _Constraints(NamedTuple):
+    """The norm of `w1` for one output, the set for `theta`, and the limit on the norm of `w2`."""
+
+    radius: float
+    domain: domains.Domain | None
+    alpha: float | None
 
 
 def dnn_gd(
@@ -100,9 +64,14 @@ def dnn_gd(
     domain: domains.Domain | None = None,
     alpha: float | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Deep network gradient descent (Fang and Klabjan 2019, Algorithm 3). Goes last in a chain.
+    """Deep network gradient descent (Fang and Klabjan 2019, Algorithm 3).
 
-    After a gradient step, `w1` is rescaled to the radius `r = sqrt(1/2 + xi)`, and `w2` inversely.
+    After a gradient step, `w1` is rescaled to a fixed radius, and `w2` inversely::
+
+        w1, w2 <- w1 - eta * g1, w2 - eta * g2
+        c       = |w1| / r      with r = sqrt(1/2 + xi)
+        w1, w2 <- w1 / c, w2 * c
+
     With k outputs the radius is `r * sqrt(k)`. The weights are a `Network`'s, or two dense layers
     of Flax or Equinox with a ReLU between them.
 
@@ -112,28 +81,34 @@ def dnn_gd(
         domain: A set for the network's linear map, `theta = w2^T w1`.
         alpha: A limit on the Frobenius norm of `w2`. It needs a domain within `alpha * r` of zero.
 
-    >>> params = {"w1": jnp.array([3.0, 4.0]), "w2": jnp.ones((2, 1))}
-    >>> optimizer = rr.dnn_gd(0.1, xi=0.5)
-    >>> updates, _ = optimizer.update(optax.tree.zeros_like(params), optimizer.init(params), params)
-    >>> optax.apply_updates(params, updates)["w2"].tolist()
-    [[5.0], [5.0]]
+    Returns:
+        An optax transformation, whose state is a `DnnGDState`. Put it last in a chain.
+
+    Examples:
+        >>> params = {"w1": jnp.array([3.0, 4.0]), "w2": jnp.ones((2, 1))}
+        >>> optimizer = rr.dnn_gd(0.1, xi=0.5)
+        >>> gradient = optax.tree.zeros_like(params)
+        >>> updates, _ = optimizer.update(gradient, optimizer.init(params), params)
+        >>> optax.apply_updates(params, updates)["w2"].tolist()
+        [[5.0], [5.0]]
     """
     _check_settings(learning_rate, xi, domain, alpha)
-    radius = (0.5 + xi) ** 0.5
+    constraints = _Constraints(radius=(0.5 + xi) ** 0.5, domain=domain, alpha=alpha)
 
-    def init(params: Any) -> DnnGDState:
-        _check_params(params, radius, domain, alpha)
-        return DnnGDState(base.new_counter())
+    def init(params: PyTree) -> DnnGDState:
+        _check_params(params, constraints)
+        return DnnGDState(count=base.new_counter())
 
     def update(
-        updates: PyTree, state: DnnGDState, params: PyTree | None = None, **extra_args: Any
+        updates: PyTree, state: DnnGDState, params: PyTree | None = None, **extra_args: object
     ) -> tuple[PyTree, DnnGDState]:
         del extra_args
-        eta = base.step_size(learning_rate, state.count)
-        steps = _move(params, _gradient(updates, params), eta, radius, domain, alpha, metric=None)
-        return steps, DnnGDState(jnp.asarray(optax.safe_increment(state.count)))
+        step_size = base.value_at(learning_rate, state.count)
+        gradient = _read_gradient(updates, params)
+        steps = _descend(params, gradient, step_size, constraints, metric=None)
+        return steps, DnnGDState(count=base.increment(state.count))
 
-    return base.rule(init, update, base.Recipe(dnn_gd, (learning_rate, xi, domain, alpha)))
+    return base.make_rule(init, update, base.Recipe(dnn_gd, (learning_rate, xi, domain, alpha)))
 
 
 def dnn_adam(
@@ -148,10 +123,17 @@ def dnn_adam(
     domain: domains.Domain | None = None,
     alpha: float | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Deep network Adam (Fang and Klabjan 2019, Algorithm 4). Goes last in a chain.
+    """Deep network Adam (Fang and Klabjan 2019, Algorithm 4).
 
-    Each layer takes ConvgAdam's step, except that momentum fades and that all hidden units of `w2`
-    share one `vhat` per feature. Then `w1` is rescaled to `r = sqrt((1/2 + xi) / (1 - b12))`.
+    Each layer takes ConvgAdam's step, except that momentum fades, and that all hidden units of `w2`
+    share one `vhat` per feature. At update k, with that layer's b1, b2 and gamma::
+
+        m    <- b1 gamma^k * m + (1 - b1 gamma^k) * g
+        v    <- b2 * v + (1 - b2) * g^2
+        vhat <- max(vhat, v)
+        w    <- w - eta * m / sqrt(vhat)
+
+    Then the layers are rescaled as in `dnn_gd`, with `r = sqrt((1/2 + xi) / (1 - b12))`.
 
     Args:
         learning_rate: The step size eta, or a schedule.
@@ -165,77 +147,102 @@ def dnn_adam(
         domain: A set for `theta = w2^T w1`, projected onto in the norm weighted by `sqrt(vhat)`.
         alpha: A limit on the Frobenius norm of `w2`. It needs a domain within `alpha * r` of zero.
 
-    >>> state = rr.dnn_adam(0.01).init({"w1": jnp.ones(8), "w2": jnp.zeros((8, 3))})
-    >>> state.v["w2"].shape, state.vhat["w2"].shape
-    ((8, 3), (3,))
+    Returns:
+        An optax transformation, whose state is a `DnnAdamState`. Put it last in a chain.
+
+    Examples:
+        >>> state = rr.dnn_adam(0.01).init({"w1": jnp.ones(8), "w2": jnp.zeros((8, 3))})
+        >>> state.v["w2"].shape, state.vhat["w2"].shape
+        ((8, 3), (3,))
     """
     _check_settings(learning_rate, xi, domain, alpha)
     for name, decay in {"b11": b11, "b12": b12, "b21": b21, "b22": b22}.items():
-        base.check_decay(name, decay)
+        averages.check_decay(name, decay)
     for name, fade in {"gamma1": gamma1, "gamma2": gamma2}.items():
         errors.check_number(name, fade, positive=True)
-        base.check_decay(name, fade)
-    radius = ((0.5 + xi) / (1 - b12)) ** 0.5
+        averages.check_decay(name, fade)
+    constraints = _Constraints(radius=((0.5 + xi) / (1 - b12)) ** 0.5, domain=domain, alpha=alpha)
 
-    def init(params: Any) -> DnnAdamState:
-        _check_params(params, radius, domain, alpha)
-        m, v, vhat = (base.zero_moments(_layers_of(params)) for _ in range(3))
-        return DnnAdamState(base.new_counter(), m, v, _shared(vhat))
+    def init(params: PyTree) -> DnnAdamState:
+        _check_params(params, constraints)
+        weights = layers.from_tree(params)
+        return DnnAdamState(
+            count=base.new_counter(),
+            m=averages.zeros_like(weights),
+            v=averages.zeros_like(weights),
+            vhat=_max_over_hidden_units(averages.zeros_like(weights)),
+        )
 
     def update(
-        updates: PyTree, state: DnnAdamState, params: PyTree | None = None, **extra_args: Any
+        updates: PyTree, state: DnnAdamState, params: PyTree | None = None, **extra_args: object
     ) -> tuple[PyTree, DnnAdamState]:
         del extra_args
-        gradient = _gradient(updates, params)
+        gradient = _read_gradient(updates, params)
         k = state.count.astype(state.m["w1"].dtype)
-        momentum = {x: b12 * gamma2**k if x in _HIDDEN else b11 * gamma1**k for x in gradient}
-        decay = {x: b22 if x in _HIDDEN else b21 for x in gradient}
-        m = jax.tree.map(base.first_moment, state.m, gradient, momentum)
-        v = jax.tree.map(base.second_moment, state.v, gradient, decay)
-        vhat = jax.tree.map(jnp.maximum, state.vhat, _shared(v))
-        direction = {x: base.normalised(m[x], jnp.broadcast_to(vhat[x], m[x].shape)) for x in m}
-        eta = base.step_size(learning_rate, state.count)
-        steps = _move(params, direction, eta, radius, domain, alpha, numerics.sqrt(vhat["w2"]))
-        return steps, DnnAdamState(jnp.asarray(optax.safe_increment(state.count)), m, v, vhat)
+        momenta = {}
+        decays = {}
+        for name in gradient:
+            if name in _HIDDEN_LAYER:
+                momenta[name] = b12 * gamma2**k
+                decays[name] = b22
+            else:
+                momenta[name] = b11 * gamma1**k
+                decays[name] = b21
+
+        m = jax.tree.map(averages.update_first_moment, state.m, gradient, momenta)
+        v = jax.tree.map(averages.update_second_moment, state.v, gradient, decays)
+        vhat = jax.tree.map(jnp.maximum, state.vhat, _max_over_hidden_units(v))
+        direction = {
+            name: averages.normalise(m[name], jnp.broadcast_to(vhat[name], m[name].shape))
+            for name in m
+        }
+        step_size = base.value_at(learning_rate, state.count)
+        steps = _descend(params, direction, step_size, constraints, numerics.sqrt(vhat["w2"]))
+        return steps, DnnAdamState(base.increment(state.count), m, v, vhat)
 
     args = (learning_rate, b11, b12, b21, b22, gamma1, gamma2, xi, domain, alpha)
-    return base.rule(init, update, base.Recipe(dnn_adam, args))
+    return base.make_rule(init, update, base.Recipe(dnn_adam, args))
 
 
-def _gradient(updates: PyTree, params: PyTree | None) -> Layers:
+def _read_gradient(updates: PyTree, params: PyTree | None) -> Layers:
     base.check_gradient(updates, base.require_params(params, "The rescaling"))
-    return _layers_of(updates)
+    return layers.from_tree(updates)
 
 
-def _shared(v: Layers) -> Layers:
-    """Step 10: all hidden units take the largest."""
-    return {name: entry.max(axis=0) if name in _HIDDEN else entry for name, entry in v.items()}
+def _max_over_hidden_units(v: Layers) -> Layers:
+    """Takes step 10 of Algorithm 4, by which all hidden units share their largest `v`."""
+    result = dict(v)
+    for name in v:
+        if name in _HIDDEN_LAYER:
+            result[name] = v[name].max(axis=0)
+    return result
 
 
-def _move(
+def _descend(
     params: PyTree,
     direction: Layers,
-    eta: Any,
-    radius: float,
-    domain: domains.Domain | None,
-    alpha: float | None,
+    step_size: base.Scalar,
+    constraints: _Constraints,
     metric: jax.Array | None,
 ) -> PyTree:
-    """The update that steps, rescales and projects."""
-    old = jax.tree.map(jnp.asarray, _layers_of(params))
-    wide = jnp.promote_types(old["w1"].dtype, jnp.float32)
-    new = {name: (old[name] - eta * direction[name]).astype(wide) for name in old}
-    factor = numerics.norm(new["w1"]) / (radius * _outputs(old) ** 0.5)
+    """Returns the update that steps against the direction, rescales the layers, and projects."""
+    old = jax.tree.map(jnp.asarray, layers.from_tree(params))
+    dtype = jnp.promote_types(old["w1"].dtype, jnp.float32)
+    new = {name: (old[name] - step_size * direction[name]).astype(dtype) for name in old}
+
+    factor = numerics.norm(new["w1"]) / (constraints.radius * layers.count_outputs(old) ** 0.5)
     # At w1 = 0 the network computes zero, which the old w1 and w2 = 0 do too.
-    new["w1"] = jnp.where(factor == 0, old["w1"], new["w1"] / jnp.where(factor == 0, 1, factor))
-    new |= {name: new[name] * factor for name in _HIDDEN if name in new}
-    if domain is not None:
-        new["w2"] = _project(new["w1"].ravel(), new["w2"], domain, alpha, metric)
-    return _as_tree_like(params, {x: (new[x] - old[x]).astype(old[x].dtype) for x in old})
+    is_zero = factor == 0
+    new["w1"] = jnp.where(is_zero, old["w1"], new["w1"] / jnp.where(is_zero, 1, factor))
+    for name in _HIDDEN_LAYER:
+        if name in new:
+            new[name] = new[name] * factor
 
-
-def _outputs(found: Layers) -> int:
-    return jnp.shape(found["w1"])[0] if jnp.ndim(found["w1"]) == 2 else 1
+    if constraints.domain is not None:
+        w1 = new["w1"].ravel()
+        new["w2"] = _project(w1, new["w2"], constraints.domain, constraints.alpha, metric)
+    steps = {name: (new[name] - old[name]).astype(old[name].dtype) for name in old}
+    return layers.to_tree(steps, like=params)
 
 
 def _project(
@@ -248,13 +255,15 @@ def _project(
     """Projects theta, then shrinks only the part of `w2` that theta does not depend on."""
     theta = numerics.product(w1, w2)
     squared_norm = jnp.sum(w1 * w1)
-    lift = w1 / jnp.where(squared_norm == 0, 1, squared_norm)
-    along, across = jnp.outer(lift, domain.project(theta, metric)), w2 - jnp.outer(lift, theta)
+    pseudoinverse = w1 / jnp.where(squared_norm == 0, 1, squared_norm)
+    parallel = jnp.outer(pseudoinverse, domain.project(theta, metric))
+    orthogonal = w2 - jnp.outer(pseudoinverse, theta)
     if alpha is None:
-        return along + across
-    room = numerics.sqrt(jnp.maximum(alpha**2 - jnp.sum(along * along), 0))
-    excess = numerics.norm(across)
-    return along + across * jnp.where(excess > room, room / numerics.above_zero(excess), 1)
+        return parallel + orthogonal
+    max_norm = numerics.sqrt(jnp.maximum(alpha**2 - jnp.sum(parallel * parallel), 0))
+    norm = numerics.norm(orthogonal)
+    shrink = jnp.where(norm > max_norm, max_norm / numerics.above_zero(norm), 1)
+    return parallel + orthogonal * shrink
 
 
 def _check_settings(
@@ -269,18 +278,24 @@ def _check_settings(
             raise errors.InputError("alpha needs a domain for theta, or w2 could not obey it.")
 
 
-def _check_params(
-    params: Any, radius: float, domain: domains.Domain | None, alpha: float | None
-) -> None:
-    found = _layers_of(params)
-    if domain is not None and _outputs(found) > 1:
-        raise errors.InputError("A domain is for a network with one output, as in appendix A.1.")
-    if domain is None or alpha is None:
+def _check_params(params: PyTree, constraints: _Constraints) -> None:
+    """Requires a two-layer network that can meet the constraints."""
+    weights = layers.from_tree(params)
+    domain = constraints.domain
+    alpha = constraints.alpha
+    if domain is None:
         return
-    if all(isinstance(x, numbers.Real) for x in (radius, alpha, domain.radius)):
-        reach = domain.reach(jnp.shape(found["w2"])[1])
-        if reach > alpha * radius:
-            raise errors.InputError(
-                f"{domain} reaches {reach:.4g} from zero, but with alpha = {alpha:g} theta can "
-                f"reach only alpha * r = {alpha * radius:.4g}. Raise alpha or shrink the domain."
-            )
+    if layers.count_outputs(weights) > 1:
+        raise errors.InputError("A domain is for a network with one output, as in appendix A.1.")
+    if alpha is None:
+        return
+    if not all(isinstance(x, numbers.Real) for x in (constraints.radius, alpha, domain.radius)):
+        return  # Traced numbers cannot be judged.
+    _, num_features = jnp.shape(weights["w2"])
+    reach = domain.reach(num_features)
+    max_reach = alpha * constraints.radius
+    if reach > max_reach:
+        raise errors.InputError(
+            f"{domain} reaches {reach:.4g} from zero, but with alpha = {alpha:g} theta can "
+            f"reach only alpha * r = {max_reach:.4g}. Raise alpha or shrink the domain."
+        )

@@ -1,11 +1,10 @@
-"""Mixtures of gradient descents for a drifting comparator: Ader and Sword++, and SAOL.
+"""Mixtures of gradient descents for a drifting comparator: Ader, Sword++ and SAOL.
 
 Each has room for a fixed number of experts, and those that the horizon does not call for have no
-share. So the horizon can be traced.
+weight in the mixture. So the horizon can be traced.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,30 +12,41 @@ import numpy as np
 import optax
 
 from rolling_regret import domains
-from rolling_regret._core import errors
+from rolling_regret._core import errors, serialise
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.optimizers import base, mixing
 
-_EXPERTS = 16
-_LONGEST = 2**24
-_RUNGS = np.arange(_EXPERTS)
+_NUM_EXPERTS = 16
+_MAX_HORIZON = 2**24  # So many experts suffice for this.
+_INDICES = np.arange(_NUM_EXPERTS)
 
 
+@serialise.stored("count", "weights", "losses")
 class AderState(NamedTuple):
-    """The experts' weights along a leading axis, and their losses times the mixture's rate."""
+    """State of `ader`.
+
+    Attributes:
+        count: Updates so far, for schedules.
+        weights: The experts' weights, along a leading axis.
+        losses: Their total losses times the mixture's rate, less the leader's.
+    """
 
     count: jax.Array  # type: ignore[assignment]
     weights: PyTree
     losses: jax.Array
 
 
+@serialise.stored("count", "weights", "centres", "losses", "gradient", "variation")
 class SwordState(NamedTuple):
     """State of `sword`.
 
     Attributes:
-        weights: Those that the experts play, and `centres` those before their optimistic step.
+        count: Updates so far.
+        weights: The weights that the experts play, along a leading axis.
+        centres: Their weights before the optimistic step.
         losses: Their total surrogate losses, with each one's latest move paid for.
-        gradient: The last, and `variation` the sum of its squared changes.
+        gradient: The last gradient.
+        variation: The sum of the gradient's squared changes.
     """
 
     count: jax.Array  # type: ignore[assignment]
@@ -47,10 +57,16 @@ class SwordState(NamedTuple):
     variation: jax.Array
 
 
+@serialise.stored("count", "start", "weights", "squares", "wealth")
 class SAOLState(NamedTuple):
-    """Per length of interval: its expert's weights, squared gradients and wealth.
+    """State of `saol`, which has one expert for each length of interval.
 
-    All begin at `start`.
+    Attributes:
+        count: Updates so far. It may wrap around, as only its last bits are needed.
+        start: The weights from which every expert begins.
+        weights: The experts' weights, along a leading axis.
+        squares: Each expert's sum of squared gradient norms in its current interval.
+        wealth: Each expert's weight in the mixture, before normalising.
     """
 
     count: jax.Array  # type: ignore[assignment]
@@ -68,50 +84,66 @@ def ader(
 ) -> optax.GradientTransformationExtraArgs:
     """Ader (Zhang, Lu and Zhou, 2018): Hedge over OGDs, whose steps double from `D / (G sqrt T)`.
 
+    It plays the mean of the experts' weights w_i, weighted by p_i. With the sample's loss f::
+
         w_i <- project(w_i - eta_i grad f(w_i))
         p_i <- p_i exp(-alpha f(w_i)) / Z,  from p_i = C / (i (i + 1))
 
     For convex losses, the regret of T samples against any path of length P is at most
     `3 G sqrt(T (7 D^2 + 4 D P)) / 2 + G D sqrt(2 T) (1 + 2 ln(K + 1)) / 4`, with K experts. The
-    steps go on past `D / G`. It needs `value_fn`, which the scan passes.
+    steps go on past `D / G`.
 
     Args:
         domain: The set of weights, whose diameter is D.
-        horizon: T, up to 2^24.
+        horizon: The number of samples T, up to 2^24.
         gradient_bound: G, the largest norm of a gradient.
-        meta_rate: alpha. The default is the paper's `sqrt(8 / T) / (G D)`, which the bound is for.
+        meta_rate: The mixture's rate alpha, or a schedule. The default is the paper's
+            `sqrt(8 / T) / (G D)`, which the bound is for.
 
-    >>> data, rule = (np.ones((500, 1)), np.full(500, 0.5)), rr.ader(rr.Ball(1.0), 500, 2.0)
-    >>> round(float(rr.run(rule, rr.Linear("squared", 1), data).params[0, 0]), 3)
-    0.5
+    Returns:
+        An optax transformation, whose `update` needs `value_fn`. The scan passes it.
+
+    Examples:
+        >>> data = np.ones((500, 1)), np.full(500, 0.5)
+        >>> optimizer = rr.ader(rr.Ball(1.0), horizon=500, gradient_bound=2.0)
+        >>> round(float(rr.run(optimizer, rr.Linear("squared", 1), data).params[0, 0]), 3)
+        0.5
     """
-    _check("ader", domain, horizon, gradient_bound)
+    _check_settings("ader", domain, horizon, gradient_bound)
 
     def init(params: PyTree) -> AderState:
-        return AderState(base.new_counter(), _experts("ader", params), jnp.zeros(_EXPERTS))
+        return AderState(
+            count=base.new_counter(),
+            weights=_init_experts("ader", params),
+            losses=jnp.zeros(_NUM_EXPERTS),
+        )
 
     def update(
         updates: PyTree,
         state: AderState,
-        params: PyTree = None,
+        params: PyTree | None = None,
         *,
-        value_fn: Callable[..., Any] | None = None,
-        **_: Any,
+        value_fn: base.ValueFn | None = None,
+        **extra_args: object,
     ) -> tuple[PyTree, AderState]:
-        params, value_fn = mixing.required_value_fn("ader", updates, params, value_fn)
+        del extra_args
+        params, value_fn = mixing.require_params_and_value_fn("ader", updates, params, value_fn)
         diameter = _diameter(domain, params)
-        steps, used = _ladder(diameter, horizon, gradient_bound)
+        step_sizes, is_used = _step_size_grid(diameter, horizon, gradient_bound)
         values, gradients = jax.vmap(jax.value_and_grad(value_fn))(state.weights)
-        usual = (8 / horizon) ** 0.5 / (gradient_bound * diameter)
-        rate = usual if meta_rate is None else base.step_size(meta_rate, state.count)
-        losses = _from_least(state.losses + rate * values, used).astype(state.losses.dtype)
-        weights = _descended(domain, state.weights, steps, gradients)
-        shares, _mix = mixing.posterior(
-            used / jnp.asarray((_RUNGS + 1.0) * (_RUNGS + 2)), losses, 1.0
-        )
-        return _towards(shares, weights, params), AderState(_next(state.count), weights, losses)
+        if meta_rate is None:
+            rate = (8 / horizon) ** 0.5 / (gradient_bound * diameter)
+        else:
+            rate = base.value_at(meta_rate, state.count)
+        losses = _subtract_min(state.losses + rate * values, is_used).astype(state.losses.dtype)
+        weights = _step_experts(domain, state.weights, step_sizes, gradients)
+        prior = is_used / jnp.asarray((_INDICES + 1.0) * (_INDICES + 2))
+        mixture_weights, _ = mixing.reweight(prior, losses, temperature=1.0)
+        steps = _step_to_mean(mixture_weights, weights, params)
+        return steps, AderState(state.count + 1, weights, losses)
 
-    return base.rule(init, update, base.Recipe(ader, (domain, horizon, gradient_bound, meta_rate)))
+    recipe = base.Recipe(ader, (domain, horizon, gradient_bound, meta_rate))
+    return base.make_rule(init, update, recipe)
 
 
 def sword(
@@ -119,65 +151,77 @@ def sword(
 ) -> optax.GradientTransformationExtraArgs:
     """Sword++ (Zhao, Zhang, Zhang and Zhou, 2024): optimistic Hedge over optimistic OGDs.
 
+    It plays the mean of the experts' weights w_i, weighted by p_i. All the experts use the one
+    gradient g at that mean::
+
         c_i <- project(c_i - eta_i g);  w_i <- project(c_i - eta_i g)
         p_i ~ exp(-epsilon (sum of l_i + m_i)),  l_i = <g, w_i> + 2 L |w_i - its last|^2
 
-    All use the one gradient g at the mixture, and m is the next l if g stayed. The steps are
-    `ader`'s, and `epsilon = min(1 / (8 D^2 L), sqrt(ln K / V) / D)`, where V sums the squared
-    changes of g. For smooth convex losses, the regret against a path of length P is of the order
+    Here m is the next l if g stayed. The steps are `ader`'s, and
+    `epsilon = min(1 / (8 D^2 L), sqrt(ln K / V) / D)`, where V sums the squared changes of g. For
+    smooth convex losses, the regret against a path of length P is of the order
     `sqrt((1 + P + V) (1 + P))`, so it is small where the losses change slowly.
 
     Args:
-        domain: As for `ader`, and likewise `horizon` and `gradient_bound`.
-        horizon: T.
-        gradient_bound: G.
+        domain: The set of weights, whose diameter is D.
+        horizon: The number of samples T, up to 2^24.
+        gradient_bound: G, the largest norm of a gradient.
         smoothness: L, the Lipschitz constant of the gradients.
 
-    >>> data, rule = (np.ones((500, 1)), np.full(500, 0.5)), rr.sword(rr.Ball(1.0), 500, 2.0, 1.0)
-    >>> round(float(rr.run(rule, rr.Linear("squared", 1), data).params[0, 0]), 2)
-    0.5
+    Returns:
+        An optax transformation, whose `update` needs the weights.
+
+    Examples:
+        >>> data = np.ones((500, 1)), np.full(500, 0.5)
+        >>> optimizer = rr.sword(rr.Ball(1.0), horizon=500, gradient_bound=2.0, smoothness=1.0)
+        >>> round(float(rr.run(optimizer, rr.Linear("squared", 1), data).params[0, 0]), 2)
+        0.5
     """
-    _check("sword", domain, horizon, gradient_bound)
+    _check_settings("sword", domain, horizon, gradient_bound)
     errors.check_number("smoothness", smoothness, positive=True)
 
     def init(params: PyTree) -> SwordState:
-        weights, zeros = _experts("sword", params), optax.tree.zeros_like(params)
         return SwordState(
-            base.new_counter(),
-            weights,
-            _experts("sword", params),
-            jnp.zeros(_EXPERTS),
-            zeros,
-            jnp.zeros(()),
+            count=base.new_counter(),
+            weights=_init_experts("sword", params),
+            centres=_init_experts("sword", params),
+            losses=jnp.zeros(_NUM_EXPERTS),
+            gradient=optax.tree.zeros_like(params),
+            variation=jnp.zeros(()),
         )
 
     def update(
-        updates: PyTree, state: SwordState, params: PyTree = None, **_: Any
+        updates: PyTree, state: SwordState, params: PyTree | None = None, **extra_args: object
     ) -> tuple[PyTree, SwordState]:
-        base.check_gradient(updates, base.require_params(params, "sword"))
-        diameter, gradients = _diameter(domain, params), mixing.repeated(updates, _EXPERTS)
-        steps, used = _ladder(diameter, horizon, gradient_bound)
-        centres = _descended(domain, state.centres, steps, gradients)
-        weights = _descended(domain, centres, steps, gradients)
-        along = jax.vmap(optax.tree.vdot, (None, 0))
-        moves = _squares(optax.tree.sub(weights, state.weights))
-        losses = state.losses + along(updates, state.weights) + 2 * smoothness * moves
-        losses = _from_least(losses, used).astype(state.losses.dtype)
+        del extra_args
+        params = base.require_params(params, "sword")
+        base.check_gradient(updates, params)
+        diameter = _diameter(domain, params)
+        gradients = mixing.replicate(updates, _NUM_EXPERTS)
+        step_sizes, is_used = _step_size_grid(diameter, horizon, gradient_bound)
+        centres = _step_experts(domain, state.centres, step_sizes, gradients)
+        weights = _step_experts(domain, centres, step_sizes, gradients)
+
+        def linear_losses(experts: PyTree) -> jax.Array:
+            return jax.vmap(optax.tree.vdot, in_axes=(None, 0))(updates, experts)
+
+        moves = _squared_norms(optax.tree.sub(weights, state.weights))
+        losses = state.losses + linear_losses(state.weights) + 2 * smoothness * moves
+        losses = _subtract_min(losses, is_used).astype(state.losses.dtype)
+
         change = optax.tree.norm(optax.tree.sub(updates, state.gradient), squared=True)
         variation = (state.variation + change).astype(state.variation.dtype)
         temperature = jnp.maximum(
             8 * diameter**2 * smoothness,
-            diameter * jnp.sqrt((variation + 1e-30) / jnp.log(used.sum())),
+            diameter * jnp.sqrt((variation + 1e-30) / jnp.log(is_used.sum())),
         )
-        shares, _mix = mixing.posterior(
-            used / used.sum(), losses + along(updates, weights), temperature
-        )
-        after = SwordState(_next(state.count), weights, centres, losses, updates, variation)
-        return _towards(shares, weights, params), after
+        prior = is_used / is_used.sum()
+        mixture_weights, _ = mixing.reweight(prior, losses + linear_losses(weights), temperature)
+        new_state = SwordState(state.count + 1, weights, centres, losses, updates, variation)
+        return _step_to_mean(mixture_weights, weights, params), new_state
 
-    return base.rule(
-        init, update, base.Recipe(sword, (domain, horizon, gradient_bound, smoothness))
-    )
+    recipe = base.Recipe(sword, (domain, horizon, gradient_bound, smoothness))
+    return base.make_rule(init, update, recipe)
 
 
 def saol(
@@ -186,119 +230,132 @@ def saol(
     """The strongly adaptive learner (Daniely, Gonen and Shalev-Shwartz, 2015).
 
     For each power of two n, from `log2(T)^2` to T, an expert starts afresh every n samples, with
-    the wealth `eta = min(1/2, 1 / sqrt n)`. It plays their mean, weighted by wealth:
+    the wealth `eta = min(1/2, 1 / sqrt n)`. It plays their mean, weighted by wealth::
 
         w_i <- project(w_i - D grad f(w_i) / (2 sqrt(G^2 + its squared gradients so far)))
         wealth_i <- wealth_i (1 + eta_i (f(w) - f(w_i)) / (G D))
 
     For convex losses, the regret in any window of N samples that ends by sample t is at most
     `G D ((20 + 40 log2(t + 1)) sqrt N + 4 log2(T)^2)`; the last term is for its two ends, which are
-    too short for any expert. It needs `value_fn`, which the scan passes.
+    too short for any expert.
 
     Args:
         domain: The set of weights, whose diameter is D.
-        horizon: T, up to 2^24.
+        horizon: The number of samples T, up to 2^24.
         gradient_bound: G, the largest norm of a gradient.
 
-    >>> data, rule = (np.ones((500, 1)), np.full(500, 0.5)), rr.saol(rr.Ball(1.0), 500, 2.0)
-    >>> round(float(rr.run(rule, rr.Linear("squared", 1), data).params[0, 0]), 3)
-    0.5
-    """
-    _check("saol", domain, horizon, gradient_bound)
+    Returns:
+        An optax transformation, whose `update` needs `value_fn`. The scan passes it.
 
-    def intervals() -> tuple[jax.Array, jax.Array]:
-        """Each one's length, and its rate; which is 0 if the horizon does not call for it."""
-        least = jnp.ceil(2 * jnp.log2(jnp.log2(jnp.maximum(horizon, 2) * 1.0)) - 1e-4).astype(
-            jnp.int32
-        )
-        lengths = 1 << (least + _RUNGS.astype(np.int32))
-        return lengths, ((lengths <= horizon) | (_RUNGS == 0)) * jnp.minimum(
-            1 / 2, jax.lax.rsqrt(1.0 * lengths)
-        )
+    Examples:
+        >>> data = np.ones((500, 1)), np.full(500, 0.5)
+        >>> optimizer = rr.saol(rr.Ball(1.0), horizon=500, gradient_bound=2.0)
+        >>> round(float(rr.run(optimizer, rr.Linear("squared", 1), data).params[0, 0]), 3)
+        0.5
+    """
+    _check_settings("saol", domain, horizon, gradient_bound)
 
     def init(params: PyTree) -> SAOLState:
-        start, zeros = jax.tree.map(jnp.array, params), jnp.zeros(_EXPERTS)
+        zeros = jnp.zeros(_NUM_EXPERTS)
+        _, rates = _plan_intervals(horizon)
         return SAOLState(
-            base.new_counter(), start, _experts("saol", params), zeros, intervals()[1] + zeros
+            count=base.new_counter(),
+            start=jax.tree.map(jnp.array, params),
+            weights=_init_experts("saol", params),
+            squares=zeros,
+            wealth=rates + zeros,  # The sum has the type of the other arrays.
         )
 
     def update(
         updates: PyTree,
         state: SAOLState,
-        params: PyTree = None,
+        params: PyTree | None = None,
         *,
-        value_fn: Callable[..., Any] | None = None,
-        **_: Any,
+        value_fn: base.ValueFn | None = None,
+        **extra_args: object,
     ) -> tuple[PyTree, SAOLState]:
-        params, value_fn = mixing.required_value_fn("saol", updates, params, value_fn)
-        (lengths, rates), diameter = intervals(), _diameter(domain, params)
+        del extra_args
+        params, value_fn = mixing.require_params_and_value_fn("saol", updates, params, value_fn)
+        lengths, rates = _plan_intervals(horizon)
+        diameter = _diameter(domain, params)
         values, gradients = jax.vmap(jax.value_and_grad(value_fn))(state.weights)
         regrets = jnp.clip((value_fn(params) - values) / (gradient_bound * diameter), -1, 1)
-        squares, count = state.squares + _squares(gradients), _next(state.count)
-        weights = _descended(
-            domain,
-            state.weights,
-            diameter / 2 * jax.lax.rsqrt(gradient_bound**2 + squares),
-            gradients,
-        )
-        going = weights, squares, state.wealth * (1 + rates * regrets)
-        fresh = mixing.repeated(state.start, _EXPERTS), jnp.zeros_like(squares), rates
-        weights, squares, wealth = jax.vmap(optax.tree.where)(
-            count & (lengths - 1) == 0, fresh, going
-        )
-        after = SAOLState(
-            count, state.start, weights, *(x.astype(state.wealth.dtype) for x in (squares, wealth))
-        )
-        return _towards(wealth / wealth.sum(), weights, params), after
+        squares = state.squares + _squared_norms(gradients)
+        count = state.count + 1
+        step_sizes = diameter / 2 * jax.lax.rsqrt(gradient_bound**2 + squares)
+        weights = _step_experts(domain, state.weights, step_sizes, gradients)
+        wealth = state.wealth * (1 + rates * regrets)
 
-    return base.rule(init, update, base.Recipe(saol, (domain, horizon, gradient_bound)))
+        interval_ends = count & (lengths - 1) == 0  # The lengths are powers of two.
+        restart = jax.vmap(optax.tree.where)
+        weights = restart(interval_ends, mixing.replicate(state.start, _NUM_EXPERTS), weights)
+        squares = restart(interval_ends, jnp.zeros_like(squares), squares)
+        wealth = restart(interval_ends, rates, wealth)
+
+        dtype = state.wealth.dtype
+        state = SAOLState(count, state.start, weights, squares.astype(dtype), wealth.astype(dtype))
+        return _step_to_mean(wealth / wealth.sum(), weights, params), state
+
+    return base.make_rule(init, update, base.Recipe(saol, (domain, horizon, gradient_bound)))
 
 
-def _check(name: str, domain: Any, horizon: Any, gradient_bound: Any) -> None:
+def _plan_intervals(horizon: int) -> tuple[jax.Array, jax.Array]:
+    """Returns each SAOL expert's length of interval, and its rate, which is 0 if it is unused."""
+    log_horizon = jnp.log2(jnp.maximum(horizon, 2) * 1.0)
+    # The margin keeps rounding from pushing a whole number up to the next.
+    min_exponent = jnp.ceil(2 * jnp.log2(log_horizon) - 1e-4).astype(jnp.int32)
+    lengths = 1 << (min_exponent + _INDICES.astype(np.int32))
+    is_used = (lengths <= horizon) | (_INDICES == 0)
+    return lengths, is_used * jnp.minimum(1 / 2, jax.lax.rsqrt(1.0 * lengths))
+
+
+def _check_settings(name: str, domain: object, horizon: object, gradient_bound: object) -> None:
     if not isinstance(domain, domains.Domain):
         raise errors.InputError(
             f"{name} needs a domain, such as Ball(1.0), or domain.kind=ball in a config."
         )
-    errors.check_number("horizon", horizon, positive=True, below=_LONGEST + 1)
+    errors.check_number("horizon", horizon, positive=True, below=_MAX_HORIZON + 1)
     errors.check_number("gradient_bound", gradient_bound, positive=True)
 
 
-def _experts(name: str, params: PyTree) -> PyTree:
+def _init_experts(name: str, params: PyTree) -> PyTree:
     mixing.refuse_masks(name, params)
-    return mixing.repeated(params, _EXPERTS)
+    return mixing.replicate(params, _NUM_EXPERTS)
 
 
-def _diameter(domain: domains.Domain, params: PyTree) -> Any:
+def _diameter(domain: domains.Domain, params: PyTree) -> base.Scalar:
     return 2 * domain.reach(optax.tree.size(params))
 
 
-def _ladder(diameter: Any, horizon: Any, gradient_bound: Any) -> tuple[jax.Array, jax.Array]:
-    """The steps, and which are used: all up to the first that is past `D / G`."""
-    shares = jnp.asarray(2.0**_RUNGS) / horizon**0.5
-    return shares * diameter / gradient_bound, shares <= 2
+def _step_size_grid(
+    diameter: base.Scalar, horizon: int, gradient_bound: float
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the step sizes, and which are used: all up to the first that is past `D / G`."""
+    relative_steps = jnp.asarray(2.0**_INDICES) / horizon**0.5
+    return relative_steps * diameter / gradient_bound, relative_steps <= 2
 
 
-def _descended(
-    domain: domains.Domain, weights: PyTree, steps: jax.Array, gradients: PyTree
+def _step_experts(
+    domain: domains.Domain, weights: PyTree, step_sizes: jax.Array, gradients: PyTree
 ) -> PyTree:
-    def one(own: PyTree, step: jax.Array, gradient: PyTree) -> PyTree:
-        return domain.project(optax.tree.add(own, base.descend(gradient, step, None, None)))
+    """Returns each expert's weights after a projected gradient step."""
 
-    return jax.vmap(one)(weights, steps, gradients)
+    def step_expert(params: PyTree, step_size: jax.Array, gradient: PyTree) -> PyTree:
+        return domain.project(optax.tree.add(params, base.descend(gradient, step_size)))
 
-
-def _squares(trees: PyTree) -> jax.Array:
-    return jax.vmap(lambda x: optax.tree.norm(x, squared=True))(trees)
+    return jax.vmap(step_expert)(weights, step_sizes, gradients)
 
 
-def _from_least(losses: jax.Array, used: jax.Array) -> jax.Array:
-    """Only their differences matter, and those would be rounded away as the totals grow."""
-    return jnp.where(used, losses - jnp.where(used, losses, jnp.inf).min(), 0)
+def _squared_norms(experts: PyTree) -> jax.Array:
+    return jax.vmap(lambda tree: optax.tree.norm(tree, squared=True))(experts)
 
 
-def _towards(shares: jax.Array, weights: PyTree, params: PyTree) -> PyTree:
-    return optax.tree.sub(mixing.weighted_mean(shares, [weights]), params)
+def _subtract_min(losses: jax.Array, is_used: jax.Array) -> jax.Array:
+    """Keeps only the losses' differences, which would be rounded away as the totals grow."""
+    min_loss = jnp.where(is_used, losses, jnp.inf).min()
+    return jnp.where(is_used, losses - min_loss, 0)
 
 
-def _next(count: jax.Array) -> jax.Array:
-    return count + 1  # It may wrap around: SAOL needs only its last bits.
+def _step_to_mean(mixture_weights: jax.Array, experts: PyTree, params: PyTree) -> PyTree:
+    """Returns the update that takes `params` to the experts' weighted mean."""
+    return optax.tree.sub(mixing.weighted_mean(mixture_weights, [experts]), params)

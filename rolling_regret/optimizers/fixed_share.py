@@ -6,28 +6,39 @@ Rooij et al., 2014), but forgets. docs/auto.md proves its bound.
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from rolling_regret._core import errors, pytrees
+from rolling_regret._core import errors, pytrees, serialise
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.optimizers import base, mixing
 
-_MOST_SNAPSHOTS = 8
+_MAX_SNAPSHOTS = 8
 _DELAY_SCALE = 20  # Late feedback calls for a higher temperature: twice, at this delay.
 
 
+@serialise.stored(weights="0", mixture_weights="1")
+class MixtureSnapshot(NamedTuple):
+    """The experts' weights, group by group, and their weights in the mixture, at some time."""
+
+    weights: tuple[PyTree, ...]
+    mixture_weights: jax.Array
+
+
+@serialise.stored("count", "weights", "states", "shares", "gap", "snapshots")
 class FixedShareState(NamedTuple):
-    """State of `fixed_share` and `auto`. Neighbours that differ only in numbers are a team.
+    """State of `fixed_share` and `auto`.
+
+    Neighbouring experts that differ only in their numbers form a group, which runs under vmap.
 
     Attributes:
         count: Updates so far.
-        weights: Per team, its experts' weights along a leading axis.
-        states: Per team, their optimizers' states, likewise.
-        shares: Each expert's share of the mixture, in the order given.
+        weights: For each group, its experts' weights along a leading axis.
+        states: For each group, its experts' optimizer states along a leading axis.
+        shares: Each expert's weight in the mixture, in the order given.
         gap: The discounted sum of the mixture's losses beyond its mix loss, which sets the rate.
         snapshots: With late labels, earlier `(weights, shares)` along one more axis. Else None.
     """
@@ -37,19 +48,34 @@ class FixedShareState(NamedTuple):
     states: tuple[PyTree, ...]
     shares: jax.Array
     gap: jax.Array
-    snapshots: PyTree
+    snapshots: MixtureSnapshot | None
 
 
-class _Team(NamedTuple):
-    """Experts of one structure, with their numbers stacked."""
+class _ExpertGroup(NamedTuple):
+    """Experts of one structure, with their recipes' numbers stacked."""
 
     recipes: base.Recipe
     size: int
 
-    def each(self, function: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
-        """`function(optimizer, ...)` for every expert."""
-        one = jax.vmap(lambda recipe, *own: function(recipe.build(), *own), axis_size=self.size)
-        return one(self.recipes, *stacked)
+    def map(self, function: Callable[..., PyTree], *stacks: PyTree) -> PyTree:
+        """Calls `function(optimizer, ...)` for every expert, with its own slice of each stack."""
+
+        def call(recipe: base.Recipe, *slices: PyTree) -> PyTree:
+            return function(recipe.build(), *slices)
+
+        return jax.vmap(call, axis_size=self.size)(self.recipes, *stacks)
+
+    def init(self, weights: PyTree) -> PyTree:
+        """Returns the experts' initial optimizer states."""
+        return self.map(lambda optimizer, params: optimizer.init(params), weights)
+
+
+class _GroupStep(NamedTuple):
+    """A group's weights and optimizer states after a sample, and its losses from before."""
+
+    weights: PyTree
+    states: PyTree
+    losses: jax.Array
 
 
 def fixed_share(
@@ -57,51 +83,78 @@ def fixed_share(
 ) -> optax.GradientTransformationExtraArgs:
     """Runs any optimizers side by side, and plays a weighted mean of their weights.
 
+    With K experts, whose weights w_i lose l_i on a sample, each update is::
+
+        p_i <- (1 - 1 / window) p_i + 1 / (K window)
+        p_i <- p_i exp(-l_i / T) / Z      with T = 3 gap / ln(K window)
+        gap <- (1 - 1 / window) gap + max(the mixture's loss + T ln Z, 0)
+        w   <- sum of p_i w_i             after each expert's own step
+
     For a convex loss, on any `window` consecutive samples, wherever they lie, it loses at most
     `theory.fixed_share_bound` more than the expert that is best there. It has no rate to tune.
 
-    Each expert needs its own gradient, so `update` needs `value_fn`, the sample's loss as a
-    function of the weights. The scan passes it. Put this last in a chain; earlier stages do not
-    reach the experts. One whose loss is not finite has no share, and restarts from the mixture.
+    Put this last in a chain; earlier stages do not reach the experts. An expert whose loss is not
+    finite gets no weight, and restarts from the mixture.
 
     Args:
         experts: The optimizers. To keep the mixture in a domain, give it to each of them.
         window: The number of samples over which performance matters.
         label_delay: By how many samples the labels are late, if they are. The experts are then
             judged by the weights that they had when the sample was scored, roughly, and the
-            shares move more slowly. The bound is for labels that come at once.
+            mixture weights move more slowly. The bound is for labels that come at once.
 
-    >>> data = np.ones((50, 1)), np.full(50, 4.0)
-    >>> mixture = rr.fixed_share([rr.ogd(1e-4), rr.ogd(0.5)], window=20)
-    >>> rr.run(mixture, rr.Linear("squared", 1), data).state.opt_state.shares.round(1).tolist()
-    [0.0, 1.0]
+    Returns:
+        An optax transformation, whose state is a `FixedShareState`. Each expert needs its own
+        gradient, so `update` needs `value_fn`, the sample's loss as a function of the weights.
+        The scan passes it.
+
+    Examples:
+        >>> data = np.ones((50, 1)), np.full(50, 4.0)
+        >>> mixture = rr.fixed_share([rr.ogd(1e-4), rr.ogd(0.5)], window=20)
+        >>> rr.run(mixture, rr.Linear("squared", 1), data).state.opt_state.shares.round(1).tolist()
+        [0.0, 1.0]
     """
-    if not isinstance(experts, list | tuple) or not experts or hasattr(experts, "update"):
+    is_one_optimizer = hasattr(experts, "update")  # A transformation is a tuple too.
+    if not isinstance(experts, list | tuple) or not experts or is_one_optimizer:
         raise errors.InputError(f"experts must be a list of optax transformations: {experts!r}.")
     for expert in experts:
         base.check_optimizer(expert)
     errors.check_number("window", window, positive=True)
     errors.check_count("label_delay", label_delay or 0, least=0)
-    mixture = _mixture(tuple(map(base.recipe_of, experts)), window, base.Static(label_delay or 0))
-    found = [getattr(expert, "domain", None) for expert in experts]
-    mixture.domain = found[0] if all(found) else None
+
+    recipes = tuple(base.recipe_of(expert) for expert in experts)
+    mixture = _make_mixture(recipes, window, base.Static(label_delay or 0))
+    expert_domains = [getattr(expert, "domain", None) for expert in experts]
+    if all(expert_domains):
+        mixture.domain = expert_domains[0]
     return mixture
 
 
-def _mixture(experts: tuple[base.Recipe, ...], window: Any, delay: base.Static) -> base.Rule:
-    runs = [list(run) for _, run in itertools.groupby(experts, jax.tree.structure)]
-    teams = [_Team(jax.tree.map(lambda *x: jnp.asarray(x), *run), len(run)) for run in runs]
-    depth = min(delay.value, _MOST_SNAPSHOTS)
+def _make_mixture(
+    experts: tuple[base.Recipe, ...], window: base.Scalar, label_delay: base.Static
+) -> base.Rule:
+    """Builds `fixed_share` from arguments that can pass through jit."""
+    neighbours = [list(run) for _, run in itertools.groupby(experts, jax.tree.structure)]
+    groups = [_stack_recipes(recipes) for recipes in neighbours]
+    delay = label_delay.value
+    num_snapshots = min(delay, _MAX_SNAPSHOTS)
 
     def init(params: PyTree) -> FixedShareState:
         mixing.refuse_masks("A mixture", params)
-        weights = tuple(mixing.repeated(params, team.size) for team in teams)
-        states = tuple(map(_fresh_states, teams, weights))
+        weights = tuple(mixing.replicate(params, group.size) for group in groups)
+        states = tuple(group.init(stack) for group, stack in zip(groups, weights, strict=True))
         base.check_state(states)
-        shares = jnp.ones(len(experts)) / len(experts)
-        snapshots = mixing.repeated((weights, shares), depth) if depth else None
+        mixture_weights = jnp.ones(len(experts)) / len(experts)
+        snapshots = None
+        if delay > 0:
+            snapshots = mixing.replicate(MixtureSnapshot(weights, mixture_weights), num_snapshots)
         return FixedShareState(
-            base.new_counter(), weights, states, shares, jnp.zeros(()), snapshots
+            count=base.new_counter(),
+            weights=weights,
+            states=states,
+            shares=mixture_weights,
+            gap=jnp.zeros(()),
+            snapshots=snapshots,
         )
 
     def update(
@@ -109,91 +162,152 @@ def _mixture(experts: tuple[base.Recipe, ...], window: Any, delay: base.Static) 
         state: FixedShareState,
         params: PyTree | None = None,
         *,
-        value_fn: Callable[[PyTree], jax.Array] | None = None,
+        value_fn: base.ValueFn | None = None,
         value: jax.Array | None = None,
         linear: base.LinearSample | None = None,
-        **extra_args: Any,
+        **extra_args: object,
     ) -> tuple[PyTree, FixedShareState]:
         del extra_args
-        params, value_fn = mixing.required_value_fn("A mixture", updates, params, value_fn)
-        differentiated = linear.loss_and_gradient if linear else jax.value_and_grad(value_fn)
-
-        def learn(rule: Any, weights: PyTree, own: PyTree) -> tuple[PyTree, PyTree, jax.Array]:
-            loss, gradient = differentiated(weights)
-            extras = base.extras_of(loss, gradient, value_fn, linear)
-            steps, own = base.call_update(rule, gradient, own, weights, extras)
-            return optax.apply_updates(weights, steps), own, loss
-
-        learnt = map(lambda team, *own: team.each(learn, *own), teams, state.weights, state.states)
-        weights, states, losses = zip(*learnt, strict=True)
-        judged, played = jnp.concatenate(losses), value_fn(params) if value is None else value
-        if depth:
-            state, (old, shares) = _recalled(state, delay.value, depth)
-            judged = jnp.concatenate([jax.vmap(value_fn)(team) for team in old])
-            played = value_fn(mixing.weighted_mean(shares, old))
-        broken = ~jnp.isfinite(jnp.concatenate(losses))
-        judged, heat = jnp.where(broken, jnp.inf, judged), 1 + delay.value / _DELAY_SCALE
-        shares, gap = mixing.self_tuned(state.shares, state.gap, judged, played, window, heat)
-        state = state._replace(shares=shares, gap=gap)
-        now = weights, states
-        weights, states = jax.lax.cond(
-            broken.any(),
-            lambda: _restarted(teams, *now, losses, params),
-            lambda: now,
+        params, value_fn = mixing.require_params_and_value_fn(
+            "A mixture", updates, params, value_fn
         )
-        count = jnp.asarray(optax.safe_increment(state.count))
-        state = state._replace(count=count, weights=weights, states=states)
-        return optax.tree.sub(mixing.weighted_mean(state.shares, weights), params), state
+        steps = [
+            _step_group(group, weights, states, value_fn, linear)
+            for group, weights, states in zip(groups, state.weights, state.states, strict=True)
+        ]
+        losses = jnp.concatenate([step.losses for step in steps])
 
-    def skip(params: PyTree, state: FixedShareState, idle: jax.Array) -> tuple[PyTree, PyTree]:
-        def rested(team: _Team, *own: PyTree) -> PyTree:
-            return team.each(lambda rule, *own: rule.skip(*own, idle), *own)
+        if delay > 0:
+            state, past = _swap_snapshot(state, delay, num_snapshots)
+            judged_losses = jnp.concatenate([jax.vmap(value_fn)(stack) for stack in past.weights])
+            mixture_loss = value_fn(mixing.weighted_mean(past.mixture_weights, past.weights))
+        else:
+            judged_losses = losses
+            mixture_loss = value_fn(params) if value is None else value
 
-        weights, states = zip(*map(rested, teams, state.weights, state.states), strict=True)
-        return mixing.weighted_mean(state.shares, weights), state._replace(
-            weights=weights, states=states
+        has_diverged = ~jnp.isfinite(losses)
+        mixture_weights, gap = mixing.reweight_adaptively(
+            state.shares,
+            state.gap,
+            jnp.where(has_diverged, jnp.inf, judged_losses),
+            mixture_loss,
+            window,
+            temperature_factor=1 + delay / _DELAY_SCALE,
         )
+        weights, states = _restart_if_needed(groups, steps, params, has_diverged.any())
+        state = state._replace(
+            count=base.increment(state.count),
+            weights=weights,
+            states=states,
+            shares=mixture_weights,
+            gap=gap,
+        )
+        return optax.tree.sub(mixing.weighted_mean(mixture_weights, weights), params), state
 
-    skips = not depth and all(getattr(run[0].build(), "skip", None) for run in runs)
-    recipe = base.Recipe(_mixture, (experts, window, delay))
-    return base.rule(init, update, recipe, skip=skip if skips else None, separable=False)
+    def skip(
+        params: PyTree, state: FixedShareState, pending: jax.Array
+    ) -> tuple[PyTree, FixedShareState]:
+        del params  # They are the mean of the experts' weights.
+
+        def skip_expert(rule: base.Rule, weights: PyTree, opt_state: PyTree) -> PyTree:
+            assert rule.skip is not None
+            return rule.skip(weights, opt_state, pending)
+
+        results = [
+            group.map(skip_expert, weights, states)
+            for group, weights, states in zip(groups, state.weights, state.states, strict=True)
+        ]
+        weights, states = zip(*results, strict=True)
+        new_params = mixing.weighted_mean(state.shares, weights)
+        return new_params, state._replace(weights=weights, states=states)
+
+    recipe = base.Recipe(_make_mixture, (experts, window, label_delay))
+    if delay == 0 and all(_can_skip(recipes[0]) for recipes in neighbours):
+        return base.make_rule(init, update, recipe, skip=skip, separable=False)
+    return base.make_rule(init, update, recipe, separable=False)
 
 
-def _fresh_states(team: _Team, weights: PyTree) -> PyTree:
-    return team.each(lambda rule, own: rule.init(own), weights)
+def _stack_recipes(recipes: Sequence[base.Recipe]) -> _ExpertGroup:
+    stacked = jax.tree.map(lambda *numbers: jnp.asarray(numbers), *recipes)
+    return _ExpertGroup(stacked, size=len(recipes))
 
 
-def _restarted(
-    teams: list[_Team], weights: PyTree, states: PyTree, losses: PyTree, params: PyTree
-) -> tuple[PyTree, PyTree]:
-    """The experts, with those whose loss was not finite begun again from the mixture."""
+def _can_skip(recipe: base.Recipe) -> bool:
+    optimizer = recipe.build()
+    return isinstance(optimizer, base.Rule) and optimizer.skip is not None
 
-    def restart(team: _Team, weights: PyTree, states: PyTree, losses: jax.Array) -> PyTree:
-        start = mixing.repeated(params, team.size)
+
+def _step_group(
+    group: _ExpertGroup,
+    weights: PyTree,
+    states: PyTree,
+    value_fn: base.ValueFn,
+    linear: base.LinearSample | None,
+) -> _GroupStep:
+    """Lets each expert of the group learn from the sample, by the gradient at its own weights."""
+    loss_and_gradient = linear.loss_and_gradient if linear else jax.value_and_grad(value_fn)
+
+    def step_expert(
+        optimizer: optax.GradientTransformationExtraArgs, params: PyTree, opt_state: PyTree
+    ) -> _GroupStep:
+        loss, gradient = loss_and_gradient(params)
+        extras = base.extras_of(loss, gradient, value_fn, linear)
+        updates, opt_state = base.call_update(optimizer, gradient, opt_state, params, extras)
+        return _GroupStep(optax.apply_updates(params, updates), opt_state, loss)
+
+    return group.map(step_expert, weights, states)
+
+
+def _restart_if_needed(
+    groups: Sequence[_ExpertGroup], steps: Sequence[_GroupStep], params: PyTree, needed: jax.Array
+) -> tuple[tuple[PyTree, ...], tuple[PyTree, ...]]:
+    """Returns the groups' weights and states, with any diverged expert restarted from `params`."""
+
+    def keep() -> PyTree:
+        return tuple(step.weights for step in steps), tuple(step.states for step in steps)
+
+    def restart() -> PyTree:
+        results = [
+            _restart_group(group, step, params) for group, step in zip(groups, steps, strict=True)
+        ]
+        weights, states = zip(*results, strict=True)
+        return weights, states
+
+    return jax.lax.cond(needed, restart, keep)
+
+
+def _restart_group(group: _ExpertGroup, step: _GroupStep, params: PyTree) -> tuple[PyTree, PyTree]:
+    """Returns the group's weights and states, begun afresh wherever the loss was not finite."""
+
+    def reset(fresh: jax.Array, old: jax.Array) -> jax.Array:
         # On the few features that a sparse scan shows, `init` may choose another form of state.
-        anew = jax.tree.map(
-            lambda new, old: new if new.shape == old.shape else jnp.nan_to_num(old),
-            _fresh_states(team, start),
-            states,
-        )
-        return jax.vmap(optax.tree.where)(jnp.isfinite(losses), (weights, states), (start, anew))
+        if fresh.shape != old.shape:
+            return jnp.nan_to_num(old)
+        return fresh
 
-    return tuple(zip(*map(restart, teams, weights, states, losses), strict=True))  # type: ignore[return-value]
-
-
-def _recalled(state: FixedShareState, delay: int, depth: int) -> tuple[FixedShareState, PyTree]:
-    """The experts' weights and shares of about `delay` updates ago; and the state, with today's.
-
-    Until there are any that old, today's stand in: the initial ones would all be alike.
-    """
-    stride, now = round(delay / depth), (state.weights, state.shares)
-    slot = state.count // stride % depth
-    then = pytrees.take(state.snapshots, slot)
-    kept = optax.tree.where((state.count + 1) % stride == 0, now, then)
-    snapshots = jax.tree.map(
-        lambda all_, one: jax.lax.dynamic_update_index_in_dim(all_, one, slot, 0),
-        state.snapshots,
-        kept,
+    fresh_weights = mixing.replicate(params, group.size)
+    fresh_states = jax.tree.map(reset, group.init(fresh_weights), step.states)
+    return jax.vmap(optax.tree.where)(
+        jnp.isfinite(step.losses), (step.weights, step.states), (fresh_weights, fresh_states)
     )
-    recalled = optax.tree.where(state.count < stride * depth, now, then)
+
+
+def _swap_snapshot(
+    state: FixedShareState, delay: int, num_snapshots: int
+) -> tuple[FixedShareState, MixtureSnapshot]:
+    """Takes out the snapshot of about `delay` updates ago, and stores the present one when due.
+
+    Until there is one that old, the present one stands in: the initial experts are all alike.
+    """
+    stride = round(delay / num_snapshots)
+    slot = state.count // stride % num_snapshots
+    present = MixtureSnapshot(state.weights, state.shares)
+    past = pytrees.take(state.snapshots, slot)
+    to_store = optax.tree.where((state.count + 1) % stride == 0, present, past)
+    snapshots = jax.tree.map(
+        lambda stack, entry: jax.lax.dynamic_update_index_in_dim(stack, entry, slot, 0),
+        state.snapshots,
+        to_store,
+    )
+    recalled = optax.tree.where(state.count < stride * num_snapshots, present, past)
     return state._replace(snapshots=snapshots), recalled

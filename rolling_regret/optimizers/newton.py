@@ -1,6 +1,6 @@
 """Two learners that keep a matrix of second moments: ONS, and the discounted VAW forecaster."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,17 +8,23 @@ import optax
 from jax import flatten_util
 
 from rolling_regret import domains
-from rolling_regret._core import errors, numerics
+from rolling_regret._core import errors, numerics, serialise
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.domains import quadratic
-from rolling_regret.optimizers import base
+from rolling_regret.optimizers import averages, base
 
-_MOST_WEIGHTS = 4096
-_MOST_WINDUP = 1e4  # How far discounting may raise the inverse above its start.
+_MAX_WEIGHTS = 4096
+_MAX_WINDUP = 1e4  # How far discounting may raise the inverse above its start.
 
 
+@serialise.stored("count", "root")
 class NewtonState(NamedTuple):
-    """The inverse of the matrix, as `root root^T`, which rounding cannot make indefinite."""
+    """State of `ons` and `discounted_vaw`.
+
+    Attributes:
+        count: Updates so far, for schedules.
+        root: The matrix's inverse is `root root^T`, which rounding cannot make indefinite.
+    """
 
     count: jax.Array  # type: ignore[assignment]
     root: jax.Array
@@ -31,6 +37,8 @@ def ons(
 ) -> optax.GradientTransformationExtraArgs:
     """The online Newton step (Hazan, Agarwal and Kale, 2007).
 
+    With the gradient g, each update is::
+
         A <- A + g g^T,  from epsilon I
         w <- the point of the domain that is nearest to w - eta A^-1 g, in the norm of A
 
@@ -40,37 +48,41 @@ def ons(
     iterative on other sets.
 
     Args:
-        step_size: eta, which the paper calls 1 / gamma.
+        step_size: The step size eta, which the paper calls 1 / gamma, or a schedule.
         domain: A set to keep the weights in.
-        epsilon: The matrix's first diagonal.
+        epsilon: The matrix's diagonal at the start.
 
-    >>> data = np.ones((200, 1)), np.full(200, 0.5)
-    >>> round(float(rr.run(rr.ons(), rr.Linear("squared", 1), data).params[0, 0]), 3)
-    0.5
+    Returns:
+        An optax transformation, for at most 4,096 weights.
+
+    Examples:
+        >>> data = np.ones((200, 1)), np.full(200, 0.5)
+        >>> round(float(rr.run(rr.ons(), rr.Linear("squared", 1), data).params[0, 0]), 3)
+        0.5
     """
-    base.check_step_size(step_size)
+    errors.check_number("step_size", step_size)
     errors.check_number("epsilon", epsilon, positive=True)
     domains.check_domain(domain)
 
     def init(params: PyTree) -> NewtonState:
-        flat, _ = flatten_util.ravel_pytree(base.zero_moments(params))
-        return _start("ons", flat, epsilon)
+        zeros, _ = flatten_util.ravel_pytree(averages.zeros_like(params))
+        return _init_state("ons", zeros, epsilon)
 
     def update(
-        updates: PyTree, state: NewtonState, params: PyTree = None, **_: Any
+        updates: PyTree, state: NewtonState, params: PyTree | None = None, **extra_args: object
     ) -> tuple[PyTree, NewtonState]:
+        del extra_args
         base.check_gradient(updates, params)
         gradient, unravel = flatten_util.ravel_pytree(updates)
-        root = _including(state.root, gradient)
-        step = -base.step_size(step_size, state.count) * _solved(root, gradient)
+        root = _rank_one_update(state.root, gradient)
+        step = -base.value_at(step_size, state.count) * _solve(root, gradient)
         if domain is not None:
-            here, _unravel = flatten_util.ravel_pytree(base.require_params(params, "A domain"))
-            step = _projected(domain, root, here + step) - here
-        return unravel(step.astype(gradient.dtype)), NewtonState(
-            jnp.asarray(optax.safe_increment(state.count)), root
-        )
+            weights, _ = flatten_util.ravel_pytree(base.require_params(params, "A domain"))
+            step = _project(domain, root, weights + step) - weights
+        steps = unravel(step.astype(gradient.dtype))
+        return steps, NewtonState(base.increment(state.count), root)
 
-    return base.rule(init, update, base.Recipe(ons, (step_size, domain, epsilon)))
+    return base.make_rule(init, update, base.Recipe(ons, (step_size, domain, epsilon)))
 
 
 def discounted_vaw(
@@ -78,83 +90,102 @@ def discounted_vaw(
 ) -> optax.GradientTransformationExtraArgs:
     """The discounted forecaster of Vovk, Azoury and Warmuth (Jacobsen and Cutkosky, 2024).
 
+    With the features z and the gradient g, each update is::
+
         S <- gamma S + z z^T,  from lambda I
         w <- w - S^-1 g
 
     Its hint of each label is its own prediction, the one hint that needs no weights that depend on
     the sample. For the squared loss, the regret of the first T samples against any u is at most
     `gamma lambda |u|^2 / 2 + d max(r^2) ln(1 + sum gamma^(T - t) |z_t|^2 / (lambda d)) / 2
-    + d ln(1 / gamma) sum(r^2) / 2`, where r are its errors. Discounting rests while a direction
-    that the features never visit would overflow. It needs a `Linear` model, and the scan.
+    + d ln(1 / gamma) sum(r^2) / 2`, where r are its errors. Discounting pauses while a direction
+    that the features never visit would overflow.
 
     Args:
-        discount: gamma. It remembers about `1 / (1 - gamma)` samples.
-        regulariser: lambda.
+        discount: The factor gamma. It remembers about `1 / (1 - gamma)` samples.
+        regulariser: The matrix's diagonal at the start, lambda.
 
-    >>> data = np.ones((200, 1)), np.full(200, 5.0)
-    >>> round(float(rr.run(rr.discounted_vaw(0.9), rr.Linear("squared", 1), data).params[0, 0]), 3)
-    5.0
+    Returns:
+        An optax transformation that needs the scan, and a `Linear` model of at most 4,096 features.
+
+    Examples:
+        >>> data = np.ones((200, 1)), np.full(200, 5.0)
+        >>> result = rr.run(rr.discounted_vaw(0.9), rr.Linear("squared", 1), data)
+        >>> round(float(result.params[0, 0]), 3)
+        5.0
     """
     errors.check_number("discount", discount, positive=True)
     errors.check_number("regulariser", regulariser, positive=True)
     if isinstance(discount, float | int) and discount > 1:
         raise errors.InputError(f"discount must be at most 1, not {discount}.")
 
+    def init(params: PyTree) -> NewtonState:
+        if jnp.ndim(params) != 2:
+            raise errors.InputError("discounted_vaw needs a Linear model's weights.")
+        one_row = averages.zeros_like(params)[0]  # All the rows share one matrix.
+        return _init_state("discounted_vaw", one_row, regulariser)
+
     def update(
         updates: jax.Array,
         state: NewtonState,
-        params: PyTree = None,
+        params: PyTree | None = None,
         *,
         linear: base.LinearSample | None = None,
-        **_: Any,
+        **extra_args: object,
     ) -> tuple[PyTree, NewtonState]:
+        del extra_args
         if linear is None:
             raise errors.InputError("discounted_vaw needs a Linear model's samples, one at a time.")
         scores = numerics.product(base.require_params(params, "discounted_vaw"), linear.features)
-        bend = jnp.trace(linear.curvature(scores)) / len(scores)
-        wound_up = jnp.square(state.root).sum(axis=1).max() * regulariser > _MOST_WINDUP
-        root = state.root * jax.lax.rsqrt(jnp.where(wound_up, 1, discount).astype(state.root.dtype))
-        root = _including(root, numerics.sqrt(bend) * linear.features)
-        steps = -jax.vmap(_solved, (None, 0))(root, updates).astype(updates.dtype)
-        return steps, NewtonState(jnp.asarray(optax.safe_increment(state.count)), root)
+        mean_curvature = jnp.trace(linear.curvature(scores)) / len(scores)
 
-    def init(params: Any) -> NewtonState:
-        if jnp.ndim(params) != 2:
-            raise errors.InputError("discounted_vaw needs a Linear model's weights.")
-        return _start("discounted_vaw", base.zero_moments(params)[0], regulariser)
+        windup = jnp.square(state.root).sum(axis=1).max() * regulariser
+        discount_now = jnp.where(windup > _MAX_WINDUP, 1, discount).astype(state.root.dtype)
+        root = state.root * jax.lax.rsqrt(discount_now)
+        root = _rank_one_update(root, numerics.sqrt(mean_curvature) * linear.features)
+        steps = -jax.vmap(_solve, in_axes=(None, 0))(root, updates).astype(updates.dtype)
+        return steps, NewtonState(base.increment(state.count), root)
 
-    return base.rule(init, update, base.Recipe(discounted_vaw, (discount, regulariser)))
+    return base.make_rule(init, update, base.Recipe(discounted_vaw, (discount, regulariser)))
 
 
-def _start(name: str, like: jax.Array, diagonal: Any) -> NewtonState:
-    if len(like) > _MOST_WEIGHTS:
+def _init_state(name: str, like: jax.Array, diagonal: float) -> NewtonState:
+    """Starts from the matrix `diagonal * I`, for vectors of the length and type of `like`."""
+    size = len(like)
+    if size > _MAX_WEIGHTS:
         raise errors.InputError(
-            f"{name} keeps a square matrix, so it takes at most {_MOST_WEIGHTS:,} weights, and "
-            f"not {len(like):,}. Use auto or convg_adam."
+            f"{name} keeps a square matrix, so it takes at most {_MAX_WEIGHTS:,} weights, and "
+            f"not {size:,}. Use auto or convg_adam."
         )
-    return NewtonState(base.new_counter(), (jnp.eye(len(like)) / diagonal**0.5).astype(like.dtype))
+    root = (jnp.eye(size) / diagonal**0.5).astype(like.dtype)
+    return NewtonState(count=base.new_counter(), root=root)
 
 
-def _including(root: jax.Array, vector: jax.Array) -> jax.Array:
-    """Potter's update, for one more `vector vector^T` in the matrix."""
-    seen = jnp.sum(root * vector[:, None], axis=0)
-    size = 1 + jnp.sum(seen * seen)
-    gain = jnp.sum(root * seen[None], axis=1) / (size + jnp.sqrt(size))
-    return (root - gain[:, None] * seen[None]).astype(root.dtype)
+def _rank_one_update(root: jax.Array, vector: jax.Array) -> jax.Array:
+    """Adds `vector vector^T` to the matrix, by Potter's update of its inverse's root."""
+    whitened = jnp.sum(root * vector[:, None], axis=0)
+    variance = 1 + jnp.sum(whitened * whitened)
+    gain = jnp.sum(root * whitened[None], axis=1) / (variance + jnp.sqrt(variance))
+    return (root - gain[:, None] * whitened[None]).astype(root.dtype)
 
 
-def _solved(root: jax.Array, vector: jax.Array) -> jax.Array:
-    return jnp.sum(root * jnp.sum(root * vector[:, None], axis=0)[None], axis=1)
+def _solve(root: jax.Array, vector: jax.Array) -> jax.Array:
+    """Applies the matrix's inverse to the vector."""
+    whitened = jnp.sum(root * vector[:, None], axis=0)
+    return jnp.sum(root * whitened[None], axis=1)
 
 
-def _projected(domain: domains.Domain, root: jax.Array, point: jax.Array) -> jax.Array:
-    def nearest() -> jax.Array:
-        inverse = jnp.linalg.inv(root)
-        matrix = numerics.product(inverse.T, inverse)
-        slope = numerics.product(matrix, inside - point)
-        return domain.project(
-            quadratic.minimisers(matrix[None], slope[None, None], inside[None], domain)[0, 0]
-        )
+def _project(domain: domains.Domain, root: jax.Array, point: jax.Array) -> jax.Array:
+    """Returns the domain's nearest point in the matrix's norm."""
+    euclidean = domain.project(point)
 
-    inside = domain.project(point)
-    return jax.lax.cond((inside == point).all(), lambda: point, nearest)
+    def minimise_distance() -> jax.Array:
+        inverse_root = jnp.linalg.inv(root)
+        matrix = numerics.product(inverse_root.T, inverse_root)
+        slope = numerics.product(matrix, euclidean - point)
+        # The solver takes a batch of problems, and this is a batch of one.
+        nearest = quadratic.minimisers(matrix[None], slope[None, None], euclidean[None], domain)
+        return domain.project(nearest[0, 0])
+
+    is_inside = (euclidean == point).all()
+    return jax.lax.cond(is_inside, lambda: point, minimise_distance)

@@ -1,7 +1,6 @@
 """A learner without a step size: a mixture of OGD and ConvgAdam experts, led by recent losses."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,23 +8,22 @@ import numpy as np
 import optax
 
 from rolling_regret import domains
-from rolling_regret._core import errors, numerics
+from rolling_regret._core import errors, numerics, serialise
 from rolling_regret._core.pytrees import PyTree
-from rolling_regret.optimizers import base, mixing, ogd
-from rolling_regret.optimizers import convg_adam as adam
+from rolling_regret.optimizers import base, convg_adam, mixing, ogd
 
-# A step on each rung changes a typical sample's loss by about so many times that loss.
-_LADDER = 30 * 3.5 ** -np.arange(8)
+# The step-size grid. Each step changes a typical sample's loss by about so many times that loss.
+_RELATIVE_STEPS = 30 * 3.5 ** -np.arange(8)
 # No expert's log weight falls further behind than this, so any can take the lead again.
-_MOST_LAG = 20.0
-_SCORE_WINDOWS = 0.5
-_SCALE_WINDOWS = 10
-# No sample counts for more than so many typical ones.
-_OUTLIER_CLIP = 100
-# A step that leaves less than this share of the loss has only gained margin, as on the hinge.
-_FITTED_SHARE = 0.01
+_MAX_LAG = 20.0
+_LOSS_MEMORY = 0.5  # In windows, of the losses that the experts are judged by.
+_SCALE_MEMORY = 10  # In windows, of the averages that place the grid.
+_OUTLIER_CLIP = 100  # No sample counts for more than so many typical ones.
+# A step that leaves less than this fraction of the loss has only gained margin, as on the hinge.
+_FITTED_FRACTION = 0.01
 
 
+@serialise.stored("count", "scales", "plain", "adaptive", "moments", "lag", "variance", "shares")
 class SelfTuningState(NamedTuple):
     """State of `self_tuning`. Its experts lie along a leading axis, from the largest step down.
 
@@ -37,17 +35,25 @@ class SelfTuningState(NamedTuple):
         moments: The ConvgAdam experts' states.
         lag: Each expert's discounted loss, less the leader's; OGD's first.
         variance: The discounted variance of the experts' losses under the mixture.
-        shares: Each expert's share of the mixture.
+        shares: Each expert's weight in the mixture.
     """
 
     count: jax.Array  # type: ignore[assignment]
     scales: jax.Array
     plain: PyTree
     adaptive: PyTree
-    moments: adam.ConvgAdamState
+    moments: convg_adam.ConvgAdamState
     lag: jax.Array
     variance: jax.Array
     shares: jax.Array
+
+
+class _ExpertStep(NamedTuple):
+    """An expert's weights and optimizer state after a sample, and its loss from before."""
+
+    weights: PyTree
+    opt_state: PyTree
+    loss: jax.Array
 
 
 def self_tuning(
@@ -55,139 +61,199 @@ def self_tuning(
 ) -> optax.GradientTransformationExtraArgs:
     """Runs OGD and ConvgAdam at eight step sizes each, and plays a weighted mean of their weights.
 
-    The step sizes follow the scale of the losses and gradients. An expert's share falls
-    exponentially with its recent loss, and one that falls far behind restarts from the mixture.
-    It is meant for convex losses that are not negative.
+    The step sizes follow the scale of the losses and gradients. An expert's weight in the mixture
+    falls exponentially with its recent loss::
 
-    Each expert needs its own gradient, so `update` needs `value_fn`, the sample's loss as a
-    function of the weights. `rr.run` passes it. Earlier stages of a chain do not reach the experts.
+        lag_i = its discounted sum of losses, less the leader's
+        p     = softmax(-lag / sqrt(the discounted variance of the experts' losses))
+        w     = sum of p_i w_i
+
+    An expert that falls far behind restarts from the mixture. This is meant for convex losses that
+    are not negative. Earlier stages of a chain do not reach the experts.
 
     Args:
         window: The number of samples over which performance matters.
         domain: A set to keep the weights in.
 
-    >>> data = np.ones((100, 1)), np.full(100, 5000.0)
-    >>> result = rr.run(rr.self_tuning(window=50), rr.Linear("squared", num_features=1), data)
-    >>> round(float(result.params[0, 0]), -2)
-    5000.0
+    Returns:
+        An optax transformation, whose state is a `SelfTuningState`. Each expert needs its own
+        gradient, so `update` needs `value_fn`, the sample's loss as a function of the weights.
+        `rr.run` passes it.
+
+    Examples:
+        >>> data = np.ones((100, 1)), np.full(100, 5000.0)
+        >>> result = rr.run(rr.self_tuning(window=50), rr.Linear("squared", num_features=1), data)
+        >>> round(float(result.params[0, 0]), -2)
+        5000.0
     """
     errors.check_number("window", window, positive=True)
     domains.check_domain(domain)
 
     def init(params: PyTree) -> SelfTuningState:
         mixing.refuse_masks("self_tuning", params)
-        experts = mixing.repeated(params, len(_LADDER))
-        moments = jax.vmap(adam.scale_by_convg_adam().init)(experts)
-        lag = jnp.zeros(2 * len(_LADDER))
-        rest = (lag, jnp.zeros([]), jnp.full_like(lag, 1 / len(lag)))
-        return SelfTuningState(base.new_counter(), jnp.zeros(3), experts, experts, moments, *rest)
+        experts = mixing.replicate(params, len(_RELATIVE_STEPS))
+        num_experts = 2 * len(_RELATIVE_STEPS)
+        lag = jnp.zeros(num_experts)
+        return SelfTuningState(
+            count=base.new_counter(),
+            scales=jnp.zeros(3),
+            plain=experts,
+            adaptive=experts,
+            moments=jax.vmap(convg_adam.scale_by_convg_adam().init)(experts),
+            lag=lag,
+            variance=jnp.zeros([]),
+            shares=jnp.full_like(lag, 1 / num_experts),
+        )
 
     def update(
         updates: PyTree,
         state: SelfTuningState,
         params: PyTree | None = None,
         *,
-        value_fn: Callable[[PyTree], jax.Array] | None = None,
+        value_fn: base.ValueFn | None = None,
         value: jax.Array | None = None,
-        **extra_args: Any,
+        **extra_args: object,
     ) -> tuple[PyTree, SelfTuningState]:
         del extra_args
-        params, value_fn = mixing.required_value_fn("self_tuning", updates, params, value_fn)
-        state = _rescaled(state, value_fn(params) if value is None else value, updates, window)
-        state, losses = _experts_step(state, value_fn, domain)
-        state, lost = _reweighted(state, losses, window)
-        plain, adaptive = (
-            jax.tree.map(lambda x, w, bad=bad: jnp.where(_along(bad, x), w[None], x), each, params)
-            for each, bad in zip((state.plain, state.adaptive), jnp.split(lost, 2), strict=True)
+        params, value_fn = mixing.require_params_and_value_fn(
+            "self_tuning", updates, params, value_fn
         )
-        # Without barriers, XLA works out each expert's step again wherever it is used.
-        plain, adaptive = jax.lax.optimization_barrier((plain, adaptive))
-        first, second = jnp.split(state.shares, 2)
-        mixture = optax.tree.add(
-            mixing.weighted_mean(first, [plain]), mixing.weighted_mean(second, [adaptive])
-        )
-        return optax.tree.sub(mixture, params), state._replace(plain=plain, adaptive=adaptive)
+        if value is None:
+            value = value_fn(params)
+        state = _update_scales(state, value, updates, window)
+        state, losses = _step_experts(state, value_fn, domain)
+        state, must_restart = _reweight(state, losses, window)
 
-    return base.rule(init, update, base.Recipe(self_tuning, (window, domain)))
+        ogd_restarts, adam_restarts = jnp.split(must_restart, 2)
+        ogd_experts = _restart(state.plain, ogd_restarts, params)
+        adam_experts = _restart(state.adaptive, adam_restarts, params)
+        # Without barriers, XLA works out each expert's step again wherever it is used.
+        ogd_experts, adam_experts = jax.lax.optimization_barrier((ogd_experts, adam_experts))
+
+        ogd_mixture_weights, adam_mixture_weights = jnp.split(state.shares, 2)
+        mean = optax.tree.add(
+            mixing.weighted_mean(ogd_mixture_weights, [ogd_experts]),
+            mixing.weighted_mean(adam_mixture_weights, [adam_experts]),
+        )
+        state = state._replace(plain=ogd_experts, adaptive=adam_experts)
+        return optax.tree.sub(mean, params), state
+
+    return base.make_rule(init, update, base.Recipe(self_tuning, (window, domain)))
 
 
 def effective_step(state: SelfTuningState) -> float:
-    """The geometric mean, by share, of the experts' step sizes."""
-    return float(jnp.exp(state.shares @ jnp.log(jnp.concatenate(_step_sizes(state)))))
+    """Returns the geometric mean of the experts' step sizes, weighted as they are mixed."""
+    step_sizes = jnp.concatenate(_step_size_grids(state))
+    return float(jnp.exp(state.shares @ jnp.log(step_sizes)))
 
 
-def _step_sizes(state: SelfTuningState) -> tuple[jax.Array, jax.Array]:
-    """For OGD, and for ConvgAdam."""
+def _step_size_grids(state: SelfTuningState) -> tuple[jax.Array, jax.Array]:
+    """Returns the step sizes of the OGD experts, and those of the ConvgAdam experts."""
     loss, squared_norm, l1_norm = jnp.where(state.scales > 0, state.scales, 1)
-    ladder = jnp.asarray(_LADDER, loss.dtype) * loss
-    return ladder / squared_norm, ladder / l1_norm
+    loss_changes = jnp.asarray(_RELATIVE_STEPS, loss.dtype) * loss
+    return loss_changes / squared_norm, loss_changes / l1_norm
 
 
-def _rescaled(state: SelfTuningState, loss: Any, gradient: PyTree, window: int) -> SelfTuningState:
-    norms = optax.tree.norm(gradient, squared=True), optax.tree.norm(gradient, ord=1)
-    seen = jnp.nan_to_num(jnp.array([jnp.abs(loss), *norms], state.scales.dtype))
-    count = jnp.asarray(optax.safe_increment(state.count))
-    span = jnp.minimum(count.astype(seen.dtype), _SCALE_WINDOWS * window)
+def _update_scales(
+    state: SelfTuningState, loss: jax.Array, gradient: PyTree, window: int
+) -> SelfTuningState:
+    """Counts the sample, and adds it to the averages that place the step-size grids."""
+    squared_norm = optax.tree.norm(gradient, squared=True)
+    l1_norm = optax.tree.norm(gradient, ord=1)
+    observed = jnp.array([jnp.abs(loss), squared_norm, l1_norm], state.scales.dtype)
+    observed = jnp.nan_to_num(observed)
+    count = base.increment(state.count)
+    span = jnp.minimum(count.astype(observed.dtype), _SCALE_MEMORY * window)
     # Early on, a large value is more likely the true scale than an outlier.
-    settled = (state.scales > 0) & (count > _OUTLIER_CLIP)
-    seen = jnp.where(settled, jnp.minimum(seen, _OUTLIER_CLIP * state.scales), seen)
-    return state._replace(count=count, scales=state.scales + (seen - state.scales) / span)
+    is_settled = (state.scales > 0) & (count > _OUTLIER_CLIP)
+    observed = jnp.where(is_settled, jnp.minimum(observed, _OUTLIER_CLIP * state.scales), observed)
+    return state._replace(count=count, scales=state.scales + (observed - state.scales) / span)
 
 
-def _experts_step(
-    state: SelfTuningState, value_fn: Callable[[PyTree], jax.Array], domain: domains.Domain | None
+def _step_experts(
+    state: SelfTuningState, value_fn: base.ValueFn, domain: domains.Domain | None
 ) -> tuple[SelfTuningState, jax.Array]:
-    """Every expert learns from the sample. Also gives their losses from before."""
+    """Lets every expert learn from the sample. Also returns their losses from before."""
 
-    def learn(rule: Any, weights: PyTree, rule_state: Any) -> tuple[PyTree, Any, jax.Array]:
-        loss, gradient = jax.value_and_grad(value_fn)(weights)
-        gradient = jax.tree.map(lambda g: jnp.where(jnp.isnan(g), 0, g), gradient)
-        steps, rule_state = rule.update(gradient, rule_state, weights)
-        trial = jax.lax.optimization_barrier(optax.apply_updates(weights, steps))
-        # A step that overshoots this very sample stops at the bottom of a fitted parabola. For a
-        # linear model, these two slopes reuse the products that the two losses need anyway.
-        after = value_fn(trial)
-        here, there = (jax.jvp(value_fn, (weights,), (x,))[1] for x in (weights, trial))
-        fall = here - there
-        overshoots = (after > _FITTED_SHARE * loss) & (fall > 0) & (fall > 2 * (loss - after))
-        length = jnp.where(
-            overshoots, fall / jnp.where(overshoots, 2 * (after - loss + fall), 1), 1
-        )
-        moved = optax.tree.add_scale(weights, length, optax.tree.sub(trial, weights))
-        return moved, rule_state, loss
+    def step_ogd(step_size: jax.Array, weights: PyTree) -> _ExpertStep:
+        optimizer = ogd.ogd(step_size, domain)
+        return _step_expert(optimizer, weights, optimizer.init(weights), value_fn)
 
-    def plain(eta: Any, weights: PyTree) -> tuple[PyTree, Any, jax.Array]:
-        rule = ogd.ogd(eta, domain)
-        return learn(rule, weights, rule.init(weights))
+    def step_adam(step_size: jax.Array, weights: PyTree, opt_state: PyTree) -> _ExpertStep:
+        optimizer = convg_adam.convg_adam(step_size, domain=domain)
+        return _step_expert(optimizer, weights, opt_state, value_fn)
 
-    def adaptive(eta: Any, weights: PyTree, moments: Any) -> tuple[PyTree, Any, jax.Array]:
-        return learn(adam.convg_adam(eta, domain=domain), weights, moments)
-
-    plain_steps, adaptive_steps = _step_sizes(state)
-    first, _, first_losses = jax.vmap(plain)(plain_steps, state.plain)
-    second, moments, losses = jax.vmap(adaptive)(adaptive_steps, state.adaptive, state.moments)
-    state = state._replace(plain=first, adaptive=second, moments=moments)
-    return state, jnp.concatenate([first_losses, losses]).astype(state.lag.dtype)
+    ogd_step_sizes, adam_step_sizes = _step_size_grids(state)
+    ogd_steps = jax.vmap(step_ogd)(ogd_step_sizes, state.plain)
+    adam_steps = jax.vmap(step_adam)(adam_step_sizes, state.adaptive, state.moments)
+    state = state._replace(
+        plain=ogd_steps.weights, adaptive=adam_steps.weights, moments=adam_steps.opt_state
+    )
+    return state, jnp.concatenate([ogd_steps.loss, adam_steps.loss]).astype(state.lag.dtype)
 
 
-def _reweighted(
+def _step_expert(
+    optimizer: optax.GradientTransformation,
+    weights: PyTree,
+    opt_state: PyTree,
+    value_fn: base.ValueFn,
+) -> _ExpertStep:
+    """Takes one step. If it overshoots this very sample, it stops at a fitted parabola's bottom."""
+    loss, gradient = jax.value_and_grad(value_fn)(weights)
+    gradient = jax.tree.map(lambda leaf: jnp.where(jnp.isnan(leaf), 0, leaf), gradient)
+    steps, opt_state = optimizer.update(gradient, opt_state, weights)
+    trial = jax.lax.optimization_barrier(optax.apply_updates(weights, steps))
+    trial_loss = value_fn(trial)
+
+    # For a linear model, these two slopes reuse the products that the two losses need anyway.
+    _, slope_along_weights = jax.jvp(value_fn, (weights,), (weights,))
+    _, slope_along_trial = jax.jvp(value_fn, (weights,), (trial,))
+    predicted_fall = slope_along_weights - slope_along_trial
+
+    overshoots = (
+        (trial_loss > _FITTED_FRACTION * loss)
+        & (predicted_fall > 0)
+        & (predicted_fall > 2 * (loss - trial_loss))
+    )
+    curvature = jnp.where(overshoots, 2 * (trial_loss - loss + predicted_fall), 1)
+    fraction = jnp.where(overshoots, predicted_fall / curvature, 1)
+    new_weights = optax.tree.add_scale(weights, fraction, optax.tree.sub(trial, weights))
+    return _ExpertStep(new_weights, opt_state, loss)
+
+
+def _reweight(
     state: SelfTuningState, losses: jax.Array, window: int
 ) -> tuple[SelfTuningState, jax.Array]:
-    """Exponential weights, at a rate of one over the losses' spread. Also gives who restarts."""
-    unit, broken = jnp.where(state.scales[0] > 0, state.scales[0], 1), ~jnp.isfinite(losses)
-    least = jnp.min(jnp.where(broken, jnp.inf, losses))
-    excess = jnp.fmin(jnp.where(broken, jnp.inf, losses - least), _OUTLIER_CLIP * unit)
+    """Takes a step of exponential weights, at a temperature of the losses' spread.
+
+    Returns:
+        The new state, and which experts must restart.
+    """
+    mean_loss = state.scales[0]
+    typical_loss = jnp.where(mean_loss > 0, mean_loss, 1)
+    has_diverged = ~jnp.isfinite(losses)
+    min_loss = jnp.min(jnp.where(has_diverged, jnp.inf, losses))
+    excess = jnp.where(has_diverged, jnp.inf, losses - min_loss)
+    excess = jnp.fmin(excess, _OUTLIER_CLIP * typical_loss)
+
     deviation = excess - jnp.sum(state.shares * excess)
-    discount = 1 - 1 / jnp.maximum(_SCORE_WINDOWS * window, 2)
+    discount = 1 - 1 / jnp.maximum(_LOSS_MEMORY * window, 2)
     variance = discount * state.variance + jnp.sum(state.shares * deviation**2)
-    spread = numerics.sqrt(variance) + 1e-6 * unit
+    temperature = numerics.sqrt(variance) + 1e-6 * typical_loss
+
     lag = discount * state.lag + excess
     lag -= lag.min()
-    lost = broken | (lag > 2 * _MOST_LAG * spread)
-    shares = jax.nn.softmax(-lag / spread)
-    lag = jnp.minimum(lag, _MOST_LAG * spread)
-    return state._replace(lag=lag, variance=variance, shares=shares), lost
+    must_restart = has_diverged | (lag > 2 * _MAX_LAG * temperature)
+    mixture_weights = jax.nn.softmax(-lag / temperature)
+    lag = jnp.minimum(lag, _MAX_LAG * temperature)
+    return state._replace(lag=lag, variance=variance, shares=mixture_weights), must_restart
 
 
-def _along(values: jax.Array, experts: jax.Array) -> jax.Array:
-    return values.reshape(-1, *[1] * (experts.ndim - 1))
+def _restart(experts: PyTree, must_restart: jax.Array, params: PyTree) -> PyTree:
+    """Sets the chosen experts' weights to `params`."""
+
+    def restart_leaf(stack: jax.Array, leaf: jax.Array) -> jax.Array:
+        chosen = must_restart.reshape(-1, *[1] * (stack.ndim - 1))
+        return jnp.where(chosen, leaf[None], stack)
+
+    return jax.tree.map(restart_leaf, experts, params)

@@ -1,7 +1,10 @@
-"""Factories around factories. Equal ones are equal, so that their recipes share a compilation."""
+"""Wrappers that add a projection, clipping or a falling step size to an optimizer's factory.
+
+They are dataclasses rather than closures, so that equal wrappers compare equal and their recipes
+share a compilation.
+"""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,44 +17,52 @@ from rolling_regret.optimizers import base
 
 @dataclasses.dataclass(frozen=True)
 class Projected:
-    """The optimizer is followed by the Euclidean projection."""
+    """A factory whose optimizer's steps are followed by the Euclidean projection on a domain."""
 
     factory: base.Factory
 
-    def __call__(self, domain: domains.Domain | None, *args: Any) -> optax.GradientTransformation:
+    def __call__(
+        self, domain: domains.Domain | None, *args: object
+    ) -> optax.GradientTransformation:
+        optimizer = self.factory(*args)
         if domain is None:
-            return self.factory(*args)
-        project = optax.stateless(lambda steps, params: base.descend(steps, -1, params, domain))
-        return optax.chain(base.with_extras(self.factory(*args)), project)
+            return optimizer
+
+        def project(steps: PyTree, params: PyTree) -> PyTree:
+            return base.descend(steps, -1, params, domain)  # The steps already point downhill.
+
+        return optax.chain(base.with_extras(optimizer), optax.stateless(project))
 
 
 @dataclasses.dataclass(frozen=True)
 class Clipped:
-    """Its gradient's norm is limited."""
+    """A factory whose optimizer sees gradients of at most a given norm."""
 
     factory: base.Factory
 
-    def __call__(self, norm: float, *args: Any) -> optax.GradientTransformation:
+    def __call__(self, norm: float, *args: object) -> optax.GradientTransformation:
         inner = self.factory(*args)
         chain = optax.chain(optax.clip_by_global_norm(norm), base.with_extras(inner))
-        if not (isinstance(inner, base.Rule) and (inner_skip := inner.skip)):
+        if not isinstance(inner, base.Rule) or inner.skip is None:
             return chain
+        inner_skip = inner.skip
 
-        def skip(params: PyTree, state: PyTree, idle: jax.Array) -> tuple[PyTree, PyTree]:
-            params, skipped = inner_skip(params, state[1], idle)  # Zero is never clipped.
-            return params, (state[0], skipped)
+        def skip(params: PyTree, state: PyTree, pending: jax.Array) -> tuple[PyTree, PyTree]:
+            clip_state, inner_state = state  # A zero gradient is never clipped.
+            params, inner_state = inner_skip(params, inner_state, pending)
+            return params, (clip_state, inner_state)
 
         recipe = base.Recipe(self, (norm, *args))
-        return base.rule(
+        return base.make_rule(
             chain.init, chain.update, recipe, skip=skip, separable=False, coast=inner.coast
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class Diminishing:
-    """Its step size is divided by the root of the update's number."""
+    """A factory whose optimizer's step size is divided by the root of the update's number."""
 
     factory: base.Factory
 
-    def __call__(self, step: float, *args: Any) -> optax.GradientTransformation:
-        return self.factory(lambda count: step / jnp.sqrt(count + 1.0), *args)
+    def __call__(self, step_size: float, *args: object) -> optax.GradientTransformation:
+        return self.factory(lambda count: step_size / jnp.sqrt(count + 1.0), *args)
