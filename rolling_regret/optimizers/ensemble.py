@@ -252,10 +252,9 @@ def _train_networks(loss: Loss, params: Weights, state: EnsembleState) -> tuple[
     batches = _draw_batches(state)
     standard = ensembles.standardised(params.moments, batches[..., :_WEIGHT_COLUMN])
     features = standard[..., :-1]  # The last column is the label.
-    if loss.classifies:
+    labels = standard[..., -1]
+    if loss.classifies:  # Class numbers are not standardised.
         labels = batches[..., _LABEL_COLUMN].astype(jnp.int32)
-    else:
-        labels = standard[..., -1]
     sample_weights = batches[..., _WEIGHT_COLUMN]
     sample_weights /= jnp.maximum(sample_weights.sum(axis=1, keepdims=True), 1e-30)
 
