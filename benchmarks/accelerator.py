@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -21,56 +22,74 @@ from rolling_regret.regret.solvers import batches
 from rolling_regret.scan import sweep
 
 _AS_CPU = flags.DEFINE_bool("as_cpu", False, "Only print the CPU's figures, as JSON.")
-_RUNS, _SAMPLES, _WINDOW = 1024, 16_384, 1000
-_DATA = rr.streams.generate("abrupt_classes").take(_SAMPLES).arrays()
+_RUNS = 1024
+_SAMPLES = 16_384
+_WINDOW = 1000
+_FEATURES = 10
+_CLASSES = 3
 
 
-def _stacked_runs() -> Callable[[], float]:
-    model = rr.Linear("logistic", _DATA[0].shape[1], 3)
+class _Timing(NamedTuple):
+    """A job's answer, and its time once compiled."""
+
+    answer: float
+    seconds: float
+
+
+def _prepare_stacked_runs(data: common.Data) -> Callable[[], float]:
+    model = rr.Linear("logistic", _FEATURES, _CLASSES)
     rules = [rr.convg_adam(step) for step in np.geomspace(1e-4, 0.1, _RUNS).tolist()]
-    members = [sweep.Member(x, model, rr.init_state(x, model)) for x in rules]
-    return lambda: float(sweep.Sweep(members).update(_DATA).losses.mean())
+    members = [sweep.Member(rule, model, rr.init_state(rule, model)) for rule in rules]
+    return lambda: float(sweep.Sweep(members).update(data).losses.mean())
 
 
-def _all_optima() -> Callable[[], float]:
-    model = rr.Linear("logistic", _DATA[0].shape[1], 3, l2=0.001)
-    return lambda: float(rr.window_optima(model, _DATA, _WINDOW).upper.mean())
+def _prepare_all_optima(data: common.Data) -> Callable[[], float]:
+    model = rr.Linear("logistic", _FEATURES, _CLASSES, l2=0.001)
+    return lambda: float(rr.window_optima(model, data, _WINDOW).upper.mean())
 
 
-def _worst_window() -> Callable[[], float]:
-    model = common.linear_model(_DATA, l2=0.001)
-    losses = rr.run(rr.convg_adam(0.01), model, _DATA).losses
-    return lambda: float(rr.window_regret(losses, model, _DATA, _WINDOW).worst.lower)
+def _prepare_worst_window(data: common.Data) -> Callable[[], float]:
+    model = common.linear_model(data, l2=0.001)
+    losses = rr.run(rr.convg_adam(0.01), model, data).losses
+    return lambda: float(rr.window_regret(losses, model, data, _WINDOW).worst.lower)
 
 
-def _measured() -> dict[str, tuple[float, float]]:
-    """Each job's answer, and its seconds once compiled."""
+def _time_jobs(data: common.Data) -> dict[str, _Timing]:
     jobs = {
-        f"{_RUNS:,} runs of ConvgAdam": _stacked_runs(),
-        "every window's optimum, logistic": _all_optima(),
-        "the worst window, hinge": _worst_window(),
+        f"{_RUNS:,} runs of ConvgAdam": _prepare_stacked_runs(data),
+        "every window's optimum, logistic": _prepare_all_optima(data),
+        "the worst window, hinge": _prepare_worst_window(data),
     }
-    return {name: (job(), common.seconds(job, 2)) for name, job in jobs.items()}
+    return {name: _Timing(job(), common.seconds(job, repeats=2)) for name, job in jobs.items()}
+
+
+def _time_jobs_on_cpu() -> dict[str, _Timing]:
+    call = [sys.executable, "-m", "benchmarks.accelerator", "--as_cpu"]
+    output = subprocess.check_output(call, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+    return {name: _Timing(*values) for name, values in json.loads(output).items()}
 
 
 def main(_: Sequence[str]) -> None:
+    """Prints both ways' times, and how full the batches of solves were."""
+    data = rr.streams.generate("abrupt_classes").take(_SAMPLES).arrays()
     if _AS_CPU.value:
-        print(json.dumps(_measured()))
+        print(json.dumps(_time_jobs(data)))
         return
     common.print_machine()
     with mock.patch.object(hardware, "current", lambda: hardware.ACCELERATOR):
-        ours = _measured()
+        as_accelerator = _time_jobs(data)
         with mock.patch.object(batches, "solve", wraps=batches.solve) as solve:
-            _worst_window()()
-    call = [sys.executable, "-m", "benchmarks.accelerator", "--as_cpu"]
-    cpu = json.loads(subprocess.check_output(call, env=os.environ | {"JAX_PLATFORMS": "cpu"}))
+            _prepare_worst_window(data)()
+    on_cpu = _time_jobs_on_cpu()
     rows = []
-    for name, (answer, seconds) in ours.items():
-        np.testing.assert_allclose(answer, cpu[name][0], rtol=0.011, err_msg=name)
-        rows.append((name, *(f"{x:.2f}" for x in (seconds, cpu[name][1], seconds / cpu[name][1]))))
+    for name, timing in as_accelerator.items():
+        cpu = on_cpu[name]
+        np.testing.assert_allclose(timing.answer, cpu.answer, rtol=0.011, err_msg=name)
+        ratio = timing.seconds / cpu.seconds
+        rows.append((name, f"{timing.seconds:.2f}", f"{cpu.seconds:.2f}", f"{ratio:.2f}"))
     common.print_table((f"{_SAMPLES:,} samples", "as an accelerator, s", "CPU, s", "ratio"), rows)
-    filled = np.mean([len(x.args[2]) for x in solve.call_args_list])
-    share = filled / hardware.ACCELERATOR.cheap_solves
+    windows_per_batch = np.mean([len(call.args[2]) for call in solve.call_args_list])
+    share = windows_per_batch / hardware.ACCELERATOR.cheap_solves
     print(f"\nThe worst window took {solve.call_count} batches of solves, {share:.0%} full.")
 
 

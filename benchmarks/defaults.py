@@ -1,134 +1,150 @@
-"""With no key set: the winner beside our best, River and Vowpal Wabbit; and its recovery."""
+"""The command with no key set, beside our best setting, River and Vowpal Wabbit.
+
+It also measures how well the winner recovers from one outlier.
+"""
 
 import math
 import pathlib
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import pandas as pd
 from absl import app, flags
 
 import rolling_regret as rr
+from benchmarks import sources
+from benchmarks.sources import TableSource
 from experiments import common
-from rolling_regret.pipeline import scale as scaling
-from rolling_regret.report import page
+from rolling_regret.workdir import stored
 
-_SET = flags.DEFINE_enum("streams", "design", ["design", "held_out"], "Which half to run.")
-_ROWS, _WILD = 10_000, 1e9
-# Each stream's file or River's name for it, its label, and the columns to leave out.
-_STREAMS: dict[str, dict[str, tuple[str, str | None, tuple[str, ...]]]] = {
+_STREAMS = {
     "design": {
-        "Elec2": ("elec2.csv.gz", None, ()),
-        "bike": ("bike_hourly.csv", "cnt", ("instant", "dteday", "casual", "registered")),
-        "outdoor": ("drift/outdoor.csv.gz", None, ()),
-        "flights": ("flights_log.csv.gz", "late", ("time", "monthly")),
-        "Phishing": ("Phishing", None, ()),
-        "TrumpApproval": ("TrumpApproval", None, ()),
+        "Elec2": TableSource("elec2.csv.gz"),
+        "bike": sources.BIKE,
+        "outdoor": TableSource("drift/outdoor.csv.gz"),
+        "flights": TableSource("flights_log.csv.gz", "late", ("time", "monthly")),
+        "Phishing": TableSource("Phishing"),
+        "TrumpApproval": TableSource("TrumpApproval"),
     },
     "held_out": {
-        "weather": ("weather.csv", None, ()),
-        "census": (
-            "census_log.parquet",
-            "employed",
-            ("id", "year", "prediction", "predicted_probability"),
-        ),
-        "keystroke": ("drift/keystroke.csv.gz", None, ()),
-        "ImageSegments": ("ImageSegments", None, ()),
-        "ChickWeights": ("ChickWeights", None, ()),
-        "WaterFlow": ("WaterFlow", None, ("Time",)),
+        "weather": TableSource("weather.csv"),
+        "census": sources.CENSUS,
+        "keystroke": TableSource("drift/keystroke.csv.gz"),
+        "ImageSegments": TableSource("ImageSegments"),
+        "ChickWeights": TableSource("ChickWeights"),
+        "WaterFlow": TableSource("WaterFlow", left_out=("Time",)),
     },
 }
+_SET = flags.DEFINE_enum("streams", "design", list(_STREAMS), "Which half to run.")
+_SCALES = ("none", "peak", "maxabs", "standard", "robust")
+_LEARNERS = "ogd,convg_adam,auto,kalman,self_tuning"
+_OUTLIER = 1e9
+_MIN_PROBABILITY = 1e-15  # So that a probability of zero costs a finite loss.
 
 
-def table_of(file: str, target: str | None, left_out: Sequence[str]) -> pd.DataFrame:
-    """With the label last."""
-    if "." in file:
-        path = common.real_path("bike").parent / file
-        frame = pd.read_parquet(path) if "parquet" in file else pd.read_csv(path)
-    else:
-        from river import datasets
-
-        frame = pd.DataFrame([row | {"label": label} for row, label in getattr(datasets, file)()])
-    frame = frame.drop(columns=list(left_out))
-    target = target or frame.columns[-1]
-    frame = frame[[*frame.columns.drop(target), target]].dropna(subset=target)[:_ROWS]
-    return frame.reset_index(drop=True) if frame.columns[1:].size else frame.reset_index()
-
-
-def _run(frame: pd.DataFrame, workdir: pathlib.Path, **keys: Any) -> Any:
+def _run(frame: pd.DataFrame, workdir: pathlib.Path, **keys: object) -> stored.Results:
     config = {"data.path": frame, "regret.enabled": False, "window": min(1000, len(frame) // 6)}
-    with mock.patch.object(page, "write"):
-        return rr.run_config(config | keys, workdir)
+    return common.run_without_report(config | keys, workdir)
 
 
-def _river(stream: rr.streams.Stream) -> float:
+def _best_in_hindsight(frame: pd.DataFrame, folder: pathlib.Path) -> tuple[float, str]:
+    """Returns the least mean loss of any learner under any scaling, and which those were."""
+    settings = {}
+    for scale in _SCALES:
+        for run in _run(frame, folder / scale, **{"data.scale": scale}, learners=_LEARNERS).runs:
+            settings[run.summary["mean_loss"] or math.inf] = f"{run.learner}, {scale}"
+    return min(settings.items())
+
+
+def _river_loss(stream: rr.streams.Stream) -> float:
+    """Returns the mean progressive loss of River's linear model, behind its standard scaler."""
     from river import linear_model, preprocessing
 
-    count, (features, labels), total = len(stream.classes or ()), stream.arrays(), 0.0
+    classes = len(stream.classes or ())
     kinds = {0: linear_model.LinearRegression, 2: linear_model.LogisticRegression}
-    model: Any = preprocessing.StandardScaler() | kinds.get(count, linear_model.SoftmaxRegression)()
+    learner = kinds.get(classes, linear_model.SoftmaxRegression)()
+    model: Any = preprocessing.StandardScaler() | learner
+    features, labels = stream.arrays()
+    total = 0.0
     for values, label in zip(features.tolist(), labels.tolist(), strict=True):
         row = dict(enumerate(values))
-        if count:
-            total -= math.log(max(model.predict_proba_one(row).get(label, 1 / count), 1e-15))
+        if classes:
+            probability = model.predict_proba_one(row).get(label, 1 / classes)
+            total -= math.log(max(probability, _MIN_PROBABILITY))
         else:
             total += np.square(model.predict_one(row) - label) / 2
         model.learn_one(row, label)
     return total / len(labels)
 
 
-def _vowpal(stream: rr.streams.Stream) -> float:
+def _vowpal_loss(stream: rr.streams.Stream) -> float:
+    """Returns the mean progressive loss of Vowpal Wabbit's defaults."""
     import vowpalwabbit
 
-    count, (features, labels), total = len(stream.classes or ()), stream.arrays(), 0.0
-    task = f"--oaa {count} --probabilities --loss_function logistic" if count else ""
-    model = vowpalwabbit.Workspace(f"--quiet {task}")
+    classes = len(stream.classes or ())
+    options = "--quiet"
+    if classes:
+        options += f" --oaa {classes} --probabilities --loss_function logistic"
+    model: Any = vowpalwabbit.Workspace(options)
+    features, labels = stream.arrays()
+    total = 0.0
     for values, label in zip(features.tolist(), labels.tolist(), strict=True):
-        line = "| " + " ".join(f"f{place}:{x}" for place, x in enumerate(values) if x)
-        found: Any = model.predict(line)
-        total += -math.log(max(found[label], 1e-15)) if count else (found - label) ** 2 / 2
-        model.learn(f"{label + bool(count)} {line}")
+        line = "| " + " ".join(f"f{index}:{value}" for index, value in enumerate(values) if value)
+        prediction = model.predict(line)
+        if classes:
+            total -= math.log(max(prediction[label], _MIN_PROBABILITY))
+            model.learn(f"{label + 1} {line}")
+        else:
+            total += (prediction - label) ** 2 / 2
+            model.learn(f"{label} {line}")
     return total / len(labels)
 
 
-def _after_a_wild_value(frame: pd.DataFrame, column: str, clean: Any, workdir: pathlib.Path) -> str:
-    """The winner's loss in the window that starts two windows later, over the clean run's."""
+def _window_loss(run: stored.StoredRun, start: int) -> float:
+    curve = run.curve()
+    return curve["window_loss"][np.searchsorted(curve["start"], start)]
+
+
+def _loss_after_outlier(
+    frame: pd.DataFrame, column: str, clean: stored.StoredRun, workdir: pathlib.Path
+) -> float:
+    """Returns the winner's window loss two windows after an outlier, over the clean run's."""
     window = clean.summary["window"]
-    spoilt = frame.astype({column: float})
-    spoilt.loc[2 * window, column] = _WILD
-    curves = (run.curve() for run in (_run(spoilt, workdir).best, clean))
-    wild, usual = (x["window_loss"][np.searchsorted(x["start"], 4 * window)] for x in curves)
-    return f"{wild / usual:.3f}"
+    with_outlier = frame.astype({column: float})
+    with_outlier.loc[2 * window, column] = _OUTLIER
+    winner = _run(with_outlier, workdir).best
+    return _window_loss(winner, 4 * window) / _window_loss(clean, 4 * window)
 
 
-def _rows(folder: pathlib.Path) -> Iterator[Sequence[str]]:
-    for name, source in _STREAMS[_SET.value].items():
-        frame, place = table_of(*source), folder / name
-        winner = _run(frame, place / "default").best
-        found: dict[float, str] = {}
-        for scale in scaling.SCALES:
-            keys = {"data.scale": scale, "learners": "ogd,convg_adam,auto,kalman,self_tuning"}
-            runs = _run(frame, place / scale, **keys).runs
-            found |= {(x.summary["mean_loss"] or math.inf): f"{x.learner}, {scale}" for x in runs}
-        stream, ours = rr.streams.read(frame), winner.summary["mean_loss"]
-        columns = frame.select_dtypes("number").columns[0], frame.columns[-1]
-        wild = [
-            _after_a_wild_value(frame, x, winner, place / f"wild {x}")
-            for x in columns[: 1 + (not winner.classes)]
-        ]
-        best = f"{ours / min(found):.3f} ({found[min(found)]})"
-        with np.errstate(all="ignore"):
-            peers = f"{_river(stream):.4g}", f"{_vowpal(stream):.4g}"
-        yield name, f"{ours:.4g} ({winner.learner})", best, *peers, "; ".join(wild)
+def _row(frame: pd.DataFrame, folder: pathlib.Path) -> Iterator[str]:
+    winner = _run(frame, folder / "default").best
+    ours = winner.summary["mean_loss"]
+    yield f"{ours:.4g} ({winner.learner})"
+
+    best, setting = _best_in_hindsight(frame, folder)
+    yield f"{ours / best:.3f} ({setting})"
+
+    stream = rr.streams.read(frame)
+    with np.errstate(all="ignore"):
+        peers = [_river_loss(stream), _vowpal_loss(stream)]
+    yield from (f"{loss:.4g}" for loss in peers)
+
+    columns = [frame.select_dtypes("number").columns[0]]
+    if stream.classes is None:
+        columns.append(frame.columns[-1])
+    ratios = [_loss_after_outlier(frame, x, winner, folder / f"outlier in {x}") for x in columns]
+    yield "; ".join(f"{ratio:.3f}" for ratio in ratios)
 
 
 def main(_: Sequence[str]) -> None:
+    """Prints one table, with a row for each stream."""
     common.print_machine("river", "vowpalwabbit")
+    headings = ("stream", "mean loss", "over our best", "River", "Vowpal Wabbit", "after 1e9")
     with common.scratch() as folder:
-        headings = "stream", "mean loss", "over our best", "River", "Vowpal Wabbit", "after 1e9"
-        common.print_table(headings, _rows(folder))
+        tables = _STREAMS[_SET.value]
+        rows = ((name, *_row(source.load(), folder / name)) for name, source in tables.items())
+        common.print_table(headings, rows)
 
 
 if __name__ == "__main__":

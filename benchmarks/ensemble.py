@@ -6,110 +6,107 @@ Its settings were chosen on the design streams. All get the same rows, scaled as
 import functools
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from absl import app, flags
-from river import forest, neighbors
+from absl import app
+from river import datasets, forest, neighbors
 from river.datasets import synth
 
 import rolling_regret as rr
-from benchmarks import defaults
+from benchmarks import sources
+from benchmarks.sources import TableSource
 from experiments import common
 
-_SETS = flags.DEFINE_list("sets", ["design", "held_out", "numbers"], "Which sets to run.")
-_ROWS, _NEIGHBOURS = 10_000, 200
-_CENSUS = ("id", "year", "prediction", "predicted_probability")
-# A file or River's name for it, its label, and the columns to leave out; or one of River's
-# generators.
-_STREAMS: dict[str, dict[str, Any]] = {
+_STREAMS: dict[str, dict[str, TableSource | datasets.base.Dataset]] = {
     "design": {
-        "Elec2": ("elec2.csv.gz", None, ()),
-        "weather": ("weather.csv", None, ()),
-        "chessboard": ("drift/chessboard.csv.gz", None, ()),
-        "outdoor": ("drift/outdoor.csv.gz", None, ()),
-        "moving squares": ("drift/moving_squares.csv.gz", None, ()),
-        "Bananas": ("Bananas", None, ()),
-        "Phishing": ("Phishing", None, ()),
-        "ImageSegments": ("ImageSegments", None, ()),
+        "Elec2": TableSource("elec2.csv.gz"),
+        "weather": TableSource("weather.csv"),
+        "chessboard": TableSource("drift/chessboard.csv.gz"),
+        "outdoor": TableSource("drift/outdoor.csv.gz"),
+        "moving squares": TableSource("drift/moving_squares.csv.gz"),
+        "Bananas": TableSource("Bananas"),
+        "Phishing": TableSource("Phishing"),
+        "ImageSegments": TableSource("ImageSegments"),
     },
     "held_out": {
-        "census": ("census_log.parquet", "employed", _CENSUS),
-        "Agrawal": lambda: synth.Agrawal(classification_function=2, seed=1),
-        "SEA": lambda: synth.SEA(noise=0.1, seed=1),
-        "hyperplane": lambda: synth.Hyperplane(seed=1, mag_change=0.01),
-        "LED": lambda: synth.LEDDrift(seed=1, noise_percentage=0.1, irrelevant_features=True),
-        "drifting RBF": lambda: synth.RandomRBFDrift(1, 1, 4, change_speed=0.001),
-        "sine": lambda: synth.Sine(classification_function=2, seed=1),
-        "waveform": lambda: synth.Waveform(seed=1),
+        "census": sources.CENSUS,
+        "Agrawal": synth.Agrawal(classification_function=2, seed=1),
+        "SEA": synth.SEA(noise=0.1, seed=1),
+        "hyperplane": synth.Hyperplane(seed=1, mag_change=0.01),
+        "LED": synth.LEDDrift(seed=1, noise_percentage=0.1, irrelevant_features=True),
+        "drifting RBF": synth.RandomRBFDrift(1, 1, 4, change_speed=0.001),
+        "sine": synth.Sine(classification_function=2, seed=1),
+        "waveform": synth.Waveform(seed=1),
     },
     "numbers": {
-        "bike": ("bike_hourly.csv", "cnt", ("instant", "dteday", "casual", "registered")),
-        "TrumpApproval": ("TrumpApproval", None, ()),
-        "ChickWeights": ("ChickWeights", None, ()),
-        "Friedman": lambda: synth.Friedman(seed=1),
-        "Friedman, drifting": lambda: synth.FriedmanDrift("gra", (3000, 6000), seed=1),
-        "planes": lambda: synth.Planes2D(seed=1),
+        "bike": sources.BIKE,
+        "TrumpApproval": TableSource("TrumpApproval"),
+        "ChickWeights": TableSource("ChickWeights"),
+        "Friedman": synth.Friedman(seed=1),
+        "Friedman, drifting": synth.FriedmanDrift("gra", (3000, 6000), seed=1),
+        "planes": synth.Planes2D(seed=1),
     },
 }
+_SETS = common.define_choices("sets", _STREAMS, "Which sets to run.")
+_NEIGHBOUR_WINDOW = 200  # The latest rows, among which neighbours are sought.
 
 
-def _table(source: Any) -> pd.DataFrame:
-    if not callable(source):
-        return defaults.table_of(*source)
-    rows = itertools.islice(source(), _ROWS)
+def _load(source: TableSource | datasets.base.Dataset) -> pd.DataFrame:
+    if isinstance(source, TableSource):
+        return source.load()
+    rows = itertools.islice(source, sources.ROWS)
     return pd.DataFrame([row | {"label": label} for row, label in rows]).rename(columns=str)
 
 
-def _river(model: Any, data: Any) -> tuple[np.ndarray, float]:
-    """Its predictions, and the seconds."""
-    predictions, began = [], time.perf_counter()
-    for values, label in zip(data[0][:, :-1].tolist(), data[1].tolist(), strict=True):
-        predictions.append(model.predict_one(row := dict(enumerate(values))) or 0)
+def _run_river(model: Any, data: common.Data) -> tuple[np.ndarray, float]:
+    """Returns a River model's progressive predictions, and the seconds that they took."""
+    features, labels = data
+    predictions = []
+    start = time.perf_counter()
+    without_intercept = features[:, :-1]
+    for values, label in zip(without_intercept.tolist(), labels.tolist(), strict=True):
+        row = dict(enumerate(values))
+        predictions.append(model.predict_one(row) or 0)
         model.learn_one(row, label)
-    return np.array(predictions), time.perf_counter() - began
+    return np.array(predictions), time.perf_counter() - start
 
 
-def _rows(streams: dict[str, Any], classifies: bool) -> Iterator[Sequence[object]]:
-    for name, source in streams.items():
-        stream = rr.streams.read(_table(source), classify=classifies).scaled("peak")
-        data, classes = stream.arrays(), len(stream.classes or ()) or None
-        optimizer, model = rr.ensemble(stream.num_features, classes)
-        ours = functools.partial(rr.run, optimizer, model, data)
-        trees, seconds = _river(
-            (forest.ARFClassifier if classes else forest.ARFRegressor)(seed=1), data
-        )
-        nearest = neighbors.KNNClassifier if classes else neighbors.KNNRegressor
-        each = [
-            ours().predictions,
-            trees,
-            _river(nearest(engine=neighbors.LazySearch(_NEIGHBOURS)), data)[0],
-            rr.run(rr.auto(), model.head, data).predictions,
-            np.append(0, data[1][:-1]),
-        ]
-        if classes:
-            scores = [f"{100 * np.mean(x == data[1]):.1f}" for x in each]
-        else:
-            scores = [f"{np.sqrt(np.mean((x - data[1]) ** 2)):.4g}" for x in each]
-        yield name, *scores, f"{common.seconds(ours) / seconds:.2f}"
+def _score(predictions: np.ndarray, labels: np.ndarray, classifies: bool) -> str:
+    """Formats the accuracy in percent, or the RMSE."""
+    if classifies:
+        return f"{100 * np.mean(predictions == labels):.1f}"
+    return f"{np.sqrt(np.mean((predictions - labels) ** 2)):.4g}"
+
+
+def _row(frame: pd.DataFrame, classifies: bool) -> list[str]:
+    stream = rr.streams.read(frame, classify=classifies).scaled("peak")
+    data = stream.arrays()
+    _, labels = data
+    optimizer, model = rr.ensemble(stream.num_features, len(stream.classes or ()) or None)
+    run_ensemble = functools.partial(rr.run, optimizer, model, data)
+    trees = forest.ARFClassifier if classifies else forest.ARFRegressor
+    nearest = neighbors.KNNClassifier if classifies else neighbors.KNNRegressor
+    by_forest, forest_seconds = _run_river(trees(seed=1), data)
+    by_neighbours, _ = _run_river(nearest(engine=neighbors.LazySearch(_NEIGHBOUR_WINDOW)), data)
+    by_auto = rr.run(rr.auto(), model.head, data).predictions
+    last_labels = np.append(0, labels[:-1])
+    predictions = [run_ensemble().predictions, by_forest, by_neighbours, by_auto, last_labels]
+    scores = [_score(each, labels, classifies) for each in predictions]
+    return [*scores, f"{common.seconds(run_ensemble) / forest_seconds:.2f}"]
 
 
 def main(_: Sequence[str]) -> None:
+    """Prints a table for each set of streams."""
     common.print_machine("river")
-    for name in _SETS.value:
-        title = f"{name}, {'RMSE' if name == 'numbers' else 'accuracy, %'}"
-        headings = (
-            title,
-            "ensemble",
-            "forest",
-            "neighbours",
-            "auto",
-            "last label",
-            "time / forest's",
-        )
-        common.print_table(headings, _rows(_STREAMS[name], name != "numbers"))
+    headings = ("ensemble", "forest", "neighbours", "auto", "last label", "time / forest's")
+    for title in _SETS.value:
+        classifies = title != "numbers"
+        measure = "accuracy, %" if classifies else "RMSE"
+        rows = ((name, *_row(_load(x), classifies)) for name, x in _STREAMS[title].items())
+        common.print_table((f"{title}, {measure}", *headings), rows)
 
 
 if __name__ == "__main__":

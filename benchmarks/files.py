@@ -10,54 +10,62 @@ from absl import app, flags
 from sklearn import datasets
 
 import rolling_regret as rr
+from benchmarks import peers
 from experiments import common
 
-_ROWS = flags.DEFINE_integer("rows", 60_000, "Rows of the usual file.")
+_ROWS = flags.DEFINE_integer("rows", 60_000, "Rows of the shorter file.")
 _FULL_SIZE = flags.DEFINE_bool("full_size", False, "Also run the paper's two largest streams.")
-_READ = (
-    "import sys, time, rolling_regret as rr; start = time.perf_counter();"
-    "rows = sum(len(y) for _, y in rr.streams.read(sys.argv[1], num_features=784,"
-    " classes=range(10), cache=False));"
-    "open(sys.argv[2], 'w').write(str(time.perf_counter() - start))"
-)
+_TIME_READING = """
+import pathlib, sys, time, rolling_regret as rr
+start = time.perf_counter()
+for chunk in rr.streams.read(sys.argv[1], num_features=784, classes=range(10), cache=False):
+    pass
+pathlib.Path(sys.argv[2]).write_text(str(time.perf_counter() - start))
+"""
 
 
-def write_digits(path: pathlib.Path, rows: int) -> None:
-    """In MNIST's LIBSVM form: whole numbers from 0 to 255, and indices from 1."""
-    pixels, labels = rr.streams.generate("digits").take(rows).arrays()
-    datasets.dump_svmlight_file(
-        np.rint(255 * pixels).astype(int), labels, str(path), zero_based=False
-    )
+def _sum_features(stream: rr.streams.Stream) -> float:
+    return sum(features.sum(axis=1).sum(dtype=np.float64) for features, _ in stream)
 
 
-def _reading_rows(path: pathlib.Path) -> Iterator[Sequence[str]]:
-    def total(**options: object) -> float:
-        stream = rr.streams.read(path, **options)  # type: ignore[arg-type]
-        return sum(features.sum(axis=1).sum(dtype=np.float64) for features, _ in stream)
+def _reading_rows(path: pathlib.Path) -> Iterator[common.Row]:
+    def read_with_scikit_learn() -> float:
+        features, _ = datasets.load_svmlight_file(path)
+        return features.sum()
+
+    def read_in_one_pass() -> float:
+        stream = rr.streams.read(path, num_features=784, classes=range(10), cache=False)
+        return _sum_features(stream)
+
+    def read_twice() -> float:
+        return _sum_features(rr.streams.read(path, cache=False))
 
     readers = {
-        "scikit-learn": lambda: datasets.load_svmlight_file(path)[0].sum(),
-        "ours, one pass": lambda: total(num_features=784, classes=range(10), cache=False),
-        "ours, with a first pass and no cache": lambda: total(cache=False),
-        "ours, parsed once for both passes": total,
+        "scikit-learn": read_with_scikit_learn,
+        "ours, one pass": read_in_one_pass,
+        "ours, with a first pass and no cache": read_twice,
+        "ours, parsed once for both passes": lambda: _sum_features(rr.streams.read(path)),
     }
-    assert len({float(read()) for read in readers.values()}) == 1
-    times = common.race(dict(readers), rounds=3)
+    totals = {float(read()) for read in readers.values()}
+    assert len(totals) == 1, "The readers disagree."
+    times = common.race(readers, rounds=3)
     for name, seconds in times.items():
         yield name, f"{1e6 * seconds / _ROWS.value:.1f}", f"{times['scikit-learn'] / seconds:.1f}"
 
 
-def _length_rows(path: pathlib.Path) -> Iterator[Sequence[str]]:
-    longer, timing = path.with_name("longer.svm"), path.with_name("seconds")
+def _length_rows(path: pathlib.Path) -> Iterator[common.Row]:
+    longer = path.with_name("longer.svm")
+    timing = path.with_name("seconds")
     with longer.open("wb") as file:
         for _ in range(10):
             file.write(path.read_bytes())
-    for factor, each in ((1, path), (10, longer)):
-        _, peak = common.measured_process([sys.executable, "-c", _READ, str(each), str(timing)])
-        yield f"{factor * _ROWS.value:,}", f"{float(timing.read_text()):.2f}", f"{peak:.0f}"
+    for copies, each in ((1, path), (10, longer)):
+        cost = common.measure_process([sys.executable, "-c", _TIME_READING, str(each), str(timing)])
+        seconds = float(timing.read_text())
+        yield f"{copies * _ROWS.value:,}", f"{seconds:.2f}", f"{cost.megabytes:.0f}"
 
 
-def _full_size_rows(folder: pathlib.Path) -> Iterator[Sequence[str]]:
+def _full_size_rows(folder: pathlib.Path) -> Iterator[common.Row]:
     for name, samples, steps in (
         ("mnist8m", 8_100_000, "0.001,0.063"),
         ("targeting", 1_589_113, "0.0001,0.095"),
@@ -66,17 +74,18 @@ def _full_size_rows(folder: pathlib.Path) -> Iterator[Sequence[str]]:
             workdir = folder / f"{name}-{limit}"
             settings = common.config_flags({"step_sizes": steps, "data.limit": limit})
             config = f"--config={common.CONFIGS / name}.py"
-            seconds, peak = common.measured_process(common.command(workdir, config, *settings))
+            cost = common.measure_process(common.command(workdir, config, *settings))
             assert all(run.summary["samples"] == limit for run in rr.load(workdir).runs)
             shutil.rmtree(workdir)
-            yield name, f"{limit:,}", f"{seconds:.0f}", f"{peak:.0f}"
+            yield name, f"{limit:,}", f"{cost.seconds:.0f}", f"{cost.megabytes:.0f}"
 
 
 def main(_: Sequence[str]) -> None:
+    """Prints the readers' speeds, and then time and memory at two lengths."""
     common.print_machine("pyarrow", "scikit-learn")
     with common.scratch() as folder:
         path = folder / "digits.svm"
-        write_digits(path, _ROWS.value)
+        peers.write_digits(path, _ROWS.value)
         common.print_table(("reader", "µs per row", "times faster"), _reading_rows(path))
         common.print_table(("rows", "seconds", "peak MB"), _length_rows(path))
         if _FULL_SIZE.value:

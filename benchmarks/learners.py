@@ -14,7 +14,6 @@ from absl import app, flags
 import rolling_regret as rr
 from benchmarks import rivals
 from experiments import common
-from rolling_regret._core import chunks
 
 _SETS = {
     "Design": ("Elec2", "bike", "MNIST", "yeast", "Phishing", "TrumpApproval"),
@@ -27,18 +26,22 @@ _RIVER_WINDOWS = {
     "Bananas": 500,
     "ImageSegments": 200,
 }
-_ALL_STREAMS = [name for names in _SETS.values() for name in names]
-_ALL_PARTS = ["ratios", "peers", "cost"]
-_SPARSE, _WIDE = ("RCV1",), ("MNIST", "RCV1")
+_SPARSE = ("RCV1",)  # Standard scaling would make these dense.
+_WIDE = ("MNIST", "RCV1")  # The peers are slow on these, and get fewer samples.
 _DELAY = 24
-_MNIST_SAMPLES, _PEER_SAMPLES, _WIDE_PEER_SAMPLES, _TIMED_SAMPLES = 5000, 4000, 1000, 30_000
+_MNIST_SAMPLES = 5000
+_PEER_SAMPLES = 4000
+_WIDE_PEER_SAMPLES = 1000
+_TIMED_SAMPLES = 30_000
 
 _SCALES = flags.DEFINE_list("scales", ["none", "peak", "maxabs", "standard", "robust"], "To try.")
-_STREAMS = flags.DEFINE_list("streams", _ALL_STREAMS, "The streams to run.")
-_PARTS = flags.DEFINE_list("parts", _ALL_PARTS, "The tables to print.")
-_LIMIT = flags.DEFINE_integer("limit", None, "At most so many samples of each stream.", 2)
-flags.register_validator(_STREAMS, set(_ALL_STREAMS).issuperset, f"Choose from {_ALL_STREAMS}.")
-flags.register_validator(_PARTS, set(_ALL_PARTS).issuperset, f"Choose from {_ALL_PARTS}.")
+_STREAMS = common.define_choices(
+    "streams", (name for names in _SETS.values() for name in names), "The streams to run."
+)
+_PARTS = common.define_choices("parts", ("ratios", "peers", "cost"), "The tables to print.")
+_LIMIT = flags.DEFINE_integer(
+    "limit", None, "At most so many samples of each stream.", lower_bound=2
+)
 
 
 class _Ratios(NamedTuple):
@@ -51,124 +54,139 @@ class _Ratios(NamedTuple):
 
 @functools.cache
 def _stream(name: str) -> rr.streams.Stream:
-    stream = common.river_stream(name) if name in _RIVER_WINDOWS else common.real_stream(name)
+    open_stream = common.river_stream if name in _RIVER_WINDOWS else common.real_stream
+    stream = open_stream(name)
     if name == "MNIST":
         stream = stream.take(_MNIST_SAMPLES)
-    return stream.take(_LIMIT.value) if _LIMIT.value else stream
+    if _LIMIT.value:
+        stream = stream.take(_LIMIT.value)
+    return stream
 
 
 def _window(name: str) -> int:
-    """It shrinks where `--limit` leaves no whole window after the first half."""
+    """Returns a stream's window, made shorter if `--limit` leaves none after the first half."""
     window = _RIVER_WINDOWS.get(name) or common.REAL_STREAMS[name].window
-    return min(window, 2 * _LIMIT.value // 3) if _LIMIT.value else window
+    if _LIMIT.value:
+        return min(window, 2 * _LIMIT.value // 3)
+    return window
 
 
-def _models(name: str) -> dict[str, rr.Linear]:
-    """By their losses, the smooth one first. The width counts the intercept."""
-    width, classes = _stream(name).num_features + 1, _stream(name).classes
-    if classes is None:
-        return {"squared": rr.Linear("squared", width)}
-    return {loss: rr.Linear(loss, width, len(classes)) for loss in ("logistic", "hinge")}
+def _smooth_loss(name: str) -> str:
+    return "squared" if _stream(name).classes is None else "logistic"
 
 
-def _ratios(model: rr.Linear, data: chunks.Chunk, window: int) -> _Ratios:
+def _model(name: str, loss: str) -> rr.Linear:
+    stream = _stream(name)
+    width = stream.num_features + 1  # Scaling adds the intercept.
+    return rr.Linear(loss, width, len(stream.classes or ()) or None)
+
+
+def _ratios(model: rr.Linear, data: common.Data, window: int) -> _Ratios:
     def worst(optimizer: optax.GradientTransformation, delay: int) -> float:
         losses = rr.run(optimizer, model, data, label_delay=delay).losses.astype(np.float64)
         if not np.isfinite(losses).all():
             return np.inf
         return float(rr.window_sums(losses[window // 2 :], window).max())
 
-    def tuned(delay: int) -> float:
+    def best_in_hindsight(delay: int) -> float:
         rules = (rr.ogd, rr.convg_adam)
         return min(worst(rule(step), delay) for rule in rules for step in common.STEP_SIZES)
 
-    at_once, delay = tuned(0), _DELAY
+    without_delay = best_in_hindsight(0)
     return _Ratios(
-        worst(rr.auto(window), 0) / at_once,
-        worst(rr.auto(window, label_delay=delay), delay) / tuned(delay),
-        worst(rr.self_tuning(window), 0) / at_once,
+        auto=worst(rr.auto(window), 0) / without_delay,
+        auto_late=worst(rr.auto(window, label_delay=_DELAY), _DELAY) / best_in_hindsight(_DELAY),
+        self_tuning=worst(rr.self_tuning(window), 0) / without_delay,
     )
 
 
-def _shown(ratio: float) -> str:
-    return f"{ratio:.2f}" if 0.095 <= ratio < 100 else f"{ratio:.2g}"
+def _ratios_by_scale(name: str, loss: str) -> list[_Ratios]:
+    model = _model(name, loss)
+    scales = [scale for scale in _SCALES.value if scale != "standard" or name not in _SPARSE]
+    return [_ratios(model, _stream(name).scaled(x).arrays(), _window(name)) for x in scales]
 
 
-def _ranges(cases: Sequence[_Ratios]) -> list[str]:
+def _format_ratio(ratio: float) -> str:
+    if 0.095 <= ratio < 100:
+        return f"{ratio:.2f}"
+    return f"{ratio:.2g}"
+
+
+def _format_ranges(cases: Sequence[_Ratios]) -> list[str]:
     if not cases:
         return [""] * len(_Ratios._fields)
-    return [f"{_shown(min(x))} to {_shown(max(x))}" for x in zip(*cases, strict=True)]
+    columns = zip(*cases, strict=True)
+    return [f"{_format_ratio(min(x))} to {_format_ratio(max(x))}" for x in columns]
 
 
 def _print_ratios(title: str, names: Sequence[str]) -> None:
-    smooth: list[_Ratios] = []
-    hinge: list[_Ratios] = []
+    all_smooth: list[_Ratios] = []
+    all_hinge: list[_Ratios] = []
 
-    def rows() -> Iterator[Sequence[object]]:
+    def rows() -> Iterator[common.Row]:
         for name in names:
-            models, window = _models(name), _window(name)
-            cases: dict[str, list[_Ratios]] = {loss: [] for loss in models}
-            for scale in _SCALES.value:
-                if scale == "standard" and name in _SPARSE:
-                    continue
-                data = _stream(name).scaled(scale).arrays()
-                for loss, model in models.items():
-                    cases[loss].append(_ratios(model, data, window))
-            hinged = cases.pop("hinge", [])
-            ((loss, found),) = cases.items()
-            smooth.extend(found)
-            hinge.extend(hinged)
-            yield name, window, loss, *_ranges(found), *_ranges(hinged)
+            loss = _smooth_loss(name)
+            smooth = _ratios_by_scale(name, loss)
+            hinge = []
+            if _stream(name).classes is not None:
+                hinge = _ratios_by_scale(name, "hinge")
+            all_smooth.extend(smooth)
+            all_hinge.extend(hinge)
+            yield name, _window(name), loss, *_format_ranges(smooth), *_format_ranges(hinge)
 
     print(f"\n## {title} streams: worst window loss over that of the best OGD or ConvgAdam")
-    print("\nAfter half a window, as a range over the scalings. Late: by 24 samples.")
+    print(f"\nAfter half a window, as a range over the scalings. Late: by {_DELAY} samples.")
     learners = ("auto", "auto, late", "self_tuning")
     headings = ("stream", "window", "loss", *learners, *(f"hinge: {x}" for x in learners))
     common.print_table(headings, rows())
     summary = {
-        "geometric mean, logistic and squared": np.exp(np.log(smooth).mean(axis=0)),
-        "maximum, all losses": np.max(smooth + hinge, axis=0),
+        "geometric mean, logistic and squared": np.exp(np.log(all_smooth).mean(axis=0)),
+        "maximum, all losses": np.max(all_smooth + all_hinge, axis=0),
     }
-    common.print_table(("", *learners), ((k, *map(_shown, x)) for k, x in summary.items()))
+    summary_rows = ((name, *map(_format_ratio, ratios)) for name, ratios in summary.items())
+    common.print_table(("", *learners), summary_rows)
 
 
-def _peer_row(name: str) -> tuple[Sequence[object], bool]:
-    """The table's row, and whether `auto`'s loss is at most every peer's."""
-    head = _stream(name).take(_WIDE_PEER_SAMPLES if name in _WIDE else _PEER_SAMPLES)
-    data = head.scaled("maxabs" if name in _SPARSE else "standard").arrays()
-    model, window = next(iter(_models(name).values())), _window(name)
-    delay = _DELAY
-
-    def mean(optimizer: optax.GradientTransformation, label_delay: int = 0) -> float:
-        return rivals.mean_loss(rr.run(optimizer, model, data, label_delay=label_delay).losses)
-
-    auto = mean(rr.auto(window))
-    tools = (rivals.best_of_river, rivals.best_of_vowpal, rivals.best_of_optax)
-    peers = [best(model, data) for best in tools]
-    scores = (
-        auto,
-        mean(rr.self_tuning(window)),
-        *peers,
-        rivals.running_average(model, data[1]),
-        None if model.classifies else rivals.last_label(data[1]),
-        mean(rr.auto(window, label_delay=delay), delay),
-        rivals.best_of_optax(model, data, delay),
-    )
-    return (name, len(data[1]), *map(_cell, scores)), auto <= min(peers).loss
-
-
-def _cell(score: rivals.Score | float | None) -> str:
-    if isinstance(score, rivals.Score):
-        return f"{_cell(score.loss)} ({score.learner})"
+def _format_score(score: rivals.BestSetting | float | None) -> str:
     if score is None:
         return ""
-    return f"{score:,.0f}" if 1e3 <= score < 1e9 else f"{score:.4g}"
+    if isinstance(score, rivals.BestSetting):
+        return f"{_format_score(score.loss)} ({score.learner})"
+    if 1e3 <= score < 1e9:
+        return f"{score:,.0f}"
+    return f"{score:.4g}"
+
+
+def _peer_row(name: str) -> tuple[common.Row, bool]:
+    """Returns the table's row, and whether `auto`'s loss is at most every peer's."""
+    head = _stream(name).take(_WIDE_PEER_SAMPLES if name in _WIDE else _PEER_SAMPLES)
+    data = head.scaled("maxabs" if name in _SPARSE else "standard").arrays()
+    _, labels = data
+    model = _model(name, _smooth_loss(name))
+    window = _window(name)
+
+    def mean_loss(optimizer: optax.GradientTransformation, delay: int = 0) -> float:
+        return rivals.mean_loss(rr.run(optimizer, model, data, label_delay=delay).losses)
+
+    auto = mean_loss(rr.auto(window))
+    tools = (rivals.best_of_river, rivals.best_of_vowpal, rivals.best_of_optax)
+    peers = [best_of(model, data) for best_of in tools]
+    scores = (
+        auto,
+        mean_loss(rr.self_tuning(window)),
+        *peers,
+        rivals.running_average_loss(model, labels),
+        None if model.classifies else rivals.last_label_loss(labels),
+        mean_loss(rr.auto(window, label_delay=_DELAY), _DELAY),
+        rivals.best_of_optax(model, data, _DELAY),
+    )
+    return (name, len(labels), *map(_format_score, scores)), auto <= min(peers).loss
 
 
 def _print_peers(title: str, names: Sequence[str]) -> None:
     wins = []
 
-    def rows() -> Iterator[Sequence[object]]:
+    def rows() -> Iterator[common.Row]:
         for name in names:
             row, won = _peer_row(name)
             wins.append(won)
@@ -185,24 +203,32 @@ def _print_peers(title: str, names: Sequence[str]) -> None:
     print(f"\nauto's loss is at most the best peer's on {sum(wins)} of {len(wins)} streams.")
 
 
-def _cost_rows() -> Iterator[Sequence[str]]:
-    random, count = np.random.default_rng(0), min(_LIMIT.value or _TIMED_SAMPLES, _TIMED_SAMPLES)
-    features = random.standard_normal((count, 10), np.float32)
-    labels = (features.sum(axis=1) + random.logistic(size=count) > 0).astype(np.int32)
+def _cost_rows() -> Iterator[common.Row]:
+    rng = np.random.default_rng(0)
+    count = min(_LIMIT.value or _TIMED_SAMPLES, _TIMED_SAMPLES)
+    features = rng.standard_normal((count, 10), np.float32)
+    labels = (features.sum(axis=1) + rng.logistic(size=count) > 0).astype(np.int32)
     small = functools.partial(rr.run, rr.auto(), rr.Linear("logistic", 10, 2), (features, labels))
     microseconds = 1e6 * common.seconds(small, repeats=4) / count
     yield "auto's us per sample: 10 features, two classes, logistic", f"{microseconds:.1f}"
     if "MNIST" in _STREAMS.value:
-        model, data = _models("MNIST")["hinge"], _stream("MNIST").scaled().arrays()
-        learners = {"auto": rr.auto(), "self_tuning": rr.self_tuning()}
-        calls = {k: functools.partial(rr.run, x, model, data) for k, x in learners.items()}
-        times = common.race(dict(calls), rounds=3)
+        model = _model("MNIST", "hinge")
+        data = _stream("MNIST").scaled().arrays()
+        calls = {
+            "auto": functools.partial(rr.run, rr.auto(), model, data),
+            "self_tuning": functools.partial(rr.run, rr.self_tuning(), model, data),
+        }
+        times = common.race(calls, rounds=3)
         ratio = times["auto"] / times["self_tuning"]
         yield "auto's time over self_tuning's: MNIST, hinge", f"{ratio:.2f}"
 
 
 def main(_: Sequence[str]) -> None:
-    common.print_machine("optax", *(("river", "vowpalwabbit") if "peers" in _PARTS.value else ()))
+    """Prints the tables that `--parts` names, for each set of streams."""
+    libraries = ["optax"]
+    if "peers" in _PARTS.value:
+        libraries += ["river", "vowpalwabbit"]
+    common.print_machine(*libraries)
     with common.scratch():  # So that the readers leave no cache.
         for part, print_part in (("ratios", _print_ratios), ("peers", _print_peers)):
             for title, members in _SETS.items():

@@ -1,164 +1,188 @@
 """The monitor's false alarms, its findings beside other detectors', and its speed."""
 
 import json
+import pathlib
 import subprocess
 from collections.abc import Iterator, Sequence
-from typing import Any
-from unittest import mock
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from absl import app, flags
-from river import drift
+from river import base, drift
 
 import rolling_regret as rr
 from experiments import common, logs
-from rolling_regret.report import page
 
-_PARTS = flags.DEFINE_list("parts", ["right", "census", "speed"], "What to run.")
 _LOGS = flags.DEFINE_integer("logs", 500, "The number of logs of a right model.")
 _NANNYML = flags.DEFINE_string("nannyml", None, "A Python that has NannyML, to run it as well.")
-_WINDOW, _REFERENCE = 1000, 16_000
-_FAULTS = {
-    "AGEP": (
-        "38 <= AGEP <= 41",
-        "24 <= AGEP <= 27",
-        "50 <= AGEP <= 53",
-        "30 <= AGEP <= 33",
-        "56 <= AGEP <= 59",
-    ),
-    "MAR": ("MAR == '3'",),
-    "SCHL": ("SCHL == '20'", "SCHL == '22'"),
-    "CIT": ("CIT == '4'", "CIT == '5'"),
-}
-_ROC_AUC_ALERTS = f"""
+_WINDOW = 1000
+_REFERENCE_ROWS = 16_000  # NannyML takes these as sound.
+# Each picks the rows of the census log in which one trial flips half of the positive labels.
+_FAULTS = (
+    "38 <= AGEP <= 41",
+    "24 <= AGEP <= 27",
+    "50 <= AGEP <= 53",
+    "30 <= AGEP <= 33",
+    "56 <= AGEP <= 59",
+    "MAR == '3'",
+    "SCHL == '20'",
+    "SCHL == '22'",
+    "CIT == '4'",
+    "CIT == '5'",
+)
+_NANNYML_PROGRAM = f"""
 import json, os, sys, nannyml, pandas as pd
 os.environ["NML_DISABLE_USAGE_LOGGING"] = "1"  # Or it reports each call to its makers.
-found = []
+alarms = []
 for path in sys.argv[1:]:
     log = pd.read_csv(path)
-    watch = nannyml.PerformanceCalculator(
+    calculator = nannyml.PerformanceCalculator(
         ["roc_auc"], y_true="employed", y_pred="prediction", y_pred_proba="predicted_probability",
         problem_type="classification_binary", chunk_size={_WINDOW})
-    result = watch.fit(log[:{_REFERENCE}]).calculate(log[{_REFERENCE}:]).filter(period="analysis")
-    alerts = result.to_df()["roc_auc", "alert"]
-    found.append([{_REFERENCE} + (i + 1) * {_WINDOW} for i, x in enumerate(alerts) if x])
-print(json.dumps(found))
+    result = calculator.fit(log[:{_REFERENCE_ROWS}]).calculate(log[{_REFERENCE_ROWS}:])
+    alerts = result.filter(period="analysis").to_df()["roc_auc", "alert"]
+    alarms.append([{_REFERENCE_ROWS} + (i + 1) * {_WINDOW} for i, x in enumerate(alerts) if x])
+print(json.dumps(alarms))
 """
 
 
-def _right_rows() -> Iterator[Sequence[object]]:
-    ever = np.array(
-        [
-            any(x.verdict == "degraded" for x in logs.audited(**logs.right_log(seed)))
-            for seed in range(_LOGS.value)
-        ]
-    )
-    yield len(ever), ever.sum()
+class _Trial(NamedTuple):
+    """A log with a fault, the row where that starts, and the share of positives within reach."""
+
+    fault: str
+    log: pd.DataFrame
+    start: int
+    share: float
 
 
-def _river_alarms(log: pd.DataFrame, detector: Any) -> list[int]:
+def _right_model_rows() -> Iterator[common.Row]:
+    degraded = 0
+    for seed in range(_LOGS.value):
+        if any(audit.verdict == "degraded" for audit in logs.audited(**logs.right_log(seed))):
+            degraded += 1
+    yield _LOGS.value, degraded
+
+
+def _make_trials(clean: pd.DataFrame) -> Iterator[_Trial]:
+    """Yields the clean log, and then a copy with each fault."""
+    rng = np.random.default_rng(0)
+    rng.random(len(clean))  # The clean log takes its draws too, though it flips nothing.
+    yield _Trial("none", clean, len(clean), 0.0)
+    for fault in _FAULTS:
+        start = int(rng.integers(20_000, 36_000))
+        log = clean.copy()
+        positives = log.eval(fault) & (log.employed == 1)
+        flipped = positives & (log.index >= start) & (rng.random(len(log)) < 1 / 2)
+        log.loc[flipped, "employed"] = 0
+        yield _Trial(fault, log, start, positives.sum() / clean.employed.sum())
+
+
+def _river_alarms(
+    log: pd.DataFrame, detector: base.DriftDetector | base.BinaryDriftDetector
+) -> list[int]:
     alarms = []
     for row, wrong in enumerate((log.prediction != log.employed).tolist()):
-        detector.update(int(wrong))
-        alarms += [row] * detector.drift_detected
+        detector.update(wrong)
+        if detector.drift_detected:
+            alarms.append(row)
     return alarms
 
 
-def _first_after(alarms: list[int], since: int) -> str:
-    """The periods until the first alarm after the change, and the false alarms before it."""
-    later = [x for x in alarms if x > since]
-    delay = f"{(later[0] - since) / _WINDOW:.1f}" if later else "never"
-    return f"{delay} ({len(alarms) - len(later)})"
+def _nannyml_alarms(trials: Sequence[_Trial], python: str, folder: pathlib.Path) -> list[list[int]]:
+    paths = [str(folder / f"{index}.csv") for index in range(len(trials))]
+    for trial, path in zip(trials, paths, strict=True):
+        trial.log.to_csv(path)
+    return json.loads(subprocess.check_output([python, "-c", _NANNYML_PROGRAM, *paths]))
 
 
-def _audits(log: pd.DataFrame, folder: Any) -> list[Any]:
-    """After each period, from the numbers that the command would see."""
-    columns = log.drop(columns=["id", "year", "prediction"])
+def _our_alarms(log: pd.DataFrame) -> list[int]:
+    """Audits the log after each period, from the numbers that the command would see."""
+    columns = log.drop(columns=["id", "year", "prediction", "predicted_probability"])
+    stream = rr.streams.read(columns)
+    model = rr.Linear("logistic", stream.num_features, 2)
+    features, labels = stream.arrays()
+    data = (features / abs(features).max(axis=0), labels)
+    audits = logs.audited(model, log.predicted_probability.to_numpy(), data, _WINDOW)
+    return [audit.periods * _WINDOW for audit in audits if audit.verdict == "degraded"]
+
+
+def _describe_first_finding(trial: _Trial, workdir: pathlib.Path) -> str:
+    """Gives the column that the command blames, and by how many periods its date is off."""
     config = {
-        "data.path": columns,
+        "data.path": trial.log.drop(columns=["id", "year", "prediction"]),
         "data.logged": "predicted_probability",
         "learners": "",
         "regret.enabled": False,
     }
-    stream = rr.streams.read(columns.drop(columns="predicted_probability"))
-    model = rr.Linear("logistic", stream.num_features, 2)
-    features, labels = stream.arrays()
-    along = logs.audited(
-        model,
-        log.predicted_probability.to_numpy(),
-        (features / abs(features).max(axis=0), labels),
-        _WINDOW,
-    )
-    with mock.patch.object(page, "write"):
-        return [*along, rr.run_config(config, folder).record.runs[0].audit]
+    (run,) = common.run_without_report(config, workdir).record.runs
+    assert run.audit is not None
+    if run.audit.verdict != "degraded":
+        return run.audit.verdict
+    first = run.audit.findings[0]
+    return f"{first.column}, {(first.since - trial.start) / _WINDOW:+.1f}"
 
 
-def _census_rows() -> Iterator[Sequence[object]]:
-    clean = pd.read_parquet(common.real_path("bike").parent / "census_log.parquet")
-    rng = np.random.default_rng(0)
-    trials = [(None, "id < 0")] + [(column, x) for column, rules in _FAULTS.items() for x in rules]
+def _describe_alarms(alarms: Sequence[int] | None, start: int) -> str:
+    """Gives the periods until the first alarm after the fault, and the false alarms before it."""
+    if alarms is None:
+        return ""
+    later = [row for row in alarms if row > start]
+    false_alarms = len(alarms) - len(later)
+    if not later:
+        return f"never ({false_alarms})"
+    return f"{(later[0] - start) / _WINDOW:.1f} ({false_alarms})"
+
+
+def _census_rows() -> Iterator[common.Row]:
+    trials = list(_make_trials(pd.read_parquet(common.data_file("census_log.parquet"))))
     with common.scratch() as folder:
-        made = []
-        for place, (column, rule) in enumerate(trials):
-            since, log = int(rng.integers(20_000, 36_000)) if column else len(clean), clean.copy()
-            inside = log.eval(rule) & (log.employed == 1)
-            log.loc[inside & (log.index >= since) & (rng.random(len(log)) < 1 / 2), "employed"] = 0
-            log.to_csv(folder / f"{place}.csv")
-            made.append((log, since, inside.sum() / clean.employed.sum()))
-        theirs: list[Any] = [None] * len(made)
+        nannyml: Sequence[list[int] | None] = [None] * len(trials)
         if _NANNYML.value:
-            paths = [str(folder / f"{place}.csv") for place in range(len(made))]
-            theirs = json.loads(
-                subprocess.check_output([_NANNYML.value, "-c", _ROC_AUC_ALERTS, *paths])
+            nannyml = _nannyml_alarms(trials, _NANNYML.value, folder)
+        for index, trial in enumerate(trials):
+            alarms = (
+                _our_alarms(trial.log),
+                nannyml[index],
+                _river_alarms(trial.log, drift.ADWIN()),
+                _river_alarms(trial.log, drift.binary.DDM()),
             )
-        for place, ((log, since, share), (column, rule)) in enumerate(
-            zip(made, trials, strict=True)
-        ):
-            *along, last = _audits(log, folder / f"out{place}")
-            first = last.findings[0] if last.verdict == "degraded" else None
-            ours = [x.periods * _WINDOW for x in along if x.verdict == "degraded"]
-            peers = [
-                theirs[place],
-                *(_river_alarms(log, x) for x in (drift.ADWIN(), drift.binary.DDM())),
-            ]
-            found = (
-                f"{first.column}, {(first.since - since) / _WINDOW:+.1f}" if first else last.verdict
-            )
-            delays = (_first_after(x, since) if x is not None else "" for x in (ours, *peers))
-            yield rule if column else "none", f"{share:.0%}", found, *delays
+            finding = _describe_first_finding(trial, folder / f"out{index}")
+            delays = (_describe_alarms(each, trial.start) for each in alarms)
+            yield trial.fault, f"{trial.share:.0%}", finding, *delays
 
 
-def _speed_rows() -> Iterator[Sequence[object]]:
+def _speed_rows() -> Iterator[common.Row]:
     for count, regret in ((250_000, False), (1_000_000, False), (1_000_000, True)):
         rng = np.random.default_rng(0)
         log = pd.DataFrame(rng.normal(size=(count, 20)).astype(np.float32)).add_prefix("x")
         log["p"] = 1 / (1 + np.exp(-log.x0 - log.x1))
+        log["y"] = (rng.random(count) < log.p).astype(int)
         with common.scratch() as folder:
-            log.assign(y=1 * (rng.random(count) < log.p)).to_parquet(
-                folder / "log.parquet", row_group_size=2**16
-            )
-            keys = {"data.path": folder / "log.parquet", "data.logged": "p", "learners": ""}
-            keys |= {"regret.enabled": regret}
-            seconds, peak = common.measured_process(
-                common.command(folder / "out", *common.config_flags(keys))
-            )
-        yield f"{count:,}", regret, f"{seconds:.0f}", f"{peak:.0f}"
+            path = folder / "log.parquet"
+            log.to_parquet(path, row_group_size=2**16)
+            keys = {"data.path": path, "data.logged": "p", "learners": "", "regret.enabled": regret}
+            cost = common.measure_command(folder / "out", keys)
+        yield f"{count:,}", regret, f"{cost.seconds:.0f}", f"{cost.megabytes:.0f}"
+
+
+_DETECTORS = ("ours: periods to the alarm (false alarms)", "NannyML", "ADWIN", "DDM")
+_TABLES = {
+    "right": common.PrintedTable(("logs of a right model", "ever degraded"), _right_model_rows),
+    "census": common.PrintedTable(
+        ("fault", "of the positives", "first finding, periods off", *_DETECTORS), _census_rows
+    ),
+    "speed": common.PrintedTable(
+        ("rows of 20 columns", "with regret", "seconds", "peak MB"), _speed_rows
+    ),
+}
+_PARTS = common.define_choices("parts", _TABLES, "The tables to print.")
 
 
 def main(_: Sequence[str]) -> None:
+    """Prints the tables that `--parts` names."""
     common.print_machine("river")
-    delays = ("ours: periods to the alarm (false alarms)", "NannyML", "ADWIN", "DDM")
-    tables = {
-        "right": (("logs of a right model", "ever degraded"), _right_rows),
-        "census": (
-            ("fault", "of the positives", "first finding, periods off", *delays),
-            _census_rows,
-        ),
-        "speed": (("rows of 20 columns", "with regret", "seconds", "peak MB"), _speed_rows),
-    }
-    for headings, rows in map(tables.__getitem__, _PARTS.value):
-        common.print_table(headings, rows())
+    common.print_tables(_TABLES, _PARTS.value)
 
 
 if __name__ == "__main__":

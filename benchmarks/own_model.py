@@ -10,11 +10,10 @@ import pathlib
 import runpy
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from absl import app
 
@@ -22,66 +21,95 @@ import rolling_regret as rr
 from experiments import common
 
 _EXAMPLE = common.CONFIGS / "flax_mlp.py"
-_CHUNK, _STEP, _ROUNDS = 4096, 1e-3, 3
-_CHUNKS = {1: 60, 32: 400}  # By batch size: some seconds' worth.
+_CHUNK_ROWS = 4096
+_STEP_SIZE = 1e-3
+_ROUNDS = 3
+_CHUNKS_BY_BATCH_SIZE = {1: 60, 32: 400}  # Some seconds' worth.
+# Added to the example, this replaces its stream by one chunk in memory, and its sweep by one run.
 _FROM_MEMORY = f"""
 import itertools
 def streams():
-    chunk = rr.streams.generate("digits").take({_CHUNK}).arrays()
+    chunk = rr.streams.generate("digits").take({_CHUNK_ROWS}).arrays()
     return {{"turning": lambda config: itertools.repeat(chunk)}}
 def sweep(add):
     add()
 """
 
 
-def _by_hand(size: int) -> Callable[[], object]:
-    images, labels = rr.streams.generate("digits").take(_CHUNK).arrays()
-    batches = images.reshape(-1, size, 784), labels.reshape(-1, size)
+class _Training(NamedTuple):
+    """What the hand-written scan carries."""
+
+    params: optax.Params
+    optimizer_state: optax.OptState
+    key: jax.Array
+
+
+class _Scores(NamedTuple):
+    """What it records of each sample, as the command does."""
+
+    losses: jax.Array
+    metrics: dict[str, jax.Array]
+
+
+def _prepare_by_hand(batch_size: int, chunks: int) -> Callable[[], object]:
+    images, labels = rr.streams.generate("digits").take(_CHUNK_ROWS).arrays()
+    batches = (images.reshape(-1, batch_size, 784), labels.reshape(-1, batch_size))
     config = types.SimpleNamespace(user=types.SimpleNamespace(dropout=0.1))
     stream = types.SimpleNamespace(classes=range(10), example=images[0])
     model = runpy.run_path(str(_EXAMPLE))["models"]()["mlp"](config, stream)
-    optimizer = rr.convg_adam(_STEP)
+    optimizer = rr.convg_adam(_STEP_SIZE)
 
-    def mean(params: Any, batch: Any, key: jax.Array) -> Any:
-        found = jax.vmap(model.loss, (None, 0, 0, 0))(params, *batch, jax.random.split(key, size))
-        return found[0].mean(), found
+    def mean_loss(
+        params: optax.Params, batch: common.Data, key: jax.Array
+    ) -> tuple[jax.Array, _Scores]:
+        keys = jax.random.split(key, batch_size)
+        scores = _Scores(*jax.vmap(model.loss, (None, 0, 0, 0))(params, *batch, keys))
+        return scores.losses.mean(), scores
 
-    def step(carry: Any, batch: Any) -> Any:
-        params, state, key = carry
-        key, drawn = jax.random.split(key)
-        gradient, found = jax.grad(mean, has_aux=True)(params, batch, drawn)
-        updates, state = optimizer.update(gradient, state, params)
-        return (optax.apply_updates(params, updates), state, key), found
+    def step(state: _Training, batch: common.Data) -> tuple[_Training, _Scores]:
+        key, dropout_key = jax.random.split(state.key)
+        gradient, scores = jax.grad(mean_loss, has_aux=True)(state.params, batch, dropout_key)
+        updates, optimizer_state = optimizer.update(gradient, state.optimizer_state, state.params)
+        return _Training(optax.apply_updates(state.params, updates), optimizer_state, key), scores
 
     scan = jax.jit(functools.partial(jax.lax.scan, step))
 
     def train() -> None:
         params = model.init(jax.random.key(0))
-        carry = params, optimizer.init(params), jax.random.key(1)
-        for _ in range(_CHUNKS[size]):
-            carry, (_, metrics) = scan(carry, batches)
-        assert jnp.mean(metrics["accuracy"]) > 0.9
+        state = _Training(params, optimizer.init(params), jax.random.key(1))
+        for _ in range(chunks):
+            state, scores = scan(state, batches)
+        assert jnp.mean(scores.metrics["accuracy"]) > 0.9
 
-    train()
+    train()  # This compiles it.
     return train
 
 
-def _by_command(size: int, chunks: int, folder: pathlib.Path) -> Callable[[], object]:
-    settings = {"batch_size": size, "step_sizes": _STEP, "data.limit": chunks * _CHUNK}
-    workdirs = (folder / f"{size}-{chunks}-{count}" for count in itertools.count())
-    return lambda: rr.run_config(folder / "config.py", next(workdirs), overrides=settings)
+def _prepare_command(batch_size: int, chunks: int, folder: pathlib.Path) -> Callable[[], object]:
+    keys = {"batch_size": batch_size, "step_sizes": _STEP_SIZE, "data.limit": chunks * _CHUNK_ROWS}
+    workdirs = (folder / f"{batch_size}-{chunks}-{count}" for count in itertools.count())
+    return lambda: rr.run_config(folder / "config.py", next(workdirs), overrides=keys)
+
+
+def _row(batch_size: int, chunks: int, folder: pathlib.Path) -> common.Row:
+    entrants = {
+        "short": _prepare_command(batch_size, 1, folder),
+        "long": _prepare_command(batch_size, chunks + 1, folder),
+        "by hand": _prepare_by_hand(batch_size, chunks),
+    }
+    times = common.race(entrants, _ROUNDS)
+    samples = chunks * _CHUNK_ROWS
+    by_hand = 1e6 * times["by hand"] / samples
+    by_command = 1e6 * (times["long"] - times["short"]) / samples
+    return batch_size, f"{by_hand:.2f}", f"{by_command:.2f}", f"{by_command / by_hand:.2f}"
 
 
 def main(_: Sequence[str]) -> None:
+    """Prints one table, with a row for each batch size."""
     common.print_machine("flax")
-    rows = []
     with common.scratch() as folder:
         (folder / "config.py").write_text(_EXAMPLE.read_text() + _FROM_MEMORY)
-        for size, chunks in _CHUNKS.items():
-            entrants = {x: _by_command(size, n, folder) for x, n in (("1", 1), ("n", chunks + 1))}
-            times = common.race(entrants | {"hand": _by_hand(size)}, _ROUNDS)
-            each = 1e6 * np.array([times["hand"], times["n"] - times["1"]]) / (chunks * _CHUNK)
-            rows.append((size, *(f"{x:.2f}" for x in (*each, each[1] / each[0]))))
+        rows = [_row(size, chunks, folder) for size, chunks in _CHUNKS_BY_BATCH_SIZE.items()]
     common.print_table(("batch size", "by hand, µs per sample", "the command", "ratio"), rows)
 
 

@@ -1,125 +1,131 @@
-"""Real series with only `data.time` set; intervals beside ACI's; and many series in one file."""
+"""Forecasts of real series, their intervals, and the cost of many series in one file.
+
+The forecasts have only `data.time` set. The intervals are compared with those of adaptive conformal
+inference (ACI).
+"""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
-from unittest import mock
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
-from absl import app, flags
+from absl import app
+from numpy.typing import ArrayLike
 from river import datasets
 from statsmodels import api
 
 import rolling_regret as rr
 from experiments import common
-from rolling_regret.report import page
 
-_PARTS = flags.DEFINE_list("parts", ["real", "intervals", "many"], "What to run.")
-_WEEK, _MISS, _ACI_STEP = 168, 0.1, 0.005
+_WEEK = 168  # Hours.
+_MISS_RATE = 0.1
+_ACI_STEP = 0.005
+_KEYS = {"data.time": "t", "regret.enabled": False}
 
 
 def _bike() -> pd.DataFrame:
     frame = pd.read_csv(common.real_path("bike")).drop(columns=["instant", "casual", "registered"])
-    frame.insert(
-        0, "t", pd.to_datetime(frame.pop("dteday")) + pd.to_timedelta(frame.pop("hr"), "h")
-    )
+    times = pd.to_datetime(frame.pop("dteday")) + pd.to_timedelta(frame.pop("hr"), "h")
+    frame.insert(0, "t", times)
     return frame
 
 
-def _series() -> dict[str, pd.DataFrame]:
-    def of(times: Any, values: Any) -> pd.DataFrame:
-        return pd.DataFrame({"t": list(times), "y": np.asarray(values, float)})
+def _as_frame(times: Iterable[object], values: ArrayLike) -> pd.DataFrame:
+    return pd.DataFrame({"t": list(times), "y": np.asarray(values, float)})
 
-    def of_river(name: str) -> pd.DataFrame:
-        rows, values = zip(*getattr(datasets, name)(), strict=True)
-        return of((next(iter(row.values())) for row in rows), values)
 
-    co2, nino, economy = (
-        getattr(api.datasets, x).load_pandas().data for x in ("co2", "elnino", "macrodata")
-    )
-    temperatures = nino.drop(columns="YEAR").to_numpy().ravel()
+def _river_series(name: str) -> pd.DataFrame:
+    rows, values = zip(*getattr(datasets, name)(), strict=True)
+    times = [next(iter(row.values())) for row in rows]
+    return _as_frame(times, values)
+
+
+def _real_series() -> dict[str, pd.DataFrame]:
+    co2 = api.datasets.co2.load_pandas().data
+    economy = api.datasets.macrodata.load_pandas().data
+    temperatures = api.datasets.elnino.load_pandas().data.drop(columns="YEAR").to_numpy().ravel()
+    months = pd.date_range("1950", periods=len(temperatures), freq="MS")
+    quarters = pd.date_range("1959", periods=len(economy), freq="QS")
     return {
         "bike demand, hourly": _bike(),
-        "water flow, hourly": of_river("WaterFlow"),
-        "CO2, weekly": of(co2.index, co2.co2),
-        "air passengers, monthly": of_river("AirlinePassengers"),
-        "sea temperature, monthly": of(
-            pd.date_range("1950", periods=len(temperatures), freq="MS"), temperatures
-        ),
-        "unemployment, quarterly": of(
-            pd.date_range("1959", periods=len(economy), freq="QS"), economy.unemp
-        ),
+        "water flow, hourly": _river_series("WaterFlow"),
+        "CO2, weekly": _as_frame(co2.index, co2.co2),
+        "air passengers, monthly": _river_series("AirlinePassengers"),
+        "sea temperature, monthly": _as_frame(months, temperatures),
+        "unemployment, quarterly": _as_frame(quarters, economy.unemp),
     }
 
 
-def _best(frame: pd.DataFrame, **keys: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    with common.scratch() as folder, mock.patch.object(page, "write"):
-        best = rr.run_config(
-            {"data.path": frame, "data.time": "t", "regret.enabled": False} | keys, folder
-        ).best
-        return best.summary, best.curve()
+def _real_rows() -> Iterator[common.Row]:
+    for name, frame in _real_series().items():
+        with common.scratch() as folder:
+            summary = common.run_without_report(_KEYS | {"data.path": frame}, folder).best.summary
+        ours = math.sqrt(summary["error"]["mean"])
+        naive = [math.sqrt(summary["baselines"][x]["mean"]) for x in ("last_label", "period_ago")]
+        errors = (f"{error:.4g}" for error in (ours, *naive))
+        yield name, summary["learner"], *errors, f"{ours / min(naive):.2f}"
 
 
-def _real_rows() -> Iterator[Sequence[object]]:
-    for name, frame in _series().items():
-        found, _ = _best(frame)
-        errors = (found["error"], *(found["baselines"][x] for x in ("last_label", "period_ago")))
-        ours, *naive = (math.sqrt(x["mean"]) for x in errors)
-        yield (
-            name,
-            found["learner"],
-            *(f"{x:.4g}" for x in (ours, *naive)),
-            f"{ours / min(naive):.2f}",
-        )
+def _aci_half_widths(errors: np.ndarray) -> np.ndarray:
+    """Takes a quantile of the last week's errors, at a level that adapts (Gibbs and Candes)."""
+    half_widths = np.full(len(errors), np.inf)
+    level = _MISS_RATE
+    for t in range(1, len(errors)):
+        last_week = errors[max(t - _WEEK, 0) : t]
+        half_widths[t] = np.quantile(last_week, np.clip(1 - level, 0, 1), method="higher")
+        missed = float(errors[t] > half_widths[t])
+        level += _ACI_STEP * (_MISS_RATE - missed)
+    return half_widths
 
 
-def _aci(misses: np.ndarray) -> np.ndarray:
-    """Gibbs and Candes (2021): a quantile of the last week's misses, at a level that adapts."""
-    widths, level = np.full(len(misses), np.inf), _MISS
-    for t in range(1, len(misses)):
-        widths[t] = np.quantile(
-            misses[max(t - _WEEK, 0) : t], np.clip(1 - level, 0, 1), method="higher"
-        )
-        level += _ACI_STEP * (_MISS - (misses[t] > widths[t]))
-    return widths
+def _interval_rows() -> Iterator[common.Row]:
+    keys = {
+        "data.path": _bike(),
+        "learners": "auto",
+        "coverage": 1 - _MISS_RATE,
+        "window": _WEEK,
+        "stride": 1,
+    }
+    with common.scratch() as folder:
+        curve = common.run_without_report(_KEYS | keys, folder).best.curve()
+    errors = abs(curve["label"] - (curve["lower"] + curve["upper"]) / 2)
+    methods = {"ours": (curve["upper"] - curve["lower"]) / 2, "ACI": _aci_half_widths(errors)}
+    for name, half_widths in methods.items():
+        # The first sample has no interval.
+        held = rr.window_sums((errors <= half_widths)[1:], _WEEK) / _WEEK
+        yield name, f"{held.mean():.1%}", f"{held.min():.1%}", f"{2 * half_widths[1:].mean():.1f}"
 
 
-def _interval_rows() -> Iterator[Sequence[object]]:
-    _, curve = _best(_bike(), learners="auto", coverage=1 - _MISS, window=_WEEK, stride=1)
-    misses = abs(curve["label"] - (curve["lower"] + curve["upper"]) / 2)
-    for name, widths in (("ours", (curve["upper"] - curve["lower"]) / 2), ("ACI", _aci(misses))):
-        held = rr.window_sums((misses <= widths)[1:], _WEEK) / _WEEK
-        yield name, f"{held.mean():.1%}", f"{held.min():.1%}", f"{2 * widths[1:].mean():.1f}"
-
-
-def _many_rows() -> Iterator[Sequence[object]]:
+def _many_series_rows() -> Iterator[common.Row]:
     for series, count in ((1, 1_000_000), (10_000, 1_000_000), (10_000, 250_000)):
         hours, shops = np.divmod(np.arange(count), series)
         values = np.random.default_rng(0).normal(10 + shops % 7 + np.sin(hours))
         frame = pd.DataFrame({"t": pd.to_datetime(hours, unit="h"), "shop": shops, "y": values})
         with common.scratch() as folder:
-            frame.to_parquet(folder / "d.parquet", row_group_size=2**16)
-            keys = {"data.path": folder / "d.parquet", "data.time": "t", "data.lags": "1,2,24h"}
-            keys |= {"data.series": "shop"} if series > 1 else {"data.ignore": "shop"}
-            seconds, peak = common.measured_process(
-                common.command(folder / "out", *common.config_flags(keys))
-            )
-        yield f"{series:,}", f"{count:,}", f"{seconds:.0f}", f"{peak:.0f}"
+            path = folder / "sales.parquet"
+            frame.to_parquet(path, row_group_size=2**16)
+            role = "data.series" if series > 1 else "data.ignore"
+            keys = {"data.path": path, "data.time": "t", "data.lags": "1,2,24h", role: "shop"}
+            cost = common.measure_command(folder / "out", keys)
+        yield f"{series:,}", f"{count:,}", f"{cost.seconds:.0f}", f"{cost.megabytes:.0f}"
+
+
+_TABLES = {
+    "real": common.PrintedTable(
+        ("series", "winner", "RMSE", "last value", "seasonal", "over the better"), _real_rows
+    ),
+    "intervals": common.PrintedTable(
+        ("90% intervals", "held", "in the worst week", "mean width"), _interval_rows
+    ),
+    "many": common.PrintedTable(("series", "rows", "seconds", "peak MB"), _many_series_rows),
+}
+_PARTS = common.define_choices("parts", _TABLES, "The tables to print.")
 
 
 def main(_: Sequence[str]) -> None:
+    """Prints the tables that `--parts` names."""
     common.print_machine()
-    tables = {
-        "real": (
-            ("series", "winner", "RMSE", "last value", "seasonal", "over the better"),
-            _real_rows,
-        ),
-        "intervals": (("90% intervals", "held", "in the worst week", "mean width"), _interval_rows),
-        "many": (("series", "rows", "seconds", "peak MB"), _many_rows),
-    }
-    for headings, rows in map(tables.__getitem__, _PARTS.value):
-        common.print_table(headings, rows())
+    common.print_tables(_TABLES, _PARTS.value)
 
 
 if __name__ == "__main__":

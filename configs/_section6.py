@@ -13,7 +13,7 @@ WINDOWS = (10, 100, 1000, 10_000, 100_000)
 
 
 def section6_config(*chosen_steps: float) -> ml_collections.ConfigDict:
-    """The hinge loss without penalty or intercept, and window loss, which the paper plots."""
+    """Sets the hinge loss without penalty or intercept. The paper plots loss, so regret is off."""
     config = rr.default_config()
     config.learners = ("ogd", "convg_adam")
     config.data.clip_labels = False
@@ -26,8 +26,11 @@ def section6_config(*chosen_steps: float) -> ml_collections.ConfigDict:
 
 
 def sweep(add: Callable[..., None], config: ml_collections.ConfigDict, **changes: object) -> None:
-    """Real files are scaled by maxabs. The generators that stand in for them need no scaling."""
-    add(changes | {"data.scale": config.data.scale or ("maxabs" if config.data.path else None)})
+    """Adds runs that scale a real file by maxabs. The generated stand-ins need no scaling."""
+    scale = config.data.scale
+    if not scale and config.data.path:
+        scale = "maxabs"
+    add(changes | {"data.scale": scale})
 
 
 def sweep_figures(
@@ -36,9 +39,11 @@ def sweep_figures(
     chosen: Mapping[str, float],
     variations: Sequence[Mapping[str, int]] = (),
 ) -> None:
-    """Every step size; then the chosen ones at each window that fits, and in each variation."""
+    """Adds every step size, then the chosen ones at each window that fits and each variation."""
     # One stride for all windows keeps the curves of a window of 10 small.
-    stride = config.stride or (max(config.data.limit // 5000, 1) if config.data.limit else None)
+    stride = config.stride
+    if not stride and config.data.limit:
+        stride = max(config.data.limit // 5000, 1)
     sweep(add, config, stride=stride)
     for change in [*({"window": window} for window in WINDOWS), *variations]:
         if change.get("window", 0) <= (config.data.limit or sys.maxsize):

@@ -10,4 +10,5 @@ __all__ = ["get_config", "sweep"]
 
 
 def sweep(add: Callable[..., None], config: ml_collections.ConfigDict) -> None:
+    """Adds every step size, and then the chosen ones at each window."""
     sweep_figures(add, config, CHOSEN)

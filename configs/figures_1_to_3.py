@@ -10,6 +10,7 @@ __all__ = ["get_config", "sweep"]
 
 
 def sweep(add: Callable[..., None], config: ml_collections.ConfigDict) -> None:
+    """Adds every step size, and then the chosen ones at each window, order and label."""
     orders = [{"seed": seed} for seed in (1, 2)]
     labels = [{"data.target": label} for label in (2, 3, 4, 5)]
     windows = [label | {"window": window} for label in labels for window in (100, 10_000)]

@@ -20,6 +20,7 @@ def get_config() -> ml_collections.ConfigDict:
 
 
 def sweep(add: Callable[..., None]) -> None:
+    """Gives each learner step sizes of its own."""
     # The loads are in megawatts, so gradients are huge. Only ConvgAdam divides their size out.
     add(learners="ogd", step_sizes=(1e-9, 1e-8, 1e-7, 1e-6))
     add(learners="convg_adam", step_sizes=(1.0, 10.0, 100.0, 1000.0))

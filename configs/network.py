@@ -22,5 +22,6 @@ def get_config() -> ml_collections.ConfigDict:
 
 
 def sweep(add: Callable[..., None]) -> None:
+    """Repeats the runs from eight seeds."""
     for seed in range(8):
         add(seed=seed)

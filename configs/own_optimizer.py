@@ -19,6 +19,7 @@ def get_config() -> ml_collections.ConfigDict:
 
 
 def learners() -> dict[str, Callable[[float], optax.GradientTransformation]]:
+    """Defines two optax learners, each as a function of the step size."""
     return {
         "clipped_momentum": lambda step: optax.chain(
             optax.clip_by_global_norm(1.0), optax.sgd(step, momentum=0.9)
@@ -28,5 +29,6 @@ def learners() -> dict[str, Callable[[float], optax.GradientTransformation]]:
 
 
 def sweep(add: Callable[..., None]) -> None:
+    """Repeats the runs from three seeds."""
     for seed in range(3):
         add(seed=seed)

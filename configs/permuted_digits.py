@@ -4,7 +4,6 @@ experiments/permuted_digits.py adds controls and cures.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import ml_collections
 import numpy as np
@@ -33,6 +32,7 @@ def get_config() -> ml_collections.ConfigDict:
 
 
 def learners() -> dict[str, Callable[..., optax.GradientTransformation]]:
+    """Defines optax's Adam, and a ConvgAdam whose running maximum forgets."""
     return {
         "optax_adam": lambda step: optax.adam(step),
         "convg_adam_memory": lambda step, config: rr.convg_adam(step, memory=config.user.memory),
@@ -40,12 +40,14 @@ def learners() -> dict[str, Callable[..., optax.GradientTransformation]]:
 
 
 def streams() -> dict[str, Callable[..., rr.streams.Stream]]:
-    def permuted(config: ml_collections.ConfigDict) -> rr.streams.Stream:
-        digits, period = rr.streams.generate("digits", seed=config.data.seed), config.data.period
+    """Defines the stream, which draws a new order of the pixels for each period."""
 
-        def chunks_from(start: int) -> Iterator[tuple[Any, Any]]:
+    def permute_digits(config: ml_collections.ConfigDict) -> rr.streams.Stream:
+        digits = rr.streams.generate("digits", seed=config.data.seed)
+
+        def chunks_from(start: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
             for images, labels in digits.chunks_from(start):
-                tasks = (start + np.arange(len(labels))) // period
+                tasks = (start + np.arange(len(labels))) // config.data.period
                 for task in np.unique(tasks).tolist():
                     order = np.random.default_rng([config.data.seed, task]).permutation(784)
                     yield images[tasks == task].take(order, axis=1), labels[tasks == task]
@@ -53,9 +55,10 @@ def streams() -> dict[str, Callable[..., rr.streams.Stream]]:
 
         return rr.streams.Stream("permuted digits", 784, digits.classes, None, chunks_from)
 
-    return {"permuted": permuted}
+    return {"permuted": permute_digits}
 
 
 def sweep(add: Callable[..., None]) -> None:
+    """Repeats the runs from three seeds."""
     for seed in range(3):
         add(seed=seed)

@@ -20,6 +20,7 @@ def get_config() -> ml_collections.ConfigDict:
 
 
 def sweep(add: Callable[..., None]) -> None:
+    """Repeats the runs at three windows."""
     # The least worst loss over short windows favours equal shares, so read the regrets too.
     for window in (30, 300, 3000):
         add(window=window)

@@ -4,7 +4,8 @@ The expectation is a mean over seeds of the initial weights and the draws, on on
 configs/theorems/network.py describes the runs.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,35 +17,61 @@ from rolling_regret.workdir import ranking, stored
 CONFIG = common.CONFIGS / "theorems/network.py"
 
 
-def measure(results: stored.Results, learner: str) -> tuple[list[int], np.ndarray, np.ndarray]:
-    """The windows; the worst of the mean regret, `(windows,)`; each seed's, `(windows, seeds)`."""
-    found = ranking.comparisons(results.record.runs)
-    own = [x for comparison in found for x in comparison.contenders if x.learner == learner]
-    by_seed = np.array([x.values(ranking.regret_upper) for x in own])
-    expected = [x.expected_regret.upper if x.expected_regret else np.nan for x in own]
-    return [x.runs[0].window for x in own], np.array(expected), by_seed
+class RegretGrowth(NamedTuple):
+    """One learner's worst regret at each length of window."""
+
+    windows: list[int]
+    expected: np.ndarray  # (windows,): the worst of the mean over the seeds.
+    by_seed: np.ndarray  # (windows, seeds)
 
 
-def main(config: str | None, overrides: dict[str, Any]) -> None:
-    workdir, rows = common.workdir("network_theorems"), []
+def measure(results: stored.Results, learner: str) -> RegretGrowth:
+    """Collects a learner's worst regrets from the stored runs."""
+    contenders = [
+        contender
+        for comparison in ranking.comparisons(results.record.runs)
+        for contender in comparison.contenders
+        if contender.learner == learner
+    ]
+    expected = [x.expected_regret.upper if x.expected_regret else np.nan for x in contenders]
+    return RegretGrowth(
+        windows=[x.runs[0].window for x in contenders],
+        expected=np.array(expected),
+        by_seed=np.array([x.values(ranking.regret_upper) for x in contenders]),
+    )
+
+
+def _row(name: str, growth: RegretGrowth) -> common.Row:
+    slope = common.slope(growth.windows, growth.expected)
+    slopes = [common.slope(growth.windows, regrets) for regrets in growth.by_seed.T]
+    return name, f"{slope:.2f}", f"{min(slopes):.2f} to {max(slopes):.2f}"
+
+
+def _draw(growths: Mapping[str, RegretGrowth], seeds: int) -> None:
+    title = f"Theorems 3 and 4 · generated teacher network · bands span {seeds} seeds"
+    figure, (axes,) = style.new_figure(title)
+    for (name, growth), colour in zip(growths.items(), style.COLOURS, strict=False):
+        label = f"{name}: slope {common.slope(growth.windows, growth.expected):.2f}"
+        axes.loglog(growth.windows, growth.expected, "o-", color=colour, label=label)
+        lowest = growth.by_seed.min(axis=1)
+        highest = growth.by_seed.max(axis=1)
+        axes.fill_between(growth.windows, lowest, highest, color=colour, alpha=0.2)
+    axes.set(xlabel="window", ylabel="worst expected regret")
+    axes.legend()
+    common.save(figure, "network_theorems")
+
+
+def main(config: str | None, overrides: dict[str, object]) -> None:
+    """Runs the config, prints the slopes and draws the figure."""
+    workdir = common.workdir("network_theorems")
     results = rr.run_config(config or CONFIG, workdir, overrides=overrides)
     common.check_one_step_size(results)
-    seeds = len({each.summary["seed"] for each in results.runs})
-    learners = dict.fromkeys(each.learner for each in results.runs)
+    learners = dict.fromkeys(run.learner for run in results.runs)
+    growths = {name: measure(results, name) for name in learners}
+    rows = (_row(name, growth) for name, growth in growths.items())
+    common.print_table(("learner", "slope of the mean", "slopes of single seeds"), rows)
     with style.applied():
-        title = f"Theorems 3 and 4 · generated teacher network · bands span {seeds} seeds"
-        figure, (axes,) = style.new_figure(title)
-        for name, colour in zip(learners, style.COLOURS, strict=False):
-            windows, expected, by_seed = measure(results, name)
-            slope = common.slope(windows, expected)
-            slopes = [common.slope(windows, regrets) for regrets in by_seed.T]
-            rows.append((name, f"{slope:.2f}", f"{min(slopes):.2f} to {max(slopes):.2f}"))
-            axes.loglog(windows, expected, "o-", color=colour, label=f"{name}: slope {slope:.2f}")
-            axes.fill_between(windows, by_seed.min(1), by_seed.max(1), color=colour, alpha=0.2)
-        axes.set(xlabel="window", ylabel="worst expected regret")
-        axes.legend()
-        common.print_table(("learner", "slope of the mean", "slopes of single seeds"), rows)
-        common.save(figure, "network_theorems")
+        _draw(growths, seeds=len({run.summary["seed"] for run in results.runs}))
 
 
 if __name__ == "__main__":

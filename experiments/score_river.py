@@ -1,8 +1,7 @@
 """Scores a learner from another library, River, by the certified regret of every window."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 from absl import app
@@ -12,10 +11,11 @@ import rolling_regret as rr
 
 
 def river_losses(features: np.ndarray, labels: np.ndarray) -> list[float]:
-    """River's logistic loss on each sample, from before it learns that sample."""
-    learner, losses = linear_model.SoftmaxRegression(optim.SGD(0.1)), []
+    """Returns River's logistic loss on each sample, from before it learns that sample."""
+    learner = linear_model.SoftmaxRegression(optim.SGD(0.1))
+    losses = []
     for row, label in zip(features, labels.tolist(), strict=True):
-        sample: dict[Any, float] = dict(enumerate(row.tolist()))
+        sample: dict[Hashable, float] = dict(enumerate(row.tolist()))
         # River gives no probability to a class that it has not met.
         probability = learner.predict_proba_one(sample).get(label, 1 / 3)
         losses.append(-math.log(probability))
@@ -24,6 +24,7 @@ def river_losses(features: np.ndarray, labels: np.ndarray) -> list[float]:
 
 
 def main(_: Sequence[str]) -> None:
+    """Prints the worst regret of River's learner, and of ConvgAdam."""
     data = rr.streams.generate("abrupt_classes").take(12_000).arrays()
     model = rr.Linear("logistic", num_features=10, num_classes=3)
     losses = {
@@ -31,10 +32,9 @@ def main(_: Sequence[str]) -> None:
         "ConvgAdam": rr.run(rr.convg_adam(0.1), model, data).losses,
     }
     worst = rr.window_regret(list(losses.values()), model, data, window=1000).worst
-    for name, lower, upper, start in zip(
-        losses, worst.lower, worst.upper, worst.start, strict=True
-    ):
-        print(f"{name}: worst regret {lower:.1f} to {upper:.1f}, from sample {start}")
+    for index, name in enumerate(losses):
+        bounds = f"{worst.lower[index]:.1f} to {worst.upper[index]:.1f}"
+        print(f"{name}: worst regret {bounds}, from sample {worst.start[index]}")
 
 
 if __name__ == "__main__":

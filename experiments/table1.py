@@ -3,7 +3,7 @@
 configs/theorems/table1.py describes the runs.
 """
 
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 import rolling_regret as rr
 from experiments import common
@@ -13,37 +13,49 @@ from rolling_regret.workdir import stored
 CONFIG = common.CONFIGS / "theorems/table1.py"
 _NAMES = {"ogd": "OGD", "convg_adam": "ConvgAdam"}
 
-Regrets = dict[tuple[str, str, str], dict[int, float]]
+
+class TableEntry(NamedTuple):
+    """Standard or streaming; a constant or a diminishing step; and the learner's name."""
+
+    setting: str
+    step: str
+    learner: str
+
+
+Regrets: TypeAlias = dict[TableEntry, dict[int, float]]
 
 
 def measure(results: stored.Results) -> Regrets:
-    """The worst regret by setting, step size and learner, and then by window."""
+    """Collects the worst regret of each entry of the table, by window."""
     regrets: Regrets = {}
     for run in results.runs:
-        streaming = common.setting(results, run, "data.generator") == "flip"
+        generator = common.setting(results, run, "data.generator")
+        setting = "streaming" if generator == "flip" else "standard"
         rule = run.learner.removesuffix("_diminishing")
         step = "constant" if rule == run.learner else "diminishing"
-        key = ("streaming" if streaming else "standard", step, _NAMES.get(rule, rule))
-        regrets.setdefault(key, {})[run.summary["window"]] = run.summary["worst_regret"]["upper"]
+        by_window = regrets.setdefault(TableEntry(setting, step, _NAMES.get(rule, rule)), {})
+        by_window[run.summary["window"]] = run.summary["worst_regret"]["upper"]
     return regrets
 
 
 def slope(by_window: dict[int, float]) -> float:
+    """Returns the power of the window by which the regret grows."""
     return common.slope(list(by_window), list(by_window.values()))
 
 
 def _draw(regrets: Regrets) -> None:
-    names = list(dict.fromkeys(name for _, _, name in regrets))
+    names = list(dict.fromkeys(entry.learner for entry in regrets))
     figure, panels = style.new_figure(
         "Table 1 · generated linear losses on [-1, 1]", 1, 2, sharey=True
     )
-    for (setting, step, name), by_window in regrets.items():
-        panels[int(setting == "streaming")].loglog(
+    by_setting = dict(zip(("standard", "streaming"), panels, strict=True))
+    for entry, by_window in regrets.items():
+        by_setting[entry.setting].loglog(
             list(by_window),
             list(by_window.values()),
-            "o-" if step == "constant" else "s--",
-            color=style.COLOURS[names.index(name) % len(style.COLOURS)],
-            label=f"{name}, {step}: {slope(by_window):.2f}",
+            "o-" if entry.step == "constant" else "s--",
+            color=style.COLOURS[names.index(entry.learner) % len(style.COLOURS)],
+            label=f"{entry.learner}, {entry.step}: {slope(by_window):.2f}",
         )
     for axes, title in zip(panels, ("Standard setting", "Streaming"), strict=True):
         axes.set(title=title, xlabel="window")
@@ -52,11 +64,12 @@ def _draw(regrets: Regrets) -> None:
     common.save(figure, "table1")
 
 
-def main(config: str | None, overrides: dict[str, Any]) -> None:
+def main(config: str | None, overrides: dict[str, object]) -> None:
+    """Runs the config, prints the slopes and draws the figure."""
     results = rr.run_config(config or CONFIG, common.workdir("table1"), overrides=overrides)
     common.check_one_step_size(results)
     regrets = measure(results)
-    rows = ((*key, f"{slope(by_window):.2f}") for key, by_window in regrets.items())
+    rows = ((*entry, f"{slope(by_window):.2f}") for entry, by_window in regrets.items())
     common.print_table(("setting", "step size", "learner", "slope"), rows)
     with style.applied():
         _draw(regrets)

@@ -1,7 +1,6 @@
 """The examples in the docs run, and the package keeps its shape."""
 
 import ast
-import contextlib
 import doctest
 import importlib
 import inspect
@@ -29,6 +28,15 @@ COMMANDS = [
     for page in PAGES
     for line in re.findall(r"(?m)^rolling-regret .*", page.read_text().replace("\\\n", ""))
 ]
+# `make test` runs these pages' examples, and the first command that holds each of these texts: a
+# plain file, a table with times, and a config file. `make test-all` runs the rest.
+MAIN_PAGES = ("README.md", "library.md", "serving.md")
+MAIN_COMMANDS = [
+    next(line for line in COMMANDS if text in line)
+    for text in ("prices.csv", "sales.csv", "configs/quantile.py")
+]
+INDEXES = [ROOT / "experiments/README.md", ROOT / "benchmarks/README.md"]
+# The files that the commands expect a reader to bring, and their columns.
 READERS_FILES = {
     "prices.csv": "volume price",
     "experts.csv": "a b c",
@@ -69,49 +77,81 @@ def test_docstring_examples(tmp_path, monkeypatch):
     assert sum(x.attempted for x in results) > 40 and not sum(x.failed for x in results)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_examples_run_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
-    text, names = page.read_text(), {}
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists()
+def exhaustive_unless(is_main, value):
+    return pytest.param(value, marks=[] if is_main else [pytest.mark.exhaustive])
+
+
+def python_examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def can_import(module):
+    try:
+        importlib.import_module(module)
+    except ImportError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("page", PAGES + INDEXES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_a_pages_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize(
+    "page",
+    [exhaustive_unless(page.name in MAIN_PAGES, page) for page in PAGES if python_examples(page)],
+    ids=lambda page: page.name,
+)
+def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    names = {}
     with jax.numpy_rank_promotion("allow"):
-        for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-            if "nnx" not in code or imports("flax.nnx"):  # It can lag behind JAX.
+        for code in python_examples(page):
+            if "nnx" not in code or can_import("flax.nnx"):  # It can lag behind JAX.
                 exec(code, names)
 
 
-def imports(module):
-    with contextlib.suppress(ImportError):
-        return importlib.import_module(module)
+def write_readers_files(count):
+    rng = np.random.default_rng(0)
+    for name, columns in READERS_FILES.items():
+        table = pd.DataFrame({x: rng.integers(1, 99, count) / 2 for x in columns.split()})
+        for column in table.columns:
+            if column in ("shop", "late"):
+                table[column] //= 25
+            elif column == "monthly":
+                table[column] /= 50
+            elif column in ("time", "dteday", "day"):
+                table[column] = pd.date_range("2024", periods=count, freq="h")
+        table.to_csv(name, index=False)
 
 
 @pytest.mark.usefixtures("quick_compilation")
-@pytest.mark.parametrize("line", COMMANDS)
+@pytest.mark.parametrize("line", [exhaustive_unless(x in MAIN_COMMANDS, x) for x in COMMANDS])
 def test_a_command_in_the_docs_runs(line, command):
     """On the stream's first samples. Files that the reader would bring are made up."""
-    rng, count = np.random.default_rng(0), 2100
+    count = 2100
     pathlib.Path("configs").symlink_to(ROOT / "configs")
-    for name, columns in READERS_FILES.items():
-        table = pd.DataFrame({x: rng.integers(1, 99, count) / 2 for x in columns.split()})
-        table = table.assign(**{x: table[x] // 25 for x in {"shop", "late"} & {*table}})
-        table = table.assign(**{x: table[x] / 50 for x in {"monthly"} & {*table}})
-        hours = pd.date_range("2024", periods=count, freq="h")
-        table.assign(**dict.fromkeys({"time", "dteday", "day"} & {*table}, hours)).to_csv(
-            name, index=False
-        )
+    write_readers_files(count)
     if "orders.csv" in line:
-        exec(
-            re.search(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)[1], {}
-        )
+        exec(python_examples(ROOT / "docs/tutorial.md")[0], {})
     arguments = [x for x in shlex.split(line, comments=True)[1:] if "scheduler" not in x]
     small = ["--config.regret.enabled=False", "--config.step_sizes=0.01"]
-    small += [f"--config.data.limit={3000 if 'portfolio' in line else count}"]
-    small += ["--config.window=100"] * ("mnist8m" in line)
+    small.append(f"--config.data.limit={3000 if 'portfolio' in line else count}")
+    if "mnist8m" in line:
+        small.append("--config.window=100")
     runs = command(*arguments, *small, "--workdir=out")["runs"]
     assert any(run["status"] == "ok" for run in runs)
 
 
+@pytest.mark.parametrize("index", INDEXES, ids=lambda index: index.parent.name)
+def test_an_index_lists_every_script_in_its_folder(index):
+    scripts = [path.name for path in index.parent.glob("[!_]*.py")]
+    assert [name for name in scripts if f"`{name}`" not in index.read_text()] == []
+
+
+@pytest.mark.exhaustive
 def test_the_river_example():
     shown = subprocess.check_output([sys.executable, "-m", "experiments.score_river"], cwd=ROOT)
     lower, upper = map(float, re.search(rb"River: worst regret (\S+) to ([\d.]+)", shown).groups())
@@ -143,11 +183,47 @@ def test_imports_run_one_way():
                         assert ranks[part] < ranks[own], f"{path} imports {part}"
 
 
-def test_each_public_function_has_a_formula_or_an_example():
+def public_functions():
     modules = (rr, rr.evaluation, rr.streams, rr.theory)
     public = {name: getattr(module, name) for module in modules for name in module.__all__}
-    docs = {name: x.__doc__ for name, x in public.items() if inspect.isroutine(x)}
-    assert [name for name, text in docs.items() if not re.search(">>>| = |<=", text)] == []
+    return {name: value for name, value in public.items() if inspect.isroutine(value)}
+
+
+def has_formula_or_example(docstring):
+    """A formula is a block that is indented outside the sections, and states a relation."""
+    prose = re.sub(r"(?m)^(Args|Returns|Yields|Raises):\n(?:(?: .*)?\n)*", "\n", docstring + "\n")
+    blocks = re.findall(r"(?:\n\n|:\n)((?: +\S.*\n)+)", prose)
+    return ">>> " in docstring or any(re.search("[=<>≤≥]", block) for block in blocks)
+
+
+@pytest.mark.parametrize(
+    ("docstring", "expected"),
+    [
+        ("Steps.\n\n    w = w - step * g\n\nArgs:\n  step: The size.", True),
+        ("Steps.\n\nArgs:\n  step: The size.\n\nThe rule is:\n\n    w = w - step * g", True),
+        ("Steps.\n\n>>> step(1)\n2", True),
+        ("Steps, where b = 0 is allowed.", False),
+        ("Steps.\n\nArgs:\n  a: With a = 0, none.\n\n  b: With b = 0, none.", False),
+    ],
+)
+def test_an_equals_sign_in_prose_is_no_formula(docstring, expected):
+    assert has_formula_or_example(docstring) == expected
+
+
+def test_each_public_function_has_a_formula_or_an_example():
+    docstrings = {name: inspect.getdoc(x) or "" for name, x in public_functions().items()}
+    lacking = [name for name, text in docstrings.items() if not has_formula_or_example(text)]
+    assert not lacking, " ".join(lacking)
+
+
+def test_each_public_function_describes_its_arguments():
+    lacking = [
+        name
+        for name, function in public_functions().items()
+        if inspect.signature(function).parameters
+        and not re.search(r"(?m)^Args:\n +\S", inspect.getdoc(function) or "")
+    ]
+    assert not lacking, " ".join(lacking)
 
 
 def test_importing_has_no_side_effects():

@@ -21,5 +21,6 @@ def get_config() -> ml_collections.ConfigDict:
 
 
 def sweep(add: Callable[..., None]) -> None:
+    """Adds the runs, and the same again with a window of one sample."""
     add()
     add({"regret.enabled": False}, window=1)  # Each sample's loss, which shows the weight.

@@ -26,6 +26,7 @@ def get_config() -> ml_collections.ConfigDict:
 
 
 def sweep(add: Callable[..., None], config: ml_collections.ConfigDict, seeds: int = 16) -> None:
+    """Adds each learner and seed at each window, with the step sizes that the theorems give."""
     window = SHORTEST_WINDOW
     while window <= config.window:
         stream = {"data.limit": 2 * window, "window": window}

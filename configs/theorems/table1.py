@@ -25,6 +25,7 @@ def get_config() -> ml_collections.ConfigDict:
 
 
 def sweep(add: Callable[..., None], config: ml_collections.ConfigDict) -> None:
+    """Adds both settings at each window, with the step sizes that the theorems give."""
     window = SHORTEST_WINDOW
     while window <= config.window:
         standard = {"data.generator": "alternating", "data.limit": window}
