@@ -16,7 +16,7 @@ import rolling_regret as rr
 from benchmarks import sources
 from benchmarks.sources import TableSource
 from experiments import common
-from rolling_regret.workdir import stored
+from rolling_regret.experiment.results import Results, Run
 
 _STREAMS = {
     "design": {
@@ -43,7 +43,7 @@ _OUTLIER = 1e9
 _MIN_PROBABILITY = 1e-15  # So that a probability of zero costs a finite loss.
 
 
-def _run(frame: pd.DataFrame, workdir: pathlib.Path, **keys: object) -> stored.Results:
+def _run(frame: pd.DataFrame, workdir: pathlib.Path, **keys: object) -> Results:
     config = {"data.path": frame, "regret.enabled": False, "window": min(1000, len(frame) // 6)}
     return common.run_without_report(config | keys, workdir)
 
@@ -101,13 +101,13 @@ def _vowpal_loss(stream: rr.streams.Stream) -> float:
     return total / len(labels)
 
 
-def _window_loss(run: stored.StoredRun, start: int) -> float:
+def _window_loss(run: Run, start: int) -> float:
     curve = run.curve()
     return curve["window_loss"][np.searchsorted(curve["start"], start)]
 
 
 def _loss_after_outlier(
-    frame: pd.DataFrame, column: str, clean: stored.StoredRun, workdir: pathlib.Path
+    frame: pd.DataFrame, column: str, clean: Run, workdir: pathlib.Path
 ) -> float:
     """Returns the winner's window loss two windows after an outlier, over the clean run's."""
     window = clean.summary["window"]

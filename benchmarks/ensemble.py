@@ -94,7 +94,7 @@ def _row(frame: pd.DataFrame, classifies: bool) -> list[str]:
     by_auto = rr.run(rr.auto(), model.head, data).predictions
     last_labels = np.append(0, labels[:-1])
     predictions = [run_ensemble().predictions, by_forest, by_neighbours, by_auto, last_labels]
-    scores = [_score(each, labels, classifies) for each in predictions]
+    scores = [_score(np.asarray(each), labels, classifies) for each in predictions]
     return [*scores, f"{common.seconds(run_ensemble) / forest_seconds:.2f}"]
 
 

@@ -34,7 +34,7 @@ def _reading_rows(path: pathlib.Path) -> Iterator[common.Row]:
         return features.sum()
 
     def read_in_one_pass() -> float:
-        stream = rr.streams.read(path, num_features=784, classes=range(10), cache=False)
+        stream = rr.streams.read(path, num_features=784, classes=tuple("0123456789"), cache=False)
         return _sum_features(stream)
 
     def read_twice() -> float:

@@ -117,8 +117,8 @@ def _describe_first_finding(trial: _Trial, workdir: pathlib.Path) -> str:
     }
     (run,) = common.run_without_report(config, workdir).record.runs
     assert run.audit is not None
-    if run.audit.verdict != "degraded":
-        return run.audit.verdict
+    if run.audit.verdict != "degraded" or not run.audit.findings:
+        return str(run.audit.verdict)
     first = run.audit.findings[0]
     return f"{first.column}, {(first.since - trial.start) / _WINDOW:+.1f}"
 

@@ -153,7 +153,7 @@ def _every_step(data: common.Data, folder: pathlib.Path) -> Iterator[_Ratio]:
             )
 
 
-def _time_over_unfused(
+def _measure_fusion(
     run: Callable[[], object], *patches: contextlib.AbstractContextManager[object]
 ) -> float:
     """Returns a function's time over its time with fusion off, and these patches on.
@@ -184,7 +184,7 @@ def _scan_fusion(data: common.Data, folder: pathlib.Path) -> Iterator[_Ratio]:
         ("narrow", "abrupt_classes", rr.convg_adam(0.01)),
         ("sparse", "targeting", rr.ogd(0.01)),
     ):
-        ratio = _time_over_unfused(
+        ratio = _measure_fusion(
             _ours(rule, rr.streams.generate(generator).take(_GENERATED_SAMPLES).arrays()).run,
             mock.patch.object(driver, "_compiled_scan", unfused),
             mock.patch.object(hardware, "fusing_options", lambda: _NEVER_FUSED),
@@ -208,7 +208,7 @@ def _solver_fusion(data: common.Data, folder: pathlib.Path) -> Iterator[_Ratio]:
         static_argnames=("solver", "shape"),
         compiler_options=(hardware.fusing_options() or {}) | _NEVER_FUSED,
     )
-    ratio = _time_over_unfused(run, mock.patch.object(batches, "_with_fusion", unfused))
+    ratio = _measure_fusion(run, mock.patch.object(batches, "_with_fusion", unfused))
     yield _Ratio("the coordinate solver as one kernel / as many", ratio)
     if ratio > _MAX_FUSED_SHARE:
         sys.exit("FAILED: XLA no longer makes the solver's loop one kernel.")

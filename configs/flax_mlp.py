@@ -7,12 +7,12 @@ from flax import linen as nn
 import rolling_regret as rr
 
 
-def get_config() -> dict[str, Any]:
+def get_config() -> dict[str, object]:
     own = {"data.generator": "turning", "model.name": "mlp", "user.dropout": 0.1}
     return own | {"data.limit": 20_000, "learners": "convg_adam", "step_sizes": (1e-3, 3e-3, 0.01)}
 
 
-def streams() -> dict[str, Any]:
+def streams() -> dict[str, object]:
     def turning(config: Any) -> Any:
         for count, (x, y) in enumerate(rr.streams.generate("digits", seed=config.data.seed)):
             yield (x[:, ::-1] if count // 3 % 2 else x), y
@@ -20,7 +20,7 @@ def streams() -> dict[str, Any]:
     return {"turning": turning}
 
 
-def models() -> dict[str, Any]:
+def models() -> dict[str, object]:
     def mlp(config: Any, stream: Any) -> rr.Custom:
         dropout = nn.Dropout(config.user.dropout, deterministic=False)
         net = nn.Sequential([nn.Dense(64), nn.relu, dropout, nn.Dense(len(stream.classes))])

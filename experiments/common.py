@@ -23,6 +23,7 @@ from numpy.typing import ArrayLike
 import rolling_regret as rr
 from rolling_regret._core import machine
 from rolling_regret.cli import flags as command_flags
+from rolling_regret.experiment.results import Results
 from rolling_regret.report import page, style
 from rolling_regret.workdir import stored
 
@@ -119,7 +120,7 @@ def workdir(name: str) -> pathlib.Path:
     return pathlib.Path(OUT.value, name)
 
 
-def run_without_report(config: Mapping[str, object], folder: pathlib.Path) -> stored.Results:
+def run_without_report(config: Mapping[str, object], folder: pathlib.Path) -> Results:
     """Calls `rr.run_config`, but does not spend time on drawing the report."""
     with mock.patch.object(page, "write"):
         return rr.run_config(dict(config), folder)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from absl import app
 
@@ -24,7 +23,7 @@ class _Problem(NamedTuple):
     """A stream, and a lower bound on each window's least loss."""
 
     data: common.Data
-    optima: np.ndarray
+    optima: jax.Array
 
 
 def _make_problem(seed: int) -> _Problem:
