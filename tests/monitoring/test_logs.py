@@ -31,11 +31,11 @@ def audited(command, frame, *flags, logged="p", **keys):
     ("columns", "classes"),
     [
         ({"p_fraud": 1}, ("legit", "fraud")),
-        pytest.param({"score": 1}, ("legit", "fraud"), marks=EXHAUSTIVE),
+        ({"score": 1}, ("legit", "fraud")),
         ({"p_not_fraud": 0}, ("legit", "fraud")),
         ({"p_spam": 1, "p_not_spam": 0}, ("not_spam", "spam")),
-        pytest.param({"p_1": 1, "p_0": 0}, (0, 1), marks=EXHAUSTIVE),
-        pytest.param({"p_0": 0}, (0, 1), marks=EXHAUSTIVE),
+        ({"p_1": 1, "p_0": 0}, (0, 1)),
+        ({"p_0": 0}, (0, 1)),
     ],
 )
 def test_probabilities_are_matched_to_their_classes(command, columns, classes):
@@ -110,7 +110,7 @@ def test_a_change_is_found_dated_alerted_resumed_and_over(command):
     assert whole["degraded_until"] == resumed["degraded_until"]
 
 
-@pytest.mark.parametrize("periods", [6, pytest.param(40, marks=EXHAUSTIVE)])
+@pytest.mark.parametrize("periods", [6, 40])
 def test_a_constant_bias_is_corrected_once(command, periods):
     frame = log(200 * periods).assign(p=lambda x: 3 * x.p / (1 + 2 * x.p))
     audit = audited(command, frame)["audit"]
