@@ -1,13 +1,15 @@
 """Regret against a path of weights, for all windows at once."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from rolling_regret._core import chunks, errors, pytrees, shapes
 from rolling_regret._core.pytrees import PyTree
+from rolling_regret.data.batch import Batch
 from rolling_regret.models import base as models
 from rolling_regret.models import custom
 from rolling_regret.regret import windows
@@ -21,13 +23,15 @@ class DynamicRegret(NamedTuple):
 
 
 def dynamic_regret(
-    losses: Any,
+    losses: ArrayLike,
     model: models.Model | custom.LossFunction,
     data: chunks.Chunk,
     path: PyTree,
     window: int | None = None,
 ) -> DynamicRegret:
-    """Every window's loss, less that of weights that may change at each sample. It can be traced.
+    """Computes every window's loss, less that of weights that may change at each sample.
+
+    It can be traced.
 
     Args:
         losses: A learner's loss on each sample: `(n,)`, or `(runs, n)`.
@@ -45,25 +49,28 @@ def dynamic_regret(
     >>> found.regret.tolist(), found.path_length.tolist()
     ([3.0, 5.0], [1.0, 2.0])
     """
-    model, losses = custom.as_model(model), jnp.asarray(losses)
-    features, labels, weights, path = jax.tree.map(jnp.asarray, (*chunks.parts(data), path))
-    model.check_shapes(features, labels)
-    count = pytrees.length((features, labels))
+    model = custom.as_model(model)
+    losses = jnp.asarray(losses)
+    batch, path = jax.tree.map(jnp.asarray, (Batch.from_chunk(data), path))
+    model.check_shapes(batch.features, batch.labels)
+    count = pytrees.length(batch)
     shapes.check("losses", losses, (*losses.shape[:-1], count))
     if any(leaf.shape[:1] != (count,) for leaf in jax.tree.leaves(path)):
         raise errors.InputError(
             f"The path needs weights for each of the {count:,} samples, on its first axis."
         )
+    if window is None:
+        window = count
 
-    def loss(params: PyTree, features: PyTree, label: PyTree, weight: Any) -> jax.Array:
-        return model.objective(
-            models.Sample(features, label, model.draw(jax.random.key(0)), weight)
-        )(params)
+    def loss(params: PyTree, row: Batch) -> jax.Array:
+        """Returns one sample's loss at the path's weights."""
+        noise = model.draw(jax.random.key(0))
+        return model.objective(models.Sample(row.features, row.labels, noise, row.weights))(params)
 
-    window = count if window is None else window
-    theirs = jnp.broadcast_to(jax.vmap(loss)(path, features, labels, weights), losses.shape)
-    regret = windows.window_sums(losses - theirs, window, -1)
-    moves = jax.vmap(optax.tree.norm)(jax.tree.map(lambda x: jnp.diff(1.0 * x, axis=0), path))
-    return DynamicRegret(
-        regret, windows.window_sums(moves, window - 1) if window > 1 else jnp.zeros(count)
-    )
+    path_losses = jnp.broadcast_to(jax.vmap(loss)(path, batch), losses.shape)
+    regret = windows.window_sums(losses - path_losses, window, -1)
+    moves = jax.tree.map(lambda x: jnp.diff(1.0 * x, axis=0), path)
+    distances = jax.vmap(optax.tree.norm)(moves)
+    if window == 1:
+        return DynamicRegret(regret, jnp.zeros(count))
+    return DynamicRegret(regret, windows.window_sums(distances, window - 1))

@@ -1,7 +1,7 @@
 """Every window's optimum, as arrays on the device."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,11 @@ import numpy as np
 
 from rolling_regret import domains
 from rolling_regret._core import chunks, errors, placement, pytrees, shapes
+from rolling_regret._core.pytrees import PyTree
+from rolling_regret.data.batch import Batch
 from rolling_regret.models import base as models
-from rolling_regret.regret import anchors, bounds, problems, search, tracking, windows
-from rolling_regret.regret.solvers import neighbours
+from rolling_regret.regret import bounds, search, segments, tightening, tracking, windows
+from rolling_regret.regret.solvers import arrays, neighbours
 
 
 class Optima(NamedTuple):
@@ -30,7 +32,7 @@ def window_optima(
     rtol: float = 1e-3,
     radius: float = 100.0,
 ) -> Optima:
-    """Certified bounds on the least total loss that fixed weights get in each window.
+    """Certifies bounds on the least total loss that fixed weights get in each window.
 
     They do not depend on the learner, so `window_sums(losses, window) - optima.lower` is an upper
     bound on every window's regret that can be differentiated in whatever made the losses.
@@ -60,111 +62,117 @@ def window_optima(
         model, window, domain=domain, rtol=rtol, radius=radius, every_window=True
     )
     if pytrees.is_traced((options.comparator, data)):
-        return _traced(options, data)
-    with jax.core.eval_context(), placement.on(tracking.place_of(options)):
-        lower, upper = _searched(options, data)
-    return Optima(jnp.asarray(_rounded(lower, -np.inf)), jnp.asarray(_rounded(upper, np.inf)))
+        return _trace_optima(options, Batch(*chunks.parts(data)))
+    with jax.core.eval_context(), placement.on(tracking.choose_device(options)):
+        lower, upper = _search_optima(options, data)
+    lower = _round_towards(lower, -np.inf)
+    upper = _round_towards(upper, np.inf)
+    return Optima(jnp.asarray(lower), jnp.asarray(upper))
 
 
-def _traced(options: tracking.Options, data: Any) -> Optima:
+def _trace_optima(options: tracking.Options, batch: Batch) -> Optima:
+    """Bounds the optima of a traced stream, as one segment.
+
+    A loss that is not convex gets no lower bounds.
+    """
     if not jax.enable_x64.value:
         raise errors.InputError(
             "A certificate needs float64. To trace window_optima, turn on jax_enable_x64; or call "
             "it outside jit or vmap, and pass its result in."
         )
-    features, labels, weights = jax.tree.map(jnp.asarray, chunks.parts(data))
-    options.comparator.model.check_shapes(features, labels)
-    if weights is not None:
-        shapes.check("Sample weights", weights, (len(labels),))
-    windows.check_length(len(labels), options.window)
-    features, weights = jax.tree.map(lambda x: x.astype(jnp.float64), (features, weights))
-    labels = labels.astype(jnp.int32 if options.comparator.model.classifies else jnp.float64)
-    comparator, chunk = _constant((options.comparator, chunks.of(features, labels, weights)))
-    posed = problems.Problems(comparator, chunk, options.window, options.window)
-    found, count = posed.first_bounds(), len(labels) - options.window + 1
-    if not comparator.closed_form:
-        found = _all_swept(posed, found, count, options.rtol)
-    return Optima(found.lower[:count], found.upper[:count])
-
-
-def _all_swept(
-    posed: problems.Problems, first: bounds.Bounds, count: int, rtol: float
-) -> bounds.Bounds:
-    """From sums, and then as one scan over the groups of windows.
-
-    A loss that is not convex gets no lower bounds."""
-    if not (posed.segment.suits_newton and posed.segment.size <= neighbours.MOST_WEIGHTS):
+    batch = _prepare_traced_rows(options, batch)
+    comparator, batch = _forbid_derivative((options.comparator, batch))
+    problems = segments.SegmentProblems(comparator, batch, options.window, options.window)
+    count = problems.num_windows
+    # Half of the budget is the walk's, which may so take a round per window.
+    work = search.start(problems, budget=2 * count)
+    if comparator.closed_form:
+        return Optima(
+            jnp.asarray(work.bounds.lower[:count]), jnp.asarray(work.bounds.upper[:count])
+        )
+    if not (problems.segment.suits_newton and problems.segment.size <= neighbours.MAX_WEIGHTS):
         raise errors.InputError(
-            f"With more than {neighbours.MOST_WEIGHTS} weights, or a domain of one's own, the "
+            f"With more than {neighbours.MAX_WEIGHTS} weights, or a domain of one's own, the "
             "optima need a search from the host. Call window_optima outside jit."
         )
-    size, summed, breach = neighbours.group_size(posed.segment), first, jnp.array(False)
-    wanted = _relative_to_optimum(jnp.zeros(count), first.upper[:count], rtol)
-    wanted = wanted.padded(len(first.upper), jnp)
-    if anchors.suits(posed.segment):
-        summed, _, _, breach = anchors.walk(posed.segment, first, wanted, count)
-
-    def sweep(found: bounds.Bounds, start: jax.Array) -> tuple[bounds.Bounds, jax.Array]:
-        losses, floors = (jax.lax.dynamic_slice_in_dim(x, start, size, 1) for x in wanted[:2])
-        tolerance = bounds.Tolerance(losses, floors, rtol)
-        swept = bounds.solve_group(posed.segment, found, tolerance, start, size, True)
-        return swept.bounds, swept.breach
-
-    found, breaches = jax.lax.scan(sweep, summed, jnp.arange(0, count, size))
-    return found._replace(lower=jnp.where(breach | breaches.any(), -jnp.inf, found.lower))
+    work = tightening.tighten(work, _tolerance(work.bounds.upper[:count], options.rtol))
+    lower = jnp.where(work.non_convex, -jnp.inf, work.bounds.lower)
+    return Optima(lower[:count], jnp.asarray(work.bounds.upper[:count]))
 
 
-def _relative_to_optimum(zeros: Any, first_upper: Any, rtol: float) -> bounds.Tolerance:
-    return bounds.Tolerance(zeros[None], abs(first_upper)[None] / 100, rtol)
+def _prepare_traced_rows(options: tracking.Options, batch: Batch) -> Batch:
+    """Checks the rows' shapes, and converts them to the types that the solvers take."""
+    model = options.comparator.model
+    batch = jax.tree.map(jnp.asarray, batch)
+    model.check_shapes(batch.features, batch.labels)
+    if batch.weights is not None:
+        shapes.check("Sample weights", batch.weights, (batch.size,))
+        batch = batch._replace(weights=batch.weights.astype(np.float64))
+    windows.check_length(batch.size, options.window)
+    return batch._replace(
+        features=batch.features.astype(np.float64),
+        labels=batch.labels.astype(np.int32 if model.classifies else np.float64),
+    )
 
 
 @jax.custom_jvp
-def _constant(tree: Any) -> Any:
+def _forbid_derivative(tree: PyTree) -> PyTree:
+    """Returns its argument, and raises if that is differentiated."""
     return tree
 
 
-@_constant.defjvp
-def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+@_forbid_derivative.defjvp
+def _refuse_derivative(primals: PyTree, tangents: PyTree) -> NoReturn:
     raise errors.InputError(
         "window_optima cannot be differentiated in its data, penalty or domain. If they are meant "
         "to be constants there, wrap them in jax.lax.stop_gradient."
     )
 
 
-def _searched(options: tracking.Options, data: chunks.Data) -> np.ndarray:
-    buffer, parts = windows.Buffer(), []
+def _tolerance(initial_losses: arrays.Array, rtol: float) -> bounds.Tolerance:
+    """Asks for `rtol` of the optimum, or of a hundredth of the initial weights' loss."""
+    xp = arrays.array_module(initial_losses)
+    zeros = xp.zeros(len(initial_losses))
+    return bounds.Tolerance(zeros[None], xp.abs(initial_losses)[None] / 100, rtol)
+
+
+class _SegmentOptima(NamedTuple):
+    """The bounds of a segment's windows, and how many of them are too far apart."""
+
+    lower: arrays.Array
+    upper: arrays.Array
+    num_loose: int
+
+
+def _search_optima(options: tracking.Options, data: chunks.Data) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the lower and the upper bounds of a known stream, segment by segment."""
+    buffer = windows.Buffer()
+    parts = []
     for chunk in chunks.iterate(data):
-        columns = tracking.checked_columns(options.comparator, chunk, buffer)
-        buffer, whole = windows.push(buffer, options.window, **columns)
-        parts += [_settled(options, segment) for segment in whole]
+        batch = tracking.read_chunk(options.comparator, chunk, buffer)
+        buffer, complete = windows.push(buffer, options.window, **batch.columns())
+        parts += [_search_segment(options, segment) for segment in complete]
     windows.check_length(buffer.samples, options.window)
-    if buffer.samples - buffer.first >= options.window:
-        parts.append(_settled(options, buffer.held()))
-    lower, upper, loose = np.hstack(parts)
-    if loose.any():
-        message = f"The bounds of {int(loose.sum()):,} windows are valid but wider than rtol."
+    if buffer.num_held >= options.window:
+        parts.append(_search_segment(options, buffer.held()))
+    num_loose = sum(part.num_loose for part in parts)
+    if num_loose:
+        message = f"The bounds of {num_loose:,} windows are valid but wider than rtol."
         warnings.warn(f"{message} Scale the data, or raise rtol.", RuntimeWarning, stacklevel=3)
-    return np.array([lower, upper])
+    return np.hstack([part.lower for part in parts]), np.hstack([part.upper for part in parts])
 
 
-def _settled(options: tracking.Options, segment: windows.Segment) -> np.ndarray:
-    """Each window's lower bound, its upper bound, and whether they are too far apart."""
-    count = len(segment.columns["labels"]) - options.window + 1
-    posed = tracking.problems_of(options, segment)
-    work = search.start(posed, np.zeros((0, count)), options.budget)
-    tolerance = _relative_to_optimum(np.zeros(count), work.optima.upper, options.rtol)
-    for settle in (search.sweep, search.solve_groups, search.settle_all):
-        work = settle(work, tolerance)
-    optima = work.optima
-    return np.array(
-        [optima.lower, optima.upper, optima.upper - optima.lower > tolerance.allowed(optima)]
-    )
+def _search_segment(options: tracking.Options, segment: windows.Segment) -> _SegmentOptima:
+    work = search.start(tracking.pose_problems(options, segment), options.budget)
+    tolerance = _tolerance(work.optima.upper, options.rtol)
+    optima = tightening.tighten(work, tolerance).optima
+    return _SegmentOptima(optima.lower, optima.upper, int(tolerance.is_loose(optima).sum()))
 
 
-def _rounded(values: np.ndarray, towards: float) -> np.ndarray:
-    """In JAX's float type, and no further from `towards`."""
+def _round_towards(values: np.ndarray, limit: float) -> np.ndarray:
+    """Converts to JAX's float type, without moving any value away from `limit`."""
     dtype = jnp.result_type(float)
     with np.errstate(over="ignore"):
         nearest = values.astype(dtype)
-    wrong = nearest < values if towards > 0 else nearest > values
-    return np.where(wrong, np.nextafter(nearest, dtype.type(towards)), nearest)
+    moved_away = nearest < values if limit > 0 else nearest > values
+    return np.where(moved_away, np.nextafter(nearest, dtype.type(limit)), nearest)

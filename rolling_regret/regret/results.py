@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rolling_regret import domains
+from rolling_regret._core import serialise
 
 # Regret near zero is resolved relative to this share of the window's loss.
 LOSS_SHARE = 0.01
@@ -26,11 +27,12 @@ class Worst:
         loss: The learner's loss in the window from `start`.
     """
 
+    # Plain numbers for one run and arrays for several, which no static type can tell apart.
     lower: Any
     upper: Any
     start: Any
     converged: Any
-    weights: Any = dataclasses.field(default=None, compare=False, repr=False)
+    weights: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
     loss: Any = dataclasses.field(default=None, compare=False, repr=False)
 
 
@@ -68,12 +70,17 @@ class Regret(Windows):
     message: str | None
 
 
-def concatenated(parts: Sequence[Windows]) -> Windows:
-    """Consecutive windows as one."""
-    fields = zip(*((part.loss, part.lower, part.upper) for part in parts), strict=True)
-    return Windows(parts[0].first, *(np.concatenate(field, axis=-1) for field in fields))
+def concatenate(parts: Sequence[Windows]) -> Windows:
+    """Joins consecutive windows."""
+    return Windows(
+        first=parts[0].first,
+        loss=np.concatenate([part.loss for part in parts], axis=-1),
+        lower=np.concatenate([part.lower for part in parts], axis=-1),
+        upper=np.concatenate([part.upper for part in parts], axis=-1),
+    )
 
 
+@serialise.stored("lower", "start", "loss", "upper", "firm_upper", "weights")
 class WorstSoFar(NamedTuple):
     """Per run: bounds on the largest regret, and the start and loss of its window.
 
@@ -90,33 +97,56 @@ class WorstSoFar(NamedTuple):
 
     @classmethod
     def empty(cls, runs: int) -> "WorstSoFar":
-        none = np.full(runs, -np.inf)
-        return cls(none, np.full(runs, -1), np.zeros(runs), none, none)
-
-    def including(self, more: Windows, rounding: np.ndarray, burn_in: int) -> "WorstSoFar":
-        """With more windows. The first window with a NaN is the worst, for good."""
-        skipped = max(burn_in - more.first, 0)
-        if skipped >= more.loss.shape[1]:
-            return self
-        runs, place = np.arange(len(self.lower)), skipped + more.lower[:, skipped:].argmax(axis=1)
-        wins = ~(more.lower[runs, place] <= self.lower) & ~np.isnan(self.lower)
-        return WorstSoFar(
-            np.where(wins, more.lower[runs, place], self.lower),
-            np.where(wins, more.first + place, self.start),
-            np.where(wins, more.loss[runs, place], self.loss),
-            np.maximum(self.upper, more.upper[:, skipped:].max(axis=1)),
-            np.maximum(self.firm_upper, (more.upper - rounding)[:, skipped:].max(axis=1)),
-            self.weights,
+        """Makes the state before any window."""
+        unknown = np.full(runs, -np.inf)
+        return cls(
+            lower=unknown,
+            start=np.full(runs, -1),
+            loss=np.zeros(runs),
+            upper=unknown,
+            firm_upper=unknown,
         )
+
+    def update(self, windows: Windows, rounding: np.ndarray, burn_in: int) -> "WorstSoFar":
+        """Takes in more windows. The first window with a NaN is the worst, for good."""
+        skipped = max(burn_in - windows.first, 0)
+        if skipped >= windows.loss.shape[1]:
+            return self
+        runs = np.arange(len(self.lower))
+        worst = skipped + windows.lower[:, skipped:].argmax(axis=1)
+        wins = ~(windows.lower[runs, worst] <= self.lower) & ~np.isnan(self.lower)
+        firm_upper = windows.upper - rounding
+        return self._replace(
+            lower=np.where(wins, windows.lower[runs, worst], self.lower),
+            start=np.where(wins, windows.first + worst, self.start),
+            loss=np.where(wins, windows.loss[runs, worst], self.loss),
+            upper=np.maximum(self.upper, windows.upper[:, skipped:].max(axis=1)),
+            firm_upper=np.maximum(self.firm_upper, firm_upper[:, skipped:].max(axis=1)),
+        )
+
+    def has_converged(self, rtol: float) -> np.ndarray:
+        """Says of each run whether its bounds are within the tolerance."""
+        with np.errstate(invalid="ignore"):
+            max_gap = rtol * np.maximum(np.abs(self.lower), LOSS_SHARE * np.abs(self.loss))
+            return self.firm_upper - self.lower <= max_gap
 
     def verdict(self, rtol: float, single: bool) -> Worst:
-        """The public form. A single run has plain numbers."""
-        with np.errstate(invalid="ignore"):
-            allowed = rtol * np.maximum(np.abs(self.lower), LOSS_SHARE * np.abs(self.loss))
-            converged = self.firm_upper - self.lower <= allowed
-        fields = (self.lower, self.upper, self.start, converged, self.loss)
-        weights = (
-            self.weights if self.weights is None else self.weights[0 if single else ...].copy()
+        """Returns a copy in the public form, where a `single` run has plain numbers."""
+
+        def export(values: np.ndarray) -> np.ndarray | float:
+            """Returns a single run's number, or a copy of the array."""
+            return values.item() if single else values.copy()
+
+        weights = None
+        if self.weights is not None:
+            weights = self.weights.copy()
+            if single:
+                (weights,) = weights
+        return Worst(
+            lower=export(self.lower),
+            upper=export(self.upper),
+            start=export(self.start),
+            converged=export(self.has_converged(rtol)),
+            weights=weights,
+            loss=export(self.loss),
         )
-        *plain, loss = (field.item() if single else field.copy() for field in fields)
-        return dataclasses.replace(Worst(*plain), weights=weights, loss=loss)

@@ -1,4 +1,4 @@
-"""The shells around the regret: chunk by chunk, for a whole stream, or against given weights."""
+"""The public ways to get regret: chunk by chunk, for a whole stream, or against given weights."""
 
 import copy
 import dataclasses
@@ -10,20 +10,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import checkify
+from numpy.typing import ArrayLike
 
 from rolling_regret import domains
-from rolling_regret._core import chunks, errors, pytrees, serialise
+from rolling_regret._core import chunks, errors, migrate, pytrees, serialise
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.models import custom
 from rolling_regret.regret import results as results_lib
 from rolling_regret.regret import tracking, windows
 
-_SHORTEST_SHARED, _SHARED_RANGE = 1024, 16
+_FIRST_SHARED_LIMIT = 1024  # All windows up to this length share one compilation.
+_SHARED_RANGE = 16  # So do those within each further factor of this.
 
 
 class RegretTracker:
-    """The chunk-by-chunk form of `window_regret`, with its arguments.
+    """Certifies regret chunk by chunk. It takes the arguments of `window_regret`.
 
     Its memory is set by the window and the width of the data. Windows are settled in segments of
     `max(window, 4096)` starts, and how the stream is cut into chunks does not affect the result.
@@ -57,16 +59,20 @@ class RegretTracker:
         self._state = tracking.TrackerState()
         self.domain = self._options.comparator.stated
 
-    def update(self, losses: Any, chunk: Any) -> results_lib.Windows:
+    def update(self, losses: ArrayLike, chunk: chunks.Chunk) -> results_lib.Windows:
         """Takes the next samples and their losses, and returns the windows that are now settled.
 
         If it fails or is interrupted, the tracker is as it was.
+
+        Args:
+            losses: The learner's loss on each sample of the chunk: `(n,)`, or `(runs, n)`.
+            chunk: `(features, labels)` or `(features, labels, weights)`.
         """
         self._state, settled = tracking.update(self._options, self._state, losses, chunk)
         return settled
 
     def result(self, *, quick: bool = False) -> results_lib.Regret:
-        """The verdict so far, with the windows that `update` has not returned yet.
+        """Returns the verdict so far, with the windows that `update` has not returned yet.
 
         It changes nothing, so the stream can go on. A `quick` look spends few solves on those
         windows, so its bounds may be wider.
@@ -74,34 +80,41 @@ class RegretTracker:
         return tracking.result(self._options, self._state, quick=quick)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        """The tracker's state as named arrays, for a checkpoint."""
+        """Returns the tracker's state as named arrays, for a checkpoint."""
         arrays = copy.deepcopy(serialise.to_arrays(self._state))
         return arrays | {"problem": np.frombuffer(self._problem, np.uint8)}
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
         """Continues from the `to_arrays` of a tracker that had the same arguments."""
-        state = serialise.from_arrays(copy.deepcopy(arrays), tracking.TrackerState())
-        saved = arrays["problem"].tobytes() if "problem" in arrays else self._problem
-        if saved != self._problem or not state.buffer.suits(self._options.window):
-            before = saved.decode(errors="replace") if saved != self._problem else "another window"
-            raise errors.InputError(
-                f"This state is that of a tracker for {before}, not for {self._problem.decode()}."
-            )
+        arrays = migrate.upgrade_tracker(copy.deepcopy(arrays), self._problem)
+        state = serialise.from_arrays(arrays, tracking.TrackerState())
+        stored_problem = arrays["problem"].tobytes()
+        if stored_problem != self._problem:
+            raise self._mismatch_error(stored_problem.decode(errors="replace"))
+        if not state.buffer.suits(self._options.window):
+            raise self._mismatch_error("another window")
         self._state = state
+
+    def _mismatch_error(self, other: str) -> errors.InputError:
+        return errors.InputError(
+            f"This state is that of a tracker for {other}, not for {self._problem.decode()}."
+        )
 
     @property
     def _problem(self) -> bytes:
-        """The arguments on which the meaning of a state depends."""
-        model, domain, *_ = self._options.comparator
-        window = self._options.window
-        burn_in = self._options.burn_in
-        within = domain.describe() if domain else "all weights"
-        text = f"window {window}, burn_in {burn_in}, {model.loss_name} on {model.shape}, {within}"
-        return text.encode()
+        """The arguments on which the meaning of a state depends, as they are stored."""
+        options = self._options
+        model = options.comparator.model
+        domain = options.comparator.domain
+        within = "all weights"
+        if domain:
+            within = domain.describe()
+        scope = f"window {options.window}, burn_in {options.burn_in}"
+        return f"{scope}, {model.loss_name} on {model.shape}, {within}".encode()
 
 
 def window_regret(
-    losses: Any,
+    losses: ArrayLike,
     model: models.Model,
     data: chunks.Data,
     window: int = 1000,
@@ -114,7 +127,7 @@ def window_regret(
     every_window: bool = False,
     curve: bool = False,
 ) -> results_lib.Regret:
-    """Certified bounds on every window's regret: its loss, less the least that fixed weights get.
+    """Certifies every window's regret: its loss, less the least that fixed weights get.
 
     The squared loss over all weights is exact. Otherwise every window has valid bounds, and the
     worst window's are within `rtol`. If they are not, there is a warning that says what to change.
@@ -143,17 +156,18 @@ def window_regret(
     options = tracking.Options(
         model, window, domain, burn_in, rtol, radius, max_solves, every_window, curve
     )
-    return _in_one_pass([options], losses, model, data)[0]
+    (regret,) = _certify_in_one_pass([options], losses, model, data)
+    return regret
 
 
 def adaptive_regret(
-    losses: Any,
+    losses: ArrayLike,
     model: models.Model,
     data: chunks.Data,
     windows: Iterable[int] = (10, 100, 1000),
     **options: Any,
 ) -> dict[int, results_lib.Regret]:
-    """`window_regret` for several window lengths, from one pass over the data.
+    """Computes `window_regret` for several window lengths, from one pass over the data.
 
     A length is not compiled in. All up to 1,024 share one compilation, as do those within each
     further factor of 16. The paper's claim is that regret grows as the root of the length.
@@ -170,56 +184,67 @@ def adaptive_regret(
     >>> {window: round(regret.worst.upper, 6) for window, regret in found.items()}
     {1: 8.0, 2: 10.0, 4: 3.5}
     """
-    if not isinstance(windows, Iterable) or not (lengths := list(dict.fromkeys(windows))):
+    lengths = []
+    if isinstance(windows, Iterable):
+        lengths = list(dict.fromkeys(windows))
+    if not lengths:
         raise errors.InputError(f"windows must be some lengths, like (10, 100), not {windows!r}.")
-    several = [tracking.Options(model, window, **options) for window in lengths]
-    several = [
+    # All the lengths are checked before any is compared with the others.
+    unpadded = [tracking.Options(model, window, **options) for window in lengths]
+    per_length = [
         dataclasses.replace(each, padded_window=_shared_length(each.window, lengths))
-        for each in several
+        for each in unpadded
     ]
-    return dict(zip(map(int, lengths), _in_one_pass(several, losses, model, data), strict=True))
+    regrets = _certify_in_one_pass(per_length, losses, model, data)
+    return dict(zip(map(int, lengths), regrets, strict=True))
 
 
 def _shared_length(window: int, lengths: list[int]) -> int:
-    """More than the longest of the lengths that share this window's compilation."""
-    limit = _SHORTEST_SHARED
+    """Returns more than the longest of the lengths that share this window's compilation."""
+    limit = _FIRST_SHARED_LIMIT
     while limit < window:
         limit *= _SHARED_RANGE
     longest = max(length for length in lengths if length <= limit)
     return chunks.next_power_of_two(longest) + 1
 
 
-def _in_one_pass(
-    several: list[tracking.Options], losses: Any, model: models.Model, data: chunks.Data
+def _certify_in_one_pass(
+    per_length: list[tracking.Options], losses: ArrayLike, model: models.Model, data: chunks.Data
 ) -> list[results_lib.Regret]:
-    states, settled = [tracking.TrackerState() for _ in several], [[] for _ in several]  # type: ignore[var-annotated]
-    for pair in paired(losses, data, model):
-        for place, each in enumerate(several):
-            states[place], windows = tracking.update(each, states[place], *pair)
-            settled[place].append(windows)
-    results = []
-    for each, state, parts in zip(several, states, settled, strict=True):
-        last = tracking.result(each, state)
+    """Reads the data once, and returns all of its windows under each of the options."""
+    states = [tracking.TrackerState() for _ in per_length]
+    settled: list[list[results_lib.Windows]] = [[] for _ in per_length]
+    for chunk_losses, chunk in paired(losses, data, model):
+        for index, options in enumerate(per_length):
+            states[index], part = tracking.update(options, states[index], chunk_losses, chunk)
+            settled[index].append(part)
+    regrets = []
+    for options, state, parts in zip(per_length, states, settled, strict=True):
+        last = tracking.result(options, state)
         if last.message:
             warnings.warn(last.message, RuntimeWarning, stacklevel=3)
-        results.append(dataclasses.replace(last, **vars(results_lib.concatenated([*parts, last]))))
-    return results
+        all_windows = results_lib.concatenate([*parts, last])
+        regrets.append(dataclasses.replace(last, **vars(all_windows)))
+    return regrets
 
 
 def paired(
-    losses: Any, data: chunks.Data, model: models.Model
+    losses: ArrayLike, data: chunks.Data, model: models.Model
 ) -> Iterator[tuple[np.ndarray, chunks.Chunk]]:
-    """Each chunk of the data, after its part of the losses."""
-    losses, seen = tracking.checked_losses(losses), 0
+    """Yields `(losses, chunk)` for each chunk of the data, which the model has checked."""
+    losses = tracking.checked_losses(losses)
     total = losses.shape[-1]
+    seen = 0
     for chunk in map(model.checked, chunks.iterate(data)):
-        first, seen = seen, seen + pytrees.length(chunk)
+        first = seen
+        seen += pytrees.length(chunk)
         if seen > total:
             break
         yield losses[..., first:seen], chunk
     if seen != total:
+        samples = f"at least {seen:,}" if seen > total else f"{seen:,}"
         raise errors.InputError(
-            f"There are {total:,} losses but {'at least ' * (seen > total)}{seen:,} samples. Pass "
+            f"There are {total:,} losses but {samples} samples. Pass "
             "the same data as to the learner; a generator that it used up must be made again."
         )
 
@@ -233,7 +258,7 @@ def comparator_regret(
     *,
     burn_in: int = 0,
 ) -> results_lib.Regret:
-    """Every window's loss, less that of the comparator. The lower and upper bounds are equal.
+    """Computes every window's loss, less the comparator's. The lower and upper bounds are equal.
 
     A model's loss is evaluated in float64, and a loss function in the precision that `run` uses.
 
@@ -254,25 +279,34 @@ def comparator_regret(
     """
     errors.check_count("window", window)
     errors.check_count("burn_in", burn_in, least=0)
-    losses, model = tracking.checked_losses(losses), custom.as_model(model)
-    windows.check_candidates(losses.shape[-1], window, burn_in)
+    losses = tracking.checked_losses(losses)
+    model = custom.as_model(model)
+    count = losses.shape[-1]
+    windows.check_candidates(count, window, burn_in)
     if models.is_path(comparator):
-        # JAX would clamp an index that is past the end.
-        last = jnp.asarray(losses.shape[-1] - 1)
-        if checkify.checkify(comparator, checkify.index_checks)(last)[0].get():
-            raise errors.InputError(
-                f"The comparator's path is too short for {losses.shape[-1]:,} samples."
-            )
-    parts, seen = [], 0
-    for own, chunk in paired(losses, data, model):
-        parts.append(own - model.losses_of(comparator, chunk, seen))
-        seen += own.shape[-1]
-    capacity = chunks.next_power_of_two(seen)
-    loss, regret = (
-        np.array(windows.device_window_sums(x.T, window, capacity).T)
-        for x in (losses, np.hstack(parts))
-    )
-    rows = results_lib.Windows(0, *np.atleast_2d(loss, regret, regret))
-    found = results_lib.WorstSoFar.empty(len(rows.loss)).including(rows, np.zeros(1), burn_in)
-    verdict = found.verdict(rtol=0, single=losses.ndim == 1)
+        _check_path_length(comparator, count)
+
+    excess = []
+    seen = 0
+    for chunk_losses, chunk in paired(losses, data, model):
+        excess.append(chunk_losses - model.losses_of(comparator, chunk, seen))
+        seen += chunk_losses.shape[-1]
+
+    def sum_windows(values: np.ndarray) -> np.ndarray:
+        """Sums every window along the last axis, in float64."""
+        capacity = chunks.next_power_of_two(count)
+        return np.array(windows.device_window_sums(values.T, window, capacity).T)
+
+    loss = sum_windows(losses)
+    regret = sum_windows(np.hstack(excess))
+    by_run = results_lib.Windows(0, *np.atleast_2d(loss, regret, regret))
+    worst = results_lib.WorstSoFar.empty(len(by_run.loss)).update(by_run, np.zeros(1), burn_in)
+    verdict = worst.verdict(rtol=0, single=losses.ndim == 1)
     return results_lib.Regret(0, loss, regret, regret, verdict, domain=None, solves=0, message=None)
+
+
+def _check_path_length(path: Callable[[jax.Array], PyTree], count: int) -> None:
+    """Refuses a path that ends early, where JAX would silently clamp the index."""
+    error, _ = checkify.checkify(path, checkify.index_checks)(jnp.asarray(count - 1))
+    if error.get():
+        raise errors.InputError(f"The comparator's path is too short for {count:,} samples.")

@@ -12,12 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from rolling_regret._core import chunks, errors, hardware, pytrees, serialise
+from rolling_regret.regret.solvers.arrays import Index
 
-_SERIES_PER_CALL, _LONGEST_SHORT = 8, 2**14
 Columns: TypeAlias = dict[str, chunks.Rows]
 
-_LEAST_STARTS = 4096
-_MOST_PARTS = 32
+_SERIES_PER_CALL = 8
+_MAX_SHORT_LENGTH = 2**14  # Up to this, compiling costs more than a series' sums.
+_MIN_STARTS = 4096  # Per segment.
+_MAX_PARTS = 32  # A buffer with more is joined into one.
 
 
 def window_sums(values: Any, window: int, axis: int | None = None) -> Any:
@@ -29,6 +31,11 @@ def window_sums(values: Any, window: int, axis: int | None = None) -> Any:
 
     A JAX array gives a JAX array, also under jit, vmap and grad with a static `window`. Anything
     else gives a NumPy array, so float64 stays float64. Half precision is summed as float32.
+
+    Args:
+        values: An array, or anything that converts to one.
+        window: The number of values in a sum.
+        axis: The axis of the samples.
 
     >>> rr.window_sums([1.0, 2.0, 3.0, 4.0], window=2)
     array([3., 5., 7.])
@@ -59,30 +66,35 @@ def window_sums(values: Any, window: int, axis: int | None = None) -> Any:
     return xp.moveaxis(sums[: length - window + 1], 0, axis)
 
 
-def sliding_sums(values: jax.Array, window: Any) -> jax.Array:
-    """`window_sums` for a traced `window`. The result keeps the length of the values.
+def sliding_sums(values: jax.Array, window: Index) -> jax.Array:
+    """Computes `window_sums` for a traced `window`. The result keeps the length of the values.
 
     A running total that restarts at each block gives the prefixes, and backwards the suffixes.
     Entries after the last whole window mean nothing.
     """
-    length, places = len(values), jnp.arange(len(values))
-    begins = jnp.expand_dims(places % window == 0, range(1, values.ndim))
-    ends = jnp.expand_dims((places + 1) % window == 0, range(1, values.ndim))
-    both = jnp.stack([values, values[::-1]], 1), jnp.stack([begins, ends[::-1]], 1)
-    totals = _running_totals(*both)
-    prefixes, suffixes = totals[:, 0], totals[::-1, 1]
-    return suffixes + jnp.where(begins, 0, prefixes[jnp.minimum(places + window - 1, length - 1)])
+    length = len(values)
+    indices = jnp.arange(length)
+    begins = jnp.expand_dims(indices % window == 0, range(1, values.ndim))
+    ends = jnp.expand_dims((indices + 1) % window == 0, range(1, values.ndim))
+    both_ways = jnp.stack([values, values[::-1]], 1)
+    totals = _running_totals(both_ways, restarts=jnp.stack([begins, ends[::-1]], 1))
+    prefixes = totals[:, 0]
+    suffixes = totals[::-1, 1]
+    return suffixes + jnp.where(begins, 0, prefixes[jnp.minimum(indices + window - 1, length - 1)])
 
 
 def device_window_sums(values: np.ndarray, window: int, capacity: int) -> np.ndarray:
-    """The `window_sums` of a host array, in float64, worked out on the device.
+    """Computes the `window_sums` of a host array in float64, on the device.
 
     The values are padded to `capacity`, so that neither their number nor the window is compiled in.
     Short series go a fixed number at a time, as compiling would cost more than all their sums.
     """
-    length, series = len(values), math.prod(values.shape[1:])
+    length = len(values)
+    series = math.prod(values.shape[1:])
     check_length(length, window)
-    width = _SERIES_PER_CALL if capacity <= _LONGEST_SHORT else max(series, 1)
+    width = max(series, 1)
+    if capacity <= _MAX_SHORT_LENGTH:
+        width = _SERIES_PER_CALL
     calls = max(math.ceil(series / width), 1)
     padded = np.zeros((capacity, calls * width))
     padded[:length, :series] = values.reshape(length, series)
@@ -113,20 +125,31 @@ def check_candidates(samples: int, window: int, burn_in: int) -> None:
 _compiled_sums = jax.jit(sliding_sums)
 
 
+class _Total(NamedTuple):
+    """The sum of consecutive values since their last restart, and whether they have one."""
+
+    value: jax.Array
+    restarts: jax.Array
+
+
 def _running_totals(values: jax.Array, restarts: jax.Array) -> jax.Array:
-    """Cumulative sums along the first axis, which begin again wherever `restarts` is true."""
+    """Computes cumulative sums along the first axis, which begin again where `restarts` is true."""
 
-    def add(before: tuple[jax.Array, ...], after: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        return jnp.where(after[1], 0, before[0]) + after[0], before[1] | after[1]
+    def add(before: _Total, after: _Total) -> _Total:
+        """Joins two consecutive stretches."""
+        total = jnp.where(after.restarts, 0, before.value) + after.value
+        return _Total(total, before.restarts | after.restarts)
 
+    terms = _Total(values, restarts)
     if not hardware.current().sequential:
-        return jax.lax.associative_scan(add, (values, restarts))[0]
+        return jax.lax.associative_scan(add, terms).value
 
-    def step(total: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        total, _ = add((total, row[1]), row)
+    def step(total: jax.Array, term: _Total) -> tuple[jax.Array, jax.Array]:
+        total = add(_Total(total, term.restarts), term).value
         return total, total
 
-    return jax.lax.scan(step, jnp.zeros_like(values[0]), (values, restarts))[1]
+    _, totals = jax.lax.scan(step, jnp.zeros_like(values[0]), terms)
+    return totals
 
 
 class Segment(NamedTuple):
@@ -143,70 +166,89 @@ class Buffer(NamedTuple):
     parts: tuple[Columns, ...] = ()
 
     @property
+    def num_held(self) -> int:
+        """The number of samples that it holds."""
+        return sum(pytrees.length(part) for part in self.parts)
+
+    @property
     def samples(self) -> int:
         """The number of samples pushed so far."""
-        return self.first + sum(map(pytrees.length, self.parts))
+        return self.first + self.num_held
 
     def suits(self, window: int) -> bool:
-        """Whether `push` with this window could have left it."""
-        starts, extra = starts_per_segment(window), self.samples - self.first - window + 1
-        return self.first % starts == 0 and extra < starts and (extra >= 0 or not self.first)
+        """Says whether `push` with this window could have left it."""
+        starts = starts_per_segment(window)
+        num_windows = self.num_held - window + 1
+        keeps_overlap = num_windows >= 0 or self.first == 0
+        return self.first % starts == 0 and num_windows < starts and keeps_overlap
 
     def held(self) -> Segment:
-        """The unfinished segment, which may lack a whole window."""
-        return Segment(self.first, _rows(self.parts, 0, self.samples - self.first))
+        """Returns the unfinished segment, which may lack a whole window."""
+        return Segment(self.first, _take_rows(self.parts, 0, self.num_held))
 
     def to_arrays(self) -> serialise.Arrays:
+        """Returns the buffer in its stored layout, with its parts joined."""
         held = {f"held.{name}": rows for name, rows in self.held().columns.items()}
-        place = np.array([self.first, self.samples - self.first])
-        return serialise.to_arrays({"place": place} | held)
+        return serialise.to_arrays({"place": np.array([self.first, self.num_held])} | held)
 
     @staticmethod
     def from_arrays(arrays: serialise.Arrays, like: "Buffer") -> "Buffer":
+        """Inverts `to_arrays`."""
         names = {name.split(".")[1] for name in arrays if name.startswith("held.")}
         held = {name: serialise.from_arrays(arrays, None, f"held.{name}") for name in names}
-        place = serialise.from_arrays(arrays, np.zeros(2), "place")
-        return Buffer(int(place[0]), (held,) if held else ())
+        first, *_ = serialise.from_arrays(arrays, np.zeros(2), "place")
+        return Buffer(int(first), (held,) if held else ())
 
 
 def starts_per_segment(window: int) -> int:
-    """At least a window, so that no sample is handled more than twice."""
-    return max(_LEAST_STARTS, window)
+    """Returns the number of windows in a segment.
+
+    It is at least a window's length, so that no sample is handled more than twice.
+    """
+    return max(_MIN_STARTS, window)
 
 
 def padded_length(samples: int, longest: int) -> int:
-    """The length to pad a segment to, for windows up to `longest`. Few are ever compiled."""
-    starts = max(chunks.next_power_of_two(samples - longest + 1), _LEAST_STARTS)
+    """Returns the length to pad a segment to, for windows up to `longest`. Few ever occur."""
+    starts = max(chunks.next_power_of_two(samples - longest + 1), _MIN_STARTS)
     return longest - 1 + min(starts, starts_per_segment(longest))
 
 
 def push(buffer: Buffer, window: int, **columns: chunks.Rows) -> tuple[Buffer, Iterator[Segment]]:
-    """The buffer with more samples, and the segments that they complete, each cut on demand."""
-    parts, starts = (*buffer.parts, columns), starts_per_segment(window)
-    length = buffer.samples - buffer.first + pytrees.length(columns)
+    """Adds samples to the buffer, and also returns the segments they complete, cut on demand."""
+    parts = (*buffer.parts, columns)
+    starts = starts_per_segment(window)
+    length = buffer.num_held + pytrees.length(columns)
     used = max(length - window + 1, 0) // starts * starts
     segments = (
-        Segment(buffer.first + begin, _rows(parts, begin, begin + starts + window - 1))
+        Segment(buffer.first + begin, _take_rows(parts, begin, begin + starts + window - 1))
         for begin in range(0, used, starts)
     )
     # The caller may reuse its arrays, so what outlives this call is copied.
-    if used or len(parts) > _MOST_PARTS:
-        return Buffer(buffer.first + used, (_copied(_rows(parts, used, length)),)), segments
-    return Buffer(buffer.first, (*buffer.parts, _copied(columns))), segments
+    if used or len(parts) > _MAX_PARTS:
+        rest = _copy(_take_rows(parts, used, length))
+        return Buffer(buffer.first + used, (rest,)), segments
+    return Buffer(buffer.first, (*buffer.parts, _copy(columns))), segments
 
 
-def _rows(parts: tuple[Columns, ...], begin: int, end: int) -> Columns:
+def _take_rows(parts: tuple[Columns, ...], begin: int, end: int) -> Columns:
+    """Joins the rows from `begin` to `end` of consecutive parts."""
+    if not parts:
+        return {}
     pieces = []
     for part in parts:
         length = pytrees.length(part)
         if begin < length and end > 0:
-            whole = begin <= 0 and end >= length
-            pieces.append(part if whole else pytrees.take(part, slice(max(begin, 0), end)))
-        begin, end = begin - length, end - length
-    pieces = pieces or [pytrees.take(part, slice(0)) for part in parts[-1:]]
-    names = pieces[0] if pieces else ()
-    return {name: chunks.concatenate([piece[name] for piece in pieces]) for name in names}
+            if begin <= 0 and end >= length:
+                pieces.append(part)
+            else:
+                pieces.append(pytrees.take(part, slice(max(begin, 0), end)))
+        begin -= length
+        end -= length
+    if not pieces:
+        pieces.append(pytrees.take(parts[-1], slice(0)))
+    return {name: chunks.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
 
-def _copied(columns: Columns) -> Columns:
+def _copy(columns: Columns) -> Columns:
     return {name: rows.copy() for name, rows in columns.items()}

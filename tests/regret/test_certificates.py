@@ -1,4 +1,7 @@
-"""Every window's interval against a brute-force solve."""
+"""Every window's interval against a brute-force solve.
+
+Most tests have 40 samples of 3 features and windows of 16, so that they share their compilations.
+"""
 
 import numpy as np
 import pytest
@@ -6,6 +9,7 @@ from scipy import sparse
 
 import rolling_regret as rr
 from tests import reference
+from tests.regret.cases import exhaustive, product
 
 # XLA's optimisations stay on here, as they could undo an allowance for rounding.
 pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
@@ -27,9 +31,16 @@ def assert_certified(regret, losses, optima, window, rtol=None, starts=slice(Non
     return truth
 
 
-@pytest.mark.parametrize(("l2", "domain"), COMPARATORS.values(), ids=COMPARATORS)
-@pytest.mark.parametrize("loss", ["hinge", "logistic", "squared"])
-def test_no_interval_misses(loss, l2, domain):
+@pytest.mark.parametrize(
+    ("loss", "comparator"),
+    product(
+        ["hinge", "logistic", "squared"],
+        COMPARATORS,
+        usual=[("hinge", "penalty"), ("logistic", "default ball"), ("squared", "box")],
+    ),
+)
+def test_no_interval_misses(loss, comparator):
+    l2, domain = COMPARATORS[comparator]
     classes = None if loss == "squared" else 3
     model, negative = rr.Linear(loss, 3, classes, l2), False
     for seed, noise in enumerate((0.0, 2.0)):  # Without noise, many windows are separable.
@@ -49,7 +60,9 @@ def test_no_interval_misses(loss, l2, domain):
     assert negative
 
 
-@pytest.mark.parametrize(("loss", "window"), [("hinge", 1), ("logistic", 1), ("hinge", 30)])
+@pytest.mark.parametrize(
+    ("loss", "window"), [("hinge", 1), exhaustive("logistic", 1), exhaustive("hinge", 30)]
+)
 def test_the_shortest_and_the_longest_window(loss, window):
     data, model = reference.random_data(3, 30, 3, 2), rr.Linear(loss, 3, 2, 0.1)
     losses = rr.run(rr.ogd(0.1), model, data).losses
@@ -70,10 +83,10 @@ def test_out_of_budget_is_wider_valid_and_marked(budget):
     ("loss", "l2", "domain", "density"),
     [
         ("hinge", 0.05, None, 1),
-        ("logistic", 0, rr.Ball(1.0), 1),
-        ("squared", 0, rr.Box(0.02), 1),
-        ("hinge", 0, rr.Box(0.1), 0.02),
-        ("logistic", 0.01, None, 0.02),
+        exhaustive("logistic", 0, rr.Ball(1.0), 1),
+        exhaustive("squared", 0, rr.Box(0.02), 1),
+        exhaustive("hinge", 0, rr.Box(0.1), 0.02),
+        exhaustive("logistic", 0.01, None, 0.02),
         ("squared", 0, rr.Ball(2.0), 0.02),
     ],
 )

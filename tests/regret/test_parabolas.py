@@ -10,15 +10,18 @@ import pytest
 from scipy import special
 
 import rolling_regret as rr
+from rolling_regret.data.batch import Batch
 from rolling_regret.losses import classification
-from rolling_regret.regret import anchors, bounds, comparators, problems
+from rolling_regret.regret import anchors, bounds, comparators, segments
 from tests import reference
+from tests.regret.cases import exhaustive, product
 
 pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 LOSSES = {"two": ("logistic", 2), "three": ("logistic", 3), "poisson": ("poisson", None)}
 LOSSES |= {"huber": ("huber", None)}
 STREAMS = ("plain", "separable", "collinear", "drift", "huge", "weighted")
-WINDOW, WIDTH = 128, 4
+WINDOW = 128
+WIDTH = 4
 
 
 def stream(kind, loss, classes, count):
@@ -43,20 +46,25 @@ def stream(kind, loss, classes, count):
     )
 
 
+def pose(model, data, window, domain):
+    comparator = comparators.choose(model, domain, 100.0)
+    return segments.SegmentProblems(comparator, Batch.from_chunk(data), window, window)
+
+
 def summed(model, data, window, domain=None, dtype=np.float64):
     """The walk's bounds and weights, and the share of windows that it made tight."""
     count = len(data[1]) - window + 1
     with jax.enable_x64(True):
-        posed = problems.Problems(comparators.choose(model, domain, 100.0), data, window, window)
-        first = posed.first_bounds()
+        problems = pose(model, data, window, domain)
+        first = problems.first_bounds()
         wanted = bounds.Tolerance(np.zeros((1, count)), np.full((1, count), 20.0), 2e-3)
-        arguments = posed.segment, first, wanted.padded(posed.capacity)
+        arguments = problems.segment, first, wanted.pad(problems.capacity)
         arguments = jax.tree.map(
             lambda x: x.astype(dtype) if getattr(x, "dtype", 0) == np.float64 else x, arguments
         )
     with jax.enable_x64(dtype == np.float64):
-        found = bounds.on_host(anchors.walk(*jax.device_get(arguments), 10**6).bounds, count)
-    return found, np.mean(found.upper - found.lower <= wanted.allowed(found))
+        found = bounds.to_host(anchors.walk(*jax.device_get(arguments), 10**6).bounds, count)
+    return found, np.mean(found.upper - found.lower <= wanted.max_gap(found))
 
 
 def derivatives(loss, scores, labels):
@@ -105,9 +113,11 @@ def assert_holds(found, optima, starts=slice(None), accuracy=1e-9):
     assert (optima <= found.upper[starts] + slack).all()
 
 
-@pytest.mark.parametrize("windows", [60, pytest.param(900, marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize(("loss", "classes"), LOSSES.values(), ids=LOSSES)
-def test_with_a_penalty_every_window_holds_newtons_optimum(loss, classes, windows):
+@pytest.mark.parametrize(
+    ("name", "windows"), product(LOSSES, [60, 900], usual=[("two", 60), ("three", 60)])
+)
+def test_with_a_penalty_every_window_holds_newtons_optimum(name, windows):
+    loss, classes = LOSSES[name]
     model = rr.Linear(loss, WIDTH, classes, 1e-3)
     for kind in STREAMS:
         data = stream(kind, loss, classes, WINDOW + windows - 1)
@@ -126,19 +136,23 @@ def test_real_streams(real_data, name):
     assert tight == 1
 
 
-DOMAINS = [rr.Ball(100.0), rr.Ball(0.5), rr.Box(0.3), rr.L1Ball(0.8), rr.Simplex(1.0)]
+DOMAINS = {
+    "wide ball": rr.Ball(100.0),
+    "small ball": rr.Ball(0.5),
+    "box": rr.Box(0.3),
+    "l1 ball": rr.L1Ball(0.8),
+    "simplex": rr.Simplex(1.0),
+}
 
 
 @pytest.mark.parametrize(
-    ("name", "domain"),
-    [
-        pytest.param(name, domain, marks=[pytest.mark.exhaustive] * (i != j), id=f"{name}-{j}")
-        for i, name in enumerate(LOSSES)
-        for j, domain in enumerate(DOMAINS)
-    ],
+    ("name", "domain_name"),
+    product(LOSSES, DOMAINS, usual=[("two", "wide ball"), ("huber", "l1 ball")]),
 )
-def test_in_a_domain_windows_hold_cvxpys_optimum(name, domain):
-    (loss, classes), starts = LOSSES[name], np.arange(0, 200, 33)
+def test_in_a_domain_windows_hold_cvxpys_optimum(name, domain_name):
+    loss, classes = LOSSES[name]
+    domain = DOMAINS[domain_name]
+    starts = np.arange(0, 200, 33)
     model = rr.Linear(loss, WIDTH, classes)
     for kind in set(STREAMS) - {"huge"}:  # CVXPY's solvers fail on that.
         data = stream(kind, loss, classes, WINDOW + 199)
@@ -147,6 +161,7 @@ def test_in_a_domain_windows_hold_cvxpys_optimum(name, domain):
         assert tight > 0.9 or kind != "plain"
 
 
+@pytest.mark.exhaustive
 def test_log_wealth():
     ratios = np.exp(np.random.default_rng(0).normal(0, 0.2, (WINDOW + 199, WIDTH)))
     model, data = rr.Linear("log_wealth", WIDTH), (ratios, np.zeros(len(ratios)))
@@ -246,13 +261,17 @@ def test_by_default_every_window_of_a_narrow_smooth_problem_is_tight():
     ).all()
 
 
-@pytest.mark.parametrize("domain", [None, rr.Box(1.0)])
+@pytest.mark.parametrize("domain", [exhaustive(None), rr.Box(1.0)])
 def test_lapack_gets_one_matrix_at_a_time(domain):
     """Batches wait for XLA's thread pool from inside it, so two walks at once would hang."""
     model, data = rr.Linear("logistic", WIDTH, 2), stream("plain", "logistic", 2, 200)
     with jax.enable_x64(True):
-        posed = problems.Problems(comparators.choose(model, domain, 100.0), data, WINDOW, WINDOW)
-        wanted = bounds.Tolerance(*np.ones((2, 1, posed.capacity)), 0.01)
-        text = jax.jit(anchors.walk).lower(posed.segment, posed.first_bounds(), wanted, 9).as_text()
+        problems = pose(model, data, WINDOW, domain)
+        wanted = bounds.Tolerance(*np.ones((2, 1, problems.capacity)), 0.01)
+        text = (
+            jax.jit(anchors.walk)
+            .lower(problems.segment, problems.first_bounds(), wanted, 9)
+            .as_text()
+        )
     calls = [line.split(") -> ")[0] for line in text.splitlines() if "@lapack_" in line]
     assert calls and not [x for x in calls if re.search(r"tensor<(\d+x){3}", x)]

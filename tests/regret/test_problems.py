@@ -1,7 +1,6 @@
 """Every window of every loss, domain and weighting, against CVXPY."""
 
 import dataclasses
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from scipy import sparse
 
 import rolling_regret as rr
 from tests import reference
+from tests.regret.cases import exhaustive, product
 from tests.regret.test_certificates import assert_certified
 from tests.scan.test_run import cut
 
@@ -60,7 +60,7 @@ COMPARATORS = {
 }
 
 
-def posed(name, l2, seed, count=30, width=3):
+def make_problem(name, l2, seed, count=30, width=3):
     loss, shape = LOSSES[name]
     model, rng = rr.Linear(loss, width, l2=l2, **shape), np.random.default_rng(seed)
     features, labels = reference.random_data(seed, count, width, model.num_classes)
@@ -88,18 +88,26 @@ def assert_attained(regret, losses, model, data, window, domain):
         assert not domain or np.allclose(domain.project(jnp.array(worst.weights)), worst.weights)
 
 
-# Each pair costs a compilation, so the usual run takes each loss with two of the comparators.
-PAIRS = [
-    pytest.param(name, comparator, marks=[pytest.mark.exhaustive] * ((i + 2 * j) % 5 > 1))
-    for (i, name), (j, comparator) in itertools.product(enumerate(LOSSES), enumerate(COMPARATORS))
-]
+# With the other files' usual cases, these take every kind of loss and of comparator.
+PAIRS = product(
+    LOSSES,
+    COMPARATORS,
+    usual=[
+        ("hinge, of two classes", "l1_ball"),
+        ("squared", "penalty"),
+        ("linear", "simplex"),
+        ("pinball", "box"),
+        ("log_wealth", "simplex"),
+        ("own, of classes", "penalty"),
+    ],
+)
 
 
 @pytest.mark.parametrize(("name", "comparator"), PAIRS)
 def test_every_window_is_tight_and_none_misses(name, comparator):
     (l2, domain), losses = COMPARATORS[comparator], np.linspace(0.5, 2, 30)
     for seed in (0, 1):
-        model, data = posed(name, l2, seed)
+        model, data = make_problem(name, l2, seed)
         data = weighted(data, seed) if seed else data
         regret = rr.window_regret(
             losses, model, data, 16, domain=domain, every_window=True, rtol=1e-3
@@ -112,13 +120,13 @@ def test_every_window_is_tight_and_none_misses(name, comparator):
     ("name", "domain"),
     [
         ("hinge", rr.Ball(3.0)),
-        ("logistic", rr.L1Ball(2.0)),
-        ("pinball", rr.Simplex()),
+        exhaustive("logistic", rr.L1Ball(2.0)),
+        exhaustive("pinball", rr.Simplex()),
         ("poisson", rr.Box(0.3)),
     ],
 )
 def test_long_windows_share_their_anchors_also_under_jit(name, domain):
-    model, data = posed(name, 0.0, 2, count=1120)
+    model, data = make_problem(name, 0.0, 2, count=1120)
     data = cut(data, 560)[0]  # Before the concept flips, where zero weights would be best.
     data, starts, zeros = weighted(data, 2), np.arange(0, 161, 16), np.zeros(560)
     truth = reference.optima(model, data, 400, domain, starts)
@@ -136,15 +144,15 @@ def test_long_windows_share_their_anchors_also_under_jit(name, domain):
     ("name", "domain", "width", "density"),
     [
         ("huber", Positive(0.5), 3, 1),
-        ("own", Positive(0.5), 3, 1),
+        exhaustive("own", Positive(0.5), 3, 1),
         ("pinball", rr.L1Ball(1.0), 300, 0.02),
-        ("poisson", rr.Ball(0.5), 300, 0.02),
-        ("squared", rr.Simplex(), 300, 0.02),
-        ("log_wealth", rr.Simplex(), 300, 1),
+        exhaustive("poisson", rr.Ball(0.5), 300, 0.02),
+        exhaustive("squared", rr.Simplex(), 300, 0.02),
+        exhaustive("log_wealth", rr.Simplex(), 300, 1),
     ],
 )
 def test_the_worst_window_with_ones_own_domain_or_many_weights(name, domain, width, density):
-    model, (features, labels) = posed(name, 0.0, 3, 24, width)
+    model, (features, labels) = make_problem(name, 0.0, 3, 24, width)
     features *= np.random.default_rng(0).random(features.shape) < density
     dense, losses = weighted((features, labels), 3), np.linspace(3, 2, 24)
     data = (features if density == 1 else sparse.csr_array(features), *dense[1:])
@@ -155,7 +163,7 @@ def test_the_worst_window_with_ones_own_domain_or_many_weights(name, domain, wid
 
 
 def test_a_loss_that_is_not_convex_is_refused():
-    _, data = posed("own", 0.0, 0)
+    _, data = make_problem("own", 0.0, 0)
     model = rr.Linear(lambda scores, label: jnp.log1p((scores[0] - label) ** 2), 3, l2=0.1)
     with pytest.raises(rr.InputError, match="not convex"):
         rr.window_regret(np.ones(30), model, data, 16)
@@ -181,7 +189,7 @@ def test_a_column_of_unix_seconds():
 
 @pytest.mark.parametrize("name", ["squared", "logistic"])
 def test_many_lengths_share_one_compilation(name, compilations):
-    model, data = posed(name, 0.05, 4, count=60)
+    model, data = make_problem(name, 0.05, 4, count=60)
     losses = np.linspace(0.5, 2, 60)
     rr.adaptive_regret(losses, model, data, (2, 33))
     compilations.clear()

@@ -34,6 +34,20 @@ def test_chunks_and_a_checkpoint_change_nothing(losses):
         np.testing.assert_array_equal(getattr(last.worst, field), found.max(axis=1))
 
 
+def test_a_state_of_the_first_format_is_restored_unless_its_window_cannot_be_the_same():
+    model = rr.Linear("squared", 3)
+    data = reference.random_data(0, 4200, 3)
+    tracker = rr.RegretTracker(model, 16)
+    tracker.update(np.ones(4200), data)
+    arrays = tracker.to_arrays()
+    del arrays["problem"]
+    restored = rr.RegretTracker(model, 16)
+    restored.restore(arrays)
+    assert restored.result().worst == tracker.result().worst and "problem" not in arrays
+    with pytest.raises(rr.InputError, match="another window"):
+        rr.RegretTracker(model, 5000).restore(arrays)
+
+
 def test_runs_share_their_solves(losses):
     together = rr.window_regret(losses, MODEL, DATA, 200)
     alone = [rr.window_regret(row, MODEL, DATA, 200) for row in losses]

@@ -7,22 +7,25 @@ while it gains much less than that predicts. See Nocedal and Wright (2006), chap
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from rolling_regret import domains
 from rolling_regret.losses import base as losses
 from rolling_regret.losses.base import PiecewiseLinear
+from rolling_regret.regret.solvers import design
+from rolling_regret.regret.solvers.arrays import Index, Scalar
 from rolling_regret.regret.solvers.problem import Best, Goal, Problem, Solution, Start
 
-MOST_STEPS = 80
-_TO_BOUNDARY = 0.99
-_LEAST_FIRST_SLACK = 0.1
+MAX_STEPS = 80
+_TO_BOUNDARY = 0.99  # The share of the way to the nearest constraint that a step may go.
+_MIN_FIRST_SLACK = 0.1
 # Of the goal's gap. Any less only spoils the linear system, and then the gradient in a huge column
 # never gets small enough for the dual bound.
-_LEAST_GAP = 0.01
-_LEAST_GAIN = 0.1  # Of the fall that a step's slope predicts.
+_MIN_GAP = 0.01
+_MIN_GAIN = 0.1  # Of the fall that a step's slope predicts.
 
 
 class _Pairs(NamedTuple):
@@ -40,228 +43,273 @@ class Point(NamedTuple):
     domain: _Pairs | None
 
 
-def solve(problem: Problem, goal: Goal, start: Start, most_steps: int) -> Solution:
-    """From the start's weights."""
-    best, _ = iterate(problem, goal, start.weights, most_steps)
-    return Solution(best, best.upper, start.size)
+class _Products(NamedTuple):
+    """Slack times multiplier, or a change in that, for each constraint of either kind."""
+
+    margins: jax.Array | None
+    domain: jax.Array | None
+
+
+class _State(NamedTuple):
+    point: Point
+    best: Best
+    steps: Index
+
+
+def solve(problem: Problem, goal: Goal, start: Start, max_steps: int) -> Solution:
+    """Solves from the start's weights."""
+    best, _ = iterate(problem, goal, jnp.asarray(start.weights), max_steps)
+    return Solution(best, best.upper, start.step_size)
 
 
 def iterate(
-    problem: Problem, goal: Goal, start: jax.Array, most_steps: int = MOST_STEPS
+    problem: Problem, goal: Goal, start: jax.Array, max_steps: int = MAX_STEPS
 ) -> tuple[Best, Point]:
     """Solves in float64, from weights in the domain, until the goal is met or the steps run out."""
 
-    def bounds(point: Point) -> Best:
-        return problem.bounds(weights_of(problem, point.variables), _dual(problem, point))
+    def should_continue(state: _State) -> jax.Array:
+        alive = (state.steps < max_steps) & jnp.isfinite(state.point.variables).all()
+        return alive & ~problem.is_met(goal, state.best)
 
-    def unfinished(carry: tuple[Point, Best, int]) -> jax.Array:
-        point, best, steps = carry
-        alive = (steps < most_steps) & jnp.isfinite(point.variables).all()
-        return alive & ~problem.is_met(goal, best)
+    def advance(state: _State) -> _State:
+        """Takes a step, and updates the bounds."""
+        point = _step(problem, state.point, _MIN_GAP * goal.gap)
+        bounds = problem.bounds(weights_of(problem, point.variables), _dual(problem, point))
+        return _State(point, state.best.merge(bounds), state.steps + 1)
 
-    def step(carry: tuple[Point, Best, int]) -> tuple[Point, Best, int]:
-        point, best, steps = carry
-        point = _step(problem, point, _LEAST_GAP * goal.gap)
-        return point, best.improved(bounds(point)), steps + 1
-
-    first = _start(problem, start)
+    first = _first_point(problem, start)
     unknown = Best(start, jnp.array(jnp.inf), _dual(problem, first), jnp.array(-jnp.inf))
-    point, best, _ = jax.lax.while_loop(unfinished, step, (first, unknown, 0))
-    return best, point
+    state = jax.lax.while_loop(should_continue, advance, _State(first, unknown, steps=0))
+    return state.best, state.point
 
 
 def weights_of(problem: Problem, variables: jax.Array) -> jax.Array:
-    """The weights that the domain's variables stand for."""
-    domain: Any = problem.domain
-    return variables if domain is None else domain.point_of(variables)
+    """Returns the weights that the domain's variables stand for."""
+    if problem.domain is None:
+        return variables
+    return _domain(problem).point_of(variables)
 
 
 def newton_solver(
     problem: Problem, point: Point, hessian: jax.Array
 ) -> Callable[[jax.Array], jax.Array]:
-    """`gradient -> -step` in the variables, given the losses' Hessian in the weights."""
-    domain: Any = problem.domain
+    """Returns `gradient -> -step` in the variables, given the losses' Hessian in the weights."""
     hessian += problem.l2 * jnp.eye(len(hessian))
     if point.domain:
-        for _ in range(2):
-            hessian = jax.vmap(lambda row: _in_variables(problem, point, row).ravel())(hessian).T
-        hessian += domain.barrier_hessian(point.variables, *point.domain[::-1])
+        for _ in range(2):  # Its rows, and then its columns.
+            hessian = jax.vmap(lambda row: _to_variables(problem, point, row).ravel())(hessian).T
+        hessian += _domain(problem).barrier_hessian(
+            point.variables, point.domain.multiplier, point.domain.slack
+        )
     scale = jax.lax.rsqrt(jnp.diag(hessian))
     balanced = hessian * jnp.outer(scale, scale) + 1e-14 * jnp.eye(len(hessian))
     factor = jax.lax.linalg.cholesky(balanced, symmetrize_input=False)
-    return lambda right: (
-        scale * jax.scipy.linalg.cho_solve((factor, True), scale * right.ravel())
-    ).reshape(right.shape)
+
+    def solve_newton(gradient: jax.Array) -> jax.Array:
+        solution = jax.scipy.linalg.cho_solve((factor, True), scale * gradient.ravel())
+        return (scale * solution).reshape(gradient.shape)
+
+    return solve_newton
 
 
 def lagrangian_gradient(
     problem: Problem, point: Point, variables: jax.Array, gradient: jax.Array
 ) -> jax.Array:
-    """The losses' gradient, plus the penalty's and that of the point's domain multipliers."""
+    """Adds to the losses' gradient the penalty's, and that of the point's domain multipliers."""
     gradient += problem.l2 * weights_of(problem, variables)
     if not point.domain:
         return gradient
-    domain: Any = problem.domain
-    (of_domain,) = jax.vjp(domain.constraints, point.variables)[1](point.domain.multiplier)
-    return _in_variables(problem, point, gradient) + of_domain
+    _, pull_back = jax.vjp(_domain(problem).constraints, point.variables)
+    (of_domain,) = pull_back(point.domain.multiplier)
+    return _to_variables(problem, point, gradient) + of_domain
 
 
-def _in_variables(problem: Problem, point: Point, gradient: jax.Array) -> jax.Array:
+def _domain(problem: Problem) -> domains.Constrained:
+    assert isinstance(problem.domain, domains.Constrained)
+    return problem.domain
+
+
+def _to_variables(problem: Problem, point: Point, gradient: jax.Array) -> jax.Array:
+    """Converts a gradient in the weights to one in the domain's variables."""
     weights, pull_back = jax.vjp(lambda x: weights_of(problem, x), point.variables)
-    return pull_back(gradient.reshape(weights.shape))[0]
+    (in_variables,) = pull_back(gradient.reshape(weights.shape))
+    return in_variables
 
 
-def _scores(problem: Problem, point: Point) -> jax.Array:
-    return problem.rows.scores(weights_of(problem, point.variables))
+def _scores(problem: Problem, variables: jax.Array) -> jax.Array:
+    return problem.rows.scores(weights_of(problem, variables))
 
 
-def _start(problem: Problem, weights: jax.Array) -> Point:
-    domain: Any = problem.domain
-    point = Point(weights if domain is None else domain.variables_at(weights), None, None)
-    scores = _scores(problem, point)
-    size = problem.weighted(jnp.abs(problem.loss.value(scores, problem.labels))).sum() + 1e-12
+def _dual(problem: Problem, point: Point) -> jax.Array:
+    """Returns the dual point that goes with an iterate."""
+    if point.margins:
+        return problem.piecewise_loss.dual_of(point.margins.multiplier)
+    return problem.loss.dual_at(_scores(problem, point.variables), problem.labels)
+
+
+def _first_point(problem: Problem, weights: jax.Array) -> Point:
+    """Gives the weights slacks and multipliers on the scale of their loss."""
+    variables = weights
+    if problem.domain is not None:
+        variables = _domain(problem).variables_at(weights)
+    point = Point(variables, margins=None, domain=None)
+    scores = _scores(problem, variables)
+    size = problem.weigh(jnp.abs(problem.loss.value(scores, problem.labels))).sum() + 1e-12
     if isinstance(problem.loss, PiecewiseLinear):
         margins = problem.loss.margins(scores, problem.labels)
-        slack = (
-            margins.max(axis=0, keepdims=True)
-            - margins
-            + size / (problem.sample_weights.sum() + 1e-12)
-        )
+        slack = margins.max(axis=0, keepdims=True) - margins
+        slack += size / (problem.sample_weights.sum() + 1e-12)
         point = point._replace(margins=_Pairs(slack, jnp.full_like(slack, 1 / len(slack))))
-    if domain is not None:
-        slack = jnp.maximum(-domain.constraints(point.variables), _LEAST_FIRST_SLACK)
+    if problem.domain is not None:
+        slack = jnp.maximum(-_domain(problem).constraints(variables), _MIN_FIRST_SLACK)
         size = jnp.maximum(size, jnp.abs(problem.dual_gradient(_dual(problem, point))).max() * 1e-6)
         multiplier = jnp.full_like(slack, size / max(slack.size, 10))
         point = point._replace(domain=_Pairs(slack, multiplier))
     return point
 
 
-def _dual(problem: Problem, point: Point) -> jax.Array:
-    loss: Any = problem.loss
+def _step(problem: Problem, point: Point, min_gap: Scalar) -> Point:
+    """Takes one step: the predictor, its correction if there are constraints, and a length."""
     if point.margins:
-        return loss.dual_of(point.margins.multiplier)
-    return loss.dual_at(_scores(problem, point), problem.labels)
+        stiffness = point.margins.multiplier / point.margins.slack
+        curvature = problem.piecewise_loss.mixed_curvature(stiffness)
+    else:
+        curvature = problem.loss.curvature(_scores(problem, point.variables), problem.labels)
+    hessian = design.as_dense(problem.rows).hessian(problem.weigh(curvature))
+    solve_newton = newton_solver(problem, point, hessian)
+
+    change = jax.tree.map(jnp.negative, _products(problem, point))
+    direction, fall = _direction(problem, point, solve_newton, change)
+    if point.margins or point.domain:
+        change = _correct(problem, point, direction, change, min_gap)
+        direction, fall = _direction(problem, point, solve_newton, change)
+    length = _max_step_length(point, direction)
+    if not (point.margins or problem.loss.closed_form):
+        length = _backtrack(problem, point, direction, fall, length)
+    return _move(point, direction, length)
+
+
+def _correct(
+    problem: Problem, point: Point, predictor: Point, change: _Products, min_gap: Scalar
+) -> _Products:
+    """Adds centring and the predictor's second-order term to the products' wanted change."""
+    gap = _duality_gap(problem, _products(problem, point))
+    predicted = _move(point, predictor, _max_step_length(point, predictor))
+    centring = jnp.clip((_duality_gap(problem, _products(problem, predicted)) / gap) ** 3, 1e-3, 1)
+    shares = _products(problem, jax.tree.map(jnp.ones_like, point))
+    if shares.margins is not None:
+        # A sample's weight multiplies its products, and must not starve the rest.
+        per_weight = jnp.sum(problem.sample_weights > 0) / problem.sample_weights.sum()
+        shares = shares._replace(margins=shares.margins * per_weight)
+    if shares.domain is not None and _domain(problem).round:
+        # The ball weighs as several constraints: near its curved edge, steps would be short.
+        shares = shares._replace(domain=shares.domain + (_duality_gap(problem, shares) - 1) / 20)
+    target = jnp.clip(min_gap, centring * gap, gap) / _duality_gap(problem, shares)
+    return jax.tree.map(
+        lambda drop, share, second_order: drop + target * share - second_order,
+        change,
+        shares,
+        _products(problem, predictor),
+    )
+
+
+def _products(problem: Problem, point: Point) -> _Products:
+    margins = None
+    if point.margins:
+        margins = point.margins.slack * point.margins.multiplier
+    domain = None
+    if point.domain:
+        domain = point.domain.slack * point.domain.multiplier
+    if margins is not None:
+        margins = _mask_samples(problem, margins)
+    return _Products(margins, domain)
+
+
+def _duality_gap(problem: Problem, products: _Products) -> Scalar:
+    """Sums the products, each sample's times its weight."""
+    if products.margins is not None:
+        products = products._replace(margins=problem.weigh(products.margins))
+    return sum(jnp.sum(values) for values in jax.tree.leaves(products))
+
+
+def _mask_samples(problem: Problem, values: jax.Array) -> jax.Array:
+    """Zeroes the values of the samples that are left out."""
+    return jnp.where(jax.lax.broadcast_to_rank(problem.sample_weights > 0, values.ndim), values, 0)
 
 
 def _direction(
-    problem: Problem, point: Point, solve_newton: Callable[..., jax.Array], wanted: list[Any]
+    problem: Problem,
+    point: Point,
+    solve_newton: Callable[[jax.Array], jax.Array],
+    wanted: _Products,
 ) -> tuple[Point, jax.Array]:
-    """The Newton direction that changes each pair's product as `wanted`, and its descent."""
-    loss: Any = problem.loss
-    domain: Any = problem.domain
+    """Returns the Newton direction that changes each product as `wanted`, and its descent."""
 
-    def margins_change(rise: Any) -> _Pairs:
-        slack, multiplier = point.margins  # type: ignore[misc]
-        stiffness = multiplier / slack
-        push = wanted[0] / slack + stiffness * rise
+    def change_margins(rise: Scalar) -> _Pairs:
+        """Returns the change in the margins' pairs, if the margins rise by so much."""
+        assert point.margins and wanted.margins is not None
+        stiffness = point.margins.multiplier / point.margins.slack
+        push = wanted.margins / point.margins.slack + stiffness * rise
         level = (losses.row_sum(push) / losses.row_sum(stiffness))[None]
-        return _Pairs(level - rise, push - stiffness * level)
+        return _Pairs(slack=level - rise, multiplier=push - stiffness * level)
 
-    def domain_change(rise: Any) -> _Pairs:
-        slack, multiplier = point.domain  # type: ignore[misc]
-        change = -(domain.constraints(point.variables) + slack + rise)
-        return _Pairs(change, (wanted[1] - multiplier * change) / slack)
+    def change_domain(rise: Scalar) -> _Pairs:
+        """Returns the change in the domain's pairs, if its constraints rise by so much."""
+        assert point.domain and wanted.domain is not None
+        slack = -(_domain(problem).constraints(point.variables) + point.domain.slack + rise)
+        multiplier = (wanted.domain - point.domain.multiplier * slack) / point.domain.slack
+        return _Pairs(slack, multiplier)
 
-    def rise_of(function: Callable[..., jax.Array]) -> jax.Array:
-        return jax.jvp(function, (point.variables,), (change,))[1]
-
-    def margins(variables: jax.Array) -> jax.Array:
-        return loss.margins(_scores(problem, point._replace(variables=variables)), problem.labels)
+    def margins_at(variables: jax.Array) -> jax.Array:
+        return problem.piecewise_loss.margins(_scores(problem, variables), problem.labels)
 
     # The multipliers that the step would reach if the variables stood still.
-    still = Point(
-        jnp.zeros_like(point.variables),
-        margins_change(0) if point.margins else None,
-        domain_change(0) if point.domain else None,
-    )
-    aimed = _moved(point, still, 1)
-    gradient = problem.dual_gradient(_dual(problem, aimed))
-    gradient = lagrangian_gradient(problem, aimed, point.variables, gradient)
+    still = Point(jnp.zeros_like(point.variables), margins=None, domain=None)
+    if point.margins:
+        still = still._replace(margins=change_margins(0))
+    if point.domain:
+        still = still._replace(domain=change_domain(0))
+    aim = _move(point, still, 1)
+    gradient = problem.dual_gradient(_dual(problem, aim))
+    gradient = lagrangian_gradient(problem, aim, point.variables, gradient)
+
     change = -solve_newton(gradient)
-    direction = Point(
-        change,
-        margins_change(jnp.where(_is_counted(problem, point), rise_of(margins), 0))
-        if point.margins
-        else None,
-        domain_change(rise_of(domain.constraints)) if point.domain else None,
-    )
+    direction = Point(change, margins=None, domain=None)
+    if point.margins:
+        _, rise = jax.jvp(margins_at, (point.variables,), (change,))
+        direction = direction._replace(margins=change_margins(_mask_samples(problem, rise)))
+    if point.domain:
+        _, rise = jax.jvp(_domain(problem).constraints, (point.variables,), (change,))
+        direction = direction._replace(domain=change_domain(rise))
     return direction, -jnp.sum(gradient * change)
 
 
-def _is_counted(problem: Problem, point: Any) -> jax.Array:
-    return jax.lax.broadcast_to_rank(problem.sample_weights > 0, point.margins.slack.ndim)
-
-
-def _step(problem: Problem, point: Point, least_gap: jax.Array) -> Point:
-    loss: Any = problem.loss
-    rows: Any = problem.rows
-    if point.margins:
-        curvature = loss.mixed_curvature(point.margins.multiplier / point.margins.slack)
-    else:
-        curvature = loss.curvature(_scores(problem, point), problem.labels)
-    solve_newton = newton_solver(problem, point, rows.hessian(problem.weighted(curvature)))
-
-    def products(of: Point) -> list[Any]:
-        margins, domain = (pairs.slack * pairs.multiplier if pairs else None for pairs in of[1:])
-        return [
-            margins if margins is None else jnp.where(_is_counted(problem, of), margins, 0),
-            domain,
-        ]
-
-    def total(products: list[Any]) -> Any:
-        margins, domain = products
-        return sum(map(jnp.sum, jax.tree.leaves([jax.tree.map(problem.weighted, margins), domain])))
-
-    wanted = jax.tree.map(jnp.negative, products(point))
-    direction, fall = _direction(problem, point, solve_newton, wanted)
-    if point.margins or point.domain:
-        gap = total(products(point))
-        predicted = _moved(point, direction, _longest_step(point, direction))
-        centring = jnp.clip((total(products(predicted)) / gap) ** 3, 1e-3, 1)
-        shares = products(jax.tree.map(jnp.ones_like, point))
-        if point.margins:
-            # A sample's weight multiplies its products, and must not starve the rest.
-            shares[0] *= jnp.sum(problem.sample_weights > 0) / problem.sample_weights.sum()
-        if problem.domain and problem.domain.round:
-            # The ball weighs as several constraints: near its curved edge, steps would be short.
-            shares[1] += (total(shares) - 1) / 20
-        target = jnp.clip(least_gap, centring * gap, gap) / total(shares)
-        wanted = jax.tree.map(
-            lambda drop, share, second_order: drop + target * share - second_order,
-            wanted,
-            shares,
-            products(direction),
-        )
-        direction, fall = _direction(problem, point, solve_newton, wanted)
-    length = _longest_step(point, direction)
-    if not (point.margins or loss.closed_form):
-        length = _backtracked(problem, point, direction, fall, length)
-    return _moved(point, direction, length)
-
-
-def _moved(point: Point, direction: Point, length: Any) -> Point:
+def _move(point: Point, direction: Point, length: Scalar) -> Point:
     return jax.tree.map(lambda x, change: x + length * change, point, direction)
 
 
-def _longest_step(point: Point, direction: Point) -> jax.Array:
-    """At most 1, and short of making any slack or multiplier negative."""
-    rates = jax.tree.map(lambda x, change: jnp.max(-change / x), point[1:], direction[1:])
+def _max_step_length(point: Point, direction: Point) -> jax.Array:
+    """Returns at most 1, and stops short of making any slack or multiplier negative."""
+    rates = jax.tree.map(
+        lambda x, change: jnp.max(-change / x),
+        (point.margins, point.domain),
+        (direction.margins, direction.domain),
+    )
     return 1 / jnp.max(jnp.array([_TO_BOUNDARY, *jax.tree.leaves(rates)]) / _TO_BOUNDARY)
 
 
-def _backtracked(
+def _backtrack(
     problem: Problem, point: Point, direction: Point, fall: jax.Array, length: jax.Array
 ) -> jax.Array:
     """Halves the step while the losses' rise above their tangent eats most of the `fall`."""
     scores, change = jax.jvp(
-        lambda x: _scores(problem, point._replace(variables=x)),
-        (point.variables,),
-        (direction.variables,),
+        lambda variables: _scores(problem, variables), (point.variables,), (direction.variables,)
     )
-    now, slope = jax.jvp(problem.total_loss, (scores,), (change,))
+    loss, slope = jax.jvp(problem.total_loss, (scores,), (change,))
 
     def overshoots(length: jax.Array) -> jax.Array:
-        most = now + 1e-12 * (jnp.abs(now) + 1) + length * (slope + (1 - _LEAST_GAIN) * fall)
-        return ~(problem.total_loss(scores + length * change) <= most) & (length > 1e-15)
+        """Says whether a step of this length gains too little."""
+        limit = loss + 1e-12 * (jnp.abs(loss) + 1) + length * (slope + (1 - _MIN_GAIN) * fall)
+        return ~(problem.total_loss(scores + length * change) <= limit) & (length > 1e-15)
 
     return jax.lax.while_loop(overshoots, lambda length: length / 2, length)

@@ -15,7 +15,7 @@ Either way the result is only a proposal, which is then certified on all of the 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -24,26 +24,35 @@ from rolling_regret._core import hardware, numerics, pytrees
 from rolling_regret.losses import base
 from rolling_regret.losses.base import PiecewiseLinear
 from rolling_regret.regret.solvers import certificates, design, interior_point, problem
+from rolling_regret.regret.solvers.arrays import Array, Flag, Index
 from rolling_regret.regret.solvers.problem import Best, Goal, Problem
 
-MOST_WEIGHTS, MOST_WINDOWS = 256, 128
-_MOST_NEWTON_STEPS = 8
-_LEAST_NEAR_KINK, _NEAR_KINK_PER_WEIGHT = 96, 4
-_MOST_SMALL_STEPS = 30
-_GROUP_NUMBERS, _BATCH = 2**21, 8
+MAX_WEIGHTS = 256
+MAX_WINDOWS = 128  # In a group. A piecewise linear loss takes a quarter as many.
+_MAX_NEWTON_STEPS = 8
+# How many samples count as near a kink, and the steps for the small problem on those.
+_MIN_NEAR_KINK = 96
+_NEAR_KINK_PER_WEIGHT = 4
+_MAX_SMALL_STEPS = 30
+_GROUP_NUMBERS = 2**21  # The most that a group's scores or Hessians may hold.
+_BATCH = 8  # On a CPU, so few windows' scores at a time stay in the cache.
 
 
-class Found(NamedTuple):
+class Intervals(NamedTuple):
     """Per window: bounds on the optimum, and the weights that attain the upper one."""
 
     lower: jax.Array
     upper: jax.Array
     weights: jax.Array
 
-    def improved(self, other: "Found") -> "Found":
+    def merge(self, other: "Intervals") -> "Intervals":
+        """Keeps the tighter of each bound."""
         better = other.upper < self.upper
-        weights = jnp.where(better[..., None, None], other.weights, self.weights)
-        return Found(jnp.fmax(self.lower, other.lower), jnp.fmin(self.upper, other.upper), weights)
+        return Intervals(
+            weights=jnp.where(better[..., None, None], other.weights, self.weights),
+            lower=jnp.fmax(self.lower, other.lower),
+            upper=jnp.fmin(self.upper, other.upper),
+        )
 
 
 class _Neighbours(NamedTuple):
@@ -52,187 +61,233 @@ class _Neighbours(NamedTuple):
     whole: Problem
     row_sizes: jax.Array
     starts: jax.Array
-    window: jax.Array
+    window: Index
 
-    def problem(self, place: jax.Array) -> Problem:
-        return problem.restricted(self.whole, self.starts[place], self.window)
+    def problem(self, index: jax.Array) -> Problem:
+        """Returns the problem of one window."""
+        return self.whole.restrict(self.starts[index], self.window)
 
-    def certified(
-        self, place: jax.Array, weights: jax.Array, dual: jax.Array, **how: bool
-    ) -> Found:
-        problem = self.problem(place)
+    def certify(
+        self, index: jax.Array, weights: jax.Array, dual: jax.Array, *, exact_sums: bool = False
+    ) -> Intervals:
+        """Returns the bounds that weights and a dual point prove for one window."""
+        problem = self.problem(index)
         weights = certificates.feasible_weights(problem, weights)
-        losses = certificates.sample_losses(problem, weights, self.row_sizes, **how)
+        losses = certificates.sample_losses(problem, weights, self.row_sizes, exact_sums=exact_sums)
         upper = base.total(losses) + certificates.penalty(problem.l2, weights, 1)
-        return Found(certificates.lower_bound(problem, dual, self.row_sizes, **how), upper, weights)
+        lower = certificates.lower_bound(problem, dual, self.row_sizes, exact_sums=exact_sums)
+        return Intervals(lower, upper, weights)
 
 
-# `(found, places) -> flags`: which of the windows at these places in the group need more work.
-IsLoose: TypeAlias = Callable[[Found, jax.Array], jax.Array]
-_Improve: TypeAlias = Callable[[Found, jax.Array], Found]
+class _NewtonState(NamedTuple):
+    """For some windows: their iterates, their best bounds, and their latest step's gaps."""
+
+    variables: jax.Array
+    intervals: Intervals
+    gaps: jax.Array
+    steps: Index
+    should_continue: Flag
+
+
+class _Derivatives(NamedTuple):
+    """A loss's gradient and Hessian in the weights."""
+
+    gradient: jax.Array
+    hessian: jax.Array
+
+
+# Both take some windows' intervals, and their indices in the group.
+IsLoose: TypeAlias = Callable[[Intervals, jax.Array], Array]
+_Improve: TypeAlias = Callable[[Intervals, jax.Array], Intervals]
 
 
 def group_size(segment: problem.SegmentData) -> int:
-    """How many windows to take at once: a power of two."""
-    most = MOST_WINDOWS // (4 if isinstance(segment.model.score_loss, PiecewiseLinear) else 1)
-    fitting = _GROUP_NUMBERS // max(segment.shape[0] * segment.longest // _BATCH, segment.size**2)
-    return 1 << max(min(most, fitting), 1).bit_length() - 1
+    """Returns how many windows to take at once: a power of two."""
+    max_windows = MAX_WINDOWS
+    if isinstance(segment.model.score_loss, PiecewiseLinear):
+        max_windows //= 4
+    numbers_per_window = max(segment.shape[0] * segment.longest // _BATCH, segment.size**2)
+    size = max(min(max_windows, _GROUP_NUMBERS // numbers_per_window), 1)
+    return 2 ** (size.bit_length() - 1)
 
 
 def refine(
     segment: problem.SegmentData,
-    first: jax.Array,
+    first: Index,
     anchor: jax.Array,
     gap: jax.Array,
-    known: Found,
+    known: Intervals,
     is_loose: IsLoose,
-) -> tuple[Found, jax.Array]:
-    """What is `known` of the windows from `first`, after a solve on the one at place `anchor`.
+) -> tuple[Intervals, jax.Array]:
+    """Tightens a group of windows by a solve on one of them.
 
-    Each solve aims well within `gap`. Also says whether the loss turned out not to be convex.
+    Args:
+        segment: The segment's problems.
+        first: The group's first window.
+        anchor: The index in the group of the window to solve.
+        gap: Each solve aims well within this.
+        known: The group's bounds so far.
+        is_loose: Says which windows need more work.
+
+    Returns:
+        The new bounds, and whether the loss turned out not to be convex.
     """
-    size, total = len(known.lower), len(segment.sample_weights)
-    length = min(segment.longest + size - 1, total)
-    offset = jnp.minimum(first, total - length)
-    group = _Neighbours(
-        *segment.cut(offset, length), first - offset + jnp.arange(size), segment.window
-    )
-    best, point = interior_point.iterate(group.problem(anchor), Goal(gap / 16), segment.start())
-    own = group.certified(anchor, best.weights, best.dual, exact_sums=True)
-    own = pytrees.take(known, anchor).improved(own)
-    known = jax.tree.map(lambda values, value: values.at[anchor].set(value), known, own)
+    size = len(known.lower)
+    length = min(segment.longest + size - 1, segment.capacity)
+    offset = jnp.minimum(first, segment.capacity - length)
+    whole, row_sizes = segment.cut(offset, length)
+    group = _Neighbours(whole, row_sizes, first - offset + jnp.arange(size), segment.window)
+    start = segment.initial_weights()
+    best, point = interior_point.iterate(group.problem(anchor), Goal(gap / 16), start)
+    of_anchor = group.certify(anchor, best.weights, best.dual, exact_sums=True)
+    of_anchor = pytrees.take(known, anchor).merge(of_anchor)
+    known = jax.tree.map(lambda values, value: values.at[anchor].set(value), known, of_anchor)
 
-    if isinstance(group.whole.loss, PiecewiseLinear):
-        improve = _near_kinks(group, best, Goal(gap / 2), segment.start())
+    if isinstance(whole.loss, PiecewiseLinear):
+        improve = _improve_near_kinks(group, best, Goal(gap / 2), start)
     else:
-        improve = _by_newton(group, anchor, point, is_loose)
+        improve = _improve_by_newton(group, anchor, point, is_loose)
 
-    def if_loose(batch: tuple[Found, jax.Array]) -> Found:
-        return jax.lax.cond(is_loose(*batch).any(), improve, lambda found, _: found, *batch)
+    def improve_if_loose(batch: tuple[Intervals, jax.Array]) -> Intervals:
+        """Improves a batch of windows, unless all are tight."""
+        return jax.lax.cond(is_loose(*batch).any(), improve, lambda intervals, _: intervals, *batch)
 
-    # On a CPU, a few windows' scores at a time stay in the cache.
-    batch = min(_BATCH, size) if hardware.current().sequential else size
-    batches = jax.tree.map(lambda x: x.reshape(-1, batch, *x.shape[1:]), (known, jnp.arange(size)))
-    found = jax.tree.map(lambda x: x.reshape(size, *x.shape[2:]), jax.lax.map(if_loose, batches))
-    return found, certificates.breaks_promises(group.problem(anchor), best.weights)
+    batch_size = size
+    if hardware.current().sequential:
+        batch_size = min(_BATCH, size)
+    batches = jax.tree.map(
+        lambda x: x.reshape(-1, batch_size, *x.shape[1:]), (known, jnp.arange(size))
+    )
+    by_batch = jax.lax.map(improve_if_loose, batches)
+    intervals = jax.tree.map(lambda x: x.reshape(size, *x.shape[2:]), by_batch)
+    return intervals, certificates.violates_convexity(group.problem(anchor), best.weights)
 
 
-def _by_newton(
+def _improve_by_newton(
     group: _Neighbours, anchor: jax.Array, point: interior_point.Point, is_loose: IsLoose
 ) -> _Improve:
-    """Newton's steps from the anchor's point, with each window's Hessian there."""
-    whole = dataclasses.replace(group.whole, rows=design.thinned(group.whole.rows))
+    """Prepares Newton's steps from the anchor's point, with each window's Hessian there."""
+    rows = design.for_small_products(design.as_dense(group.whole.rows))
+    whole = dataclasses.replace(group.whole, rows=rows)
     group = group._replace(whole=whole)
     weights_of = functools.partial(interior_point.weights_of, whole)
 
     def dual_at(scores: jax.Array) -> jax.Array:
         return whole.loss.dual_at(scores, whole.labels)
 
-    scores = whole.rows.scores(weights_of(point.variables))
+    scores = rows.scores(weights_of(point.variables))
     first_dual, dual_change = jax.linearize(dual_at, scores)
-    gradients, hessians = _derivatives(group, anchor, scores)
+    derivatives = _differentiate_windows(group, anchor, scores)
 
     @jax.vmap
-    def slopes_at(place: jax.Array, variables: jax.Array) -> tuple[jax.Array, jax.Array]:
-        dual = dual_at(whole.rows.scores(weights_of(variables)))
-        return dual, group.problem(place).dual_gradient(dual)
+    def dual_and_gradient(index: jax.Array, variables: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns a window's dual point and gradient at its own iterate."""
+        dual = dual_at(rows.scores(weights_of(variables)))
+        return dual, group.problem(index).dual_gradient(dual)
 
     @jax.vmap
-    def step(place: jax.Array, before: jax.Array, dual: jax.Array, gradient: jax.Array) -> Any:
+    def step(
+        index: jax.Array, before: jax.Array, dual: jax.Array, gradient: jax.Array
+    ) -> tuple[jax.Array, Intervals]:
+        """Takes one Newton step for a window, and certifies it."""
         gradient = interior_point.lagrangian_gradient(whole, point, before, gradient)
-        after = before - interior_point.newton_solver(whole, point, hessians[place])(gradient)
-        dual += dual_change(whole.rows.scores(weights_of(after) - weights_of(before)))
-        return after, group.certified(place, weights_of(after), dual)
+        solve_newton = interior_point.newton_solver(whole, point, derivatives.hessian[index])
+        after = before - solve_newton(gradient)
+        dual += dual_change(rows.scores(weights_of(after) - weights_of(before)))
+        return after, group.certify(index, weights_of(after), dual)
 
-    def improve(known: Found, places: jax.Array) -> Found:
-        def for_each(values: jax.Array) -> jax.Array:
-            return jnp.broadcast_to(values, (len(places), *values.shape))
+    def improve(known: Intervals, indices: jax.Array) -> Intervals:
+        """Steps these windows for as long as a loose one keeps closing its gap."""
 
-        def advance(now: _NewtonState) -> _NewtonState:
-            slopes = jax.lax.cond(
-                now.steps == 0,
-                lambda: (for_each(first_dual), gradients[places]),
-                lambda: slopes_at(places, now.variables),
+        def repeat(values: jax.Array) -> jax.Array:
+            return jnp.broadcast_to(values, (len(indices), *values.shape))
+
+        def advance(state: _NewtonState) -> _NewtonState:
+            """Steps all the windows once."""
+            dual, gradient = jax.lax.cond(
+                state.steps == 0,
+                lambda: (repeat(first_dual), derivatives.gradient[indices]),
+                lambda: dual_and_gradient(indices, state.variables),
             )
-            variables, new = step(places, now.variables, *slopes)
-            found, gaps = now.found.improved(new), new.upper - new.lower
+            variables, new = step(indices, state.variables, dual, gradient)
+            intervals = state.intervals.merge(new)
+            gaps = new.upper - new.lower
             # The first steps may be far off, and still be on their way.
-            closing = (gaps < now.gaps / 2) | (now.steps < 2)
-            go_on = (is_loose(found, places) & closing).any() & (now.steps < _MOST_NEWTON_STEPS)
-            return _NewtonState(variables, found, gaps, now.steps + 1, go_on)
+            closing = (gaps < state.gaps / 2) | (state.steps < 2)
+            worthwhile = jnp.any(is_loose(intervals, indices) & closing)
+            should_continue = worthwhile & (state.steps < _MAX_NEWTON_STEPS)
+            return _NewtonState(variables, intervals, gaps, state.steps + 1, should_continue)
 
-        first = _NewtonState(for_each(point.variables), known, known.upper, 0, True)
-        return jax.lax.while_loop(lambda now: now.go_on, advance, first).found
+        state = _NewtonState(
+            repeat(point.variables), known, gaps=known.upper, steps=0, should_continue=True
+        )
+        return jax.lax.while_loop(lambda state: state.should_continue, advance, state).intervals
 
     return improve
 
 
-class _NewtonState(NamedTuple):
-    variables: jax.Array
-    found: Found
-    gaps: jax.Array
-    steps: Any
-    go_on: Any
-
-
-def _derivatives(
+def _differentiate_windows(
     group: _Neighbours, anchor: jax.Array, scores: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Each window's gradient and Hessian at the scores.
+) -> _Derivatives:
+    """Computes each window's gradient and Hessian at the scores.
 
     They are the anchor's, plus a cumulative sum over the samples that enter and leave. Any rounding
     in that only makes a step less good.
     """
     whole = group.whole
-    rows: Any = whole.rows
-    own = group.problem(anchor)
+    rows = design.as_dense(whole.rows)
+    of_anchor = group.problem(anchor)
     slopes = whole.loss.gradient(scores, whole.labels)
-    curvature = whole.loss.curvature(scores, whole.labels)
+    curvatures = whole.loss.curvature(scores, whole.labels)
 
-    def of_samples(places: jax.Array) -> tuple[jax.Array, jax.Array]:
-        z, slope, bend = (
-            rows.matrix[places],
-            *(whole.weighted(x)[..., places] for x in (slopes, curvature)),
-        )
-        hessians = jnp.einsum("klp,pi,pj->pkilj", bend, z, z, precision=numerics.precision())
-        return slope.T[:, :, None] * z[:, None], hessians.reshape(
-            len(z), slope.size // len(z) * z.shape[1], -1
-        )
+    def differentiate_samples(samples: jax.Array) -> _Derivatives:
+        """Returns each of these samples' own derivatives."""
+        z = rows.matrix[samples]
+        slope = whole.weigh(slopes)[..., samples]
+        curvature = whole.weigh(curvatures)[..., samples]
+        hessians = jnp.einsum("klp,pi,pj->pkilj", curvature, z, z, precision=numerics.precision())
+        gradients = slope.T[:, :, None] * z[:, None]
+        num_weights = len(slope) * z.shape[1]
+        return _Derivatives(gradients, hessians.reshape(len(z), num_weights, num_weights))
 
-    def slid(at_anchor: jax.Array, entering: jax.Array, leaving: jax.Array) -> jax.Array:
+    def slide(at_anchor: jax.Array, entering: jax.Array, leaving: jax.Array) -> jax.Array:
+        """Derives every window's sum from the anchor's."""
         # As a product with a triangle of ones, since there are few terms and they are long.
-        totals = jnp.tensordot(
-            jnp.tri(len(entering)), entering - leaving, 1, precision=numerics.precision()
-        )
+        triangle = jnp.tri(len(entering))
+        totals = jnp.tensordot(triangle, entering - leaving, 1, precision=numerics.precision())
         return (at_anchor - totals[anchor])[None] + totals
 
-    leaving = jnp.maximum(group.starts - 1, 0)
-    at_anchor = rows.correlate(own.weighted(slopes)), rows.hessian(own.weighted(curvature))
-    edges = of_samples(group.starts + group.window - 1), of_samples(leaving)
-    return jax.tree.map(slid, at_anchor, *edges)
+    at_anchor = _Derivatives(
+        rows.correlate(of_anchor.weigh(slopes)), rows.hessian(of_anchor.weigh(curvatures))
+    )
+    entering = differentiate_samples(group.starts + group.window - 1)
+    leaving = differentiate_samples(jnp.maximum(group.starts - 1, 0))
+    return jax.tree.map(slide, at_anchor, entering, leaving)
 
 
-def _near_kinks(group: _Neighbours, anchor: Best, goal: Goal, start: jax.Array) -> _Improve:
-    """Solves each window's problem as if only the samples nearest a kink change slope."""
+def _improve_near_kinks(group: _Neighbours, anchor: Best, goal: Goal, start: jax.Array) -> _Improve:
+    """Prepares to solve each window as if only the samples nearest a kink change slope."""
     whole = group.whole
-    loss: Any = whole.loss
-    rows: Any = whole.rows
+    loss = whole.piecewise_loss
+    rows = design.as_dense(whole.rows)
     scores = rows.scores(anchor.weights)
+
+    # A sample is near a kink if its largest margin leads the others by little.
     margins = loss.margins(scores, whole.labels)
     others = jax.nn.one_hot(margins.argmax(axis=0), len(margins), axis=0) == 0
     leads = margins.max(axis=0) - margins.max(axis=0, where=others, initial=-jnp.inf)
     leads = leads.reshape(-1, scores.shape[1]).min(axis=0)
-    places = jnp.arange(len(leads)) - group.starts[0]
-    used = (
-        (whole.sample_weights > 0) & (places >= 0) & (places < group.window + len(group.starts) - 1)
-    )
-    count = min(max(_LEAST_NEAR_KINK, _NEAR_KINK_PER_WEIGHT * start.size), len(leads))
-    near = jnp.argsort(jnp.where(used, leads, jnp.inf))[:count]
+    samples = jnp.arange(len(leads)) - group.starts[0]
+    span = group.window + len(group.starts) - 1
+    in_use = (whole.sample_weights > 0) & (samples >= 0) & (samples < span)
+    count = min(max(_MIN_NEAR_KINK, _NEAR_KINK_PER_WEIGHT * start.size), len(leads))
+    near = jnp.argsort(jnp.where(in_use, leads, jnp.inf))[:count]
     dual = loss.dual_at(scores, whole.labels)
 
     @jax.vmap
-    def solve(place: jax.Array) -> Found:
-        problem = group.problem(place)
+    def solve(index: jax.Array) -> Intervals:
+        """Solves one window's small problem, and certifies it on all its samples."""
+        problem = group.problem(index)
         far = dataclasses.replace(problem, sample_weights=problem.sample_weights.at[near].set(0))
         small = dataclasses.replace(
             problem,
@@ -242,7 +297,7 @@ def _near_kinks(group: _Neighbours, anchor: Best, goal: Goal, start: jax.Array) 
             linear_term=far.dual_gradient(dual),
             offset=far.total(loss.dual_value(dual, whole.labels)),
         )
-        best, _ = interior_point.iterate(small, goal, start, _MOST_SMALL_STEPS)
-        return group.certified(place, best.weights, dual.at[:, near].set(best.dual))
+        best, _ = interior_point.iterate(small, goal, start, _MAX_SMALL_STEPS)
+        return group.certify(index, best.weights, dual.at[:, near].set(best.dual))
 
-    return lambda known, places: known.improved(solve(places))
+    return lambda known, indices: known.merge(solve(indices))

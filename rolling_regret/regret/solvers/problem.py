@@ -5,17 +5,20 @@ minimise  sum_t c_t * loss(W z_t, y_t) + l2 / 2 * |W|^2  over W in the domain
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from rolling_regret import domains, losses
-from rolling_regret._core import chunks, hardware, pytrees
+from rolling_regret._core import hardware, pytrees
+from rolling_regret.data.batch import Batch
 from rolling_regret.losses import base
 from rolling_regret.models import linear
-from rolling_regret.regret.solvers import design
+from rolling_regret.regret.solvers import arrays, design
+from rolling_regret.regret.solvers.arrays import Array, Flag, Index, Scalar
 
 
 class Goal(NamedTuple):
@@ -24,17 +27,20 @@ class Goal(NamedTuple):
     If `lower_only` matters, it may also give up once that has stalled.
     """
 
-    gap: Any
-    enough: Any = jnp.inf
-    lower_only: Any = False
+    gap: Scalar
+    enough: Scalar = jnp.inf
+    lower_only: Flag = False
 
 
 class Start(NamedTuple):
-    """Where a solve begins, and the dual step size that it adapts from."""
+    """Where a solve begins, and the dual step size that it adapts from.
 
-    weights: Any
-    dual: Any
-    size: Any
+    A second-order solver needs no dual point.
+    """
+
+    weights: Array
+    dual: Array | None
+    step_size: Scalar
 
 
 class Best(NamedTuple):
@@ -45,11 +51,16 @@ class Best(NamedTuple):
     dual: jax.Array
     lower: jax.Array
 
-    def improved(self, other: "Best") -> "Best":
-        """The better of each. A NaN never wins, and never stays."""
+    def merge(self, other: "Best") -> "Best":
+        """Keeps the better of each bound. A NaN never wins, and never stays."""
         lowers = (other.upper < self.upper) | jnp.isnan(self.upper)
         raises = (other.lower > self.lower) | jnp.isnan(self.lower)
-        return Best(*map(jnp.where, (lowers, lowers, raises, raises), other, self))
+        return Best(
+            weights=jnp.where(lowers, other.weights, self.weights),
+            upper=jnp.where(lowers, other.upper, self.upper),
+            dual=jnp.where(raises, other.dual, self.dual),
+            lower=jnp.where(raises, other.lower, self.lower),
+        )
 
 
 class Solution(NamedTuple):
@@ -57,7 +68,7 @@ class Solution(NamedTuple):
 
     best: Best
     estimate: jax.Array
-    size: Any
+    step_size: Scalar
 
 
 @pytrees.traced("rows", "labels", "sample_weights", "l2", "domain", "linear_term", "offset")
@@ -78,53 +89,71 @@ class Problem:
     sample_weights: jax.Array
     l2: jax.Array
     domain: domains.Domain | None
-    linear_term: Any = 0.0
-    offset: Any = 0.0
+    linear_term: Scalar = 0.0
+    offset: Scalar = 0.0
 
-    def weighted(self, values: jax.Array) -> jax.Array:
-        """Each sample's values, along the last axis, times its weight."""
+    @property
+    def piecewise_loss(self) -> base.PiecewiseLinear:
+        """The loss, for code that is reached only if it is piecewise linear."""
+        assert isinstance(self.loss, base.PiecewiseLinear)
+        return self.loss
+
+    def restrict(self, first: Index | np.ndarray, length: Index) -> "Problem":
+        """Leaves out all but `length` of the samples, from `first`."""
+        indices = jnp.arange(len(self.sample_weights)) - first
+        inside = (indices >= 0) & (indices < length)
+        return dataclasses.replace(self, sample_weights=jnp.where(inside, self.sample_weights, 0))
+
+    def weigh(self, values: jax.Array) -> jax.Array:
+        """Multiplies each sample's values, along the last axis, by its weight."""
         sample_weights = jax.lax.broadcast_to_rank(self.sample_weights, values.ndim)
         return jnp.where(sample_weights > 0, sample_weights * values, 0)
 
     def total(self, values: jax.Array) -> jax.Array:
-        """The sum of a value per sample, times its weight."""
-        return base.total(self.weighted(values))
+        """Sums a value per sample, times its weight."""
+        return base.total(self.weigh(values))
 
     def project(self, weights: jax.Array) -> jax.Array:
-        return weights if self.domain is None else self.domain.project(weights)
+        """Moves the weights into the domain."""
+        if self.domain is None:
+            return weights
+        return self.domain.project(weights)
 
     def total_loss(self, scores: jax.Array) -> jax.Array:
+        """Sums the samples' losses at these scores."""
         return self.total(self.loss.value(scores, self.labels))
 
     def objective(self, weights: jax.Array, scores: jax.Array) -> jax.Array:
-        """An upper bound on the optimum, for feasible weights and their scores."""
-        return self.total_loss(scores) + self.offset + self.linearised(weights, self.linear_term)
+        """Returns an upper bound on the optimum, for feasible weights and their scores."""
+        return self.total_loss(scores) + self.offset + self.weights_term(weights, self.linear_term)
 
     def dual_gradient(self, dual: jax.Array) -> jax.Array:
-        """The gradient, with respect to the weights, of the dual point's linear bound."""
-        return (
-            self.rows.correlate(self.weighted(self.loss.slope(dual, self.labels)))
-            + self.linear_term
-        )
+        """Returns the gradient in the weights of the dual point's linear bound."""
+        slopes = self.weigh(self.loss.slope(dual, self.labels))
+        return self.rows.correlate(slopes) + self.linear_term
 
-    def linearised(self, weights: jax.Array, gradient: jax.Array) -> jax.Array:
-        """The part of a dual point's bound on the objective that depends on the weights."""
+    def weights_term(self, weights: jax.Array, gradient: Scalar) -> jax.Array:
+        """Returns the part of a dual point's bound that depends on the weights."""
         return jnp.sum(weights * (gradient + self.l2 / 2 * weights))
 
     def dual_objective(self, dual: jax.Array, gradient: jax.Array) -> jax.Array:
-        """A lower bound on the optimum, for a feasible dual point and its `dual_gradient`."""
+        """Returns a lower bound on the optimum, from a feasible dual and its `dual_gradient`."""
         response = domains.best_response(self.domain, gradient, self.l2)
         total = self.total(self.loss.dual_value(dual, self.labels)) + self.offset
-        return total + self.linearised(response, gradient)
+        return total + self.weights_term(response, gradient)
 
     def bounds(self, weights: jax.Array, dual: jax.Array) -> Best:
-        """The bounds of any weights and any dual point, once they are made feasible."""
-        weights, dual = self.project(weights), self.loss.feasible(dual)
+        """Returns the bounds of any weights and dual point, once they are made feasible."""
+        weights = self.project(weights)
+        dual = self.loss.feasible(dual)
         upper = self.objective(weights, self.rows.scores(weights))
         return Best(weights, upper, dual, self.dual_objective(dual, self.dual_gradient(dual)))
 
     def is_met(self, goal: Goal, best: Best) -> jax.Array:
-        lower = jnp.maximum(best.lower, 0) if self.loss.nonnegative else best.lower
+        """Says whether the bounds reach the goal."""
+        lower = best.lower
+        if self.loss.nonnegative:
+            lower = jnp.maximum(lower, 0)
         return (best.upper - lower <= goal.gap) | (lower >= goal.enough)
 
 
@@ -141,16 +170,21 @@ class SegmentData:
 
     model: linear.Linear
     domain: domains.Domain | None
-    window: Any
+    window: Index
     longest: int
-    rows: design.Design
+    rows: design.DenseRows | design.SparseRows
     labels: jax.Array
     sample_weights: jax.Array
     row_sizes: jax.Array
 
     @property
+    def capacity(self) -> int:
+        """The number of rows, with the padding."""
+        return len(self.sample_weights)
+
+    @property
     def shape(self) -> tuple[int, int]:
-        """Of the weights, without any features that the segment never uses."""
+        """The shape of the weights, without any features that the segment never uses."""
         return self.model.shape[0], self.rows.shape[1]
 
     @property
@@ -164,58 +198,74 @@ class SegmentData:
         """The number of weights."""
         return math.prod(self.shape)
 
-    def start(self) -> jax.Array:
-        """The model's initial weights, moved into the domain."""
+    def initial_weights(self) -> jax.Array:
+        """Returns the model's initial weights, moved into the domain."""
         weights = jnp.full(self.shape, self.model.score_loss.initial_total / self.shape[1])
-        return weights if self.domain is None else self.domain.project(weights)
+        if self.domain is None:
+            return weights
+        return self.domain.project(weights)
 
     def cut(
-        self, offset: Any, length: int, dtype: Any = np.float64, *, lazily: bool = False
-    ) -> tuple[Problem, Any]:
-        """The problem on `length` rows from `offset`, with a window's penalty; and their sizes.
+        self,
+        offset: Index | np.ndarray,
+        length: int,
+        dtype: DTypeLike = np.float64,
+        *,
+        lazily: bool = False,
+    ) -> tuple[Problem, jax.Array]:
+        """Returns the problem on `length` rows from `offset`, and the bounds on those rows' norms.
 
-        Rows that are cut `lazily` serve only for the two products, but are never copied whole.
+        It has a window's penalty. Rows that are cut `lazily` serve only for the two products, but
+        are never copied whole.
         """
-        labels, sample_weights, sizes = (
-            jax.lax.dynamic_slice_in_dim(values, offset, length, axis=-1)
-            for values in (self.labels, self.sample_weights, self.row_sizes)
-        )
-        labels = labels if self.model.classifies else labels.astype(dtype)
-        rest = (sample_weights, self.window * self.model.l2, self.domain, 0.0, 0.0)
-        rest = jax.tree.map(lambda x: jnp.asarray(x, dtype), rest)
-        rows: design.Design = self.rows.cut(offset, length, dtype)
+        labels = jax.lax.dynamic_slice_in_dim(self.labels, offset, length, axis=-1)
+        sample_weights = jax.lax.dynamic_slice_in_dim(self.sample_weights, offset, length)
+        row_sizes = jax.lax.dynamic_slice_in_dim(self.row_sizes, offset, length)
+        if not self.model.classifies:
+            labels = labels.astype(dtype)
+        numbers = {
+            "sample_weights": sample_weights,
+            "l2": self.window * self.model.l2,
+            "domain": self.domain,
+            "linear_term": 0.0,
+            "offset": 0.0,
+        }
+        in_dtype = jax.tree.map(lambda x: jnp.asarray(x, dtype), numbers)
+        rows: design.Design
         if lazily and isinstance(self.rows, design.DenseRows) and hardware.current().sequential:
             rows = design.LazyRows(self.rows.matrix, offset, length)
-        return Problem(self.model.score_loss, rows, labels, *rest), sizes
-
-
-def restricted(whole: Problem, first: Any, length: Any) -> Problem:
-    """The problem on `length` of its samples from `first`."""
-    places = jnp.arange(len(whole.sample_weights)) - first
-    inside = (places >= 0) & (places < length)
-    return dataclasses.replace(whole, sample_weights=jnp.where(inside, whole.sample_weights, 0))
+        else:
+            rows = self.rows.cut(offset, length, dtype)
+        return Problem(self.model.score_loss, rows, labels, **in_dtype), row_sizes
 
 
 def segment_data(
     model: linear.Linear,
     domain: domains.Domain | None,
-    chunk: chunks.Chunk,
+    batch: Batch,
     window: int,
     longest: int,
-    length: int,
+    capacity: int,
 ) -> SegmentData:
-    """The chunk, padded to `length`. It may be traced, if it is dense. Needs x64."""
-    features, labels, weights = chunks.parts(chunk)
-    xp: Any = jnp if pytrees.is_traced(chunk) else np
+    """Puts rows on the device, padded to `capacity`. Dense ones may be traced. Needs x64."""
+    xp = arrays.array_module(batch)
+    features = batch.features
 
-    def padded(values: Any) -> jax.Array:
-        return jnp.asarray(design.padded(values, length).T)
+    def to_device(values: Array) -> jax.Array:
+        """Pads the values, and moves the samples to the last axis."""
+        return jnp.asarray(arrays.pad(values, capacity).T)
 
     # A product is quicker than a sum along rows. The factor covers its rounding in float32.
     row_sizes = (abs(features) @ xp.ones(features.shape[1], features.dtype)).astype(np.float64)
     row_sizes *= 1 + max(1e-3, features.shape[1] * 2.0**-22)
-    sample_weights = xp.ones(len(labels)) if weights is None else weights
-    rows = design.on_device(features, length, longest)
+    sample_weights = xp.ones(batch.size) if batch.weights is None else batch.weights
     return SegmentData(
-        model, domain, window, longest, rows, *map(padded, (labels, sample_weights, row_sizes))
+        model=model,
+        domain=domain,
+        window=window,
+        longest=longest,
+        rows=design.to_device(features, capacity, longest),
+        labels=to_device(batch.labels),
+        sample_weights=to_device(sample_weights),
+        row_sizes=to_device(row_sizes),
     )

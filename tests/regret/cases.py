@@ -1,0 +1,17 @@
+"""Keeps a few cases of a cross product in `make test`, as each costs its own compilation."""
+
+import itertools
+
+import pytest
+
+
+def exhaustive(*values):
+    """Makes a case that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def product(*axes, usual):
+    """Lists every combination. All but the `usual` ones are exhaustive."""
+    cases = list(itertools.product(*axes))
+    assert set(usual) <= set(cases)
+    return [case if case in usual else exhaustive(*case) for case in cases]
