@@ -87,7 +87,7 @@ def test_out_of_budget_is_wider_valid_and_marked(budget):
         exhaustive("squared", 0, rr.Box(0.02), 1),
         exhaustive("hinge", 0, rr.Box(0.1), 0.02),
         exhaustive("logistic", 0.01, None, 0.02),
-        ("squared", 0, rr.Ball(2.0), 0.02),
+        exhaustive("squared", 0, rr.Ball(2.0), 0.02),
     ],
 )
 def test_wide_data_dense_and_sparse(loss, l2, domain, density):
@@ -102,7 +102,7 @@ def test_wide_data_dense_and_sparse(loss, l2, domain, density):
 
 
 @pytest.mark.parametrize(
-    ("offset", "converges"), [(1e7, {True}), (1.7e9, {True, False}), (1e11, {False})]
+    ("offset", "converges"), [(1e7, {True}), exhaustive(1.7e9, {True, False}), (1e11, {False})]
 )
 @pytest.mark.filterwarnings("ignore:The regret of the worst window is valid but wider")
 def test_labels_far_from_zero_do_not_pass_a_wide_interval_as_converged(offset, converges):

@@ -5,6 +5,7 @@ import pytest
 
 import rolling_regret as rr
 from tests import reference
+from tests.regret.cases import product
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -54,9 +55,14 @@ KINDS = ["plain", "timestamp", "level shift", "unscaled", "constant, then moving
 KINDS += ["sines beside indicators", "outliers", "label offset", "zeros"]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("window", "l2"), [(24, 0.0), (24, 0.25), (3, 0.0)])
-def test_every_window_is_exact(kind, window, l2):
+SETTINGS = {"free": (24, 0.0), "ridge": (24, 0.25), "short": (3, 0.0)}
+USUAL = [(kind, "free") for kind in KINDS] + [("timestamp", "ridge"), ("dependent", "ridge")]
+USUAL += [("plain", "short"), ("zeros", "short")]
+
+
+@pytest.mark.parametrize(("kind", "setting"), product(KINDS, SETTINGS, usual=USUAL))
+def test_every_window_is_exact(kind, setting):
+    window, l2 = SETTINGS[setting]
     features, labels = data = awkward(kind)
     regret = rr.window_regret(np.zeros(100), rr.Linear("squared", 5, l2=l2), data, window)
     windows = [slice(start, start + window) for start in range(101 - window)]

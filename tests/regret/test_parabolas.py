@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import special
+from scipy import optimize, special
 
 import rolling_regret as rr
 from rolling_regret.data.batch import Batch
@@ -113,9 +113,7 @@ def assert_holds(found, optima, starts=slice(None), accuracy=1e-9):
     assert (optima <= found.upper[starts] + slack).all()
 
 
-@pytest.mark.parametrize(
-    ("name", "windows"), product(LOSSES, [60, 900], usual=[("two", 60), ("three", 60)])
-)
+@pytest.mark.parametrize(("name", "windows"), product(LOSSES, [60, 900], usual=[("three", 60)]))
 def test_with_a_penalty_every_window_holds_newtons_optimum(name, windows):
     loss, classes = LOSSES[name]
     model = rr.Linear(loss, WIDTH, classes, 1e-3)
@@ -159,6 +157,14 @@ def test_in_a_domain_windows_hold_cvxpys_optimum(name, domain_name):
         found, tight = summed(model, data, WINDOW, domain)
         assert_holds(found, reference.optima(model, data, WINDOW, domain, starts), starts, 2e-6)
         assert tight > 0.9 or kind != "plain"
+
+
+def test_by_default_every_window_of_a_narrow_smooth_problem_is_tight():
+    data, model = stream("drift", "logistic", 2, 1000), rr.Linear("logistic", WIDTH, 2)
+    regret = rr.window_regret(rr.run(rr.ogd(0.1), model, data).losses, model, data, WINDOW)
+    assert (
+        regret.upper - regret.lower <= 0.01 * np.maximum(abs(regret.lower), regret.loss / 100)
+    ).all()
 
 
 @pytest.mark.exhaustive
@@ -240,25 +246,20 @@ class LogCosh(rr.Loss):
         return jnp.cosh(furthest) ** -2, self.greatest * jnp.cosh(nearest) ** -2
 
 
-def test_a_loss_of_ones_own_joins_by_its_curvature_which_is_checked():
-    from scipy import optimize
-
+@pytest.mark.exhaustive
+def test_a_loss_of_ones_own_joins_by_its_curvature():
     z, y, _ = data = stream("plain", "huber", None, WINDOW + 99)
     found, tight = summed(rr.Linear(LogCosh(), WIDTH), data, WINDOW)
     best = optimize.minimize(
         lambda w: np.log(np.cosh(z[50:178] @ w - y[50:178])).sum(), np.zeros(4)
     )
     assert tight == 1 and found.lower[50] <= best.fun <= found.upper[50] + 1e-7
+
+
+def test_the_curvature_of_ones_own_loss_is_checked():
+    data = stream("plain", "huber", None, WINDOW + 99)
     with pytest.raises(rr.InputError, match="curvature_range"):
-        rr.window_regret(np.ones(len(y)), rr.Linear(LogCosh(0.2), WIDTH), data, WINDOW)
-
-
-def test_by_default_every_window_of_a_narrow_smooth_problem_is_tight():
-    data, model = stream("drift", "logistic", 2, 1000), rr.Linear("logistic", WIDTH, 2)
-    regret = rr.window_regret(rr.run(rr.ogd(0.1), model, data).losses, model, data, WINDOW)
-    assert (
-        regret.upper - regret.lower <= 0.01 * np.maximum(abs(regret.lower), regret.loss / 100)
-    ).all()
+        rr.window_regret(np.ones(WINDOW + 99), rr.Linear(LogCosh(0.2), WIDTH), data, WINDOW)
 
 
 @pytest.mark.parametrize("domain", [exhaustive(None), rr.Box(1.0)])

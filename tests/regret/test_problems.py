@@ -93,7 +93,7 @@ PAIRS = product(
     LOSSES,
     COMPARATORS,
     usual=[
-        ("hinge, of two classes", "l1_ball"),
+        ("hinge, of two classes", "box"),
         ("squared", "penalty"),
         ("linear", "simplex"),
         ("pinball", "box"),
@@ -119,7 +119,7 @@ def test_every_window_is_tight_and_none_misses(name, comparator):
 @pytest.mark.parametrize(
     ("name", "domain"),
     [
-        ("hinge", rr.Ball(3.0)),
+        exhaustive("hinge", rr.Ball(3.0)),
         exhaustive("logistic", rr.L1Ball(2.0)),
         exhaustive("pinball", rr.Simplex()),
         ("poisson", rr.Box(0.3)),
@@ -187,7 +187,7 @@ def test_a_column_of_unix_seconds():
     assert worst.converged and worst.lower - 1e-3 <= truth <= worst.upper + 1e-3
 
 
-@pytest.mark.parametrize("name", ["squared", "logistic"])
+@pytest.mark.parametrize("name", [exhaustive("squared"), "logistic"])
 def test_many_lengths_share_one_compilation(name, compilations):
     model, data = make_problem(name, 0.05, 4, count=60)
     losses = np.linspace(0.5, 2, 60)

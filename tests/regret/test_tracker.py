@@ -8,6 +8,7 @@ import pytest
 import rolling_regret as rr
 from rolling_regret.regret import tracking
 from tests import reference
+from tests.regret.cases import exhaustive
 from tests.scan.test_run import cut
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -73,18 +74,19 @@ def test_a_bad_loss_touches_only_its_run_and_windows(losses, bad):
     assert regret.worst.converged.tolist() == [True, False, True] and regret.worst.start[1] == 501
 
 
-def test_memory_does_not_grow_with_the_stream():
+@pytest.mark.parametrize("chunks", [32, exhaustive(64)])
+def test_memory_does_not_grow_with_the_stream(chunks):
     model = rr.Linear("squared", 10)
     learner, tracker, sizes = rr.Learner(rr.ogd(0.01), model), rr.RegretTracker(model, 100), []
-    for index, chunk in enumerate(rr.streams.generate("gradual_regression").take(64 * 2048)):
+    for index, chunk in enumerate(rr.streams.generate("gradual_regression").take(chunks * 2048)):
         if index == 8:
             tracemalloc.start()
         tracker.update(learner.update(chunk).losses, chunk)
-        if index in (15, 63):
+        if index in (15, chunks - 1):
             gc.collect()
             sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert sizes[1] - sizes[0] < 48 * 2048  # Less than a byte per sample.
+    assert sizes[1] - sizes[0] < (chunks - 16) * 2048  # Less than a byte per sample.
 
 
 def test_a_comparator_of_ones_own_fixed_or_moving():
