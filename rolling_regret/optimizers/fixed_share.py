@@ -194,7 +194,7 @@ def _make_mixture(
             window,
             temperature_factor=1 + delay / _DELAY_SCALE,
         )
-        weights, states = _restart_if_needed(groups, steps, params, has_diverged.any())
+        weights, states = _restart_diverged_experts(groups, steps, params, has_diverged.any())
         state = state._replace(
             count=base.increment(state.count),
             weights=weights,
@@ -258,7 +258,7 @@ def _step_group(
     return group.map(step_expert, weights, states)
 
 
-def _restart_if_needed(
+def _restart_diverged_experts(
     groups: Sequence[_ExpertGroup], steps: Sequence[_GroupStep], params: PyTree, needed: jax.Array
 ) -> tuple[tuple[PyTree, ...], tuple[PyTree, ...]]:
     """Returns the groups' weights and states, with any diverged expert restarted from `params`."""

@@ -1,5 +1,6 @@
 """The field's learners against their papers' pseudocode and bounds; and dynamic regret."""
 
+import functools
 import inspect
 import math
 
@@ -15,11 +16,14 @@ from experiments import common
 from rolling_regret.config import keys
 from rolling_regret.pipeline import learners
 from tests import reference
+from tests.optimizers.cases import exhaustive_except
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 ROWS, LABELS, PATH = field.stream(field.HORIZON)
+LINEAR_LEARNERS = [x for x in learners.LEARNERS if not x.startswith(("dnn", "ensemble"))]
 
 
+@functools.cache
 def losses(name, count=field.HORIZON):
     return np.float64(
         rr.run(field.LEARNERS[name][0], field.MODEL, (ROWS[:count], LABELS[:count])).losses
@@ -47,7 +51,8 @@ def test_the_newton_step_projects_in_its_own_norm():
 
 
 def test_hedges_bound():
-    costs, step = np.random.default_rng(0).random((2000, 5)) * [1, 1, 0.8, 1, 1], 0.08
+    costs = np.random.default_rng(0).random((2000, 5)) * [1, 1, 0.8, 1, 1]
+    step = 0.08
     total = rr.run(rr.hedge(step), rr.Linear("linear", 5), (costs, np.ones(2000))).losses.sum()
     assert 0 < total - costs.sum(axis=0).min() <= math.log(5) / step + step * 2000 / 8
 
@@ -55,10 +60,8 @@ def test_hedges_bound():
 def test_the_newton_learners_bounds():
     weights, best = least_squares()
     assert losses("ons").sum() - best <= 5 * (2 + 2) * 3 * math.log(field.HORIZON)
-    own, discounted = (
-        losses("discounted_vaw"),
-        0.99 ** np.arange(field.HORIZON)[::-1] @ np.sum(ROWS**2 / 2, 1),
-    )
+    own = losses("discounted_vaw")
+    discounted = 0.99 ** np.arange(field.HORIZON)[::-1] @ np.sum(ROWS**2 / 2, 1)
     bound = (
         weights @ weights / 2
         + 3 * own.max() * math.log1p(discounted / 3)
@@ -85,16 +88,16 @@ def test_the_bounds_against_a_path():
 
 
 def test_saols_bound_on_windows():
-    own, window = losses("saol"), 400
+    own = losses("saol")
+    window = 400
     worst = max(
         own[x : x + window].sum() - least_squares(slice(x, x + window))[1]
         for x in range(0, 9600, 100)
     )
     log = math.log2(field.HORIZON)
     assert worst <= 2 * ((20 + 40 * log) * math.sqrt(window) + 4 * log**2)
-    assert (
-        worst < 3 * 2 * math.sqrt(window) / 10
-    )  # And far less than that, as a fresh expert alone has.
+    # And far less than that, as a fresh expert alone has.
+    assert worst < 3 * 2 * math.sqrt(window) / 10
 
 
 @pytest.mark.exhaustive
@@ -106,13 +109,15 @@ def test_pynols_totals(real_data, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [x for x in learners.LEARNERS if not x.startswith(("dnn", "ensemble"))]
+    "name", exhaustive_except(LINEAR_LEARNERS, ["convg_adam", "kalman", "hedge", "saol"])
 )
 def test_every_named_learner_goes_under_jit_and_vmap_chains_and_resumes(name):
     config = keys.Config.of({"window": 50, "domain.kind": "simplex" if name == "hedge" else "ball"})
     config = config.replace({"optimizer.gradient_bound": 2, "optimizer.smoothness": 1})
-    optimizer, model = learners.optimizer_of(name, 0.1, config, None), rr.Linear("squared", 3)
-    data, first = (ROWS[:40], LABELS[:40]), rr.init_state(optimizer, model)
+    optimizer = learners.optimizer_of(name, 0.1, config, None)
+    model = rr.Linear("squared", 3)
+    data = (ROWS[:40], LABELS[:40])
+    first = rr.init_state(optimizer, model)
     head = rr.run(optimizer, model, jax.tree.map(lambda x: x[:15], data))
     tail = rr.run(optimizer, model, jax.tree.map(lambda x: x[15:], data), state=head.state)
     chained = optax.chain(optax.clip_by_global_norm(1e9), optimizer)
@@ -126,7 +131,7 @@ def test_every_named_learner_goes_under_jit_and_vmap_chains_and_resumes(name):
     )
 
 
-@pytest.mark.parametrize("name", [*field.LEARNERS, "auto"])
+@pytest.mark.parametrize("name", exhaustive_except([*field.LEARNERS, "auto"], ["hedge", "ader"]))
 def test_its_numbers_can_be_injected(name):
     known = {
         "step_size": 0.1,
@@ -135,7 +140,8 @@ def test_its_numbers_can_be_injected(name):
         "gradient_bound": 1.0,
         "smoothness": 1.0,
     }
-    make, data = getattr(rr, name), (ROWS[:30], LABELS[:30])
+    make = getattr(rr, name)
+    data = (ROWS[:30], LABELS[:30])
     given = {
         x: known[x]
         for x, own in inspect.signature(make).parameters.items()
@@ -152,21 +158,23 @@ def test_its_numbers_can_be_injected(name):
 @pytest.mark.parametrize("name", ["gradual_regression", "recurring_regression", "teacher"])
 def test_dynamic_regret_against_a_generators_truth(name):
     stream = rr.streams.generate(name, period=100)
-    (features, labels), path = (x[250:] for x in stream.take(700).arrays()), stream.truth(250, 450)
+    features, labels = (x[250:] for x in stream.take(700).arrays())
+    path = stream.truth(250, 450)
     theirs = (np.sum(features * path[:, 0], axis=1) - labels) ** 2 / 2
     assert theirs.mean() < 0.007  # Only the noise is left.
-    model, own = (
-        rr.Linear("squared", stream.num_features),
-        np.random.default_rng(0).random((2, 450)),
-    )
+    model = rr.Linear("squared", stream.num_features)
+    own = np.random.default_rng(0).random((2, 450))
     found = jax.jit(lambda x: rr.dynamic_regret(x, model, (features, labels), path, 60))(own)
     np.testing.assert_allclose(found.regret[1], reference.sums(own[1] - theirs, 60), rtol=1e-4)
     moves = np.linalg.norm(np.diff(path[:, 0], axis=0), axis=1)
     np.testing.assert_allclose(found.path_length, reference.sums(moves, 59), atol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_autos_bounds_from_its_gap_and_under_a_domain():
-    window, model, data = 200, rr.Linear("squared", 3), (ROWS[:1500], LABELS[:1500])
+    window = 200
+    model = rr.Linear("squared", 3)
+    data = (ROWS[:1500], LABELS[:1500])
     optimizer = rr.auto(window, field.BALL)
 
     def step(state, sample):
@@ -188,9 +196,8 @@ def test_autos_bounds_from_its_gap_and_under_a_domain():
     largest = np.lib.stride_tricks.sliding_window_view(gaps, window).max(axis=1)
     allowed = np.array([rr.theory.mixture_bound(window, experts.shape[1], x) for x in largest])
     excess = reference.sums(own, window) - reference.sums(experts, window).min(axis=1)
-    assert (excess <= allowed).all() and allowed.max() < rr.theory.fixed_share_bound(
-        window, 24, 2
-    ) / 10
+    assert (excess <= allowed).all()
+    assert allowed.max() < rr.theory.fixed_share_bound(window, 24, 2) / 10
 
     step_size = 2 / math.sqrt(window)
     fixed = rr.run(rr.convg_adam(step_size, 0.0, domain=field.BALL), model, data).losses

@@ -1,3 +1,5 @@
+"""OGD, ConvgAdam and AdaBound against the paper's steps, and against optax."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,7 +7,6 @@ import optax
 import pytest
 
 import rolling_regret as rr
-from rolling_regret.optimizers import adabound
 from tests import reference
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -13,15 +14,19 @@ GRADIENTS = np.random.default_rng(0).normal(size=(60, 5)) * np.geomspace(10, 0.1
 
 
 def trajectory(optimizer, gradients):
+    """Returns the weights after each of these gradients, from zero."""
+
     def step(carry, gradient):
-        updates, state = optimizer.update(gradient, carry[1], carry[0])
-        return (carry[0] + updates, state), carry[0] + updates
+        params, state = carry
+        updates, state = optimizer.update(gradient, state, params)
+        return (params + updates, state), params + updates
 
     zeros = jnp.zeros(gradients.shape[1])
-    return np.asarray(jax.lax.scan(step, (zeros, optimizer.init(zeros)), jnp.asarray(gradients))[1])
+    _, path = jax.lax.scan(step, (zeros, optimizer.init(zeros)), jnp.asarray(gradients))
+    return np.asarray(path)
 
 
-def transcribed(rule, project=lambda w: w):
+def reference_trajectory(rule, project=lambda w: w):
     path = [np.zeros(5)]
     for gradient in GRADIENTS:
         path.append(project(rule.step(path[-1], gradient)))
@@ -43,7 +48,7 @@ def test_matches_the_papers_steps(name, kind):
 
     with jax.enable_x64(True):
         np.testing.assert_allclose(
-            trajectory(ours, GRADIENTS), transcribed(rule, project), atol=1e-10
+            trajectory(ours, GRADIENTS), reference_trajectory(rule, project), atol=1e-10
         )
 
 
@@ -74,14 +79,16 @@ def test_the_weighted_projection_finds_the_optimum_on_a_ball():
 
 
 def test_adabound_is_adam_in_a_wide_band_and_momentum_in_a_narrow_one():
-    wide = trajectory(adabound.adabound(0.01, gamma=1e-9), GRADIENTS)
+    wide = trajectory(rr.adabound(0.01, gamma=1e-9), GRADIENTS)
     np.testing.assert_allclose(wide, trajectory(optax.adam(0.01), GRADIENTS), atol=1e-5)
-    narrow = trajectory(adabound.adabound(0.01, gamma=1e9), GRADIENTS)
+    narrow = trajectory(rr.adabound(0.01, gamma=1e9), GRADIENTS)
     np.testing.assert_allclose(narrow, trajectory(optax.sgd(0.01, 0.9), GRADIENTS), atol=1e-5)
 
 
 def test_memory_recovers_from_an_outlier():
-    model, box, features = rr.Linear("linear", 1), rr.Box(1.0), np.ones((20_000, 1))
+    model = rr.Linear("linear", 1)
+    box = rr.Box(1.0)
+    features = np.ones((20_000, 1))
     clean = np.where(np.arange(20_000) // 2000 % 2, 1.0, -1.0)
     spiked = np.where(np.arange(20_000) == 3000, 1e4, clean)
 

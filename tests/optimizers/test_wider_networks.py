@@ -20,9 +20,11 @@ def network(algorithm):
 
 
 def expected_losses(algorithm, params, eta=0.05):
-    """By hand, with the hidden bias as the weight of one more feature."""
+    """Works them out in NumPy, with the hidden bias as the weight of one more feature."""
     w = [params["w1"], params["b1"], np.column_stack([params["w2"], params["b2"]])]
-    w, adam, losses = [np.float64(x) for x in w], algorithm == "dnn_adam", []
+    w = [np.float64(x) for x in w]
+    adam = algorithm == "dnn_adam"
+    losses = []
     m, v, vhat = ([0, 0, 0] for _ in range(3))
     for t, (z, y) in enumerate(zip(*DATA, strict=True)):
         hidden = np.maximum(w[2] @ np.append(z, 1), 0)
@@ -30,11 +32,12 @@ def expected_losses(algorithm, params, eta=0.05):
         losses.append(special.logsumexp(scores) - scores[y])
         slope = special.softmax(scores) - np.eye(3)[y]
         g = [np.outer(slope, hidden), slope, np.outer(slope @ w[0] * (hidden > 0), np.append(z, 1))]
-        for i in range(3 * adam):
-            m[i] = 0.8 * 0.99**t * m[i] + (1 - 0.8 * 0.99**t) * g[i]
-            v[i] = 0.81 * v[i] + 0.19 * g[i] ** 2
-            vhat[i] = np.maximum(vhat[i], np.tile(v[i].max(0), (4, 1)) if i == 2 else v[i])
-            g[i] = reference.ratio(m[i], vhat[i])
+        if adam:
+            for i in range(3):
+                m[i] = 0.8 * 0.99**t * m[i] + (1 - 0.8 * 0.99**t) * g[i]
+                v[i] = 0.81 * v[i] + 0.19 * g[i] ** 2
+                vhat[i] = np.maximum(vhat[i], np.tile(v[i].max(0), (4, 1)) if i == 2 else v[i])
+                g[i] = reference.ratio(m[i], vhat[i])
         w = [x - eta * step for x, step in zip(w, g, strict=True)]
         factor = np.linalg.norm(w[0]) / np.sqrt(3 * 1.5 / (0.2 if adam else 1))
         w = [w[0] / factor, w[1], w[2] * factor]
@@ -62,7 +65,8 @@ def with_linen():
 def with_nnx():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # It can lag behind JAX.
     rngs = nnx.Rngs(0)
-    hidden, output = nnx.Linear(5, 4, rngs=rngs), nnx.Linear(4, 3, rngs=rngs)
+    hidden = nnx.Linear(5, 4, rngs=rngs)
+    output = nnx.Linear(4, 3, rngs=rngs)
     graph, params = nnx.split(nnx.Sequential(hidden, nnx.relu, output))
     layers = output.kernel[...].T, output.bias[...], hidden.kernel[...].T, hidden.bias[...]
     return params, lambda params, z: nnx.merge(graph, params)(z), layers
@@ -70,7 +74,8 @@ def with_nnx():
 
 def with_equinox():
     net = eqx.nn.MLP(5, 3, 4, depth=1, key=jax.random.key(0))
-    (params, rest), (hidden, output) = eqx.partition(net, eqx.is_array), net.layers
+    params, rest = eqx.partition(net, eqx.is_array)
+    hidden, output = net.layers
     layers = output.weight, output.bias, hidden.weight, hidden.bias
     return params, lambda params, z: eqx.combine(params, rest)(z), layers
 
