@@ -12,7 +12,10 @@ from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.pipeline import robust
 from rolling_regret.pipeline import scale as scaling
-from rolling_regret.regret import windows
+from rolling_regret.regret import windows as regret_windows
+
+_FLOAT32_BYTES = 4
+_FLOAT64_BYTES = 8
 
 _FIXED_BYTES = 5e8  # Compiled code, the chunks that are read ahead, and the report.
 _STATE_COPIES = 4.5  # The live state, a checkpoint's, scratch, and what the allocator keeps back.
@@ -21,8 +24,10 @@ _BYTES_PER_FEATURE = 150  # The scaler's statistics, and each sparse run's times
 _RAW_ENTRY_BYTES = 24  # A kept raw value, its successor and a checkpoint's copy.
 _SORTED_ENTRY_BYTES = 48  # While the ranges of such rows are measured.
 _DEVICE_STATE_COPIES = 3  # Each run's own, their stack, and a checkpoint's.
-_SEGMENT_COPIES = 8
-_DUAL_COPIES = 12
+
+_SEGMENT_COPIES = 8  # Of the rows whose windows are searched together.
+_SPARSE_ENTRY_BYTES_PER_CLASS = 16  # What a solve holds for each entry of a sparse row.
+_DUAL_COPIES = 12  # Of a solve's numbers per sample and class.
 _SOLVER_WEIGHT_COPIES = 40  # The warm starts, and a solve's iterates.
 
 
@@ -30,8 +35,10 @@ class Budget(NamedTuple):
     """The bytes that were free before a group was made, and the sizes that decide its needs.
 
     Attributes:
-        state_bytes: Of all the learners' weights and optimizers; `weight_bytes` of the former.
-        windows: That of each scope that certifies regret.
+        available: The bytes that were free on the machine, within its limits.
+        state_bytes: Of all the learners' weights and optimizer states.
+        weight_bytes: Of their weights alone.
+        windows: The window of each scope that certifies regret.
         raw_bytes: For the raw rows that the scale keeps, per entry of a row.
         on_device: The bytes that were free in the accelerators' own memory.
     """
@@ -47,80 +54,126 @@ class Budget(NamedTuple):
     on_device: float
 
 
+class MemoryNeeds(NamedTuple):
+    """A group's estimated peak in bytes, by what it is for, apart from what any run needs."""
+
+    learning: float
+    regret: float
+    raw_rows: float
+
+    @property
+    def total(self) -> float:
+        """All of it, with what any run needs."""
+        return self.learning + _FIXED_BYTES + self.regret + self.raw_rows
+
+
 def budget(
     learners: Sequence[tuple[optax.GradientTransformation, models.Model]],
     windows: Sequence[int],
     scale: str = "none",
     length: int | None = None,
 ) -> Budget:
-    """Takes each `(optimizer, model)`, `data.scale` and the stream's length. Allocates nothing."""
+    """Measures the free memory and the learners' sizes, without allocating anything.
 
-    def start(optimizer: optax.GradientTransformation, model: models.Model) -> PyTree:
-        params = model.init(jax.random.key(0))
-        return params, optimizer.init(models.trained(params))
-
-    states = [jax.eval_shape(lambda pair=pair: start(*pair)) for pair in learners]
-    model = learners[0][1]
-    shape = getattr(model, "num_classes", None) or 1, getattr(model, "num_features", 1)
-    sizes = pytrees.size_in_bytes(states), pytrees.size_in_bytes([params for params, _ in states])
-    kept = min(robust.BLOCK, length or robust.BLOCK) * bool(scaling.SCALES[scale].refresh)
-    raw_bytes = (_RAW_ENTRY_BYTES + _SORTED_ENTRY_BYTES) * kept
-    free, on_device = machine.available_bytes(), hardware.free_bytes()
-    return Budget(free, len(learners), *shape, *sizes, windows, raw_bytes, on_device)
-
-
-def needs(budget: Budget, rows: chunks.Rows | None = None) -> tuple[float, float, float]:
-    """The bytes for learning, the regret and the raw rows, on rows like these or else the least."""
-    learning = _STATE_COPIES * budget.state_bytes + _WEIGHT_COPIES * budget.weight_bytes
-    learning += _BYTES_PER_FEATURE * budget.features + _FIXED_BYTES
-    # Numbers per row, and those that a solve holds for them: per class, if the rows are sparse.
-    entries, per_entry = 1.0, 4 * _SEGMENT_COPIES
-    if rows is not None:
-        entries = rows.size / rows.shape[0]
-        per_entry += (4 * _SEGMENT_COPIES + 16 * budget.classes) * sparse.issparse(rows)
-    regret = 0.0
-    for window in budget.windows:
-        samples = windows.starts_per_segment(window) + window
-        used_features = min(budget.features, samples * entries)
-        regret += samples * (entries * per_entry + 8 * _DUAL_COPIES * budget.classes)
-        regret += 8 * _SOLVER_WEIGHT_COPIES * budget.classes * used_features
-    return learning, regret, entries * budget.raw_bytes
-
-
-def check(budget: Budget, rows: chunks.Rows | None = None) -> None:
-    """Refuses a group whose `needs` exceed what is available."""
-    learning, regret, raw = needs(budget, rows)
-    _check_device(budget, regret)
-    if (total := learning + regret + raw) <= budget.available:
-        return
-    cause = "compiled code and buffers, which any run needs. Raise the limit on memory"
-    if raw > max(regret, learning - _FIXED_BYTES, _FIXED_BYTES):
-        cause = (
-            f"the rows of {budget.features:,} features that are kept to judge their scale. Use "
-            "fewer features, or set data.scale to none"
-        )
-    elif regret > max(learning - _FIXED_BYTES, _FIXED_BYTES):
-        cause = (
-            f"regret over windows of {max(budget.windows):,} samples of {budget.features:,} "
-            "features. Lower window, or set regret.enabled to False"
-        )
-    elif learning > 2 * _FIXED_BYTES:
-        cause = (
-            f"{budget.learners} learners of {budget.classes:,} x {budget.features:,} weights each. "
-            "Use fewer step sizes or learners, or check the data's largest index and its classes"
-        )
-    raise errors.InputError(
-        f"This needs about {total / 1e9:,.1f} GB more, and the machine and its "
-        f"limits leave {budget.available / 1e9:,.1f} GB. Most of it is for {cause}."
+    Args:
+        learners: Each one's optimizer and model.
+        windows: The window of each scope that certifies regret.
+        scale: The name of the features' scale.
+        length: The stream's, if it is known.
+    """
+    states = [_trace_initial_state(optimizer, model) for optimizer, model in learners]
+    _, first_model = learners[0]
+    kept_rows = 0
+    if scaling.SCALES[scale].refresh:
+        kept_rows = min(robust.BLOCK, length or robust.BLOCK)
+    return Budget(
+        available=machine.available_bytes(),
+        learners=len(learners),
+        # A custom model has neither attribute.
+        classes=getattr(first_model, "num_classes", None) or 1,
+        features=getattr(first_model, "num_features", 1),
+        state_bytes=pytrees.size_in_bytes(states),
+        weight_bytes=pytrees.size_in_bytes([params for params, _ in states]),
+        windows=windows,
+        raw_bytes=(_RAW_ENTRY_BYTES + _SORTED_ENTRY_BYTES) * kept_rows,
+        on_device=hardware.free_bytes(),
     )
 
 
-def _check_device(budget: Budget, regret: float) -> None:
+def _trace_initial_state(
+    optimizer: optax.GradientTransformation, model: models.Model
+) -> tuple[PyTree, PyTree]:
+    """Returns the shapes of a learner's weights and of its optimizer's state."""
+
+    def init() -> tuple[PyTree, PyTree]:
+        params = model.init(jax.random.key(0))
+        return params, optimizer.init(models.trained(params))
+
+    return jax.eval_shape(init)
+
+
+def estimate(budget: Budget, rows: chunks.Rows | None = None) -> MemoryNeeds:
+    """Estimates what a group needs on rows like these; without any, on rows of one entry."""
+    learning = (
+        _STATE_COPIES * budget.state_bytes
+        + _WEIGHT_COPIES * budget.weight_bytes
+        + _BYTES_PER_FEATURE * budget.features
+    )
+    entries_per_row = 1.0 if rows is None else rows.size / rows.shape[0]
+    bytes_per_entry = _FLOAT32_BYTES * _SEGMENT_COPIES
+    if sparse.issparse(rows):
+        bytes_per_entry *= 2  # Each value has an index of its own size.
+        bytes_per_entry += _SPARSE_ENTRY_BYTES_PER_CLASS * budget.classes
+    dual_bytes_per_row = _FLOAT64_BYTES * _DUAL_COPIES * budget.classes
+
+    regret = 0.0
+    for window in budget.windows:
+        segment_rows = regret_windows.starts_per_segment(window) + window
+        used_features = min(budget.features, segment_rows * entries_per_row)
+        regret += segment_rows * (entries_per_row * bytes_per_entry + dual_bytes_per_row)
+        regret += _FLOAT64_BYTES * _SOLVER_WEIGHT_COPIES * budget.classes * used_features
+    return MemoryNeeds(learning, regret, raw_rows=entries_per_row * budget.raw_bytes)
+
+
+def check(budget: Budget, rows: chunks.Rows | None = None) -> None:
+    """Raises an `InputError` if the `estimate` exceeds what is available."""
+    needs = estimate(budget, rows)
+    _check_accelerator(budget, needs)
+    if needs.total > budget.available:
+        raise errors.InputError(
+            f"This needs about {needs.total / 1e9:,.1f} GB more, and the machine and its limits "
+            f"leave {budget.available / 1e9:,.1f} GB. "
+            f"Most of it is for {_explain_largest_need(budget, needs)}."
+        )
+
+
+def _explain_largest_need(budget: Budget, needs: MemoryNeeds) -> str:
+    """Names what takes the most memory, and how to need less."""
+    if needs.raw_rows > max(needs.regret, needs.learning, _FIXED_BYTES):
+        return (
+            f"the rows of {budget.features:,} features that are kept to judge their scale. Use "
+            "fewer features, or set data.scale to none"
+        )
+    if needs.regret > max(needs.learning, _FIXED_BYTES):
+        return (
+            f"regret over windows of {max(budget.windows):,} samples of {budget.features:,} "
+            "features. Lower window, or set regret.enabled to False"
+        )
+    if needs.learning > _FIXED_BYTES:
+        return (
+            f"{budget.learners} learners of {budget.classes:,} x {budget.features:,} weights each. "
+            "Use fewer step sizes or learners, or check the data's largest index and its classes"
+        )
+    return "compiled code and buffers, which any run needs. Raise the limit on memory"
+
+
+def _check_accelerator(budget: Budget, needs: MemoryNeeds) -> None:
     learning = _DEVICE_STATE_COPIES * budget.state_bytes
-    if learning + regret <= budget.on_device:
+    total = learning + needs.regret
+    if total <= budget.on_device:
         return
-    remedy = "Use fewer step sizes or learners" if learning > regret else "Lower window"
+    remedy = "Use fewer step sizes or learners" if learning > needs.regret else "Lower window"
     raise errors.InputError(
-        f"This needs about {(learning + regret) / 1e9:,.1f} GB on the accelerator, which has "
+        f"This needs about {total / 1e9:,.1f} GB on the accelerator, which has "
         f"{budget.on_device / 1e9:,.1f} GB free. {remedy}, or set JAX_PLATFORMS=cpu."
     )

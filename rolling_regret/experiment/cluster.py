@@ -7,17 +7,25 @@ workers to spare, a task hands its runs and its segments on to them.
 
 import concurrent.futures
 import dataclasses
+import functools
 import logging
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from rolling_regret._core import errors, placement
 from rolling_regret.experiment import group as group_lib
 from rolling_regret.experiment import plan, runner
 
+if TYPE_CHECKING:
+    import distributed
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
 _CONNECT_SECONDS = 15
+_POLL_SECONDS = 0.5  # So often, the launcher looks for a request to stop or a lost scheduler.
 _SAVES_PER_TASK = 4  # A task must first find its place in the data, so it should not be short.
 
 
@@ -27,7 +35,7 @@ def snapshots(
     observer: runner.Observer,
     save_seconds: float,
 ) -> Iterator[group_lib.Snapshot]:
-    """All the groups' snapshots, in the order in which they arrive."""
+    """Runs the jobs on the cluster at that address, and yields their snapshots as they arrive."""
     try:
         import distributed
     except ImportError:
@@ -36,38 +44,21 @@ def snapshots(
         ) from None
     # It would log a traceback for a lost scheduler, beside our message.
     logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
-    jobs = [job._replace(group=_with_absolute_paths(job.group)) for job in jobs]
+    jobs = [job._replace(group=_make_paths_absolute(job.group)) for job in jobs]
     try:
         client = distributed.Client(address, timeout=_CONNECT_SECONDS)
     except (OSError, ValueError) as error:
         raise errors.InputError(f"There is no Dask scheduler at {address}: {error}") from error
 
-    def submit(job: runner.Job) -> distributed.Future:
-        share = len(client.nthreads()) // len(jobs)
-        return client.submit(_Task(_work, job, _SAVES_PER_TASK * save_seconds, share), pure=False)
-
-    losses = (
+    try:
+        with client:
+            yield from _run_jobs(client, jobs, observer, _SAVES_PER_TASK * save_seconds)
+    except (
         OSError,
         concurrent.futures.CancelledError,
         distributed.KilledWorker,
         distributed.client.ClosedClientError,
-    )
-    try:
-        with client:
-            running = set(map(submit, jobs))
-            while running and not observer.stopping():
-                if client.status != "running":
-                    raise ConnectionError("the scheduler no longer answers")
-                try:
-                    finished, running = distributed.wait(running, 0.5, "FIRST_COMPLETED")
-                except TimeoutError:
-                    continue
-                for future in finished:
-                    yield (snapshot := future.result())
-                    if not (metadata := snapshot.checkpoint.metadata).complete:
-                        group = jobs[metadata.group].group
-                        running.add(submit(runner.Job(group, snapshot.checkpoint, metadata.schema)))
-    except losses as error:
+    ) as error:
         cause = "" if isinstance(error, concurrent.futures.CancelledError) else f" ({error})"
         raise errors.InputError(
             f"The cluster at {address} was lost, or lost a task{cause}. "
@@ -75,43 +66,85 @@ def snapshots(
         ) from error
 
 
-class _Task:
+def _run_jobs(
+    client: "distributed.Client",
+    jobs: list[runner.Job],
+    observer: runner.Observer,
+    task_seconds: float,
+) -> Iterator[group_lib.Snapshot]:
+    """Keeps one task of each job running, until all are complete or the observer stops them."""
+    import distributed
+
+    def submit(job: runner.Job) -> distributed.Future:
+        workers_per_job = len(client.nthreads()) // len(jobs)
+        return client.submit(_Task(_run_task, job, task_seconds, workers_per_job), pure=False)
+
+    running = {submit(job) for job in jobs}
+    while running and not observer.stopping():
+        if client.status != "running":
+            raise ConnectionError("the scheduler no longer answers")
+        try:
+            finished, running = distributed.wait(running, _POLL_SECONDS, "FIRST_COMPLETED")
+        except TimeoutError:
+            continue
+        for future in finished:
+            snapshot = future.result()
+            yield snapshot
+            metadata = snapshot.checkpoint.metadata
+            if not metadata.complete:
+                group = jobs[metadata.group].group
+                running.add(submit(runner.Job(group, snapshot.checkpoint, metadata.schema)))
+
+
+class _Task(Generic[_Result]):
     """A call as a plain object, so that Dask does not search its arguments for other tasks."""
 
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._function, self._arguments = function, arguments
+    def __init__(self, function: Callable[..., _Result], *arguments: object) -> None:
+        self._function = function
+        self._arguments = arguments
 
-    def __call__(self) -> Any:
+    def __call__(self) -> _Result:
         return self._function(*self._arguments)
 
 
-def _work(job: runner.Job, seconds: float, workers: int) -> group_lib.Snapshot:
+def _run_task(job: runner.Job, seconds: float, workers: int) -> group_lib.Snapshot:
+    """Runs a job on a worker until its next snapshot, with so many workers to share the work."""
     import distributed
 
-    snapshots = runner.snapshots(job, runner.Observer(), seconds)
+    job_snapshots = runner.snapshots(job, runner.Observer(), seconds)
     if workers < 2:
-        return next(snapshots)
+        return next(job_snapshots)
     with distributed.worker_client() as client:
-
-        def remote_map(function: Callable[[Any], Any], items: list[Any]) -> Iterable[Any]:
-            name = getattr(function, "func", function).__name__.strip("_")
-            calls = {f"{name}-{uuid.uuid4().hex}": _Task(function, x) for x in items}
-            return client.gather([client.submit(call, key=key) for key, call in calls.items()])
-
-        with placement.spread_over(placement.Workers(workers, remote_map)):
-            return next(snapshots)
+        others = placement.Workers(workers, functools.partial(_map_on_cluster, client))
+        with placement.spread_over(others):
+            return next(job_snapshots)
 
 
-def _with_absolute_paths(group: plan.Group) -> plan.Group:
-    """A worker may start in any folder, and the config may import its neighbours."""
+def _map_on_cluster(
+    client: "distributed.Client", function: Callable[[_Item], _Result], items: list[_Item]
+) -> Iterable[_Result]:
+    """Applies a function to each item, in tasks that are named after it."""
+    inner = function.func if isinstance(function, functools.partial) else function
+    name = inner.__name__.strip("_")
+    futures = [
+        client.submit(_Task(function, item), key=f"{name}-{uuid.uuid4().hex}") for item in items
+    ]
+    return client.gather(futures)
+
+
+def _make_paths_absolute(group: plan.Group) -> plan.Group:
+    """Resolves the data's and the config file's paths.
+
+    A worker may start in any folder, and the config may import its neighbours.
+    """
     paths = {"data.path": group.config.data.path, "data.labels": group.config.data.labels}
     if "-" in paths.values():
         raise errors.InputError("Standard input cannot be sent to a cluster. Use a file.")
-    change = {key: _absolute(path) for key, path in paths.items() if path}
-    file = dataclasses.replace(group.file, path=_absolute(group.file.path))
-    runs = [dataclasses.replace(run, config=run.config.replace(change)) for run in group.runs]
+    changes = {key: _absolute_path(path) for key, path in paths.items() if path}
+    runs = [dataclasses.replace(run, config=run.config.replace(changes)) for run in group.runs]
+    file = dataclasses.replace(group.file, path=_absolute_path(group.file.path))
     return dataclasses.replace(group, runs=runs, file=file)
 
 
-def _absolute(path: str) -> str:
+def _absolute_path(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))

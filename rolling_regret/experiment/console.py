@@ -1,4 +1,7 @@
-"""Progress for a person: a bar on a terminal and plain lines elsewhere; and their Ctrl-C."""
+"""Shows a person a run's progress, and stops the run when they ask.
+
+Progress is a bar on a terminal, and plain lines elsewhere.
+"""
 
 import contextlib
 import math
@@ -16,51 +19,55 @@ from rolling_regret.metrics import monitor_records
 from rolling_regret.report import audits, terminal
 from rolling_regret.workdir import records
 
-_LINE_SECONDS = 3.0
+_SECONDS_TO_FIRST_LINE = 1.0  # A short first pass needs no line.
+_SECONDS_BETWEEN_LINES = 3.0
 _GRACE_SECONDS = 1.0  # For so long after a signal, solves may still finish.
+_STANDARD_ERROR = 2  # Its file descriptor.
 
 
 class ConsoleObserver(runner.Observer):
-    """Reports on standard error."""
+    """Reports a run's progress on standard error."""
 
     def __init__(self) -> None:
         self._console = console.Console(stderr=True)
-        columns = (progress.TextColumn("{task.description}", markup=False), progress.BarColumn())
         self._bar = progress.Progress(
-            *columns,
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
             progress.TimeRemainingColumn(),
             console=self._console,
             transient=True,
             disable=not sys.stderr.isatty(),
         )
         self._task = self._bar.add_task("Starting", total=None)
-        self._stopped_at = math.inf
         self._position = 0
         self._total: int | None = None
-        self._next_line = time.monotonic() + 1  # A short first pass needs no line.
-        self._said: list[str] = []
+        self._last_description: list[str] = []
+        # These are times on the monotonic clock.
+        self._stopped_at = math.inf
+        self._next_line_at = time.monotonic() + _SECONDS_TO_FIRST_LINE
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Shows the bar. A first Ctrl-C or SIGTERM asks to stop, and a second does so at once."""
-
-        def on_signal(number: int, frame: object) -> None:
-            if self.stopping():
-                raise KeyboardInterrupt
-            self._stopped_at = time.monotonic()
-            with contextlib.suppress(OSError):  # Unbuffered, as the handler may interrupt a print.
-                os.write(2, b"\nStopping: saving what is done. Repeat to quit now.\n")
-
         with contextlib.ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGINT, signal.SIGTERM):
-                    stack.callback(signal.signal, number, signal.signal(number, on_signal))
+                    previous_handler = signal.signal(number, self._handle_signal)
+                    stack.callback(signal.signal, number, previous_handler)
             if not self._bar.disable:
                 stack.enter_context(self._bar)
             yield
 
+    def describe(self, description: records.DataDescription) -> None:
+        """Prints what was understood of the data, unless the group before was the same."""
+        lines = terminal.describe_data(description)
+        if lines != self._last_description:
+            for line in lines:
+                self.say(line)
+        self._last_description = lines
+
     def say(self, line: str) -> None:
-        self._console.print(terminal.plain(line), soft_wrap=True)
+        self._console.print(terminal.escape(line), soft_wrap=True)
 
     def stopping(self) -> bool:
         return self._stopped_at < math.inf
@@ -69,41 +76,43 @@ class ConsoleObserver(runner.Observer):
         return time.monotonic() > self._stopped_at + _GRACE_SECONDS
 
     def surveyed(self, rows: int) -> None:
-        self._show(f"First pass: {rows:,} rows so far", 0, None)
+        self._show_progress(f"First pass: {rows:,} rows so far", done=0, total=None)
 
     def started(self, description: records.DataDescription, position: int) -> None:
         self.describe(description)
-        self._total, self._next_line = description.rows, 0.0
         if position:
             self.say(f"Resuming from sample {position:,}.")
+        self._total = description.rows
+        self._next_line_at = 0.0
+        # A new task forgets the speed of the last.
         self._bar.remove_task(self._task)
         self._task = self._bar.add_task("Compiling", total=self._total, completed=position)
         self._show_samples(position)
-
-    def describe(self, description: records.DataDescription) -> None:
-        """Prints what was understood, unless the group before was the same."""
-        lines = terminal.description(description)
-        for line in lines if lines != self._said else ():
-            self.say(line)
-        self._said = lines
 
     def advanced(self, position: int) -> None:
         self._show_samples(position)
 
     def audited(self, name: str, periods: list[monitor_records.Period]) -> None:
         for period in periods:
-            self.say(f"{name}: {audits.verdict_line(period)}")
+            self.say(f"{name}: {audits.describe_period(period)}")
 
     def solved(self, solves: int) -> None:
-        self._show(f"Certifying regret: {solves:,} solves", self._position, self._total)
+        self._show_progress(f"Certifying regret: {solves:,} solves", self._position, self._total)
+
+    def _handle_signal(self, number: int, frame: object) -> None:
+        if self.stopping():
+            raise KeyboardInterrupt
+        self._stopped_at = time.monotonic()
+        with contextlib.suppress(OSError):  # Unbuffered, as the handler may interrupt a print.
+            os.write(_STANDARD_ERROR, b"\nStopping: saving what is done. Repeat to quit now.\n")
 
     def _show_samples(self, position: int) -> None:
         self._position = position
-        of = f" of {self._total:,}" if self._total else ""
-        self._show(f"Learning: {position:,}{of} samples", position, self._total)
+        count = f"{position:,} of {self._total:,}" if self._total else f"{position:,}"
+        self._show_progress(f"Learning: {count} samples", position, self._total)
 
-    def _show(self, text: str, done: int, total: int | None) -> None:
+    def _show_progress(self, text: str, done: int, total: int | None) -> None:
         self._bar.update(self._task, description=text, completed=done, total=total)
-        if self._bar.disable and time.monotonic() >= self._next_line:
-            self._next_line = time.monotonic() + _LINE_SECONDS
+        if self._bar.disable and time.monotonic() >= self._next_line_at:
+            self._next_line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
             self.say(text)

@@ -8,26 +8,34 @@ from rolling_regret._core import errors
 from rolling_regret.experiment import launcher, plan, results
 from rolling_regret.workdir import files
 
-_NEXT = ".next"
+_STAGING_FOLDER = ".next"
 
 
 def launch(
     fresh: plan.Plan, planned: plan.Plan, workdir: pathlib.Path, **options: Any
 ) -> launcher.Launch:
-    """As `launcher.launch` of the `planned`; or else of the `fresh` one, with today's defaults."""
+    """Resumes the workdir if that works, and otherwise replaces its results by those of a new run.
+
+    Args:
+        fresh: The plan with today's defaults, for a new run.
+        planned: The plan with the defaults that the workdir was begun with, to resume it.
+        options: For `launcher.launch`.
+    """
     if any(run.config.data.path == "-" for run in planned.runs):
         raise errors.InputError("--overwrite may read the data twice, which a pipe does not allow.")
     try:
         return launcher.launch(planned, workdir, **options)
     except errors.InputError:
-        if not (workdir / files.SUMMARY).exists():
+        if not (workdir / files.SUMMARY).exists():  # No stored results were in the way.
             raise
+
+    staging = workdir / _STAGING_FOLDER
     with files.locked(workdir):
-        shutil.rmtree(staged := workdir / _NEXT, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
         try:
-            if launcher.launch(fresh, staged, **options).interrupted:
+            if launcher.launch(fresh, staging, **options).interrupted:
                 raise KeyboardInterrupt
-            files.take_over(workdir, staged)
+            files.take_over(workdir, staging)
         finally:
-            shutil.rmtree(staged, ignore_errors=True)
-    return launcher.Launch(results.load(workdir), False)
+            shutil.rmtree(staging, ignore_errors=True)
+    return launcher.Launch(results.load(workdir), interrupted=False)

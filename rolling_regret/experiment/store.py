@@ -1,4 +1,8 @@
-"""Keeps a workdir in step with a plan: finds what was saved, and saves snapshots."""
+"""Keeps a workdir in step with a plan: finds what was saved, and saves snapshots.
+
+A run's identity is the JSON of the settings that decide its results. A workdir can be resumed by
+any plan that has all its runs' identities, in any order and with any more.
+"""
 
 import dataclasses
 import importlib.metadata
@@ -8,167 +12,221 @@ import platform
 
 from rolling_regret._core import codec, errors
 from rolling_regret.data.schema import Schema
-from rolling_regret.experiment import group, plan, runner
+from rolling_regret.experiment import group as group_lib
+from rolling_regret.experiment import plan, runner
 from rolling_regret.workdir import access, curves, files, migrate, records
 
 _LIBRARIES = ("rolling_regret", "jax", "jaxlib", "optax", "numpy", "scipy", "pyarrow")
-_FOLLOWING = ("stride", plan.READS_CONFIG, "losses()", "models()", "streams()")
+# These parts of an identity also change when another does, such as the window or the loss.
+_DERIVED_KEYS = ("stride", plan.READS_CONFIG, "losses()", "models()", "streams()")
 
 
 class Store:
-    """Opening one reads and checks every checkpoint and the curves, and writes nothing.
+    """A workdir, as the place where a plan's groups are saved.
+
+    Opening one reads and checks every checkpoint and the curves, and writes nothing.
 
     Attributes:
-        gained_runs: The plan has runs that the workdir lacked.
+        gained_runs: Whether the plan has runs that the workdir lacked.
     """
 
     def __init__(self, workdir: pathlib.Path, planned: plan.Plan) -> None:
-        self._workdir, paths = workdir, sorted((workdir / files.CHECKPOINT).glob("group-*"))
-        self._saved = {x.group: x for x in (migrate.checkpoint(path).metadata for path in paths)}
-        stored = [metadata.identity for metadata in self._saved.values()]
+        self._workdir = workdir
+        self._saved: dict[int, records.CheckpointMetadata] = {}
+        for path in sorted((workdir / files.CHECKPOINT).glob("group-*")):
+            metadata = migrate.checkpoint(path).metadata
+            self._saved[metadata.group] = metadata
         if not self._saved:
             files.check_nothing_foreign(workdir)
-        if not self._saved and (workdir / files.SUMMARY).exists():
-            stored = [files.read_json(workdir / files.CONFIG).get("runs", [])]
-        stored = [migrate.identity(each, planned.identity(), planned.defaults) for each in stored]
-        longest = max(stored, key=len, default=[])
-        places = self._places(longest, planned.identity())
-        started = {
-            run: metadata.group for metadata in self._saved.values() for run in metadata.runs
-        }
-        self._plan = plan.continuing(planned, places, started)
+
+        identities = [
+            migrate.identity(identity, planned.identity(), planned.defaults)
+            for identity in self._read_identities()
+        ]
+        # A checkpoint from before the sweep last grew knows fewer runs.
+        latest = max(identities, key=len, default=[])
+        group_of_run = {run: saved.group for saved in self._saved.values() for run in saved.runs}
+        indices = self._match_runs(latest, planned.identity())
+        self._plan = plan.continuing(planned, indices, group_of_run)
         self._identity = self._plan.identity()
-        if any(self._places(x, self._identity) != list(range(len(x))) for x in stored):
-            raise self._refusal("its checkpoints are of different sweeps")
-        self.gained_runs = 0 < len(longest) < len(planned.runs)
-        if self.gained_runs and any(
-            metadata.batches is not None for metadata in self._saved.values()
-        ):
-            raise self._refusal("it has fewer runs, and new ones cannot see what was piped before")
+        for identity in identities:
+            if self._match_runs(identity, self._identity) != list(range(len(identity))):
+                raise self._make_refusal("its checkpoints are of different sweeps")
+
+        self.gained_runs = 0 < len(latest) < len(planned.runs)
+        was_piped = any(saved.batches is not None for saved in self._saved.values())
+        if self.gained_runs and was_piped:
+            raise self._make_refusal(
+                "it has fewer runs, and new ones cannot see what was piped before"
+            )
         self._check_curves()
-        data = (run.config.data for run in planned.runs)
-        given = {path for each in data for path in (each.path, each.labels) if path}
-        self._mode = access.widest_mode(given, workdir)
-        unfinished = [metadata for metadata in self._saved.values() if not metadata.complete]
-        resumed = unfinished or list(self._saved.values())
-        self._resumed_at = resumed[0].samples if resumed else None
+        self._max_mode = access.widest_mode(_data_paths(planned), workdir)
+        self._resumed_at = self._find_resume_position()
 
     @property
     def groups(self) -> list[plan.Group]:
+        """The plan's groups, with the numbers that they have in the workdir."""
         return self._plan.groups
 
-    def job(self, each: plan.Group) -> runner.Job:
-        """A group that has not started gets the columns of one that has, on the same data."""
-        if own := self._saved.get(each.index):
-            saved = migrate.checkpoint(files.checkpoint_path(self._workdir, each.index))
-            return runner.Job(each, saved, own.schema)
-        alike = (
-            x for x in self._saved.values() if self.groups[x.group].schema_key == each.schema_key
-        )
-        return runner.Job(each, schema=next((x.schema for x in alike), None))
+    def job(self, group: plan.Group) -> runner.Job:
+        """Makes a group's job, from its checkpoint if it has one.
 
-    def save(self, snapshot: group.Snapshot) -> None:
-        """The checkpoint follows the curves that it relies on. A resumed run rewrites the rest."""
-        workdir, (metadata, arrays) = self._workdir, snapshot.checkpoint
-        mode = self._mode
-        config = {"config": _nested(self._plan.config.settings()), "versions": _versions()}
-        config |= {"defaults": self._plan.defaults} if self._plan.defaults else {}
-        files.write_json(workdir / files.CONFIG, config | {"runs": self._identity}, mode)
-        path = files.checkpoint_path(workdir, metadata.group)
-        if not snapshot.since and metadata.group in self._saved:  # It has started again.
+        A group that has not started gets the schema of one that has, on the same data.
+        """
+        if group.index in self._saved:
+            checkpoint = migrate.checkpoint(files.checkpoint_path(self._workdir, group.index))
+            return runner.Job(group, checkpoint, self._saved[group.index].schema)
+        for saved in self._saved.values():
+            if self.groups[saved.group].schema_key == group.schema_key:
+                return runner.Job(group, schema=saved.schema)
+        return runner.Job(group)
+
+    def save(self, snapshot: group_lib.Snapshot) -> None:
+        """Writes a snapshot's files, in an order that is safe to interrupt.
+
+        The checkpoint follows the curves that it relies on. A resumed run rewrites the rest.
+        """
+        metadata = dataclasses.replace(snapshot.checkpoint.metadata, identity=self._identity)
+        path = files.checkpoint_path(self._workdir, metadata.group)
+        self._write_config()
+        has_started_again = not snapshot.since and metadata.group in self._saved
+        if has_started_again:
             path.unlink()
-            self._resumed_at = self._resumed_at and None
+            if self._resumed_at:
+                self._resumed_at = None
+
         for rows in snapshot.series:
-            curves.write(workdir, rows, mode)
-        metadata = dataclasses.replace(metadata, identity=self._identity)
-        files.write_arrays(path, codec.to_json(metadata), arrays, mode)
+            curves.write(self._workdir, rows, self._max_mode)
+        files.write_arrays(
+            path, codec.to_json(metadata), snapshot.checkpoint.arrays, self._max_mode
+        )
         self._saved[metadata.group] = metadata
         for run, model in snapshot.models.items():
-            model.save(files.model_path(workdir, run), mode)
-        files.write_json(workdir / files.SUMMARY, codec.to_json(self._summary()), mode)
+            model.save(files.model_path(self._workdir, run), self._max_mode)
+        summary = codec.to_json(self._make_summary())
+        files.write_json(self._workdir / files.SUMMARY, summary, self._max_mode)
 
-    def _summary(self) -> records.Summary:
-        runs, saved_groups = {}, [self._saved.get(each.index) for each in self._plan.groups]
-        read = {key for metadata in saved_groups if metadata for key in metadata.data.reads or ()}
-        for each, metadata in zip(self._plan.groups, saved_groups, strict=True):
-            for run in each.runs:
-                outcome = metadata.runs[run.index] if metadata else records.NOT_STARTED
-                runs[run.index] = _run_summary(run, each.index, outcome, read)
-        return records.Summary(
-            resumed_at=self._resumed_at,
-            complete=all(metadata and metadata.complete for metadata in saved_groups),
-            groups=[metadata.data if metadata else None for metadata in saved_groups],
-            runs=[runs[index] for index in sorted(runs)],
-        )
+    def _read_identities(self) -> list[list[codec.Json]]:
+        """Returns all the runs' identities by each checkpoint, or else by `config.json`."""
+        if not self._saved and (self._workdir / files.SUMMARY).exists():
+            return [files.read_json(self._workdir / files.CONFIG).get("runs", [])]
+        return [saved.identity for saved in self._saved.values()]
 
-    def _check_curves(self) -> None:
-        due, periods = {}, {}
-        for metadata in self._saved.values():
-            for run in self._plan.groups[metadata.group].runs:
-                window, burn_in = int(run.config.window), int(run.config.burn_in)
-                due[run.index] = curves.due_starts(
-                    metadata.samples, window, burn_in, run.config.stride or 1
-                )
-                if run.logged is not None:
-                    periods[run.index] = curves.due_starts(metadata.samples, window, 0, window)
-        if due:
-            curves.check(self._workdir, due)
-            curves.check(self._workdir, periods, files.PERIODS)
-
-    def _places(self, stored: list[codec.Json], identity: list[codec.Json]) -> list[int]:
-        """Where the plan has each stored run. It may have more."""
-        free: dict[str, list[int]] = {}
-        for place, run in enumerate(identity):
-            free.setdefault(json.dumps(run, sort_keys=True), []).append(place)
-        places = []
+    def _match_runs(self, stored: list[codec.Json], planned: list[codec.Json]) -> list[int]:
+        """Returns the index of each stored run among the planned, which may be more."""
+        unmatched: dict[str, list[int]] = {}
+        for index, run in enumerate(planned):
+            unmatched.setdefault(json.dumps(run, sort_keys=True), []).append(index)
+        indices = []
         for run in stored:
-            if not (found := free.get(json.dumps(run, sort_keys=True))):
-                raise self._refusal(_difference(run, len(stored), identity))
-            places.append(found.pop(0))
-        return places
+            candidates = unmatched.get(json.dumps(run, sort_keys=True))
+            if not candidates:
+                raise self._make_refusal(_explain_mismatch(run, len(stored), planned))
+            indices.append(candidates.pop(0))
+        return indices
 
-    def _refusal(self, difference: str) -> errors.InputError:
+    def _make_refusal(self, difference: str) -> errors.InputError:
         return errors.InputError(
             f"{self._workdir} holds a run with a different config: {difference}. Nothing was "
             "changed. Use the same config to go on, or add --overwrite to start again."
         )
 
+    def _check_curves(self) -> None:
+        """Requires every window and period that the checkpoints rely on."""
+        windows = {}
+        periods = {}
+        for saved in self._saved.values():
+            for run in self.groups[saved.group].runs:
+                window = int(run.config.window)
+                windows[run.index] = curves.due_starts(
+                    saved.samples, window, int(run.config.burn_in), run.config.stride or 1
+                )
+                if run.logged is not None:
+                    periods[run.index] = curves.due_starts(
+                        saved.samples, window, burn_in=0, stride=window
+                    )
+        if windows:
+            curves.check(self._workdir, windows)
+            curves.check(self._workdir, periods, files.PERIODS)
 
-def _difference(old: codec.Json, count: int, identity: list[codec.Json]) -> str:
-    """Why none of the plan's runs is this one, of the `count` that are stored."""
-    if count > len(identity):
+    def _find_resume_position(self) -> int | None:
+        """Returns the samples of the first unfinished group, or else of the first that is saved."""
+        saved_groups = list(self._saved.values())
+        candidates = [saved for saved in saved_groups if not saved.complete] or saved_groups
+        return candidates[0].samples if candidates else None
+
+    def _write_config(self) -> None:
+        content: codec.Json = {
+            "config": _nest_settings(self._plan.config.settings()),
+            "versions": _find_versions(),
+        }
+        if self._plan.defaults:
+            content["defaults"] = self._plan.defaults
+        content["runs"] = self._identity
+        files.write_json(self._workdir / files.CONFIG, content, self._max_mode)
+
+    def _make_summary(self) -> records.Summary:
+        saved_groups = [self._saved.get(group.index) for group in self.groups]
+        stream_keys = {key for saved in saved_groups if saved for key in saved.data.reads or ()}
+        runs = {}
+        for group, saved in zip(self.groups, saved_groups, strict=True):
+            for run in group.runs:
+                outcome = saved.runs[run.index] if saved else records.NOT_STARTED
+                runs[run.index] = _summarise_run(run, group.index, outcome, stream_keys)
+        return records.Summary(
+            resumed_at=self._resumed_at,
+            complete=all(saved and saved.complete for saved in saved_groups),
+            groups=[saved.data if saved else None for saved in saved_groups],
+            runs=[runs[index] for index in sorted(runs)],
+        )
+
+
+def saved_schema(workdir: pathlib.Path, group: plan.Group) -> Schema | None:
+    """Returns the schema stored under this group's number, if its times, logs and series agree."""
+    path = files.checkpoint_path(workdir, group.index)
+    if not path.exists():
+        return None
+    metadata = migrate.checkpoint(path).metadata
+    identity = metadata.identity[min(metadata.runs)]
+    data = group.config.data
+    columns = {"data.time": data.time, "data.logged": data.logged, "data.series": data.series}
+    if all(tuple(identity.get(key, ())) == names for key, names in columns.items()):
+        return metadata.schema
+    return None
+
+
+def _data_paths(planned: plan.Plan) -> set[str]:
+    configs = [run.config.data for run in planned.runs]
+    return {path for data in configs for path in (data.path, data.labels) if path}
+
+
+def _explain_mismatch(stored: codec.Json, num_stored: int, planned: list[codec.Json]) -> str:
+    """Says why none of the planned runs is this stored one."""
+    if num_stored > len(planned):
         return (
-            f"it has {count} runs, and this config's learners, step_sizes and sweep make "
-            f"{len(identity)}"
+            f"it has {num_stored} runs, and this config's learners, step_sizes and sweep make "
+            f"{len(planned)}"
         )
 
-    def changes(new: codec.Json) -> list[str]:
-        # A changed window or loss also changes what follows from it.
-        return sorted(
-            (k for k in old | new if old.get(k) != new.get(k)), key=_FOLLOWING.__contains__
-        )
+    def find_changes(run: codec.Json) -> list[str]:
+        """Lists the keys that differ, with causes before their effects."""
+        keys = [key for key in stored | run if stored.get(key) != run.get(key)]
+        return sorted(keys, key=lambda key: key in _DERIVED_KEYS)
 
-    nearest = min(identity, key=lambda new: len(changes(new)))
-    key = next(iter(changes(nearest)), "the number of runs")
+    nearest = min(planned, key=lambda run: len(find_changes(run)))
+    key = next(iter(find_changes(nearest)), "the number of runs")
     if key.endswith("()") or key == plan.IMPORTS:
         hook = "learners()" if key in (plan.IMPORTS, plan.READS_CONFIG) else key
         return f"{hook} has changed, or what it imports"
-    return f"{key} was {old.get(key, 'the default')}, and is now {nearest.get(key, 'the default')}"
+    old = stored.get(key, "the default")
+    new = nearest.get(key, "the default")
+    return f"{key} was {old}, and is now {new}"
 
 
-def saved_schema(workdir: pathlib.Path, each: plan.Group) -> Schema | None:
-    """That in the checkpoint of this group's number, if it has the same times and logs."""
-    if not (path := files.checkpoint_path(workdir, each.index)).exists():
-        return None
-    metadata, data = migrate.checkpoint(path).metadata, each.config.data
-    stored = metadata.identity[min(metadata.runs)]
-    given = {"data.time": data.time, "data.logged": data.logged, "data.series": data.series}
-    return metadata.schema if all(tuple(stored.get(x, ())) == given[x] for x in given) else None
-
-
-def _run_summary(
-    run: plan.Run, group: int, outcome: records.Outcome, read: set[str]
+def _summarise_run(
+    run: plan.Run, group: int, outcome: records.Outcome, stream_keys: set[str]
 ) -> records.RunSummary:
+    """Joins a run's settings and outcome. `stream_keys` are what a config file's stream read."""
     return records.RunSummary(
         learner=run.learner,
         step_size=run.step_size,
@@ -177,7 +235,7 @@ def _run_summary(
         seed=run.config.seed,
         overrides=run.overrides,
         group=group,
-        data_keys=sorted(read & set(run.overrides)) or None,
+        data_keys=sorted(stream_keys & set(run.overrides)) or None,
         rank_by=run.config.rank_by,
         tune_until=run.config.tune_until,
         tunes=run.config.seed in run.config.tune_seeds,
@@ -185,19 +243,23 @@ def _run_summary(
     )
 
 
-def _nested(settings: codec.Json) -> codec.Json:
-    result: codec.Json = {}
+def _nest_settings(settings: codec.Json) -> codec.Json:
+    """Turns dotted keys into a dict for each section."""
+    nested: codec.Json = {}
     for key, value in settings.items():
         section, _, name = key.partition(".")
-        (result.setdefault(section, {}) if name else result)[name or section] = value
-    return result
+        if name:
+            nested.setdefault(section, {})[name] = value
+        else:
+            nested[section] = value
+    return nested
 
 
-def _versions() -> dict[str, str | None]:
-    def version(name: str) -> str | None:
+def _find_versions() -> dict[str, str | None]:
+    versions: dict[str, str | None] = {"python": platform.python_version()}
+    for name in _LIBRARIES:
         try:
-            return importlib.metadata.version(name)
+            versions[name] = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:
-            return None
-
-    return {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES}
+            versions[name] = None
+    return versions

@@ -1,45 +1,45 @@
-"""What the report says of prediction intervals, and of series."""
+"""Describes and draws a run's prediction intervals."""
 
-from collections.abc import Iterator
-
-from rolling_regret.report import figures, style, thinning, wording
+from rolling_regret.metrics import scores
+from rolling_regret.report import blocks, style, thinning, wording
 from rolling_regret.workdir import ranking, records
 
 
-def lines(contender: ranking.Contender, data: records.DataDescription) -> Iterator[str]:
-    run = contender.runs[0]
-    if found := run.scored.intervals:
-        yield (
-            f"Its {found.aim * 100:g}% intervals held {found.coverage:.1%} of the labels, and were "
-            f"{wording.number(found.width)} wide on average. In their worst window, "
-            f"{wording.stretch(found.start, run.window, found.span)}, they held {found.worst:.1%}."
-        )
-    if worst := run.scored.worst_series:
-        unit = wording.unit_of(run, data)
-        measure = unit.name
-        each = [f"{x.name!r} ({unit.text(x.mean_loss, 1)})" for x in worst]
-        if compared := [x for x in worst if x.over_last_value is not None]:
-            measure = "RMSE beside that of their own last value"
-            each = [f"{x.name!r} ({x.over_last_value:,.2f} times)" for x in compared]
-        yield f"By {measure}, the series that fared worst: {wording.joined(each)}."
+def describe(intervals: scores.Intervals, window: int) -> str:
+    """Says how many labels the intervals held, overall and in their worst window."""
+    where = wording.format_window(intervals.start, window, intervals.span)
+    return (
+        f"Its {intervals.aim * 100:g}% intervals held {intervals.coverage:.1%} of the labels, and "
+        f"were {wording.number(intervals.width)} wide on average. In their worst window, {where}, "
+        f"they held {intervals.worst:.1%}."
+    )
 
 
-def figure(
+def plot(
     contender: ranking.Contender, curve: thinning.Curve, data: records.DataDescription
-) -> figures.Figure:
-    found = contender.runs[0].scored.intervals
-    assert found
-    drawn, (top, bottom) = style.new_figure(f"{data.name} · {contender.name}", 2, sharex=True)
-    x = style.dated(bottom, curve["time"]) if data.spacing else curve["start"]
-    blue, orange, *_ = style.colours()
-    outside = (curve["label"] < curve["lower"]) | (curve["label"] > curve["upper"])
+) -> blocks.Plot:
+    """Draws some intervals with their labels, above the coverage of each window."""
+    intervals = contender.runs[0].scored.intervals
+    assert intervals
+    figure, (top, bottom) = style.new_figure(f"{data.name} · {contender.name}", rows=2, sharex=True)
+    if data.spacing:
+        x = style.use_date_axis(bottom, curve["time"])
+    else:
+        x = curve["start"]
+        bottom.set(xlabel="sample")
+    blue, orange, *_ = style.choose_colours()
+
+    labels = curve["label"]
+    outside = (labels < curve["lower"]) | (labels > curve["upper"])
     top.vlines(x, curve["lower"], curve["upper"], color=blue, alpha=0.4, lw=1.5, label="interval")
-    top.plot(x[~outside], curve["label"][~outside], ".", ms=2, color="black", label="label")
-    top.plot(x[outside], curve["label"][outside], ".", ms=5, color=orange, label="label outside")
-    top.set_ylabel(style.shortened(data.target))
+    top.plot(x[~outside], labels[~outside], ".", ms=2, color="black", label="label")
+    top.plot(x[outside], labels[outside], ".", ms=5, color=orange, label="label outside")
+    top.set_ylabel(style.shorten(data.target))
+
     bottom.plot(x, curve["covered"], color=blue)
-    bottom.axhline(found.aim, ls="--", color=style.GREY, lw=1, label=f"aim: {found.aim:g}")
-    bottom.set(ylabel="share held per window", xlabel="" if data.spacing else "sample")
-    style.add_legend(drawn)
+    bottom.axhline(intervals.aim, ls="--", color=style.GREY, lw=1, label=f"aim: {intervals.aim:g}")
+    bottom.set(ylabel="share held per window")
+    style.add_legend(figure)
+
     caption = "Above, some windows' first samples. Below, the share of labels in their intervals."
-    return figures.Figure("intervals", "Prediction intervals", caption, drawn)
+    return blocks.Plot("intervals", "Prediction intervals", caption, figure)

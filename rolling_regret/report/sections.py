@@ -1,58 +1,31 @@
-"""The report as one list of sections, which `page.py` and `terminal.py` each render."""
+"""Arranges the report as one list of sections, which `page.py` and `terminal.py` each render."""
 
-import math
-from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
-import matplotlib.figure
-
-from rolling_regret._core import errors
-from rolling_regret.metrics import monitor_records
 from rolling_regret.report import (
     audits,
     doubts,
     figures,
     findings,
     intervals,
+    opening,
+    tables,
     thinning,
     verdicts,
     window_length,
-    wording,
 )
+from rolling_regret.report.blocks import Line, ReportSection, Table
 from rolling_regret.workdir import ranking, records
 
-_CADENCES = (
+_CADENCES_CAPTION = (
     "What the same periods would have cost with a linear correction on top of the logged "
     "predictions. Retraining the model itself may gain more or less."
 )
-_PERIODS = (
+_PERIODS_CAPTION = (
     "“Recoverable” is the loss that the challenger avoided, ± one standard error. Samples after "
     "the last whole period have no verdict yet."
 )
-_RANKING = "Ranked by {}. “From” is the window's first sample, by its time or counted from 0."
-
-
-class Line(NamedTuple):
-    text: str
-    style: Literal["answer", "advice", "body", "warning", "small"] = "body"
-
-
-class Table(NamedTuple):
-    headings: list[str]
-    rows: list[list[str]]
-    style: Literal["ranked", "narrow", "wide", "facts"] = "wide"
-
-
-class Image(NamedTuple):
-    """`name` is its file's, in the workdir's `figures`."""
-
-    name: str
-    drawn: matplotlib.figure.Figure
-
-
-class Section(NamedTuple):
-    heading: str
-    blocks: Sequence[Line | Table | Image]
 
 
 class Details(NamedTuple):
@@ -63,169 +36,135 @@ class Details(NamedTuple):
     suffix: str = ""
 
 
-def of(
+def make_problem_sections(
     comparison: ranking.Comparison, summary: records.Summary, details: Details | None = None
-) -> Iterator[Section]:
-    """One problem's sections. Without `details`, only those that the summary is enough for."""
+) -> Iterator[ReportSection]:
+    """Yields one problem's sections. Without `details`, only those that need just the summary."""
     data = findings.data_of(comparison, summary)
-    opening, answer = _opening(comparison, data), findings.answer(comparison, data)
-    caveats = [Line(text, "answer") for text in doubts.caveats(comparison, data)]
-    lines = [
-        Line(text, "advice" if place else "answer")
-        for paragraph in opening or [answer[:1]]
-        for place, text in enumerate(paragraph)
-    ]
-    is_audit = any(x.runs[0].audit for x in comparison.contenders)  # Its verdict comes first.
-    lines = lines + caveats if is_audit else caveats + lines
-    lines += [Line(data.label_note)] if data and data.label_note else []
-    warnings = doubts.warnings(comparison, data) + (data.warnings if data and details else [])
-    yield Section("", lines + [Line(text, "warning") for text in warnings])
+    answer = findings.describe_answer(comparison, data)
+    paragraphs = opening.write_paragraphs(comparison, data) if data else []
+
+    lines = _arrange_opening(comparison, summary, paragraphs or [answer[:1]])
+    if data and details:  # On a terminal, these were printed as the run began.
+        lines += [Line(text, "warning") for text in data.warnings]
+    yield ReportSection("", lines)
     if data:
-        yield from _audits(comparison, data, details)
-    if opening:
-        yield Section("The worst window, and its certified regret", list(map(Line, answer)))
-    if data and details and comparison.winner:
-        drawn = figures.Painter(comparison, data, details.curves).all()
-        yield from (_pictured(figure, details.suffix) for figure in drawn)
-        shown = [x for x in comparison.contenders if x.runs[0].audit] or [comparison.winner]
-        if shown[0].status == "ok" and shown[0].runs[0].scored.intervals:
-            yield _pictured(
-                intervals.figure(shown[0], details.curves[shown[0].index], data), details.suffix
-            )
-    table = Table(*findings.table(comparison, bool(data and data.classes)), "ranked")
-    ranked = _RANKING.format(
-        comparison.contenders[0].runs[0].rank_by.replace("worst_loss", "worst window loss")
-    )
-    yield Section(f"All runs{_tuning(comparison)}", [Line(ranked, "small"), table])
+        yield from _make_audit_sections(comparison, data, details)
+    if paragraphs:
+        lines = [Line(text) for text in answer]
+        yield ReportSection("The worst window, and its certified regret", lines)
     if data and details:
-        known = Table([], list(map(list, facts(data).items())), "facts")
-        yield Section("The data", [known, *(Line(note, "small") for note in data.remarks)])
+        yield from _make_figure_sections(comparison, data, details)
+    yield _make_ranking_section(comparison, classifies=bool(data and data.classes))
+    if data and details:
+        facts = [[heading, fact] for heading, fact in tables.list_facts(data).items()]
+        remarks = [Line(remark, "small") for remark in data.remarks]
+        yield ReportSection("The data", [Table([], facts, "facts"), *remarks])
 
 
-def across(comparisons: list[ranking.Comparison], summary: records.Summary) -> Iterator[Section]:
-    """The figures that span several problems."""
+def make_sweep_sections(
+    comparisons: list[ranking.Comparison], summary: records.Summary
+) -> Iterator[ReportSection]:
+    """Yields the figures that span several problems."""
     series = ranking.window_series(comparisons)
-    for place, (name, members) in enumerate(series.items()):
-        if figure := window_length.figure(name, members, summary):
-            yield _pictured(figure, f"-{place + 1}" if len(series) > 1 else "")
+    for number, (name, members) in enumerate(series.items(), 1):
+        plot = window_length.plot(name, members, summary)
+        if plot:
+            yield plot.to_section(f"-{number}" if len(series) > 1 else "")
 
 
-def facts(data: records.DataDescription) -> dict[str, str]:
-    """What was understood of a group's data."""
-    classes = data.classes
-    kind = f"{len(classes):,} classes: {errors.listing(classes, 12)}" if classes else "a number"
-    kind = f"{data.outputs} numbers" if data.outputs else kind
-    rows = f"{data.rows:,} rows" if data.rows else "rows as they come"
-    return {
-        "data": f"{data.short_name} ({data.format}), {rows}, {data.features:,} features",
-        "target": data.target if data.target == records.NO_TARGET else f"{data.target}, {kind}",
-        "loss": "; ".join(data.loss),
-        "scaling": data.scale,
-        "comparator": "; ".join(data.comparator),
-    }
+def _arrange_opening(
+    comparison: ranking.Comparison, summary: records.Summary, paragraphs: list[list[str]]
+) -> list[Line]:
+    """Puts the opening paragraphs together with the caveats, the notes and the warnings."""
+    data = findings.data_of(comparison, summary)
+    caveats = [Line(text, "answer") for text in doubts.find_caveats(comparison, data)]
+    lines = []
+    for first, *rest in paragraphs:
+        lines.append(Line(first, "answer"))
+        lines += [Line(text, "advice") for text in rest]
+    # An audit's verdict comes before all else.
+    is_audit = any(contender.runs[0].audit for contender in comparison.contenders)
+    lines = lines + caveats if is_audit else caveats + lines
+
+    outliers = findings.describe_outliers(comparison, summary)
+    if outliers:
+        lines.append(Line(outliers))
+    if data and data.label_note:
+        lines.append(Line(data.label_note))
+    return lines + [Line(text, "warning") for text in doubts.find_warnings(comparison, data)]
 
 
-def _tuning(comparison: ranking.Comparison) -> str:
-    first = comparison.contenders[0]
-    if len(comparison.families) == len(comparison.contenders):
-        return ""
-    if first.tuning is None:
-        return " (steps are chosen on the data that they are judged on)"
-    where = (
-        f"the first {first.runs[0].tune_until:,} samples"
-        if first.runs[0].tune_until
-        else "other seeds"
-    )
-    return f" (the chosen steps first, chosen on {where})"
-
-
-def _pictured(figure: figures.Figure, suffix: str) -> Section:
-    image = Image(figure.name + suffix, figure.drawn)
-    return Section(figure.heading, [Line(figure.caption, "small"), image])
-
-
-def _audits(
+def _make_audit_sections(
     comparison: ranking.Comparison, data: records.DataDescription, details: Details | None
-) -> Iterator[Section]:
-    audited = [(x, audit) for x in comparison.contenders if (audit := x.runs[0].audit)]
-    for place, (each, audit) in enumerate(audited):
-        run, periods = each.runs[0], details and details.periods.get(each.index)
+) -> Iterator[ReportSection]:
+    audited = [contender for contender in comparison.contenders if contender.runs[0].audit]
+    for model_number, contender in enumerate(audited, 1):
+        run = contender.runs[0]
+        assert run.audit
+        periods = details.periods.get(contender.index) if details else None
         if details and periods:
-            suffix = details.suffix + f"-{place + 1}" * bool(place)
-            for number, finding in enumerate((x for x in audit.findings or () if x.course), 1):
-                yield _pictured(verdicts.figure(finding, number, data), suffix)
-            yield _pictured(audits.figure(each, periods, data), suffix)
-        cadences = Table(*audits.cadence_table(run, audit, data), "narrow")
-        yield Section(f"Refitting the {each.family}", [Line(_CADENCES, "small"), cadences])
+            suffix = details.suffix
+            if model_number > 1:
+                suffix += f"-{model_number}"
+            drawable = [finding for finding in run.audit.findings or () if finding.course]
+            for number, finding in enumerate(drawable, 1):
+                yield verdicts.plot_finding(finding, number, data).to_section(suffix)
+            yield audits.plot_periods(contender, periods, data).to_section(suffix)
+
+        table = audits.make_cadence_table(run, run.audit, data)
+        heading = f"Refitting the {contender.family}"
+        yield ReportSection(heading, [Line(_CADENCES_CAPTION, "small"), table])
         if periods:
-            table, count = Table(*audits.period_table(run, periods, data)), len(periods["start"])
-            part = f"The latest {len(table.rows)} of {count:,}; periods.parquet has them all. "
-            yield Section(
-                "The periods", [Line(part * (len(table.rows) < count) + _PERIODS, "small"), table]
-            )
+            yield _make_periods_section(run, periods, data)
 
 
-def _opening(
-    comparison: ranking.Comparison, data: records.DataDescription | None
-) -> list[list[str]]:
-    """One for each audited model; or else one for the winner, if there is one."""
-    if data is None:
-        return []
-    audited = [
-        [
-            verdicts.verdict(f"The {each.family}", audit),
-            *verdicts.lines(audit),
-            verdicts.advice(each.runs[0], audit, data),
-            _overview(each, "It", data, audit.worst),
-            *intervals.lines(each, data),
-        ]
-        for each in comparison.contenders
-        if each.status == "ok" and (audit := each.runs[0].audit)
-    ]
-    if audited or not (winner := comparison.winner):
-        return audited
-    best = "safest" if winner.runs[0].rank_by.startswith("worst") else "best"
-    name = f"The {best} run, {winner.name}," if comparison.contenders[1:] else winner.name
-    advice = (
-        "Read the warnings before you rely on it"
-        if doubts.warnings(comparison, data) or doubts.caveats(comparison, data)
-        else ""
+def _make_periods_section(
+    run: records.RunSummary, periods: thinning.Curve, data: records.DataDescription
+) -> ReportSection:
+    table = audits.make_period_table(run, periods, data)
+    shown = len(table.rows)
+    total = len(periods["start"])
+    caption = _PERIODS_CAPTION
+    if shown < total:
+        caption = f"The latest {shown} of {total:,}; periods.parquet has them all. {caption}"
+    return ReportSection("The periods", [Line(caption, "small"), table])
+
+
+def _make_figure_sections(
+    comparison: ranking.Comparison, data: records.DataDescription, details: Details
+) -> Iterator[ReportSection]:
+    if comparison.winner is None:
+        return
+    for plot in figures.plot_comparison(comparison, data, details.curves):
+        yield plot.to_section(details.suffix)
+    # The intervals shown are a logged model's, or else the winner's.
+    audited = (contender for contender in comparison.contenders if contender.runs[0].audit)
+    shown = next(audited, comparison.winner)
+    if shown.status == "ok" and shown.runs[0].scored.intervals:
+        yield intervals.plot(shown, details.curves[shown.index], data).to_section(details.suffix)
+
+
+def _make_ranking_section(comparison: ranking.Comparison, classifies: bool) -> ReportSection:
+    first = comparison.contenders[0]
+    measure = first.rank_by.replace("worst_loss", "worst window loss")
+    if first.ranks_without_outliers:
+        measure += " without outliers"
+    caption = (
+        f"Ranked by {measure}. “From” is the window's first sample, by its time or counted from 0."
     )
-    advice = advice or "Choose it if bad spells are what you must avoid"
-    if winner.runs[0].predicts:
-        advice += (
-            "; only an audit of logged predictions (data.logged) tells if the loss was recoverable"
-        )
-    return [[_overview(winner, name, data, None), *intervals.lines(winner, data), f"{advice}."]]
+    heading = "All runs"
+    has_several_steps = len(comparison.contenders) > len(comparison.families)
+    if has_several_steps:
+        heading += f" ({_explain_choice_of_steps(first)})"
+    table = tables.make_ranking_table(comparison, classifies)
+    return ReportSection(heading, [Line(caption, "small"), table])
 
 
-def _overview(
-    contender: ranking.Contender,
-    name: str,
-    data: records.DataDescription,
-    period: monitor_records.Period | None,
-) -> str:
-    """With an audit, the worst is one of its periods; otherwise any window."""
-    run = contender.runs[0]
-    unit, scores = wording.unit_of(run, data), run.scored
-    worst, measures = scores.worst_loss, []
-    if run.mean_is or not data.classes:
-        measures.append(unit.phrase(scores.mean_loss, scores.mean_weight))
-    if data.classes and math.isfinite(scores.error.mean):
-        measures.append(f"an error rate of {scores.error.mean:.1%}")
-    elif run.predicts and not (run.mean_is or run.measure) and math.isfinite(scores.error.mean):
-        measures.insert(0, f"an RMSE of {wording.number(math.sqrt(scores.error.mean))}")
-    metrics = [x for x in (scores.metrics or {}).items() if math.isfinite(x[1].mean)][:2]
-    measures += [f"a mean {name} of {wording.number(metric.mean)}" for name, metric in metrics]
-    measures += [] if scores.auc is None else [f"an AUC of {scores.auc:.3f}"]
-    if period:
-        where = wording.stretch(period.start, run.window, period.span)
-        then = unit.phrase(period.loss, period.weight)
-    else:
-        where = wording.stretch(worst.start, run.window, worst.span)
-        then = f"a loss of {wording.number(worst.value)}"
-        then = unit.phrase(worst.value, run.window) if run.mean_is and not run.weighted else then
-    seed = f" on seed {run.seed}" if contender.runs[1:] else ""
-    overall = f"had {wording.joined(measures)} overall{seed}, and " if measures else ""
-    worst_was = "its worst period was" if period else "was at its worst"
-    return f"{name} {overall}{worst_was} {where}, with {then}."
+def _explain_choice_of_steps(contender: ranking.Contender) -> str:
+    if contender.tuning is None:
+        return "steps are chosen on the data that they are judged on"
+    tune_until = contender.runs[0].tune_until
+    if tune_until:
+        return f"the chosen steps first, chosen on the first {tune_until:,} samples"
+    return "the chosen steps first, chosen on other seeds"

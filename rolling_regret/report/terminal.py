@@ -1,53 +1,75 @@
-"""The report on a terminal. Text from the data is never taken as markup or control codes."""
+"""Prints the report on a terminal. Text from the data is never taken as markup or control codes."""
 
-from rich import box, console, table, text
+import rich.box
+import rich.console
+import rich.table
+import rich.text
 
 from rolling_regret._core import errors
-from rolling_regret.report import findings, sections
+from rolling_regret.report import blocks, findings, sections, tables
 from rolling_regret.workdir import ranking, records
 
 _WIDTH_IN_A_FILE = 200
-_STYLES = {"answer": "bold", "advice": "bold", "body": "", "warning": "yellow"}
-
-
-def plain(line: str, style: str = "") -> text.Text:
-    return text.Text(errors.printable(line), style)
-
-
-def description(data: records.DataDescription) -> list[str]:
-    return [f"{name:11}{fact}" for name, fact in sections.facts(data).items()] + data.notes
+# Lines of any other style, such as captions, are only for the page.
+_RICH_STYLES = {"answer": "bold", "advice": "bold", "body": "", "warning": "yellow"}
 
 
 def show(summary: records.Summary) -> None:
-    """Prints each problem's tables first, so that its answer stays on the screen."""
-    out = console.Console()
-    out = out if out.is_terminal else console.Console(width=_WIDTH_IN_A_FILE)
+    """Prints the report. Each problem's tables come first, so that its answer stays on screen."""
+    console = rich.console.Console()
+    if not console.is_terminal:
+        console = rich.console.Console(width=_WIDTH_IN_A_FILE)
     for comparison in ranking.comparisons(summary.runs):
         if comparison.name:
-            out.print("", plain(comparison.name, "bold"), sep="\n")
-        found = list(sections.of(comparison, summary))
-        for heading, blocks in reversed(found):
-            for grid in (x for x in blocks if isinstance(x, sections.Table)):
-                out.print("", plain(f"{heading}:"), _grid(grid), sep="\n")
-        for _, blocks in found:
-            if lines := [x for x in blocks if isinstance(x, sections.Line) and x.style in _STYLES]:
-                out.print()
-            for line, style in lines:
-                out.print(
-                    plain("Warning: " * (style == "warning") + line, _STYLES[style]), soft_wrap=True
-                )
-    for line in findings.status(summary):
-        out.print(plain(line, "yellow"), soft_wrap=True)
+            console.print("", escape(comparison.name, "bold"), sep="\n")
+        problem_sections = list(sections.make_problem_sections(comparison, summary))
+        for section in reversed(problem_sections):
+            _print_tables(console, section)
+        for section in problem_sections:
+            _print_lines(console, section)
+    for line in findings.describe_status(summary):
+        console.print(escape(line, "yellow"), soft_wrap=True)
 
 
-def _grid(given: sections.Table) -> table.Table:
-    grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for place, heading in enumerate(given.headings):
-        grid.add_column(
-            plain(heading.strip()), justify="right" if place else "left", overflow="fold"
+def escape(line: str, style: str = "") -> rich.text.Text:
+    """Makes text that rich prints as it is, with any control characters spelt out."""
+    return rich.text.Text(errors.printable(line), style)
+
+
+def describe_data(data: records.DataDescription) -> list[str]:
+    """Returns the lines that say what was understood of a group's data."""
+    facts = [f"{heading:11}{fact}" for heading, fact in tables.list_facts(data).items()]
+    return facts + data.notes
+
+
+def _print_tables(console: rich.console.Console, section: blocks.ReportSection) -> None:
+    for block in section.blocks:
+        if isinstance(block, blocks.Table):
+            console.print("", escape(f"{section.heading}:"), _to_rich_table(block), sep="\n")
+
+
+def _print_lines(console: rich.console.Console, section: blocks.ReportSection) -> None:
+    lines = [
+        block
+        for block in section.blocks
+        if isinstance(block, blocks.Line) and block.style in _RICH_STYLES
+    ]
+    if lines:
+        console.print()
+    for line in lines:
+        prefix = records.WARNING if line.style == "warning" else ""
+        console.print(escape(prefix + line.text, _RICH_STYLES[line.style]), soft_wrap=True)
+
+
+def _to_rich_table(table: blocks.Table) -> rich.table.Table:
+    result = rich.table.Table(
+        box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
+    )
+    for index, heading in enumerate(table.headings):
+        result.add_column(
+            escape(heading.strip()), justify="left" if index == 0 else "right", overflow="fold"
         )
-    for place, row in enumerate(given.rows):
-        grid.add_row(
-            *map(plain, row), style="bold" if given.style == "ranked" and not place else None
-        )
-    return grid
+    for index, row in enumerate(table.rows):
+        is_winner = table.style == "ranked" and index == 0
+        result.add_row(*map(escape, row), style="bold" if is_winner else None)
+    return result

@@ -6,11 +6,11 @@ from rolling_regret.workdir import curves, stored
 
 Curve = dict[str, np.ndarray]
 
-_BINS = 500
-_NO_MEANS = (
+_NUM_BINS = 500
+# A bin takes these from one of its windows, as they only make sense together.
+_SAMPLED_COLUMNS = (
     "start",
     "time",
-    "count",
     "window_loss",
     "regret_lower",
     "regret_upper",
@@ -21,41 +21,56 @@ _NO_MEANS = (
 
 
 def thinned(results: stored.Results) -> dict[int, Curve]:
-    """Each run's curve with one window per bin of starts: the one with the narrowest band.
+    """Reads each run's curve, and keeps one window per bin of starts.
 
-    Errors and metrics are the bin's means, `running_max` its last, and `peak` its largest loss.
+    That is the window whose bounds on regret are closest. Errors and metrics are the bin's means,
+    and `running_max` is its last. Two columns are added: `peak`, the bin's largest loss, and
+    `count`, its number of windows.
     """
     runs = results.record.runs
     pieces: dict[int, list[Curve]] = {}
     for part in curves.parts(results.workdir):
         columns = {name: np.asarray(part[name]) for name in part.column_names}
+        # A part is sorted by run.
         indices, firsts = np.unique(columns.pop("run"), return_index=True)
-        for index, rows in zip(indices, np.split(np.arange(len(part)), firsts[1:]), strict=True):
+        rows_by_run = np.split(np.arange(len(part)), firsts[1:])
+        for index, rows in zip(indices.tolist(), rows_by_run, strict=True):
+            run = runs[index]
             # A running process may have stored more than its summary tells of yet.
-            rows = rows[columns["start"][rows] <= runs[index].samples - runs[index].window]
+            rows = rows[columns["start"][rows] <= run.samples - run.window]
             curve = {name: values[rows] for name, values in columns.items()}
-            curve |= {"peak": curve["window_loss"], "count": np.ones(len(rows))}
-            pieces.setdefault(int(index), []).append(_binned(curve, runs[index].samples))
+            curve["peak"] = curve["window_loss"]
+            curve["count"] = np.ones(len(rows))
+            pieces.setdefault(index, []).append(_merge_bins(curve, run.samples))
+    # A bin may straddle two parts.
     return {
-        index: _binned(
-            {k: np.concatenate([x[k] for x in parts]) for k in parts[0]}, runs[index].samples
-        )
-        for index, parts in pieces.items()
+        index: _merge_bins(_concatenate(run_pieces), runs[index].samples)
+        for index, run_pieces in pieces.items()
     }
 
 
-def _binned(curve: Curve, samples: int) -> Curve:
+def _concatenate(pieces: list[Curve]) -> Curve:
+    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+
+
+def _merge_bins(curve: Curve, samples: int) -> Curve:
+    """Merges the rows of each bin into one."""
     if not len(curve["start"]):
         return curve
-    bins = curve["start"] * _BINS // samples
+    bins = curve["start"] * _NUM_BINS // samples
     firsts = np.flatnonzero(np.diff(bins, prepend=-1))
-    width = curve["regret_upper"] - curve["regret_lower"]
-    chosen = np.lexsort((width, bins))[firsts]
-    result = {name: values[chosen] for name, values in curve.items()}
-    result["count"] = np.add.reduceat(curve["count"], firsts)
-    for name in curve:
-        if name in ("peak", "running_max"):
-            result[name] = np.fmax.reduceat(curve[name], firsts)
-        elif name not in _NO_MEANS:
-            result[name] = np.add.reduceat(curve[name] * curve["count"], firsts) / result["count"]
-    return result
+    widths = curve["regret_upper"] - curve["regret_lower"]
+    narrowest = np.lexsort((widths, bins))[firsts]
+    counts = np.add.reduceat(curve["count"], firsts)
+
+    merged = {}
+    for name, values in curve.items():
+        if name == "count":
+            merged[name] = counts
+        elif name in _SAMPLED_COLUMNS:
+            merged[name] = values[narrowest]
+        elif name in ("peak", "running_max"):
+            merged[name] = np.fmax.reduceat(values, firsts)
+        else:
+            merged[name] = np.add.reduceat(values * curve["count"], firsts) / counts
+    return merged

@@ -1,116 +1,149 @@
-"""A logged model's verdict, its findings and what to do, in words and figures."""
+"""Tells the monitor's verdict on a logged model, its findings, and what to do about them."""
 
 import numpy as np
 
 from rolling_regret.metrics import monitor_records
-from rolling_regret.report import audits, figures, style, wording
+from rolling_regret.metrics.monitor_records import AuditTotals, Condition, Finding
+from rolling_regret.report import audits, blocks, style, wording
 from rolling_regret.workdir import records
 
-_CLEARLY = 0.25  # Of what the best cadence saves, which a single refit must fall short by.
+# Shares of what the best cadence of refits saves.
+_CLEAR_SHORTFALL = 0.25  # A schedule is advised only if the rarest refits fall short by this much.
+_NEARLY_BEST = 0.9  # The rarest cadence that saves this much is advised.
 
 
-def verdict(name: str, audit: monitor_records.AuditTotals) -> str:
-    """The first sentence."""
+def state_verdict(name: str, audit: AuditTotals) -> str:
+    """Gives the verdict on the named model in one sentence."""
     if audit.verdict in ("undecided", None):
         return f"{name} is undecided: {audit.cause or monitor_records.UNWATCHED}."
     if not audit.findings:
         return f"{name} is fine: no segment of the data shows it to be wrong now."
     how = "has changed" if audit.verdict == "degraded" else "has been off in the same way"
     first = audit.findings[0]
-    return f"{name} is {audit.verdict}: it {how} {place(first)}, {_since(first)}."
+    return f"{name} is {audit.verdict}: it {how} {_say_where(first)}, {_say_since(first)}."
 
 
-def lines(audit: monitor_records.AuditTotals) -> list[str]:
-    """One for each finding, and one on a recovery."""
-    found = [
-        f"{x.kind.capitalize()} {place(x)}, {_since(x)}: {_size(x)}." for x in audit.findings or ()
+def describe_findings(audit: AuditTotals) -> list[str]:
+    """Gives a sentence for each finding, and one on any recovery."""
+    lines = [
+        f"{_make_heading(finding)}, {_say_since(finding)}: {_say_how_much(finding)}."
+        for finding in audit.findings or ()
     ]
     if audit.degraded_until is not None:
-        found.append(
+        lines.append(
             f"It was degraded until about sample {audit.degraded_until:,}, and is not now."
         )
-    return found
+    return lines
 
 
-def advice(
-    run: records.RunSummary, audit: monitor_records.AuditTotals, data: records.DataDescription
-) -> str:
+def advise(run: records.RunSummary, audit: AuditTotals, data: records.DataDescription) -> str:
+    """Says what to do about the verdict."""
     if audit.verdict == "miscalibrated":
         return (
             "Correct it once, there, and keep watching: this error is not one that came with age."
         )
-    if any(x.kind == "suspected" for x in audit.findings or ()):
+    if any(finding.kind == "suspected" for finding in audit.findings or ()):
         return "Look for a change in the data's source around that date."
     if audit.verdict != "degraded":
         return (
             "Nothing here calls for retraining yet, though other features or models may do better."
         )
     text = "Look for a change in the data's source around then, and retrain on what came since."
-    saved = {cadence: audit.loss - loss for cadence, loss in audit.refitted.items()}
-    best, rarest = max(saved.values(), default=0), saved.get(max(saved, default=0), 0)
-    # One change is no reason for a schedule.
-    if best <= 0 or rarest > (1 - _CLEARLY) * best or audit.stale < audit.periods / 2:
+    cadence = _choose_cadence(audit)
+    if cadence is None:
         return text
-    unit, cadence = wording.unit_of(run, data), max(x for x in saved if saved[x] >= 0.9 * best)
+    unit = wording.loss_unit(run, data)
     return (
-        f"{text} On this log, a correction refitted {audits.every(cadence, run, data)} would "
-        f"have given {unit.phrase(audit.refitted[cadence], audit.weight)}, against "
-        f"{unit.text(audit.loss, audit.weight)}."
+        f"{text} On this log, a correction refitted {audits.format_cadence(cadence, run, data)} "
+        f"would have given {unit.describe(audit.refitted[cadence], audit.weight)}, against "
+        f"{unit.format(audit.loss, audit.weight)}."
     )
 
 
-def place(finding: monitor_records.Finding) -> str:
-    conditions = [_condition(x) for x in (finding, finding.within) if x and x.column]
-    return f"where {' and '.join(conditions)}" if conditions else "over all rows"
+def _choose_cadence(audit: AuditTotals) -> int | None:
+    """Returns the number of periods between refits to advise. One change calls for no schedule."""
+    savings = {cadence: audit.loss - loss for cadence, loss in audit.refitted.items()}
+    best = max(savings.values(), default=0)
+    if best <= 0 or audit.stale < audit.periods / 2:
+        return None
+    rarest = max(savings)
+    if savings[rarest] > (1 - _CLEAR_SHORTFALL) * best:
+        return None
+    return max(cadence for cadence, saving in savings.items() if saving >= _NEARLY_BEST * best)
 
 
-def figure(
-    finding: monitor_records.Finding, number: int, data: records.DataDescription
-) -> figures.Figure:
+def plot_finding(finding: Finding, number: int, data: records.DataDescription) -> blocks.Plot:
+    """Draws what was predicted and observed in a finding's rows. It must have a `course`."""
     course = finding.course
     assert course
-    drawn, (axes,) = style.new_figure(f"{data.name} · {place(finding)}")
+    figure, (axes,) = style.new_figure(f"{data.name} · {_say_where(finding)}")
+    axes.set(xlabel="sample", ylabel=style.shorten(finding.measure))
     x = np.array(course.start, float)
-    axes.set(xlabel="sample", ylabel=style.shortened(finding.measure))
     if data.spacing:
-        x = style.dated(axes, np.array(course.time))
-    blue, orange, *_ = style.colours()
-    for values, colour, label in (
-        (course.predicted, blue, "predicted"),
-        (course.observed, orange, "observed"),
-    ):
-        axes.plot(x, np.array(values, float), ".-", color=colour, label=label)
+        x = style.use_date_axis(axes, np.array(course.time))
+
+    blue, orange, *_ = style.choose_colours()
+    axes.plot(x, np.array(course.predicted, float), ".-", color=blue, label="predicted")
+    axes.plot(x, np.array(course.observed, float), ".-", color=orange, label="observed")
     if finding.kind != "miscalibrated":
         since = np.interp(finding.since, course.start, x)
-        axes.axvline(since, ls="--", color=style.GREY, lw=1, label=_since(finding))
-    style.add_legend(drawn)
-    heading = f"{finding.kind.capitalize()} {place(finding)}"
-    caption = f"{_since(finding).capitalize()}, {_size(finding)}. A point is a stretch of the log."
-    return figures.Figure(f"finding_{number}", heading, caption, drawn)
+        axes.axvline(since, ls="--", color=style.GREY, lw=1, label=_say_since(finding))
+    style.add_legend(figure)
 
-
-def _condition(condition: monitor_records.Condition) -> str:
-    name = (
-        condition.column
-        if condition.column == monitor_records.PREDICTION
-        else repr(condition.column)
+    caption = (
+        f"{_say_since(finding).capitalize()}, {_say_how_much(finding)}. "
+        "A point is a stretch of the log."
     )
+    return blocks.Plot(f"finding_{number}", _make_heading(finding), caption, figure)
+
+
+def _make_heading(finding: Finding) -> str:
+    return f"{finding.kind.capitalize()} {_say_where(finding)}"
+
+
+def _say_where(finding: Finding) -> str:
+    conditions = [
+        _format_condition(condition)
+        for condition in (finding, finding.within)
+        if condition and condition.column
+    ]
+    if not conditions:
+        return "over all rows"
+    return f"where {' and '.join(conditions)}"
+
+
+def _format_condition(condition: Condition) -> str:
+    name = repr(condition.column)
+    if condition.column == monitor_records.PREDICTION:
+        name = monitor_records.PREDICTION
     if condition.range is None:
         return f"{name} is {condition.value!r}"
-    ends = zip(("over", "at most"), condition.range, strict=True)
-    return f"{name} is {' and '.join(f'{word} {x:.6g}' for word, x in ends if x is not None)}"
+    low, high = condition.range
+    limits = []
+    if low is not None:
+        limits.append(f"over {low:.6g}")
+    if high is not None:
+        limits.append(f"at most {high:.6g}")
+    return f"{name} is {' and '.join(limits)}"
 
 
-def _since(finding: monitor_records.Finding) -> str:
+def _say_since(finding: Finding) -> str:
     if finding.kind == "miscalibrated":
         return "from the start"
-    return f"since {finding.date or f'sample {finding.since:,}'}"
+    if finding.date:
+        return f"since {finding.date}"
+    return f"since sample {finding.since:,}"
 
 
-def _size(finding: monitor_records.Finding) -> str:
-    show = "{:.1%}".format if finding.measure.startswith("the share") else wording.number
-    other = "predicted" if finding.course else "with last period's linear correction"
+def _say_how_much(finding: Finding) -> str:
+    def format_value(value: float) -> str:
+        # A stored finding has only its measure's name to tell a fraction by.
+        if finding.measure.startswith("the share"):
+            return f"{value:.1%}"
+        return wording.number(value)
+
+    source = "predicted" if finding.course else "with last period's linear correction"
     return (
-        f"{finding.measure} was {show(finding.observed)} in {finding.rows:,} rows, against "
-        f"{show(finding.predicted)} {other}"
+        f"{finding.measure} was {format_value(finding.observed)} in {finding.rows:,} rows, "
+        f"against {format_value(finding.predicted)} {source}"
     )

@@ -1,4 +1,4 @@
-"""The figure of worst regret against window length, across the comparisons of a sweep."""
+"""Draws worst regret against window length, across the comparisons of a sweep."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from rolling_regret._core import errors
-from rolling_regret.report import figures, findings, style
+from rolling_regret.report import blocks, findings, style, wording
 from rolling_regret.workdir import ranking, records
 
 _CAPTION = (
@@ -18,6 +18,7 @@ _CAPTION = (
     "ConvgAdam by a multiple of root N, given a bounded set, bounded gradients and a step size "
     "in proportion to one over root N. On a given stream it may grow faster or slower below that."
 )
+_MARGIN = 1.3  # The axis reaches this factor beyond the shortest and the longest window.
 
 
 class _Point(NamedTuple):
@@ -32,77 +33,97 @@ class _Point(NamedTuple):
         """Where a logarithmic axis can show it, or NaN."""
         if not self.lower > 0:
             return math.nan
-        return (self.lower + self.upper) / 2 if math.isfinite(self.upper) else self.lower
+        if not math.isfinite(self.upper):
+            return self.lower
+        return (self.lower + self.upper) / 2
 
 
-def figure(
+def plot(
     name: str, series: Sequence[ranking.Comparison], summary: records.Summary
-) -> figures.Figure | None:
-    """For comparisons of one problem, by rising window. None if no run has a certified regret."""
-    contenders = sorted((x for each in series for x in each.contenders), key=lambda x: x.index)
-    methods = dict.fromkeys(each.method for each in contenders)
-    points = {method: [_best(each, method) for each in series] for method in methods}
-    certified = [x for x in methods if any(math.isfinite(y.lower) for y in points[x])]
+) -> blocks.Plot | None:
+    """Draws comparisons of one problem, by rising window. None if no run has a certified regret."""
+    contenders = [contender for comparison in series for contender in comparison.contenders]
+    contenders.sort(key=lambda contender: contender.index)
+    methods = list(dict.fromkeys(contender.method for contender in contenders))
+    certified = {}
+    for method in methods:
+        points = [_find_best_point(comparison, method) for comparison in series]
+        if any(math.isfinite(point.lower) for point in points):
+            certified[method] = points
     if not certified:
         return None
-    shown = dict(zip(certified, style.colours(), strict=False))
-    data = next(filter(None, (findings.data_of(each, summary) for each in series)))
-    loss = next(filter(None, (x.runs[0].loss for x in contenders)), "")
-    drawn, (axes,) = style.new_figure(" · ".join(filter(None, (data.name, loss, name))))
-    windows = np.array([each.window for each in series])
+    colours = dict(zip(certified, style.choose_colours(), strict=False))
+    shown = {method: certified[method] for method in colours}
+
+    data = next(filter(None, (findings.data_of(comparison, summary) for comparison in series)))
+    loss = next(filter(None, (contender.runs[0].loss for contender in contenders)), "")
+    figure, (axes,) = style.new_figure(" · ".join(filter(None, (data.name, loss, name))))
     axes.set(xscale="log", yscale="log", xlabel="window length N", ylabel="worst regret")
-    for place, (method, colour) in enumerate(shown.items()):
-        _draw(axes, errors.printable(method), points[method], colour, place)
-    _draw_root(axes, windows, [point for method in shown for point in points[method]])
-    axes.set_xlim(windows[0] / 1.3, windows[-1] * 1.3)
-    style.add_legend(drawn)
-    caption = _CAPTION + _unseen({method: points[method] for method in shown})
-    if len({each.settings(without=["window"]) for each in series}) > 1:
+    for index, (method, points) in enumerate(shown.items()):
+        _draw_method(axes, errors.printable(method), points, colours[method], index)
+    windows = np.array([comparison.window for comparison in series])
+    _draw_root_slope(axes, windows, [point for points in shown.values() for point in points])
+    axes.set_xlim(windows[0] / _MARGIN, windows[-1] * _MARGIN)
+    style.add_legend(figure)
+
+    caption = _CAPTION + _describe_hidden_points(shown)
+    if len({comparison.settings(without=["window"]) for comparison in series}) > 1:
         caption += " Other settings change with the window: see the list above."
-    if left_out := [method for method in methods if method not in shown]:
-        cause = "having no certified regret" + " or no colour left" * (len(certified) > len(shown))
+    left_out = [method for method in methods if method not in shown]
+    if left_out:
+        cause = "having no certified regret"
+        if len(certified) > len(shown):
+            cause += " or no colour left"
         caption += f" Left out, {cause}: {'; '.join(left_out)}."
-    return figures.Figure("window_length", "Worst regret against window length", caption, drawn)
+    return blocks.Plot("window_length", "Worst regret against window length", caption, figure)
 
 
-def _best(comparison: ranking.Comparison, method: str) -> _Point:
-    own = (x for x in comparison.contenders if x.method == method and x.status == "ok")
-    bounds = [(x.mean(ranking.regret_lower), x.mean(ranking.regret_upper)) for x in own]
-    # A stored infinity comes back as NaN.
-    points = [
-        _Point(comparison.window, lower, math.inf if math.isnan(upper) else upper)
-        for lower, upper in bounds
-        if math.isfinite(lower)
-    ]
-    return min(points, key=lambda x: (x.upper, x.lower), default=_Point(comparison.window))
+def _find_best_point(comparison: ranking.Comparison, method: str) -> _Point:
+    """Returns a method's regret at the step size whose upper bound is least."""
+    points = []
+    for contender in comparison.contenders:
+        if contender.method != method or contender.status != "ok":
+            continue
+        lower = contender.mean(ranking.regret_lower)
+        upper = contender.mean(ranking.regret_upper)
+        if math.isnan(upper):  # A stored infinity comes back as NaN.
+            upper = math.inf
+        if math.isfinite(lower):
+            points.append(_Point(comparison.window, lower, upper))
+    no_result = _Point(comparison.window)
+    return min(points, key=lambda point: (point.upper, point.lower), default=no_result)
 
 
-def _draw(axes: Axes, label: str, points: list[_Point], colour: str, place: int) -> None:
-    windows, lower, upper = np.array(points).T
+def _draw_method(axes: Axes, label: str, points: list[_Point], colour: str, index: int) -> None:
+    windows = np.array([point.window for point in points], float)
+    lower = np.array([point.lower for point in points])
+    upper = np.array([point.upper for point in points])
     heights = np.array([point.height for point in points])
     axes.plot(windows, heights, "o-", color=colour, ms=4, label=label)
-    bounded = np.isfinite(upper)
-    whole = (lower > 0) & bounded
-    axes.vlines(windows[whole], lower[whole], upper[whole], color=colour)
-    axes.plot(windows[~bounded], heights[~bounded], "^", color=colour)
-    if (below := windows[lower <= 0]).size:
-        floor = np.full(len(below), 0.03 + 0.05 * place)  # So that no mark hides another.
-        axes.plot(below, floor, "v", color=colour, transform=axes.get_xaxis_transform())
+
+    has_upper = np.isfinite(upper)
+    has_bar = (lower > 0) & has_upper
+    axes.vlines(windows[has_bar], lower[has_bar], upper[has_bar], color=colour)
+    axes.plot(windows[~has_upper], heights[~has_upper], "^", color=colour)
+    below_axis = windows[lower <= 0]
+    if below_axis.size:
+        floor = np.full(len(below_axis), 0.03 + 0.05 * index)  # So that no mark hides another.
+        axes.plot(below_axis, floor, "v", color=colour, transform=axes.get_xaxis_transform())
 
 
-def _draw_root(axes: Axes, windows: np.ndarray, points: list[_Point]) -> None:
-    """Through the lowest point of the shortest window that has any."""
-    seen = sorted((x.window, x.height) for x in points if x.height > 0)
-    window, height = seen[0] if seen else (windows[0], 1.0)
+def _draw_root_slope(axes: Axes, windows: np.ndarray, points: list[_Point]) -> None:
+    """Draws root N through the lowest point of the shortest window that has any."""
+    visible = [(point.window, point.height) for point in points if point.height > 0]
+    window, height = min(visible, default=(windows[0], 1.0))
     line = height * np.sqrt(windows / window)
     axes.plot(windows, line, "--", color=style.GREY, lw=1, label="slope of root N", zorder=1)
 
 
-def _unseen(points: dict[str, list[_Point]]) -> str:
-    """Sentences that give each regret which the axes cannot show in full."""
-    causes: dict[str, list[str]] = {}
-    for method, own in points.items():
-        for point in own:
+def _describe_hidden_points(points_by_method: dict[str, list[_Point]]) -> str:
+    """Gives in sentences each regret that the axes cannot show in full."""
+    by_cause: dict[str, list[str]] = {}
+    for method, points in points_by_method.items():
+        for point in points:
             if math.isnan(point.lower):
                 cause = "Not drawn"
             elif point.lower <= 0:
@@ -111,6 +132,6 @@ def _unseen(points: dict[str, list[_Point]]) -> str:
                 cause = "With no upper bound, so drawn as a triangle at the lower"
             else:
                 continue
-            value = findings.interval(point.lower, point.upper) or "no result"
-            causes.setdefault(cause, []).append(f"{method} at {point.window:,} ({value})")
-    return "".join(f" {cause}: {'; '.join(found)}." for cause, found in causes.items())
+            value = wording.format_interval(point.lower, point.upper) or "no result"
+            by_cause.setdefault(cause, []).append(f"{method} at {point.window:,} ({value})")
+    return "".join(f" {cause}: {'; '.join(entries)}." for cause, entries in by_cause.items())

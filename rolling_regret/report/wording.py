@@ -1,64 +1,162 @@
-"""Numbers, places in the stream and losses, as the report's sentences put them."""
+"""Formats numbers, stretches of the stream, losses and errors for the report's sentences."""
 
 import math
+import statistics
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rolling_regret._core import durations
-from rolling_regret.metrics import scores
-from rolling_regret.workdir import records
+from rolling_regret.metrics.span import Span
+from rolling_regret.workdir import ranking, records
+
+# Numbers between these are written without an exponent.
+_MIN_PLAIN = 1e-3
+_MAX_PLAIN = 1e9
+_EXACT_WIDTH = 1e-6  # An interval this narrow, relative to its ends, is shown as one number.
+_ERROR_NAMES = {"coverage": "coverage", "loss": "mean loss of prediction"}
 
 
 def number(value: float) -> str:
-    """About four significant digits, without an exponent where that stays short."""
+    """Formats a number to about four significant digits. One that is not finite gives ""."""
     if not math.isfinite(value):
         return ""
-    if value and not 1e-3 <= abs(value) < 1e9:
+    if value and not _MIN_PLAIN <= abs(value) < _MAX_PLAIN:
         return f"{value:.3e}"
-    return f"{value:,.{max(3 - math.floor(math.log10(abs(value) or 1)), 0)}f}"
+    magnitude = math.floor(math.log10(abs(value) or 1))
+    decimals = max(3 - magnitude, 0)
+    return f"{value:,.{decimals}f}"
 
 
-def stretch(start: int, window: int, span: scores.Span | None) -> str:
-    """A window, to follow a verb."""
+def format_interval(lower: float, upper: float) -> str:
+    """Formats bounds, rounded outwards so that they still hold; or one number if they agree."""
+    if not math.isfinite(lower):
+        return ""
+    if not math.isfinite(lower + upper):
+        return f"at least {number(lower - 1e-3 * abs(lower))}"
+    size = max(abs(lower), abs(upper))
+    if upper - lower <= _EXACT_WIDTH * size:
+        return number(upper)
+    exponent = math.floor(math.log10(size)) - 3
+    if size < _MAX_PLAIN:  # Such a number shows all its whole digits.
+        exponent = min(exponent, 0)
+    last_digit = 10**exponent
+    lower = math.floor(lower / last_digit) * last_digit
+    upper = math.ceil(upper / last_digit) * last_digit
+    return f"{number(lower)} to {number(upper)}"
+
+
+def format_spread(values: Sequence[float]) -> str:
+    """Formats the values' mean, and their standard deviation if they have one."""
+    mean = number(statistics.fmean(values))
+    if len(values) < 2 or not math.isfinite(sum(values)):
+        return mean
+    return f"{mean} ± {number(statistics.stdev(values))}"
+
+
+def format_regret(contender: ranking.Contender) -> str:
+    """Formats the bounds on a contender's worst regret, averaged over its seeds."""
+    lower = contender.mean(ranking.regret_lower)
+    upper = contender.mean(ranking.regret_upper)
+    return format_interval(lower, upper)
+
+
+def format_diverged_seeds(contender: ranking.Contender) -> str:
+    """Says how many of a contender's seeds diverged, as in "2 of 8"."""
+    return f"{len(contender.diverged_runs)} of {len(contender.runs)}"
+
+
+def format_window(start: int, window: int, span: Span | None) -> str:
+    """Says where a window lies, in words that can follow a verb."""
     if span is None:
         return f"in samples {start:,} to {start + window - 1:,}"
-    return f"at {span.first}" if span.first == span.last else f"from {span.first} to {span.last}"
+    if span.first == span.last:
+        return f"at {span.first}"
+    return f"from {span.first} to {span.last}"
 
 
-def true_span(window: int, span: scores.Span | None, data: records.DataDescription | None) -> str:
-    """To follow `stretch`. The last sample counts for one usual spacing."""
+def format_duration(window: int, span: Span | None, data: records.DataDescription | None) -> str:
+    """Says how long a window lasted, to follow `format_window`. Without times, it gives ""."""
     if not (span and data and data.spacing):
         return ""
-    return f" ({window:,} samples, which span {durations.described(span.seconds + data.spacing)})"
+    seconds = span.seconds + data.spacing  # The last sample lasts for one typical spacing.
+    return f" ({window:,} samples, which span {durations.described(seconds)})"
 
 
-def beginning(start: int, span: scores.Span | None) -> str:
+def format_start(start: int, span: Span | None) -> str:
+    """Names a window's first sample by its time, or else by its number."""
     return span.first if span else f"{start:,}"
 
 
-class Unit(NamedTuple):
-    """What a mean loss is best told as. With `outputs`, that is the root of their squared error."""
+def format_error(value: float, run: records.RunSummary, classifies: bool) -> str:
+    """Formats an error rate or a coverage as a percentage, and any other error as a number."""
+    is_fraction = classifies or run.measure == "coverage"
+    if is_fraction and math.isfinite(value):
+        return f"{value:.1%}"
+    return number(value)
+
+
+def error_name(run: records.RunSummary, classifies: bool) -> str:
+    """Returns the name of what a run's errors measure."""
+    if run.measure:
+        name = _ERROR_NAMES[run.measure]
+    elif classifies:
+        name = "error rate"
+    else:
+        name = "mean squared error"
+    return f"weighted {name}" if run.weighted else name
+
+
+def baseline_names(run: records.RunSummary, classifies: bool) -> dict[str, str]:
+    """Names, by their keys, the baselines that suit a run's loss. None aims at a quantile."""
+    if not run.predicts or run.measure == "coverage":
+        return {}
+    names = {
+        "last_label": "repeating the last label",
+        "running_guess": "the running majority" if classifies else "the running mean",
+    }
+    if run.scores and "period_ago" in run.scores.baselines:
+        names["period_ago"] = "the same time one period ago"
+    return names
+
+
+class LossUnit(NamedTuple):
+    """The measure in which a mean loss is best told.
+
+    Attributes:
+        article: "a" or "an", to go before the name.
+        outputs: If not 0, the measure is the root mean squared error of so many outputs.
+    """
 
     article: str
     name: str
     outputs: int = 0
 
-    def value(self, loss: float, weight: float) -> float:
+    def convert(self, loss: float, weight: float) -> float:
+        """Converts the total loss of samples of that total weight to this measure."""
         mean = loss / weight if weight else math.nan
-        return math.sqrt(2 * max(mean, 0) / self.outputs) if self.outputs else mean
+        if self.outputs:
+            return math.sqrt(2 * max(mean, 0) / self.outputs)
+        return mean
 
-    def text(self, loss: float, weight: float) -> str:
-        return number(self.value(loss, weight)) or "nothing"
+    def format(self, loss: float, weight: float) -> str:
+        """Formats what `convert` gives."""
+        return number(self.convert(loss, weight)) or "nothing"
 
-    def phrase(self, loss: float, weight: float) -> str:
-        return f"{self.article} {self.name} of {self.text(loss, weight)}"
+    def describe(self, loss: float, weight: float) -> str:
+        """Formats it with the measure's name, as in "an RMSE of 1.250"."""
+        return f"{self.article} {self.name} of {self.format(loss, weight)}"
 
 
-def unit_of(run: records.RunSummary, data: records.DataDescription | None) -> Unit:
+def loss_unit(run: records.RunSummary, data: records.DataDescription) -> LossUnit:
+    """Chooses the measure in which to tell a run's mean loss."""
     if run.mean_is == "half the squared error":
-        return Unit("an", "RMSE", (data and data.outputs) or 1)
-    return Unit("a", run.mean_is or "mean loss")
+        return LossUnit("an", "RMSE", data.outputs or 1)
+    return LossUnit("a", run.mean_is or "mean loss")
 
 
-def joined(parts: list[str]) -> str:
-    """As "a, b and c"."""
-    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+def join_with_and(parts: Sequence[str]) -> str:
+    """Joins one or more parts, as in "a, b and c"."""
+    *others, last = parts
+    if not others:
+        return last
+    return f"{', '.join(others)} and {last}"

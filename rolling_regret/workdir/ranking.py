@@ -242,6 +242,11 @@ class Comparison:
         return self.contenders[0].runs[0].window
 
     @property
+    def runs(self) -> list[records.RunSummary]:
+        """All its contenders' runs."""
+        return [run for contender in self.contenders for run in contender.runs]
+
+    @property
     def winner(self) -> Contender | None:
         """The first contender, unless even that one has no result."""
         first = self.contenders[0]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import rolling_regret as rr
-from rolling_regret.report import findings, thinning
+from rolling_regret.report import thinning, wording
 
 NAMES = ("<script>", "$x^$", "[red]")
 
@@ -76,8 +76,8 @@ def test_thinning_keeps_the_peaks(command):
 
 
 def test_intervals_are_rounded_outwards():
-    assert findings.interval(32.8699, 33.0001) == "32.86 to 33.01"
-    assert findings.interval(-12345.5, -12001.5) == "-12,346 to -12,001"
+    assert wording.format_interval(32.8699, 33.0001) == "32.86 to 33.01"
+    assert wording.format_interval(-12345.5, -12001.5) == "-12,346 to -12,001"
 
 
 def test_the_figures_of_a_winner_that_is_gone_are_removed(command):

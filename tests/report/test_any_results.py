@@ -64,7 +64,7 @@ def reported(summary, capsys, rasterise=False):
     curves = {i: made_up.curve(run, rng) for i, run in enumerate(summary.runs) if run.scores}
 
     def save(image):
-        drawn = image.drawn
+        drawn = image.figure
         for axes in drawn.axes:
             assert np.isfinite([axes.get_xlim(), axes.get_ylim()]).all()
         texts = [*drawn.texts, *drawn.legends[0].texts]
@@ -75,7 +75,7 @@ def reported(summary, capsys, rasterise=False):
     config = {"config": {"data.path": summary.groups[0].name}, "versions": {}}
     return (
         capsys.readouterr().out,
-        page.html(summary, config, sections.Details(curves, {}), save),
+        page.render_html(summary, config, sections.Details(curves, {}), save),
         drawn_texts,
     )
 
@@ -110,12 +110,12 @@ def test_across_windows_every_learner_is_drawn_or_named_at_every_window(seed, ca
     certified = [x for c in comparisons for x in c.contenders if x.status == "ok"]
     certified = [x for x in certified if x.runs[0].scores.worst_regret]
     with style.applied():
-        figure = window_length.figure(name, series, made_up.summary(runs))
+        figure = window_length.plot(name, series, made_up.summary(runs))
         assert bool(figure) == bool(certified)
         if not figure:
             return
-        (axes,) = figure.drawn.axes
-        assert case not in RASTERISED or style.rendered(figure.drawn, "png")
+        (axes,) = figure.figure.axes
+        assert case not in RASTERISED or style.rendered(figure.figure, "png")
     assert np.isfinite([axes.get_xlim(), axes.get_ylim()]).all()
     assert (axes.get_xscale(), axes.get_yscale()) == ("log", "log")
     assert not re.search(r"\b(nan|inf|None)\b", figure.caption)

@@ -8,7 +8,7 @@ import pytest
 
 import rolling_regret as rr
 from rolling_regret._core import codec
-from rolling_regret.report import findings
+from rolling_regret.report import tables
 from rolling_regret.workdir import files, migrate, ranking, records
 from tests.test_release import assert_holds
 
@@ -65,7 +65,8 @@ def test_the_report_goes_by_the_fields_and_not_by_the_name():
     run = rr.load(FIXTURES / "release_0_1/late_labels").record.runs[0]
     for changes, shown in (({"loss": "linear spline"}, True), ({"predicts": False}, False)):
         (comparison,) = ranking.comparisons([dataclasses.replace(run, **changes)])
-        assert ("error" in findings.table(comparison, classifies=True)[0]) == shown
+        table = tables.make_ranking_table(comparison, classifies=True)
+        assert ("error" in table.headings) == shown
 
 
 def test_numbers_that_json_lacks_are_null_and_come_back_as_nan():
