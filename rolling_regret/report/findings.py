@@ -57,7 +57,7 @@ def describe_outliers(comparison: ranking.Comparison, summary: records.Summary) 
     sentence = f"The ranking leaves out {rows}"
     if winner.rank_by != winner.runs[0].rank_by:
         sentence += ", and so goes by worst window loss in place of regret"
-    return f"{sentence}; every other figure is of all rows."
+    return f"{sentence}; a figure is of all rows unless it says otherwise."
 
 
 def describe_answer(

@@ -197,7 +197,8 @@ def parsed(kind: type[codec.Record], content: codec.Json, path: pathlib.Path) ->
 @contextlib.contextmanager
 def reading(path: pathlib.Path, *more_errors: type[Exception]) -> Iterator[None]:
     """Turns the errors that a missing or damaged file causes into an `InputError` that names it."""
-    signs_of_damage = (OSError, ValueError, KeyError, TypeError, *more_errors)
+    signs_of_damage: tuple[type[Exception], ...] = (OSError, ValueError, KeyError, TypeError)
+    signs_of_damage += more_errors
     try:
         yield
     except errors.InputError:

@@ -37,6 +37,7 @@ def test_mistakes_in_the_flags_do_not_load_jax(arguments, answer, tmp_path):
     assert "absl" in imported and not {"jax", "scipy", "rich"} & imported
 
 
+@pytest.mark.exhaustive
 def test_a_second_launch_compiles_nothing_and_a_damaged_cache_only_costs_time(tmp_path):
     environment = {x: y for x, y in os.environ.items() if "_CACHE_" not in x}
     environment |= {"XDG_CACHE_HOME": str(tmp_path)}

@@ -36,6 +36,7 @@ def running(arguments, **options):
             process.kill()
 
 
+@pytest.mark.exhaustive
 def test_results_equal_the_local_ones_though_workers_are_elsewhere_and_one_is_killed(command):
     pathlib.Path("c.py").write_text(CONFIG)
     pathlib.Path("neighbour.py").write_text("MOMENTUM = 0.5")
@@ -86,6 +87,18 @@ def test_a_lost_scheduler_is_a_message(monkeypatch):
             )
 
 
+def test_a_small_group_gives_the_local_results(command):
+    settings = {"data__generator": "teacher", "data__limit": 300, "window": 100}
+    settings |= {"learners": "ogd", "step_sizes": "0.01,0.1"}
+    # The workers share this process and its compiled code, but tasks still reach them as bytes.
+    options = {"n_workers": 2, "threads_per_worker": 1, "processes": False, "protocol": "tcp://"}
+    with distributed.LocalCluster(host="127.0.0.1", dashboard_address=None, **options) as local:
+        command(f"--scheduler={local.scheduler_address}", workdir="remote", **settings)
+    command(workdir="local", **settings)
+    assert content("remote") == content("local")
+
+
+@pytest.mark.exhaustive
 def test_one_group_spreads_its_runs_and_its_segments_with_the_same_results(command):
     settings = {"data__generator": "abrupt_classes", "data__limit": 20_000, "window": 200}
     settings |= {"model__loss": "logistic", "learners": "ogd,auto", "step_sizes": "0.01,0.1"}
@@ -96,7 +109,11 @@ def test_one_group_spreads_its_runs_and_its_segments_with_the_same_results(comma
     ):
         with distributed.get_task_stream(client) as tasks:
             command(f"--scheduler={local.scheduler_address}", workdir="remote", **settings)
-        for kind in ("advanced", "opened"):
-            assert len({x["worker"] for x in tasks.data if kind in x["key"]}) == 2
+    workers_by_function = {}
+    for task in tasks.data:
+        workers_by_function.setdefault(task["key"].split("-")[0], set()).add(task["worker"])
+    workers_by_function.pop("_Task", None)  # The group's own, which hands on the others.
+    # One function advances runs, and one opens segments.
+    assert sum(len(workers) == 2 for workers in workers_by_function.values()) >= 2
     command(workdir="local", **settings)
     assert content("remote") == content("local")

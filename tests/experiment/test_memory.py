@@ -1,13 +1,19 @@
+import gc
+import json
 import os
+import pathlib
 import resource
+import subprocess
+import sys
 
+import jax
 import numpy as np
 import pytest
 from scipy import sparse
 
 import rolling_regret as rr
 from rolling_regret._core import machine
-from rolling_regret.experiment import capacity
+from rolling_regret.experiment import capacity, store
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
 
@@ -58,7 +64,7 @@ def test_the_raw_rows_that_are_kept_count(monkeypatch):
     monkeypatch.setattr(machine, "available_bytes", lambda: 8e8)
     learners, rows = [(rr.ogd(0.1), rr.Linear("squared", 200_000))], np.ones((1, 200_000))
     needed = {
-        scale: sum(capacity.needs(capacity.budget(learners, [], scale), rows))
+        scale: capacity.estimate(capacity.budget(learners, [], scale), rows).total
         for scale in ("none", "maxabs", "robust")
     }
     assert needed["robust"] - needed["maxabs"] > 256 * rows.nbytes
@@ -75,15 +81,90 @@ def test_twenty_learners_of_a_million_features_do_not_fit_in_two_gigabytes(monke
         capacity.check(capacity.budget(learners, [1000]))
 
 
-def test_the_estimate_covers_the_arrays_that_a_run_really_holds():
-    optimizer, model = rr.convg_adam(0.1), rr.Linear("logistic", 300, 40)
-    rows, labels = np.ones((4000, 300)), np.zeros(4000, int)
-    tracker = rr.RegretTracker(model, 1000)
-    tracker.update(np.ones(4000), (rows, labels))
-    states = rr.init_state(optimizer, model).to_arrays(), tracker.to_arrays()
-    learner, held = (sum(x.nbytes for x in state.values()) for state in states)
-    one, more = (
-        capacity.needs(capacity.budget([(optimizer, model)] * n, [1000]), rows) for n in (1, 11)
+def write_wide_file(path, features):
+    """A LIBSVM file of two classes, whose few rows leave the learners as the only large thing."""
+    rows = (f"{row % 2} {row + 1}:1 {features}:1\n" for row in range(40))
+    path.write_text("".join(rows))
+
+
+@pytest.mark.usefixtures("quick_compilation")
+def test_the_estimate_covers_the_arrays_that_a_group_holds_as_it_saves(
+    command, tmp_path, monkeypatch
+):
+    def device_bytes():
+        gc.collect()
+        return sum(array.nbytes for array in jax.live_arrays())
+
+    estimates = []
+    held = []
+    save = store.Store.save
+
+    def measure_and_save(self, snapshot):
+        on_host = sum(array.nbytes for array in snapshot.checkpoint.arrays.values())
+        held.append(device_bytes() - held_before + on_host)
+        save(self, snapshot)
+
+    monkeypatch.setattr(store.Store, "save", measure_and_save)
+    monkeypatch.setattr(capacity, "check", lambda *x: estimates.append(capacity.estimate(*x)))
+    write_wide_file(tmp_path / "wide.svm", 100_000)
+    held_before = device_bytes()
+    command(
+        data__path="wide.svm",
+        learners="convg_adam",
+        step_sizes="0.01,0.02,0.03,0.04",
+        window=20,
+        regret__enabled=False,
     )
-    assert 2 * learner < (more[0] - one[0]) / 10 < 10 * learner
-    assert held < one[1] < 20 * held
+    print("RATIO", estimates[-1].learning / max(held))
+    # The rest is for scratch space and the allocator, which only the process's peak shows.
+    assert max(held) < estimates[-1].learning < 3 * max(held)
+
+
+def test_the_estimate_of_the_regret_covers_the_rows_that_a_tracker_holds():
+    model = rr.Linear("logistic", 300, 40)
+    rows = np.ones((4000, 300))
+    tracker = rr.RegretTracker(model, 1000)
+    tracker.update(np.ones(4000), (rows, np.zeros(4000, int)))
+    held = sum(array.nbytes for array in tracker.to_arrays().values())
+    # Most of the estimate is for solves, which the test of the peak takes in.
+    assert held < capacity.estimate(capacity.budget([(rr.ogd(0.1), model)], [1000]), rows).regret
+
+
+MEASURE_PEAK = """
+import json, pathlib, re, sys
+import rolling_regret as rr
+from rolling_regret.experiment import capacity
+
+def resident_bytes(field):
+    status = pathlib.Path("/proc/self/status").read_text()
+    return 1024 * int(re.search(rf"{field}:\\s*(\\d+)", status)[1])
+
+checks = []
+capacity.check = lambda *x: checks.append((resident_bytes("VmRSS"), capacity.estimate(*x).total))
+rr.run_config(json.loads(sys.argv[1]), "out")
+print(json.dumps({"growth": resident_bytes("VmHWM") - checks[0][0], "estimate": checks[-1][1]}))
+"""
+LEARNING = {"data.path": "wide.svm", "window": 20, "regret.enabled": False}
+LEARNING |= {"learners": "convg_adam", "step_sizes": "0.01,0.02,0.03,0.04"}
+REGRET = {"data.path": "dense.csv", "window": 1000, "regret.max_solves": 2}
+REGRET |= {"learners": "ogd", "step_sizes": 0.01, "model.loss": "logistic"}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("config", [LEARNING, REGRET], ids=["learning", "regret"])
+def test_the_estimate_covers_the_growth_of_the_process(config, tmp_path):
+    write_wide_file(tmp_path / "wide.svm", 2_000_000)
+    rows = np.c_[np.random.default_rng(0).normal(size=(3000, 300)), np.arange(3000) % 10]
+    header = ",".join(f"x{column}" for column in range(301))
+    np.savetxt(tmp_path / "dense.csv", rows, "%.3g", ",", header=header, comments="")
+    done = subprocess.run(
+        [sys.executable, "-c", MEASURE_PEAK, json.dumps(config)],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(pathlib.Path(rr.__file__).parent.parent)},
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    measured = json.loads(done.stdout)
+    print("RATIO", measured)
+    assert measured["growth"] < measured["estimate"] < 3 * measured["growth"]

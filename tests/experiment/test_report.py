@@ -61,14 +61,16 @@ def test_the_answer_names_the_winner_and_warns_of_a_cold_start(command):
     assert "cold start" not in command.out
 
 
-@pytest.mark.parametrize("settings", [{"step_sizes": 100}, {"step_sizes": 0.01, "window": 1500}])
-def test_a_report_with_no_winner_or_a_single_window(command, settings):
-    command(data__generator="teacher", data__limit=1500, learners="ogd", draw=True, **settings)
-    assert ("Every run diverged" in Page("out/report.html").text) == ("window" not in settings)
+@pytest.mark.exhaustive
+def test_a_report_of_a_single_window(command):
+    settings = {"data__generator": "teacher", "data__limit": 1500, "window": 1500}
+    command(learners="ogd", step_sizes=0.01, draw=True, **settings)
+    assert "Every run diverged" not in Page("out/report.html").text
 
 
 def test_thinning_keeps_the_peaks(command):
-    command(data__generator="heavy_tails", stride=1, step_sizes=0.01, regret__enabled=False)
+    settings = {"data__generator": "heavy_tails", "learners": "ogd", "step_sizes": 0.01}
+    command(stride=1, regret__enabled=False, **settings)
     results = rr.load("out")
     curve, worst = thinning.thinned(results)[0], results.runs[0].summary["worst_loss"]["value"]
     assert len(curve["start"]) <= 500 and curve["count"].sum() == 49_001
@@ -80,11 +82,12 @@ def test_intervals_are_rounded_outwards():
     assert wording.format_interval(-12345.5, -12001.5) == "-12,346 to -12,001"
 
 
-def test_the_figures_of_a_winner_that_is_gone_are_removed(command):
+def test_a_report_with_no_winner_says_so_and_removes_the_old_figures(command):
     stale, own = (pathlib.Path("out/figures", name) for name in ("regret.png", "mine.png"))
     command(data__generator="teacher", data__limit=1500, learners="ogd", step_sizes=100)
     stale.parent.mkdir(exist_ok=True)
     stale.touch()
     own.touch()
     command("--report_only", draw=True)
+    assert "Every run diverged" in Page("out/report.html").text
     assert own.exists() and not stale.exists()

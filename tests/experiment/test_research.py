@@ -109,6 +109,7 @@ def test_figures_heed_matplotlibrc_and_embed_truetype(command):
     assert b"/FontFile2" in saved and b"/Type3" not in saved
 
 
+@pytest.mark.exhaustive
 def test_a_flax_sweep_is_killed_and_resumed(command):
     path = common.CONFIGS / "flax_mlp.py"
     assert len(path.read_text().splitlines()) < 40

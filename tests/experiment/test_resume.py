@@ -47,19 +47,28 @@ def wait_for(condition, process):
         time.sleep(0.01)
 
 
+SHUFFLED = [
+    *FILE,
+    "--config.data.scale=standard",
+    "--config.data.shuffle",
+    "--config.data.label_delay=9",
+]
+SPARSE = [*BASE, NO_REGRET, "--config.data.generator=targeting", "--config.stride=1"]
+REGRESSION = [
+    *BASE[:2],
+    "--config.data.generator=teacher",
+    "--config.learners=self_tuning,adam,ogd",
+]
+
+
 @pytest.mark.parametrize(
     "more",
     [
-        [
-            *FILE,
-            "--config.data.scale=standard",
-            "--config.data.shuffle",
-            "--config.data.label_delay=9",
-        ],
-        [*BASE, NO_REGRET, "--config.data.generator=targeting", "--config.stride=1"],
-        [*BASE[:2], "--config.data.generator=teacher", "--config.learners=self_tuning,adam,ogd"],
+        pytest.param([*SHUFFLED, NO_REGRET, "--config.learners=ogd"], id="file without regret"),
+        pytest.param(SHUFFLED, id="file", marks=pytest.mark.exhaustive),
+        pytest.param(SPARSE, id="sparse", marks=pytest.mark.exhaustive),
+        pytest.param(REGRESSION, id="regression"),
     ],
-    ids=["file", "sparse", "regression"],
 )
 def test_raising_the_limit_gives_the_unbroken_run(command, table, more):
     command(*more, data__limit=5000, workdir="whole")
@@ -68,11 +77,20 @@ def test_raising_the_limit_gives_the_unbroken_run(command, table, more):
     assert content("out") == content("whole")
 
 
-def test_killed_at_several_moments(command):
+@pytest.mark.parametrize(
+    "moments",
+    [
+        pytest.param([(25_000, 0.031)], id="once"),
+        pytest.param(
+            [(1, 0), (9000, 0.013), (25_000, 0.031)], id="thrice", marks=pytest.mark.exhaustive
+        ),
+    ],
+)
+def test_a_killed_run_resumes_to_the_unbroken_run(command, moments):
     flags = [*BASE[:2], "--config.data.generator=gradual_regression", "--config.data.limit=60000"]
     flags += ["--config.learners=ogd,convg_adam", "--config.stride=5"]
     command(*flags, workdir="whole")
-    for reached, pause in ((1, 0), (9000, 0.013), (25_000, 0.031)):
+    for reached, pause in moments:
         with subprocess.Popen(common.command("out", *flags, "--save_seconds=0")) as process:
             wait_for(lambda reached=reached: samples("out") >= reached, process)
             time.sleep(pause)
@@ -149,12 +167,13 @@ def test_a_change_to_what_learners_depends_on_is_refused(command, table):
     assert "what it imports" in launch(0.5, 500, "adam", status=2)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.exhaustive)]
+)
 def test_a_signal_ends_a_live_stream_with_a_report(command, table, number):
-    command(*FILE, NO_REGRET, workdir="whole")
-    arguments = common.command(
-        "out", *BASE, NO_REGRET, "--config.data.path=-", "--save_seconds=0.1"
-    )
+    flags = [*BASE, NO_REGRET, "--config.learners=ogd"]
+    command(*flags, data__path="data.csv", workdir="whole")
+    arguments = common.command("out", *flags, "--config.data.path=-", "--save_seconds=0.1")
     with subprocess.Popen(arguments, stdin=subprocess.PIPE) as process:
         process.stdin.write(pathlib.Path("data.csv").read_bytes())
         process.stdin.flush()

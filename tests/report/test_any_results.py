@@ -36,6 +36,12 @@ CASES = {
     "a portfolio": {"is_portfolio": True, "predicts": False, "sizes": [-2.0, 1e4]},
 }
 RASTERISED = ("self_tuning", "zero losses", "one window")
+# To the report, any other learner differs from these only by its name.
+SIMILAR = set(learners.LEARNERS) - {"ogd", "adabound", "self_tuning"}
+SEEDS_AND_CASES = [
+    pytest.param(seed, case, marks=[pytest.mark.exhaustive] if case in SIMILAR else [])
+    for seed, case in enumerate(CASES)
+]
 
 
 def made_runs(
@@ -80,7 +86,7 @@ def reported(summary, capsys, rasterise=False):
     )
 
 
-@pytest.mark.parametrize(("seed", "case"), list(enumerate(CASES)))
+@pytest.mark.parametrize(("seed", "case"), SEEDS_AND_CASES)
 def test_every_contender_is_shown_or_named_as_left_out(seed, case, capsys):
     runs = made_runs(np.random.default_rng(seed), **CASES[case])
     shown, source, figures = reported(made_up.summary(runs), capsys, case in RASTERISED)
@@ -97,7 +103,7 @@ def test_every_contender_is_shown_or_named_as_left_out(seed, case, capsys):
             assert (name in re.findall(r"\w+", drawn)) != (name in re.findall(r"\w+", left_out))
 
 
-@pytest.mark.parametrize(("seed", "case"), list(enumerate(CASES)))
+@pytest.mark.parametrize(("seed", "case"), SEEDS_AND_CASES)
 def test_across_windows_every_learner_is_drawn_or_named_at_every_window(seed, case):
     rng, windows = np.random.default_rng(seed), (10, 30, 100)
     runs = [
