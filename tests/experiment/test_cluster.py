@@ -106,9 +106,9 @@ def test_one_group_spreads_its_runs_and_its_segments_with_the_same_results(comma
     with (
         distributed.LocalCluster(dashboard_address=None, **options) as local,
         distributed.Client(local) as client,
+        distributed.get_task_stream(client) as tasks,
     ):
-        with distributed.get_task_stream(client) as tasks:
-            command(f"--scheduler={local.scheduler_address}", workdir="remote", **settings)
+        command(f"--scheduler={local.scheduler_address}", workdir="remote", **settings)
     workers_by_function = {}
     for task in tasks.data:
         workers_by_function.setdefault(task["key"].split("-")[0], set()).add(task["worker"])

@@ -115,9 +115,8 @@ def test_the_estimate_covers_the_arrays_that_a_group_holds_as_it_saves(
         window=20,
         regret__enabled=False,
     )
-    print("RATIO", estimates[-1].learning / max(held))
     # The rest is for scratch space and the allocator, which only the process's peak shows.
-    assert max(held) < estimates[-1].learning < 3 * max(held)
+    assert max(held) < estimates[-1].learning < 2 * max(held)
 
 
 def test_the_estimate_of_the_regret_covers_the_rows_that_a_tracker_holds():
@@ -166,5 +165,5 @@ def test_the_estimate_covers_the_growth_of_the_process(config, tmp_path):
         check=True,
     )
     measured = json.loads(done.stdout)
-    print("RATIO", measured)
+    # It is about 1.7 and 2.3 times the growth. The second is mostly what any run is allowed.
     assert measured["growth"] < measured["estimate"] < 3 * measured["growth"]
