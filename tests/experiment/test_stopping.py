@@ -42,7 +42,7 @@ def planned(**changes):
 def test_abandoned_solves_resume_to_the_unbroken_run(
     command, table, tmp_path, monkeypatch, after, kept
 ):
-    monkeypatch.setattr("rolling_regret.experiment.sources._CHUNK_ROWS", 1024)
+    monkeypatch.setattr("rolling_regret.experiment.sources._MAX_BATCH_ROWS", 1024)
     whole = command(*FLAGS, workdir="whole")
     (snapshot,) = runner.snapshots(runner.Job(planned().groups[0]), Impatient(after), 1e9)
     about = snapshot.checkpoint.metadata
