@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -47,7 +46,15 @@ class Stream:
     _truth: Callable[[np.ndarray], np.ndarray] | None = dataclasses.field(default=None, repr=False)
 
     def truth(self, start: int, count: int) -> np.ndarray:
-        """The linear weights behind so many samples' labels, `(count, rows, features)`."""
+        """Returns the linear weights behind some samples' labels, `(count, rows, features)`.
+
+        Args:
+            start: The first of the samples.
+            count: How many there are.
+
+        >>> rr.streams.generate("abrupt_classes").truth(0, 7).shape
+        (7, 3, 10)
+        """
         errors.check_count("start", start, least=0)
         errors.check_count("count", count)
         if self._truth is None:
@@ -61,7 +68,14 @@ class Stream:
         return self.chunks_from(0)
 
     def take(self, count: int) -> "Stream":
-        """The first `count` samples, or all if there are fewer."""
+        """Limits the stream to its first samples.
+
+        Args:
+            count: How many to keep. A shorter stream keeps all.
+
+        >>> rr.streams.generate("teacher").take(100).length
+        100
+        """
         errors.check_count("count", count)
 
         def chunks_from(start: int) -> Iterator[chunks.Chunk]:
@@ -73,11 +87,14 @@ class Stream:
         return dataclasses.replace(self, length=length, chunks_from=chunks_from)
 
     def scaled(self, scale: str = "maxabs", *, intercept: bool = True) -> "Stream":
-        """Each sample scaled by those up to and including it, with a constant 1 appended.
+        """Scales each sample by those up to and including it, and appends a constant 1.
 
         Args:
             scale: "none", "peak", "maxabs", "standard" or "robust".
             intercept: Whether to append the constant.
+
+        >>> rr.streams.generate("teacher").scaled("standard").num_features
+        5
         """
         errors.check_choice("scale", scale, SCALES)
 
@@ -94,7 +111,12 @@ class Stream:
         return dataclasses.replace(self, num_features=width, chunks_from=chunks_from, _truth=None)
 
     def arrays(self) -> chunks.Chunk:
-        """The whole stream in memory. An endless one needs `take` first."""
+        """Reads the whole stream into one chunk. An endless one needs `take` first.
+
+        >>> features, labels = rr.streams.generate("teacher").take(100).arrays()
+        >>> features.shape
+        (100, 4)
+        """
         if self.length is None:
             raise errors.InputError(f"{self.name} has no known end: use take(count).arrays().")
         return batches.concatenate(list(self._batches_from(0))).chunk
@@ -111,7 +133,7 @@ def generate(
     period: int = 5000,
     target: int | None = None,
 ) -> Stream:
-    """An endless stream that depends only on its arguments.
+    """Opens an endless stream that depends only on its arguments.
 
     Args:
         name: "digits" (real MNIST images, deformed); "abrupt_classes", "gradual_classes",
@@ -131,7 +153,7 @@ def generate(
 
 
 def read(
-    path: Any,
+    path: object,
     *,
     format: str | None = None,
     target: str | int | None = None,
@@ -142,7 +164,7 @@ def read(
     encoding: str | None = None,
     skip_rows: int = 0,
     missing: Sequence[str] = (),
-    labels: Any = None,
+    labels: object = None,
     weight: str | int | None = None,
     classify: bool | None = None,
     classes: Sequence[str] = (),
@@ -157,7 +179,9 @@ def read(
     calendar: Sequence[str] = (),
     cross: Sequence[str] = (),
 ) -> Stream:
-    """A file as a stream, in memory that does not depend on its length. Missing features are 0.
+    """Opens a file as a stream, in memory that does not depend on its length.
+
+    Missing features are 0.
 
     Args:
         path: A file, a folder or glob of files that make one stream, "-" for standard input, or a
@@ -197,16 +221,19 @@ def read(
     given = dict(locals())
     from rolling_regret.data.readers import files  # Only now is Arrow loaded.
 
-    for each in [path] if labels is None else [path, labels]:
-        if not (isinstance(each, str | os.PathLike) or values.is_frame(each)):
-            raise errors.InputError(
-                f"read takes a path or a data frame, not {type(each).__name__}."
-            )
-    # A text in the place of a list is one name, whatever commas it has.
-    names = {x: (y,) for x, y in given.items() if isinstance(y, str) and keys.is_list(f"data.{x}")}
-    source = files.open_files(blocks.ReadOptions.checked(given | names, prefix="data."))
-
+    _check_readable(path)
+    if labels is not None:
+        _check_readable(labels)
+    for key, value in given.items():
+        if isinstance(value, str) and keys.is_list(f"data.{key}"):
+            given[key] = (value,)  # It is one name, whatever commas it has.
+    source = files.open_files(blocks.ReadOptions.checked(given, prefix="data."))
     return _as_stream(source).scaled("none", intercept=False)
+
+
+def _check_readable(path: object) -> None:
+    if not (isinstance(path, str | os.PathLike) or values.is_frame(path)):
+        raise errors.InputError(f"read takes a path or a data frame, not {type(path).__name__}.")
 
 
 def _as_stream(source: Source) -> Stream:

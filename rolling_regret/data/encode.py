@@ -1,15 +1,10 @@
-"""Categories, calendar parts, products and hashed words, each written once.
+"""Categories, calendar parts, products and hashed words as features, each written once.
 
-A feature is a function from cells to a place and a value. For a single row the cells are plain
+A factor is a function from cells to a code and a value. For a single row the cells are plain
 numbers and words; for a batch they are arrays and `Words`. The arithmetic is the same for both.
-Hashes come from CRC-32, so they are the same in every process and on every machine.
 """
 
-import functools
-import hashlib
-import re
-import unicodedata
-import zlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,22 +12,22 @@ import numpy as np
 from scipy import sparse
 
 from rolling_regret._core import chunks
+from rolling_regret.data import hashing
+from rolling_regret.data.hashing import Codes
 from rolling_regret.data.schema import Schema
-from rolling_regret.data.words import Vocabulary, Words, normalise
+from rolling_regret.data.words import Vocabulary, Words
 
-_ODD_NUMBER, _MASK = 0x9E3779B97F4A7C15, 2**64 - 1
-_WHOLE_NUMBER = re.compile(r"(-?\d+)\.0")
 _DAY = 86_400
-# Thai, Lao, Burmese, Khmer, Japanese and Chinese.
-_UNSPACED = re.compile(
-    "([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff]+)"
-)
 
 
 class Cells(NamedTuple):
-    """One row's numeric columns, words and local time; or a batch's. A missing word is None.
+    """What one row's features are made from, or a batch's.
 
-    The time is `offset` seconds ahead of Unix time.
+    Attributes:
+        numbers: The numeric columns.
+        words: By name, a row's word or None; or a batch's `Words`.
+        time: The local time in seconds, if there is one.
+        offset: The seconds by which that is ahead of Unix time.
     """
 
     numbers: chunks.Rows
@@ -41,19 +36,21 @@ class Cells(NamedTuple):
     offset: Any = 0.0
 
 
+Values: TypeAlias = float | np.ndarray
 # A column's one feature in each row: its code among the column's, or a hash; and its value.
-Factor: TypeAlias = Callable[[Cells], tuple[Any, Any]]
+Entry: TypeAlias = tuple[Codes, Values]
+Factor: TypeAlias = Callable[[Cells], Entry]
 
 
-def _weekday(time: Any) -> Any:
+def _weekday(time: Values) -> Values:
     return (time // _DAY + 3) % 7  # From Monday. 1970 began on a Thursday.
 
 
-def _date(time: Any, unit: str) -> Any:
-    return np.int64(time // _DAY).astype("M8[D]").astype(f"M8[{unit}]")
+def _date(time: Values, unit: str) -> np.ndarray:
+    return np.asarray(time // _DAY, np.int64).astype("M8[D]").astype(f"M8[{unit}]")
 
 
-CALENDAR: dict[str, Callable[[Any], Any]] = {
+CALENDAR: dict[str, Callable[[Values], Values]] = {
     "hour": lambda time: time // 3600 % 24,
     "weekday": _weekday,
     "weekend": lambda time: _weekday(time) >= 5,
@@ -63,215 +60,175 @@ CALENDAR: dict[str, Callable[[Any], Any]] = {
 
 
 class Encoder:
-    """All of a schema's features but the lags.
+    """Computes all of a schema's features but the lags, of which there are `width`.
 
     A missing category is a NaN in its first indicator, and one that is not known is all zeros.
     """
 
     def __init__(self, schema: Schema) -> None:
-        self._schema, self._categories = schema, len(schema.categories)
         self.width = schema.num_features - len(schema.lags) * schema.lag_width
-        parts = [(name,) for name in (*schema.categories, *(f"@{x}" for x in schema.calendar))]
-        self._placed: list[tuple[int, Factor]] = []
-        self._hashed = [_factor(schema, name) for name in schema.hashed]
-        self._table = schema.width
-        for names in (*parts, *schema.cross):
-            factor = _product(schema, names) if names[1:] else _factor(schema, names[0])
-            if size := schema.size_of(*names):
-                self._placed.append((self._table, factor))
-                self._table += size
+        self._schema = schema
+        # The factors that have features of their own, each after the index of its first.
+        self._categories: list[tuple[int, Factor]] = []
+        self._derived: list[tuple[int, Factor]] = []
+        self._hashed = [_make_factor(schema, name) for name in schema.hashed]
+        start = schema.width
+        for name in schema.categories:
+            self._categories.append((start, _make_factor(schema, name)))
+            start += schema.size_of(name)
+        for part in schema.calendar:
+            self._derived.append((start, _make_factor(schema, f"@{part}")))
+            start += schema.size_of(f"@{part}")
+        for names in schema.cross:
+            size = schema.size_of(*names)
+            if size:
+                self._derived.append((start, _make_product(schema, names)))
+                start += size
             else:
-                self._hashed.append(factor)
+                self._hashed.append(_make_product(schema, names))
+        self._table_start = start
 
     def batch(self, cells: Cells) -> tuple[chunks.Rows, int]:
-        """`(n, width)` features, and how many cells had a category that is not known."""
+        """Returns `(n, width)` features, and how many cells had a category that is not known."""
         if self.width == self._schema.width:
             return cells.numbers, 0
-        (entries, unknown), count = self._entries(cells), cells.numbers.shape[0]
-        numbers, rows = sparse.csr_array(cells.numbers), np.arange(count + 1)
+        entries, unknown = self._compute_entries(cells)
+        count = cells.numbers.shape[0]
         shape = (count, self.width)
+        numbers = sparse.csr_array(cells.numbers)
         features = sparse.csr_array((numbers.data, numbers.indices, numbers.indptr), shape)
         if entries:
-            places, values = (
-                np.column_stack([np.broadcast_to(x, count) for x in part]).ravel()
-                for part in zip(*entries, strict=True)
+            indices = np.column_stack([np.broadcast_to(index, count) for index, _ in entries])
+            values = np.column_stack([np.broadcast_to(value, count) for _, value in entries])
+            indptr = np.arange(count + 1) * len(entries)
+            rest = sparse.csr_array(
+                (values.ravel(), indices.ravel().astype(np.int32), indptr), shape
             )
-            rest = sparse.csr_array((values, places.astype(np.int32), rows * len(entries)), shape)
             rest.sum_duplicates()
             features += rest
         for name in self._schema.text:
-            features += self._text_rows(name, cells.words[name])
+            features += self._encode_texts(name, cells.words[name])
         return features, int(np.sum(unknown))
 
     def row(self, cells: Cells) -> tuple[dict[int, float], int]:
-        """One row's features after its numeric columns, by place; and its unknown categories."""
-        entries, unknown = self._entries(cells)
+        """Returns a row's features after its numeric ones, by index; and its unknown categories."""
+        entries, unknown = self._compute_entries(cells)
         for name in self._schema.text:
-            entries += [(place, 1.0) for place in self._text_places(name, cells.words[name])]
+            entries += [(index, 1.0) for index in self._find_tokens(name, cells.words[name])]
         features: dict[int, float] = {}
-        for place, value in entries:
-            features[place] = features.get(place, 0.0) + value
+        for index, value in entries:
+            features[index] = features.get(index, 0.0) + value
         return features, unknown
 
-    def _entries(self, cells: Cells) -> tuple[list[tuple[Any, Any]], Any]:
-        entries: list[tuple[Any, Any]] = []
-        unknown, bits = 0, self._schema.derived.hash_bits
-        for first, factor in self._placed:
+    def _compute_entries(self, cells: Cells) -> tuple[list[tuple[Any, Any]], Any]:
+        """Returns each factor's index and value, and the count of unknown categories.
+
+        All are numbers for a row, and arrays for a batch.
+        """
+        entries = []
+        unknown: Codes = 0
+        for start, factor in self._categories:
             code, value = factor(cells)
-            unknown += (value == 0) if len(entries) < self._categories else 0
-            entries.append((first + code, value))
+            unknown += value == 0
+            entries.append((start + code, value))
+        for start, factor in self._derived:
+            code, value = factor(cells)
+            entries.append((start + code, value))
         for factor in self._hashed:
             code, value = factor(cells)
-            entries.append((self._table + place_of(code, bits), _zero_if_missing(value)))
+            bucket = hashing.find_bucket(code, self._schema.derived.hash_bits)
+            entries.append((self._table_start + bucket, _zero_if_missing(value)))
         return entries, unknown
 
-    def _text_places(self, name: str, text: str | None) -> list[int]:
-        """A token counts once in its text, however often it comes."""
-        bits, found = (
-            self._schema.derived.hash_bits,
-            tokens(text or "", self._schema.derived.tokenizer != "words"),
-        )
-        return [self._table + _token_place(token, name, bits) for token in found]
+    def _find_tokens(self, name: str, text: str | None) -> list[int]:
+        """Returns the tokens' indices. A token counts once in its text, however often it comes."""
+        bits = self._schema.derived.hash_bits
+        tokens = hashing.tokenize(text or "", self._schema.derived.tokenizer)
+        return [self._table_start + hashing.find_token_bucket(x, name, bits) for x in tokens]
 
-    def _text_rows(self, name: str, column: Words) -> sparse.csr_array:
-        each = [self._text_places(name, text) for text in (*column.values, None)]
-        ends = np.cumsum([0, *map(len, each)])
-        places = np.fromiter((place for own in each for place in own), np.int32, ends[-1])
-        texts = sparse.csr_array(
-            (np.ones(ends[-1], np.float32), places, ends), (len(each), self.width)
-        )
+    def _encode_texts(self, name: str, column: Words) -> sparse.csr_array:
+        """Encodes each distinct text once, and last the missing one."""
+        by_text = [self._find_tokens(name, text) for text in (*column.values, None)]
+        indptr = np.cumsum([0, *map(len, by_text)])
+        indices = np.fromiter((index for own in by_text for index in own), np.int32, indptr[-1])
+        values = np.ones(len(indices), np.float32)
+        texts = sparse.csr_array((values, indices, indptr), (len(by_text), self.width))
         texts.sum_duplicates()
-        return texts[column.codes % len(each)]
+        return texts[column.codes % len(by_text)]
 
 
-def _factor(schema: Schema, name: str) -> Factor:
+def _make_factor(schema: Schema, name: str) -> Factor:
+    """Makes the factor of a column, or of a part of the calendar such as "@hour"."""
     if name in schema.hashed:
-        seed = seed_of(name)
-        return _of_words(name, lambda word: (hash_of(word, seed), 1.0), missing=(0, 0.0))
+        seed = hashing.make_seed(name)
+        return _make_word_factor(name, lambda word: (hashing.hash_word(word, seed), 1.0), (0, 0.0))
     if name in schema.categories:
-        place = Vocabulary(schema.categories[name]).find
+        find = Vocabulary(schema.categories[name]).find
 
-        def indicator(word: str) -> tuple[int, float]:
-            return (0, 0.0) if (code := place(word)) is None else (code, 1.0)
+        def indicate(word: str) -> Entry:
+            code = find(word)
+            return (0, 0.0) if code is None else (code, 1.0)
 
-        return _of_words(name, indicator, missing=(0, np.nan))
-    if name in (schema.names or ()):
-        column = (schema.names or ()).index(name)
-        return lambda cells: (0, _column(cells.numbers, column))
+        return _make_word_factor(name, indicate, (0, np.nan))
+    if schema.names and name in schema.names:
+        index = schema.names.index(name)
+        return lambda cells: (0, _take_column(cells.numbers, index))
     part = CALENDAR[name.removeprefix("@")]
-    return lambda cells: (_whole(part(cells.time)), 1.0)
+    return lambda cells: (_as_codes(part(cells.time)), 1.0)
 
 
-def _product(schema: Schema, names: tuple[str, ...]) -> Factor:
-    """Its code counts the combinations, or else hashes them."""
-    factors = [(_factor(schema, name), schema.size_of(name)) for name in names]
-    seed = None if schema.size_of(*names) else seed_of("*".join(names))
+def _make_product(schema: Schema, names: tuple[str, ...]) -> Factor:
+    """Makes the factor of a product. Its code counts the combinations, or else hashes them."""
+    factors = [(_make_factor(schema, name), schema.size_of(name)) for name in names]
+    is_hashed = not schema.size_of(*names)
+    first_code = hashing.make_seed("*".join(names)) if is_hashed else 0
 
-    def product(cells: Cells) -> tuple[Any, Any]:
-        code, value = seed or 0, 1.0
+    def multiply(cells: Cells) -> Entry:
+        code: Codes = first_code
+        value: Values = 1.0
         for factor, size in factors:
-            own, own_value = factor(cells)
-            code = code * size + own if seed is None else (_mixed(code + 1) + own) & _MASK
+            own_code, own_value = factor(cells)
+            code = hashing.combine(code, own_code) if is_hashed else code * size + own_code
             value = value * own_value
         return code, value
 
-    return product
+    return multiply
 
 
-def _of_words(
-    name: str, function: Callable[[str], tuple[int, float]], missing: tuple[int, float]
-) -> Factor:
-    """A batch calls the function once for each distinct word."""
+def _make_word_factor(name: str, encode_word: Callable[[str], Entry], missing: Entry) -> Factor:
+    """Makes the factor of a word column. A batch calls `encode_word` once per distinct word."""
 
-    def factor(cells: Cells) -> tuple[Any, Any]:
-        if not isinstance(column := cells.words[name], Words):
-            return missing if column is None else function(column)
-        codes, values = zip(*map(function, column.values), missing, strict=True)
+    def factor(cells: Cells) -> Entry:
+        column = cells.words[name]
+        if not isinstance(column, Words):
+            return missing if column is None else encode_word(column)
+        codes, values = zip(*map(encode_word, column.values), missing, strict=True)
         return np.array(codes, np.uint64)[column.codes], np.array(values, np.float32)[column.codes]
 
     return factor
 
 
-def _column(numbers: chunks.Rows, place: int) -> Any:
+def _take_column(numbers: chunks.Rows, index: int) -> Values:
     if numbers.ndim == 1:
-        return float(numbers[place])
-    return chunks.dense(numbers[:, [place]])[:, 0].astype(float)
+        return float(numbers[index])
+    return chunks.dense(numbers[:, [index]])[:, 0].astype(float)
 
 
-def _whole(values: Any) -> Any:
+def _as_codes(values: Values) -> Codes:
     return values.astype(np.uint64) if isinstance(values, np.ndarray) else int(values)
 
 
-def _zero_if_missing(values: Any) -> Any:
-    return np.nan_to_num(values) if isinstance(values, np.ndarray) or values != values else values
+def _zero_if_missing(values: Values) -> Values:
+    if isinstance(values, np.ndarray) or math.isnan(values):
+        return np.nan_to_num(values)
+    return values
 
 
-def seed_of(column: str) -> int:
-    return zlib.crc32(column.encode())
-
-
-def hash_of(word: str, seed: int) -> int:
-    """A data frame may spell 7 as 7.0, and true as True."""
-    if word.endswith(".0") and (whole := _WHOLE_NUMBER.fullmatch(word)):
-        word = whole[1]
-    return zlib.crc32((word.lower() if word in ("True", "False") else word).encode(), seed)
-
-
-def place_of(hashes: Any, bits: int) -> Any:
-    """In a table of `2^bits`. CRC-32 is linear, so similar words need mixing to be spread."""
-    return ((_mixed(hashes) * _ODD_NUMBER) & _MASK) >> (64 - bits)
-
-
-def _mixed(hashes: Any) -> Any:
-    product = (hashes * _ODD_NUMBER) & _MASK
-    return product ^ (product >> 32)
-
-
-@functools.lru_cache(maxsize=2**16)
-def _token_place(token: str, column: str, bits: int) -> int:
-    return place_of(hash_of(token, seed_of(column)), bits)
-
-
-def tokens(text: str, unspaced: bool = True) -> set[str]:
-    """The distinct runs of letters and digits in lower case, and each other sign by itself.
-
-    In a script that is `unspaced`, each letter and each pair of neighbours stands in for the words.
-    """
-    spaced, found = text.translate(_SPACED), set[str]()
-    if unspaced and not spaced.isascii():
-        parts = _UNSPACED.split(spaced)
-        found = {
-            run[i : i + size] for run in parts[1::2] for size in (1, 2) for i in range(len(run))
-        }
-        spaced = " ".join(parts[::2])
-    return found.union(spaced.split(" ")) - {""}
-
-
-class _Spaced(dict[int, str]):
-    """Each character as `tokens` needs it, worked out when it is first met."""
-
-    def __missing__(self, point: int) -> str:
-        lower = chr(point).lower()[0]
-        kind = unicodedata.category(lower)
-        is_blank = kind[0] in "ZC" and kind != "Cn"
-        self[point] = " " if is_blank else lower if kind[0] in "LNM" else f" {lower} "
-        return self[point]
-
-
-_SPACED = _Spaced()
-
-
-def series_of(words: Mapping[str, Words], names: Sequence[str]) -> Any:
-    """For each row, a number that stands for its values in these columns. A float holds it."""
-    total: Any = np.uint64(0)
-    for codes, values in map(words.__getitem__, names):
-        hashes = np.array([*map(_long_hash, values), 0], np.uint64)
-        total = total * np.full(1, _ODD_NUMBER, np.uint64) + hashes[codes]
-    return (total >> np.uint64(12)).astype(np.float64)
-
-
-@functools.lru_cache(2**17)
-def _long_hash(word: str) -> int:
-    meant = normalise(word)
-    spelt = meant if isinstance(meant, str) else str(meant).removesuffix(".0")
-    return int.from_bytes(hashlib.blake2b(spelt.encode(), digest_size=8).digest())
+def series_of(words: Mapping[str, Words], names: Sequence[str]) -> np.ndarray:
+    """Returns for each row a number that stands for its values in these columns, or a lone 0."""
+    total = np.zeros((), np.uint64)
+    for name in names:
+        column = words[name]
+        hashes = np.array([*map(hashing.hash_series_name, column.values), 0], np.uint64)
+        total = total * np.full(1, hashing.ODD_NUMBER, np.uint64) + hashes[column.codes]
+    return (total >> np.uint64(12)).astype(np.float64)  # A float holds 52 bits exactly.

@@ -19,13 +19,14 @@ Sampler: TypeAlias = Callable[[np.random.Generator, np.ndarray], chunks.Chunk]
 DRIFT_CLASSES = 3
 _NOISE = 0.1
 _ENTRIES_PER_ROW = 64
-_VOLATILITY, _LEAD = 0.02, 0.002  # Of the logarithm of a price, per sample.
+_VOLATILITY = 0.02  # Of the logarithm of a price, per sample.
+_LEAD = 0.002  # What the leading asset adds to that logarithm.
 # Each block has its own random numbers, so a stream can start anywhere at no cost.
 _BLOCK = 2048
 
 
-def drift(seed: int, width: int, period: int, *, kind: str, classes: bool) -> Sampler:
-    """Gaussian features, labelled by a noisy linear concept that changes every `period` samples.
+def make_drift(seed: int, width: int, period: int, *, kind: str, classes: bool) -> Sampler:
+    """Samples Gaussian features, labelled by a noisy linear concept that changes each `period`.
 
     "abrupt" jumps to a new concept, "gradual" turns smoothly towards it, and "recurring" cycles
     through three.
@@ -34,38 +35,44 @@ def drift(seed: int, width: int, period: int, *, kind: str, classes: bool) -> Sa
     def sample(rng: np.random.Generator, times: np.ndarray) -> chunks.Chunk:
         features = rng.normal(size=(len(times), width))
         scores = _NOISE * rng.normal(size=(len(times), DRIFT_CLASSES if classes else 1))
-        for rows, share, concept in _concepts(seed, width, period, times, kind, classes):
+        for rows, share, concept in _mix_concepts(seed, width, period, times, kind, classes):
             scores[rows] += share * (features[rows] @ concept.T)
-        return features, scores.argmax(axis=1).astype(np.int32) if classes else scores[:, 0]
+        if classes:
+            return features, scores.argmax(axis=1).astype(np.int32)
+        return features, scores[:, 0]
 
     return sample
 
 
-def drift_truth(
+def compute_drift_truth(
     seed: int, width: int, period: int, times: np.ndarray, *, kind: str, classes: bool
 ) -> np.ndarray:
+    """Computes the weights behind the labels at these times, `(times, rows, width)`."""
     weights = np.zeros((len(times), DRIFT_CLASSES if classes else 1, width))
-    for rows, share, concept in _concepts(seed, width, period, times, kind, classes):
+    for rows, share, concept in _mix_concepts(seed, width, period, times, kind, classes):
         weights[rows] += share[..., None] * concept
     return weights
 
 
-def _concepts(
+def _mix_concepts(
     seed: int, width: int, period: int, times: np.ndarray, kind: str, classes: bool
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Each concept, with the times that it has a share in."""
-    shape, (epochs, places) = (DRIFT_CLASSES if classes else 1, width), np.divmod(times, period)
-    turned = (kind == "gradual") * places[:, None] / period * np.pi / 2
+    """Yields each concept after a mask of the times that it applies to, and its share in them."""
+    shape = (DRIFT_CLASSES if classes else 1, width)
+    epochs, positions = np.divmod(times, period)
+    angles = np.zeros((len(times), 1))
+    if kind == "gradual":
+        angles = positions[:, None] / period * np.pi / 2
     for epoch in np.unique(epochs).tolist():
         rows = epochs == epoch
         for index, share in ((epoch, np.cos), (epoch + 1, np.sin)):
             rng = np.random.default_rng([seed, index % 3 if kind == "recurring" else index, 1])
-            yield rows, share(turned[rows]), rng.normal(size=shape) / np.sqrt(width)
+            yield rows, share(angles[rows]), rng.normal(size=shape) / np.sqrt(width)
 
 
-def heavy_tails(seed: int, width: int, period: int) -> Sampler:
-    """Abruptly drifting regression, plus Student's t noise with 1.5 degrees of freedom."""
-    clean = drift(seed, width, period, kind="abrupt", classes=False)
+def make_heavy_tails(seed: int, width: int, period: int) -> Sampler:
+    """Samples abruptly drifting regression, plus Student's t noise with 1.5 degrees of freedom."""
+    clean = make_drift(seed, width, period, kind="abrupt", classes=False)
 
     def sample(rng: np.random.Generator, times: np.ndarray) -> chunks.Chunk:
         features, labels = clean(rng, times)
@@ -74,9 +81,9 @@ def heavy_tails(seed: int, width: int, period: int) -> Sampler:
     return sample
 
 
-def teacher(seed: int, width: int, period: int) -> Sampler:
-    """Assumption 2: bounded features, labelled by a fixed network's expected output, rho = 1/2."""
-    ((weights,),) = teacher_truth(seed, width, period, np.zeros(1))
+def make_teacher(seed: int, width: int, period: int) -> Sampler:
+    """Samples Assumption 2: bounded features, and a fixed network's expected output, rho = 1/2."""
+    ((weights,),) = compute_teacher_truth(seed, width, period, np.zeros(1))
 
     def sample(rng: np.random.Generator, times: np.ndarray) -> chunks.Chunk:
         features = rng.uniform(-1, 1, (len(times), width))
@@ -85,15 +92,17 @@ def teacher(seed: int, width: int, period: int) -> Sampler:
     return sample
 
 
-def teacher_truth(seed: int, width: int, period: int, times: np.ndarray) -> np.ndarray:
+def compute_teacher_truth(seed: int, width: int, period: int, times: np.ndarray) -> np.ndarray:
+    """Computes the linear weights of the network's expected output, `(times, 1, width)`."""
     del period
     rng = np.random.default_rng([seed, 0, 1])
-    outer, inner = rng.normal(size=8) / np.sqrt(8), rng.normal(size=(8, width))
+    outer = rng.normal(size=8) / np.sqrt(8)
+    inner = rng.normal(size=(8, width))
     return np.tile(0.5 * (outer @ inner), (len(times), 1, 1))
 
 
-def adversary(seed: int, width: int, period: int, *, kind: str) -> Sampler:
-    """Slopes for the linear loss, on features that are all 1.
+def make_adversary(seed: int, width: int, period: int, *, kind: str) -> Sampler:
+    """Samples slopes for the linear loss, on features that are all 1.
 
     "alternating" changes sign at every step, and "flip" once, at `period`. "cycle" is one slope of
     40 and twenty of -1, on which Adam fails.
@@ -103,17 +112,17 @@ def adversary(seed: int, width: int, period: int, *, kind: str) -> Sampler:
     def sample(rng: np.random.Generator, times: np.ndarray) -> chunks.Chunk:
         if kind == "cycle":
             slopes = np.where(times % 21 == 0, 40.0, -1.0)
+        elif kind == "alternating":
+            slopes = np.where(times % 2 == 0, 1.0, -1.0)
         else:
-            slopes = np.where(
-                times % 2 == 0 if kind == "alternating" else times < period, 1.0, -1.0
-            )
+            slopes = np.where(times < period, 1.0, -1.0)
         return np.ones((len(times), width)), slopes
 
     return sample
 
 
-def prices(seed: int, width: int, period: int) -> Sampler:
-    """Log-normal price ratios, and labels of 0. Every `period` samples, another asset leads."""
+def make_prices(seed: int, width: int, period: int) -> Sampler:
+    """Samples log-normal price ratios, and labels of 0. Each `period`, another asset leads."""
 
     def sample(rng: np.random.Generator, times: np.ndarray) -> chunks.Chunk:
         logarithms = _VOLATILITY * rng.normal(size=(len(times), width)) - _VOLATILITY**2 / 2
@@ -123,10 +132,10 @@ def prices(seed: int, width: int, period: int) -> Sampler:
     return sample
 
 
-def targeting(seed: int, width: int, period: int, *, label: int = 1) -> Sampler:
-    """Sparse binary rows with a long tail of rare features, and one of many three-class labels.
+def make_targeting(seed: int, width: int, period: int, *, label: int = 1) -> Sampler:
+    """Samples sparse binary rows with a long tail of rare features, and a label of three classes.
 
-    Each row has one feature from each of 64 ranges. All labels share the same rows.
+    Each row has one feature from each of 64 ranges. There are many labels, which share the rows.
     """
     del period
     weights = np.random.default_rng([seed, label, 1]).normal(size=(3, width)).astype(np.float32)
@@ -156,40 +165,39 @@ class Generator(NamedTuple):
     truth: Callable[..., np.ndarray] | None = None
 
 
-def _digits(seed: int, width: int, period: int) -> Sampler:
+def _make_digits(seed: int, width: int, period: int) -> Sampler:
     if width != digits.PIXELS:
         raise errors.InputError(f"The digits have {digits.PIXELS} features, not {width}.")
-    return digits.sampler(seed)
+    return digits.make_sampler(seed)
+
+
+def _describe_drift(kind: str, classes: bool) -> Generator:
+    generator = Generator(
+        f"generated {kind} drift",
+        partial(make_drift, kind=kind, classes=classes),
+        width=10,
+        truth=partial(compute_drift_truth, kind=kind, classes=classes),
+    )
+    return generator._replace(classes=DRIFT_CLASSES, loss="hinge") if classes else generator
 
 
 GENERATORS = {
-    "digits": Generator("MNIST8M-like digits", _digits, digits.PIXELS, 10, "hinge"),
-    "teacher": Generator("generated teacher network", teacher, 4, truth=teacher_truth),
+    "digits": Generator("MNIST8M-like digits", _make_digits, digits.PIXELS, 10, "hinge"),
+    "teacher": Generator("generated teacher network", make_teacher, 4, truth=compute_teacher_truth),
     "heavy_tails": Generator(
         "generated heavy tails",
-        heavy_tails,
+        make_heavy_tails,
         10,
-        truth=partial(drift_truth, kind="abrupt", classes=False),
+        truth=partial(compute_drift_truth, kind="abrupt", classes=False),
     ),
-    "prices": Generator("generated price ratios", prices, 5, loss="log_wealth"),
-    "targeting": Generator("generated sparse stand-in", targeting, 13_346, 3, "hinge"),
+    "prices": Generator("generated price ratios", make_prices, 5, loss="log_wealth"),
+    "targeting": Generator("generated sparse stand-in", make_targeting, 13_346, 3, "hinge"),
 }
 for _kind in ("abrupt", "gradual", "recurring"):
-    _title, _drift = f"generated {_kind} drift", partial(drift, kind=_kind)
-    _truth = partial(drift_truth, kind=_kind)
-    GENERATORS[f"{_kind}_regression"] = Generator(
-        _title, partial(_drift, classes=False), 10, truth=partial(_truth, classes=False)
-    )
-    GENERATORS[f"{_kind}_classes"] = Generator(
-        _title,
-        partial(_drift, classes=True),
-        10,
-        DRIFT_CLASSES,
-        "hinge",
-        partial(_truth, classes=True),
-    )
+    GENERATORS[f"{_kind}_regression"] = _describe_drift(_kind, classes=False)
+    GENERATORS[f"{_kind}_classes"] = _describe_drift(_kind, classes=True)
 for _kind in ("alternating", "flip", "cycle"):
-    _slopes = partial(adversary, kind=_kind)
+    _slopes = partial(make_adversary, kind=_kind)
     GENERATORS[_kind] = Generator(f"generated {_kind} slopes", _slopes, 1, loss="linear")
 
 
@@ -207,7 +215,8 @@ def open_source(
         errors.check_count("target", target)
         if name != "targeting":
             raise errors.InputError(f"The {name} stream has one label, so target does not apply.")
-    sample = generator.sampler(seed, width, period, **({"label": target} if target else {}))
+    extra = {"label": target} if target else {}
+    sample = generator.sampler(seed, width, period, **extra)
 
     def batches_from(start: int) -> Iterator[Batch]:
         blocks = (

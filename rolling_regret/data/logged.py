@@ -1,147 +1,177 @@
 """What each logged column predicts: by its name, or else by how the labels bear it out."""
 
-import dataclasses
+import math
 import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from rolling_regret._core import errors
-from rolling_regret.data import schema as schema_lib
-from rolling_regret.data import words as words_lib
+from rolling_regret.data.columns import Role
 from rolling_regret.data.readers import blocks
-from rolling_regret.data.schema import Schema
+from rolling_regret.data.schema import LoggedModel
+from rolling_regret.data.words import Words, name_number
 
 _FIRST_ROWS = 20_000
 _SUM_TOLERANCE = 0.02
-_CLEARLY = 10  # Nats by which one reading must beat another.
+_CLEAR_MARGIN = 10  # Nats by which one reading must beat another.
+_NO_MATCH = -1
 _WORD = re.compile(r"[^\W\d_]+|(?:(?<![^\W_])-)?\d+")
+_NUMBERED_PREDICTION = re.compile(r"(?i)p(rob\w*?|red\w*?)?[\W_]*\d")
 _YES = ("1", "true", "yes", "y", "t", "positive")
 
 
-@dataclasses.dataclass(frozen=True)
-class Seen:
-    """The first rows' logged values, and their labels as words."""
+class LoggedSurvey:
+    """The first rows' logged `values`, block by block, and their `labels` as words."""
 
-    values: np.ndarray | None = None
-    labels: tuple[str | None, ...] = ()
+    def __init__(self) -> None:
+        self.values: list[np.ndarray] = []
+        self.labels: list[str | None] = []
 
-    def including(self, block: blocks.ParsedRows) -> "Seen":
-        header, labels = block.header, block.labels
-        if block.auxiliary is None or not header.logged or len(self.labels) >= _FIRST_ROWS:
-            return self
-        values = block.auxiliary[:, bool(header.time) :][:, : len(header.logged)]
-        if isinstance(labels, words_lib.Words):
-            words = np.array([*labels.values, None], object)[labels.codes].tolist()
+    def update(self, block: blocks.ParsedRows) -> None:
+        """Adds the next block, unless there are enough rows."""
+        if "logged" not in block.columns or len(self.labels) >= _FIRST_ROWS:
+            return
+        self.values.append(block.columns["logged"].copy())
+        labels = block.labels
+        if isinstance(labels, Words):
+            self.labels += np.array([*labels.values, None], object)[labels.codes].tolist()
         else:
-            numbers = labels.reshape(len(values), -1)[:, 0].tolist()
-            words = [words_lib.name_number(x) if x == x else None for x in numbers]
-        return Seen(
-            values if self.values is None else np.vstack([self.values, values]),
-            (*self.labels, *words),
-        )
+            numbers = labels.reshape(block.size, -1)[:, 0].tolist()
+            self.labels += [None if math.isnan(x) else name_number(x) for x in numbers]
 
 
-def with_models(schema: Schema, seen: Seen, header: blocks.Header) -> tuple[Schema, list[str]]:
-    """The schema with each logged model's columns, and notes that say what they are."""
-    if seen.values is None:
-        return schema, []
-    names, classes = header.logged, schema.classes
-    wanted = classes or header.outputs or [header.target]
-    named = [_named(name, wanted) for name in names]
-    labels = np.array([wanted.index(x) if x and x in wanted else -1 for x in seen.labels])
-    kept = (labels >= 0) & np.isfinite(seen.values).all(axis=1)
-    values, labels = seen.values[kept], labels[kept]
-    models: list[tuple[int, ...]] = []
-    firsts, notes = [], []
-    for group in _groups(seen.values, names, named, wanted, bool(classes)):
-        meant = [named[column] for column in group]
+def infer_models(
+    survey: LoggedSurvey, header: blocks.Header, classes: Sequence[str] | None
+) -> tuple[tuple[LoggedModel, ...], list[str]]:
+    """Groups the logged columns into models, and returns notes that say what each predicts."""
+    if not survey.values:
+        return (), []
+    names = header.names_of(Role.LOGGED)
+    outcomes = classes or header.outputs or [header.target]
+    by_name = [_match_name(name, outcomes) for name in names]
+    values = np.vstack(survey.values)
+    groups = _group_columns(values, names, by_name, outcomes, bool(classes))
+
+    labels = np.array([outcomes.index(x) if x and x in outcomes else -1 for x in survey.labels])
+    is_usable = (labels >= 0) & np.isfinite(values).all(axis=1)
+    values = values[is_usable]
+    labels = labels[is_usable]
+    relation = "the probability of" if classes else "the predicted"
+    models = []
+    notes = []
+    for group in groups:
+        meant = [by_name[column] for column in group]
+        in_order = list(range(len(group)))
+        of_first_class = False
         if classes and len(group) == 1:
-            meant = [_one_class(names[group[0]], meant[0], values[:, group[0]], labels, classes)]
-            firsts += [len(models)] * (meant == [0])
-        elif set(meant) != set(range(len(group))):
-            meant = _by_fit(values[:, group], labels) if classes else list(range(len(group)))
-        models.append(tuple(column for _, column in sorted(zip(meant, group, strict=True))))
-        what = "the probability of" if classes else "the predicted"
-        pairs = zip(group, meant, strict=True)
-        notes.append(
-            f"Logged: {'; '.join(f'{names[i]!r} is {what} {wanted[x]!r}' for i, x in pairs)}."
-        )
-    deployed = tuple(schema_lib.LoggedModel(x, i in firsts) for i, x in enumerate(models))
-    return dataclasses.replace(schema, deployed=deployed), notes
+            (lone,) = group
+            meant = [_choose_class(names[lone], by_name[lone], values[:, lone], labels, classes)]
+            of_first_class = meant == [0]
+        elif set(meant) != set(in_order):
+            meant = _match_by_fit(values[:, group], labels) if classes else in_order
+        outcome_of = dict(zip(group, meant, strict=True))
+        models.append(LoggedModel(tuple(sorted(group, key=outcome_of.__getitem__)), of_first_class))
+        parts = [f"{names[i]!r} is {relation} {outcomes[outcome_of[i]]!r}" for i in group]
+        notes.append(f"Logged: {'; '.join(parts)}.")
+    return tuple(models), notes
 
 
-def _named(column: str, wanted: Sequence[str]) -> int:
-    """Which one the name spells out, or -1. The longest wins: p_not_spam is not about spam."""
-
-    def words(name: str) -> str:
-        return f" {' '.join(_WORD.findall(name.casefold()))} "
-
-    found = [place for place, name in enumerate(wanted) if words(name) in words(column)]
-    found.sort(key=lambda place: -len(words(wanted[place])))
-    if not found or any(words(wanted[x]) not in words(wanted[found[0]]) for x in found):
-        return -1
-    is_negated = re.search(rf" (not|non|no){re.escape(words(wanted[found[0]]))}", words(column))
-    return (1 - found[0] if len(wanted) == 2 else -1) if is_negated else found[0]
+def _space_words(name: str) -> str:
+    """Returns a name's words in lower case, with a space on both sides of each."""
+    return f" {' '.join(_WORD.findall(name.casefold()))} "
 
 
-def _groups(
-    values: np.ndarray, names: list[str], named: list[int], wanted: Sequence[str], classifies: bool
+def _match_name(column: str, outcomes: Sequence[str]) -> int:
+    """Finds the outcome that a name spells out. The longest wins: p_not_spam is not about spam."""
+    name = _space_words(column)
+    spellings = [_space_words(outcome) for outcome in outcomes]
+    matches = [index for index, spelling in enumerate(spellings) if spelling in name]
+    if not matches:
+        return _NO_MATCH
+    longest = max(matches, key=lambda index: len(spellings[index]))
+    if any(spellings[index] not in spellings[longest] for index in matches):
+        return _NO_MATCH
+    if re.search(rf" (not|non|no){re.escape(spellings[longest])}", name):
+        return 1 - longest if len(outcomes) == 2 else _NO_MATCH
+    return longest
+
+
+def _group_columns(
+    values: np.ndarray,
+    names: Sequence[str],
+    by_name: list[int],
+    outcomes: Sequence[str],
+    classifies: bool,
 ) -> list[list[int]]:
-    """With two classes a model has one column, or two that sum to 1. Otherwise one for each."""
-    count, size = len(names), len(wanted)
-    groups: list[list[int]] = []
+    """Returns each model's columns. Unless there are two classes, it has one for each outcome."""
+    count = len(names)
+    size = len(outcomes)
     if classifies and size == 2:
-        while (place := sum(map(len, groups))) < count:
-            pair = values[:, place : place + 2]
-            both = pair.shape[1] == 2 and not (abs(pair.sum(axis=1) - 1) > _SUM_TOLERANCE).any()
-            if not both and sorted(named[place : place + 2]) == [0, 1] and count == 2:
-                raise errors.InputError(
-                    f"data.logged: {names[0]!r} and {names[1]!r} name the two classes, but do not "
-                    "sum to 1. Divide them by their sum, or name only one."
-                )
-            groups.append([place, place + 1] if both else [place])
-        return groups
+        return _group_binary_columns(values, names, by_name)
     if count % size:
-        what = f"a probability for each of the {size} classes ({errors.listing(wanted)})"
-        advice = " If the labels are quantities, set model.loss to squared." * classifies
-        raise errors.InputError(
-            f"data.logged names {count} column{'s' * (count > 1)}, but each model needs "
-            f"{what if classifies else f'one for each of the {size} targets'}.{advice}"
-        )
+        needs = f"one for each of the {size} targets."
+        if classifies:
+            needs = (
+                f"a probability for each of the {size} classes ({errors.listing(outcomes)}). If "
+                "the labels are quantities, set model.loss to squared."
+            )
+        noun = "columns" if count > 1 else "column"
+        raise errors.InputError(f"data.logged names {count} {noun}, but each model needs {needs}")
     return np.arange(count).reshape(-1, size).tolist()
 
 
-def _one_class(
-    name: str, named: int, values: np.ndarray, labels: np.ndarray, classes: Sequence[str]
+def _group_binary_columns(
+    values: np.ndarray, names: Sequence[str], by_name: list[int]
+) -> list[list[int]]:
+    """Returns each model's columns: one, or two that sum to 1."""
+    groups = []
+    start = 0
+    while start < len(names):
+        pair = values[:, start : start + 2]
+        is_pair = pair.shape[1] == 2 and not (abs(pair.sum(axis=1) - 1) > _SUM_TOLERANCE).any()
+        if not is_pair and sorted(by_name) == [0, 1]:
+            raise errors.InputError(
+                f"data.logged: {names[0]!r} and {names[1]!r} name the two classes, but do not "
+                "sum to 1. Divide them by their sum, or name only one."
+            )
+        group = [start, start + 1] if is_pair else [start]
+        groups.append(group)
+        start += len(group)
+    return groups
+
+
+def _choose_class(
+    name: str, by_name: int, values: np.ndarray, labels: np.ndarray, classes: Sequence[str]
 ) -> int:
-    """Which of two classes a lone column is the probability of."""
+    """Tells which of two classes a lone column is the probability of."""
     # A digit in a name such as model_0 may be no class, but a 1 would be the usual one anyway.
-    if named >= 0 and (
-        not classes[named].isdecimal() or re.match(r"(?i)p(rob\w*?|red\w*?)?[\W_]*\d", name)
-    ):
-        return named
+    if by_name >= 0 and (not classes[by_name].isdecimal() or _NUMBERED_PREDICTION.match(name)):
+        return by_name
     if classes[1].casefold() in _YES:
         return 1
-    fits = _fits(np.column_stack([values, 1 - values]), labels)
-    first, second = np.trace(fits), np.trace(fits[::-1])
-    if abs(first - second) < _CLEARLY:
+    fits = _compute_fits(np.column_stack([values, 1 - values]), labels)
+    as_first = np.trace(fits)
+    as_second = np.trace(fits[::-1])
+    if abs(as_first - as_second) < _CLEAR_MARGIN:
         raise errors.InputError(
             f"data.logged: {name!r} could be the probability of {classes[0]!r} or of "
             f"{classes[1]!r}. Put the class in the column's name, as in p_{classes[1]}."
         )
-    return int(second > first)
+    return int(as_second > as_first)
 
 
-def _by_fit(values: np.ndarray, labels: np.ndarray) -> list[int]:
-    """Each column's class: in scikit-learn's sorted order, unless another fits far better."""
+def _match_by_fit(values: np.ndarray, labels: np.ndarray) -> list[int]:
+    """Finds each column's class: in scikit-learn's sorted order, unless another fits far better."""
     from scipy import optimize  # Slow to load.
 
-    fits = _fits(values, labels)
-    columns, best = optimize.linear_sum_assignment(fits, maximize=True)
-    return (best if fits[columns, best].sum() > np.trace(fits) + _CLEARLY else columns).tolist()
+    fits = _compute_fits(values, labels)
+    in_order, best = optimize.linear_sum_assignment(fits, maximize=True)
+    if fits[in_order, best].sum() > np.trace(fits) + _CLEAR_MARGIN:
+        return best.tolist()
+    return in_order.tolist()
 
 
-def _fits(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The log likelihood that each column gives the samples of each class."""
+def _compute_fits(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Computes the log likelihood that each column gives the samples of each class."""
     return np.log(np.clip(values, 1e-7, 1)).T @ (labels[:, None] == np.arange(values.shape[1]))

@@ -185,7 +185,7 @@ class Schema:
 
     # The columns. These are cached, since a single event reads them.
 
-    def named(self, role: Role) -> tuple[str, ...]:
+    def names_of(self, role: Role) -> tuple[str, ...]:
         """Returns the names of the columns that have this role."""
         return select_names(self.columns or (), role)
 
@@ -199,7 +199,7 @@ class Schema:
     @cached_property
     def order(self) -> list[str] | None:
         """The names of all the feature columns, in the file's order. None for an array."""
-        return None if self.columns is None else list(self.named(Role.FEATURE))
+        return None if self.columns is None else list(self.names_of(Role.FEATURE))
 
     @cached_property
     def categories(self) -> dict[str, list[str]]:
@@ -215,27 +215,27 @@ class Schema:
     @cached_property
     def hashed(self) -> tuple[str, ...]:
         """The columns of identifiers, each hashed whole."""
-        return self.named(Role.HASHED)
+        return self.names_of(Role.HASHED)
 
     @cached_property
     def text(self) -> tuple[str, ...]:
         """The columns that are hashed word by word."""
-        return self.named(Role.TEXT)
+        return self.names_of(Role.TEXT)
 
     @cached_property
     def time(self) -> tuple[str, ...]:
         """The column of the time, or those of the day and the hour."""
-        return self.named(Role.TIME)
+        return self.names_of(Role.TIME)
 
     @cached_property
     def series(self) -> tuple[str, ...]:
         """The columns that say which series a row belongs to."""
-        return self.named(Role.SERIES)
+        return self.names_of(Role.SERIES)
 
     @cached_property
     def logged(self) -> tuple[str, ...]:
         """The columns of logged predictions."""
-        return self.named(Role.LOGGED)
+        return self.names_of(Role.LOGGED)
 
     @property
     def logged_models(self) -> tuple[tuple[int, ...], ...]:

@@ -8,6 +8,7 @@ import uuid
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 from scipy import sparse
@@ -15,8 +16,7 @@ from scipy import sparse
 import rolling_regret as rr
 from rolling_regret._core import chunks
 from rolling_regret.config import keys
-from rolling_regret.data.formats import parquet, text
-from rolling_regret.data.readers import blocks
+from rolling_regret.data.formats import text
 
 ARFF = "@relation r\n@attribute a numeric\n"
 TABLE = "a,y\n0.5,u\n1.5,v\n"
@@ -52,15 +52,17 @@ def test_declared_categories_of_digits(read, spelt):
 
 
 @pytest.mark.parametrize("form", ["csv", "parquet"])
-@pytest.mark.parametrize("piece", [64, 2**20])
-def test_a_column_that_begins_empty(read, monkeypatch, form, piece):
-    monkeypatch.setattr(text, "PIECE_BYTES", piece * 50)
-    monkeypatch.setattr(parquet, "_BATCH_CELLS", piece * 50)
-    code, late = [None] * 2500 + ["p", "q"], [None] * 2501 + ["2.5"]
-    content = {"code": code, "late": late, "y": [0, 1] * 1251}
-    if form == "csv":
-        content = "code,late,y\n" + rows(lambda i: f"{code[i] or ''},{late[i] or ''},{i % 2}", 2502)
-    assert read(content)[0][-3:] == [[0, 0, 0], [0, 1, 0], [2.5, 0, 1]]
+@pytest.mark.parametrize("parts", [[slice(None)], [slice(2400), slice(2400, None)]])
+def test_a_column_that_begins_empty(tmp_path, form, parts):
+    """In one block, and in two: each file begins a new one."""
+    code = [None] * 2500 + ["p", "q"]
+    late = [None] * 2501 + ["2.5"]
+    table = pa.table({"code": code, "late": late, "y": [0, 1] * 1251})
+    write = pyarrow.csv.write_csv if form == "csv" else pq.write_table
+    for number, part in enumerate(parts):
+        write(table[part], tmp_path / f"part-{number}.{form}")
+    features, _ = rr.streams.read(tmp_path).arrays()
+    assert features[-3:].tolist() == [[0, 0, 0], [0, 1, 0], [2.5, 0, 1]]
 
 
 def test_a_uuid_is_left_out(read):
@@ -91,11 +93,11 @@ def test_the_users_words_for_a_missing_value(read):
     assert read({"a": [-999, 1], "y": [0, 1]}, missing=[-999])[0] == [[0], [1]]
 
 
-def test_a_category_that_was_asked_for_is_never_dropped(read, monkeypatch):
+def test_a_category_that_was_asked_for_is_never_dropped(read):
     content = "id,a,y\n" + rows(lambda i: f"{i},0.5,{i % 2}")
     assert len(read(content, categorical=[0])[0][0]) == 41
-    monkeypatch.setattr(blocks, "MOST_CATEGORIES", 30)
-    with pytest.raises(rr.InputError, match="'id' has more than 30 values"):
+    content = "id,a,y\n" + rows(lambda i: f"{i},0.5,{i % 2}", 10_001)
+    with pytest.raises(rr.InputError, match="'id' has more than 10,000 values"):
         read(content, categorical=["id"])
 
 

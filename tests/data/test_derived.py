@@ -6,7 +6,7 @@ import pytest
 
 import rolling_regret as rr
 from rolling_regret._core import chunks
-from rolling_regret.data import encode
+from rolling_regret.data import hashing
 
 
 def features(columns, **how):
@@ -15,19 +15,23 @@ def features(columns, **how):
 
 
 def test_a_hash_is_fixed_for_good_and_spreads_similar_words_evenly():
-    assert encode.hash_of("56789", encode.seed_of("1234")) == 0xCBF43926  # CRC-32's check value.
-    assert encode.place_of(0xCBF43926, 18) == 101799
-    hashes = np.array([encode.hash_of(f"user{i}", 5) for i in range(20_000)], np.uint64)
-    assert encode.place_of(hashes, 15).tolist() == [encode.place_of(int(x), 15) for x in hashes]
-    assert len(set(encode.place_of(hashes, 15))) == pytest.approx(
+    assert (
+        hashing.hash_word("56789", hashing.make_seed("1234")) == 0xCBF43926
+    )  # CRC-32's check value.
+    assert hashing.find_bucket(0xCBF43926, 18) == 101799
+    hashes = np.array([hashing.hash_word(f"user{i}", 5) for i in range(20_000)], np.uint64)
+    assert hashing.find_bucket(hashes, 15).tolist() == [
+        hashing.find_bucket(int(x), 15) for x in hashes
+    ]
+    assert len(set(hashing.find_bucket(hashes, 15))) == pytest.approx(
         2**15 * (1 - np.exp(-20_000 / 2**15)), rel=0.01
     )
 
 
 def test_tokens_are_words_and_signs_in_lower_case():
-    assert encode.tokens("Win £5, WIN now!!") == {"win", "£", "5", ",", "now", "!"}
-    assert encode.tokens("a_b\t7.0 Ünï\x00") == {"a", "_", "b", "7", ".", "0", "ünï"}
-    assert not encode.tokens("")
+    assert hashing.tokenize("Win £5, WIN now!!") == {"win", "£", "5", ",", "now", "!"}
+    assert hashing.tokenize("a_b\t7.0 Ünï\x00") == {"a", "_", "b", "7", ".", "0", "ünï"}
+    assert not hashing.tokenize("")
 
 
 def test_equal_words_share_a_feature_within_their_column():

@@ -164,8 +164,8 @@ def test_a_large_file_is_parsed_once_and_leaves_nothing_behind(tmp_path, monkeyp
     path, parsed, parse = tmp_path / "data.svm", [], libsvm.parse
     monkeypatch.setattr(libsvm, "parse", lambda *given: parsed.append(1) or parse(*given))
     path.write_text("a 1:1\nb 2:2\n" * 50)
-    for room, parses_again in ((cache.MOST_BYTES, False), (0, True)):
-        monkeypatch.setattr(cache, "MOST_BYTES", room)
+    for room, parses_again in ((cache.MAX_BYTES, False), (0, True)):
+        monkeypatch.setattr(cache, "MAX_BYTES", room)
         stream = rr.streams.read(path)
         parsed.clear()
         assert stream.arrays()[0].sum() == 150 and bool(parsed) == parses_again

@@ -6,7 +6,7 @@ import pytest
 
 import rolling_regret as rr
 from rolling_regret.data import schema
-from rolling_regret.data.readers import times
+from rolling_regret.data.readers import time_parser
 from rolling_regret.pipeline import lags
 
 MOMENT = datetime.datetime(2024, 3, 25, 14, 30, tzinfo=datetime.UTC)
@@ -14,7 +14,7 @@ NOW = MOMENT.timestamp()
 
 
 def seconds(*columns):
-    return times.Clock("t").seconds(list(map(pa.array, columns)), "row {}".format)[0]
+    return time_parser.TimeParser("t").parse(list(map(pa.array, columns)), "row {}".format)[0]
 
 
 @pytest.mark.parametrize(

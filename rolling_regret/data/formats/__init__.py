@@ -11,7 +11,7 @@ from rolling_regret._core import errors
 from rolling_regret.data.formats import arff, arrays, delimited, jsonl, libsvm, parquet, text
 from rolling_regret.data.readers import blocks, inputs, parser
 
-_ROWS_SHOWN = 200
+_PREVIEW_ROWS = 200
 _CONVERT = "Convert it to CSV or Parquet."
 _FOREIGN_HEADS = {
     rb"(?s).{257}ustar[\0 ]": "a tar archive. Unpack it, and give a file or the folder.",
@@ -30,6 +30,7 @@ _VOWPAL_WABBIT = re.compile(
     r"[-+]?[\d.][\d.:,]* +([\d.]+ +)*('\S* *|\w*)\|"
     r"(\w\S* +[^\s|]| [^|]*(\b[a-zA-Z_]\w*:[-\d.]|:[-\d.]+ +\w+:))"
 )
+_MARKUP = re.compile(r'\s*(\{\s*("|$)|\[\s*[{\[]|<[?!])')
 _PAIRS = re.compile(r"(\S+\s+)?(qid:\S+\s+)?\d+:[^\s:,;]*(\s+\d+:[^\s:,;]*)*")
 _ENDS_IN_TIME = re.compile(r"(\S+\s+)?(\d\d?:[0-5]\d\s+)*\d\d?:[0-5]\d\S*")
 _PADDED = re.compile(r"\b0\d:|:0\d")
@@ -56,7 +57,7 @@ class Preview:
         """The names inside a zip archive; none for any other file."""
         if self.file.once or self.file.is_frame or not zipfile.is_zipfile(self.file.path):
             return []
-        with inputs.explained(self.file.name), zipfile.ZipFile(self.file.path) as archive:
+        with inputs.explain_damage(self.file.name), zipfile.ZipFile(self.file.path) as archive:
             return archive.namelist()
 
     @functools.cached_property
@@ -67,14 +68,15 @@ class Preview:
     @functools.cached_property
     def lines(self) -> list[str]:
         """The head as lines of text."""
-        encoding = text.encoding_of(self.head, self.options)
+        encoding = text.detect_encoding(self.head, self.options)
         lines = self.head.decode(encoding, "replace").removeprefix("\ufeff").splitlines()
         return lines[self.options.skip_rows :]
 
     @functools.cached_property
     def rows(self) -> list[str]:
         """The first lines that hold more than a `#` comment, without it."""
-        return [row for line in self.lines[:_ROWS_SHOWN] if (row := line.split("#")[0]).strip()]
+        rows = (line.split("#")[0] for line in self.lines[:_PREVIEW_ROWS])
+        return [row for row in rows if row.strip()]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +104,8 @@ class Format:
     takes_labels: bool = False
 
 
-def _table(batches: Callable[..., Iterator[parser.Batch]]) -> Reader:
+def _read_as_table(batches: Callable[..., Iterator[parser.RawRows]]) -> Reader:
+    """Makes a reader that sends a format's raw rows through the parser."""
     return lambda files, options: parser.parse_all(batches(files, options), options)
 
 
@@ -120,7 +123,7 @@ def _is_arff(preview: Preview) -> bool:
 
 
 def _has_pairs(preview: Preview) -> bool:
-    """Whether rows are made of `index:value` pairs, and are not a table of times or ratios."""
+    """Tells whether rows are made of `index:value` pairs, and are no table of times or ratios."""
     rows = [row.strip() for row in preview.rows]
     paired = [row for row in rows if _PAIRS.fullmatch(row)]
     delimited = [
@@ -153,7 +156,7 @@ FORMATS = (
     Format(
         ("parquet",),
         lambda x: x.head.startswith(b"PAR1"),
-        _table(parquet.batches),
+        _read_as_table(parquet.read_rows),
         takes_labels=True,
     ),
     Format(
@@ -163,48 +166,54 @@ FORMATS = (
         companions=arrays.idx_companions,
         takes_labels=True,
     ),
-    Format(("jsonl",), _is_jsonl, _table(jsonl.batches), text=True, takes_labels=True),
-    Format(("arff",), _is_arff, _table(arff.batches), text=True),
+    Format(("jsonl",), _is_jsonl, _read_as_table(jsonl.read_rows), text=True, takes_labels=True),
+    Format(("arff",), _is_arff, _read_as_table(arff.read_rows), text=True),
     Format(("yahoo",), _is_yahoo, libsvm.read_yahoo, text=True, indexed=True),
     Format(
         ("libsvm", "svmlight"), _is_libsvm, libsvm.read, text=True, indexed=True, takes_labels=True
     ),
-    Format(("csv", "tsv"), lambda x: True, _table(delimited.batches), text=True, takes_labels=True),
+    Format(
+        ("csv", "tsv"),
+        lambda x: True,
+        _read_as_table(delimited.read_rows),
+        text=True,
+        takes_labels=True,
+    ),
 )
 BY_NAME = {name: format for format in FORMATS for name in format.names}
 
 
 def detect(file: inputs.Input, options: blocks.ReadOptions) -> Format:
-    """The format, by content, and by name where the content allows two."""
+    """Tells a file's format by its content, and by its name where the content allows two."""
     preview = Preview(file, options)
     if "[Content_Types].xml" in preview.members:
         raise errors.InputError(f"{file.name} is an Office document. Save it as CSV.")
     format = next(format for format in FORMATS if format.recognises(preview))
-    if "jsonl" in format.names:
-        return format
-    if (
-        format.text
-        and preview.rows
-        and re.match(r'\s*(\{\s*("|$)|\[\s*[{\[]|<[?!])', preview.rows[0])
-    ):
-        raise errors.InputError(
-            f"{file.name} looks like JSON or markup. Convert it to CSV or JSON Lines."
-        )
-    for head, what in _FOREIGN_HEADS.items() if format.text else ():
-        if re.match(head, preview.head):
-            raise errors.InputError(f"{file.name} is {what}")
-    if format.text and 2 * sum(bool(_VOWPAL_WABBIT.match(x)) for x in preview.rows) > len(
-        preview.rows
-    ):
-        raise errors.InputError(
-            f"{file.name} is in Vowpal Wabbit's format, which is not read. Convert it to LIBSVM "
-            "or CSV. If it is a table with bars between its columns, set data.format to csv."
-        )
+    if format.text and "jsonl" not in format.names:
+        _refuse_foreign_formats(preview)
     return format
 
 
+def _refuse_foreign_formats(preview: Preview) -> None:
+    """Refuses, by its true name, a format that would otherwise pass for text."""
+    name = preview.file.name
+    rows = preview.rows
+    if rows and _MARKUP.match(rows[0]):
+        raise errors.InputError(
+            f"{name} looks like JSON or markup. Convert it to CSV or JSON Lines."
+        )
+    for head, what in _FOREIGN_HEADS.items():
+        if re.match(head, preview.head):
+            raise errors.InputError(f"{name} is {what}")
+    if 2 * sum(bool(_VOWPAL_WABBIT.match(row)) for row in rows) > len(rows):
+        raise errors.InputError(
+            f"{name} is in Vowpal Wabbit's format, which is not read. Convert it to LIBSVM "
+            "or CSV. If it is a table with bars between its columns, set data.format to csv."
+        )
+
+
 def data_files(files: list[inputs.Input]) -> list[inputs.Input]:
-    """The files, without those that are only the companion of another."""
+    """Leaves out the files that are only the companion of another."""
     companions = {
         path for format in FORMATS for file in files for path in format.companions(file.path)
     }

@@ -2,8 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,13 +11,19 @@ import pyarrow.compute as pc
 
 from rolling_regret._core import errors
 from rolling_regret.data import schema
+from rolling_regret.data.columns import Kind
 from rolling_regret.data.formats import text
 from rolling_regret.data.readers import blocks, cells, inputs, parser, roles
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.+)", re.IGNORECASE)
-_KINDS = {"numeric": "number", "real": "number", "integer": "number"}
-_KINDS |= {"string": "word", "date": "date"}
+_KINDS = {
+    "numeric": Kind.NUMBER,
+    "real": Kind.NUMBER,
+    "integer": Kind.NUMBER,
+    "string": Kind.WORD,
+    "date": Kind.DATE,
+}
 _UNIT = "\x1f"  # Stands in for the commas that separate values.
 _WEIGHT = r"(?P<last>[^\s,])[\s,]*\{\s*(?P<weight>[\d.eE+-]+|\?)\s*\}$"
 _ESCAPES = {"t": "\t", "n": "\n", "r": "\r"}
@@ -25,31 +31,51 @@ _ESCAPES = {"t": "\t", "n": "\n", "r": "\r"}
 
 class _Attribute(NamedTuple):
     name: str
-    kind: str
+    kind: Kind
     values: tuple[str, ...] = ()
 
+    @property
+    def default(self) -> str:
+        """What a sparse row leaves out: a zero, or a nominal attribute's first value."""
+        if self.kind == Kind.DATE:
+            return ""
+        return self.values[0] if self.values else "0"
 
-def batches(files: Sequence[inputs.Input], options: blocks.ReadOptions) -> Iterator[parser.Batch]:
+
+def read_rows(
+    files: Sequence[inputs.Input], options: blocks.ReadOptions
+) -> Iterator[parser.RawRows]:
+    """Yields the rows of files that all have the same attributes."""
     first = None
     for file in files:
-        pieces = text.pieces(file, options)
-        attributes, rest = _header(pieces, file.name)
-        if attributes != (first := first or attributes):
+        pieces = text.read_pieces(file, options)
+        attributes, rest = _read_header(pieces, file.name)
+        first = first or attributes
+        if attributes != first:
             raise errors.InputError(f"{file.name} does not have the first file's attributes.")
         names = [attribute.name for attribute in attributes]
         declared = roles.Declarations(
             has_nulls=True, exact_words=True, kinds=[x.kind for x in attributes]
         )
         for piece in itertools.chain([rest], pieces):
-            lines = pc.utf8_trim_whitespace(cells.lines(piece.data))
-            if len(kept := np.flatnonzero(cells.matches(lines, "^[^%]"))):
-                place = _placer(piece, kept)
-                lines, weights = _without_weights(_without_comments(lines.take(kept)), place)
-                entries = _entries(lines, len(attributes), place)
-                columns = _Columns(attributes, entries, len(lines), place, options)
-                is_sparse = len(entries.rows) < len(lines) * len(attributes)
-                batch = parser.Batch(file.name, len(lines), names, columns, place, declared)
-                yield batch._replace(entries=entries if is_sparse else None, weights=weights)
+            lines = pc.utf8_trim_whitespace(cells.split_lines(piece.data))
+            kept = np.flatnonzero(cells.matches(lines, "^[^%]"))
+            if not len(kept):
+                continue
+            place = piece.place_among(kept)
+            lines, weights = _split_off_weights(_remove_comments(lines.take(kept)), place)
+            entries = _parse_entries(lines, len(attributes), place)
+            is_sparse = len(entries.rows) < len(lines) * len(attributes)
+            yield parser.RawRows(
+                file.name,
+                len(lines),
+                names,
+                _Columns(attributes, entries, len(lines), place, options),
+                place,
+                declared,
+                entries=entries if is_sparse else None,
+                weights=weights,
+            )
 
 
 class _Columns:
@@ -60,58 +86,62 @@ class _Columns:
         attributes: list[_Attribute],
         entries: parser.Entries,
         length: int,
-        place: parser.Place,
+        place: blocks.Place,
         options: blocks.ReadOptions,
     ) -> None:
-        self._attributes, self._entries, self._length = attributes, entries, length
-        self._place, self._missing = place, [*schema.MISSING_WORDS, *options.missing_words()]
+        self._attributes = attributes
+        self._entries = entries
+        self._length = length
+        self._place = place
+        self._missing = [*schema.MISSING_WORDS, *options.missing_words()]
         self._order = np.argsort(entries.columns, kind="stable")
         self._bounds = np.searchsorted(entries.columns[self._order], range(len(attributes) + 1))
 
-    def __getitem__(self, column: int) -> Any:
-        name, kind, declared = self._attributes[column]
+    def __getitem__(self, column: int) -> pa.Array:
+        attribute = self._attributes[column]
         own = self._order[self._bounds[column] : self._bounds[column + 1]]
-        places = np.full(self._length, -1)
-        places[self._entries.rows[own]] = own
-        values = self._entries.text.take(pa.array(places, mask=places < 0))
-        # A sparse row leaves out zeros, and a nominal attribute's first value.
-        values = values.fill_null("" if kind == "date" else next(iter(declared), "0"))
-        known = pc.is_in(values, pa.array(declared, pa.string())) if declared else True
-        if declared:
-            wrong = pc.and_not(cells.cleaned(values, self._missing).is_valid(), known)
-            if (row := pc.index(wrong, True).as_py()) >= 0:
+        entry_of_row = np.full(self._length, -1)
+        entry_of_row[self._entries.rows[own]] = own
+        values = self._entries.text.take(pa.array(entry_of_row, mask=entry_of_row < 0))
+        values = values.fill_null(attribute.default)
+        is_present = pc.not_equal(values, "")
+        if attribute.values:
+            is_declared = pc.is_in(values, pa.array(attribute.values, pa.string()))
+            wrong = pc.and_not(cells.clean(values, self._missing).is_valid(), is_declared)
+            row = pc.index(wrong, True).as_py()
+            if row >= 0:
                 raise errors.InputError(
-                    f"{self._place(row)}, column {name!r}: {values[row].as_py()[:60]!r} is not one "
-                    "of its declared values."
+                    f"{self._place(row)}, column {attribute.name!r}: {values[row].as_py()[:60]!r} "
+                    "is not one of its declared values."
                 )
-        return pc.if_else(pc.and_(pc.not_equal(values, ""), known), values, None)
+            is_present = pc.and_(is_present, is_declared)
+        return pc.if_else(is_present, values, None)
 
 
-def _without_comments(lines: Any) -> Any:
+def _remove_comments(lines: pa.Array) -> pa.Array:
     if not cells.matches(lines, "%").any():
         return lines
     return pc.replace_substring_regex(lines, rf"""^((?:{_QUOTED}|[^%'"])*?)\s*%.*""", r"\1")
 
 
-def _without_weights(lines: Any, place: parser.Place) -> tuple[Any, np.ndarray | None]:
-    """The lines without their weights in braces, and those weights."""
+def _split_off_weights(lines: pa.Array, place: blocks.Place) -> tuple[pa.Array, np.ndarray | None]:
+    """Returns the lines without their weights in braces, and those weights."""
     if not (pc.any(pc.ends_with(lines, "}")).as_py() and cells.matches(lines, _WEIGHT).any()):
         return lines, None
     written = pc.struct_field(pc.extract_regex(lines, _WEIGHT), "weight").fill_null("1")
-    return pc.replace_substring_regex(lines, _WEIGHT, r"\1"), cells.numbers(written, place, ("?",))
+    return pc.replace_substring_regex(lines, _WEIGHT, r"\1"), cells.parse_numbers(
+        written, place, ("?",)
+    )
 
 
-def _placer(piece: text.Piece, lines: np.ndarray) -> Callable[[int], str]:
-    return lambda row: piece.place(int(lines[row]))
-
-
-def _header(pieces: Iterator[text.Piece], name: str) -> tuple[list[_Attribute], text.Piece]:
+def _read_header(pieces: Iterator[text.Piece], name: str) -> tuple[list[_Attribute], text.Piece]:
+    """Reads up to the @data line, and returns the attributes and the rest of that piece."""
     declarations: list[tuple[str, list[str]]] = []
     for piece in pieces:
         for number, line in enumerate(map(str.strip, piece.data.decode().split("\n"))):
             if line.lower().startswith("@data") and declarations:
-                found = [_attribute(" ".join(x), place) for place, x in declarations]
-                return found, piece.after(number + 1)
+                attributes = [_parse_attribute(" ".join(x), place) for place, x in declarations]
+                return attributes, piece.drop_lines(number + 1)
             if not line or line.lower().startswith(("%", "@relation")):
                 continue
             if line.startswith("@") or not declarations:
@@ -120,23 +150,27 @@ def _header(pieces: Iterator[text.Piece], name: str) -> tuple[list[_Attribute], 
     raise errors.InputError(f"{name} has no @data line.")
 
 
-def _attribute(line: str, place: str) -> _Attribute:
-    if match := _ATTRIBUTE.fullmatch(line):
-        name, kind = _unquoted(pa.array([match[1]]))[0].as_py(), match[2]
+def _parse_attribute(line: str, place: str) -> _Attribute:
+    match = _ATTRIBUTE.fullmatch(line)
+    if match:
+        written_name, kind = match.groups()
+        (name,) = _unquote(pa.array([written_name])).to_pylist()
         if kind.startswith("{") and "}" in kind:
             listed = pa.array([kind[1 : kind.rindex("}")]])
-            listed = listed if "," in kind else _with_commas(listed)
-            values = _unquoted(_split(listed).flatten())
-            return _Attribute(name, "word", tuple(dict.fromkeys(values.to_pylist())))
-        if (word := re.split(r"\W", kind)[0].lower()) in _KINDS:
-            return _Attribute(name, _KINDS[word])
+            if "," not in kind:
+                listed = _insert_commas(listed)
+            values = _unquote(_split_values(listed).flatten())
+            return _Attribute(name, Kind.WORD, tuple(dict.fromkeys(values.to_pylist())))
+        first_word = re.split(r"\W", kind)[0].lower()
+        if first_word in _KINDS:
+            return _Attribute(name, _KINDS[first_word])
     raise errors.InputError(
         f"{place}: {line[:60]!r} is not a numeric, nominal, string or date @attribute."
     )
 
 
-def _split(lines: Any) -> Any:
-    """Each line's values, as a list. A comma at the end of a line adds none."""
+def _split_values(lines: pa.Array) -> pa.Array:
+    """Splits each line into a list of values. A comma at the end of a line adds none."""
     lines = pc.utf8_rtrim(lines, " \t")
     lines = pc.if_else(pc.ends_with(lines, ","), pc.utf8_slice_codeunits(lines, 0, -1), lines)
     if not cells.matches(lines, "['\"]").any():
@@ -148,12 +182,13 @@ def _split(lines: Any) -> Any:
     return pc.split_pattern(pc.utf8_slice_codeunits(marked, 0, -1), _UNIT)
 
 
-def _with_commas(lines: Any) -> Any:
-    """With a comma after each value, where spaces or tabs may have stood."""
+def _insert_commas(lines: pa.Array) -> pa.Array:
+    """Puts a comma after each value, where spaces or tabs may have stood."""
     return pc.replace_substring_regex(lines, rf"[\s,]*({_QUOTED}|[^\s,]+)[\s,]*", r"\1,")
 
 
-def _unquoted(values: Any) -> Any:
+def _unquote(values: pa.Array) -> pa.Array:
+    """Removes padding, and the quotes and escapes of the values that are quoted."""
     values = pc.utf8_trim_whitespace(values)
     quoted = pc.or_(pc.starts_with(values, "'"), pc.starts_with(values, '"'))
     if not pc.any(quoted).as_py():
@@ -165,36 +200,47 @@ def _unquoted(values: Any) -> Any:
     return pc.if_else(quoted, inner, values)
 
 
-def _entries(lines: Any, count: int, place: Callable[[int], str]) -> parser.Entries:
+def _parse_entries(lines: pa.Array, count: int, place: blocks.Place) -> parser.Entries:
+    """Finds the cells of dense rows, and of sparse rows in braces, for `count` attributes."""
     braced = cells.matches(lines, r"^\{.*\}$")
     lines = pc.if_else(braced, pc.utf8_slice_codeunits(lines, 1, -1), lines)
-    lists = _split(lines)
-    if (spaced := ~braced & (np.asarray(pc.list_value_length(lists)) < count)).any():
-        lists = _split(pc.if_else(spaced, _with_commas(lines), lines))
-    lengths, values = np.asarray(pc.list_value_length(lists)), lists.flatten()
-    if (ragged := ~braced & (lengths != count)).any():
+    lists = _split_values(lines)
+    lacks_commas = ~braced & (np.asarray(pc.list_value_length(lists)) < count)
+    if lacks_commas.any():
+        lists = _split_values(pc.if_else(lacks_commas, _insert_commas(lines), lines))
+    lengths = np.asarray(pc.list_value_length(lists))
+    ragged = ~braced & (lengths != count)
+    if ragged.any():
         row = int(ragged.argmax())
         raise errors.InputError(f"{place(row)} has {lengths[row]} values for {count} attributes.")
     rows = np.repeat(np.arange(len(lines)), lengths)
-    found = parser.Entries(
-        rows, np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows], values
-    )
+    row_starts = np.cumsum(lengths) - lengths
+    entries = parser.Entries(rows, np.arange(len(rows)) - row_starts[rows], lists.flatten())
     if braced.any():
-        found = found.where(~braced[rows] | cells.matches(values, r"\S"))
-        indexed = braced[found.rows]
-        parts = pc.extract_regex(found.text, r"^\s*(?P<index>\d{1,9})\s+(?P<value>.*)")
-        indices = np.asarray(pc.struct_field(parts, "index").fill_null(str(count)).cast(pa.int64()))
-        values = pc.if_else(indexed, pc.struct_field(parts, "value"), found.text)
-        attributes = np.where(indexed, indices, found.columns)
-        wrong = np.ones(len(attributes), bool)
-        wrong[np.unique(found.rows * (count + 1) + attributes, return_index=True)[1]] = False
-        if (wrong := wrong | (attributes >= count)).any():
-            entry = int(wrong.argmax())
-            raise errors.InputError(
-                f"{place(found.rows[entry])}: {found.text[entry].as_py()[:60].strip()!r} must be "
-                f"an index below {count} that is new in its row, and a value."
-            )
-        found = parser.Entries(found.rows, attributes, values)
-    values = pc.utf8_trim_whitespace(found.text)
-    unknown = pc.equal(values, "?")  # Only without quotes.
-    return found._replace(text=pc.if_else(unknown, "", _unquoted(values)))
+        entries = _parse_indices(entries, braced, count, place)
+    values = pc.utf8_trim_whitespace(entries.text)
+    is_unknown = pc.equal(values, "?")  # Only without quotes.
+    return entries._replace(text=pc.if_else(is_unknown, "", _unquote(values)))
+
+
+def _parse_indices(
+    entries: parser.Entries, braced: np.ndarray, count: int, place: blocks.Place
+) -> parser.Entries:
+    """Splits the `braced` rows' entries into a column's index and a value."""
+    entries = entries.select(~braced[entries.rows] | cells.matches(entries.text, r"\S"))
+    has_index = braced[entries.rows]
+    parts = pc.extract_regex(entries.text, r"^\s*(?P<index>\d{1,9})\s+(?P<value>.*)")
+    indices = np.asarray(pc.struct_field(parts, "index").fill_null(str(count)).cast(pa.int64()))
+    values = pc.if_else(has_index, pc.struct_field(parts, "value"), entries.text)
+    columns = np.where(has_index, indices, entries.columns)
+    _, first_uses = np.unique(entries.rows * (count + 1) + columns, return_index=True)
+    wrong = np.ones(len(columns), bool)
+    wrong[first_uses] = False
+    wrong |= columns >= count
+    if wrong.any():
+        entry = int(wrong.argmax())
+        raise errors.InputError(
+            f"{place(entries.rows[entry])}: {entries.text[entry].as_py()[:60].strip()!r} must be "
+            f"an index below {count} that is new in its row, and a value."
+        )
+    return parser.Entries(entries.rows, columns, values)

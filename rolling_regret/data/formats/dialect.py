@@ -5,10 +5,11 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from rolling_regret._core import errors
@@ -18,12 +19,21 @@ from rolling_regret.data.readers import blocks, cells
 
 _DELIMITERS = "\t;|, "  # In order of preference: commas and spaces also occur inside values.
 _SAMPLE_ROWS = 200
-_MOST_COLUMNS = 2**20
+_MAX_COLUMNS = 2**20
 _NUMBER = re.compile(r"[-+−]?[\d.,]*\d[\d.,]*([eE][-+]?\d+)?|[-+]?inf")
 
 
 class Dialect(NamedTuple):
-    """`names` is None without a header. `skip` lines precede the data. `used` columns count."""
+    """How a CSV file is written.
+
+    Attributes:
+        delimiter: What stands between cells.
+        fields: The number of cells in a row.
+        used: The number of columns, without the empty ones at the end.
+        names: The columns' names, or None without a header.
+        skip: The number of lines before the data.
+        notes: What was guessed, as sentences.
+    """
 
     delimiter: str
     fields: int
@@ -41,10 +51,20 @@ class Record(NamedTuple):
     end: int
 
 
-def records(data: bytes, delimiter: str) -> Iterator[Record]:
-    """The rows that are not blank, slowly: for the first few, and to find the line of an error."""
+class _Split(NamedTuple):
+    """The rows that a delimiter gives, their usual number of cells, and how well they agree."""
+
+    delimiter: str
+    fields: int
+    rows: list[Record]
+    score: float
+
+
+def read_records(data: bytes, delimiter: str) -> Iterator[Record]:
+    """Yields the rows that are not blank, slowly: for the first few, and to place an error."""
     reader = csv.reader(io.StringIO(data.decode(), newline="\n"), delimiter=delimiter)
-    begin, limit = 0, csv.field_size_limit(blocks.LONGEST_LINE)
+    begin = 0
+    limit = csv.field_size_limit(blocks.LONGEST_LINE)
     try:
         for row in reader:
             if row:
@@ -54,8 +74,8 @@ def records(data: bytes, delimiter: str) -> Iterator[Record]:
         csv.field_size_limit(limit)
 
 
-def normalised(data: bytes, delimiter: str) -> bytes:
-    """Without the padding that would hide a quote, or make empty columns between spaces."""
+def remove_padding(data: bytes, delimiter: str) -> bytes:
+    """Removes the spaces that would hide a quote, or make empty columns between spaces."""
     if delimiter == " ":
         return re.sub(rb"(?m)^ | $", b"", re.sub(rb"[ \t]+", b" ", data))
     if b' "' not in data:
@@ -65,12 +85,12 @@ def normalised(data: bytes, delimiter: str) -> bytes:
 
 
 def is_filler(row: list[str]) -> bool:
-    """Whether a row is empty, or a comment."""
+    """Tells whether a row is empty, or a comment."""
     return not any(map(str.strip, row)) or (len(row) == 1 and row[0].startswith("#"))
 
 
 def are_rows(lines: list[bytes], dialect: Dialect) -> bool:
-    """Whether the lines that one quoted cell spans are each a row, so that its quote is stray."""
+    """Tells whether the lines that a quoted cell spans are each a row, so its quote is stray."""
     rows = [line.decode().split(dialect.delimiter) for line in lines]
     if len(rows) < 2 or any(len(row) != dialect.fields for row in rows):
         return False
@@ -84,33 +104,45 @@ def are_rows(lines: list[bytes], dialect: Dialect) -> bool:
 
 
 def sniff(piece: text.Piece, options: blocks.ReadOptions) -> Dialect:
-    """The dialect of a file that begins with `piece`, whose `options.skip_rows` lines are no data.
+    """Works out the dialect of a file that begins with `piece`.
 
-    If no header follows those lines, it is the first of them that names every column.
+    Its first `options.skip_rows` lines are no data. If no header follows those lines, the header is
+    the first of them that names every column.
     """
-    skip, header = options.skip_rows, options.header
+    skip = options.skip_rows
+    header = options.header
     lines = piece.data.split(b"\n", skip + 5 * _SAMPLE_ROWS)[:-1]
     # A label may have a space in it, and a file of labels needs no delimiter.
     delimiters = _DELIMITERS.strip(" ") if options.is_label_file else _DELIMITERS
-    delimiter, fields, rows = _best_split(b"\n".join([b""] * skip + lines[skip:]), delimiters)
-    if fields < (1 if options.labels else 2):
-        what = "only one column: it needs features and a label" if rows else "no rows of data"
-        raise errors.InputError(f"{piece.name} has {what}.")
-    if fields > _MOST_COLUMNS:
+    sample = b"\n".join([b""] * skip + lines[skip:])
+    splits = [_try_delimiter(sample, delimiter) for delimiter in delimiters]
+    best = max(splits, key=lambda split: split.score)
+    delimiter = best.delimiter
+    fields = best.fields
+    rows = best.rows
+    if not rows:
+        raise errors.InputError(f"{piece.name} has no rows of data.")
+    if fields < 2 and not options.labels:
+        raise errors.InputError(f"{piece.name} has only one column: it needs features and a label.")
+    if fields > _MAX_COLUMNS:
         raise errors.InputError(
-            f"{piece.name} has {fields:,} columns, and the limit is {_MOST_COLUMNS:,}."
+            f"{piece.name} has {fields:,} columns, and the limit is {_MAX_COLUMNS:,}."
         )
     titles = list(itertools.takewhile(lambda x: fields > 1 and _is_title(x.cells, fields), rows))
     rows = rows[len(titles) :] or rows
-    notes = [f"Skipped {len(titles)} title line(s) at the top of {piece.name}."] if titles else []
+    notes = []
+    if titles:
+        notes.append(f"Skipped {len(titles)} title line(s) at the top of {piece.name}.")
     first = [cell.strip() for cell in rows[0].cells]
     body = [[cell.strip() for cell in row.cells] for row in rows[1:] if len(row.cells) == fields]
     start = rows[0].end
     if skip and header is not False and not _is_header(first, body):
-        above = records(normalised(b"\n".join(lines[:skip]), delimiter), delimiter)
+        above = read_records(remove_padding(b"\n".join(lines[:skip]), delimiter), delimiter)
         for row in ([cell.strip() for cell in row.cells] for row in above):
             if len(row) == fields and all(row[1:]) and _is_header(row, body):
-                first, header, start = row, True, rows[0].begin
+                first = row
+                header = True
+                start = rows[0].begin
                 break
     if header is None:
         header = _is_header(first, body)
@@ -133,20 +165,22 @@ def sniff(piece: text.Piece, options: blocks.ReadOptions) -> Dialect:
     return Dialect(delimiter, fields, used, names, start, notes)
 
 
-def _best_split(sample: bytes, delimiters: str) -> tuple[str, int, list[Record]]:
-    options = []
-    for delimiter in delimiters:
-        found = records(normalised(sample, delimiter), delimiter)
-        rows = [row for row in itertools.islice(found, _SAMPLE_ROWS) if not is_filler(row.cells)]
-        # Later rows count for more, so that title lines do not outvote a short table.
-        counts = collections.Counter(len(row.cells) for row in rows + rows[len(rows) // 2 :][::-1])
-        fields, count = counts.most_common(1)[0] if rows else (0, 0)
-        agreement = min(count / counts.total(), 0.7) if fields > 1 else 0
-        options.append((agreement / (2 if delimiter == " " else 1), delimiter, fields, rows))
-    return max(options, key=lambda option: option[0])[1:]
+def _try_delimiter(sample: bytes, delimiter: str) -> _Split:
+    records = read_records(remove_padding(sample, delimiter), delimiter)
+    rows = [row for row in itertools.islice(records, _SAMPLE_ROWS) if not is_filler(row.cells)]
+    if not rows:
+        return _Split(delimiter, 0, rows, 0)
+    # Later rows count for more, so that title lines do not outvote a short table.
+    counts = collections.Counter(len(row.cells) for row in rows + rows[len(rows) // 2 :][::-1])
+    ((fields, count),) = counts.most_common(1)
+    score = min(count / counts.total(), 0.7) if fields > 1 else 0
+    if delimiter == " ":
+        score /= 2
+    return _Split(delimiter, fields, rows, score)
 
 
 def _is_title(row: list[str], fields: int) -> bool:
+    """Tells whether a line above the table is a title: a few words, or a comment."""
     filled = [cell.strip() for cell in row if cell.strip()]
     if all(_NUMBER.fullmatch(cell) or cell.lower() in schema.MISSING_WORDS for cell in filled):
         return False
@@ -157,32 +191,36 @@ def _is_title(row: list[str], fields: int) -> bool:
 
 
 def _is_header(first: list[str], body: list[list[str]]) -> bool:
+    """Tells whether the first row holds names, by how it differs from the rows below."""
     if not body or len(first) != len(body[0]):
         return not any(map(_NUMBER.fullmatch, first))
-    if _is_numbered(first, body):
+    if _counts_columns(first, body):
         return True
     for start in (0, 1):  # A data frame's default names, perhaps before a named label.
         if len(first) > 3 and first[:-1] == [str(start + i) for i in range(len(first) - 1)]:
-            return not any(row[:-1] == first[:-1] for row in body) and first[-1] not in {
-                row[-1] for row in body
-            }
-    named = valued = recurring = 0
+            recurs = any(row[:-1] == first[:-1] or row[-1] == first[-1] for row in body)
+            return not recurs
+    named = 0  # Columns of numbers under a word.
+    valued = 0  # Columns of numbers under a number that is no year.
+    recurring = 0  # Columns of words whose first cell comes again.
     for cell, column in zip(first, zip(*body, strict=True), strict=True):
         filled = [value for value in column if value.lower() not in schema.MISSING_WORDS]
         if cell.lower() in schema.MISSING_WORDS:
             continue
         if filled and 2 * sum(bool(_NUMBER.fullmatch(value)) for value in filled) >= len(filled):
-            named += not _NUMBER.fullmatch(cell)
-            valued += bool(_NUMBER.fullmatch(cell)) and not re.fullmatch(r"(19|20)\d\d", cell)
-        else:
-            recurring += cell in filled
+            if not _NUMBER.fullmatch(cell):
+                named += 1
+            elif not re.fullmatch(r"(19|20)\d\d", cell):
+                valued += 1
+        elif cell in filled:
+            recurring += 1
     return named > valued or not (valued or recurring)
 
 
-def _is_numbered(first: list[str], body: list[list[str]]) -> bool:
-    """Whether the first row counts the columns, after an index or above a column of fractions."""
+def _counts_columns(first: list[str], body: list[list[str]]) -> bool:
+    """Tells whether the first row counts the columns, after an index or above fractions."""
     names = first if first[0] else first[1:]
-    if len(names) < 2 or names != [str(place) for place in range(len(names))]:
+    if len(names) < 2 or names != [str(index) for index in range(len(names))]:
         return False
     return not first[0] or any(
         len(column) > 1 and all("." in cell for cell in column)
@@ -196,34 +234,41 @@ class DecimalMark:
     _GROUPED = r"^[-+−]?[1-9]\d{{0,2}}([{groups} '’\x{{a0}}\x{{202f}}]\d{{3}})+({mark}\d*)?$"
 
     def __init__(self, mark: str | None, delimiter: str) -> None:
-        self._mark, self._delimiter = mark, delimiter
+        self._mark = mark
+        self._delimiter = delimiter
 
-    def __call__(self, cells_: Any, place: Callable[[int], str]) -> Any:
-        data = np.frombuffer(cells_.buffers()[2] or b"", np.uint8)
+    def __call__(self, texts: pa.Array, place: blocks.Place) -> pa.Array:
+        data = np.frombuffer(texts.buffers()[2] or b"", np.uint8)
         plain = not (data <= ord(",")).any() and not (data > 127).any()
         undecided = self._mark is None and self._delimiter == ";" and (data == ord(".")).any()
         if plain and self._mark != "," and not undecided:
-            self._mark = "." if (data == ord(".")).any() else self._mark
-            return cells_
-        values = pc.utf8_trim_whitespace(cells_)
-        self._mark = self._mark or self._detect(values, place)
-        mark, groups = (",", ".") if self._mark == "," else (".", ",")
+            if (data == ord(".")).any():
+                self._mark = "."
+            return texts
+        values = pc.utf8_trim_whitespace(texts)
+        self._mark = self._mark or self._detect_mark(values, place)
+        mark = self._mark or "."
+        groups = "." if mark == "," else ","
         grouped = cells.matches(values, self._GROUPED.format(groups=groups, mark=re.escape(mark)))
-        joined = (
-            pc.replace_substring_regex(values, rf"[^-+−\d{mark}]", "") if grouped.any() else values
-        )
-        values = pc.if_else(grouped, joined, values)
-        if mark == "," and (pointed := cells.matches(values, r"^[-+]?\d*\.\d")).any():
+        if grouped.any():
+            joined = pc.replace_substring_regex(values, rf"[^-+−\d{mark}]", "")
+            values = pc.if_else(grouped, joined, values)
+        if mark == ".":
+            return values
+        pointed = cells.matches(values, r"^[-+]?\d*\.\d")
+        if pointed.any():
             index = int(pointed.argmax())
             raise errors.InputError(
                 f"{place(index)}: {values[index].as_py()!r} has a decimal point, but other "
                 "numbers have a decimal comma. Use one mark throughout."
             )
-        return pc.replace_substring(values, ",", ".") if mark == "," else values
+        return pc.replace_substring(values, ",", ".")
 
-    def _detect(self, values: Any, place: Callable[[int], str]) -> str | None:
+    def _detect_mark(self, values: pa.Array, place: blocks.Place) -> str | None:
+        """Returns the decimal mark, or None if no value shows one. A doubt is an error."""
         unclear = cells.matches(values, r"^[-+−]?[1-9]\d{0,2}[.,]\d{3}$")
-        commas, points = (cells.matches(values, rf"^[^{m}]*{m}\d+([eE].*)?$") for m in (",", r"\."))
+        commas = cells.matches(values, r"^[^,]*,\d+([eE].*)?$")
+        points = cells.matches(values, r"^[^\.]*\.\d+([eE].*)?$")
         if (commas & ~unclear).sum() > (points & ~unclear).sum():
             return ","
         if (points & ~unclear).any() or cells.matches(values, r"\d,\d{3},\d{3}").any():
@@ -234,8 +279,9 @@ class DecimalMark:
             return "." if points.any() else None
         if european and not points.any():
             return ","
-        index, sign = (commas.argmax(), "comma") if commas.any() else (points.argmax(), "point")
+        sign = "comma" if commas.any() else "point"
+        index = int((commas if commas.any() else points).argmax())
         raise errors.InputError(
-            f"{place(int(index))}: in {values[int(index)].as_py()!r} the {sign} may be a decimal "
+            f"{place(index)}: in {values[index].as_py()!r} the {sign} may be a decimal "
             "mark or separate thousands. Set data.decimal to ',' or '.'."
         )

@@ -7,8 +7,8 @@ A label's sign is +1 or -1, and its absence is a third class, 0.
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ from scipy import sparse
 
 from rolling_regret._core import errors
 from rolling_regret.data import words as words_lib
+from rolling_regret.data.columns import Kind
 from rolling_regret.data.formats import text
 from rolling_regret.data.readers import blocks, cells, inputs
 
@@ -30,63 +31,95 @@ _YAHOO_LINE = r"^[^\t]*(\t *(\d+:[+-]?1(\.0*)?( +|\s*$))*\s*)?$"
 class SparseLines(NamedTuple):
     """A piece's entries, its labels as text (null where absent), and each row's place."""
 
-    numbers: Any
-    labels: Any
-    place: Callable[[int], str]
+    numbers: sparse.csr_array
+    labels: pa.Array
+    place: blocks.Place
 
 
 def read(files: Sequence[inputs.Input], options: blocks.ReadOptions) -> Iterator[blocks.ParsedRows]:
+    """Reads LIBSVM files, whose rows may have several labels if `options.target` picks one."""
     options.refuse_column_names()
-    target, words, present = options.target, None, False
-    header = blocks.Header("label" if target is None else f"label {target}", indexed=True)
-    missing, missing_labels = options.missing_words(), options.missing_words(label=True)
+    if options.target is not None and options.has_target:
+        return _read_one_of_several_labels(files, options, options.target)
+    return _read_single_labels(files, options)
+
+
+def _read_lines(
+    files: Sequence[inputs.Input], options: blocks.ReadOptions
+) -> Iterator[SparseLines]:
+    missing = options.missing_words()
     for file in files:
-        for piece in text.pieces(file, options):
+        for piece in text.read_pieces(file, options):
             if piece.line == 1 and _COUNTS.match(piece.data):  # Of rows, features and labels.
-                piece = piece.after(1)
-            numbers, labels, place = parse(piece, missing)
-            if not len(labels):
-                continue
-            if target is not None and options.has_target:
-                found = cells.matches(labels, rf"(^|,){re.escape(target)}(,|$)")
-                present |= bool(found.any())
-                yield blocks.ParsedRows(header, numbers, found.astype(np.float64), place=place)
-                continue
-            _check_single(labels, place)
-            if words is None and cells.matches(labels, WITH_AMOUNT).all():
+                piece = piece.drop_lines(1)
+            lines = parse(piece, missing)
+            if len(lines.labels):
+                yield lines
+
+
+def _read_single_labels(
+    files: Sequence[inputs.Input], options: blocks.ReadOptions
+) -> Iterator[blocks.ParsedRows]:
+    """Reads rows with one label each. The first rows settle whether those are words."""
+    name = "label" if options.target is None else f"label {options.target}"
+    header = blocks.Header(name, indexed=True)
+    missing = options.missing_words(label=True)
+    for number, lines in enumerate(_read_lines(files, options)):
+        labels = lines.labels
+        _refuse_several_labels(labels, lines.place)
+        if number == 0:
+            has_amounts = cells.matches(labels, WITH_AMOUNT).all()
+            if has_amounts:
                 header.notes.append("Left out the number after each label's semicolon.")
-            if header.notes:
-                labels = pc.replace_substring_regex(labels, WITH_AMOUNT, r"\1")
-            words = (
-                cells.kind(labels, missing_labels) in ("word", "date") if words is None else words
-            )
-            values = (
-                cells.words(labels, missing_labels)
-                if words
-                else cells.numbers(labels, _label_place(place), missing_labels)
-            )
-            yield blocks.ParsedRows(header, numbers, values, place=place)
-    if target is not None and options.has_target and not present:
+        if has_amounts:
+            labels = pc.replace_substring_regex(labels, WITH_AMOUNT, r"\1")
+        if number == 0:
+            are_words = cells.guess_kind(labels, missing) in (Kind.WORD, Kind.DATE)
+        values: np.ndarray | words_lib.Words
+        if are_words:
+            values = cells.parse_words(labels, missing)
+        else:
+            values = cells.parse_numbers(labels, _place_label(lines.place), missing)
+        yield blocks.ParsedRows(header, lines.numbers, values, place=lines.place)
+
+
+def _read_one_of_several_labels(
+    files: Sequence[inputs.Input], options: blocks.ReadOptions, target: str
+) -> Iterator[blocks.ParsedRows]:
+    """Labels each row 1 if `target` is among its labels, and otherwise 0."""
+    header = blocks.Header(f"label {target}", indexed=True)
+    is_anywhere = False
+    for lines in _read_lines(files, options):
+        has_target = cells.matches(lines.labels, rf"(^|,){re.escape(target)}(,|$)")
+        is_anywhere |= bool(has_target.any())
+        labels = has_target.astype(np.float64)
+        yield blocks.ParsedRows(header, lines.numbers, labels, place=lines.place)
+    if not is_anywhere:
         raise errors.InputError(f"data.target: no row of {files[0].name} has the label {target!r}.")
 
 
 def parse(piece: text.Piece, missing: Sequence[str]) -> SparseLines:
-    """The rows of a piece; blank lines and comments make none."""
+    """Parses the rows of a piece. Blank lines and comments make none."""
     data = piece.data
     if b"#" in data:
         data = re.sub(rb"#[^\n]*", b"", data)
     if b"q" in data:
         data = re.sub(rb"qid:\S*", b"", data)
-    return _parse(piece, b"\n" + data, missing, repaired=False)
+    return _parse_tokens(piece, b"\n" + data, missing, repaired=False)
 
 
-def _parse(piece: text.Piece, data: bytes, missing: Sequence[str], repaired: bool) -> SparseLines:
+def _parse_tokens(
+    piece: text.Piece, data: bytes, missing: Sequence[str], repaired: bool
+) -> SparseLines:
+    """Parses `data`, which begins with a line feed. If it is malformed, one repair is tried."""
     raw = np.frombuffer(data, np.uint8)
     is_colon = raw == _COLON
     between = (raw <= _SPACE) | is_colon
     edges = np.flatnonzero(between[1:] != between[:-1])
-    before, last = edges[0::2], edges[1::2]
-    is_index, is_value = is_colon[1:].take(last), is_colon.take(before)
+    before = edges[0::2]  # The byte before each token.
+    last = edges[1::2]  # Each token's last byte.
+    is_index = is_colon[1:].take(last)
+    is_value = is_colon.take(before)
     line_tokens = np.searchsorted(before, np.flatnonzero(raw == _LINE_FEED))
     lines = np.flatnonzero(np.diff(line_tokens))
     firsts = line_tokens[lines]
@@ -98,10 +131,10 @@ def _parse(piece: text.Piece, data: bytes, missing: Sequence[str], repaired: boo
         and not (is_index & is_value).any()
     ):
         if repaired:
-            raise _malformed(piece, data)
+            raise _explain_bad_token(piece, data)
         # An index with nothing after its colon is a missing value; labels may be "1, 2".
         data = re.sub(rb", +(?=[^\s:]+\s)", b",", re.sub(rb":(?=\s)", b":nan", data))
-        return _parse(piece, data, missing, repaired=True)
+        return _parse_tokens(piece, data, missing, repaired=True)
 
     offsets = np.zeros(len(before) + 1, np.int32)
     np.cumsum(last - before, out=offsets[1:])
@@ -111,23 +144,26 @@ def _parse(piece: text.Piece, data: bytes, missing: Sequence[str], repaired: boo
     validity = pa.py_buffer(np.packbits(in_pair, bitorder="little"))
     entries = pa.Array.from_buffers(pa.string(), len(before), [validity, *buffers])
 
-    def place(row: int) -> str:
-        return piece.place(int(lines[row]))
+    place = piece.place_among(lines)
 
     def token_place(token: int) -> str:
         row = int(np.searchsorted(firsts, token, side="right")) - 1
-        return place(row) + (f", index {tokens[token - 1].as_py()[:20]}" * bool(is_value[token]))
+        if is_value[token]:
+            return f"{place(row)}, index {tokens[token - 1].as_py()[:20]}"
+        return place(row)
 
-    numbers = cells.numbers(entries, token_place, missing)[in_pair]
+    numbers = cells.parse_numbers(entries, token_place, missing)[in_pair]
     indptr = np.append(firsts - np.cumsum(labelled) + labelled, 2 * pairs) // 2
     labels = pc.take(tokens, pa.array(firsts, mask=~labelled))
-    return SparseLines(matrix(numbers[0::2], numbers[1::2].copy(), indptr, place), labels, place)
+    return SparseLines(
+        _make_matrix(numbers[0::2], numbers[1::2].copy(), indptr, place), labels, place
+    )
 
 
-def matrix(
-    indices: np.ndarray, values: np.ndarray, indptr: np.ndarray, place: Callable[[int], str]
-) -> Any:
-    """A CSR array from indices that are yet to be checked and sorted."""
+def _make_matrix(
+    indices: np.ndarray, values: np.ndarray, indptr: np.ndarray, place: blocks.Place
+) -> sparse.csr_array:
+    """Makes a CSR array from indices that are yet to be checked and sorted."""
 
     def refuse(wrong: np.ndarray, indices: np.ndarray, why: str) -> None:
         if wrong.any():
@@ -138,9 +174,9 @@ def matrix(
     with np.errstate(invalid="ignore"):
         whole = indices.astype(np.int32)
     width = int(whole.max(initial=0)) + 1
-    if (whole != indices).any() or whole.min(initial=0) < 0 or width > blocks.MOST_FEATURES + 1:
-        limit = f"is above the limit of {blocks.MOST_FEATURES:,} features"
-        refuse(indices > blocks.MOST_FEATURES, indices, limit)
+    if (whole != indices).any() or whole.min(initial=0) < 0 or width > blocks.MAX_FEATURES + 1:
+        limit = f"is above the limit of {blocks.MAX_FEATURES:,} features"
+        refuse(indices > blocks.MAX_FEATURES, indices, limit)
         refuse((whole != indices) | (whole < 0), indices, "is not a whole number from 0")
     result = sparse.csr_array((values, whole, indptr.astype(np.int32)), (len(indptr) - 1, width))
     if not result.has_canonical_format:
@@ -152,7 +188,7 @@ def matrix(
     return result
 
 
-def _malformed(piece: text.Piece, data: bytes) -> Exception:
+def _explain_bad_token(piece: text.Piece, data: bytes) -> Exception:
     for number, line in enumerate(data[1:].split(b"\n")):
         for position, token in enumerate(re.findall(rb"[^\0- ]+", line)):
             if not re.fullmatch(rb"[^:]+:[^:]+" if position else rb"[^:]+(:[^:]+)?", token):
@@ -161,12 +197,13 @@ def _malformed(piece: text.Piece, data: bytes) -> Exception:
     return errors.InputError(f"{piece.place(0)} or a later one is not in LIBSVM format.")
 
 
-def _label_place(place: Callable[[int], str]) -> Callable[[int], str]:
+def _place_label(place: blocks.Place) -> blocks.Place:
     return lambda row: f"{place(row)}, label"
 
 
-def _check_single(labels: Any, place: Callable[[int], str]) -> None:
-    if (several := cells.matches(labels, ",")).any():
+def _refuse_several_labels(labels: pa.Array, place: blocks.Place) -> None:
+    several = cells.matches(labels, ",")
+    if several.any():
         row = int(several.argmax())
         example = words_lib.sort_words(labels[row].as_py().split(","))[0]
         raise errors.InputError(
@@ -178,6 +215,7 @@ def _check_single(labels: Any, place: Callable[[int], str]) -> None:
 def read_yahoo(
     files: Sequence[inputs.Input], options: blocks.ReadOptions
 ) -> Iterator[blocks.ParsedRows]:
+    """Reads Yahoo's user-targeting files, for the label that `options.target` numbers."""
     options.refuse_column_names()
     if not (options.target or "").isdecimal():
         raise errors.InputError(
@@ -187,18 +225,21 @@ def read_yahoo(
     label = int(options.target or "")
     header = blocks.Header(f"label {label}", indexed=True)
     for file in files:
-        for piece in text.pieces(file, options):
-            lines = cells.lines(piece.data)
-            if (wrong := ~cells.matches(lines, _YAHOO_LINE)).any():
+        for piece in text.read_pieces(file, options):
+            lines = cells.split_lines(piece.data)
+            wrong = ~cells.matches(lines, _YAHOO_LINE)
+            if wrong.any():
                 raise errors.InputError(
                     f"{piece.place(int(wrong.argmax()))}: after the tab there must be only "
                     "label:1 and label:-1."
                 )
+            # Each line is rewritten as LIBSVM, with the label's sign in front.
             signs = pc.struct_field(pc.extract_regex(lines, rf"\t(?:.* )?{label}:(?P<s>\S+)"), "s")
             signs = pc.if_else(cells.matches(lines, r"^ *(#|$)"), "", signs.fill_null("0"))
             rows = pc.binary_join_element_wise(
                 signs, pc.replace_substring_regex(lines, r"\t.*", ""), "\n", " "
             )
             data = rows.buffers()[2].to_pybytes()[: pc.sum(pc.binary_length(rows)).as_py()]
-            numbers, labels, place = parse(piece._replace(data=data), options.missing_words())
-            yield blocks.ParsedRows(header, numbers, cells.numbers(labels, place), place=place)
+            parsed = parse(piece._replace(data=data), options.missing_words())
+            labels = cells.parse_numbers(parsed.labels, parsed.place)
+            yield blocks.ParsedRows(header, parsed.numbers, labels, place=parsed.place)

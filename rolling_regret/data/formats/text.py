@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,42 +25,52 @@ class Piece(NamedTuple):
     data: bytes
 
     def place(self, lines_in: int) -> str:
+        """Names the line that follows so many of the piece's, for a message."""
         return f"{self.name}, line {self.line + lines_in:,}"
 
-    def after(self, lines: int) -> "Piece":
-        """Without its first lines."""
+    def place_among(self, lines: np.ndarray) -> blocks.Place:
+        """Returns a function that names the rows, given the line that each stands on."""
+        return lambda row: self.place(int(lines[row]))
+
+    def drop_lines(self, lines: int) -> "Piece":
+        """Returns the piece without its first lines."""
         return Piece(self.name, self.line + lines, self.data.split(b"\n", lines)[-1])
 
 
-def pieces(
+def read_pieces(
     file: inputs.Input, options: blocks.ReadOptions, longest_line: int | None = None
 ) -> Iterator[Piece]:
-    """The file's text, after `options.skip_rows` lines."""
-    for piece in _all_pieces(file, options, longest_line or blocks.LONGEST_LINE):
-        if (zero := piece.data.find(0)) >= 0:
+    """Yields the file's text, after `options.skip_rows` lines."""
+    for piece in _cut_into_pieces(file, options, longest_line or blocks.LONGEST_LINE):
+        zero = piece.data.find(0)
+        if zero >= 0:
             place = piece.place(piece.data.count(b"\n", 0, zero))
             raise errors.InputError(
                 f"{place} has a zero byte: the file is damaged, is not text, or needs "
                 "data.encoding."
             )
         skipped = options.skip_rows + 1 - piece.line
-        if (piece := piece.after(skipped) if skipped > 0 else piece).data:
+        if skipped > 0:
+            piece = piece.drop_lines(skipped)
+        if piece.data:
             yield piece
 
 
-def _all_pieces(
+def _cut_into_pieces(
     file: inputs.Input, options: blocks.ReadOptions, longest_line: int
 ) -> Iterator[Piece]:
     with file.open() as stream:
-        line, held = 1, bytearray()
+        line = 1
+        held = bytearray()
         try:
-            for data in _with_line_feeds(_as_utf8(stream, options)):
+            for data in _unify_line_ends(_read_utf8(stream, options)):
                 if len(held) + len(data.partition(b"\n")[0]) > longest_line:
                     raise errors.InputError(
                         f"{file.name}, line {line:,} is longer than the limit of "
                         f"{longest_line >> 20} MB."
                     )
-                if end := data.rfind(b"\n") + 1:
+                end = data.rfind(b"\n") + 1
+                if end:
                     piece = Piece(file.name, line, bytes(held) + data[:end])
                     held.clear()
                     line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
@@ -81,15 +91,20 @@ def _all_pieces(
             raise errors.InputError(f"{file.name} is empty.")
 
 
-def encoding_of(data: bytes, options: blocks.ReadOptions) -> str:
-    """Unicode, by its first bytes; but Windows-1252 if the first line beyond ASCII is no UTF-8."""
-    unicode, line = json.detect_encoding(data), _NOT_ASCII.search(data)
+def detect_encoding(data: bytes, options: blocks.ReadOptions) -> str:
+    """Tells Unicode by its first bytes, or Windows-1252 if a line beyond ASCII is no UTF-8."""
+    if options.encoding:
+        return options.encoding
     # Libraries that detect encodings are made for prose, and take some UTF-8 tables for Windows'.
-    is_windows = unicode == "utf-8" and line and "\ufffd" in line[0].decode(errors="replace")
-    return options.encoding or ("cp1252" if is_windows else unicode)
+    unicode = json.detect_encoding(data)
+    line = _NOT_ASCII.search(data)
+    if unicode == "utf-8" and line and "\ufffd" in line[0].decode(errors="replace"):
+        return "cp1252"
+    return unicode
 
 
-def _as_utf8(stream: Any, options: blocks.ReadOptions) -> Iterator[bytes]:
+def _read_utf8(stream: inputs.Readable, options: blocks.ReadOptions) -> Iterator[bytes]:
+    """Yields the bytes as UTF-8. The encoding is not settled while all are ASCII."""
     parts = iter(functools.partial(stream.read, PIECE_BYTES), b"")
     for data in parts:
         if options.encoding or not data.isascii() or 0 in data:
@@ -99,13 +114,15 @@ def _as_utf8(stream: Any, options: blocks.ReadOptions) -> Iterator[bytes]:
         return
     if not data.endswith(b"\n"):  # A character may have been cut.
         data += next(parts, b"")
-    text = codecs.iterdecode(itertools.chain([data], parts), encoding_of(data, options))
+    text = codecs.iterdecode(itertools.chain([data], parts), detect_encoding(data, options))
     yield from (part.removeprefix("\ufeff").encode(errors="replace") for part in text)
 
 
-def _with_line_feeds(parts: Iterator[bytes]) -> Iterator[bytes]:
+def _unify_line_ends(parts: Iterator[bytes]) -> Iterator[bytes]:
     after_return = False
     for part in parts:
         data = part.removeprefix(b"\n") if after_return else part
         after_return = part.endswith(b"\r")
-        yield data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+        if b"\r" in data:
+            data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        yield data

@@ -1,23 +1,29 @@
-"""What every format's reader takes and gives, and the limits that they share."""
+"""What every format's reader takes (`ReadOptions`) and gives (`ParsedRows`), and their limits."""
 
 import dataclasses
 import re
 from collections.abc import Callable
+from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 from scipy import sparse
 
 from rolling_regret._core import chunks, errors
 from rolling_regret.config import keys
+from rolling_regret.data.columns import COLUMN_KEYS, Column, Kind, Role, select_names
 from rolling_regret.data.schema import MISSING_WORDS
 from rolling_regret.data.words import Words
 
-MOST_FEATURES = 2**26
-MOST_CLASSES = 2**16
-MOST_CATEGORIES = 10_000
+MAX_FEATURES = 2**26
+MAX_CLASSES = 2**16
+MAX_CATEGORIES = 10_000
 LONGEST_LINE = 2**27
 NO_TARGET = "(none)"
 NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)$"
+
+# From the index of a row or a cell to its place in a file, for a message. It may be slow.
+Place: TypeAlias = Callable[[int], str]
 
 
 class ReadOptions(keys.DataConfig):
@@ -44,27 +50,38 @@ class ReadOptions(keys.DataConfig):
         """Whether the file holds the labels."""
         return (self.labels is None and not self.unlabelled) or self.is_label_file
 
-    def missing_words(self, *, label: bool = False, has_nulls: bool = False) -> tuple[str, ...]:
-        """The words for a missing value, in lower case. None is guessed if a format has nulls."""
-        guessed = () if has_nulls else MISSING_WORDS
-        words = ("", *(word.strip().lower() for word in self.missing)) if self.missing else guessed
-        classes = {name.strip().lower() for name in self.classes if label}
-        return tuple(word for word in words if word not in classes)
-
-    def refuse_column_names(self) -> None:
-        """For formats that have none, where these choices would otherwise be silently dropped."""
-        for key in ("weight", "time", "logged", "hashed", "text", "series", "id", "label_time"):
-            if getattr(self, key):
-                raise errors.InputError(f"data.{key} needs named columns, which this format lacks.")
-        if self.ignore or self.categorical:
-            raise errors.InputError(
-                "data.ignore and data.categorical need named columns, which this format lacks."
-            )
-
     @property
     def placeholders(self) -> list[float]:
         """The numbers among the words for a missing value, such as -999, however they are spelt."""
         return [float(word) for word in self.missing if re.fullmatch(NUMBER, word.strip())]
+
+    def missing_words(self, *, label: bool = False, has_nulls: bool = False) -> tuple[str, ...]:
+        """Returns the words for a missing value, in lower case.
+
+        Args:
+            label: They are for the label's column, where the name of a class is never missing.
+            has_nulls: The format has nulls, so no word is guessed to be one.
+        """
+        words = () if has_nulls else MISSING_WORDS
+        if self.missing:
+            words = ("", *(word.strip().lower() for word in self.missing))
+        if not label:
+            return words
+        classes = {name.strip().lower() for name in self.classes}
+        return tuple(word for word in words if word not in classes)
+
+    def refuse_column_names(self) -> None:
+        """Refuses the keys that name columns, which a format without names would silently drop."""
+        given = [key for key in COLUMN_KEYS if getattr(self, key)]
+        others = [key for key in given if key not in ("ignore", "categorical")]
+        if others:
+            raise errors.InputError(
+                f"data.{others[0]} needs named columns, which this format lacks."
+            )
+        if given:
+            raise errors.InputError(
+                "data.ignore and data.categorical need named columns, which this format lacks."
+            )
 
 
 class LateKindError(errors.InputError):
@@ -72,52 +89,59 @@ class LateKindError(errors.InputError):
 
     def __init__(self, message: str, column: int = 0, kind: str = "word") -> None:
         super().__init__(message)
-        self.column, self.kind = column, kind
+        self.column = column
+        self.kind = kind
 
 
 @dataclasses.dataclass(frozen=True)
 class Header:
-    """What a reader knows of the columns.
+    """What a reader knows of the columns. It adds to the two lists as it reads on.
 
     Attributes:
         target: The label's name.
-        names: The names of the numeric columns, if the format has names.
-        order: The names of the numeric and word columns together, in the file's order.
+        columns: The columns in use, with the features in the file's order. None if the format
+            has no names.
         indexed: Columns are a sparse format's indices, so their range is not known in advance.
-        notes: What the reader left out, as sentences.
-        asked: The word columns that the user calls categories.
-        declared: Those that the file does.
+        declared: The word columns that the file itself calls categories.
         quantity: The file declares that the label is a quantity.
         has_nulls: A missing word is a null, so that no word is taken for one.
-        outputs: The labels' names, if each row has several.
-        time: The columns that the time is read from, and `time_forms` how its days are written.
-        logged: The columns of logged predictions.
-        series: The word columns that name a row's series.
-        id: The word column that labels are joined by, if any; and `label_time` that of their times.
-        hashed: The word columns to hash whole, and `text` those to hash word by word.
+        notes: What the reader left out, as sentences.
+        time_forms: The ways of writing a day that fit the times so far.
     """
 
     target: str = "label"
-    names: list[str] | None = None
-    order: list[str] | None = None
+    columns: tuple[Column, ...] | None = None
     indexed: bool = False
-    notes: list[str] = dataclasses.field(default_factory=list)
-    asked: list[str] = dataclasses.field(default_factory=list)
-    declared: list[str] = dataclasses.field(default_factory=list)
+    declared: tuple[str, ...] = ()
     quantity: bool = False
     has_nulls: bool = False
-    outputs: list[str] = dataclasses.field(default_factory=list)
-    time: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
     time_forms: list[str] = dataclasses.field(default_factory=list)
-    logged: list[str] = dataclasses.field(default_factory=list)
-    series: list[str] = dataclasses.field(default_factory=list)
-    id: list[str] = dataclasses.field(default_factory=list)
-    label_time: list[str] = dataclasses.field(default_factory=list)
-    hashed: list[str] = dataclasses.field(default_factory=list)
-    text: list[str] = dataclasses.field(default_factory=list)
+
+    def names_of(self, *roles: Role) -> tuple[str, ...]:
+        """Returns the names of the columns that have these roles."""
+        return tuple(name for role in roles for name in self._names_by_role.get(role, ()))
+
+    @cached_property
+    def _names_by_role(self) -> dict[Role, list[str]]:
+        names: dict[Role, list[str]] = {}
+        for column in self.columns or ():
+            names.setdefault(column.role, []).append(column.name)
+        return names
+
+    @property
+    def numeric_names(self) -> tuple[str, ...]:
+        """The names of the numeric feature columns."""
+        return select_names(self.columns or (), Role.FEATURE, Kind.NUMBER)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The labels' names, if each row has several."""
+        targets = self.names_of(Role.TARGET)
+        return targets if len(targets) > 1 else ()
 
 
-def _unplaced(row: int) -> str:
+def _place_unknown(row: int) -> str:
     return "The data"
 
 
@@ -125,42 +149,47 @@ def _unplaced(row: int) -> str:
 class ParsedRows:
     """A block of consecutive parsed rows. A missing number or numeric label is NaN.
 
-    `place(row)` names a row's file and line. It may be slow, as only errors call it. Several
-    labels are `(rows, outputs)`. Without `weights`, every row of the block counts once.
-    `auxiliary` has a column for the time, if there is one, and then the logged predictions. With a
-    time, its zone's offset follows, and last the label's time if there is one.
+    Attributes:
+        header: What is known of the columns.
+        numbers: The numeric feature columns, dense or sparse.
+        labels: Numbers or words. Several labels are `(rows, outputs)`.
+        words: The columns of words, by name.
+        place: Names a row's file and line.
+        columns: What else each row has, such as "weights" or "time", by its field of `Batch`.
     """
 
     header: Header
     numbers: chunks.Rows
     labels: np.ndarray | Words
     words: dict[str, Words] = dataclasses.field(default_factory=dict)
-    place: Callable[[int], str] = _unplaced
-    weights: np.ndarray | None = None
-    auxiliary: np.ndarray | None = None
+    place: Place = _place_unknown
+    columns: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if sparse.issparse(self.numbers):
-            self.numbers.data = _compact(self.numbers.data)
+            self.numbers.data = _narrow(self.numbers.data)
         else:
-            self.numbers = _compact(self.numbers)
+            self.numbers = _narrow(self.numbers)
+
+    @property
+    def size(self) -> int:
+        """The number of rows."""
+        return self.numbers.shape[0]
+
+    @property
+    def has_label(self) -> np.ndarray:
+        """Which rows have all their labels."""
+        if isinstance(self.labels, Words):
+            return self.labels.codes >= 0
+        return ~np.isnan(self.labels).any(axis=tuple(range(1, self.labels.ndim)))
 
 
-def _compact(values: np.ndarray) -> np.ndarray:
-    """In float32 where that loses nothing."""
+def _narrow(values: np.ndarray) -> np.ndarray:
+    """Casts to float32 where that loses nothing, and otherwise to float64."""
     with np.errstate(over="ignore", invalid="ignore"):
         narrow = values.astype(np.float32, copy=False)
-    if (
-        values.dtype.itemsize <= 2
-        or narrow is values
-        or ((narrow == values) | np.isnan(narrow)).all()
-    ):
+    if values.dtype.itemsize <= 2 or narrow is values:
+        return narrow
+    if ((narrow == values) | np.isnan(narrow)).all():
         return narrow
     return values.astype(np.float64, copy=False)
-
-
-def is_labelled(labels: np.ndarray | Words) -> np.ndarray:
-    """Which rows have all their labels."""
-    if isinstance(labels, Words):
-        return labels.codes >= 0
-    return ~np.isnan(labels).any(axis=tuple(range(1, labels.ndim)))

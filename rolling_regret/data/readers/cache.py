@@ -4,100 +4,116 @@ Such a file has no name, so nobody else can open it, and it ends with the proces
 """
 
 import contextlib
-import dataclasses
 import json
 import struct
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from rolling_regret._core import chunks
+from rolling_regret._core.codec import Json
 from rolling_regret.data.readers import blocks
 from rolling_regret.data.words import Words
 
-LEAST_BYTES, MOST_BYTES = 2**22, 2**30
-_HEADER = struct.Struct("<QQ")
+LEAST_BYTES = 2**22  # A smaller file is quick to parse again.
+MAX_BYTES = 2**30
+_SIZES = struct.Struct("<QQ")  # Of a record's JSON and of its arrays.
 
 
 class Spool:
     """Records of JSON and arrays, which are all written before any is read."""
 
     def __init__(self) -> None:
-        self._file, self.size = tempfile.TemporaryFile(buffering=0), 0  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self.size = 0
         self.close = weakref.finalize(self, self._file.close)
 
-    def append(self, about: Any, arrays: dict[str, np.ndarray]) -> None:
+    def append(self, metadata: Json, arrays: dict[str, np.ndarray]) -> None:
+        """Writes a record at the end."""
         from safetensors import numpy as safetensors
 
-        text = json.dumps(about).encode()
+        text = json.dumps(metadata).encode()
         data = safetensors.save({name: np.ascontiguousarray(x) for name, x in arrays.items()})
-        left = memoryview(_HEADER.pack(len(text), len(data)) + text + data)
-        self.size += len(left)
-        while left:
-            left = left[self._file.write(left) :]
+        unwritten = memoryview(_SIZES.pack(len(text), len(data)) + text + data)
+        self.size += len(unwritten)
+        while unwritten:
+            unwritten = unwritten[self._file.write(unwritten) :]
 
-    def __iter__(self) -> Iterator[tuple[Any, dict[str, np.ndarray]]]:
+    def __iter__(self) -> Iterator[tuple[Json, dict[str, np.ndarray]]]:
         from safetensors import numpy as safetensors
 
-        place = 0
-        while place < self.size:
-            self._file.seek(place)  # Another reader may have moved it.
-            text, data = map(self._file.read, _HEADER.unpack(self._file.read(_HEADER.size)))
-            place = self._file.tell()
+        position = 0
+        while position < self.size:
+            self._file.seek(position)  # Another reader may have moved it.
+            text_size, data_size = _SIZES.unpack(self._file.read(_SIZES.size))
+            text = self._file.read(text_size)
+            data = self._file.read(data_size)
+            position = self._file.tell()
             yield json.loads(text), safetensors.load(data)
 
 
-def cached(
-    parse: Callable[[], Iterator[blocks.ParsedRows]],
-) -> Callable[[], Iterator[blocks.ParsedRows]]:
-    """`parse`, from a spool once that has all its blocks.
+class BlockCache:
+    """Calls `parse` until a spool has all its blocks. Without room for one, only time is lost."""
 
-    Without room for one, only time is lost.
-    """
-    whole: list[Spool] = []
+    def __init__(self, parse: Callable[[], Iterator[blocks.ParsedRows]]) -> None:
+        self._parse = parse
+        self._spool: Spool | None = None
+        self._headers: list[blocks.Header] = []  # Blocks share their columns, so these are small.
 
-    def spooling() -> Iterator[blocks.ParsedRows]:
+    def read(self) -> Iterator[blocks.ParsedRows]:
+        """Yields the blocks from the first."""
+        if self._spool is None:
+            yield from self._parse_and_store()
+            return
+        for header, (metadata, arrays) in zip(self._headers, self._spool, strict=True):
+            yield _load_block(header, metadata, arrays)
+
+    def _parse_and_store(self) -> Iterator[blocks.ParsedRows]:
         spool = None
+        headers = []
         with contextlib.suppress(OSError):
             spool = Spool()
-        for block in parse():
+        for block in self._parse():
             try:
-                if spool and spool.size < MOST_BYTES:
-                    spool.append(*_record(block))
+                if spool and spool.size < MAX_BYTES:
+                    _store_block(spool, block)
+                    headers.append(block.header)
                 else:
                     spool = None
             except OSError:
                 spool = None
             yield block
-        whole.extend([spool] if spool else [])
+        if spool:
+            self._spool = spool
+            self._headers = headers
 
-    return lambda: (_block(*record) for record in whole[0]) if whole else spooling()
 
-
-def _record(block: blocks.ParsedRows) -> tuple[Any, dict[str, np.ndarray]]:
-    labels = block.labels
-    about = {
-        "header": dataclasses.asdict(block.header),
-        "words": {name: words.values for name, words in block.words.items()},
-        "labels": labels.values if isinstance(labels, Words) else None,
+def _store_block(spool: Spool, block: blocks.ParsedRows) -> None:
+    metadata: Json = {
+        "words": {name: column.values for name, column in block.words.items()},
+        "columns": list(block.columns),
     }
-    arrays = {f"words.{name}": words.codes for name, words in block.words.items()}
-    arrays["labels"] = labels.codes if isinstance(labels, Words) else labels
-    arrays |= {} if block.weights is None else {"weights": block.weights}
-    arrays |= {} if block.auxiliary is None else {"auxiliary": block.auxiliary}
-    return about, arrays | chunks.to_arrays("numbers", block.numbers)
+    arrays = chunks.to_arrays("numbers", block.numbers)
+    arrays |= {f"words.{name}": column.codes for name, column in block.words.items()}
+    arrays |= {f"columns.{name}": column for name, column in block.columns.items()}
+    if isinstance(block.labels, Words):
+        metadata["labels"] = block.labels.values
+        arrays["labels"] = block.labels.codes
+    else:
+        arrays["labels"] = block.labels
+    spool.append(metadata, arrays)
 
 
-def _block(about: Any, arrays: dict[str, np.ndarray]) -> blocks.ParsedRows:
+def _load_block(
+    header: blocks.Header, metadata: Json, arrays: dict[str, np.ndarray]
+) -> blocks.ParsedRows:
     labels = arrays["labels"]
     return blocks.ParsedRows(
-        blocks.Header(**about["header"]),
+        header,
         chunks.from_arrays("numbers", arrays),
-        labels if about["labels"] is None else Words(labels, about["labels"]),
-        {name: Words(arrays[f"words.{name}"], values) for name, values in about["words"].items()},
-        weights=arrays.get("weights"),
-        auxiliary=arrays.get("auxiliary"),
+        Words(labels, metadata["labels"]) if "labels" in metadata else labels,
+        {name: Words(arrays[f"words.{name}"], words) for name, words in metadata["words"].items()},
+        columns={name: arrays[f"columns.{name}"] for name in metadata["columns"]},
     )

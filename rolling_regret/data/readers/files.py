@@ -12,13 +12,20 @@ import numpy as np
 from rolling_regret._core import errors
 from rolling_regret.data import formats, infer
 from rolling_regret.data.batch import Batch, skip_rows
+from rolling_regret.data.columns import Role
+from rolling_regret.data.first_pass import FirstPass
 from rolling_regret.data.readers import blocks, cache, inputs, joining, shuffle, transforms
 from rolling_regret.data.schema import Schema
 from rolling_regret.data.source import Source
 
 _PIPE_SURVEY_ROWS = 100
+# The options that apply to a second file of labels too.
+_LABEL_FILE_OPTIONS = (
+    *("target", "header", "decimal", "encoding", "missing", "labels", "classify", "classes"),
+    *("id", "label_time"),
+)
 
-Parser = Callable[[], Iterator[blocks.ParsedRows]]
+BlockReader = Callable[[], Iterator[blocks.ParsedRows]]
 
 
 def open_files(
@@ -26,83 +33,134 @@ def open_files(
     schema: Schema | None = None,
     progress: Callable[[int], None] = lambda rows: None,
 ) -> Source:
-    """`schema` is that of an earlier run, if any. `progress` hears of the first pass's rows."""
+    """Opens the files that `options.path` names as one source, after a first pass over them.
+
+    Args:
+        options: What the user said.
+        schema: That of an earlier run, if any. Otherwise it is inferred.
+        progress: Hears how many rows the first pass has read.
+    """
     assert options.path
     files = formats.data_files(inputs.find(options.path))
-    name, piped = files[0].name if len(files) == 1 else options.path, any(x.once for x in files)
-    _check(options, piped)
+    name = files[0].name if len(files) == 1 else options.path
+    piped = any(file.once for file in files)
+    _check_options(options, piped)
     options = options.model_copy(update={"by_position": schema is not None})
     format_name = options.format or formats.detect(files[0], options).names[0]
     format = formats.BY_NAME[format_name]
-    declared = bool(options.num_features and (options.classes or options.classify is False))
-    one_pass = piped or (declared and format.indexed and not options.shuffle)
-    found, parser = _first_pass(
-        functools.partial(_parser, format, files), options, one_pass, piped, progress
-    )
-    if not found.labelled:
-        what = (
-            f"no row with a label in {found.header.target!r}" if found.rows else "no rows of data"
-        )
-        raise errors.InputError(f"{name} has {what}.")
+    is_declared = bool(options.num_features and (options.classes or options.classify is False))
+    one_pass = piped or (is_declared and format.indexed and not options.shuffle)
+
+    survey, read_blocks = _run_first_pass(format, files, options, one_pass, progress)
+    if not survey.rows:
+        raise errors.InputError(f"{name} has no rows of data.")
+    if not survey.labelled:
+        raise errors.InputError(f"{name} has no row with a label in {survey.header.target!r}.")
     if schema:
-        infer.check_same_columns(name, found, schema)
+        infer.check_same_columns(name, survey, schema)
     else:
-        schema = infer.infer_schema(name, found, options, one_pass)
+        schema = infer.infer_schema(name, survey, options, one_pass)
         if schema.target in files[0].partition and not options.shuffle:
             note = (
                 f"Warning: the label {schema.target!r} names the folders, so the rows come sorted "
                 "by it. Set data.shuffle, or check data.target."
             )
             schema = dataclasses.replace(schema, notes=(*schema.notes, note))
-    if options.label_time and not found.header.label_time:
+    if options.label_time and not survey.header.names_of(Role.LABEL_TIME):
         raise errors.InputError(
             f"data.label_time: neither file has a column {options.label_time!r}."
         )
-    if (sorts := bool(schema.series) and found.times.descends) and one_pass:
+    needs_sorting = bool(schema.series) and survey.times.descends
+    if needs_sorting and one_pass:
         raise errors.InputError(
-            f"Series that come through a pipe must be in order of time. {found.times.disorder}."
+            f"Series that come through a pipe must be in order of time. {survey.times.disorder}."
         )
-    counts, series_names = collections.Counter[str](), dict[float, str]()
+    counts = collections.Counter[str]()
+    series_names: dict[float, str] = {}
+    feature_bytes = 8 * survey.rows * schema.num_features if schema.dense else 12 * survey.entries
 
     def batches_from(start: int) -> Iterator[Batch]:
-        stream = transforms.encoded(schema, parser(), counts, series_names)
-        size = 8 * found.rows * schema.num_features if schema.dense else 12 * found.entries
+        stream = transforms.encode_blocks(schema, read_blocks(), counts, series_names)
         if options.shuffle:
-            stream = shuffle.shuffled(stream, size + 24 * found.rows, options.seed or 0)
-        if sorts:
-            keyed = ((found.times.ranks(np.asarray(batch.time)), batch) for batch in stream)
-            stream = shuffle.in_order(keyed, size + 64 * found.rows)
+            stream = shuffle.shuffle(stream, feature_bytes + 24 * survey.rows, options.seed or 0)
+        if needs_sorting:
+            keyed = ((survey.times.rank(np.asarray(batch.time)), batch) for batch in stream)
+            stream = shuffle.sort_by_keys(keyed, feature_bytes + 64 * survey.rows)
         return skip_rows(stream, start)
 
     source = Source(
         name=name,
         schema=schema,
-        length=None if one_pass else found.labelled,
+        length=None if one_pass else survey.labelled,
         batches_from=batches_from,
         notes=schema.notes,
         format=format_name,
         counts=counts,
         piped=piped,
-        files={x.name: x.size for x in files},
+        files={file.name: file.size for file in files},
         series_names=series_names,
     )
     # Rows are learnt in order, so those after a label that is still to come wait for the next run.
-    if not (one_pass or sorts) and (settled := found.awaited.settled(found.times.clock)):
-        note = f"The last {found.labelled - settled:,} labelled rows wait for earlier ones' labels."
-        source = dataclasses.replace(source.take(settled), notes=(*source.notes, note))
+    ready = survey.awaited.count_ready(survey.times.clock)
+    if ready and not (one_pass or needs_sorting):
+        note = f"The last {survey.labelled - ready:,} labelled rows wait for earlier ones' labels."
+        source = dataclasses.replace(source.take(ready), notes=(*source.notes, note))
     return source
 
 
-def _parser(
+def _run_first_pass(
+    format: formats.Format,
+    files: list[inputs.Input],
+    options: blocks.ReadOptions,
+    one_pass: bool,
+    progress: Callable[[int], None],
+) -> tuple[FirstPass, BlockReader]:
+    """Surveys all blocks or just the first few, and also returns a way to read from the start."""
+    piped = any(file.once for file in files)
+    parse = _make_reader(format, files, options)
+    parsed = parse()
+    survey = FirstPass()
+    head = []
+    try:
+        for block in parsed:
+            survey.update(block)
+            progress(survey.rows)
+            if one_pass:
+                head.append(block)
+                if survey.labelled >= _PIPE_SURVEY_ROWS:
+                    break
+    except blocks.LateKindError as late:
+        if piped or late.column in dict(options.late_kinds):
+            raise
+        kinds = (*options.late_kinds, (late.column, late.kind))
+        options = options.model_copy(update={"late_kinds": kinds})
+        return _run_first_pass(format, files, options, one_pass, progress)
+    unread = [itertools.chain(head, parsed)] if one_pass else []
+
+    def read_blocks() -> Iterator[blocks.ParsedRows]:
+        if unread:
+            return unread.pop()
+        if piped:
+            raise errors.InputError("A pipe can be read only once. Save it to a file first.")
+        return parse()
+
+    return survey, read_blocks
+
+
+def _make_reader(
     format: formats.Format, files: list[inputs.Input], options: blocks.ReadOptions
-) -> Parser:
-    """It goes through the cache, where that pays."""
-    parse = functools.partial(_parsed, format, files, _label_files(format, options), options)
-    is_large = not any(x.once for x in files) and sum(x.size for x in files) >= cache.LEAST_BYTES
-    return cache.cached(parse) if options.cache and format.text and is_large else parse
+) -> BlockReader:
+    """Returns a function that parses the files, through the cache where that pays."""
+    label_files = _find_label_files(format, options)
+    parse = functools.partial(_parse_files, format, files, label_files, options)
+    piped = any(file.once for file in files)
+    is_large = sum(file.size for file in files) >= cache.LEAST_BYTES
+    if options.cache and format.text and is_large and not piped:
+        return cache.BlockCache(parse).read
+    return parse
 
 
-def _label_files(format: formats.Format, options: blocks.ReadOptions) -> list[inputs.Input]:
+def _find_label_files(format: formats.Format, options: blocks.ReadOptions) -> list[inputs.Input]:
     if options.labels is None:
         return []
     if not format.takes_labels:
@@ -113,74 +171,31 @@ def _label_files(format: formats.Format, options: blocks.ReadOptions) -> list[in
     return files
 
 
-def _parsed(
+def _parse_files(
     format: formats.Format,
     files: list[inputs.Input],
     label_files: list[inputs.Input],
     options: blocks.ReadOptions,
 ) -> Iterator[blocks.ParsedRows]:
+    """Yields the blocks that have rows, joined to their labels and checked."""
     parsed: Iterator[blocks.ParsedRows]
-    parsed = (block for block in format.read(files, options) if block.numbers.shape[0])
-    if label_files and "idx" not in format.names:  # Which always reads two files.
-        shared = (
-            "target",
-            "header",
-            "decimal",
-            "encoding",
-            "missing",
-            "labels",
-            "classify",
-            "classes",
-            "id",
-            "label_time",
-        )
-        own = blocks.ReadOptions(is_label_file=True, **{x: getattr(options, x) for x in shared})
-        labelled = formats.detect(label_files[0], own).read(label_files, own)
-        join = joining.by_id if options.id else joining.by_position
-        parsed = join(parsed, labelled, label_files[0].name, options)
-    if placeholders := options.placeholders:
-        parsed = (transforms.without_placeholders(block, placeholders) for block in parsed)
-    if options.unlabelled:
-        parsed = map(transforms.with_zero_labels, parsed)
-    return map(transforms.with_checked_weights, parsed)
+    parsed = (block for block in format.read(files, options) if block.size)
+    if label_files and "idx" not in format.names:  # That format always reads two files.
+        shared = {name: getattr(options, name) for name in _LABEL_FILE_OPTIONS}
+        label_options = blocks.ReadOptions(is_label_file=True, **shared)
+        labels = formats.detect(label_files[0], label_options).read(label_files, label_options)
+        join = joining.join_by_id if options.id else joining.join_by_position
+        parsed = join(parsed, labels, label_files[0].name, options)
+    placeholders = options.placeholders
+    for block in parsed:
+        block = transforms.blank_placeholders(block, placeholders)
+        if options.unlabelled:
+            block = transforms.add_zero_labels(block)
+        transforms.check_weights(block)
+        yield block
 
 
-def _first_pass(
-    parser_for: Callable[[blocks.ReadOptions], Parser],
-    options: blocks.ReadOptions,
-    one_pass: bool,
-    piped: bool,
-    progress: Callable[[int], None],
-) -> tuple[infer.FirstPass, Parser]:
-    """The totals of all blocks or just the first few, and a way to read from the start."""
-    parse = parser_for(options)
-    found, parsed, head = infer.FirstPass(), parse(), []
-    try:
-        for block in parsed:
-            found = found.including(block)
-            progress(found.rows)
-            if one_pass:
-                head.append(block)
-                if found.labelled >= _PIPE_SURVEY_ROWS:
-                    break
-    except blocks.LateKindError as late:
-        if piped or late.column in dict(options.late_kinds):
-            raise
-        kinds = (*options.late_kinds, (late.column, late.kind))
-        return _first_pass(
-            parser_for, options.model_copy(update={"late_kinds": kinds}), one_pass, piped, progress
-        )
-    unread = [itertools.chain(head, parsed)] if one_pass else []
-
-    def parser() -> Iterator[blocks.ParsedRows]:
-        if piped and not unread:
-            raise errors.InputError("A pipe can be read only once. Save it to a file first.")
-        return unread.pop() if unread else parse()
-
-    return found, parser
-
-
-def _check(options: blocks.ReadOptions, piped: bool) -> None:
+def _check_options(options: blocks.ReadOptions, piped: bool) -> None:
     if piped and options.shuffle:
         raise errors.InputError("A pipe cannot be shuffled, as it may never end. Use a file.")
     if piped and options.labels:
@@ -194,7 +209,7 @@ def _check(options: blocks.ReadOptions, piped: bool) -> None:
     for key in ("series", "label_time"):
         if getattr(options, key) and not options.time:
             raise errors.InputError(f"data.{key} needs the rows' own times, in data.time.")
-    if options.time[2:]:
+    if len(options.time) > 2:
         raise errors.InputError("data.time takes one column, or one of days and one of hours.")
     try:
         "".encode(codecs.lookup(options.encoding or "utf-8").name)
@@ -203,7 +218,7 @@ def _check(options: blocks.ReadOptions, piped: bool) -> None:
             f"data.encoding cannot be {options.encoding!r}. Use a name such as utf-8 or cp1252."
         ) from error
     errors.check_number(
-        "data.num_features", options.num_features or 0, below=blocks.MOST_FEATURES + 1
+        "data.num_features", options.num_features or 0, below=blocks.MAX_FEATURES + 1
     )
     if options.classes and options.classify is False:
         raise errors.InputError("data.classes needs the hinge or the logistic loss.")

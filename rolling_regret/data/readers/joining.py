@@ -1,106 +1,165 @@
 """Labels from a second file: one for each row in order, or by an identifier in both files."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rolling_regret._core import errors
-from rolling_regret.data.readers import blocks, roles, transforms
-from rolling_regret.data.words import Words
+from rolling_regret.data.columns import ROLE_TABLE, Role
+from rolling_regret.data.readers import blocks, roles
+from rolling_regret.data.readers.blocks import ParsedRows
+from rolling_regret.data.words import MISSING_CODE, Words
 
-Blocks = Iterator[blocks.ParsedRows]
+# What the file of labels says of some rows, by the field of `Batch`. Words are Python objects.
+_Table: TypeAlias = dict[str, np.ndarray]
 
 
-def by_position(rows: Blocks, labelled: Blocks, path: str, options: blocks.ReadOptions) -> Blocks:
-    """The blocks of `rows`, with the labels of `labelled`, which come from the file at `path`."""
-    held, theirs, count = np.zeros((0, 1)), None, 0
+def join_by_position(
+    rows: Iterator[ParsedRows], labels: Iterator[ParsedRows], path: str, options: blocks.ReadOptions
+) -> Iterator[ParsedRows]:
+    """Gives each row the next of the `labels`, which come from the file at `path`."""
+    held: _Table = {"labels": np.zeros(0)}
+    latest = None
+    joined = 0
     for block in rows:
-        size = block.numbers.shape[0]
-        while len(held) < size and (more := next(labelled, None)):
-            theirs, held = more, np.concatenate([held, _table(more)]) if len(held) else _table(more)
-        ours = set(map(roles.folded, (*(block.header.order or ()), *options.ignore)))
-        for name in () if options.by_position or not theirs else theirs.header.order or ():
-            if roles.folded(name) in ours:
-                raise errors.InputError(
-                    f"data.labels: both files have {name!r}, so their rows may be in different "
-                    f"orders. To join them by it, set data.id={name}."
-                )
-        if theirs is None or len(held) < size:
-            raise _uneven(path, f"{count + len(held):,} labels, and there are more rows")
-        yield _with_labels(block, theirs, held[:size])
-        held, count = held[size:], count + size
-    if spare := len(held) + sum(block.numbers.shape[0] for block in labelled):
-        raise _uneven(path, f"{count + spare:,} labels for {count:,} rows")
+        while _count_rows(held) < block.size:
+            more = next(labels, None)
+            if more is None:
+                break
+            latest = more
+            held = _concatenate([held, _tabulate(more)]) if _count_rows(held) else _tabulate(more)
+        if latest and not options.by_position:
+            _refuse_shared_columns(block.header, latest.header, options)
+        if latest is None or _count_rows(held) < block.size:
+            total = joined + _count_rows(held)
+            raise _make_count_error(path, f"{total:,} labels, and there are more rows")
+        yield _attach_labels(block, latest, _take(held, slice(block.size)))
+        held = _take(held, slice(block.size, None))
+        joined += block.size
+    spare = _count_rows(held) + sum(block.size for block in labels)
+    if spare:
+        raise _make_count_error(path, f"{joined + spare:,} labels for {joined:,} rows")
 
 
-def by_id(rows: Blocks, labelled: Blocks, path: str, options: blocks.ReadOptions) -> Blocks:
-    """The same in any order. A row whose label is not there has none. It holds all the labels."""
-    parts, theirs = [], None
-    for theirs in labelled:
-        parts.append((_ids(theirs), _table(theirs)))
-    if theirs is None:
+def join_by_id(
+    rows: Iterator[ParsedRows], labels: Iterator[ParsedRows], path: str, options: blocks.ReadOptions
+) -> Iterator[ParsedRows]:
+    """Gives each row the label with its identifier, if there is one. It holds all the labels."""
+    id_parts = []
+    tables = []
+    latest = None
+    for latest in labels:
+        id_parts.append(_read_ids(latest))
+        tables.append(_tabulate(latest))
+    if latest is None:
         raise errors.InputError(f"data.labels: {path} has no rows.")
-    ids, table = pa.concat_arrays([x for x, _ in parts]), np.concatenate([x for _, x in parts])
-    firsts = np.asarray(pc.index_in(ids, ids))
-    differs = (table != table[firsts]) & (table == table)
-    for row in np.flatnonzero(differs.any(axis=1) & np.asarray(ids.is_valid()))[:1]:
-        raise errors.InputError(
-            f"data.labels: {path} has two labels for the id {ids[row].as_py()!r}."
-        )
-    known = np.asarray(ids.fill_null("")).astype(str)
-    table = np.vstack([table, np.full_like(table[:1], np.nan)])
+    ids = pa.concat_arrays(id_parts)
+    table = _concatenate(tables)
+    _refuse_conflicts(ids, table, path)
+    # The rows without a match get this last row.
+    no_label = {field: np.full_like(values[:1], np.nan) for field, values in table.items()}
+    table = _concatenate([table, no_label])
+
+    known = _as_strings(ids)
     order = np.argsort(known)
-    known, matches = known[order], 0
+    known = known[order]
+    matches = 0
     for block in rows:
-        own = np.asarray(_ids(block).fill_null("")).astype(str)
-        places = known.searchsorted(own).clip(max=len(known) - 1)
-        is_known = (known[places] == own) & (own != "")
+        wanted = _as_strings(_read_ids(block))
+        indices = known.searchsorted(wanted).clip(max=len(known) - 1)
+        is_known = (known[indices] == wanted) & (wanted != "")
         matches += is_known.sum()
-        yield _with_labels(block, theirs, table[np.where(is_known, order[places], -1)])
+        yield _attach_labels(block, latest, _take(table, np.where(is_known, order[indices], -1)))
     if not matches:
         raise errors.InputError(f"data.id: no row's {options.id!r} is among those in {path}.")
 
 
-def _ids(block: blocks.ParsedRows) -> pa.Array:
-    """A data frame writes 7.0 for 7, once any is missing."""
-    codes, values = block.words[block.header.id[0]]
-    spelt = [x.removesuffix(".0") for x in values]
-    return pa.array([*spelt, None], pa.string()).take(codes % (len(values) + 1))
-
-
-def _table(block: blocks.ParsedRows) -> np.ndarray:
-    """A row for each: its labels, and then their time if the file has it."""
+def _tabulate(block: ParsedRows) -> _Table:
+    """Returns the labels, and the other per-row columns that the keys ask of their file."""
     labels = block.labels
     if isinstance(labels, Words):
         labels = np.array([*labels.values, np.nan], object)[labels.codes]
-    return np.column_stack([labels] if block.auxiliary is None else [labels, block.auxiliary])
+    fields = [spec.field for role, spec in ROLE_TABLE.items() if block.header.names_of(role)]
+    return {"labels": labels} | {x: values for x, values in block.columns.items() if x in fields}
 
 
-def _with_labels(
-    block: blocks.ParsedRows, theirs: blocks.ParsedRows, table: np.ndarray
-) -> blocks.ParsedRows:
-    header = dataclasses.replace(
-        block.header, target=theirs.header.target, outputs=theirs.header.outputs
-    )
-    auxiliary = block.auxiliary
-    if theirs.header.label_time and not header.label_time:
-        header = dataclasses.replace(header, label_time=theirs.header.label_time)
-        auxiliary = transforms.beside(auxiliary, table[:, -1].astype(float))
-    labels: Any = table[:, : len(header.outputs)] if header.outputs else table[:, 0]
-    if isinstance(theirs.labels, Words):
-        places = {word: place for place, word in enumerate(sorted({x for x in labels if x == x}))}
-        labels = Words(np.array([places.get(word, -1) for word in labels]), list(places))
-    words = {name: column for name, column in block.words.items() if name not in header.id}
+def _count_rows(table: _Table) -> int:
+    return len(table["labels"])
+
+
+def _take(table: _Table, rows: slice | np.ndarray) -> _Table:
+    return {field: values[rows] for field, values in table.items()}
+
+
+def _concatenate(tables: Sequence[_Table]) -> _Table:
+    return {field: np.concatenate([table[field] for table in tables]) for field in tables[0]}
+
+
+def _read_ids(block: ParsedRows) -> pa.Array:
+    """Returns the identifiers as text. A data frame writes 7.0 for 7, once any is missing."""
+    (name,) = block.header.names_of(Role.ID)
+    ids = block.words[name]
+    spellings = pa.array([*(word.removesuffix(".0") for word in ids.values), None], pa.string())
+    return spellings.take(ids.codes % len(spellings))
+
+
+def _as_strings(ids: pa.Array) -> np.ndarray:
+    return np.asarray(ids.fill_null("")).astype(str)
+
+
+def _refuse_conflicts(ids: pa.Array, table: _Table, path: str) -> None:
+    """Refuses an identifier whose later row says something else than its first."""
+    first_rows = np.asarray(pc.index_in(ids, ids))
+    conflicts = np.zeros(len(ids), bool)
+    for values in table.values():
+        is_present = values == values
+        differs = (values != values[first_rows]) & is_present
+        conflicts |= differs.any(axis=tuple(range(1, values.ndim)))
+    conflicts &= np.asarray(ids.is_valid())
+    if conflicts.any():
+        example = ids[int(conflicts.argmax())].as_py()
+        raise errors.InputError(f"data.labels: {path} has two labels for the id {example!r}.")
+
+
+def _refuse_shared_columns(
+    of_rows: blocks.Header, of_labels: blocks.Header, options: blocks.ReadOptions
+) -> None:
+    names = set(map(roles.fold, (*of_rows.names_of(Role.FEATURE), *options.ignore)))
+    for name in of_labels.names_of(Role.FEATURE):
+        if roles.fold(name) in names:
+            raise errors.InputError(
+                f"data.labels: both files have {name!r}, so their rows may be in different "
+                f"orders. To join them by it, set data.id={name}."
+            )
+
+
+def _attach_labels(block: ParsedRows, label_block: ParsedRows, table: _Table) -> ParsedRows:
+    """Gives a block its rows of the `table`. Where both files have a column, its own is kept."""
+    gained = {field: values for field, values in table.items() if field not in block.columns}
+    header = dataclasses.replace(block.header, target=label_block.header.target)
+    if header.columns is not None or label_block.header.outputs:
+        roles_gained = [role for role, spec in ROLE_TABLE.items() if spec.field in gained]
+        added = [x for x in label_block.header.columns or () if x.role in roles_gained]
+        header = dataclasses.replace(header, columns=(*(header.columns or ()), *added))
+
+    values = gained.pop("labels")
+    labels: np.ndarray | Words = values
+    if isinstance(label_block.labels, Words):
+        distinct = sorted({word for word in values if isinstance(word, str)})
+        codes = {word: code for code, word in enumerate(distinct)}
+        labels = Words(np.array([codes.get(word, MISSING_CODE) for word in values]), distinct)
+    ids = block.header.names_of(Role.ID)
+    words = {name: column for name, column in block.words.items() if name not in ids}
     return dataclasses.replace(
-        block, header=header, labels=labels, words=words, auxiliary=auxiliary
+        block, header=header, labels=labels, words=words, columns=block.columns | gained
     )
 
 
-def _uneven(path: str, what: str) -> errors.InputError:
+def _make_count_error(path: str, what: str) -> errors.InputError:
     return errors.InputError(
         f"data.labels: {path} has {what}. It needs one for each row, in the same order; or name a "
         "column of both files in data.id. If a first line was misjudged, set data.header."

@@ -16,22 +16,22 @@ from rolling_regret.data.batch import Batch, concatenate
 from rolling_regret.data.readers import cache
 
 PILE_BYTES = 2**26
-_MOST_PILES = 128  # Open files. A pile that is still too large is dealt again.
-_CHUNK_ROWS = 4096
+_MAX_PILES = 128  # Open files. A pile that is still too large is dealt again.
+_BATCH_ROWS = 4096
 
-Keyed: TypeAlias = tuple[np.ndarray, Batch]
+Keyed: TypeAlias = tuple[np.ndarray, Batch]  # A batch, after a key for each of its rows.
 
 
-def shuffled(stream: Iterable[Batch], size: int, seed: int) -> Iterator[Batch]:
-    """The samples of a stream of about `size` bytes, in a uniformly random order."""
+def shuffle(stream: Iterable[Batch], size: int, seed: int) -> Iterator[Batch]:
+    """Yields the rows of a stream of about `size` bytes in a uniformly random order."""
     rng = np.random.default_rng(seed)
-    return in_order(((rng.random(x.size), x) for x in stream), size)
+    return sort_by_keys(((rng.random(batch.size), batch) for batch in stream), size)
 
 
-def in_order(parts: Iterable[Keyed], size: int) -> Iterator[Batch]:
-    """By keys that are spread evenly from 0 to 1. Equal ones keep their order."""
+def sort_by_keys(parts: Iterable[Keyed], size: int) -> Iterator[Batch]:
+    """Sorts rows by keys that are spread evenly from 0 to 1. Equal ones keep their order."""
     try:
-        yield from _sorted(parts, size, 0.0, 1.0)
+        yield from _sort_range(parts, size, 0.0, 1.0)
     except OSError as error:
         raise errors.InputError(
             f"Reordering the rows needs about {size / 1e9:.1f} GB in {tempfile.gettempdir()}: "
@@ -39,22 +39,23 @@ def in_order(parts: Iterable[Keyed], size: int) -> Iterator[Batch]:
         ) from error
 
 
-def _sorted(parts: Iterable[Keyed], size: float, low: float, high: float) -> Iterator[Batch]:
+def _sort_range(parts: Iterable[Keyed], size: float, low: float, high: float) -> Iterator[Batch]:
+    """Sorts rows of about `size` bytes, whose keys lie between `low` and `high`."""
     if size <= PILE_BYTES:
-        yield from _sorted_in_memory(list(parts))
+        yield from _sort_in_memory(list(parts))
         return
-    count = min(int(size // PILE_BYTES) + 1, _MOST_PILES)
+    count = min(int(size // PILE_BYTES) + 1, _MAX_PILES)
     edges = np.linspace(low, high, count + 1)
     with contextlib.ExitStack() as stack:
         piles = [stack.enter_context(contextlib.closing(cache.Spool())) for _ in range(count)]
-        for keys, chunk in parts:
-            places = np.searchsorted(edges[1:-1], keys)
-            for place in np.unique(places):
-                rows = np.flatnonzero(places == place)
-                piles[place].append(None, _to_arrays(keys[rows], chunk.take(rows)))
-        for place, pile in enumerate(piles):
+        for keys, batch in parts:
+            indices = np.searchsorted(edges[1:-1], keys)
+            for index in np.unique(indices):
+                rows = np.flatnonzero(indices == index)
+                piles[index].append({}, _to_arrays(keys[rows], batch.take(rows)))
+        for index, pile in enumerate(piles):
             dealt = (_from_arrays(arrays) for _, arrays in pile)
-            yield from _sorted(dealt, size / count, edges[place], edges[place + 1])
+            yield from _sort_range(dealt, size / count, edges[index], edges[index + 1])
             pile.close()
 
 
@@ -68,11 +69,12 @@ def _from_arrays(arrays: dict[str, np.ndarray]) -> Keyed:
     return arrays["keys"], Batch(**present)
 
 
-def _sorted_in_memory(parts: list[Keyed]) -> Iterator[Batch]:
+def _sort_in_memory(parts: list[Keyed]) -> Iterator[Batch]:
     if not parts:
         return
-    keys, whole = np.concatenate([x for x, _ in parts]), concatenate([x for _, x in parts])
+    keys = np.concatenate([keys for keys, _ in parts])
+    whole = concatenate([batch for _, batch in parts])
     parts.clear()
     order = np.argsort(keys, kind="stable")
-    for first in range(0, len(order), _CHUNK_ROWS):
-        yield whole.take(order[first : first + _CHUNK_ROWS])
+    for first in range(0, len(order), _BATCH_ROWS):
+        yield whole.take(order[first : first + _BATCH_ROWS])

@@ -69,10 +69,10 @@ def _list_columns(schema: Json) -> list[Json] | None:
     numeric = schema.get("names") or ()
     categories = schema.get("categories", {})
     id_types = schema.get("id_types", {})
-    is_numeric = set(numeric).__contains__
+    numeric_set = set(numeric)
     columns: list[Json] = []
-    for name in dict.fromkeys([*(schema.get("order") or ()), *numeric, *categories]):
-        kind = "number" if is_numeric(name) else "word"
+    for name in schema.get("order") or [*numeric, *categories]:
+        kind = "number" if name in numeric_set else "word"
         columns.append({"name": name, "kind": kind, "categories": categories.get(name)})
     for role, kind in _KIND_OF_ROLE.items():
         for name in schema.get(role, ()):

@@ -7,26 +7,31 @@ from rolling_regret._core import errors
 from rolling_regret.data import words as words_lib
 from rolling_regret.data.readers import blocks
 
-_LEAST_ROWS = 20
-_LEAK_ROWS, _LEAK_COLUMNS = 2000, 200
-_NEARLY_ALL, _MANY_SKIPPED = 0.8, 0.05
+_MIN_ROWS = 20
+_LEAK_ROWS = 2000
+_LEAK_COLUMNS = 200
+_NEARLY_ALL = 0.8
+_MANY_SKIPPED = 0.05
 
 
-def of_totals(
-    name: str, target: str, rows: int, labelled: int, classes: tuple[str, ...], guessed: bool
+def check_label_counts(
+    name: str, target: str, rows: int, labelled: int, classes: tuple[str, ...], is_guess: bool
 ) -> list[str]:
-    """Warnings of rows that vanish, and of classes that do not recur; an error if `guessed`."""
+    """Returns warnings of rows that vanish, and of classes that do not recur.
+
+    The latter is an error if it `is_guess` that the labels are classes.
+    """
     notes = []
-    if labelled >= _LEAST_ROWS and len(classes) > _NEARLY_ALL * labelled:
+    if labelled >= _MIN_ROWS and len(classes) > _NEARLY_ALL * labelled:
         cause = (
             f"{name} has {len(classes):,} classes in {labelled:,} rows, such as "
             f"{classes[0][:40]!r}, so {target!r} is hardly a label. Check data.target and "
             "data.format."
         )
-        if guessed:
+        if is_guess:
             raise errors.InputError(f"{cause} To learn it anyway, set model.loss.")
         notes.append(f"Warning: {cause}")
-    if rows >= _LEAST_ROWS and rows - labelled > _MANY_SKIPPED * rows:
+    if rows >= _MIN_ROWS and rows - labelled > _MANY_SKIPPED * rows:
         notes.append(
             f"Warning: {rows - labelled:,} of {rows:,} rows have no label in {target!r}, and are "
             "skipped. If a word such as NA is a class, set data.classes or data.missing."
@@ -34,28 +39,29 @@ def of_totals(
     return notes
 
 
-def of_first_rows(block: blocks.ParsedRows) -> list[str]:
-    """Warnings about a label or columns that only count the rows."""
+def warn_of_row_counters(block: blocks.ParsedRows) -> list[str]:
+    """Returns warnings about a label or columns that only count the rows."""
     notes = [
         f"Warning: {name!r} only counts the rows. Leave it out with data.ignore."
-        for name, values in _first_columns(block).items()
+        for name, values in _take_first_columns(block).items()
         if _counts_rows(values)
     ]
     return notes + [
         f"Warning: the label {name!r} only counts the rows. Check data.target."
-        for name, values in _first_labels(block).items()
+        for name, values in _take_first_labels(block).items()
         if _counts_rows(values)
     ]
 
 
-def leak(block: blocks.ParsedRows) -> str | None:
-    """A sentence on the columns from which the first rows' label follows exactly."""
-    columns = _first_columns(block)
+def find_leak(block: blocks.ParsedRows) -> str | None:
+    """Returns a sentence on the columns from which the first rows' label follows exactly."""
+    columns = _take_first_columns(block)
     words = {
         name: np.where(x.codes < 0, np.nan, x.codes)[:_LEAK_ROWS] for name, x in block.words.items()
     }
-    for target, labels in _first_labels(block).items():
-        if guilty := _recodings(columns | words, labels) or _summands(columns, labels):
+    for target, labels in _take_first_labels(block).items():
+        guilty = _find_recodings(columns | words, labels) or _find_summands(columns, labels)
+        if guilty:
             return (
                 f"{target!r} follows exactly from {errors.listing(map(repr, guilty))}, so these "
                 "results are too good to be true unless that is known before the label is. Leave "
@@ -65,28 +71,29 @@ def leak(block: blocks.ParsedRows) -> str | None:
 
 
 def _counts_rows(values: np.ndarray) -> bool:
-    return len(values) >= _LEAST_ROWS and bool((np.diff(values) == 1).all())
+    return len(values) >= _MIN_ROWS and bool((np.diff(values) == 1).all())
 
 
-def _first_columns(block: blocks.ParsedRows) -> dict[str, np.ndarray]:
-    names = block.header.names
+def _take_first_columns(block: blocks.ParsedRows) -> dict[str, np.ndarray]:
+    names = block.header.numeric_names
     if not names or len(names) > _LEAK_COLUMNS or sparse.issparse(block.numbers):
         return {}
     return dict(zip(names, block.numbers[:_LEAK_ROWS].astype(np.float64).T, strict=True))
 
 
-def _first_labels(block: blocks.ParsedRows) -> dict[str, np.ndarray]:
-    labels, names = block.labels, block.header.outputs or [block.header.target]
+def _take_first_labels(block: blocks.ParsedRows) -> dict[str, np.ndarray]:
+    labels = block.labels
+    names = block.header.outputs or [block.header.target]
     if isinstance(labels, words_lib.Words):  # Twice the codes, which thus never count the rows.
         labels = np.where(labels.codes < 0, np.nan, 2 * labels.codes)
     return dict(zip(names, labels[:_LEAK_ROWS].reshape(-1, len(names)).T, strict=True))
 
 
-def _recodings(columns: dict[str, np.ndarray], labels: np.ndarray) -> list[str]:
-    """Those that are the label under other names, and not by chance."""
+def _find_recodings(columns: dict[str, np.ndarray], labels: np.ndarray) -> list[str]:
+    """Finds the columns that are the label under other names, and not by chance."""
     known = ~np.isnan(labels)
     _, first, codes, counts = np.unique_all(labels[known])
-    if len(codes) - counts.max(initial=0) < max(_LEAST_ROWS, 2 * len(counts)):
+    if len(codes) - counts.max(initial=0) < max(_MIN_ROWS, 2 * len(counts)):
         return []
     each = {name: np.nan_to_num(values[known], nan=np.inf) for name, values in columns.items()}
     return [
@@ -96,17 +103,20 @@ def _recodings(columns: dict[str, np.ndarray], labels: np.ndarray) -> list[str]:
     ]
 
 
-def _summands(columns: dict[str, np.ndarray], labels: np.ndarray) -> list[str]:
-    """Those of which the label is a linear function."""
+def _find_summands(columns: dict[str, np.ndarray], labels: np.ndarray) -> list[str]:
+    """Finds the columns of which the label is a linear function."""
     table = np.column_stack([*columns.values(), labels])
     table = table[(np.abs(table) < 1e100).all(axis=1)]
     if not columns or len(table) < len(columns) + 10 or len(np.unique(table[:, -1])) < 3:
         return []
     table = (table - table.mean(axis=0)) / np.where(table.std(axis=0) > 0, table.std(axis=0), 1)
-    weights = np.linalg.lstsq(table[:, :-1], table[:, -1], rcond=None)[0]
-    errors_left = table[:, :-1] @ weights - table[:, -1]
-    # One wild row would be fitted by any column in which it stands out, and hide the others'
-    # errors.
-    if not np.std(errors_left) < 1e-6 * np.median(np.abs(table[:, -1] - np.median(table[:, -1]))):
+    inputs = table[:, :-1]
+    target = table[:, -1]
+    weights, *_ = np.linalg.lstsq(inputs, target, rcond=None)
+    residuals = inputs @ weights - target
+    # The spread is a median, since one outlier would be fitted by any column in which it stands
+    # out, and hide the other rows' errors.
+    spread = np.median(np.abs(target - np.median(target)))
+    if not np.std(residuals) < 1e-6 * spread:
         return []
     return [name for name, weight in zip(columns, weights, strict=True) if abs(weight) > 1e-5]

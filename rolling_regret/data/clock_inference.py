@@ -1,0 +1,179 @@
+"""Infers a stream's clock from its times, and the lags and calendar that a regular series gets."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from rolling_regret._core import durations, errors
+from rolling_regret._core.durations import DAY, HOUR, MONTH
+from rolling_regret.data.columns import Role
+from rolling_regret.data.readers import blocks, time_parser
+from rolling_regret.data.schema import Clock, DerivedFeatures, Schema
+from rolling_regret.data.time_survey import TimeSurvey
+
+_MAX_DISORDERED_SHARE = 0.25
+_MAX_REPEATED_SHARE = 0.1
+_RECURRING = 4  # A gap that comes so often, as a night does, is no outage.
+_MAX_OFFSETS = 4  # With more, the times have no one zone.
+_MIN_SEASONS = 3  # A season gets lags only if the data spans so many.
+_MAX_LAGGED_CLASSES = 10
+_PIPE_SPAN = 360 * DAY  # How long a pipe is taken to go on.
+_UNITS = {"d": DAY, "h": HOUR, "min": 60, "s": 1}
+_CALENDAR_OF_SEASON = {"1d": "hour", "7d": "weekday"}
+
+
+def add_clock(
+    schema: Schema, times: TimeSurvey, header: blocks.Header, options: blocks.ReadOptions
+) -> tuple[Schema, list[str]]:
+    """Returns the schema with all that concerns time, and notes that say what was decided."""
+    if not schema.time:
+        has_row_lags = any(isinstance(lag, int) for lag in schema.lags)
+        derived = dataclasses.replace(schema.derived, counts_skipped=has_row_lags)
+        return dataclasses.replace(schema, derived=derived), []
+    if len(times.distinct) < 2:
+        raise errors.InputError(
+            f"data.time: the first {times.counts.sum():,.0f} rows all have the same time, so their "
+            "spacing is unknown. Give a finer time, or add the hour's column, as in "
+            "data.time=day,hour."
+        )
+    gaps, times_repeat = _find_gaps_within_series(times)
+    clock = _infer_clock(times, gaps, header)
+    schema = dataclasses.replace(schema, clock=clock)
+    notes = _check_order(schema, times, times_repeat)
+    notes.append(_describe_clock(schema))
+    has_durations = any(isinstance(x, str) for x in (*schema.lags, options.label_delay))
+    if not clock.dated and (options.calendar or has_durations):
+        raise errors.InputError(schema.no_dates)
+
+    derived = schema.derived
+    if _wants_automatic_features(schema, options, times_repeat):
+        span = np.ptp(np.quantile(times.sample, [0.02, 0.98])) if schema.rows else _PIPE_SPAN
+        derived = _choose_features(derived, clock, options.label_delay, span)
+        given = f"the labels of {errors.listing(map(str, derived.lags))} before"
+        if derived.calendar:
+            given += f", and the time's {errors.listing(derived.calendar)}"
+        notes.append(f"As a series, it gets {given}. Set data.lags for others, or to 0 for none.")
+    derived = dataclasses.replace(derived, counts_skipped=bool(derived.lags))
+    return dataclasses.replace(schema, derived=derived), notes
+
+
+def _find_gaps_within_series(times: TimeSurvey) -> tuple[np.ndarray, bool]:
+    """Returns the gaps between each series' distinct times, and whether many rows repeat a time."""
+    order = np.lexsort([times.first_times, times.first_series])
+    same_series = np.diff(times.first_series[order]) == 0
+    gaps = np.diff(times.first_times[order])[same_series]
+    times_repeat = bool(np.sum(gaps == 0) > _MAX_REPEATED_SHARE * len(gaps))
+    if not gaps.any():
+        return np.diff(times.distinct), times_repeat
+    return gaps[gaps > 0], times_repeat
+
+
+def _infer_clock(times: TimeSurvey, gaps: np.ndarray, header: blocks.Header) -> Clock:
+    step = float(np.median(gaps))
+    dated = time_parser.STEPS not in header.time_forms
+    return Clock(
+        forms=tuple(header.time_forms),
+        dated=dated,
+        spacing=_infer_spacing(times) if dated else None,
+        step=step,
+        regular=bool(np.mean(abs(gaps / step - 1) < 0.12) > 0.6),
+        start=float(times.first_times[:2].min() - 2 * step),
+        offsets=tuple(sorted(times.offsets)) if len(times.offsets) <= _MAX_OFFSETS else (),
+        together=bool(header.names_of(Role.SERIES, Role.LOGGED, Role.LABEL_TIME)),
+    )
+
+
+def _infer_spacing(times: TimeSurvey) -> float:
+    """Returns the mean seconds per row, outages aside; or the exact one, if few rows are absent."""
+    gaps = np.diff(times.distinct)
+    counts = times.counts[:-1]
+    longest_recurring = np.sort(gaps)[-min(_RECURRING, math.ceil(len(gaps) / 2))]
+    is_ordinary = gaps <= 10 * longest_recurring
+    mean = gaps[is_ordinary].sum() / counts[is_ordinary].sum()
+    typical = np.median(gaps) / np.median(counts)
+    is_exact = np.mean(gaps == np.median(gaps)) > 0.9 and abs(mean / typical - 1) < 0.05
+    return float(typical if is_exact else mean)
+
+
+def _describe_clock(schema: Schema) -> str:
+    name = " and ".join(map(repr, schema.time))
+    if not schema.dated:
+        return (
+            f"The time is {name}, in plain steps. If those are a spreadsheet's days, save them as "
+            "dates."
+        )
+    what = "a series" if schema.series else "the samples"
+    gap = schema.step if schema.series else schema.spacing
+    assert gap is not None
+    return f"The time is {name}. The usual spacing of {what} is {durations.described(gap)}."
+
+
+def _check_order(schema: Schema, times: TimeSurvey, times_repeat: bool) -> list[str]:
+    """Refuses rows whose order would make nonsense, and returns notes on lesser disorder."""
+    rows = schema.rows or len(times.first_times)
+    column = times.likely_series or "shop"
+    advice = f"If they belong to several series, name that column, as in data.series={column}."
+    if times.behind > _MAX_DISORDERED_SHARE * rows and not schema.series:
+        raise errors.InputError(
+            f"data.time: {times.behind:,} of {rows:,} rows are out of order. {times.disorder}. "
+            f"{advice} Otherwise sort the rows by time, with the oldest first."
+        )
+    if times_repeat and schema.lags:
+        raise errors.InputError(
+            f"data.lags: several rows share each time, so a lag could be any of them. {advice}"
+        )
+    if not times.descends:
+        return []
+    if schema.series:
+        return ["The rows are taken in order of time."]
+    if schema.dated and times.largest_drop <= HOUR and times.behind < rows / 100:
+        return [
+            f"The clock goes back by up to an hour, as it does when daylight saving ends: "
+            f"{times.disorder}. The rows keep their order."
+        ]
+    return [
+        f"Warning: some rows are out of order, and count as of the time before. {times.disorder}."
+    ]
+
+
+def _wants_automatic_features(
+    schema: Schema, options: blocks.ReadOptions, times_repeat: bool
+) -> bool:
+    """Tells whether the keys leave the choice open, and this is a series or has no features."""
+    is_chosen = options.lags or options.calendar or options.cross or schema.logged
+    if is_chosen or not options.automatic or times_repeat:
+        return False
+    has_few_classes = len(schema.classes or ()) <= _MAX_LAGGED_CLASSES
+    return (schema.regular and has_few_classes) or not schema.num_features
+
+
+def _choose_features(
+    derived: DerivedFeatures, clock: Clock, delay: int | str, span: float
+) -> DerivedFeatures:
+    """Chooses the newest labels that have arrived, and each season's with the one a step before."""
+    step = clock.step or 1
+    soonest = durations.delay_in_rows(delay, step) + 1
+    lags: list[int | str] = [soonest, soonest + 1, soonest + 2]
+    calendar = []
+    for season in clock.seasons:
+        length = durations.seconds(season)
+        if span < _MIN_SEASONS * length or (season == "52w" and step < DAY / 2):
+            continue
+        if length / step > soonest + 2:
+            lags += [season, _add_step(season, step)]
+        if season in _CALENDAR_OF_SEASON:
+            calendar.append(_CALENDAR_OF_SEASON[season])
+    cross = (("@hour", "@weekend"),) if calendar == ["hour", "weekday"] else ()
+    return dataclasses.replace(
+        derived, lags=tuple(lags), calendar=tuple(calendar), cross=cross, automatic=True
+    )
+
+
+def _add_step(season: str, step: float) -> str:
+    """Writes the duration of a season and one step, in the largest unit that divides the step."""
+    months = durations.months(season)
+    if months:
+        return f"{months + round(step / MONTH)}M"
+    unit = next((unit for unit, seconds in _UNITS.items() if step % seconds == 0), "s")
+    return f"{(durations.seconds(season) + step) / _UNITS[unit]:.10g}{unit}"

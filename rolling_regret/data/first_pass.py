@@ -1,0 +1,145 @@
+"""`FirstPass`: what one reading of a stream finds, from which its schema is inferred."""
+
+import collections
+import dataclasses
+import re
+
+import numpy as np
+
+from rolling_regret._core import errors
+from rolling_regret.data import encode, label_ranges, plausibility
+from rolling_regret.data.columns import IdType, Role
+from rolling_regret.data.logged import LoggedSurvey
+from rolling_regret.data.readers import blocks
+from rolling_regret.data.time_survey import AwaitedLabels, TimeSurvey
+from rolling_regret.data.words import Words
+
+# Identifiers that a number, or a float, cannot stand for.
+_SPELT_NUMBER = re.compile(r"(?m)^(\+\d+|-?0\d+|-?\d+\.\d+0)$")
+_LONG_NUMBER = re.compile(r"(?m)^-?\d{16,}$")
+_ROUNDED_NUMBER = re.compile(r"(?m)^\d([.,]\d{1,5})?E\+[1-9]\d$")
+
+
+@dataclasses.dataclass
+class FirstPass:
+    """Totals over the blocks that `update` has been given.
+
+    Attributes:
+        header: The latest block's.
+        rows: The number of rows, of which `labelled` have a label.
+        entries: The number of stored feature cells.
+        width: The largest number of numeric columns.
+        uses_index_zero: A sparse format's row has had the index 0.
+        word_labels: The labels are words.
+        weighted: Some row has had a weight.
+        label_norm: The Euclidean norm of the numeric labels.
+        labels: How often each label came. It stops growing once it is past the limit.
+        first: The first rows that are learnt, each as its labels and then its weight.
+        openings: The first labels of each series, each as its series and its label.
+        words: Each word column's distinct values. They stop growing once past the limit.
+        filled: The number of each word column's cells that are not missing.
+        id_types: What each hashed column must come as, where that matters.
+        notes: Warnings about the first block.
+        leak: A sentence on the columns that give the first block's labels away.
+        times: What was found of the times.
+        awaited: The latest rows whose labels may still come.
+        logs: The first logged predictions.
+    """
+
+    header: blocks.Header = dataclasses.field(default_factory=blocks.Header)
+    rows: int = 0
+    labelled: int = 0
+    entries: int = 0
+    width: int = 0
+    uses_index_zero: bool = False
+    word_labels: bool = False
+    weighted: bool = False
+    label_norm: float = 0.0
+    labels: collections.Counter[str | float] = dataclasses.field(
+        default_factory=collections.Counter
+    )
+    first: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
+    openings: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 2)))
+    words: dict[str, set[str]] = dataclasses.field(default_factory=dict)
+    filled: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    id_types: dict[str, IdType] = dataclasses.field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    leak: str | None = None
+    times: TimeSurvey = dataclasses.field(default_factory=TimeSurvey)
+    awaited: AwaitedLabels = dataclasses.field(default_factory=AwaitedLabels)
+    logs: LoggedSurvey = dataclasses.field(default_factory=LoggedSurvey)
+
+    def update(self, block: blocks.ParsedRows) -> None:
+        """Adds the next block to the totals."""
+        self._add_words(block)
+        self._add_labels(block)
+        self._add_first_labels(block)
+        if not self.rows:
+            self.notes = tuple(plausibility.warn_of_row_counters(block))
+            self.leak = plausibility.find_leak(block)
+        self.times.update(block)
+        self.awaited.update(block, self.labelled)
+        self.logs.update(block)
+
+        numbers = block.numbers
+        self.header = block.header
+        self.rows += block.size
+        self.labelled += int(block.has_label.sum())
+        self.entries += numbers.size + len(block.words) * block.size
+        self.width = max(self.width, numbers.shape[1])
+        if block.header.indexed and numbers.nnz and numbers.indices.min() == 0:
+            self.uses_index_zero = True
+        if "weights" in block.columns:
+            self.weighted = True
+
+    def _add_words(self, block: blocks.ParsedRows) -> None:
+        for name, column in block.words.items():
+            if name in block.header.names_of(Role.HASHED):
+                self._add_ids(name, column.values)
+            elif name not in block.header.names_of(Role.TEXT):
+                self.filled[name] += int((column.codes >= 0).sum())
+                distinct = self.words.setdefault(name, set())
+                if len(distinct) <= blocks.MAX_CATEGORIES:
+                    distinct.update(column.values)
+
+    def _add_ids(self, name: str, ids: list[str]) -> None:
+        lines = "\n".join(ids)
+        rounded = _ROUNDED_NUMBER.search(lines)
+        if rounded:
+            raise errors.InputError(
+                f"data.hashed: {name!r} has {rounded[0]!r}. A spreadsheet has rounded these "
+                "identifiers, so many are now one. Export them as text."
+            )
+        if self.id_types.get(name) == "text" or _SPELT_NUMBER.search(lines):
+            self.id_types[name] = "text"
+        elif _LONG_NUMBER.search(lines):
+            self.id_types[name] = "integer"
+
+    def _add_labels(self, block: blocks.ParsedRows) -> None:
+        labels = block.labels
+        has_room = len(self.labels) <= blocks.MAX_CLASSES
+        self.word_labels = isinstance(labels, Words)
+        if isinstance(labels, Words):
+            if has_room:
+                self.labels.update(labels.values)
+            return
+        present = np.nan_to_num(labels).ravel()
+        self.label_norm = float(np.hypot.reduce(present, initial=self.label_norm))
+        if has_room:
+            values, counts = np.unique(labels[~np.isnan(labels)], return_counts=True)
+            self.labels.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+
+    def _add_first_labels(self, block: blocks.ParsedRows) -> None:
+        series_columns = block.header.names_of(Role.SERIES)
+        has_room = len(self.first) < label_ranges.FIRST_ROWS
+        if not (has_room or series_columns):
+            return
+        weights = block.columns.get("weights", np.ones(block.size))
+        is_learnt = block.has_label & (weights > 0)
+        labels = block.labels.codes if isinstance(block.labels, Words) else block.labels
+        if has_room:
+            rows = np.column_stack([labels, weights])[is_learnt]
+            self.first = np.vstack([*self.first, rows[: label_ranges.FIRST_ROWS]])
+        if series_columns and not self.word_labels and labels.ndim == 1:
+            rows = np.column_stack([encode.series_of(block.words, series_columns), labels])
+            self.openings = label_ranges.openings(np.vstack([self.openings, rows[is_learnt]]))

@@ -1,0 +1,136 @@
+"""What a first pass finds of a stream's times, and of the labels that are still to come."""
+
+import numpy as np
+
+from rolling_regret._core import durations
+from rolling_regret.data import encode
+from rolling_regret.data.columns import Role
+from rolling_regret.data.readers import blocks, time_parser
+from rolling_regret.data.words import Words
+
+_FIRST_ROWS = 20_000
+_MAX_SAMPLE = 2**14
+_SAMPLE_STRIDE = 64
+_PATIENCE = 1.5  # A label is awaited for so many times the longest that any has taken.
+
+
+class TimeSurvey:
+    """Totals over the times of the blocks that `update` has been given.
+
+    Attributes:
+        first_times: The first rows' times, and `first_series` their series.
+        distinct: The earliest distinct times, and `counts` how many rows have each.
+        sample: Some times from all over the stream, with the minimum and the maximum.
+        clock: The latest time that two rows in a row have reached.
+        last: The last row's time.
+        behind: The number of rows whose time was before the clock.
+        largest_drop: The most by which a row's time was before the previous row's.
+        disorder: A sentence on the first such row, or "" if there is none.
+        likely_series: A column that would tell the rows of one time apart.
+        offsets: The UTC offsets that the times had.
+    """
+
+    def __init__(self) -> None:
+        self.first_times = np.zeros(0)
+        self.first_series = np.zeros(0)
+        self.distinct = np.zeros(0)
+        self.counts = np.zeros(0)
+        self.sample = np.zeros(0)
+        self.clock = -np.inf
+        self.last = -np.inf
+        self.behind = 0
+        self.largest_drop = 0.0
+        self.disorder = ""
+        self.likely_series: str | None = None
+        self.offsets: set[float] = set()
+
+    @property
+    def descends(self) -> bool:
+        """Whether any row's time was before the previous row's."""
+        return bool(self.disorder)
+
+    def update(self, block: blocks.ParsedRows) -> None:
+        """Adds the next block's times, if it has any."""
+        times = block.columns.get("time")
+        if times is None:
+            return
+        if len(self.first_times) < _FIRST_ROWS:
+            series = encode.series_of(block.words, block.header.names_of(Role.SERIES))
+            series = np.broadcast_to(series, block.size)
+            self.first_times = np.append(self.first_times, times)[:_FIRST_ROWS]
+            self.first_series = np.append(self.first_series, series)[:_FIRST_ROWS]
+
+        distinct, indices = np.unique(np.append(self.distinct, times), return_inverse=True)
+        counts = np.bincount(indices, np.append(self.counts, np.ones(block.size)))
+        self.distinct = distinct[:_FIRST_ROWS]
+        self.counts = counts[:_FIRST_ROWS]
+
+        self.sample = np.unique([*self.sample, *times[::_SAMPLE_STRIDE], times.min(), times.max()])
+        if len(self.sample) > _MAX_SAMPLE:
+            self.sample = np.append(self.sample[:-1:2], self.sample[-1])
+
+        self._follow_order(block, times)
+        self.likely_series = self.likely_series or _guess_series_column(times, block.words)
+        self.offsets.update(np.unique(block.columns["utc_offset"]).tolist())
+
+    def rank(self, times: np.ndarray) -> np.ndarray:
+        """Returns numbers from 0 to 1 that rise with the times, about evenly over the stream."""
+        return np.interp(times, self.sample, np.linspace(0, 1, len(self.sample)))
+
+    def _follow_order(self, block: blocks.ParsedRows, times: np.ndarray) -> None:
+        previous = np.append(self.last, times[:-1])
+        clock = np.maximum(np.maximum.accumulate(np.minimum(times, previous)), self.clock)
+        drops = times < previous
+        if drops.any() and not self.disorder:
+            row = int(drops.argmax())
+            now = _format_time(block.header, times[row])
+            before = _format_time(block.header, previous[row])
+            self.disorder = f"{block.place(row)} has {now}, after a row of {before}"
+        self.behind += int((clock > times).sum())
+        self.largest_drop = max(self.largest_drop, (previous - times).max())
+        self.clock = clock[-1]
+        self.last = times[-1]
+
+
+class AwaitedLabels:
+    """The latest rows without a label, in a stream that says when each label became known."""
+
+    def __init__(self) -> None:
+        self._longest_wait = 0.0
+        self._times = np.zeros(0)
+        self._labelled_before = np.zeros(0, int)
+
+    def update(self, block: blocks.ParsedRows, labelled_before: int) -> None:
+        """Adds the next block, which follows so many labelled rows."""
+        if "label_time" not in block.columns:
+            return
+        times = block.columns["time"]
+        waits = block.columns["label_time"] - times
+        self._longest_wait = np.fmax.reduce(waits, initial=self._longest_wait)
+        has_label = block.has_label
+        counts = labelled_before + np.cumsum(has_label)
+        all_times = np.append(self._times, times[~has_label])
+        is_recent = all_times > np.median(times) - 4 * self._longest_wait
+        self._times = all_times[is_recent]
+        self._labelled_before = np.append(self._labelled_before, counts[~has_label])[is_recent]
+
+    def count_ready(self, now: float) -> int | None:
+        """Counts the labelled rows before the first whose label may still come, if there is one."""
+        may_come = self._times > now - _PATIENCE * self._longest_wait
+        if not may_come.any():
+            return None
+        return int(self._labelled_before[may_come.argmax()])
+
+
+def _guess_series_column(times: np.ndarray, words: dict[str, Words]) -> str | None:
+    """Returns the column with the fewest values in which the rows of one time all differ."""
+    sizes = {}
+    for name, column in words.items():
+        recurs = 1 < len(column.values) < len(times) / 2
+        if recurs and len(np.unique(times + 1j * column.codes)) == len(times):
+            sizes[name] = len(column.values)
+    return min(sizes, key=sizes.__getitem__, default=None)
+
+
+def _format_time(header: blocks.Header, time: float) -> str:
+    return f"{time:g}" if time_parser.STEPS in header.time_forms else durations.dates(time)[0]
