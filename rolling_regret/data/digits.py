@@ -1,6 +1,6 @@
 """The embedded stream: 5,000 real MNIST digits, deformed on the fly in the manner of MNIST8M.
 
-Each pass visits the images in a new random shuffle_epoch, and the first pass leaves them as they are.
+Each pass visits the images in a new random order, and the first pass leaves them as they are.
 Later, an image is its source plus two smooth random fields times its two spatial derivatives,
 clipped, and shifted by up to a pixel. Integer arithmetic makes that quick, and the same everywhere.
 """
@@ -55,7 +55,7 @@ def make_sampler(seed: int) -> Callable[[np.random.Generator, np.ndarray], chunk
         result = chunks.aligned_empty((len(times), PIXELS), np.float32)
         for first in range(0, len(times), _BATCH):
             part = slice(first, first + _BATCH)
-            picked = source[part], shift[part]
+            picked: tuple[np.ndarray, np.ndarray] = source[part], shift[part]
             pixels = digits.across[picked] * fields[chosen[0, part]]
             pixels += digits.down[picked] * fields[chosen[1, part]]
             pixels >>= _FIELD_BITS

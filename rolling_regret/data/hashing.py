@@ -43,7 +43,8 @@ def hash_word(word: str, seed: int) -> int:
 
 def combine(hashes: Codes, codes: Codes) -> Codes:
     """Adds one more factor to the hash of a product."""
-    return (_mix(hashes + 1) + codes) & _MASK
+    total: Codes = _mix(hashes + 1) + codes
+    return total & _MASK
 
 
 def find_bucket(hashes: Codes, bits: int) -> Codes:

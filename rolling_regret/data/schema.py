@@ -16,7 +16,7 @@ from rolling_regret._core import durations
 from rolling_regret.data.columns import Column, IdType, Kind, Role, select_names
 from rolling_regret.data.words import name_number
 
-MISSING_WORDS = ("", "?", "na", "n/a", "#n/a", "nan", "-nan", "null")
+MISSING_WORDS: tuple[str, ...] = ("", "?", "na", "n/a", "#n/a", "nan", "-nan", "null")
 TOTAL_WORDS = ("total", "totals", "subtotal", "grand total")
 WIDEST_ALWAYS_DENSE = 1024
 CALENDAR_SIZES = {"hour": 24, "weekday": 7, "weekend": 2, "day": 31, "month": 12}

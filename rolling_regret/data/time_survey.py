@@ -34,7 +34,7 @@ class TimeSurvey:
         self.first_times = np.zeros(0)
         self.first_series = np.zeros(0)
         self.distinct = np.zeros(0)
-        self.counts = np.zeros(0)
+        self.counts: np.ndarray = np.zeros(0)
         self.sample = np.zeros(0)
         self.clock = -np.inf
         self.last = -np.inf

@@ -174,7 +174,7 @@ def test_arff_keeps_commas_and_spaces_inside_quotes(read):
     )
 
 
-@pytest.mark.parametrize("cell", ["inf", "oops"])
+@pytest.mark.parametrize("cell", [pytest.param("inf", marks=pytest.mark.exhaustive), "oops"])
 def test_a_bad_cell_on_row_900_000(read, cell):
     with pytest.raises(rr.InputError, match="line 900,001, column 'b'"):
         read("a,b,y\n" + "1,2,0\n3,4,1\n" * 449_999 + f"1,2,0\n5,{cell},1\n")
@@ -190,7 +190,8 @@ def test_a_truncated_gzip(read):
         read(gzip.compress((SVM * 99).encode())[:-9])
 
 
-def test_the_stated_limits_are_above_real_use(read, monkeypatch, tmp_path):
+@pytest.mark.exhaustive
+def test_the_stated_limits_are_above_real_use(read, tmp_path):
     (tmp_path / "wide.svm").write_text(f"0 {2**24}:1\n1{' ' * 2**26}1:1\n")
     assert rr.streams.read(tmp_path / "wide.svm", cache=False).num_features == 2**24
     assert (
@@ -198,6 +199,9 @@ def test_the_stated_limits_are_above_real_use(read, monkeypatch, tmp_path):
     )
     with pytest.raises(rr.InputError, match="more than 65,536 classes"):
         read("".join(f"{i} 1:1\n" for i in range(70_000)), classify=True)
+
+
+def test_a_line_above_the_limit(read, monkeypatch):
     monkeypatch.setattr(blocks, "LONGEST_LINE", 2**20)
     with pytest.raises(rr.InputError, match="line 2 is longer than the limit of 1 MB"):
         read("0 1:1\n1" + " " * 2**22)

@@ -113,9 +113,10 @@ def written(writer, folder, rng, trial):
 
 
 @pytest.mark.parametrize("writer", WRITERS)
-def test_round_trip(writer, tmp_path, monkeypatch):
+@pytest.mark.parametrize("trials", [10, pytest.param(40, marks=pytest.mark.exhaustive)])
+def test_round_trip(writer, trials, tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
-    for trial in range(40):
+    for trial in range(trials):
         monkeypatch.setattr(text, "PIECE_BYTES", int(rng.choice([301, 2**20])))
         path, options, features, labels = written(writer, tmp_path, rng, trial)
         found = rr.streams.read(path, **options).arrays()
@@ -124,9 +125,10 @@ def test_round_trip(writer, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("writer", WRITERS)
-def test_damaged_bytes_give_a_message_or_finite_data(writer, tmp_path):
+@pytest.mark.parametrize("trials", [40, pytest.param(200, marks=pytest.mark.exhaustive)])
+def test_damaged_bytes_give_a_message_or_finite_data(writer, trials, tmp_path):
     rng, refused = np.random.default_rng(1), 0
-    for trial in range(200):
+    for trial in range(trials):
         path, options, *_ = written(writer, tmp_path, rng, trial * (trial % 2))
         content = bytearray(path.read_bytes())
         for place in rng.integers(0, rng.choice([130, len(content)]), rng.integers(1, 4)):
@@ -139,7 +141,7 @@ def test_damaged_bytes_give_a_message_or_finite_data(writer, tmp_path):
             assert np.isfinite(chunks.dense(features)).all()
         except rr.InputError:
             refused += 1
-    assert refused > 60
+    assert refused > 0.3 * trials
 
 
 def test_pickled_arrays_are_refused(tmp_path):

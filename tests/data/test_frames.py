@@ -52,9 +52,10 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("writer", WRITERS)
-def test_round_trip(writer, tmp_path):
+@pytest.mark.parametrize("trials", [8, pytest.param(32, marks=pytest.mark.exhaustive)])
+def test_round_trip(writer, trials, tmp_path):
     rng = np.random.default_rng(0)
-    for trial in range(8 if " by " in writer else 30):
+    for trial in range(trials // 4 if " by " in writer else trials):
         frame, path = random_frame(rng, "parquet" in writer), tmp_path / str(trial)
         WRITERS[writer](frame, path)
         stream = rr.streams.read(path, target=None if frame.columns[-1] == "y" else "y")

@@ -8,7 +8,7 @@ import struct
 import tokenize
 import zipfile
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -168,7 +168,7 @@ def _choose_arrays(file: str, names: list[str], target: str | None) -> tuple[str
     return features[0], labels[0]
 
 
-def _read_npy_header(stream: inputs.Readable, name: str, kinds: str) -> _ArrayHeader:
+def _read_npy_header(stream: IO[bytes], name: str, kinds: str) -> _ArrayHeader:
     """Reads the header of an array whose type must be of one of these `kinds`."""
     read_header = np.lib.format.read_array_header_2_0
     if np.lib.format.read_magic(stream) == (1, 0):

@@ -140,7 +140,7 @@ class RowReader:
             raise errors.InputError(_UNLABELLED.format(missing[0, 0]))
         return numbers
 
-    def label(self, label: object) -> float | None:
+    def label(self, label: Any) -> float | None:
         """Reads one label quickly, or returns None if it needs `labels`."""
         if self._schema.classes:
             return self._classes.find(str(label))
