@@ -144,9 +144,8 @@ class RowReader:
         """Reads one label quickly, or returns None if it needs `labels`."""
         if self._schema.classes:
             return self._classes.find(str(label))
-        if self._schema.outputs or not isinstance(label, float | int | np.number):
-            return None
-        if abs(label) < _MAX_LABEL and label not in self._placeholders:
+        is_plain = isinstance(label, float | int | np.number) and not self._schema.outputs
+        if is_plain and abs(label) < _MAX_LABEL and label not in self._placeholders:
             return float(label)
         return None
 

@@ -16,7 +16,7 @@ _ROWS_TO_JUDGE = 2000
 _SORTS_AS_TEXT = r"^\d{4}[-/.]\d\d($|[-/.]\d\d)"
 _DAYS = ("%Y %m %d", "%m %d %Y", "%d %m %Y", "%d %b %Y", "%b %d %Y")
 FORMS = (*_DAYS, "%m %d %y", "%d %m %y", "%d %b %y", "%Y %m", "%b %Y", "%G W%V", "%Y Q")
-# Times in digits alone. pa.Array others are Unix time, or steps that stand for no date.
+# Times in digits alone. Any others are Unix time, or steps that stand for no date.
 _COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 UNIX = "unix"
 STEPS = "steps"
