@@ -31,7 +31,7 @@ __all__ = [
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """What the bounds depend on.
+    """The constants of a problem and a learner that the bounds depend on.
 
     Attributes:
         window: N, the number of samples in a window.
@@ -39,9 +39,12 @@ class Setting:
         diameter: D, the side of the box: twice its radius.
         gradient_bound: G, a bound on every entry of every gradient in the whole history.
         l2: H, the losses' strong convexity.
-        b1: ConvgAdam's argument.
-        b2: ConvgAdam's argument.
-        memory: ConvgAdam's argument.
+        b1: ConvgAdam's decay of the gradient's average.
+        b2: ConvgAdam's decay of the squared gradient's average.
+        memory: ConvgAdam's `memory`, in steps. None never forgets.
+
+    >>> rr.theory.Setting(window=100, num_weights=3, diameter=2.0, gradient_bound=1.0).b1
+    0.8
     """
 
     window: int
@@ -65,70 +68,118 @@ class Setting:
 
 
 class Condition(NamedTuple):
-    """One condition of a theorem, with the numbers filled in."""
+    """One condition of a theorem.
+
+    Attributes:
+        statement: The condition with its numbers filled in, such as "H = 0.01 > 0".
+        holds: Whether it is true.
+    """
 
     statement: str
     holds: bool
 
 
 def ogd_bound(setting: Setting, step_size: float) -> float:
-    """B1, from Theorem 1: `regret <= d D^2 / (2 eta) + eta N d G^2 / 2`."""
-    n, d, side, g, eta = _symbols(setting, step_size)
-    return d * side**2 / (2 * eta) + eta * n * d * g**2 / 2
+    """Bounds the regret of online gradient descent in any window: B1, from Theorem 1.
+
+        regret <= d D^2 / (2 eta) + eta N d G^2 / 2
+
+    Args:
+        setting: Gives N, d, D and G.
+        step_size: eta.
+    """
+    errors.check_number("step_size", step_size, positive=True)
+    distance_term = setting.num_weights * setting.diameter**2 / (2 * step_size)
+    gradient_term = step_size * setting.window * setting.num_weights * setting.gradient_bound**2 / 2
+    return distance_term + gradient_term
 
 
 def convg_adam_paper_bound(setting: Setting, step_size: float) -> float:
-    """B2, from the proof of Theorem 2. It is infinite with a memory, or if `b1 >= sqrt(b2)`.
+    """Bounds ConvgAdam's regret in any window: B2, from the proof of Theorem 2.
 
-    regret <= d / 2 * ((D^2 G / eta + eta N M) / (1 - b1) + N D^2 U)
-    M = b1 G^2 + (1 - b1) G / (sqrt(1 - b2) (1 - b1 / sqrt(b2)))
-    U = max(0, b1 / (eta (1 - b1)) - H)
+        regret <= d / 2 * ((D^2 G / eta + eta N M) / (1 - b1) + N D^2 U)
+        M = b1 G^2 + (1 - b1) G / (sqrt(1 - b2) (1 - b1 / sqrt(b2)))
+        U = max(0, b1 / (eta (1 - b1)) - H)
+
+    It is infinite with a memory, or if `b1 >= sqrt(b2)`.
+
+    Args:
+        setting: Gives N, d, D, G, H, b1 and b2.
+        step_size: eta.
     """
-    n, d, side, g, eta = _symbols(setting, step_size)
-    b1, b2 = setting.b1, setting.b2
+    errors.check_number("step_size", step_size, positive=True)
+    b1 = setting.b1
+    b2 = setting.b2
     if b1 >= math.sqrt(b2) or setting.memory is not None:
         return math.inf
-    moving = b1 * g**2 + (1 - b1) * g / (math.sqrt(1 - b2) * (1 - b1 / math.sqrt(b2)))
-    uncurved = n * side**2 * max(0, b1 / (eta * (1 - b1)) - setting.l2)
-    return d / 2 * ((side**2 * g / eta + eta * n * moving) / (1 - b1) + uncurved)
+    g = setting.gradient_bound
+    m = b1 * g**2 + (1 - b1) * g / (math.sqrt(1 - b2) * (1 - b1 / math.sqrt(b2)))
+    u = max(0, b1 / (step_size * (1 - b1)) - setting.l2)
+    distance_term = setting.diameter**2 * g / step_size
+    gradient_term = step_size * setting.window * m
+    curvature_term = setting.window * setting.diameter**2 * u
+    return setting.num_weights / 2 * ((distance_term + gradient_term) / (1 - b1) + curvature_term)
 
 
 def convg_adam_bound(setting: Setting, step_size: float) -> float:
-    """B3, which needs only convexity, and also covers a memory.
+    """Bounds ConvgAdam's regret in any window: B3, which needs only convexity.
 
-    It is `d G (J D^2 / (2 eta) + eta N K (1 + b1) / (2 (1 - b1)) + 2 D b1 / (1 - b1))`, where
-    `|m| <= K sqrt(vhat)`, and J is the number of the memory's blocks that a window can touch.
+        regret <= d G (J D^2 / (2 eta) + eta N K (1 + b1) / (2 (1 - b1)) + 2 D b1 / (1 - b1))
+
+    Here `|m| <= K sqrt(vhat)`, and J is the number of the memory's blocks that a window can touch,
+    or 1 without a memory. The bound is infinite if there is no such K.
+
+    Args:
+        setting: Gives N, d, D, G, b1, b2 and the memory.
+        step_size: eta.
     """
-    n, d, side, g, eta = _symbols(setting, step_size)
-    b1, b2 = setting.b1, setting.b2
+    errors.check_number("step_size", step_size, positive=True)
+    b1 = setting.b1
+    b2 = setting.b2
     if b1 >= b2 and (setting.memory is None or b1 == b2):
-        ratio = 1.0
+        k = 1.0
     elif b1**2 < b2:
-        ratio = (1 - b1) / math.sqrt((1 - b2) * (1 - b1**2 / b2))
+        k = (1 - b1) / math.sqrt((1 - b2) * (1 - b1**2 / b2))
     else:
         return math.inf
-    blocks = 1 if setting.memory is None else 1 + math.ceil((n - 1) / setting.memory)
-    momentum = (eta * n * ratio * (1 + b1) / 2 + 2 * side * b1) / (1 - b1)
-    return d * g * (blocks * side**2 / (2 * eta) + momentum)
+    blocks = 1
+    if setting.memory is not None:
+        blocks += math.ceil((setting.window - 1) / setting.memory)
+    distance_term = blocks * setting.diameter**2 / (2 * step_size)
+    gradient_term = step_size * setting.window * k * (1 + b1) / 2
+    momentum_term = (gradient_term + 2 * setting.diameter * b1) / (1 - b1)
+    return setting.num_weights * setting.gradient_bound * (distance_term + momentum_term)
 
 
 def fixed_share_bound(window: int, num_experts: int, loss_range: float) -> float:
-    """B4: how much more `rr.fixed_share` can lose than its best expert, in any one window.
+    """Bounds how much more `rr.fixed_share` can lose than its best expert in any window: B4.
 
-    It is `(8 + 6 / L) (sqrt(N L / 24) + 2) S`, with `L = ln(K N)`. The loss must be convex, and on
-    no sample of the whole history may two experts' losses differ by more than S, the `loss_range`.
+        regret <= (8 + 6 / L) (sqrt(N L / 24) + 2) S,   L = ln(K N)
+
+    The loss must be convex.
+
+    Args:
+        window: N, the number of samples in a window.
+        num_experts: K.
+        loss_range: S. On no sample of the whole history may two experts' losses differ by more.
     """
     errors.check_count("window", window, least=2)
     errors.check_count("num_experts", num_experts)
     errors.check_number("loss_range", loss_range)
     log = math.log(num_experts * window)
-    return mixture_bound(window, num_experts, (math.sqrt(window * log / 24) + 2) * loss_range)
+    max_gap = (math.sqrt(window * log / 24) + 2) * loss_range
+    return mixture_bound(window, num_experts, max_gap)
 
 
 def mixture_bound(window: int, num_experts: int, gap: float) -> float:
-    """The same from what a run has shown: `(8 + 6 / L) gap`, which is far tighter.
+    """Bounds the same regret as `fixed_share_bound` from what a run has shown, far more tightly.
 
-    `gap` is the largest `gap` of the optimizer's state during the window, its two ends included.
+        regret <= (8 + 6 / L) gap,   L = ln(K N)
+
+    Args:
+        window: N, the number of samples in a window.
+        num_experts: K.
+        gap: The largest `gap` of the optimizer's state during the window, its two ends included.
     """
     errors.check_count("window", window, least=2)
     errors.check_count("num_experts", num_experts)
@@ -137,38 +188,53 @@ def mixture_bound(window: int, num_experts: int, gap: float) -> float:
 
 
 def best_step_size(bound: Callable[[Setting, float], float], setting: Setting) -> float:
-    """The step size that minimises one of the bounds. For B1 that is `eta = D / (G sqrt(N))`."""
+    """Finds the step size that minimises a bound. For B1 that is `eta = D / (G sqrt(N))`.
+
+    Args:
+        bound: `ogd_bound`, `convg_adam_paper_bound` or `convg_adam_bound`.
+        setting: What the bound is for.
+    """
     from scipy import optimize
 
-    if not 0 < bound(setting, 1.0) < math.inf:
-        raise errors.InputError(f"The bound is {bound(setting, 1.0)} here, for every step size.")
-    found = optimize.minimize_scalar(
-        lambda log_step: math.log(bound(setting, math.exp(log_step))),
-        bounds=(-60, 60),
-        options={"xatol": 1e-9},
-    )
-    return math.exp(found.x)
+    at_unit_step = bound(setting, 1.0)
+    if not 0 < at_unit_step < math.inf:
+        raise errors.InputError(f"The bound is {at_unit_step} here, for every step size.")
+
+    def log_bound(log_step: float) -> float:
+        return math.log(bound(setting, math.exp(log_step)))
+
+    result = optimize.minimize_scalar(log_bound, bounds=(-60, 60), options={"xatol": 1e-9})
+    return math.exp(result.x)
 
 
 def theorem_2_conditions(setting: Setting, step_size: float) -> list[Condition]:
-    """ConvgAdam's conditions. The paper's own experiments break the last; B3 needs none.
+    """Lists the conditions of ConvgAdam's theorem, and whether each holds.
 
-    H > 0,   b1 < sqrt(b2),   b1 <= H eta / (1 + H eta)
+        H > 0,   b1 < sqrt(b2),   b1 <= H eta / (1 + H eta)
+
+    The paper's own experiments break the last. B3 needs none of them.
+
+    Args:
+        setting: Gives H, b1 and b2.
+        step_size: eta.
     """
-    b1, root, curved = setting.b1, math.sqrt(setting.b2), setting.l2 * step_size
-    most = curved / (1 + curved)
+    b1 = setting.b1
+    sqrt_b2 = math.sqrt(setting.b2)
+    max_b1 = setting.l2 * step_size / (1 + setting.l2 * step_size)
     return [
         Condition(f"H = {setting.l2:g} > 0", setting.l2 > 0),
-        Condition(f"b1 = {b1:g} < sqrt(b2) = {root:g}", b1 < root),
-        Condition(f"b1 = {b1:g} <= H eta / (1 + H eta) = {most:g}", b1 <= most),
+        Condition(f"b1 = {b1:g} < sqrt(b2) = {sqrt_b2:g}", b1 < sqrt_b2),
+        Condition(f"b1 = {b1:g} <= H eta / (1 + H eta) = {max_b1:g}", b1 <= max_b1),
     ]
 
 
 def theorem_3_conditions(*, xi: float, alpha: float, cosine: float) -> list[Condition]:
-    """DnnGD's conditions, with the printed `alpha` corrected to `alpha^2`.
+    """Lists the conditions of DnnGD's theorem, and whether each holds.
+
+    The paper prints `alpha`, which is corrected here to `alpha^2`.
 
     Args:
-        xi: The optimizer's argument.
+        xi: The optimizer's `xi`, which sets the radius of `w1`.
         alpha: A bound on the Frobenius norm of `w2`.
         cosine: The least `|cos|` of the angle between a sample and the error in `w2^T w1`.
 
@@ -192,10 +258,22 @@ def theorem_4_conditions(
     gamma1: float = 0.99,
     gamma2: float = 0.99,
 ) -> list[Condition]:
-    """DnnAdam's conditions, corrected likewise. Even so, the printed proof has a gap at (49).
+    """Lists the conditions of DnnAdam's theorem, and whether each holds.
 
-    `gradient_bound` bounds the entries of `w2`'s gradient, and `mu` is the least non-zero entry of
-    `w1`'s `vhat`. The rest is as in `theorem_3_conditions` and `dnn_adam`.
+    They are corrected as in `theorem_3_conditions`. Even so, the printed proof has a gap at (49).
+
+    Args:
+        xi: The optimizer's `xi`, which sets the radius of `w1`.
+        alpha: A bound on the Frobenius norm of `w2`.
+        cosine: The least `|cos|` of the angle between a sample and the error in `w2^T w1`.
+        gradient_bound: A bound on the entries of `w2`'s gradient.
+        mu: The least non-zero entry of `w1`'s `vhat`.
+        b11: The decay of the average of `w1`'s gradient.
+        b12: The same for `w2`.
+        b21: The decay of the average of `w1`'s squared gradient.
+        b22: The same for `w2`.
+        gamma1: The factor by which each step multiplies `b11`.
+        gamma2: The same for `b12`.
 
     >>> given = {"xi": 1, "alpha": 1, "cosine": 0.5, "gradient_bound": 10, "mu": 0.01}
     >>> all(x.holds for x in rr.theory.theorem_4_conditions(**given))
@@ -213,13 +291,9 @@ def theorem_4_conditions(
 
 
 def _radius_conditions(xi: float, cosine: float, size: float, formula: str) -> list[Condition]:
-    least = size / cosine if cosine > 0 else math.inf
+    """Lists the conditions on `xi`: it is at least `size / cosine`, and `formula` names `size`."""
+    min_xi = size / cosine if cosine > 0 else math.inf
     return [
         Condition(f"cos(eps) = {cosine:g} > 0", cosine > 0),
-        Condition(f"xi = {xi:g} >= {formula} / cos(eps) = {least:g}", xi >= least),
+        Condition(f"xi = {xi:g} >= {formula} / cos(eps) = {min_xi:g}", xi >= min_xi),
     ]
-
-
-def _symbols(setting: Setting, step_size: float) -> tuple[int, int, float, float, float]:
-    errors.check_number("step_size", step_size, positive=True)
-    return setting.window, setting.num_weights, setting.diameter, setting.gradient_bound, step_size

@@ -1,4 +1,4 @@
-"""Dataclasses to strict JSON and back, by their type hints.
+"""Converts dataclasses to strict JSON and back, by their type hints.
 
 A field that has its default is left out, and keys that no field has are ignored, so a record can
 gain fields. JSON has no NaN or infinity: they are written as null, which a `Float` reads as NaN.
@@ -13,20 +13,33 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 import pydantic
 
 Json: TypeAlias = dict[str, Any]
-Float = Annotated[float, pydantic.BeforeValidator(lambda x: math.nan if x is None else x)]
 Record = TypeVar("Record")
 
-_adapter: Callable[[type], pydantic.TypeAdapter[Any]] = functools.cache(pydantic.TypeAdapter)
+
+def _null_to_nan(value: object) -> object:
+    return math.nan if value is None else value
 
 
-def to_json(record: object) -> Any:
-    return json.loads(_adapter(type(record)).dump_json(record, exclude_defaults=True))
+Float = Annotated[float, pydantic.BeforeValidator(_null_to_nan)]
+
+_get_adapter: Callable[[type], pydantic.TypeAdapter] = functools.cache(pydantic.TypeAdapter)
+
+
+def to_json(record: object) -> Json:
+    """Converts a record to the dicts, lists and scalars that `json.dumps` takes."""
+    text = _get_adapter(type(record)).dump_json(record, exclude_defaults=True)
+    return json.loads(text)
 
 
 def from_json(kind: type[Record], content: Json) -> Record:
-    """The inverse of `to_json`. Content of another shape raises a ValueError."""
+    """Restores a record of the given class from what `to_json` gave.
+
+    Raises:
+        ValueError: If the content has another shape. The message names the first wrong field.
+    """
     try:
-        return _adapter(kind).validate_python(content)
+        return _get_adapter(kind).validate_python(content)
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
-        raise ValueError(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+        field = ".".join(map(str, fault["loc"]))
+        raise ValueError(f"{field}: {fault['msg']}") from None

@@ -1,82 +1,86 @@
-"""Lengths of time such as "24h", and times, as people write and read them."""
+"""Reads durations such as "24h", and writes durations and times as people do.
+
+Times are Unix seconds, without a zone.
+"""
 
 import datetime
 import re
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-HOUR, DAY, MONTH = 3600, 86_400, 2_629_746  # That is the mean month.
-_MONTHS = {"m": 1, "q": 3, "y": 12}
-_IN_MONTHS = re.compile(r"(\d+) ?(M|(?i:mo|months?|q|quarters?|y|years?))")
-_UNITS = {"week": 604_800, "day": 86_400, "hour": 3600, "minute": 60, "second": 1}
-_DURATION = re.compile(
-    r"(\d+\.?\d*) ?(w|weeks?|d|days?|h|hr|hours?|min|minutes?|s|sec|seconds?)", re.IGNORECASE
-)
-_EPOCH = datetime.datetime(1970, 1, 1)
+MINUTE = 60
+HOUR = 3600
+DAY = 86_400
+WEEK = 604_800
+MONTH = 2_629_746  # The mean month of the Gregorian calendar.
 EXAMPLES = "30s, 15min, 24h, 7d, 2w or 12M"
+
+# A number and a unit. The unit's first letter says which it is.
+_IN_MONTHS = re.compile(r"(?P<count>\d+) ?(?P<unit>M|(?i:mo|months?|q|quarters?|y|years?))")
+_IN_SECONDS = re.compile(
+    r"(?P<count>\d+\.?\d*) ?"
+    r"(?P<unit>w|weeks?|d|days?|h|hr|hours?|min|minutes?|s|sec|seconds?)",
+    re.IGNORECASE,
+)
+_MONTHS_PER_UNIT = {"m": 1, "q": 3, "y": 12}
+_SECONDS_PER_UNIT = {"w": WEEK, "d": DAY, "h": HOUR, "m": MINUTE, "s": 1}
+_EPOCH = datetime.datetime(1970, 1, 1)
 
 
 def is_duration(value: object) -> bool:
-    return isinstance(value, str) and any(
-        x.fullmatch(value.strip()) for x in (_DURATION, _IN_MONTHS)
-    )
+    """Tells whether a value is the text of a duration."""
+    if not isinstance(value, str):
+        return False
+    text = value.strip()
+    return bool(_IN_SECONDS.fullmatch(text) or _IN_MONTHS.fullmatch(text))
+
+
+def _unit_letter(match: re.Match[str]) -> str:
+    return match["unit"][0].lower()
 
 
 def months(duration: str) -> int:
-    """0 unless it is given in months, quarters or years."""
+    """Counts the months in a duration of months, quarters or years. Any other has 0."""
     match = _IN_MONTHS.fullmatch(duration.strip())
-    return int(match[1]) * _MONTHS[match[2][0].lower()] if match else 0
+    if not match:
+        return 0
+    return int(match["count"]) * _MONTHS_PER_UNIT[_unit_letter(match)]
 
 
 def is_of_the_calendar(duration: str) -> bool:
-    """Days and longer units follow the local clock, through changes of daylight saving."""
-    match = _DURATION.fullmatch(duration.strip())
-    return not match or match[2][0].lower() in "dw"
+    """Tells whether a duration follows the local clock through changes of daylight saving.
+
+    Days and all longer units do.
+    """
+    match = _IN_SECONDS.fullmatch(duration.strip())
+    return not match or _unit_letter(match) in "dw"
 
 
-def months_before(times: Any, count: Any) -> Any:
-    """The same day and time so many months earlier, or the end of a month that is too short."""
+def months_before(times: ArrayLike, count: int | np.ndarray) -> np.ndarray:
+    """Goes back `count` months to the same day and time, or to the end of a shorter month."""
+
+    def start_of(month: np.ndarray) -> np.ndarray:
+        return month.astype("M8[s]").astype(float)
+
     month = np.asarray(times, np.int64).astype("M8[s]").astype("M8[M]")
-    own, first, following = (
-        x.astype("M8[s]").astype(float) for x in (month, month - count, month - count + 1)
-    )
-    return np.minimum(times - own + first, following - 1)
+    into_month = np.subtract(times, start_of(month))
+    last_second = start_of(month - count + 1) - 1
+    return np.minimum(into_month + start_of(month - count), last_second)
 
 
 def seconds(duration: str) -> float:
+    """Converts a duration to seconds. A month is the mean one."""
     if _IN_MONTHS.fullmatch(duration.strip()):
         return months(duration) * MONTH
-    match = _DURATION.fullmatch(duration.strip())
+    match = _IN_SECONDS.fullmatch(duration.strip())
     assert match, duration
-    return float(match[1]) * next(x for unit, x in _UNITS.items() if unit[0] == match[2][0].lower())
+    return float(match["count"]) * _SECONDS_PER_UNIT[_unit_letter(match)]
 
 
 def samples(duration: str, spacing: float) -> int:
-    """How many come in that time, if they are `spacing` seconds apart."""
+    """Counts the samples that come in a duration, if they are `spacing` seconds apart."""
     return round(seconds(duration) / spacing)
-
-
-def described(length: float) -> str:
-    """So many seconds in the largest unit that suits them, such as "7 days" or "1.5 hours"."""
-    if length > 27 * DAY and abs(length / MONTH - (whole := round(length / MONTH))) < 0.01:
-        return f"{whole:,} month{'s' * (whole != 1)}"
-    units = [unit for unit in _UNITS if unit != "week" and length >= _UNITS[unit]]
-    unit = units[0] if units else "second"
-    count = length / _UNITS[unit]
-    text = f"{count:,.0f}" if count >= 100 else f"{count:.3g}"
-    return f"{text} {unit}{'s' * (text != '1')}"
-
-
-def moment(time: float) -> datetime.datetime:
-    """Unix seconds as a date and a time of day, without a zone."""
-    return _EPOCH + datetime.timedelta(seconds=time)
-
-
-def dates(*times: float) -> list[str]:
-    """Unix seconds as text, all as precise as any of them needs."""
-    length = 10 if not any(x % 86_400 for x in times) else 19 if any(x % 60 for x in times) else 16
-    return [moment(time).isoformat(" ")[:length] for time in times]
 
 
 def delay_in_rows(delay: int | str, spacing: float | None) -> int:
@@ -85,3 +89,41 @@ def delay_in_rows(delay: int | str, spacing: float | None) -> int:
         return delay
     assert spacing
     return max(samples(delay, spacing) - 1, 0)
+
+
+def described(length: float) -> str:
+    """Writes so many seconds in the largest unit that suits them: "7 days" or "1.5 hours"."""
+    if length > 27 * DAY:
+        whole_months = round(length / MONTH)
+        if abs(length / MONTH - whole_months) < 0.01:
+            return _with_unit(f"{whole_months:,}", "month")
+    for unit, size in (("day", DAY), ("hour", HOUR), ("minute", MINUTE)):
+        if length >= size:
+            return _with_unit(_format_count(length / size), unit)
+    return _with_unit(_format_count(length), "second")
+
+
+def _format_count(count: float) -> str:
+    return f"{count:,.0f}" if count >= 100 else f"{count:.3g}"
+
+
+def _with_unit(count: str, unit: str) -> str:
+    if count == "1":
+        return f"1 {unit}"
+    return f"{count} {unit}s"
+
+
+def dates(*times: float) -> list[str]:
+    """Writes times as text, all as precisely as any of them needs."""
+    if any(time % MINUTE for time in times):
+        length = len("1970-01-01 00:00:00")
+    elif any(time % DAY for time in times):
+        length = len("1970-01-01 00:00")
+    else:
+        length = len("1970-01-01")
+    return [to_datetime(time).isoformat(" ")[:length] for time in times]
+
+
+def to_datetime(time: float) -> datetime.datetime:
+    """Converts Unix seconds to a date and a time of day, without a zone."""
+    return _EPOCH + datetime.timedelta(seconds=time)

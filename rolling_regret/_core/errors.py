@@ -1,4 +1,4 @@
-"""A user's mistake: its exception, the checks that raise it, and their text made safe to show."""
+"""Reports a user's mistakes: the exception, the checks that raise it, and their wording."""
 
 import difflib
 import math
@@ -26,16 +26,23 @@ class InputError(ValueError):
 def check_number(
     name: str, value: object, *, positive: bool = False, below: float = math.inf
 ) -> None:
-    """Requires `0 <= value < below`. Tracers and schedules cannot be judged, and pass."""
+    """Requires `0 <= value < below`. Tracers and schedules cannot be judged, and pass.
+
+    Args:
+        name: What the message calls the value.
+        value: What the user gave.
+        positive: Whether to refuse 0 too.
+        below: The exclusive upper limit.
+    """
     if value is None or isinstance(value, str | list | tuple):
         raise InputError(f"{name} must be a number, not {value!r}.")
     if not isinstance(value, numbers.Real):
         return
     number = float(value)
     if not 0 <= number < below or (positive and number == 0):
-        least = "above 0" if positive else "at least 0"
-        most = "finite" if below == math.inf else f"below {below:g}"
-        raise InputError(f"{name} must be {least} and {most}, not {value}.")
+        lower_limit = "above 0" if positive else "at least 0"
+        upper_limit = "finite" if below == math.inf else f"below {below:g}"
+        raise InputError(f"{name} must be {lower_limit} and {upper_limit}, not {value}.")
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:
@@ -45,7 +52,7 @@ def check_count(name: str, value: object, least: int = 1) -> None:
 
 
 def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
-    """Requires one of `choices`."""
+    """Requires one of `choices`, and suggests the nearest otherwise."""
     choices = list(choices)
     if value not in choices:
         raise InputError(
@@ -55,18 +62,32 @@ def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
 
 
 def suggestion(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence that offers the nearest choice, or nothing."""
+    """Offers the nearest choice in a sentence that starts with a space, or returns "".
+
+    Args:
+        word: What the user wrote.
+        choices: What they may have meant.
+        cutoff: The similarity, from 0 to 1, below which nothing is offered.
+    """
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    if not nearest:
+        return ""
+    return f" Did you mean {nearest[0]!r}?"
 
 
 def listing(names: Iterable[str], most: int = 8) -> str:
-    """Names for a message, cut short when there are many."""
+    """Joins names for a message, and only counts those after the first `most`."""
     names = list(names)
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    text = ", ".join(names[:most])
+    if len(names) > most:
+        text += f" and {len(names) - most:,} more"
+    return text
 
 
 def printable(line: str) -> str:
-    """With the characters that are unseen, or that steer the text around them, spelt out."""
-    return _UNPRINTABLE.sub(lambda match: match["flag"] or ascii(match[0])[1:-1], line)
+    """Escapes the characters that are invisible, or that steer the text around them."""
+
+    def escape(match: re.Match[str]) -> str:
+        return match["flag"] or ascii(match.group()).strip("'")
+
+    return _UNPRINTABLE.sub(escape, line)

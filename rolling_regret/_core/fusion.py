@@ -16,7 +16,7 @@ from jax.extend import core
 
 from rolling_regret._core.pytrees import PyTree
 
-_PLAIN = frozenset(
+_FUSIBLE_PRIMITIVES = frozenset(
     """
     abs add add_any and argmax argmin atan2 bitcast_convert_type broadcast_in_dim cbrt ceil clamp
     concatenate convert_element_type copy cos div dynamic_slice dynamic_update_slice eq erf erf_inv
@@ -28,47 +28,57 @@ _PLAIN = frozenset(
     random_unwrap random_wrap closed_call cond custom_jvp_call custom_vjp_call jit scan while
     """.split()  # noqa: SIM905
 )
-# A larger product of matrices is worth a call to a library.
-_MOST_MATRIX_PRODUCT = 2**18
+# A product of matrices with more multiplications than this is worth a call to a library.
+_MAX_FUSED_PRODUCT = 2**18
+# How XLA itself marks a small loop.
+_ONE_KERNEL = {"xla_cpu_small_call": "true", "inlineable": "false"}
 
 
 def as_one_kernel(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """Marks a call as XLA itself marks small loops. A version that ignores that is only slower."""
+    """Wraps a function so that XLA compiles it to one kernel, if it is fusible.
 
-    def marked(*args: PyTree) -> PyTree:
-        inner = jax.jit(function)
-        if not is_fusible(inner.trace(*args).jaxpr.jaxpr):
-            return inner(*args)
-        mark = {"xla_cpu_small_call": "true", "inlineable": "false"}
-        return xla_metadata.set_xla_metadata(inner(*args), **mark)
+    A version of XLA that ignores the mark is only slower.
+    """
 
-    return marked
+    def call(*args: PyTree) -> PyTree:
+        jitted = jax.jit(function)
+        if not is_fusible(jitted.trace(*args).jaxpr.jaxpr):
+            return jitted(*args)
+        return xla_metadata.set_xla_metadata(jitted(*args), **_ONE_KERNEL)
+
+    return call
 
 
 def scan(step: Callable[..., PyTree], carry: PyTree, rows: PyTree) -> PyTree:
-    """`lax.scan` as one kernel."""
+    """Runs `lax.scan` as one kernel, if it is fusible."""
     return as_one_kernel(functools.partial(jax.lax.scan, step))(carry, rows)
 
 
 def is_fusible(jaxpr: core.Jaxpr) -> bool:
-    """Whether every operation, at any depth, is plain arithmetic."""
-    return all(
-        _is_plain(equation) and all(map(is_fusible, core.jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )
+    """Tells whether every operation, at any depth, is plain arithmetic."""
+    for equation in jaxpr.eqns:
+        if not _is_plain_arithmetic(equation):
+            return False
+        if not all(is_fusible(inner) for inner in core.jaxprs_in_params(equation.params)):
+            return False
+    return True
 
 
-def _is_plain(equation: core.JaxprEqn) -> bool:
+def _is_plain_arithmetic(equation: core.JaxprEqn) -> bool:
     operands = (*equation.invars, *equation.outvars)
     if any(0 in getattr(operand.aval, "shape", ()) for operand in operands):
         return False  # An empty array has no buffer, which also crashes XLA.
-    if equation.primitive.name != "dot_general":
-        return equation.primitive.name in _PLAIN
+    if equation.primitive.name == "dot_general":
+        return _is_cheap_product(equation)
+    return equation.primitive.name in _FUSIBLE_PRIMITIVES
+
+
+def _is_cheap_product(equation: core.JaxprEqn) -> bool:
+    """Tells whether a `dot_general` is with a vector, an outer product, or small."""
     left, right = (operand.aval.shape for operand in equation.invars)  # type: ignore[attr-defined]
-    (summed, _), (batched, _) = equation.params["dimension_numbers"]
-    depth, shared = (
-        math.prod(left[axis] for axis in axes) for axes in (summed, (*summed, *batched))
-    )
-    has_vector = shared in (math.prod(left), math.prod(right))
-    work = math.prod(left) * math.prod(right) // max(shared, 1)
-    return has_vector or depth == 1 or work <= _MOST_MATRIX_PRODUCT
+    (contracting_axes, _), (batch_axes, _) = equation.params["dimension_numbers"]
+    contracted_size = math.prod(left[axis] for axis in contracting_axes)
+    shared_size = contracted_size * math.prod(left[axis] for axis in batch_axes)
+    has_vector = shared_size in (math.prod(left), math.prod(right))
+    multiplications = math.prod(left) * math.prod(right) // max(shared_size, 1)
+    return has_vector or contracted_size == 1 or multiplications <= _MAX_FUSED_PRODUCT

@@ -1,7 +1,7 @@
-"""Arithmetic whose plain form is slow, can hang, or has a derivative of NaN at zero."""
+"""Replaces arithmetic whose plain form is slow, can hang, or has a derivative of NaN at zero."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,48 +11,61 @@ from jax.typing import ArrayLike
 from rolling_regret._core import placement
 from rolling_regret._core.pytrees import PyTree
 
+Result = TypeVar("Result")
+
 
 @jax.custom_jvp
 def sqrt(value: jax.Array) -> jax.Array:
-    """The square root, whose slope at 0 is taken to be 0."""
+    """Takes the square root, with a slope of 0 at 0."""
     return jnp.sqrt(value)
 
 
-sqrt.defjvps(lambda change, root, _: change * jnp.where(root > 0, 0.5 / above_zero(root), 0))
+def _sqrt_jvp(tangent: jax.Array, root: jax.Array, value: jax.Array) -> jax.Array:
+    del value
+    return tangent * jnp.where(root > 0, 0.5 / above_zero(root), 0)
+
+
+sqrt.defjvps(_sqrt_jvp)
 
 
 def above_zero(value: jax.Array) -> jax.Array:
-    """A divisor: the value where it is positive, and 1 elsewhere."""
+    """Makes a safe divisor: the value where it is positive, and 1 elsewhere."""
     return jnp.where(value > 0, value, 1)
 
 
 def norm(tree: PyTree) -> jax.Array:
-    """The Euclidean norm over all leaves."""
+    """Computes the Euclidean norm over all leaves."""
     return sqrt(optax.tree.norm(tree, squared=True))
 
 
 def scaled_norm(tree: PyTree) -> jax.Array:
-    """`norm`, also where its square would overflow or underflow."""
-    unit = jax.lax.stop_gradient(above_zero(optax.tree.max(jax.tree.map(jnp.abs, tree))))
-    return unit * norm(jax.tree.map(lambda leaf: leaf / unit, tree))
+    """Computes the Euclidean norm, also where its square would overflow or underflow."""
+    largest = optax.tree.max(jax.tree.map(jnp.abs, tree))
+    scale = jax.lax.stop_gradient(above_zero(largest))
+    return scale * norm(jax.tree.map(lambda leaf: leaf / scale, tree))
 
 
 def precision() -> str | None:
-    """What gives products the full precision of their arrays.
+    """Returns the `precision` argument that gives products the full precision of their arrays.
 
     A CPU gives that anyway. Asked for it, jaxlib 0.12.2 adds one term at a time, ten times slower.
     """
     return None if placement.platform() == "cpu" else "highest"
 
 
-def lapack(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A factorisation or solve that takes one matrix at a time on a CPU, even under `vmap`.
+def product(left: ArrayLike, right: ArrayLike) -> jax.Array:
+    """Multiplies matrices at the full precision of their dtype, on any device."""
+    return jnp.matmul(left, right, precision=precision())
+
+
+def lapack(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Makes a factorisation or a solve take one matrix at a time on a CPU, even under `vmap`.
 
     Given a batch, jaxlib 0.10 queues its parts in XLA's thread pool, and waits in a thread of that
     same pool. As many such calls at once as there are cores never return.
     """
 
-    def call(*matrices: jax.Array) -> Any:
+    def call(*matrices: jax.Array) -> Result:
         if placement.platform() != "cpu":
             return function(*matrices)
         return jax.custom_batching.sequential_vmap(function)(*matrices)
@@ -62,8 +75,5 @@ def lapack(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @lapack
 def cholesky(matrix: jax.Array) -> jax.Array:
+    """Computes the lower Cholesky factor from a matrix's lower triangle."""
     return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
-
-
-def product(left: ArrayLike, right: ArrayLike) -> jax.Array:
-    return jnp.matmul(left, right, precision=precision())

@@ -1,77 +1,95 @@
-"""Where work runs: on which of this machine's devices, and on which of a cluster's workers."""
+"""Decides where work runs: on which of this machine's devices, and on which cluster's workers."""
 
 import contextlib
 import contextvars
 import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 
 from rolling_regret._core.pytrees import PyTree
 
+Result = TypeVar("Result")
+
 # A step on an accelerator takes some ten microseconds to launch. A CPU does this much meanwhile.
-_LEAST_NUMBERS = 2**13
+_MIN_NUMBERS_FOR_ACCELERATOR = 2**13
 
 
 class Place(NamedTuple):
-    """A device, in a form that can be sent to another process."""
+    """A device's address, which unlike the device can be sent to another process."""
 
     platform: str
     number: int = 0
 
-    @staticmethod
-    def of(device: Any) -> "Place":
-        return Place(device.platform, jax.local_devices(backend=device.platform).index(device))
-
 
 def choose(work: str, numbers: int, arrays: PyTree = None) -> Place | None:
-    """The device for work that takes one step after another, each on so many numbers.
+    """Chooses the device for work that takes one step after another.
 
-    `jax.default_device` overrules it, as do `arrays` that were put on a device. None leaves the
-    choice to JAX.
+    Args:
+        work: What the log calls it.
+        numbers: How many numbers each step handles.
+        arrays: Its inputs. If the user has put any on a device, the work follows them.
+
+    Returns:
+        The default device if `jax.default_device` has set one. None leaves the choice to JAX.
     """
-    if (given := here()) or not (fast := accelerator()):
-        return given
+    default = here()
+    if default:
+        return default
+    device = accelerator()
+    if not device:
+        return None
     if any(getattr(leaf, "committed", False) for leaf in jax.tree.leaves(arrays)):
         return None
-    place = fast if numbers >= _LEAST_NUMBERS else Place("cpu")
-    _log_once(f"{work}: {numbers:,} numbers a step, so on {place.platform}:{place.number}.")
-    return place
+    if numbers < _MIN_NUMBERS_FOR_ACCELERATOR:
+        device = Place("cpu")
+    _log_once(f"{work}: {numbers:,} numbers a step, so on {device.platform}:{device.number}.")
+    return device
 
 
 def accelerator() -> Place | None:
-    """The first, if there is one."""
-    return None if jax.default_backend() == "cpu" else Place(jax.default_backend())
+    """Returns the first accelerator, or None if there is only a CPU."""
+    backend = jax.default_backend()
+    return None if backend == "cpu" else Place(backend)
 
 
 def here() -> Place | None:
-    """The default device, if one is set. Another thread does not see it."""
+    """Returns this thread's default device, or None if none is set."""
     device = jax.default_device.value
-    return device and (Place(device) if isinstance(device, str) else Place.of(device))
+    if not device:
+        return None
+    if isinstance(device, str):
+        return Place(device)
+    return Place(device.platform, jax.local_devices(backend=device.platform).index(device))
 
 
 def platform() -> str:
-    """The kind of device that work goes to now."""
-    return place.platform if (place := here()) else jax.default_backend()
+    """Names the kind of device that work goes to now, such as "cpu" or "gpu"."""
+    default = here()
+    if default:
+        return default.platform
+    return jax.default_backend()
 
 
-def on(place: Place | None) -> contextlib.AbstractContextManager[object]:
-    """Makes it the default device."""
-    if place is None:
+def on(device: Place | None) -> contextlib.AbstractContextManager[object]:
+    """Makes a device the default within a `with` block. None changes nothing."""
+    if device is None:
         return contextlib.nullcontext()
-    return jax.default_device(jax.local_devices(backend=place.platform)[place.number])
+    return jax.default_device(jax.local_devices(backend=device.platform)[device.number])
 
 
-def bound(place: Place | None, function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function, with that default device whenever it is called."""
+def bound(device: Place | None, function: Callable[..., Result]) -> Callable[..., Result]:
+    """Wraps a function so that it runs with this default device, in whichever thread."""
+    if device is None:
+        return function
 
-    def call(*arguments: Any) -> Any:
-        with on(place):
+    def call(*arguments: object) -> Result:
+        with on(device):
             return function(*arguments)
 
-    return call if place else function
+    return call
 
 
 @functools.cache
@@ -80,24 +98,29 @@ def _log_once(message: str) -> None:
 
 
 class Workers(NamedTuple):
-    """Other processes: how many, and a `map` that runs on them and keeps the order."""
+    """A cluster's processes.
+
+    Attributes:
+        number: How many there are.
+        map: Applies a function to each item of a list on them, and keeps the order.
+    """
 
     number: int
-    map: Callable[[Callable[[Any], Any], list[Any]], Iterable[Any]]
+    map: Callable[[Callable, list], Iterable]
 
 
 _WORKERS: contextvars.ContextVar[Workers | None] = contextvars.ContextVar("workers", default=None)
 
 
 def workers() -> Workers | None:
-    """Those that this thread's work is spread over."""
+    """Returns the workers that this thread's work is spread over, if any."""
     return _WORKERS.get()
 
 
 @contextlib.contextmanager
-def spread_over(others: Workers) -> Iterator[None]:
-    """Within this, a sweep's runs and a stream's segments go to the workers."""
-    token = _WORKERS.set(others)
+def spread_over(cluster: Workers) -> Iterator[None]:
+    """Sends a sweep's runs and a stream's segments to the workers, within a `with` block."""
+    token = _WORKERS.set(cluster)
     try:
         yield
     finally:

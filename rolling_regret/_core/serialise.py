@@ -1,4 +1,4 @@
-"""Any state as named NumPy arrays, and back. Nothing is pickled.
+"""Converts any state to named NumPy arrays, and back. Nothing is pickled.
 
 A leaf's name is its path in the pytree, such as "opt_state/m". Our own records declare the names
 of their fields with `stored`, so that a refactor is no change of format. Sparse rows and random
@@ -7,7 +7,7 @@ keys are leaves too, and None is left out. A state that is stored in another lay
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -46,62 +46,76 @@ def stored(*unchanged: str, **renamed: str) -> Callable[[Record], Record]:
 
 
 def to_arrays(tree: PyTree, name: str = "") -> Arrays:
-    """The leaves of a pytree by their names, which begin with `name`."""
+    """Flattens a pytree into its leaves by their names, which begin with `name`."""
     if hasattr(tree, "to_arrays"):
-        return {_within(name, part): values for part, values in tree.to_arrays().items()}
+        return {_join(name, part): values for part, values in tree.to_arrays().items()}
     if sparse.issparse(tree):
         return chunks.to_arrays(name, tree)
-    if _is_leaf(tree):
-        return {name: np.asarray(jax.random.key_data(tree) if pytrees.is_key(tree) else tree)}
-    parts = (to_arrays(child, path) for path, child in _children(tree, name)[0])
-    return {path: values for part in parts for path, values in part.items()}
+    if pytrees.is_key(tree):
+        return {name: np.asarray(jax.random.key_data(tree))}
+    if pytrees.is_leaf(tree):
+        return {name: np.asarray(tree)}
+    children, _ = _name_children(tree, name)
+    arrays: Arrays = {}
+    for child_name, child in children:
+        arrays.update(to_arrays(child, child_name))
+    return arrays
 
 
 def from_arrays(arrays: Arrays, like: State, name: str = "") -> State:
-    """The inverse of `to_arrays`.
+    """Restores a pytree from what `to_arrays` gave.
 
-    `like` gives the structure, and the types of plain numbers and keys. Shapes may differ from
-    its own. Where it has None, the result has whatever was stored under that name, or None.
+    Args:
+        arrays: The stored leaves.
+        like: Gives the structure, and the types of plain numbers and keys. Shapes may differ from
+            its own. Where it has None, the result has whatever was stored under that name, or None.
+        name: What the names of this pytree's leaves begin with.
+
+    Raises:
+        InputError: If a leaf of `like` was not stored.
     """
-    return _restored(arrays, like, name)
-
-
-def _restored(arrays: Arrays, like: Any, name: str) -> Any:
     if hasattr(like, "from_arrays"):
         return like.from_arrays(under(name, arrays), like)
-    if like is not None and not _is_leaf(like):
-        children, structure = _children(like, name)
-        return structure.unflatten([_restored(arrays, child, path) for path, child in children])
-    if name not in arrays and f"{name}.indptr" not in arrays:
-        if like is not None:
-            raise errors.InputError(f"The saved state is of another kind: it has no {name!r}.")
-        return None
-    values = chunks.from_arrays(name, arrays)
-    if pytrees.is_key(like):
-        return jax.random.wrap_key_data(jax.device_put(values), impl=jax.random.key_impl(like))
-    return values.item() if type(like) in (bool, int, float) else values
-
-
-def _children(node: PyTree, name: str) -> tuple[list[tuple[str, PyTree]], Any]:
-    found, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
-    stored_names = STORED_NAMES.get(type(node), {})
-    children = []
-    for path, child in found:
-        field = jax.tree_util.keystr(path, simple=True)
-        field = stored_names.get(field, field)
-        children.append((_within(name, field) if field else name, child))
-    return children, structure
+    if like is None or pytrees.is_leaf(like):
+        return _restore_leaf(arrays, like, name)
+    children, structure = _name_children(like, name)
+    return structure.unflatten(
+        [from_arrays(arrays, child, child_name) for child_name, child in children]
+    )
 
 
 def under(folder: str, arrays: Arrays) -> Arrays:
-    """Those whose names begin with the folder's, without it."""
-    prefix = _within(folder, "")
-    return {x.removeprefix(prefix): arrays[x] for x in arrays if x.startswith(prefix)}
+    """Selects the arrays whose names begin with a folder's, and takes that off their names."""
+    prefix = _join(folder, "")
+    return {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
 
 
-def _within(folder: str, name: str) -> str:
+def _restore_leaf(arrays: Arrays, like: PyTree, name: str) -> PyTree:
+    is_stored = name in arrays or f"{name}.indptr" in arrays
+    if not is_stored:
+        if like is None:
+            return None
+        raise errors.InputError(f"The saved state is of another kind: it has no {name!r}.")
+    values = chunks.from_arrays(name, arrays)
+    if pytrees.is_key(like):
+        return jax.random.wrap_key_data(jax.device_put(values), impl=jax.random.key_impl(like))
+    if type(like) in (bool, int, float):
+        return values.item()
+    return values
+
+
+def _name_children(node: PyTree, name: str) -> tuple[list[tuple[str, PyTree]], PyTree]:
+    """Returns a node's direct children with their stored names, and the node's own structure."""
+    paths, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    stored_names = STORED_NAMES.get(type(node), {})
+    children = []
+    for path, child in paths:
+        field = jax.tree_util.keystr(path, simple=True)
+        field = stored_names.get(field, field)
+        child_name = _join(name, field) if field else name
+        children.append((child_name, child))
+    return children, structure
+
+
+def _join(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
-
-
-def _is_leaf(node: PyTree) -> bool:
-    return jax.tree_util.all_leaves([node])

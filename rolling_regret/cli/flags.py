@@ -1,9 +1,9 @@
-"""`--config=FILE` and `--config.KEY=VALUE`, in any order, beside absl's own flags."""
+"""Parses `--config=FILE` and `--config.KEY=VALUE`, in any order, beside absl's own flags."""
 
 import os
 import sys
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from absl import app, flags
@@ -20,7 +20,10 @@ Streams data through online learners, and reports each one's worst window.
 
 Run the same command again to resume. Ctrl-C saves and writes the report.
 """
-_MISTAKE, _INTERRUPTED = 2, 130
+_EXIT_MISTAKE = 2
+_EXIT_INTERRUPTED = 130  # As a shell reports SIGINT.
+_MIN_HELP_WIDTH = 60
+_MAX_HELP_WIDTH = 100
 _OUT_OF_MEMORY = (
     "out of memory, or of threads. What was saved is intact. Raise the limit, or use fewer runs or "
     "a smaller window."
@@ -44,7 +47,7 @@ def run(program: Callable[[ConfigFlags], None], argv: Sequence[str]) -> None:
     """Parses the flags, calls the program, and exits. A user's mistake becomes one line."""
     try:
         given = split(argv)
-        app.run(lambda _: program(given), given.rest, flags_parser=parse_rest)
+        app.run(lambda _: program(given), given.rest, flags_parser=_parse_absl_flags)
     except Exception as error:
         if machine.ran_out(error):
             message = _OUT_OF_MEMORY
@@ -53,46 +56,58 @@ def run(program: Callable[[ConfigFlags], None], argv: Sequence[str]) -> None:
         else:
             raise
         print(f"rolling-regret: {message}", file=sys.stderr)
-        sys.exit(_MISTAKE)
+        sys.exit(_EXIT_MISTAKE)
     except KeyboardInterrupt:
         print("rolling-regret: interrupted. Run the same command to go on.", file=sys.stderr)
-        sys.exit(_INTERRUPTED)
+        sys.exit(_EXIT_INTERRUPTED)
 
 
 def split(argv: Sequence[str]) -> ConfigFlags:
-    """Takes the config's flags out of the arguments."""
-    file_name, overrides, rest, waiting = None, {}, [], _with_flagfiles(argv)
-    while waiting:
-        argument = waiting.pop(0)
+    """Takes the config's flags out of the arguments, and reads the config file."""
+    file_name = None
+    overrides: keys.Settings = {}
+    rest = []
+    remaining = _expand_flagfiles(argv)
+    while remaining:
+        argument = remaining.pop(0)
         name, has_value, value = argument.lstrip("-").partition("=")
-        if not argument.startswith("-") or name.split(".")[0] not in ("config", "noconfig"):
+        prefix, has_key, key = name.partition(".")
+        if not argument.startswith("-") or prefix not in ("config", "noconfig"):
             rest.append(argument)
             continue
-        dotted = name.partition(".")[2]
-        is_users = dotted.startswith(values.USER)
-        key = keys.field_of(dotted) if "." in name and not is_users else None
+        is_user_key = key.startswith(values.USER)
+        is_boolean = False
+        if has_key and not is_user_key:
+            is_boolean = keys.field_of(key).annotation in (bool, bool | None)
         if not has_value:
-            if waiting and not waiting[0].startswith("--"):
-                value = waiting.pop(0)
-            elif key and key.annotation in (bool, bool | None):
-                value = str(not name.startswith("no"))
-            else:
-                raise errors.InputError(f"--{name} needs a value, as in --{name}=VALUE.")
-        if is_users:
-            overrides[dotted] = values.Text(value)
-        elif key:
-            overrides |= keys.parsed({dotted: value})
+            value = _take_value(name, remaining, is_boolean)
+        if is_user_key:
+            overrides[key] = values.Text(value)
+        elif has_key:
+            overrides |= keys.parsed({key: value})
         else:
             file_name = value
+
     # Only now, as the file is likely to import JAX, and a mistyped key should not wait for that.
-    file = config_file.ConfigFile() if file_name is None else config_file.ConfigFile.read(file_name)
+    file = config_file.ConfigFile()
+    if file_name is not None:
+        file = config_file.ConfigFile.read(file_name)
     if any(isinstance(value, values.Text) for value in overrides.values()):
-        overrides = values.with_user_types(overrides, file.config({}).settings())
+        overrides = values.parse_user_flags(overrides, file.config({}).settings())
     return ConfigFlags(file, overrides, rest)
 
 
-def _with_flagfiles(argv: Sequence[str]) -> list[str]:
-    """The arguments, with each `--flagfile` replaced by its lines."""
+def _take_value(name: str, remaining: list[str], is_boolean: bool) -> str:
+    """Finds the value of a flag without "=". If that is the next argument, it is removed."""
+    if remaining and not remaining[0].startswith("--"):
+        return remaining.pop(0)
+    if is_boolean:
+        return str(not name.startswith("no"))
+    raise errors.InputError(f"--{name} needs a value, as in --{name}=VALUE.")
+
+
+def _expand_flagfiles(argv: Sequence[str]) -> list[str]:
+    """Replaces each `--flagfile` among the arguments by its lines."""
     try:
         return flags.FLAGS.read_flags_from_files(list(argv), force_gnu=True)
     except (flags.Error, UnicodeDecodeError) as error:
@@ -100,41 +115,47 @@ def _with_flagfiles(argv: Sequence[str]) -> list[str]:
         raise errors.InputError(f"A --flagfile cannot be read: {cause}.") from None
 
 
-def parse_rest(argv: Sequence[str]) -> list[str]:
+def _parse_absl_flags(argv: Sequence[str]) -> list[str]:
     """Parses absl's flags. A wrong one is a user's mistake like any other."""
     try:
-        left = flags.FLAGS(list(argv))
+        program, *positional = flags.FLAGS(list(argv))
     except flags.UnrecognizedFlagError as error:
-        known = [*flags.FLAGS, *(f"config.{name}" for name in keys.KEYS)]
-        hint = errors.suggestion(f"config.{error.flagname}", known[-len(keys.KEYS) :])
-        hint = errors.suggestion(error.flagname, known[: -len(keys.KEYS)]) or hint
+        hint = _suggest_flag(error.flagname)
         raise errors.InputError(f"There is no flag --{error.flagname}.{hint} See --help.") from None
     except flags.Error as error:
         raise errors.InputError(f"{error} See --help.") from None
-    if len(left) > 1:
+    if positional:
         raise errors.InputError(
-            f"Unexpected argument {left[1]!r}. Name a data file with --config.data.path=, and put "
-            "a glob in quotes."
+            f"Unexpected argument {positional[0]!r}. Name a data file with --config.data.path=, "
+            "and put a glob in quotes."
         )
-    return left
+    return [program]
+
+
+def _suggest_flag(name: str) -> str:
+    """Offers the nearest of absl's flags, or else the nearest config key."""
+    config_flags = [f"config.{key}" for key in keys.KEYS]
+    return errors.suggestion(name, flags.FLAGS) or errors.suggestion(f"config.{name}", config_flags)
 
 
 def help_text(module: str) -> str:
-    """The usage, a module's flags, and every key."""
-    entries = [(f"--{x.name}", x.help) for x in flags.FLAGS.get_flags_for_module(module)]
+    """Writes the help: the usage, the flags that a module defines, and every config key."""
+    entries = [(f"--{flag.name}", flag.help) for flag in flags.FLAGS.get_flags_for_module(module)]
     entries.append(("--config", "A config file. Without one, the defaults below apply."))
-    entries += [(f"--config.{key}", meaning) for key, meaning in meanings().items()]
+    entries += [(f"--config.{key}", text) for key, text in describe_keys().items()]
     entries.append(("--config.user.KEY", "A key of the config file's own."))
-    width = min(os.get_terminal_size().columns if sys.stdout.isatty() else 100, 100)
-    lines = (
-        textwrap.fill(f"  {name:29} {text}", max(width, 60), subsequent_indent=" " * 32)
+    width = _MAX_HELP_WIDTH
+    if sys.stdout.isatty():
+        width = max(min(os.get_terminal_size().columns, _MAX_HELP_WIDTH), _MIN_HELP_WIDTH)
+    lines = [
+        textwrap.fill(f"  {name:29} {text}", width, subsequent_indent=" " * 32)
         for name, text in entries
-    )
+    ]
     return "\n".join([USAGE, *lines])
 
 
-def meanings() -> dict[str, str]:
-    """Each key's, with its choices and its default."""
+def describe_keys() -> dict[str, str]:
+    """Writes each config key's help, with its choices and its default."""
     from rolling_regret.data import formats
     from rolling_regret.experiment import plan
 
@@ -142,13 +163,17 @@ def meanings() -> dict[str, str]:
         "data.format": list(formats.BY_NAME),
         "model.name": [],
     }
+    return {key: _describe_key(key, choices.get(key, ())) for key in keys.KEYS}
 
-    def meaning(key: str) -> str:
-        field, names = keys.KEYS[key], ", ".join(choices.get(key, ()))
-        default = ",".join(map(str, field.default)) if keys.is_list(key) else field.default
-        parts = [*field.description.split(), names and f"From: {names}."]
-        return " ".join(
-            filter(None, [*parts, "" if default in (None, "") else f"Default: {default}."])
-        )
 
-    return {key: meaning(key) for key in keys.KEYS}
+def _describe_key(key: str, choices: Collection[str]) -> str:
+    field = keys.KEYS[key]
+    words = str(field.description).split()
+    if choices:
+        words.append(f"From: {', '.join(choices)}.")
+    default = field.default
+    if keys.is_list(key):
+        default = ",".join(map(str, default))
+    if default not in (None, ""):
+        words.append(f"Default: {default}.")
+    return " ".join(words)

@@ -4,17 +4,20 @@ import functools
 import os
 import pathlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from logging import INFO, getLogger
-from typing import Any
+from typing import TYPE_CHECKING
 
 from absl import flags, logging
 
-from rolling_regret._core import errors
+from rolling_regret._core import errors, machine
 from rolling_regret.cli import flags as config_flags
 from rolling_regret.config import keys
 
-_DEGRADED = 3
+if TYPE_CHECKING:
+    from rolling_regret.workdir import stored
+
+_EXIT_DEGRADED = 3
 _WORKDIR = flags.DEFINE_string("workdir", None, "The folder for results and checkpoints. Required.")
 _SCHEDULER = flags.DEFINE_string("scheduler", None, "A Dask scheduler to send the sweep to.")
 _APPEND = flags.DEFINE_bool(
@@ -33,17 +36,18 @@ _SAVE_SECONDS = flags.DEFINE_float(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Runs the command, and exits."""
+    """Runs the command on these arguments, or on `sys.argv`, and exits."""
     argv = list(sys.argv if argv is None else argv)
     if {"--help", "-help", "-h", "--helpshort"} & set(argv):
         print(config_flags.help_text(__name__))
         return
     # On some processors, XLA logs a false error for all cached code (jax-ml/jax#38445).
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    config_flags.run(_launch, argv)
+    config_flags.run(_run_command, argv)
 
 
-def _launch(given: config_flags.ConfigFlags) -> None:
+def _run_command(given: config_flags.ConfigFlags) -> None:
+    """Does what the parsed flags ask for."""
     if not flags.FLAGS["verbosity"].present:
         logging.set_verbosity(logging.WARNING)
         getLogger("rolling_regret").setLevel(INFO)  # It says which device does what.
@@ -51,34 +55,53 @@ def _launch(given: config_flags.ConfigFlags) -> None:
         raise errors.InputError("Name a folder for the results, as in --workdir=out. See --help.")
     workdir = pathlib.Path(_WORKDIR.value).expanduser()
 
-    from rolling_regret._core import machine
+    from rolling_regret.workdir import files
+
+    results = _redraw_report(workdir) if _REPORT_ONLY.value else _run_sweep(given, workdir)
+    print(f"Report: {errors.printable(str(workdir / files.REPORT))}")
+    if _ALERT.value:
+        _exit_on_degradation(results)
+
+
+def _redraw_report(workdir: pathlib.Path) -> "stored.Results":
+    """Shows the stored results, and writes their report again."""
+    from rolling_regret.report import page, terminal
+    from rolling_regret.workdir import stored
+
+    results = stored.load(workdir)
+    results.check_curves()
+    terminal.show(results.record)
+    page.write(results)
+    return results
+
+
+def _run_sweep(given: config_flags.ConfigFlags, workdir: pathlib.Path) -> "stored.Results":
+    """Starts or resumes the config's runs, and reports them."""
     from rolling_regret.cli import compile_cache
     from rolling_regret.experiment import launcher, overwriting, plan
-    from rolling_regret.report import page, terminal
-    from rolling_regret.workdir import files, migrate, stored
+    from rolling_regret.report import terminal
+    from rolling_regret.workdir import migrate
 
-    if _REPORT_ONLY.value:
-        results = stored.load(workdir)
-        results.check_curves()
-        terminal.show(results.record)
-        page.write(results)
-    else:
-        compile_cache.enable()
-        launch: Any = launcher.launch
-        if _OVERWRITE.value:
-            launch = functools.partial(overwriting.launch, plan.make(given.file, given.overrides))
-        with machine.one_blas_thread():
-            results, _ = launch(
-                plan.make(given.file, given.overrides, migrate.defaults(workdir)),
-                workdir,
-                scheduler=_SCHEDULER.value,
-                append=_APPEND.value,
-                save_seconds=_SAVE_SECONDS.value,
-                show=lambda results: terminal.show(results.record),
-            )
-    print(f"Report: {errors.printable(str(workdir / files.REPORT))}")
+    compile_cache.enable()
+    launch: Callable = launcher.launch
+    if _OVERWRITE.value:
+        launch = functools.partial(overwriting.launch, plan.make(given.file, given.overrides))
+    with machine.one_blas_thread():
+        results, _ = launch(
+            plan.make(given.file, given.overrides, migrate.defaults(workdir)),
+            workdir,
+            scheduler=_SCHEDULER.value,
+            append=_APPEND.value,
+            save_seconds=_SAVE_SECONDS.value,
+            show=lambda results: terminal.show(results.record),
+        )
+    return results
+
+
+def _exit_on_degradation(results: "stored.Results") -> None:
+    """Exits with the status of `--alert` if a logged model is degraded now."""
     audits = [run.audit for run in results.record.runs if run.audit]
-    if _ALERT.value and not audits:
+    if not audits:
         raise errors.InputError("--alert needs a deployed model's predictions, in data.logged.")
-    if _ALERT.value and any(audit.verdict == "degraded" for audit in audits):
-        sys.exit(_DEGRADED)
+    if any(audit.verdict == "degraded" for audit in audits):
+        sys.exit(_EXIT_DEGRADED)

@@ -1,10 +1,10 @@
-"""The config's keys, with their types, defaults and meanings, as one frozen object."""
+"""Defines the config's keys, with their types, defaults and meanings, as one frozen object."""
 
-import re
-from collections.abc import Iterator, Mapping
-from typing import Any, Self, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias
 
 import pydantic
+from pydantic.fields import FieldInfo
 
 from rolling_regret._core import errors
 from rolling_regret.config import values
@@ -23,35 +23,60 @@ from rolling_regret.config.values import (
     Word,
 )
 
+if TYPE_CHECKING:
+    import ml_collections
+
 Settings: TypeAlias = dict[str, Any]  # Values by their keys' dotted names.
 
 SAVE_SECONDS = 5.0
 _STEP_SIZES = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 
 
+class Nested(Protocol):
+    """A dict or a ConfigDict, whose keys are dotted or lead to further such mappings."""
+
+    def items(self) -> Iterable[tuple[str, object]]:
+        """Iterates over the keys and their values."""
+
+
 class Section(pydantic.BaseModel):
-    """A field is a key, and the text below it is its help. None leaves the choice to us."""
+    """A group of keys. A field is a key, and the text below it is its help.
+
+    A value of None leaves the choice to the program.
+    """
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     @classmethod
-    def checked(cls, content: Mapping[str, Any], prefix: str = "") -> Self:
-        """From nested values; or an error that names the key."""
+    def checked(cls, content: Mapping[str, object], prefix: str = "") -> Self:
+        """Builds the section from nested values, or raises an `InputError` that names the key.
+
+        Args:
+            content: The values, with a dict for each inner section.
+            prefix: What the message puts before a key's name.
+        """
         try:
             return cls.model_validate(content)
         except pydantic.ValidationError as error:
             fault = error.errors()[0]
-        if isinstance(cause := fault.get("ctx", {}).get("error"), errors.InputError):
+        cause = fault.get("ctx", {}).get("error")
+        if isinstance(cause, errors.InputError):
             raise cause
-        key = prefix + ".".join(x for x in fault["loc"] if isinstance(x, str))
-        due = cause or fault["msg"].removeprefix("Input should be ").split(",")[0]
-        due = re.sub(
-            "greater than( or equal to)?", lambda x: "at least" if x[1] else "above", str(due)
-        )
-        raise errors.InputError(f"{key} must be {due}, not {fault['input']!r}.")
+        key = prefix + ".".join(part for part in fault["loc"] if isinstance(part, str))
+        requirement = str(cause) if cause else _reword_requirement(fault["msg"])
+        raise errors.InputError(f"{key} must be {requirement}, not {fault['input']!r}.")
+
+
+def _reword_requirement(message: str) -> str:
+    """Shortens pydantic's message to what completes "KEY must be ..."."""
+    requirement, _, _ = message.removeprefix("Input should be ").partition(",")
+    requirement = requirement.replace("greater than or equal to", "at least")
+    return requirement.replace("greater than", "above")
 
 
 class DataConfig(Section):
+    """The `data` keys: where the stream comes from, and how its columns are read."""
+
     path: Path | None = None
     """A file, a folder, a glob, or - for standard input. Unset: data.generator."""
     generator: Word = "digits"
@@ -127,6 +152,8 @@ class DataConfig(Section):
 
 
 class ModelConfig(Section):
+    """The `model` keys: what is learnt, and under which loss."""
+
     name: Word | None = None
     """A config file's model, or network for the paper's, to be trained by every learner. Unset:
     linear, but a network for dnn_gd and dnn_adam."""
@@ -156,6 +183,8 @@ class ModelConfig(Section):
 
 
 class DomainConfig(Section):
+    """The `domain` keys: the set that constrains the weights."""
+
     kind: Word = "none"
     """The set that holds every learner and the comparator."""
     radius: Positive = 1.0
@@ -163,6 +192,8 @@ class DomainConfig(Section):
 
 
 class OptimizerConfig(Section):
+    """The `optimizer` keys: the learners' settings, other than the step size."""
+
     b1: Decay = 0.8
     """Decay of the gradient's average."""
     b2: Decay = 0.81
@@ -196,6 +227,8 @@ class OptimizerConfig(Section):
 
 
 class RegretConfig(Section):
+    """The `regret` keys: how tightly regret is certified, and at what cost."""
+
     enabled: bool = True
     """False gives window loss alone."""
     rtol: Share = 0.01
@@ -212,6 +245,8 @@ class RegretConfig(Section):
 
 
 class Config(Section):
+    """A whole config: the sections, and the keys of the sweep and its report."""
+
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     domain: DomainConfig = DomainConfig()
@@ -243,77 +278,96 @@ class Config(Section):
     user: tuple[tuple[str, Any], ...] = ()
 
     @classmethod
-    def of(cls, given: Any) -> Self:
-        """The defaults, with the values of a ConfigDict, or of a dict of nested or dotted keys."""
-        nested: dict[str, Any] = {"user": []}
-        for key, value in dict(_dotted(given)).items():
+    def of(cls, given: Nested) -> Self:
+        """Builds a config from the defaults and the given values."""
+        user = []
+        top_level: dict[str, object] = {}
+        sections: dict[str, dict[str, object]] = {}
+        for key, value in dict(_flatten(given)).items():
             if key.startswith(values.USER):
-                nested["user"].append((key, values.checked_user_value(key, value)))
+                user.append((key, values.validate_user_value(key, value)))
                 continue
-            if field_of(key).default is None and _means_unset(key, value):
+            if field_of(key).default is None and _is_word_for_none(key, value):
                 value = None
             section, _, name = key.rpartition(".")
-            (nested.setdefault(section, {}) if section else nested)[name] = value
-        return cls.checked(nested)
+            if section:
+                sections.setdefault(section, {})[name] = value
+            else:
+                top_level[name] = value
+        return cls.checked({"user": user, **top_level, **sections})
 
     def settings(self) -> Settings:
-        """Every key's value."""
-        return dict(_dotted(self)) | dict(self.user)
+        """Returns every key's value by its dotted name."""
+        return dict(_flatten(self)) | dict(self.user)
 
     def replace(self, changes: Settings) -> Self:
+        """Returns a copy with these keys changed."""
         return self.of(self.settings() | changes)
 
     @property
     def data_seed(self) -> int:
+        """The seed of a generator, or of a file's shuffling."""
         return self.seed if self.data.seed is None else self.data.seed
 
 
-def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _list_fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Yields each key's dotted name and its field."""
     for name, field in section.model_fields.items():
         if isinstance(field.default, Section):
-            yield from _fields(type(field.default), f"{name}.")
+            yield from _list_fields(type(field.default), f"{name}.")
         elif field.description:
             yield prefix + name, field
 
 
-KEYS = dict(_fields(Config))
+KEYS = dict(_list_fields(Config))
 
 
-def field_of(key: str) -> Any:
-    """A key's `default`, `description` and `annotation`."""
-    if key not in KEYS:
-        same_ending = [name for name in KEYS if name.endswith(f".{key}")]
-        hint = errors.suggestion(same_ending[0] if same_ending else key, KEYS)
-        raise errors.InputError(f"There is no config key {key!r}.{hint} --help lists them all.")
-    return KEYS[key]
+def field_of(key: str) -> FieldInfo:
+    """Looks up a key's `default`, `description` and `annotation`, or suggests another key."""
+    if key in KEYS:
+        return KEYS[key]
+    same_ending = [name for name in KEYS if name.endswith(f".{key}")]
+    hint = errors.suggestion(same_ending[0] if same_ending else key, KEYS)
+    raise errors.InputError(f"There is no config key {key!r}.{hint} --help lists them all.")
 
 
 def is_list(key: str) -> bool:
+    """Tells whether a key takes a list."""
     return key in KEYS and isinstance(KEYS[key].default, tuple)
 
 
-def parsed(given: Any) -> Settings:
-    """The checked values of only those keys that are given."""
+def parsed(given: Nested) -> Settings:
+    """Checks and converts the given values, and adds no defaults."""
     settings = Config.of(given).settings()
-    return {key: settings[key] for key, _ in _dotted(given)}
+    return {key: settings[key] for key, _ in _flatten(given)}
 
 
-def _dotted(given: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in given if isinstance(given, Section) else given.items():
+def _flatten(given: Nested | Section, prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Yields each value under its dotted name, but for a `Config`'s user's keys."""
+    if isinstance(given, Section):
+        items: Iterable[tuple[str, object]] = [
+            (name, value) for name, value in given if name != "user"
+        ]
+    else:
+        items = given.items()
+    for name, value in items:
         if isinstance(value, Section) or (hasattr(value, "items") and not values.is_frame(value)):
-            yield from _dotted(value, f"{prefix}{name}.")
-        elif name != "user" or not isinstance(given, Section):
+            yield from _flatten(value, f"{prefix}{name}.")  # type: ignore[arg-type]
+        else:
             yield f"{prefix}{name}", value
 
 
-def _means_unset(key: str, value: Any) -> bool:
-    """As text, "none" is a value, such as a scale."""
-    is_text = KEYS[key].annotation in (Word | None, Path | None)
-    return isinstance(value, str) and value in ("None", "", *["none"] * (not is_text))
+def _is_word_for_none(key: str, value: object) -> bool:
+    """Tells whether a flag's text unsets a key."""
+    if not isinstance(value, str):
+        return False
+    if value == "none":  # For a key that takes text, such as the scale, this is a value.
+        return KEYS[key].annotation not in (Word | None, Path | None)
+    return value in ("None", "")
 
 
-def default_config() -> Any:
-    """The command's defaults as a locked `ml_collections.ConfigDict`, for a config file to change.
+def default_config() -> "ml_collections.ConfigDict":
+    """Returns the command's defaults as a locked `ConfigDict`, for a config file to change.
 
     Only `config.user` takes new keys.
 
@@ -325,31 +379,45 @@ def default_config() -> Any:
     return as_config_dict(Config())
 
 
-def as_config_dict(config: Config, reads: set[str] | None = None) -> Any:
-    """The config as a nested, locked `ConfigDict`. `reads` gains each key that is read."""
+def as_config_dict(config: Config, reads: set[str] | None = None) -> "ml_collections.ConfigDict":
+    """Converts a config to a nested, locked `ConfigDict`.
+
+    Args:
+        config: The values.
+        reads: If given, it gains the dotted name of each key that is later read from the result.
+    """
     import ml_collections
 
-    seen: set[str] = set()
+    is_built = False
 
-    def section(prefix: str) -> Any:
-        class Watched(ml_collections.ConfigDict):
-            def __getitem__(self, key: str) -> Any:
-                seen.add(prefix + key)
+    def make_section(prefix: str) -> ml_collections.ConfigDict:
+        # Not type-safe, since `Config.of` checks the values, and takes 1e6 for a count.
+        if reads is None:
+            return ml_collections.ConfigDict(type_safe=False)
+
+        class RecordingConfigDict(ml_collections.ConfigDict):
+            def __getitem__(self, key: str) -> object:
+                if is_built:
+                    reads.add(prefix + key)
                 return super().__getitem__(key)
 
-        # Not type-safe: `Config.of` checks values, and takes 1e6 for a count.
-        return (ml_collections.ConfigDict if reads is None else Watched)(type_safe=False)
+        return RecordingConfigDict(type_safe=False)
 
-    sections = {"": section(""), values.USER: section(values.USER)}
-    sections[""]["user"] = sections[values.USER]
+    root = make_section("")
+    user = make_section(values.USER)
+    root["user"] = user
+    sections = {"": root, values.USER: user}
     for key, value in config.settings().items():
-        prefix, (*folders, name) = "", key.split(".")
-        for folder in folders:
-            if (inner := f"{prefix}{folder}.") not in sections:
-                sections[prefix][folder] = sections[inner] = section(inner)
-            prefix = inner
+        *section_names, name = key.split(".")
+        prefix = ""
+        for section_name in section_names:
+            parent = sections[prefix]
+            prefix += f"{section_name}."
+            if prefix not in sections:
+                sections[prefix] = make_section(prefix)
+                parent[section_name] = sections[prefix]
         sections[prefix][name] = value
-    sections[""].lock()
-    sections[values.USER].unlock()
-    seen = seen if reads is None else reads  # Building it was no reading.
-    return sections[""]
+    root.lock()
+    user.unlock()
+    is_built = True
+    return root

@@ -1,9 +1,9 @@
-"""What the optimizers and the solvers need of a set."""
+"""Defines what the optimizers and the solvers need of a set of weights."""
 
 import abc
 import dataclasses
 import math
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import optax
 from rolling_regret._core import errors, numerics, pytrees
 from rolling_regret._core.pytrees import PyTree
 
-_LEAST_RELATIVE_WEIGHT = 1e-12
+_MIN_RELATIVE_WEIGHT = 1e-12  # A projection breaks down under a norm that is more uneven.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Domain(abc.ABC):
     A certificate holds only if both are exact. The set must grow in proportion to its radius, which
     is traced under jit; any other attributes are static.
 
-    Attributes:
+    Args:
         radius: No weight of any point in the set is larger in magnitude.
 
     >>> class Positive(rr.Domain):
@@ -46,22 +46,32 @@ class Domain(abc.ABC):
 
     @abc.abstractmethod
     def project(self, point: PyTree, weights: PyTree | None = None) -> PyTree:
-        """The nearest point of the set, in the norm `sum(weights * x**2)` if weights are given."""
+        """Finds the point x of the set that minimises `sum(weights * (x - point)**2)`.
+
+        Args:
+            point: Any pytree of arrays.
+            weights: The norm's weight for each entry of the point. None is the Euclidean norm.
+        """
 
     @abc.abstractmethod
     def best_response(self, slope: jax.Array, l2: jax.Array) -> jax.Array:
-        """The point of the set that minimises `<slope, w> + l2 / 2 * |w|^2`. `l2` may be 0."""
+        """Finds the point w of the set that minimises `<slope, w> + l2 / 2 * |w|^2`.
+
+        Args:
+            slope: An array of the shape of w.
+            l2: The penalty's strength, which may be 0.
+        """
 
     def reach(self, size: int) -> float:
-        """A bound on the Euclidean norm of a point of `size` weights."""
+        """Bounds the Euclidean norm of a point of the set that has `size` weights."""
         return self.radius * math.sqrt(size)
 
     def scaled(self, factor: float) -> Self:
-        """The set with every point multiplied by `factor`."""
+        """Returns the set with every point multiplied by `factor`."""
         return jax.tree.map(lambda radius: radius * factor, self)
 
     def describe(self) -> str:
-        """The set in words, for a report."""
+        """Describes the set in words, for a report."""
         return f"{type(self).__name__.lower()} of radius {self.radius:g}"
 
 
@@ -69,22 +79,25 @@ class Constrained(Domain):
     """A set that Newton's method can work in: the image of variables under smooth constraints."""
 
     def variables_at(self, point: jax.Array) -> jax.Array:
-        """Variables to start from, for a point of the set."""
+        """Chooses variables to start from, for a point of the set."""
         return point
 
     def point_of(self, variables: jax.Array) -> jax.Array:
-        """The weights, an affine function of the variables."""
+        """Maps variables to weights, by an affine function."""
         return variables
 
     @abc.abstractmethod
     def constraints(self, variables: jax.Array) -> jax.Array:
-        """Smooth convex functions that must be at most 0, and are about -1 at the set's centre."""
+        """Evaluates the constraints: smooth convex functions that must be at most 0.
+
+        They are about -1 at the set's centre.
+        """
 
     @abc.abstractmethod
     def barrier_hessian(
         self, variables: jax.Array, multipliers: jax.Array, slacks: jax.Array
     ) -> jax.Array:
-        """What the constraints add to a Newton system, `(variables.size, variables.size)`.
+        """Computes what the constraints add to a Newton system, `(variables.size, variables.size)`.
 
         That is the sum over them of `multiplier * (hessian + gradient gradient^T / slack)`.
         """
@@ -97,18 +110,18 @@ class NormBall(Constrained):
 
     @abc.abstractmethod
     def norm(self, point: jax.Array) -> jax.Array:
-        """The norm that the radius limits."""
+        """Computes the norm that the radius limits."""
 
 
-def holds_zero(domain: Any) -> bool:
-    """Whether weights can be shrunk or dropped without leaving the set. None is all weights."""
+def holds_zero(domain: Domain | None) -> bool:
+    """Tells whether weights can shrink or be dropped within a set. None stands for all weights."""
     return domain is None or isinstance(domain, NormBall)
 
 
-def relative(weights: PyTree) -> PyTree:
-    """A norm's weights over their largest, and none so small that a projection breaks down."""
+def normalise_weights(weights: PyTree) -> PyTree:
+    """Divides a norm's weights by their largest, and raises those that are too small."""
     largest = numerics.above_zero(optax.tree.max(weights))
-    return jax.tree.map(lambda a: jnp.maximum(a / largest, _LEAST_RELATIVE_WEIGHT), weights)
+    return jax.tree.map(lambda a: jnp.maximum(a / largest, _MIN_RELATIVE_WEIGHT), weights)
 
 
 def check_domain(domain: object) -> None:
@@ -118,5 +131,7 @@ def check_domain(domain: object) -> None:
 
 
 def best_response(domain: Domain | None, slope: jax.Array, l2: jax.Array) -> jax.Array:
-    """`Domain.best_response`, where None stands for all weights and needs `l2 > 0`."""
-    return -slope / l2 if domain is None else domain.best_response(slope, l2)
+    """Calls `Domain.best_response`, where None stands for all weights and needs `l2 > 0`."""
+    if domain is None:
+        return -slope / l2
+    return domain.best_response(slope, l2)

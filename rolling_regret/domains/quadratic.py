@@ -3,6 +3,8 @@
 The answers are only proposals, so nothing here needs to be exact.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
@@ -10,96 +12,112 @@ from rolling_regret._core import numerics
 from rolling_regret.domains import base
 
 _RIDGE = 4096  # In roundings of the diagonal. Columns may be constant or collinear.
-_MOST_SPLITTING_STEPS, _SETTLED = 50, 1e-3
+_MAX_SPLITTING_STEPS = 50
+_SPLITTING_TOLERANCE = 1e-3  # A step's largest change, over the largest distance from the centre.
 
 
 def minimisers(
     hessians: jax.Array, gradients: jax.Array, centres: jax.Array, domain: base.Domain | None
 ) -> jax.Array:
-    """The W in the domain that minimise `<g, W - centre> + |W - centre|^2_H / 2`.
+    """Finds the W in the domain that minimise `<g, W - centre> + |W - centre|^2_H / 2`.
 
     Args:
         hessians: `(groups, size, size)`.
         gradients: `(groups, members, size)`.
         centres: `(groups, size)`, in the domain.
-        domain: None is all weights.
+        domain: The set that W is in. None stands for all weights.
+
+    Returns:
+        An array of the shape of the gradients.
     """
-
-    def unconstrained() -> jax.Array:
-        return centres[:, None] - jax.vmap(_solved)(hessians, gradients)
-
     if domain is None:
-        return unconstrained()
+        return _minimise_freely(hessians, gradients, centres)
 
-    def constrained() -> jax.Array:
-        solve = _in_ball if domain.round else _by_splitting
-        return jax.vmap(solve, (0, 0, 0, None))(hessians, gradients, centres, domain)
+    def minimise_in_domain() -> jax.Array:
+        minimise = _minimise_in_ball if domain.round else _minimise_by_splitting
+        return jax.vmap(minimise, (0, 0, 0, None))(hessians, gradients, centres, domain)
 
     if not isinstance(domain, base.NormBall):
-        return constrained()
-    free = unconstrained()
-    outside = jax.vmap(jax.vmap(domain.norm))(free) > domain.radius
-    return jax.lax.cond(outside.any(), constrained, lambda: free)
+        return minimise_in_domain()
+    free = _minimise_freely(hessians, gradients, centres)
+    is_outside = jax.vmap(jax.vmap(domain.norm))(free) > domain.radius
+    return jax.lax.cond(is_outside.any(), minimise_in_domain, lambda: free)
 
 
 def balanced_factor(matrix: jax.Array, ridge: float) -> tuple[jax.Array, jax.Array]:
-    """Scales that make the diagonal one, and the Cholesky factor of that with a ridge added."""
+    """Factorises a positive semidefinite matrix, after scaling its diagonal to one.
+
+    Returns:
+        The scale of each row and column; and the Cholesky factor of the scaled matrix, with the
+        ridge added to its diagonal.
+    """
     scales = jax.lax.rsqrt(jnp.diag(matrix) + jnp.finfo(matrix.dtype).tiny ** 0.5)
     balanced = matrix * jnp.outer(scales, scales) + ridge * jnp.eye(len(matrix), dtype=matrix.dtype)
     return scales, numerics.cholesky(balanced)
 
 
+def _minimise_freely(hessians: jax.Array, gradients: jax.Array, centres: jax.Array) -> jax.Array:
+    return centres[:, None] - jax.vmap(_solve)(hessians, gradients)
+
+
 @numerics.lapack
-def _solved(hessian: jax.Array, gradients: jax.Array) -> jax.Array:
+def _solve(hessian: jax.Array, gradients: jax.Array) -> jax.Array:
+    """Multiplies each row of `gradients` by the Hessian's inverse."""
     scales, factor = balanced_factor(hessian, _RIDGE * float(jnp.finfo(hessian.dtype).eps))
-    return jax.scipy.linalg.cho_solve((factor, True), (gradients * scales[None]).T).T * scales[None]
+    solutions = jax.scipy.linalg.cho_solve((factor, True), (gradients * scales[None]).T)
+    return solutions.T * scales[None]
 
 
 @numerics.lapack
-def _spectrum(hessian: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _diagonalise(hessian: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Computes the eigenvalues, in rising order and kept above zero, and the eigenvectors."""
     values, vectors = jnp.linalg.eigh(hessian, symmetrize_input=False)
-    kind = jnp.finfo(values.dtype)
-    return jnp.maximum(values, _RIDGE * kind.eps * values[-1] + kind.tiny**0.25), vectors
+    limits = jnp.finfo(values.dtype)
+    floor = _RIDGE * limits.eps * values[-1] + limits.tiny**0.25
+    return jnp.maximum(values, floor), vectors
 
 
-def _in_ball(
+def _minimise_in_ball(
     hessian: jax.Array, gradients: jax.Array, centre: jax.Array, ball: base.Domain
 ) -> jax.Array:
-    """In the Hessian's eigenvectors, this is a weighted projection."""
-    values, vectors = _spectrum(hessian)
-    free = numerics.product(centre, vectors)[None] - numerics.product(
-        gradients, vectors / values[None]
-    )
-    return numerics.product(jax.vmap(ball.project, (0, None))(free, values), vectors.T)
+    """Minimises in the basis of the Hessian's eigenvectors, where that is a weighted projection."""
+    values, vectors = _diagonalise(hessian)
+    rotated_centre = numerics.product(centre, vectors)[None]
+    free = rotated_centre - numerics.product(gradients, vectors / values[None])
+    projected = jax.vmap(ball.project, (0, None))(free, values)
+    return numerics.product(projected, vectors.T)
 
 
-def _by_splitting(
+class _Splitting(NamedTuple):
+    """The state of Douglas and Rachford's method."""
+
+    points: jax.Array
+    projections: jax.Array
+    max_change: jax.Array
+    steps: jax.Array
+
+
+def _minimise_by_splitting(
     hessian: jax.Array, gradients: jax.Array, centre: jax.Array, domain: base.Domain
 ) -> jax.Array:
-    """Douglas and Rachford's method, which alternates a regularised solve and a projection."""
-    values, vectors = _spectrum(hessian)
-    # The median, but for the flat directions: with two classes, half of them are.
-    stiffness = values[(jnp.sum(values == values[0]) + len(values) - 1) // 2]
+    """Runs Douglas and Rachford's method, which alternates a regularised solve and a projection."""
+    values, vectors = _diagonalise(hessian)
+    # The median eigenvalue, but for the flat directions: with two classes, half of them are.
+    num_flat = jnp.sum(values == values[0])
+    stiffness = values[(num_flat + len(values) - 1) // 2]
     inverse = numerics.product(vectors / (values + stiffness)[None], vectors.T)
     project = jax.vmap(domain.project)
 
-    def step(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        points, inside, _, steps = carry
-        pull = stiffness * (2 * inside - points - centre[None]) - gradients
-        change = centre[None] + numerics.product(pull, inverse) - inside
-        return points + change, project(points + change), jnp.abs(change).max(), steps + 1
+    def step(state: _Splitting) -> _Splitting:
+        pull = stiffness * (2 * state.projections - state.points - centre[None]) - gradients
+        change = centre[None] + numerics.product(pull, inverse) - state.projections
+        points = state.points + change
+        return _Splitting(points, project(points), jnp.abs(change).max(), state.steps + 1)
 
-    def unsettled(carry: tuple[jax.Array, ...]) -> jax.Array:
-        _, inside, change, steps = carry
-        return (change > _SETTLED * jnp.abs(inside - centre[None]).max()) & (
-            steps < _MOST_SPLITTING_STEPS
-        )
+    def should_continue(state: _Splitting) -> jax.Array:
+        tolerance = _SPLITTING_TOLERANCE * jnp.abs(state.projections - centre[None]).max()
+        return (state.max_change > tolerance) & (state.steps < _MAX_SPLITTING_STEPS)
 
     points = centre[None] - gradients / stiffness
-    first: tuple[jax.Array, ...] = (
-        points,
-        project(points),
-        jnp.full_like(stiffness, jnp.inf),
-        jnp.int32(0),
-    )
-    return jax.lax.while_loop(unsettled, step, first)[1]
+    state = _Splitting(points, project(points), jnp.full_like(stiffness, jnp.inf), jnp.int32(0))
+    return jax.lax.while_loop(should_continue, step, state).projections

@@ -1,7 +1,9 @@
-"""The box, the Euclidean ball, the simplex and the L1 ball."""
+"""Defines the box, the Euclidean ball, the simplex and the L1 ball."""
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +14,14 @@ from rolling_regret._core import numerics
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.domains import base
 
-_MOST_NEWTON_STEPS = 60
+_MAX_NEWTON_STEPS = 60
 
 
 class Box(base.NormBall):
     """All weights between `-radius` and `radius`.
+
+    Args:
+        radius: The largest magnitude of a weight.
 
     >>> rr.Box(1.0).project(jnp.array([3.0, -0.5])).tolist()
     [1.0, -0.5]
@@ -46,17 +51,21 @@ class Box(base.NormBall):
 class Ball(base.NormBall):
     """All weights whose Euclidean norm is at most `radius`.
 
+    Args:
+        radius: The largest norm, over all leaves together.
+
     >>> rr.Ball(5.0).project(jnp.array([6.0, 8.0])).tolist()
     [3.0, 4.0]
     """
 
-    order, round = 2, True
+    order = 2
+    round = True
 
     def project(self, point: PyTree, weights: PyTree | None = None) -> PyTree:
         wide = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), point)
         if weights is not None:
-            weights = base.relative(weights)
-            wide = _shrunk(wide, weights, _multiplier(wide, weights, self.radius))
+            weights = base.normalise_weights(weights)
+            wide = _shrink(wide, weights, _find_multiplier(wide, weights, self.radius))
         factor = self.radius / jnp.maximum(numerics.scaled_norm(wide), self.radius)
         return jax.tree.map(lambda x, like: (x * factor).astype(like.dtype), wide, point)
 
@@ -73,56 +82,70 @@ class Ball(base.NormBall):
         self, variables: jax.Array, multipliers: jax.Array, slacks: jax.Array
     ) -> jax.Array:
         normal = 2 * variables.ravel() / self.radius**2
-        bending = 2 * multipliers / self.radius**2 * jnp.eye(variables.size)
-        return multipliers / slacks * jnp.outer(normal, normal) + bending
+        curvature = 2 * multipliers / self.radius**2 * jnp.eye(variables.size)
+        return multipliers / slacks * jnp.outer(normal, normal) + curvature
 
     def reach(self, size: int) -> float:
         return self.radius
 
 
-def _shrunk(point: PyTree, weights: PyTree, multiplier: jax.Array) -> PyTree:
-    """The weighted projection onto some ball around zero. A larger multiplier, a smaller ball."""
+def _shrink(point: PyTree, weights: PyTree, multiplier: jax.Array) -> PyTree:
+    """Projects onto some ball around zero. The larger the multiplier, the smaller the ball."""
     return jax.tree.map(lambda x, a: x * (a / (a + multiplier)), point, weights)
 
 
 def _newton_step(point: PyTree, weights: PyTree, radius: float, multiplier: jax.Array) -> jax.Array:
-    """Towards the root of `1 / |shrunk| - 1 / radius`. That is concave, so it never overshoots."""
-    shrunk = _shrunk(point, weights, multiplier)
+    """Computes Newton's step for the multiplier towards the root of `1 / |shrunk| - 1 / radius`.
+
+    That function is concave, so the step never overshoots.
+    """
+    shrunk = _shrink(point, weights, multiplier)
     norm = numerics.above_zero(numerics.scaled_norm(shrunk))
     rates = jax.tree.map(lambda w, a: (w / norm) ** 2 / (a + multiplier), shrunk, weights)
     return (norm / radius - 1) / jax.lax.stop_gradient(numerics.above_zero(optax.tree.sum(rates)))
 
 
+class _MultiplierSearch(NamedTuple):
+    """The state of Newton's method, with the norm of the point that its multiplier gives."""
+
+    multiplier: jax.Array
+    norm: jax.Array
+    steps: jax.Array
+
+
 @jax.custom_jvp
 @jax.jit
-def _multiplier(point: PyTree, weights: PyTree, radius: float) -> jax.Array:
-    """The least Lagrange multiplier, from 0, that shrinks the point into the ball."""
+def _find_multiplier(point: PyTree, weights: PyTree, radius: float) -> jax.Array:
+    """Finds the smallest Lagrange multiplier, from 0, that shrinks the point into the ball."""
 
-    def outside(carry: tuple[jax.Array, ...]) -> jax.Array:
-        _, norm, steps = carry
-        return (norm > radius * (1 + 4 * jnp.finfo(norm.dtype).eps)) & (steps < _MOST_NEWTON_STEPS)
+    def should_continue(search: _MultiplierSearch) -> jax.Array:
+        is_outside = search.norm > radius * (1 + 4 * jnp.finfo(search.norm.dtype).eps)
+        return is_outside & (search.steps < _MAX_NEWTON_STEPS)
 
-    def improve(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        multiplier, _, steps = carry
-        multiplier += _newton_step(point, weights, radius, multiplier)
-        return multiplier, numerics.scaled_norm(_shrunk(point, weights, multiplier)), steps + 1
+    def improve(search: _MultiplierSearch) -> _MultiplierSearch:
+        multiplier = search.multiplier + _newton_step(point, weights, radius, search.multiplier)
+        norm = numerics.scaled_norm(_shrink(point, weights, multiplier))
+        return _MultiplierSearch(multiplier, norm, search.steps + 1)
 
     norm = numerics.scaled_norm(point)
-    first: tuple[jax.Array, ...] = (jnp.zeros_like(norm), norm, jnp.int32(0))
-    return jax.lax.while_loop(outside, improve, first)[0]
+    search = _MultiplierSearch(jnp.zeros_like(norm), norm, jnp.int32(0))
+    return jax.lax.while_loop(should_continue, improve, search).multiplier
 
 
-@_multiplier.defjvp
-def _multiplier_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
-    """By the implicit function theorem, a root moves as one more Newton step from it does."""
-    root = _multiplier(*primals)
-    _, change = jax.jvp(functools.partial(_newton_step, multiplier=root), primals, tangents)
-    return root, jnp.where(root > 0, change, 0)
+@_find_multiplier.defjvp
+def _find_multiplier_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
+    """Differentiates one more Newton step, which by the implicit function theorem moves alike."""
+    root = _find_multiplier(*primals)
+    _, tangent = jax.jvp(functools.partial(_newton_step, multiplier=root), primals, tangents)
+    return root, jnp.where(root > 0, tangent, 0)
 
 
 @dataclasses.dataclass(frozen=True)
 class Simplex(base.Constrained):
     """All weights that are not negative and sum to `radius`: by default, distributions.
+
+    Args:
+        radius: The sum of the weights.
 
     >>> rr.Simplex().project(jnp.array([1.0, 0.5, -2.0])).tolist()
     [0.75, 0.25, 0.0]
@@ -131,8 +154,8 @@ class Simplex(base.Constrained):
     radius: float = 1.0
 
     def project(self, point: PyTree, weights: PyTree | None = None) -> PyTree:
-        values, rates, restored = flattened(point, weights)
-        return restored(onto_simplex(values, rates, self.radius))
+        flat = _flatten(point, weights)
+        return flat.unflatten(_project_onto_simplex(flat.values, flat.rates, self.radius))
 
     def best_response(self, slope: jax.Array, l2: jax.Array) -> jax.Array:
         vertex = jax.nn.one_hot(slope.argmin(), slope.size, dtype=slope.dtype).reshape(slope.shape)
@@ -140,7 +163,9 @@ class Simplex(base.Constrained):
         return jnp.where(l2 > 0, inner, self.radius * vertex)
 
     def describe(self) -> str:
-        return "simplex" + ("" if self.radius == 1 else f" of sum {self.radius:g}")
+        if self.radius == 1:
+            return "simplex"
+        return f"simplex of sum {self.radius:g}"
 
     def variables_at(self, point: jax.Array) -> jax.Array:
         return jnp.zeros_like(point)
@@ -160,46 +185,79 @@ class Simplex(base.Constrained):
         return centred + 2 * stiffness.mean() / variables.size
 
 
-def flattened(point: PyTree, weights: PyTree | None) -> tuple[jax.Array, jax.Array, PyTree]:
-    """The point as a vector, how readily each entry moves, and the way back to a pytree."""
-    values, unravel = flatten_util.ravel_pytree(point)
-    wide = values.astype(jnp.promote_types(values.dtype, jnp.float32))
-    rates = jnp.ones_like(wide)
+class _FlatPoint(NamedTuple):
+    """A pytree as one vector, in at least float32.
+
+    Attributes:
+        values: Its entries.
+        rates: How readily each entry moves in a projection: the inverse of its weight.
+        unflatten: Turns such a vector back into a pytree.
+    """
+
+    values: jax.Array
+    rates: jax.Array
+    unflatten: Callable[[jax.Array], PyTree]
+
+
+def _flatten(point: PyTree, weights: PyTree | None) -> _FlatPoint:
+    raveled, unravel = flatten_util.ravel_pytree(point)
+    values = raveled.astype(jnp.promote_types(raveled.dtype, jnp.float32))
+    rates = jnp.ones_like(values)
     if weights is not None:
-        spread = jax.tree.map(lambda a, x: jnp.broadcast_to(a, jnp.shape(x)), weights, point)
-        rates = 1 / flatten_util.ravel_pytree(base.relative(spread))[0].astype(wide.dtype)
-    narrow = values.dtype if jnp.issubdtype(values.dtype, jnp.floating) else wide.dtype
-    return wide, rates, lambda result: unravel(result.astype(narrow))
+        weights = jax.tree.map(lambda a, x: jnp.broadcast_to(a, jnp.shape(x)), weights, point)
+        flat_weights, _ = flatten_util.ravel_pytree(base.normalise_weights(weights))
+        rates = 1 / flat_weights.astype(values.dtype)
+    is_float = jnp.issubdtype(raveled.dtype, jnp.floating)
+    result_dtype = raveled.dtype if is_float else values.dtype
+    return _FlatPoint(values, rates, lambda result: unravel(result.astype(result_dtype)))
+
+
+class _SupportSearch(NamedTuple):
+    """The state of Michelot's method: the entries that may stay positive."""
+
+    kept: jax.Array
+    has_changed: jax.Array
 
 
 @jax.jit  # Or each eager call would compile its loop again.
-def onto_simplex(values: jax.Array, rates: jax.Array, total: jax.Array | float) -> jax.Array:
-    """`max(values - threshold * rates, 0)`, with the threshold at which that sums to `total`.
+def _project_onto_simplex(
+    values: jax.Array, rates: jax.Array, total: jax.Array | float
+) -> jax.Array:
+    """Computes `max(values - threshold * rates, 0)`, with the threshold that makes the sum `total`.
 
     Michelot's method finds which entries stay positive: set the threshold as if all that are left
     did, drop those that do not, and repeat. The result is then a smooth function of those.
     """
+    fixed_values, fixed_rates, fixed_total = jax.lax.stop_gradient((values, rates, total))
 
-    def shifted(kept: jax.Array, values: jax.Array, rates: jax.Array, total: PyTree) -> jax.Array:
-        excess = jnp.where(kept, values, 0).sum() - total
-        return values - excess * (rates / numerics.above_zero(jnp.where(kept, rates, 0).sum()))
+    def drop_negative(search: _SupportSearch) -> _SupportSearch:
+        moved = _shift_to_total(search.kept, fixed_values, fixed_rates, fixed_total)
+        is_positive = moved > 0
+        is_largest = moved == moved.max(where=search.kept, initial=-jnp.inf)
+        kept = search.kept & (is_positive | is_largest)
+        return _SupportSearch(kept, has_changed=(kept != search.kept).any())
 
-    def drop(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        moved = shifted(carry[0], *fixed)
-        kept = carry[0] & ((moved > 0) | (moved == moved.max(where=carry[0], initial=-jnp.inf)))
-        return kept, (kept != carry[0]).any()
-
-    fixed = jax.lax.stop_gradient((values, rates, total))
-    first = jnp.ones(values.shape, bool), jnp.array(True)
-    kept, _ = jax.lax.while_loop(lambda carry: carry[1], drop, first)
+    search = _SupportSearch(jnp.ones(values.shape, bool), has_changed=jnp.array(True))
+    kept = jax.lax.while_loop(lambda search: search.has_changed, drop_negative, search).kept
     # A far point's result is lost in its rounding, so a second pass mends the sum.
     for _ in range(2):
-        values = jnp.where(kept, jnp.maximum(shifted(kept, values, rates, total), 0), 0)
-    return jnp.where(jnp.isnan(fixed[0]).any(), jnp.nan, values * (total / values.sum()))
+        values = jnp.where(kept, jnp.maximum(_shift_to_total(kept, values, rates, total), 0), 0)
+    return jnp.where(jnp.isnan(fixed_values).any(), jnp.nan, values * (total / values.sum()))
+
+
+def _shift_to_total(
+    kept: jax.Array, values: jax.Array, rates: jax.Array, total: jax.Array | float
+) -> jax.Array:
+    """Moves all entries, each at its own rate, until the kept ones sum to `total`."""
+    excess = jnp.where(kept, values, 0).sum() - total
+    return values - excess * (rates / numerics.above_zero(jnp.where(kept, rates, 0).sum()))
 
 
 class L1Ball(base.NormBall):
     """All weights whose magnitudes sum to at most `radius`.
+
+    Args:
+        radius: The largest sum of magnitudes.
 
     >>> rr.L1Ball(1.0).project(jnp.array([1.0, -0.5, 0.0])).tolist()
     [0.75, -0.25, 0.0]
@@ -208,15 +266,18 @@ class L1Ball(base.NormBall):
     order = 1
 
     def project(self, point: PyTree, weights: PyTree | None = None) -> PyTree:
-        values, rates, restored = flattened(point, weights)
-        on_surface = jnp.sign(values) * onto_simplex(jnp.abs(values), rates, self.radius)
-        return restored(jnp.where(self.norm(values) > self.radius, on_surface, values))
+        flat = _flatten(point, weights)
+        signs = jnp.sign(flat.values)
+        on_surface = signs * _project_onto_simplex(jnp.abs(flat.values), flat.rates, self.radius)
+        is_outside = self.norm(flat.values) > self.radius
+        return flat.unflatten(jnp.where(is_outside, on_surface, flat.values))
 
     def norm(self, point: jax.Array) -> jax.Array:
         return jnp.abs(point).sum()
 
     def best_response(self, slope: jax.Array, l2: jax.Array) -> jax.Array:
-        sizes, divisor = jnp.abs(slope), numerics.above_zero(l2)
+        sizes = jnp.abs(slope)
+        divisor = numerics.above_zero(l2)
         on_surface = Simplex(self.radius).best_response(-sizes, l2)
         inside = (l2 > 0) & (sizes.sum() <= self.radius * l2)
         return jnp.where(inside, -slope / divisor, -jnp.sign(slope) * on_surface)
@@ -228,7 +289,7 @@ class L1Ball(base.NormBall):
         return f"L1 ball of radius {self.radius:g}"
 
     def variables_at(self, point: jax.Array) -> jax.Array:
-        """The positive and the negative part, each with some room."""
+        """Splits a point into its positive and negative part, each a little above zero."""
         room = self.radius / (4 * point.size)
         return jnp.stack([jnp.maximum(point, 0), jnp.maximum(-point, 0)]) + room
 
@@ -236,8 +297,8 @@ class L1Ball(base.NormBall):
         return variables[0] - variables[1]
 
     def constraints(self, variables: jax.Array) -> jax.Array:
-        shares = variables.ravel() / self.radius
-        return 2 * jnp.append(-shares * shares.size, shares.sum() - 1)
+        fractions = variables.ravel() / self.radius
+        return 2 * jnp.append(-fractions * fractions.size, fractions.sum() - 1)
 
     def barrier_hessian(
         self, variables: jax.Array, multipliers: jax.Array, slacks: jax.Array

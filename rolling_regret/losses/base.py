@@ -1,4 +1,4 @@
-"""What the scan and the certificates need of a loss.
+"""Defines what the scan and the certificates need of a loss.
 
 Scores have their row (the class, or the output) on the first axis: `(rows,)` for one sample, and
 `(rows, samples)` for many. Labels have the samples last, too. A dual point has the shape of the
@@ -24,10 +24,11 @@ import numpy as np
 
 from rolling_regret._core import numerics
 
-_UNKNOWN_ROUNDINGS = 64  # What a loss is allowed, if it does not say how it is rounded.
-_MOST_UNROLLED_ROWS = 4
-_ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
-_SERIES_TERMS = 11  # The next is below 1e-18.
+_UNKNOWN_ROUNDINGS = 64  # How many roundings a loss is allowed if it does not count its own.
+_MAX_UNROLLED_ROWS = 4
+_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD  # sqrt(1/2) as a float64.
+_MANTISSA_BITS = 52
+_SERIES_TERMS = 11  # The next term is below 1e-18.
 
 
 class ClosedForm(enum.Enum):
@@ -41,8 +42,8 @@ class Loss(abc.ABC):
     """A convex loss of a linear model's scores. A subclass needs only `__call__`.
 
     JAX differentiates it for the certificate, so it should have two derivatives. Convexity is your
-    promise: it is checked at the points that the solvers visit, and a breach is refused. Make it a
-    frozen dataclass, so that equal losses share a compilation.
+    promise: it is checked at the points that the solvers visit, and a violation is refused. Make it
+    a frozen dataclass, so that equal losses share a compilation.
 
     Attributes:
         nonnegative: Set this if the loss is never negative. The search then needs far fewer solves.
@@ -66,18 +67,23 @@ class Loss(abc.ABC):
     often_flat: ClassVar[bool] = False
     # The over-relaxation that `dual_step` tolerates.
     relaxation: ClassVar[float] = 1.0
-    # A gap below this share of the initial weights' loss is as good as none.
+    # A gap below this fraction of the initial weights' loss is as good as none.
     negligible: ClassVar[float] = 1e-9
     # The sum of the initial weights, which are all equal.
     initial_total: ClassVar[float] = 0.0
 
     @abc.abstractmethod
     def __call__(self, scores: jax.Array, label: jax.Array) -> jax.Array:
-        """The loss of one sample, a scalar. `scores` has the shape `(rows,)`."""
+        """Computes the loss of one sample, a scalar.
+
+        Args:
+            scores: The model's scores, of the shape `(rows,)`.
+            label: The sample's label.
+        """
 
     @property
     def name(self) -> str:
-        """What a config calls it."""
+        """The name by which a config chooses this loss."""
         return type(self).__name__.lower()
 
     @property
@@ -86,11 +92,11 @@ class Loss(abc.ABC):
         return None
 
     def of_difference(self) -> "Loss | None":
-        """For two classes, the same loss of the second score less the first, if it is known."""
+        """Returns this loss for two classes as one of `scores[1] - scores[0]`, if that is known."""
         return None
 
     def describe(self) -> str:
-        """The loss in words, for a report."""
+        """Describes the loss and its settings, for a report."""
         return self.name
 
     def check_labels(self, labels: np.ndarray) -> None:
@@ -98,74 +104,78 @@ class Loss(abc.ABC):
         del labels
 
     def predict(self, scores: jax.Array) -> jax.Array:
-        """The number that each score stands for."""
+        """Converts scores to the numbers that they predict: by default, `prediction = scores`."""
         return scores
 
     def value(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
-        """The loss of each sample."""
+        """Computes the loss of each sample."""
         if scores.ndim > 1:
             return jax.vmap(self.value, -1)(scores, labels)
         return jnp.asarray(self(scores, labels), scores.dtype)
 
     def dual_at(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
-        """The dual point whose plane touches the loss at `scores`."""
+        """Finds the dual point whose plane touches the loss at `scores`."""
         return scores
 
     def slope(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
-        """The gradient of the dual point's plane with respect to the scores."""
+        """Computes the gradient of a dual point's plane with respect to the scores."""
         return jax.grad(lambda scores: self.value(scores, labels).sum())(dual)
 
     def dual_value(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
-        """The plane's height at zero scores: minus the convex conjugate."""
+        """Computes a dual point's plane at zero scores, which is minus the convex conjugate."""
         return self.value(dual, labels) - jnp.sum(self.slope(dual, labels) * dual, axis=0)
 
     def feasible(self, dual: jax.Array) -> jax.Array:
-        """A feasible dual point near any finite array."""
+        """Moves any finite array to a feasible dual point near it."""
         return dual
 
     def resting_dual(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
-        """A dual point to start from: the flat one if it is known, or else that at the scores."""
+        """Chooses a first dual point: the flat one if it is known, or else that at the scores."""
         return self.dual_at(scores, labels)
 
     def dual_step(
         self, dual: jax.Array, scores: jax.Array, labels: jax.Array, size: jax.Array
     ) -> jax.Array:
-        """A proximal step from `dual` that raises its plane at `scores`.
+        """Takes a proximal step of this `size` from `dual` that raises its plane at `scores`.
 
         In the conjugate's Bregman distance, that moves a tangent's point part of the way there.
         """
-        bends = (jnp.trace(self.curvature(x, labels)) for x in (dual, (dual + scores) / 2))
-        bend = jnp.fmax(*bends)
-        moved = dual + (size / (size + jnp.fmax(bend, jnp.nanmean(bend))))[None] * (scores - dual)
+        halfway = (dual + scores) / 2
+        trace_here = jnp.trace(self.curvature(dual, labels))
+        trace_halfway = jnp.trace(self.curvature(halfway, labels))
+        trace = jnp.fmax(trace_here, trace_halfway)
+        fraction = size / (size + jnp.fmax(trace, jnp.nanmean(trace)))
+        moved = dual + fraction[None] * (scores - dual)
         return jnp.where(jnp.isfinite(self.value(moved, labels))[None], moved, dual)
 
     def gradient(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
-        """A subgradient with respect to the scores."""
+        """Computes a subgradient with respect to the scores."""
         return self.slope(self.dual_at(scores, labels), labels)
 
     def curvature(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
-        """The Hessian in the scores, `(rows, rows)` or `(rows, rows, samples)`."""
+        """Computes the Hessian in the scores, `(rows, rows)` or `(rows, rows, samples)`."""
         if scores.ndim > 1:
             return jax.vmap(self.curvature, -1, -1)(scores, labels)
         return jax.jacfwd(self.gradient)(scores, labels)
 
     def steepest(self, scores: jax.Array, labels: jax.Array, distance: jax.Array) -> jax.Array:
-        """Per sample, a bound on the gradient's L1 norm within a tiny `distance` of the scores."""
-        ends = (jnp.abs(self.gradient(scores + x[None], labels)) for x in (distance, -distance))
-        return 2 * jnp.maximum(*ends).sum(axis=0)
+        """Bounds each sample's gradient in L1 norm, within a tiny `distance` of the scores."""
+        above = jnp.abs(self.gradient(scores + distance[None], labels))
+        below = jnp.abs(self.gradient(scores - distance[None], labels))
+        return 2 * jnp.maximum(above, below).sum(axis=0)
 
     def slope_size(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
-        """Per sample, the size of the numbers that `slope` is rounded relative to."""
-        moved = jax.jvp(lambda x: self.slope(x, labels), (dual,), (1 + jnp.abs(dual),))
-        return _UNKNOWN_ROUNDINGS * (jnp.abs(moved[0]) + jnp.abs(moved[1])).sum(axis=0)
+        """Gives the magnitude that each sample's rounding error in `slope` is relative to."""
+        slope, change = jax.jvp(lambda x: self.slope(x, labels), (dual,), (1 + jnp.abs(dual),))
+        return _UNKNOWN_ROUNDINGS * (jnp.abs(slope) + jnp.abs(change)).sum(axis=0)
 
     def value_size(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
-        """The same for `value`."""
+        """Gives the magnitude that each sample's rounding error in `value` is relative to."""
         spread = jnp.abs(scores).sum(axis=0) * self.slope_size(scores, labels)
         return _UNKNOWN_ROUNDINGS * (1 + jnp.abs(self.value(scores, labels))) + spread
 
     def dual_size(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
-        """The same for `dual_value`."""
+        """Gives the magnitude that each sample's rounding error in `dual_value` is relative to."""
         return self.value_size(dual, labels)
 
 
@@ -176,22 +186,30 @@ class Curved(Protocol):
     def curvature_range(
         self, scores: jax.Array, label: jax.Array, distance: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """The least and the greatest second derivative, within `distance` of each score.
+        """Bounds the second derivative from below and above, within `distance` of each score.
 
-        They have the shape of one sample's scores, and the loss must be a sum over those. Averages
-        will do: over any move u that far, the slope changes by at least `least |u|`, and the loss
-        rises above its tangent by at most `greatest u^2 / 2`.
+        Bounds on averages will do: over any move u that far, the slope must change by at least
+        `lower |u|`, and the loss rise above its tangent by at most `upper u^2 / 2`.
+
+        Args:
+            scores: One sample's scores. The loss must be a sum over them.
+            label: The sample's label.
+            distance: How far each score may move.
+
+        Returns:
+            `(lower, upper)`, each of the shape of the scores.
         """
 
 
 def exponential_range(distance: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`curvature_range` over the curvature, if that changes by at most a factor e per unit.
+    """Computes `curvature_range` as multiples of a curvature that changes at most e-fold per unit.
 
-    They are just outside `(1 - e^-d) / d` and `2 (e^d - 1 - d) / d^2`, and nothing in them cancels.
+    The bounds are just outside `(1 - e^-d) / d` and `2 (e^d - 1 - d) / d^2`, in forms in which
+    nothing cancels.
     """
-    return 1 / (1 + distance * (1 / 2 + jnp.minimum(distance / 12, 1 / 2))), (
-        2 + jnp.exp(distance)
-    ) / 3
+    lower = 1 / (1 + distance * (1 / 2 + jnp.minimum(distance / 12, 1 / 2)))
+    upper = (2 + jnp.exp(distance)) / 3
+    return lower, upper
 
 
 @dataclasses.dataclass(frozen=True)
@@ -255,31 +273,31 @@ class PiecewiseLinear(Conjugate):
 
     @abc.abstractmethod
     def margins(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
-        """The linear functions, along a new first axis or in place of the rows."""
+        """Evaluates the linear functions, along a new first axis or in place of the rows."""
 
     @abc.abstractmethod
-    def dual_of(self, shares: jax.Array) -> jax.Array:
-        """The dual point that mixes the margins in these shares."""
+    def dual_of(self, mixture: jax.Array) -> jax.Array:
+        """Returns the dual point that mixes the margins with these weights."""
 
     @abc.abstractmethod
     def mixed_curvature(self, stiffness: jax.Array) -> jax.Array:
-        """The `curvature` if each share grows by `stiffness` times its margin, less a mean."""
+        """Computes `curvature` if each weight grows by `stiffness` times its centred margin."""
 
 
 def per_score(labels: jax.Array, scores: jax.Array) -> jax.Array:
-    """Numeric labels in the rank of the scores: a single output's have no axis for it."""
+    """Gives numeric labels the rank of the scores. A single output's lack the first axis."""
     return jax.lax.broadcast_to_rank(jnp.asarray(labels), scores.ndim)
 
 
 def diagonal(values: jax.Array) -> jax.Array:
-    """The `curvature` of a loss that is a sum over its scores, from each one's own."""
+    """Builds the `curvature` of a loss that is a sum over its scores, from each score's own."""
     identity = jnp.eye(len(values), dtype=values.dtype)
     return identity.reshape(identity.shape + (1,) * (values.ndim - 1)) * values[None]
 
 
 def row_sum(values: jax.Array) -> jax.Array:
-    """The sum over the first axis. Long rows are added as arrays or by a product, not reduced."""
-    if _unrolls(values):
+    """Sums over the first axis, by adding rows or by a product. XLA reduces long rows slowly."""
+    if _has_few_rows(values):
         return functools.reduce(jnp.add, values)
     if values.ndim != 2:
         return values.sum(axis=0)
@@ -287,30 +305,37 @@ def row_sum(values: jax.Array) -> jax.Array:
 
 
 def row_max(values: jax.Array) -> jax.Array:
-    """The maximum over the first axis, likewise."""
-    return functools.reduce(jnp.maximum, values) if _unrolls(values) else values.max(axis=0)
+    """Takes the maximum over the first axis, row by row if there are few."""
+    if _has_few_rows(values):
+        return functools.reduce(jnp.maximum, values)
+    return values.max(axis=0)
 
 
 def total(values: jax.Array) -> jax.Array:
-    """The sum along a long last axis, as a product: a reduction takes one term at a time."""
+    """Sums along a long last axis by a product, since a reduction takes one term at a time."""
     return numerics.product(values, jnp.ones(values.shape[-1], values.dtype))
 
 
 def vector_log(values: jax.Array) -> jax.Array:
-    """The logarithm of positive, normal numbers, which XLA takes one at a time in float64."""
-    return _series_log(values) if values.dtype == jnp.float64 else jnp.log(values)
+    """Takes the logarithm of positive, normal numbers, in a form that XLA vectorises.
+
+    XLA's own takes float64 numbers one at a time.
+    """
+    if values.dtype == jnp.float64:
+        return _series_log(values)
+    return jnp.log(values)
 
 
-def _unrolls(values: jax.Array) -> bool:
-    return values.ndim > 1 and len(values) <= _MOST_UNROLLED_ROWS
+def _has_few_rows(values: jax.Array) -> bool:
+    return values.ndim > 1 and len(values) <= _MAX_UNROLLED_ROWS
 
 
 @jax.custom_jvp
 def _series_log(values: jax.Array) -> jax.Array:
-    """With `x = m 2^e` and m near 1, it is `e log 2 + 2 atanh((m - 1) / (m + 1))`."""
+    """Computes `log(m 2^e) = e log 2 + 2 atanh((m - 1) / (m + 1))`, with m near 1."""
     bits = jax.lax.bitcast_convert_type(values, jnp.int64)
-    exponent = (bits - _ROOT_HALF_BITS) >> 52
-    mantissa = jax.lax.bitcast_convert_type(bits - (exponent << 52), jnp.float64)
+    exponent = (bits - _SQRT_HALF_BITS) >> _MANTISSA_BITS
+    mantissa = jax.lax.bitcast_convert_type(bits - (exponent << _MANTISSA_BITS), jnp.float64)
     ratio = (mantissa - 1) / (mantissa + 1)
     series = jnp.zeros_like(ratio)
     for term in reversed(range(_SERIES_TERMS)):
@@ -319,4 +344,4 @@ def _series_log(values: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(values), result, values)
 
 
-_series_log.defjvps(lambda change, _, values: change / values)
+_series_log.defjvps(lambda tangent, _, values: tangent / values)

@@ -1,19 +1,23 @@
-"""The losses with one score per class, the hinge and the logistic, and their two-class forms.
+"""Defines the hinge and the logistic loss, with one score per class, and their two-class forms.
 
-The best two rows of weights in a norm ball are opposites, so the solvers need only one. A label is
-0 or 1, and a dual point is the share of the wrong class.
+For two classes, the best two rows of weights in a norm ball are opposites, so the solvers need only
+one score. A label is then 0 or 1, and a dual point is the probability of the wrong class.
 """
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from rolling_regret.losses import base
 
-_LIKELY_SHARE = 0.01  # Of an equal one.
+# A class is likely to stay in a dual point's support if it has this fraction of a uniform weight.
+_LIKELY_FRACTION = 0.01
+# A projection onto the simplex may leave one in so many samples unfinished.
 _SAMPLES_PER_STRAGGLER = 8
+_MIN_PROBABILITY = 1e-30  # It keeps logarithms finite.
 
 
 class ClassLoss(base.Conjugate):
@@ -23,10 +27,10 @@ class ClassLoss(base.Conjugate):
     slope_growth = (1.0, 0.0, 0.0)
 
     def slope(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
-        return dual - is_class(dual, labels).astype(dual.dtype)
+        return dual - _one_hot(dual, labels).astype(dual.dtype)
 
     def resting_dual(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
-        return is_class(scores, labels).astype(scores.dtype)
+        return _one_hot(scores, labels).astype(scores.dtype)
 
     def slope_size(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
         return jnp.ones_like(dual[0])
@@ -42,33 +46,36 @@ class ClassLoss(base.Conjugate):
         return dual / base.row_sum(dual)[None]
 
     def mixed_curvature(self, stiffness: jax.Array) -> jax.Array:
-        """`diag(c) - c c^T / sum(c)`, with a diagonal in which nothing cancels."""
-        shares = stiffness / base.row_sum(stiffness)[None]
-        pairs = stiffness[:, None] * shares[None] * (1 - base.diagonal(jnp.ones_like(stiffness)))
-        return base.diagonal(base.row_sum(pairs)) - pairs
+        """Computes `diag(c) - c c^T / sum(c)`, with a diagonal in which nothing cancels."""
+        fractions = stiffness / base.row_sum(stiffness)[None]
+        outer = stiffness[:, None] * fractions[None]
+        off_diagonal = outer * (1 - base.diagonal(jnp.ones_like(stiffness)))
+        return base.diagonal(base.row_sum(off_diagonal)) - off_diagonal
 
 
-def is_class(like: jax.Array, labels: jax.Array) -> jax.Array:
-    """One-hot labels, in the shape of the scores."""
-    return _classes(like) == jnp.asarray(labels, jnp.int32)[None]
+def _one_hot(like: jax.Array, labels: jax.Array) -> jax.Array:
+    """Encodes labels one-hot, as booleans in the shape of `like`."""
+    return _class_numbers(like) == jnp.asarray(labels, jnp.int32)[None]
 
 
-def relative(scores: jax.Array, labels: jax.Array) -> jax.Array:
-    """The scores less the label's own."""
-    return scores - base.row_sum(jnp.where(is_class(scores, labels), scores, 0))[None]
+def _relative_to_label(scores: jax.Array, labels: jax.Array) -> jax.Array:
+    """Subtracts the score of each sample's true class from all of its scores."""
+    return scores - base.row_sum(jnp.where(_one_hot(scores, labels), scores, 0))[None]
 
 
 def lowest_argmax(values: jax.Array) -> jax.Array:
-    """`jnp.argmax` as two plain reductions, which XLA fuses better."""
-    attained = values == values.max(axis=0, keepdims=True)
-    return jnp.where(attained, _classes(values), len(values) - 1).min(axis=0)
+    """Computes `jnp.argmax(values, 0)` by two plain reductions, which XLA fuses better."""
+    is_largest = values == values.max(axis=0, keepdims=True)
+    return jnp.where(is_largest, _class_numbers(values), len(values) - 1).min(axis=0)
 
 
-def _classes(like: jax.Array) -> jax.Array:
+def _class_numbers(like: jax.Array) -> jax.Array:
     return jax.lax.broadcasted_iota(jnp.int32, like.shape, 0)
 
 
 class _Binary(base.Conjugate):
+    """A two-class loss of one score: the second class's less the first's."""
+
     def slope(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
         return _towards_wrong(dual, labels)
 
@@ -87,7 +94,7 @@ class _Binary(base.Conjugate):
 
 @dataclasses.dataclass(frozen=True)
 class BinaryHinge(_Binary, base.PiecewiseLinear):
-    """`max(0, 1 + wrong - right)`."""
+    """The hinge loss for two classes: `max(0, 1 + wrong - right)`, of the classes' scores."""
 
     def margins(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
         return jnp.stack([jnp.zeros_like(scores), 1 + _towards_wrong(scores, labels)])
@@ -98,8 +105,8 @@ class BinaryHinge(_Binary, base.PiecewiseLinear):
     def dual_at(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
         return (_towards_wrong(scores, labels) > -1).astype(scores.dtype)
 
-    def dual_of(self, shares: jax.Array) -> jax.Array:
-        return shares[1]
+    def dual_of(self, mixture: jax.Array) -> jax.Array:
+        return mixture[1]
 
     def dual_value(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
         return dual[0]
@@ -115,7 +122,7 @@ class BinaryHinge(_Binary, base.PiecewiseLinear):
 
 @dataclasses.dataclass(frozen=True)
 class BinaryLogistic(_Binary):
-    """`log(1 + exp(wrong - right))`."""
+    """The logistic loss for two classes: `log(1 + exp(wrong - right))`, of their scores."""
 
     relaxation = 1.0
 
@@ -129,13 +136,13 @@ class BinaryLogistic(_Binary):
         return jax.nn.sigmoid(_towards_wrong(scores, labels))
 
     def dual_value(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
-        return -(dual * _log(dual) + (1 - dual) * _log(1 - dual))[0]
+        return -(dual * _safe_log(dual) + (1 - dual) * _safe_log(1 - dual))[0]
 
     def dual_step(
         self, dual: jax.Array, scores: jax.Array, labels: jax.Array, size: jax.Array
     ) -> jax.Array:
         # Relative entropy is at least four times the Euclidean distance, so the step is that long.
-        logits = _log(dual) - _log(1 - dual) + 4 * size * _towards_wrong(scores, labels)
+        logits = _safe_log(dual) - _safe_log(1 - dual) + 4 * size * _towards_wrong(scores, labels)
         return jax.nn.sigmoid(logits / (1 + 4 * size))
 
     def curvature(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
@@ -145,21 +152,23 @@ class BinaryLogistic(_Binary):
     def curvature_range(
         self, scores: jax.Array, label: jax.Array, distance: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        (here,), (least, greatest) = self.curvature(scores, label), base.exponential_range(distance)
-        return here * least, jnp.fmin(here * greatest, 1 / 4)
+        (curvature,) = self.curvature(scores, label)
+        lower, upper = base.exponential_range(distance)
+        return curvature * lower, jnp.fmin(curvature * upper, 1 / 4)
 
 
 def _towards_wrong(values: jax.Array, labels: jax.Array) -> jax.Array:
+    """Flips the sign where the label is 1, so that a score becomes the wrong class's lead."""
     return jnp.where(base.per_score(labels, values) > 0, -values, values)
 
 
-def _log(shares: jax.Array) -> jax.Array:
-    return base.vector_log(jnp.maximum(shares, 1e-30))
+def _safe_log(probabilities: jax.Array) -> jax.Array:
+    return base.vector_log(jnp.maximum(probabilities, _MIN_PROBABILITY))
 
 
 @dataclasses.dataclass(frozen=True)
 class Hinge(ClassLoss, base.PiecewiseLinear):
-    """Crammer and Singer's `max_k 1[k != y] + s_k - s_y`. Ties go to the lowest k."""
+    """Crammer and Singer's hinge loss: `max_k 1[k != y] + s_k - s_y`. Ties go to the lowest k."""
 
     often_flat = True
 
@@ -167,68 +176,79 @@ class Hinge(ClassLoss, base.PiecewiseLinear):
         return BinaryHinge()
 
     def margins(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
-        return jnp.where(is_class(scores, labels), 0, 1 + relative(scores, labels))
+        return jnp.where(_one_hot(scores, labels), 0, 1 + _relative_to_label(scores, labels))
 
     def value(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
         return _max_with_lowest_subgradient(self.margins(scores, labels))
 
     def dual_at(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
         largest = lowest_argmax(self.margins(scores, labels))
-        return is_class(scores, largest).astype(scores.dtype)
+        return _one_hot(scores, largest).astype(scores.dtype)
 
-    def dual_of(self, shares: jax.Array) -> jax.Array:
-        return shares
+    def dual_of(self, mixture: jax.Array) -> jax.Array:
+        return mixture
 
     def dual_value(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
-        return base.row_sum(jnp.where(is_class(dual, labels), 0, dual))
+        return base.row_sum(jnp.where(_one_hot(dual, labels), 0, dual))
 
     def dual_step(
         self, dual: jax.Array, scores: jax.Array, labels: jax.Array, size: jax.Array
     ) -> jax.Array:
-        return _onto_simplex(
-            dual + size * self.margins(scores, labels), dual > _LIKELY_SHARE / len(dual)
-        )
+        moved = dual + size * self.margins(scores, labels)
+        return _project_onto_simplex(moved, likely=dual > _LIKELY_FRACTION / len(dual))
 
 
 @jax.custom_jvp
 def _max_with_lowest_subgradient(values: jax.Array) -> jax.Array:
+    """Takes the maximum over the first axis, with the derivative of the first entry at a tie."""
     return base.row_max(values)
 
 
 @_max_with_lowest_subgradient.defjvp
 def _max_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    (values,), (change,) = primals, tangents
-    chosen = is_class(values, lowest_argmax(values))
-    return _max_with_lowest_subgradient(values), jnp.where(chosen, change, 0).sum(axis=0)
+    (values,) = primals
+    (tangent,) = tangents
+    chosen = _one_hot(values, lowest_argmax(values))
+    return _max_with_lowest_subgradient(values), jnp.where(chosen, tangent, 0).sum(axis=0)
 
 
-def _onto_simplex(points: jax.Array, likely: jax.Array) -> jax.Array:
-    """Michelot's projection: raise a threshold until the entries above it sum to one.
+class _ThresholdSearch(NamedTuple):
+    """The state of Michelot's projection."""
 
-    The threshold at which any of the entries sum to one is too low, if anything. So it starts from
+    threshold: jax.Array
+    is_rising: jax.Array
+
+
+def _project_onto_simplex(points: jax.Array, likely: jax.Array) -> jax.Array:
+    """Projects each column by Michelot's method: a threshold rises until what is above sums to 1.
+
+    The threshold at which any subset of the entries sums to 1 is never too high. So it starts from
     those that are `likely` to stay positive, and usually has next to nothing left to do.
     """
+    # Among many samples, the last few may fall a little short: a solver's next step mends them.
+    max_stragglers = points[0].size // _SAMPLES_PER_STRAGGLER
+    one = jnp.ones((), points.dtype)
 
-    def threshold_of(kept: jax.Array) -> jax.Array:
-        total, count = (base.row_sum(jnp.where(kept, x, 0)) for x in (points, one))
+    def threshold_for(kept: jax.Array) -> jax.Array:
+        total = base.row_sum(jnp.where(kept, points, 0))
+        count = base.row_sum(jnp.where(kept, one, 0))
         return (total - 1) / count
 
-    def raised(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        threshold, _ = carry
-        better = threshold_of(points > threshold[None])
-        return jnp.fmax(better, threshold), jnp.sum(better > threshold) > stragglers
+    def raise_threshold(search: _ThresholdSearch) -> _ThresholdSearch:
+        proposal = threshold_for(points > search.threshold[None])
+        return _ThresholdSearch(
+            threshold=jnp.fmax(proposal, search.threshold),
+            is_rising=jnp.sum(proposal > search.threshold) > max_stragglers,
+        )
 
-    # Among many samples, the last few may fall a little short: a solver's next step mends them.
-    stragglers = points[0].size // _SAMPLES_PER_STRAGGLER
-    one = jnp.ones((), points.dtype)
-    start = (threshold_of(likely), jnp.array(True))
-    threshold, _ = jax.lax.while_loop(lambda carry: carry[1], raised, start)
-    return jnp.maximum(points - threshold[None], 0)
+    search = _ThresholdSearch(threshold_for(likely), is_rising=jnp.array(True))
+    search = jax.lax.while_loop(lambda search: search.is_rising, raise_threshold, search)
+    return jnp.maximum(points - search.threshold[None], 0)
 
 
 @dataclasses.dataclass(frozen=True)
 class Logistic(ClassLoss):
-    """`logsumexp(s) - s_y`."""
+    """The logistic loss, or softmax cross-entropy: `logsumexp(s) - s_y`."""
 
     relaxation = 1.0  # The step takes logarithms, so the dual must stay positive.
 
@@ -236,7 +256,7 @@ class Logistic(ClassLoss):
         return BinaryLogistic()
 
     def value(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
-        margins = relative(scores, labels)
+        margins = _relative_to_label(scores, labels)
         largest = jax.lax.stop_gradient(base.row_max(margins))
         shift = jnp.where(jnp.isfinite(largest), largest, 0)
         return shift + base.vector_log(base.row_sum(jnp.exp(margins - shift[None])))
@@ -245,15 +265,15 @@ class Logistic(ClassLoss):
         return jax.nn.softmax(scores, axis=0)
 
     def dual_value(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
-        least = jnp.finfo(dual.dtype).tiny
-        return -base.row_sum(dual * base.vector_log(jnp.maximum(dual, least)))
+        tiny = jnp.finfo(dual.dtype).tiny
+        return -base.row_sum(dual * base.vector_log(jnp.maximum(dual, tiny)))
 
     def dual_step(
         self, dual: jax.Array, scores: jax.Array, labels: jax.Array, size: jax.Array
     ) -> jax.Array:
         # In relative entropy the step has a closed form. That distance is at least twice the
         # Euclidean one on the simplex, so the step may be twice as long.
-        logits = jnp.log(jnp.maximum(dual, 1e-30)) + 2 * size * scores
+        logits = jnp.log(jnp.maximum(dual, _MIN_PROBABILITY)) + 2 * size * scores
         return jax.nn.softmax(logits / (1 + 2 * size), axis=0)
 
     def value_size(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
@@ -265,11 +285,12 @@ class Logistic(ClassLoss):
     def curvature_range(
         self, scores: jax.Array, label: jax.Array, distance: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """Matrices, since this is no sum. Two scores can move apart by twice the distance."""
-        here = self.curvature(scores, label)
-        least, greatest = base.exponential_range(2 * distance)
+        """Bounds the Hessian by matrices, since this loss is no sum over its scores."""
+        hessian = self.curvature(scores, label)
+        # Two scores can move apart by twice the distance.
+        lower, upper = base.exponential_range(2 * distance)
         # Böhning's bound holds everywhere.
-        most = (jnp.eye(len(scores), dtype=scores.dtype) - 1 / len(scores)) / 2
-        return here * least, jnp.where(
-            jnp.trace(here) * greatest < jnp.trace(most), here * greatest, most
-        )
+        global_bound = (jnp.eye(len(scores), dtype=scores.dtype) - 1 / len(scores)) / 2
+        lower_bound = hessian * lower
+        is_tighter = jnp.trace(hessian) * upper < jnp.trace(global_bound)
+        return lower_bound, jnp.where(is_tighter, hessian * upper, global_bound)

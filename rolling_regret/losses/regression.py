@@ -1,4 +1,7 @@
-"""The losses of numbers: for a mean, a quantile or a count, and for experts and portfolios."""
+"""Defines the losses of numbers: for a mean, a quantile or a count, experts and portfolios.
+
+In the formulas, s is a score and y is its label.
+"""
 
 import dataclasses
 
@@ -9,13 +12,13 @@ import numpy as np
 from rolling_regret._core import errors
 from rolling_regret.losses import base
 
-# Outliers have no curvature. This share of a parabola above them keeps Newton's steps finite.
+# Outliers have no curvature. This fraction of a parabola above them keeps Newton's steps finite.
 _DAMPING = 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
 class Squared(base.Conjugate):
-    """`(s - y)^2 / 2`, summed over the outputs."""
+    """The squared loss, `(s - y)^2 / 2`, summed over the outputs."""
 
     closed_form = base.ClosedForm.LEAST_SQUARES
     slope_growth = (0.0, 1.0, 1.0)
@@ -47,7 +50,12 @@ class Squared(base.Conjugate):
 
 @dataclasses.dataclass(frozen=True)
 class Huber(base.Conjugate):
-    """`r^2 / 2` for a residual `r = y - s` up to `delta`, and `delta (|r| - delta / 2)` beyond.
+    """Huber's loss, which is squared for small residuals and linear for outliers.
+
+    For a residual `r = y - s` it is `r^2 / 2` up to `delta`, and `delta (|r| - delta / 2)` beyond.
+
+    Args:
+        delta: The size of residual at which the loss turns linear.
 
     >>> float(rr.losses.Huber(1.0)(jnp.zeros(1), 3.0))
     2.5
@@ -68,8 +76,8 @@ class Huber(base.Conjugate):
 
     def value(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
         error = scores - base.per_score(labels, scores)
-        inner = self.feasible(error)
-        return jnp.sum(inner * (error - inner / 2), axis=0)
+        clipped = self.feasible(error)
+        return jnp.sum(clipped * (error - clipped / 2), axis=0)
 
     def dual_at(self, scores: jax.Array, labels: jax.Array) -> jax.Array:
         return self.feasible(scores - base.per_score(labels, scores))
@@ -93,7 +101,7 @@ class Huber(base.Conjugate):
         self, scores: jax.Array, label: jax.Array, distance: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         room = self.delta - jnp.abs(scores - base.per_score(label, scores))
-        # The share of the move that is surely on the parabola, and that may be.
+        # The fraction of the move that is surely on the parabola, and the fraction that may be.
         return jnp.clip(room / distance, 0, 1), jnp.clip(1 + room / distance, 0, 1)
 
     def steepest(self, scores: jax.Array, labels: jax.Array, distance: jax.Array) -> jax.Array:
@@ -102,7 +110,12 @@ class Huber(base.Conjugate):
 
 @dataclasses.dataclass(frozen=True)
 class Pinball(base.PiecewiseLinear):
-    """`max(q r, (q - 1) r)` of the residual `r = y - s`. It is least at the quantile q.
+    """The pinball loss, whose best prediction is a quantile of the labels.
+
+    For a residual `r = y - s` it is `max(q r, (q - 1) r)`.
+
+    Args:
+        quantile: q, between 0 and 1.
 
     >>> round(float(rr.losses.Pinball(0.9)(jnp.zeros(1), 2.0)), 6)
     1.8
@@ -130,8 +143,8 @@ class Pinball(base.PiecewiseLinear):
         error = scores - base.per_score(labels, scores)
         return self.feasible(jnp.sign(error))
 
-    def dual_of(self, shares: jax.Array) -> jax.Array:
-        return (1 - self.quantile) * shares[1] - self.quantile * shares[0]
+    def dual_of(self, mixture: jax.Array) -> jax.Array:
+        return (1 - self.quantile) * mixture[1] - self.quantile * mixture[0]
 
     def dual_value(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
         return -jnp.sum(dual * base.per_score(labels, dual), axis=0)
@@ -153,7 +166,9 @@ class Pinball(base.PiecewiseLinear):
 
 @dataclasses.dataclass(frozen=True)
 class Poisson(base.Loss):
-    """Half the deviance, `exp(s) - y s + y log y - y`, for labels from 0. It predicts `exp(s)`.
+    """The Poisson loss, for counts and other labels from 0. It predicts `exp(s)`.
+
+    It is half the deviance, `exp(s) - y s + y log y - y`.
 
     >>> float(rr.losses.Poisson()(jnp.zeros(1), 1.0))
     0.0
@@ -180,8 +195,8 @@ class Poisson(base.Loss):
     def curvature_range(
         self, scores: jax.Array, label: jax.Array, distance: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        least, greatest = base.exponential_range(distance)
-        return jnp.exp(scores) * least, jnp.exp(scores) * greatest
+        lower, upper = base.exponential_range(distance)
+        return jnp.exp(scores) * lower, jnp.exp(scores) * upper
 
     def slope_size(self, dual: jax.Array, labels: jax.Array) -> jax.Array:
         return jnp.sum(jnp.exp(dual) + base.per_score(labels, dual), axis=0)
@@ -193,7 +208,10 @@ class Poisson(base.Loss):
 
 @dataclasses.dataclass(frozen=True)
 class Product(base.Loss):
-    """`y * s`, which can be negative: the theorems' worst cases, and prediction with experts."""
+    """The linear loss `y * s`, for the theorems' worst cases and for prediction with experts.
+
+    It can be negative.
+    """
 
     name = "linear"
     classifies = False
@@ -208,7 +226,7 @@ class Product(base.Loss):
 
 @dataclasses.dataclass(frozen=True)
 class LogWealth(base.Loss):
-    """`-log(s)`, where the features are price ratios and the weights lie on a `Simplex`.
+    """A portfolio's loss `-log(s)`, for features that are price ratios and weights on a `Simplex`.
 
     It can be negative, is infinite unless `s > 0`, and ignores the label. Weights start equal.
 
@@ -228,4 +246,6 @@ class LogWealth(base.Loss):
     def curvature_range(
         self, scores: jax.Array, label: jax.Array, distance: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        return 1 / (scores * (scores + distance)), 1 / (scores * jnp.maximum(scores - distance, 0))
+        lower = 1 / (scores * (scores + distance))
+        upper = 1 / (scores * jnp.maximum(scores - distance, 0))
+        return lower, upper

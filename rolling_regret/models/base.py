@@ -1,41 +1,70 @@
-"""What the scan, the regret and the command need of a model, and what the models share."""
+"""Defines what the scan, the regret and the command need of a model, and what models share."""
 
 import abc
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from rolling_regret import losses
-from rolling_regret._core import chunks, errors, hardware, pytrees, serialise, shapes
+from rolling_regret._core import chunks, errors, hardware, pytrees, serialise
 from rolling_regret._core.pytrees import PyTree
 
 if TYPE_CHECKING:
     from rolling_regret.models.linear import Linear
 
-_BLOCK_NUMBERS, _MOST_BLOCK_ROWS, _FEW_ROWS = 2**20, 1024, 64
+# `losses_of` works on padded blocks of these sizes, so that few shapes are ever compiled.
+_MAX_BLOCK_NUMBERS = 2**20
+_MAX_BLOCK_ROWS = 1024
+_SHORT_BLOCK_ROWS = 64
+# A subclass that overrides any of these has a loss of its own.
+_METHODS_OF_THE_LOSS = ("__call__", "evaluate", "objective", "score_loss", "_predict", "_scores")
 
 
+@serialise.stored("params", "state")
 class Variables(NamedTuple):
-    """A `Stateful` model's weights."""
+    """A `Stateful` model's weights: those that are trained, and the state that is not."""
 
     params: PyTree
     state: PyTree
 
 
 def trained(weights: PyTree) -> PyTree:
-    """The part that the optimizer sees."""
+    """Returns the part of a model's weights that the optimizer sees."""
     return weights.params if isinstance(weights, Variables) else weights
 
 
-class Evaluation(NamedTuple):
-    """One sample's loss, its prediction if the model makes one, the gradient, and any metrics.
+@serialise.stored("features", "label", "noise", "weight")
+class Sample(NamedTuple):
+    """One sample, or a batch of them along the first axis.
 
-    `carried` is a `Stateful` model's next state, and what it has for the optimizer.
+    Attributes:
+        features: What the model predicts from.
+        label: What it should predict.
+        noise: The model's random draws for this sample, from `Model.draw`.
+        weight: What its loss is multiplied by. None stands for 1.
+    """
+
+    features: PyTree
+    label: PyTree
+    noise: PyTree = None
+    weight: PyTree = None
+
+
+class Evaluation(NamedTuple):
+    """What a model computes for one sample.
+
+    Attributes:
+        loss: The sample's loss.
+        prediction: A class number, or numbers. None if the model makes no predictions.
+        gradient: The loss's gradient in the trained weights.
+        aux: Any metrics, or the scores of a model from `with_scores`.
+        carried: For a `Stateful` model, its next state and what it has for the optimizer.
     """
 
     loss: jax.Array
@@ -44,34 +73,27 @@ class Evaluation(NamedTuple):
     aux: PyTree = None
     carried: PyTree = None
 
-    def weighted(self, weight: Any) -> "Evaluation":
-        """With the loss and its gradient multiplied by a sample's weight, if it has one."""
-        loss, gradient = (
-            jax.tree.map(lambda x: times(weight, x), x) for x in (self.loss, self.gradient)
+    def apply_weight(self, weight: ArrayLike | None) -> "Evaluation":
+        """Multiplies the loss and its gradient by a sample's weight, if it has one."""
+        weigh = functools.partial(times, weight)
+        return self._replace(
+            loss=jax.tree.map(weigh, self.loss), gradient=jax.tree.map(weigh, self.gradient)
         )
-        return self._replace(loss=loss, gradient=gradient)
 
 
-class Sample(NamedTuple):
-    """One sample, with the model's random draws for it, and its weight if it has one."""
-
-    features: PyTree
-    label: PyTree
-    noise: PyTree = None
-    weight: Any = None
-
-
-def times(weight: Any, value: jax.Array) -> jax.Array:
-    """A weight of None is 1. A weight of 0 hides even an infinite value."""
+def times(weight: ArrayLike | None, value: jax.Array) -> jax.Array:
+    """Multiplies a value by a sample's weight. None is 1, and 0 hides even an infinite value."""
     if weight is None:
         return value
     return jnp.where(weight == 0, 0, jnp.asarray(weight, value.dtype) * value)
 
 
 class Comparator(NamedTuple):
-    """The convex problem that a model is judged against: `linear`, with weights `gain * theta`.
+    """The convex problem that a model is judged against.
 
-    Here theta is what the user's domain constrains.
+    Attributes:
+        linear: The model whose best weights the regret is measured against.
+        gain: Its weights are `gain * theta`, where theta is what the user's domain constrains.
     """
 
     linear: "Linear"
@@ -93,25 +115,30 @@ class Model(abc.ABC):
 
     @abc.abstractmethod
     def init(self, key: jax.Array) -> PyTree:
-        """The initial weights."""
+        """Makes the initial weights."""
 
     @abc.abstractmethod
     def __call__(self, params: PyTree, features: jax.Array, label: jax.Array) -> jax.Array:
-        """The loss of one sample."""
+        """Computes the loss of one sample."""
 
     @abc.abstractmethod
     def evaluate(
-        self, params: PyTree, features: jax.Array, label: jax.Array, noise: Any, weight: Any = None
+        self,
+        params: PyTree,
+        features: jax.Array,
+        label: jax.Array,
+        noise: PyTree,
+        weight: ArrayLike | None = None,
     ) -> Evaluation:
-        """Scores one sample and differentiates its loss, given `draw`'s noise."""
+        """Scores one sample and differentiates its loss. The arguments are as in a `Sample`."""
 
     @abc.abstractmethod
-    def checked(self, chunk: Any) -> chunks.Chunk:
-        """The chunk on the host, or an error that says why this model cannot take it."""
+    def checked(self, chunk: chunks.Chunk) -> chunks.Chunk:
+        """Converts a chunk to host arrays, or says why this model cannot take it."""
 
     @abc.abstractmethod
     def check_shapes(self, features: PyTree, labels: PyTree) -> None:
-        """The part of `checked` that needs no values, and so also works under jit."""
+        """Makes those checks of a chunk that need no values, and so also work under jit."""
 
     @property
     @abc.abstractmethod
@@ -134,87 +161,128 @@ class Model(abc.ABC):
         return isinstance(self.score_loss, losses.Logistic)
 
     def evaluate_batch(self, params: PyTree, batch: Sample) -> Evaluation:
-        """`evaluate` for each sample along the first axis, but with their mean gradient."""
-        found = jax.vmap(lambda sample: self.evaluate(params, *sample))(batch)
-        return found._replace(gradient=jax.tree.map(lambda x: x.mean(axis=0), found.gradient))
+        """Evaluates each sample along the first axis, and averages their gradients."""
 
-    def draw(self, key: jax.Array) -> Any:
-        """One sample's random draws, made ahead of the scan. None for most models."""
+        def evaluate(sample: Sample) -> Evaluation:
+            return self.evaluate(params, sample.features, sample.label, sample.noise, sample.weight)
+
+        result = jax.vmap(evaluate)(batch)
+        return result._replace(gradient=jax.tree.map(lambda x: x.mean(axis=0), result.gradient))
+
+    def draw(self, key: jax.Array) -> PyTree:
+        """Makes one sample's random draws, ahead of the scan. Most models have None."""
         del key
 
     def objective(self, sample: Sample) -> Callable[..., jax.Array]:
-        """One sample's loss as a function of the weights, under `draw`'s noise."""
+        """Returns one sample's weighted loss as a function of the model's weights."""
         return lambda params: times(sample.weight, self(params, sample.features, sample.label))
 
     def batch_objective(self, batch: Sample) -> Callable[..., jax.Array]:
-        """The mean of that over a batch."""
-        return lambda params: jax.vmap(lambda sample: self.objective(sample)(params))(batch).mean()
+        """Returns the mean of `objective` over a batch."""
+
+        def mean_loss(params: PyTree) -> jax.Array:
+            return jax.vmap(lambda sample: self.objective(sample)(params))(batch).mean()
+
+        return mean_loss
 
     def weights_of(self, given: PyTree) -> PyTree:
-        """A user's initial weights, in the model's own form."""
+        """Converts a user's initial weights to the model's own form."""
         return given
 
     def comparator(self) -> Comparator | None:
-        """What certified regret is measured against. None if there is no such convex problem."""
+        """Returns the convex problem that certified regret is measured against, if there is one."""
         return None
 
     def _check_loss_is_that_of(self, owner: type) -> None:
-        """A subclass with another loss would otherwise get a certificate for its parent's."""
-        methods = ("__call__", "evaluate", "objective", "score_loss", "_predict", "_scores")
-        for name in methods:
-            if getattr(type(self), name, None) is not getattr(owner, name, None):
-                raise errors.InputError(
-                    f"{type(self).__name__} has its own {name}, so the optima of {owner.__name__} "
-                    "say nothing about it. Use comparator_regret with weights of your choice."
-                )
+        """Refuses a subclass with another loss, which would get a certificate for its parent's."""
+        overrides = [
+            name
+            for name in _METHODS_OF_THE_LOSS
+            if getattr(type(self), name, None) is not getattr(owner, name, None)
+        ]
+        if overrides:
+            raise errors.InputError(
+                f"{type(self).__name__} has its own {overrides[0]}, so the optima of "
+                f"{owner.__name__} say nothing about it. Use comparator_regret with weights of "
+                "your choice."
+            )
 
     def separable_loss(self) -> losses.Loss | None:
-        """The loss of the scores, if the gradient is just its slope times the features.
+        """Returns the loss of the scores, if the gradient is just its slope times the features.
 
-        A weight's gradient is then zero wherever its feature is, so steps can be put off.
+        A weight's gradient is then zero wherever its feature is, so its updates can be lazy.
         """
         return None
 
     def with_scores(self) -> "Model":
-        """The same model, which also gives each sample's scores as its `aux`."""
+        """Returns the same model, but one that also gives each sample's scores as its `aux`."""
         raise errors.InputError(f"A {type(self).__name__} has no scores. Return them as a metric.")
 
-    def export(self, params: PyTree) -> tuple[dict[str, np.ndarray], float | None]:
-        """The weights as they are stored, and the `rho` of a probabilistic ReLU."""
+    def export(self, params: PyTree) -> tuple[serialise.Arrays, float | None]:
+        """Returns the weights as they are stored, and the `rho` of a probabilistic ReLU or None."""
         return serialise.to_arrays(params), None
 
     def notes(self) -> list[str]:
-        """What a reader of the results must know about this model."""
+        """Lists what a reader of the results must know about this model."""
         return []
 
     def losses_of(self, params: PyTree, chunk: chunks.Chunk, first: int = 0) -> np.ndarray:
-        """The loss of fixed weights on each sample of a chunk, `(n,)`, in float64 if possible.
+        """Computes the loss of given weights on each sample of a chunk, in float64 if possible.
 
-        `params` may be a function of the sample's index, of which `first` is the first.
+        Args:
+            params: Fixed weights, or a function from a sample's index in the stream to weights.
+            chunk: The samples.
+            first: The index in the stream of the chunk's first sample.
         """
-        chunk = chunks.parts(self.checked(chunk))
-        params = params if not is_path(params) else jax.tree_util.Partial(params)
-        jax.tree.map(check_weight, None if is_path(params) else params)
-        row_size = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(chunk[0]))
-        length = min(max(_BLOCK_NUMBERS // max(row_size, 1), 1), _MOST_BLOCK_ROWS)
-        parts, count = [np.zeros(0)], pytrees.length(chunk)
-        length = min(length, _FEW_ROWS) if count < _MOST_BLOCK_ROWS // 2 else length
+        samples = chunks.parts(self.checked(chunk))
+        if is_path(params):
+            params = jax.tree_util.Partial(params)
+        else:
+            jax.tree.map(check_weight, params)
+        count = pytrees.length(samples)
+        length = _choose_block_length(samples.features, count)
+        results = [np.zeros(0)]
         for begin in range(0, count, length):
-            rows = pytrees.take(chunk, slice(begin, begin + length))
+            rows = pytrees.take(samples, slice(begin, begin + length))
             block = jax.tree.map(lambda x: chunks.padded(chunks.dense(x), length), rows)
+            indices = first + begin + np.arange(length)
             with jax.enable_x64(jax.enable_x64.value or self.takes_float64):
-                values = _block_losses(self, params, first + begin + np.arange(length), *block)
-            parts.append(np.asarray(values)[: count - begin])
-        return np.concatenate(parts)
+                values = _block_losses(self, params, indices, block)
+            results.append(np.asarray(values)[: count - begin])
+        return np.concatenate(results)
 
 
-def is_path(params: Any) -> bool:
-    """Whether it is a function that gives weights, and not a module that can be called."""
-    is_plain = jax.tree_util.all_leaves([params]) or isinstance(params, jax.tree_util.Partial)
-    return callable(params) and is_plain
+def _choose_block_length(features: PyTree, count: int) -> int:
+    """Chooses how many of `count` samples `losses_of` takes at once."""
+    row_size = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(features))
+    rows_that_fit = max(_MAX_BLOCK_NUMBERS // max(row_size, 1), 1)
+    if count < _MAX_BLOCK_ROWS // 2:
+        return min(rows_that_fit, _SHORT_BLOCK_ROWS)
+    return min(rows_that_fit, _MAX_BLOCK_ROWS)
 
 
-def check_weight(leaf: Any) -> None:
+@hardware.certifying_jit()
+@functools.partial(jax.vmap, in_axes=(None, None, 0, 0))
+def _block_losses(
+    model: Model, params: PyTree, index: jax.Array, row: chunks.ChunkParts
+) -> jax.Array:
+    """Computes each sample's loss. It is written for one, and mapped over a block."""
+    if is_path(params):
+        params = params(index)
+    if model.takes_float64:
+        params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float64), params)
+    noise = model.draw(jax.random.fold_in(jax.random.key(0), index))
+    return model.objective(Sample(row.features, row.labels, noise, row.weights))(params)
+
+
+def is_path(params: object) -> bool:
+    """Tells a function that gives weights from weights, even from a module that can be called."""
+    is_module = not pytrees.is_leaf(params) and not isinstance(params, jax.tree_util.Partial)
+    return callable(params) and not is_module
+
+
+def check_weight(leaf: object) -> None:
+    """Refuses a leaf of the weights that is a function or text, as in an unsplit module."""
     if callable(leaf) or isinstance(leaf, str):
         raise errors.InputError(
             f"Weights must be numbers, but one of them is {leaf!r:.60}. Split a module first, with "
@@ -222,86 +290,56 @@ def check_weight(leaf: Any) -> None:
         )
 
 
-@hardware.certifying_jit()
-@functools.partial(jax.vmap, in_axes=(None, None, 0, 0, 0, 0))
-def _block_losses(
-    model: Model, params: PyTree, index: jax.Array, features: PyTree, label: PyTree, weight: Any
-) -> jax.Array:
-    params = params(index) if is_path(params) else params
-    if model.takes_float64:
-        params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float64), params)
-    noise = model.draw(jax.random.fold_in(jax.random.key(0), index))
-    return model.objective(Sample(features, label, noise, weight))(params)
-
-
 class Differentiated(Model):
-    """A subclass says what to differentiate."""
+    """A model whose gradient JAX finds, by differentiating the subclass's `_surrogate`."""
 
     @abc.abstractmethod
-    def _traced(
+    def _surrogate(
         self, varied: PyTree, params: PyTree, sample: Sample
     ) -> tuple[jax.Array, Evaluation]:
-        """The number to differentiate in `varied`, at `params`; and all but the gradient."""
+        """Computes a number whose gradient in `varied`, at `varied = params`, is the model's.
+
+        Returns:
+            That number, and the sample's unweighted evaluation with None for its gradient.
+        """
 
     def evaluate(
-        self, params: PyTree, features: PyTree, label: PyTree, noise: Any, weight: Any = None
+        self,
+        params: PyTree,
+        features: PyTree,
+        label: PyTree,
+        noise: PyTree,
+        weight: ArrayLike | None = None,
     ) -> Evaluation:
         sample = Sample(features, label, noise)
-        gradient, found = jax.grad(self._traced, has_aux=True)(params, params, sample)
-        return found._replace(gradient=gradient).weighted(weight)
+        gradient, result = jax.grad(self._surrogate, has_aux=True)(params, params, sample)
+        return result._replace(gradient=gradient).apply_weight(weight)
 
     def evaluate_batch(self, params: PyTree, batch: Sample) -> Evaluation:
-        def mean(varied: PyTree) -> tuple[jax.Array, Evaluation]:
-            values, found = jax.vmap(self._traced, (None, None, 0))(varied, params, batch)
-            return times(batch.weight, values).mean(), found.weighted(batch.weight)
+        def mean_surrogate(varied: PyTree) -> tuple[jax.Array, Evaluation]:
+            values, result = jax.vmap(self._surrogate, (None, None, 0))(varied, params, batch)
+            return times(batch.weight, values).mean(), result.apply_weight(batch.weight)
 
-        gradient, found = jax.grad(mean, has_aux=True)(params)
-        return found._replace(gradient=gradient)
-
-
-def check_table_shapes(
-    features: Any, labels: Any, num_features: int, label: tuple[int, ...] = ()
-) -> None:
-    """Requires `(n, num_features)` and `(n, *label)`."""
-    shapes.check("features", features, (None, num_features))
-    shapes.check("labels", labels, (jnp.shape(features)[0], *label))
+        gradient, result = jax.grad(mean_surrogate, has_aux=True)(params)
+        return result._replace(gradient=gradient)
 
 
-def checked_table(
-    chunk: Any, check: Callable[[Any, Any], None], num_classes: int | None
-) -> chunks.Chunk:
-    """A chunk of float rows whose shapes pass the `check`, with class numbers or float labels."""
-    features, labels, *weights = chunks.checked(chunk)
-    check(features, labels)
-    if features.dtype not in (np.float32, np.float64):
-        features = features.astype(np.float32 if features.dtype.itemsize <= 2 else np.float64)
-    if labels.dtype.kind in "OUS":
-        raise errors.InputError(
-            "labels must be numbers. np.unique(labels, return_inverse=True) numbers classes."
-        )
-    if num_classes is None:
-        return features, labels.astype(np.float64, copy=False), *weights
-    wrong = ~((labels >= 0) & (labels < num_classes) & (labels == np.floor(labels)))
-    if wrong.any():
-        row = int(wrong.argmax())
-        raise errors.InputError(
-            f"labels must be class numbers from 0 to {num_classes - 1}, but row {row} of the "
-            f"chunk has {labels[row]}."
-        )
-    return features, labels.astype(np.int32, copy=False), *weights
+def exported_scores(
+    weights: serialise.Arrays, rho: float | None, features: chunks.Rows
+) -> np.ndarray:
+    """Computes the scores of scaled rows in NumPy, from what a model's `export` gave.
 
-
-def exported_scores(weights: dict[str, np.ndarray], rho: float | None, features: Any) -> np.ndarray:
-    """The scores of scaled rows, from a model's `export`."""
+    The arrays' names tell a linear model from an ensemble and a network.
+    """
     if "w" in weights:
         return features @ weights["w"].T
     if "shares" in weights:
-        from rolling_regret.models import ensemble  # It is a model, so it imports this.
+        from rolling_regret.models import ensemble  # It is a model, so it imports this module.
 
         return ensemble.exported_scores(weights, chunks.dense(features))
     hidden = features @ weights["w2"].T + weights.get("b2", 0)
-    passed = hidden * rho if rho else np.maximum(hidden, 0)
-    return passed @ np.atleast_2d(weights["w1"]).T + weights.get("b1", 0)
+    activations = hidden * rho if rho else np.maximum(hidden, 0)
+    return activations @ np.atleast_2d(weights["w1"]).T + weights.get("b1", 0)
 
 
 def probabilities(scores: np.ndarray, loss: str) -> np.ndarray:

@@ -1,26 +1,24 @@
-"""A model of the user's own."""
+"""Makes a model of a user's own weights and loss."""
 
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from scipy import sparse
 
 from rolling_regret._core import chunks, errors, pytrees, shapes
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base
 
-LossFunction: TypeAlias = Callable[[PyTree, PyTree, PyTree], Any]
+LossFunction: TypeAlias = Callable[[PyTree, PyTree, PyTree], PyTree]
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, init=False)
 class Custom(base.Differentiated):
-    """Any weights and any loss of one sample, which JAX differentiates.
+    """A model with any weights and any loss of one sample, which JAX differentiates.
 
     Args:
         init: `init(key)` gives the initial weights, as any pytree.
@@ -37,11 +35,11 @@ class Custom(base.Differentiated):
     """
 
     _init: Callable[[jax.Array], PyTree]
-    loss: Callable[..., Any]
+    loss: Callable[..., PyTree]
     takes_float64 = False
     loss_name = "custom"
 
-    def __init__(self, init: Callable[[jax.Array], PyTree], loss: Callable[..., Any]) -> None:
+    def __init__(self, init: Callable[[jax.Array], PyTree], loss: Callable[..., PyTree]) -> None:
         if not (callable(init) and callable(loss)):
             raise errors.InputError(
                 "Custom needs two functions: init(key), and loss(params, features, label, key)."
@@ -53,44 +51,50 @@ class Custom(base.Differentiated):
         return self._init(key)
 
     def __call__(self, params: PyTree, features: PyTree, label: PyTree) -> jax.Array:
-        return self._with_metrics(params, features, label, jax.random.key(0))[0]
+        loss, _ = self._loss_and_metrics(params, base.Sample(features, label, jax.random.key(0)))
+        return loss
 
     def draw(self, key: jax.Array) -> jax.Array:
+        """Returns the key itself, for the user's loss to draw from."""
         return key
 
     def objective(self, sample: base.Sample) -> Callable[..., jax.Array]:
-        return lambda params: base.times(sample.weight, self._with_metrics(params, *sample[:3])[0])
+        def weighted_loss(params: PyTree) -> jax.Array:
+            loss, _ = self._loss_and_metrics(params, sample)
+            return base.times(sample.weight, loss)
 
-    def _traced(
+        return weighted_loss
+
+    def _surrogate(
         self, varied: PyTree, params: PyTree, sample: base.Sample
     ) -> tuple[jax.Array, base.Evaluation]:
-        loss, metrics = self._with_metrics(varied, *sample[:3])
-        return loss, base.Evaluation(loss, None, None, jax.tree.map(jnp.asarray, metrics))
+        loss, metrics = self._loss_and_metrics(varied, sample)
+        aux = jax.tree.map(jnp.asarray, metrics)
+        return loss, base.Evaluation(loss, prediction=None, gradient=None, aux=aux)
 
-    def checked(self, chunk: Any) -> chunks.Chunk:
+    def checked(self, chunk: chunks.Chunk) -> chunks.Chunk:
         features, labels, weights = chunks.parts(chunk)
-        # A plain function has always taken a tuple for an array of rows, as it does a list.
-        arrays = (list, tuple) if isinstance(self.loss, _WithoutKey) else (list,)
-        features, labels = (
-            jax.tree.map(_on_host, part, is_leaf=lambda node: type(node) in arrays)
-            for part in (features, labels)
-        )
+        features = _to_host(features)
+        labels = _to_host(labels)
         self.check_shapes(features, labels)
-        count = jax.tree.leaves((features, labels))[0].shape[0]
+        count = pytrees.length((features, labels))
         return chunks.of(features, labels, chunks.checked_weights(weights, count))
 
     def check_shapes(self, features: PyTree, labels: PyTree) -> None:
         shapes.check_samples("The data", (features, labels))
 
-    def _with_metrics(self, *arguments: PyTree) -> tuple[jax.Array, PyTree]:
-        result = self.loss(*arguments)
-        loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+    def _loss_and_metrics(self, params: PyTree, sample: base.Sample) -> tuple[jax.Array, PyTree]:
+        """Calls the user's loss. The metrics are None if it gives none."""
+        loss = self.loss(params, sample.features, sample.label, sample.noise)
+        metrics = None
+        if isinstance(loss, tuple) and len(loss) == 2:
+            loss, metrics = loss
         shapes.check("The loss of one sample, a scalar,", loss, ())
         return loss, metrics
 
 
-def check_arguments(what: str, function: Callable[..., Any], *names: str) -> None:
-    """Requires a function that takes these."""
+def check_arguments(what: str, function: Callable[..., object], *names: str) -> None:
+    """Requires a function that takes one positional argument for each of the names."""
     try:
         inspect.signature(function).bind(*names)
     except TypeError as error:
@@ -100,34 +104,42 @@ def check_arguments(what: str, function: Callable[..., Any], *names: str) -> Non
 
 
 def as_model(model: base.Model | LossFunction) -> base.Model:
-    """The model itself, or a function `loss(params, features, label)` as a model."""
+    """Wraps a function `loss(params, features, label)` as a model. A model stays as it is."""
     if not callable(model):
         raise errors.InputError(
             "model must be a Linear, a Network, a Custom or a function loss(params, features, "
             f"label), not {model!r}."
         )
     if not isinstance(model, base.Model):
-        return Custom(_no_weights, _WithoutKey(model))
-    # A user's subclass is no pytree, and its own `__call__` is the loss.
-    return Custom(model.init, _WithoutKey(model)) if jax.tree_util.all_leaves([model]) else model
+        return Custom(_ask_for_weights, _WithoutKey(model))
+    if pytrees.is_leaf(model):  # A user's subclass is no pytree, and its `__call__` is the loss.
+        return Custom(model.init, _WithoutKey(model))
+    return model
 
 
 @dataclasses.dataclass(frozen=True)
 class _WithoutKey:
-    """Equal for equal functions, as a closure is not, so that they share a compilation."""
+    """Adapts a loss that takes no key.
+
+    Unlike closures, two of these are equal if their functions are, and so share a compilation.
+    """
 
     loss: LossFunction
 
-    def __call__(self, params: PyTree, features: PyTree, label: PyTree, key: jax.Array) -> Any:
+    def __call__(self, params: PyTree, features: PyTree, label: PyTree, key: jax.Array) -> PyTree:
         return self.loss(params, features, label)
 
 
-def _no_weights(key: jax.Array) -> PyTree:
+def _ask_for_weights(key: jax.Array) -> PyTree:
     raise errors.InputError("A loss function has no initial weights: pass params=.")
 
 
-def _on_host(leaf: Any) -> chunks.Rows:
-    if pytrees.is_key(leaf):
-        raise errors.InputError("Samples cannot hold random keys. A Custom loss is given one.")
-    leaf = leaf if sparse.issparse(leaf) else chunks.as_array(leaf)
-    return chunks.checked((leaf, np.zeros(leaf.shape[:1])))[0]
+def _to_host(samples: PyTree) -> PyTree:
+    """Converts each leaf to host rows of numbers. A list is one array, and not a container."""
+
+    def convert(leaf: object) -> chunks.Rows:
+        if pytrees.is_key(leaf):
+            raise errors.InputError("Samples cannot hold random keys. A Custom loss is given one.")
+        return chunks.as_rows(leaf)
+
+    return jax.tree.map(convert, samples, is_leaf=lambda node: type(node) is list)

@@ -1,100 +1,148 @@
-"""The ensemble as a model: it mixes the predictions of a linear member and three networks."""
+"""Defines the ensemble as a model, which mixes the predictions of a linear member and networks.
+
+A stored run predicts in NumPy, so the functions here take `xp`, which is either
+`jax.numpy` or `numpy`.
+"""
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from types import ModuleType
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from rolling_regret import losses
 from rolling_regret._core import chunks, errors, numerics, pytrees, serialise
+from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base, linear
 
 NETWORKS = 3
 MOST_FEATURES = 1024
-_HIDDEN, _WAVES, _CLIP = 64, 32, 4.0
+_HIDDEN_UNITS = 64
+_FOURIER_FEATURES = 32
+_MAX_STANDARD_SCORE = 4.0  # The networks' inputs are clipped to so many standard deviations.
+
+Array = TypeVar("Array", jax.Array, np.ndarray)
 
 
+@serialise.stored("w1", "w_waves", "b1", "w2", "b2")
 class Networks(NamedTuple):
-    """Two layers each, of which the first is normalised. The networks are on a leading axis.
+    """The weights of the networks, which are on a leading axis.
 
-    Only the last also sees Fourier features, through `w_waves`.
+    Each has two layers, of which the first is normalised. Only the last network also sees the
+    Fourier features, through `w_waves`.
     """
 
-    w1: Any
-    w_waves: Any
-    b1: Any
-    w2: Any
-    b2: Any
+    w1: jax.Array
+    w_waves: jax.Array
+    b1: jax.Array
+    w2: jax.Array
+    b2: jax.Array
 
 
+@serialise.stored("linear", "networks", "waves", "phases", "moments", "shares")
 class Weights(NamedTuple):
-    """All that a prediction needs.
+    """All that the ensemble needs to predict.
 
     Attributes:
-        waves: The Fourier features' frequencies, and `phases` their phases.
+        linear: The linear member's weights.
+        networks: The other members' weights.
+        waves: The Fourier features' frequencies.
+        phases: The Fourier features' phases.
         moments: The mean and the variance of each feature, and last those of a numeric label.
-        shares: The linear member's, and then each network's.
+        shares: The mixture weights: the linear member's, and then each network's.
     """
 
-    linear: Any
+    linear: jax.Array
     networks: Networks
-    waves: Any
-    phases: Any
-    moments: Any
-    shares: Any
+    waves: jax.Array
+    phases: jax.Array
+    moments: jax.Array
+    shares: jax.Array
 
 
-def standardised(moments: Any, rows: Any, xp: Any = jnp) -> Any:
-    """Of the first so many columns."""
-    mean, variance = (xp.broadcast_to(x[: rows.shape[-1]], rows.shape) for x in moments)
-    return xp.clip((rows - mean) / xp.sqrt(variance + 1e-12 * mean**2 + 1e-30), -_CLIP, _CLIP)
+def standardised(moments: jax.Array, rows: Array, xp: ModuleType = jnp) -> Array:
+    """Standardises and clips rows, by the moments of as many columns as they have."""
+    width = rows.shape[-1]
+    mean, variance = (xp.broadcast_to(moment[:width], rows.shape) for moment in moments)
+    standard = (rows - mean) / xp.sqrt(variance + 1e-12 * mean**2 + 1e-30)
+    return xp.clip(standard, -_MAX_STANDARD_SCORE, _MAX_STANDARD_SCORE)
 
 
-def outputs(weights: Weights, rows: Any, xp: Any = jnp) -> Any:
-    """`(networks, scores, n)`, for each network's own standardised rows, `(networks, n, width)`."""
-    product, own = numerics.product if xp is jnp else np.matmul, weights.networks
-    waves = xp.sin(product(rows[-1:], weights.waves[None]) + weights.phases[None, None])
-    hidden = product(rows, own.w1) + own.b1[:, None]
-    hidden = xp.concatenate([hidden[:-1], hidden[-1:] + product(waves, own.w_waves)])
+def outputs(weights: Weights, rows: Array, xp: ModuleType = jnp) -> Array:
+    """Runs each network on standardised rows of its own.
+
+    Args:
+        weights: The ensemble's weights.
+        rows: `(networks, n, width)`.
+        xp: `jax.numpy` or `numpy`.
+
+    Returns:
+        `(networks, scores, n)`.
+    """
+    networks = weights.networks
+    fourier = xp.sin(_matmul(rows[-1:], weights.waves[None], xp) + weights.phases[None, None])
+    hidden = _matmul(rows, networks.w1, xp) + networks.b1[:, None]
+    hidden = xp.concatenate([hidden[:-1], hidden[-1:] + _matmul(fourier, networks.w_waves, xp)])
     hidden = hidden - hidden.mean(axis=-1, keepdims=True)
-    hidden = xp.maximum(hidden / xp.sqrt(1e-5 + (hidden**2).mean(axis=-1, keepdims=True)), 0)
-    return product(own.w2, hidden.swapaxes(1, 2)) + own.b2[..., None]
+    hidden = hidden / xp.sqrt(1e-5 + (hidden**2).mean(axis=-1, keepdims=True))
+    activations = xp.maximum(hidden, 0)
+    return _matmul(networks.w2, activations.swapaxes(1, 2), xp) + networks.b2[..., None]
 
 
-def members(weights: Weights, rows: Any, xp: Any = jnp) -> Any:
-    """`(members, rows, scores)`: the logarithms of their probabilities, or their numbers."""
-    own = standardised(weights.moments, rows, xp)
-    found = outputs(weights, xp.broadcast_to(own, (NETWORKS, *own.shape)), xp).swapaxes(1, 2)
-    first = (numerics.product if xp is jnp else np.matmul)(rows, weights.linear.T)[None]
-    if len(weights.linear) == 1:
-        mean, variance = weights.moments[:, -1]
-        return xp.concatenate([first, mean + xp.sqrt(variance) * found])
-    scores = xp.concatenate([first, found])
-    return scores - _log_sum(scores, -1, xp)
+def members(weights: Weights, rows: Array, xp: ModuleType = jnp) -> Array:
+    """Predicts with each member: the logarithms of its probabilities, or its numbers.
+
+    Returns:
+        `(members, rows, scores)`, with the linear member first.
+    """
+    inputs = standardised(weights.moments, rows, xp)
+    inputs = xp.broadcast_to(inputs, (NETWORKS, *inputs.shape))
+    network_scores = outputs(weights, inputs, xp).swapaxes(1, 2)
+    linear_scores = _matmul(rows, weights.linear.T, xp)[None]
+    predicts_numbers = len(weights.linear) == 1
+    if predicts_numbers:
+        label_mean, label_variance = weights.moments[:, -1]
+        numbers = label_mean + xp.sqrt(label_variance) * network_scores
+        return xp.concatenate([linear_scores, numbers])
+    scores = xp.concatenate([linear_scores, network_scores])
+    return scores - _logsumexp(scores, -1, xp)
 
 
-def mixed(weights: Weights, each: Any, xp: Any = jnp) -> Any:
-    """The `members` as one: a mean of probabilities, or of numbers."""
-    shares = weights.shares[:, None, None]
-    return (
-        (shares * each).sum(axis=0)
-        if each.shape[-1] == 1
-        else _log_sum(each + xp.log(shares), 0, xp)[0]
-    )
+def _mix(weights: Weights, predictions: Array, xp: ModuleType = jnp) -> Array:
+    """Mixes the members' predictions: a weighted mean of numbers, or of probabilities."""
+    mixture = weights.shares[:, None, None]
+    if predictions.shape[-1] == 1:
+        return (mixture * predictions).sum(axis=0)  # type: ignore[return-value]
+    return _logsumexp(predictions + xp.log(mixture), 0, xp)[0]
 
 
 def exported_scores(arrays: serialise.Arrays, rows: np.ndarray) -> np.ndarray:
-    """From a model's `export`, in NumPy."""
-    networks = Networks(*(arrays[f"networks/{name}"] for name in Networks._fields))
-    weights = Weights._make(arrays.get(name, networks) for name in Weights._fields)
-    scores = mixed(weights, members(weights, np.atleast_2d(rows), np), np)
+    """Computes the scores of one row or of several in NumPy, from the model's `export`."""
+    stored: dict[str, object] = dict(arrays)
+    stored["networks"] = _from_stored_names(Networks, serialise.under("networks", arrays))
+    weights = _from_stored_names(Weights, stored)
+    scores = _mix(weights, members(weights, np.atleast_2d(rows), np), np)
     return scores if rows.ndim > 1 else scores[0]
 
 
-def _log_sum(values: Any, axis: int, xp: Any) -> Any:
+def _from_stored_names(record: type, stored: Mapping[str, object]) -> PyTree:
+    """Builds a record from its fields' values by their stored names."""
+    return record(**{field: stored[name] for field, name in serialise.STORED_NAMES[record].items()})
+
+
+def _matmul(left: ArrayLike, right: ArrayLike, xp: ModuleType) -> PyTree:
+    if xp is jnp:
+        return numerics.product(left, right)
+    return np.matmul(left, right)
+
+
+def _logsumexp(values: Array, axis: int, xp: ModuleType) -> Array:
+    """Computes `log(sum(exp(values)))` along an axis, which is kept."""
     largest = values.max(axis=axis, keepdims=True)
     return largest + xp.log(xp.exp(values - largest).sum(axis=axis, keepdims=True))
 
@@ -120,9 +168,8 @@ class Ensemble(base.Model):
     @property
     def head(self) -> linear.Linear:
         """The linear member, which also knows the loss and what that asks of the samples."""
-        return linear.Linear(
-            "logistic" if self.num_classes else "squared", self.num_features, self.num_classes
-        )
+        loss = "logistic" if self.num_classes else "squared"
+        return linear.Linear(loss, self.num_features, self.num_classes)
 
     @property
     def score_loss(self) -> losses.Loss:
@@ -137,40 +184,47 @@ class Ensemble(base.Model):
         return self.head.loss_name
 
     def init(self, key: jax.Array) -> Weights:
-        (rows, width), keys = self.head.shape, iter(jax.random.split(key, 5))
-        size = math.sqrt(2 / (width + _WAVES))
+        num_scores, width = self.head.shape
+        w1_key, w_waves_key, b1_key, waves_key, phases_key = jax.random.split(key, 5)
+        scale = math.sqrt(2 / (width + _FOURIER_FEATURES))
         networks = Networks(
-            w1=jax.random.normal(next(keys), (NETWORKS, width, _HIDDEN)) * size,
-            w_waves=jax.random.normal(next(keys), (1, _WAVES, _HIDDEN)) * size,
-            b1=jax.random.normal(next(keys), (NETWORKS, _HIDDEN)) / 2,
-            w2=jnp.zeros((NETWORKS, rows, _HIDDEN)),
-            b2=jnp.zeros((NETWORKS, rows)),
+            w1=jax.random.normal(w1_key, (NETWORKS, width, _HIDDEN_UNITS)) * scale,
+            w_waves=jax.random.normal(w_waves_key, (1, _FOURIER_FEATURES, _HIDDEN_UNITS)) * scale,
+            b1=jax.random.normal(b1_key, (NETWORKS, _HIDDEN_UNITS)) / 2,
+            w2=jnp.zeros((NETWORKS, num_scores, _HIDDEN_UNITS)),
+            b2=jnp.zeros((NETWORKS, num_scores)),
         )
-        frequencies = np.geomspace(0.5, 6, _WAVES)[None] / math.sqrt(width)
-        waves = jax.random.normal(next(keys), (width, _WAVES)) * frequencies
-        phases = jax.random.uniform(next(keys), (_WAVES,), maxval=2 * np.pi)
-        shares = jnp.full(1 + NETWORKS, 1 / (1 + NETWORKS))
-        return Weights(self.head.init(), networks, waves, phases, jnp.zeros((2, width + 1)), shares)
+        frequencies = np.geomspace(0.5, 6, _FOURIER_FEATURES)[None] / math.sqrt(width)
+        return Weights(
+            linear=self.head.init(),
+            networks=networks,
+            waves=jax.random.normal(waves_key, (width, _FOURIER_FEATURES)) * frequencies,
+            phases=jax.random.uniform(phases_key, (_FOURIER_FEATURES,), maxval=2 * np.pi),
+            moments=jnp.zeros((2, width + 1)),
+            shares=jnp.full(1 + NETWORKS, 1 / (1 + NETWORKS)),
+        )
 
     def __call__(self, params: Weights, features: jax.Array, label: jax.Array) -> jax.Array:
         return self.evaluate(params, features, label, None).loss
 
     def evaluate(
-        self, params: Weights, features: jax.Array, label: jax.Array, noise: Any, weight: Any = None
+        self,
+        params: Weights,
+        features: jax.Array,
+        label: jax.Array,
+        noise: PyTree,
+        weight: ArrayLike | None = None,
     ) -> base.Evaluation:
-        (scores,) = mixed(params, members(params, features[None]))
-        loss, prediction, *_ = self.head.evaluate_scores(scores, label, weight)
-        return base.Evaluation(
-            loss,
-            prediction,
-            jax.tree.map(jnp.zeros_like, params),
-            scores if self.gives_scores else None,
+        (scores,) = _mix(params, members(params, features[None]))
+        result = self.head.evaluate_scores(scores, label, weight)
+        return result._replace(
+            gradient=jax.tree.map(jnp.zeros_like, params), aux=scores if self.gives_scores else None
         )
 
     def with_scores(self) -> "Ensemble":
         return dataclasses.replace(self, gives_scores=True)
 
-    def checked(self, chunk: Any) -> chunks.Chunk:
+    def checked(self, chunk: chunks.Chunk) -> chunks.Chunk:
         return self.head.checked(chunk)
 
     def check_shapes(self, features: jax.Array, labels: jax.Array) -> None:

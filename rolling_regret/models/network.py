@@ -1,21 +1,25 @@
-"""The paper's two-layer network, with its probabilistic ReLU or a true one."""
+"""Defines the paper's two-layer network, with its probabilistic ReLU or a true one."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from rolling_regret import losses
-from rolling_regret._core import chunks, errors, numerics, pytrees, shapes
+from rolling_regret._core import chunks, errors, numerics, pytrees, serialise, shapes
 from rolling_regret.models import base, linear
 
 ACTIVATIONS = ("scalar", "per_unit", "relu")
-_HE = 2**0.5  # Of the hidden layer, the usual start for a ReLU. The theorems want a small one.
+# The hidden layer's initial scale: He's usual one for a ReLU, and the small one of the theorems.
+_HE_SCALE = 2**0.5
+_SMALL_SCALE = 0.1
 # The radius of w1 under each algorithm's default settings.
 _RADII = {"dnn_gd": 1.5**0.5, "dnn_adam": (1.5 / (1 - 0.8)) ** 0.5}
+
+_Params: TypeAlias = dict[str, jax.Array]
 
 
 @pytrees.traced("rho", "radius", "unit")
@@ -30,7 +34,7 @@ class Network(base.Differentiated):
     With a true ReLU it may also have biases, another loss, and k classes or outputs. Then `w1` is
     `(k, n)`, and the biases are `b1` for the output and `b2` for the hidden units.
 
-    Attributes:
+    Args:
         num_features: The length d of `z`.
         algorithm: Whose gradient estimate to use. "dnn_gd" differentiates `r1 * r2 / 2`, and
             "dnn_adam" differentiates `r1 * r2` with r1 held fixed. Both are unbiased.
@@ -42,8 +46,9 @@ class Network(base.Differentiated):
             the optimizer's defaults: a start far from it stays in DnnAdam's `vhat` for ever.
         unit: The network's output is multiplied by this, and it learns as if the labels were
             divided by it. DnnGD is stable only for labels of about 1.
-        loss: Of the network's output, as `Linear` takes it; likewise `num_classes` and
-            `num_outputs`.
+        loss: The loss of the network's output, in any form that `Linear` takes.
+        num_classes: The number of classes, if the labels are classes.
+        num_outputs: The number of outputs, for labels of the shape `(n, num_outputs)`.
         bias: Whether both layers have biases.
 
     >>> model = rr.Network(num_features=1, algorithm="dnn_gd", hidden=2, rho=0.5)
@@ -73,7 +78,7 @@ class Network(base.Differentiated):
         errors.check_number("unit", self.unit, positive=True)
         if self.radius is not None:
             errors.check_number("radius", self.radius, positive=True)
-        if self._is_extended and self.activation != "relu":
+        if self._is_general and self.activation != "relu":
             raise errors.InputError(
                 "The probabilistic ReLU is for one output, the squared loss and no biases. Pass "
                 'activation="relu".'
@@ -81,13 +86,14 @@ class Network(base.Differentiated):
 
     @property
     def _head(self) -> linear.Linear:
-        """It knows the loss, and what that asks of the samples."""
+        """A linear model with the same loss, which knows what that loss asks of the samples."""
         return linear.Linear(self.loss, self.num_features, self.num_classes, 0.0, self.num_outputs)
 
     @property
-    def _is_extended(self) -> bool:
-        many = self.num_classes or self.num_outputs
-        return not isinstance(self.score_loss, losses.Squared) or self.bias or bool(many)
+    def _is_general(self) -> bool:
+        """Whether it goes beyond the paper's one output, squared loss and lack of biases."""
+        has_outputs = bool(self.num_classes or self.num_outputs)
+        return not isinstance(self.score_loss, losses.Squared) or self.bias or has_outputs
 
     @property
     def score_loss(self) -> losses.Loss:
@@ -97,59 +103,71 @@ class Network(base.Differentiated):
     def classifies(self) -> bool:
         return self._head.classifies
 
-    def init(self, key: jax.Array) -> dict[str, jax.Array]:
+    def init(self, key: jax.Array) -> _Params:
         outer_key, inner_key = jax.random.split(key)
         radius = _RADII[self.algorithm] if self.radius is None else self.radius
-        outputs = self._head.shape[0]
-        rows = (outputs,) if outputs > 1 else ()
-        w1 = jax.random.normal(outer_key, (*rows, self.hidden))
+        num_scores, _ = self._head.shape
+        output_shape = (num_scores,) if num_scores > 1 else ()
+        w1 = jax.random.normal(outer_key, (*output_shape, self.hidden))
         w2 = jax.random.normal(inner_key, (self.hidden, self.num_features))
-        scale = (_HE if self._is_extended else 0.1) / (radius * self.num_features**0.5)
-        params = {"w1": radius * outputs**0.5 * w1 / jnp.linalg.norm(w1), "w2": scale * w2}
-        return params | ({"b1": jnp.zeros(rows), "b2": jnp.zeros(self.hidden)} if self.bias else {})
+        gain = _HE_SCALE if self._is_general else _SMALL_SCALE
+        w2_scale = gain / (radius * self.num_features**0.5)
+        params = {"w1": radius * num_scores**0.5 * w1 / jnp.linalg.norm(w1), "w2": w2_scale * w2}
+        if self.bias:
+            params["b1"] = jnp.zeros(output_shape)
+            params["b2"] = jnp.zeros(self.hidden)
+        return params
 
-    def __call__(self, params: Any, features: jax.Array, label: jax.Array) -> jax.Array:
-        if self._is_extended:
+    def __call__(self, params: _Params, features: jax.Array, label: jax.Array) -> jax.Array:
+        if self._is_general:
             return self.score_loss.value(self._scores(params, features), jnp.asarray(label))
         return jnp.square(self._predict(params, features) - label) / 2
 
     def draw(self, key: jax.Array) -> jax.Array | None:
+        """Draws two independent masks of the units that pass. A true ReLU needs none."""
         if self.activation == "relu":
             return None
         units = self.hidden if self.activation == "per_unit" else 1
         return jax.random.bernoulli(key, self.rho, (2, units))
 
-    def _traced(
-        self, varied: Any, params: Any, sample: base.Sample
+    def _surrogate(
+        self, varied: _Params, params: _Params, sample: base.Sample
     ) -> tuple[jax.Array, base.Evaluation]:
-        features, label, noise, _ = sample
-
-        def residual(params: Any, mask: jax.Array) -> jax.Array:
-            outputs = params["w1"] * numerics.product(params["w2"], features)
-            return jnp.where(mask, outputs, 0).sum() - label / self.unit
-
-        if self._is_extended:
+        features = sample.features
+        if self._is_general:
             # The loss's own slope, since at a tie of the hinge JAX would choose another.
             scores = self._scores(params, features)
-            loss, prediction, slope, *_ = self._head.evaluate_scores(scores, label, None)
-            drawn = jnp.sum(slope * self._scores(varied, features)) / self.unit**2
-            return drawn, base.Evaluation(loss, prediction, None, self._aux(scores))
-        if noise is None:
-            drawn = self(varied, features, label) / self.unit**2
-        elif self.algorithm == "dnn_gd":
-            drawn = residual(varied, noise[0]) * residual(varied, noise[1]) / 2
-        else:  # Not stop_gradient, which would also hide r1 from a derivative of the whole run.
-            drawn = residual(params, noise[0]) * residual(varied, noise[1])
-        loss, prediction = self(params, features, label), self._predict(params, features)
-        return drawn, base.Evaluation(loss, prediction, None, self._aux(prediction[None]))
+            result = self._head.evaluate_scores(scores, sample.label, None)
+            surrogate = jnp.sum(result.gradient * self._scores(varied, features)) / self.unit**2
+            return surrogate, result._replace(gradient=None, aux=self._aux(scores))
+        surrogate = self._paper_surrogate(varied, params, sample)
+        loss = self(params, features, sample.label)
+        prediction = self._predict(params, features)
+        return surrogate, base.Evaluation(loss, prediction, None, self._aux(prediction[None]))
+
+    def _paper_surrogate(self, varied: _Params, params: _Params, sample: base.Sample) -> jax.Array:
+        """Computes what the paper's algorithms differentiate, for labels divided by `unit`."""
+        if sample.noise is None:
+            return self(varied, sample.features, sample.label) / self.unit**2
+
+        def residual(weights: _Params, mask: jax.Array) -> jax.Array:
+            outputs = weights["w1"] * numerics.product(weights["w2"], sample.features)
+            return jnp.where(mask, outputs, 0).sum() - sample.label / self.unit
+
+        masks = sample.noise
+        if self.algorithm == "dnn_gd":
+            return residual(varied, masks[0]) * residual(varied, masks[1]) / 2
+        # Not stop_gradient, which would also hide r1 from a derivative of the whole run.
+        return residual(params, masks[0]) * residual(varied, masks[1])
 
     def _aux(self, scores: jax.Array) -> jax.Array | None:
+        """Returns a sample's `aux`, which only the model from `with_scores` has."""
         return None
 
     def with_scores(self) -> "Network":
-        return _Scoring(**vars(self))
+        return _ScoringNetwork(**vars(self))
 
-    def checked(self, chunk: Any) -> chunks.Chunk:
+    def checked(self, chunk: chunks.Chunk) -> chunks.Chunk:
         return self._head.checked(chunk)
 
     def check_shapes(self, features: jax.Array, labels: jax.Array) -> None:
@@ -157,7 +175,9 @@ class Network(base.Differentiated):
 
     @property
     def loss_name(self) -> str:
-        return self.score_loss.describe() if self.activation == "relu" else "expected squared"
+        if self.activation == "relu":
+            return self.score_loss.describe()
+        return "expected squared"
 
     def comparator(self) -> base.Comparator | None:
         if self.activation == "relu":
@@ -166,33 +186,49 @@ class Network(base.Differentiated):
         # The expected loss is least squares in `rho * unit * w2^T w1`.
         return base.Comparator(linear.Linear("squared", self.num_features), self.rho * self.unit)
 
-    def export(self, params: Any) -> tuple[dict[str, np.ndarray], float | None]:
-        weights = {x: np.asarray(params[x]) * (1 if x == "w1" else self.unit) for x in params}
-        return weights, None if self.activation == "relu" else self.rho
+    def export(self, params: _Params) -> tuple[serialise.Arrays, float | None]:
+        # Scaling all but w1 scales the output, so that a reader needs no `unit`.
+        weights = {}
+        for name, values in params.items():
+            factor = 1 if name == "w1" else self.unit
+            weights[name] = np.asarray(values) * factor
+        if self.activation == "relu":
+            return weights, None
+        return weights, self.rho
 
     def notes(self) -> list[str]:
-        unit = f"The networks predict in units of {self.unit:g} (model.unit)."
-        relu = "The networks have a true ReLU, and so window loss but no certified regret."
-        return [unit] * (self.unit != 1) + [relu] * (self.activation == "relu")
+        notes = []
+        if self.unit != 1:
+            notes.append(f"The networks predict in units of {self.unit:g} (model.unit).")
+        if self.activation == "relu":
+            notes.append(
+                "The networks have a true ReLU, and so window loss but no certified regret."
+            )
+        return notes
 
-    def _predict(self, params: Any, features: jax.Array) -> jax.Array:
+    def _predict(self, params: _Params, features: jax.Array) -> jax.Array:
+        """Computes the paper's network's output, in expectation over its draws."""
         shapes.check("w1", params["w1"], (None,))
         shapes.check("w2", params["w2"], (len(params["w1"]), self.num_features))
         inputs = numerics.product(params["w2"], features)
-        passed = jax.nn.relu(inputs) if self.activation == "relu" else self.rho * inputs
-        return self.unit * jnp.sum(params["w1"] * passed)
+        activations = jax.nn.relu(inputs) if self.activation == "relu" else self.rho * inputs
+        return self.unit * jnp.sum(params["w1"] * activations)
 
-    def _scores(self, params: Any, features: jax.Array) -> jax.Array:
+    def _scores(self, params: _Params, features: jax.Array) -> jax.Array:
+        """Computes the scores of the general network, which has a true ReLU."""
         shapes.check("w2", params["w2"], (None, self.num_features))
         inputs = numerics.product(params["w2"], features) + params.get("b2", 0)
         w1 = jnp.atleast_2d(params["w1"])
-        shapes.check("w1", w1, (self._head.shape[0], len(inputs)))
+        num_scores, _ = self._head.shape
+        shapes.check("w1", w1, (num_scores, len(inputs)))
         scores = numerics.product(w1, jax.nn.relu(inputs)) + params.get("b1", 0)
         return self.unit * scores
 
 
 @pytrees.traced("rho", "radius", "unit")
 @dataclasses.dataclass(frozen=True)
-class _Scoring(Network):
+class _ScoringNetwork(Network):
+    """A network that also gives each sample's scores, as its `aux`."""
+
     def _aux(self, scores: jax.Array) -> jax.Array:
         return scores

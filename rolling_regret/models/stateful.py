@@ -1,16 +1,25 @@
-"""A model of the user's own that sees a whole batch, and has state that is not trained."""
+"""Makes a model of a user's loss that sees a whole batch, and has state that is not trained."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from rolling_regret._core import errors, pytrees, shapes
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base, custom
 from rolling_regret.models.base import Variables
+
+
+class _BatchResult(NamedTuple):
+    """What the user's loss gave for a batch, with the losses weighted."""
+
+    losses: jax.Array
+    state: PyTree
+    aux: PyTree
 
 
 @jax.tree_util.register_static
@@ -35,7 +44,7 @@ class Stateful(custom.Custom):
     ([2.0, 2.0, 0.0], 2.0)
     """
 
-    def __init__(self, init: Callable[[jax.Array], PyTree], loss: Callable[..., Any]) -> None:
+    def __init__(self, init: Callable[[jax.Array], PyTree], loss: Callable[..., PyTree]) -> None:
         if not (callable(init) and callable(loss)):
             raise errors.InputError("Stateful needs two functions, init and loss.")
         custom.check_arguments(
@@ -46,44 +55,61 @@ class Stateful(custom.Custom):
     def init(self, key: jax.Array) -> Variables:
         return self.weights_of(self._init(key))
 
-    def weights_of(self, given: Any) -> Variables:
+    def weights_of(self, given: PyTree) -> Variables:
         if not isinstance(given, tuple) or len(given) != 2:
             raise errors.InputError("A Stateful model's weights are a pair: (params, state).")
-        return Variables(given[0], jax.tree.map(jnp.asarray, given[1]))
+        params, state = given
+        return Variables(params, jax.tree.map(jnp.asarray, state))
 
     def __call__(self, params: PyTree, features: PyTree, label: PyTree) -> jax.Array:
         return self.objective(base.Sample(features, label, jax.random.key(0)))(params)
 
     def objective(self, sample: base.Sample) -> Callable[..., jax.Array]:
-        return self.batch_objective(_alone(sample))
+        return self.batch_objective(_as_batch(sample))
 
     def batch_objective(self, batch: base.Sample) -> Callable[..., jax.Array]:
-        return lambda weights: self._mean(*self.weights_of(weights), batch)[0]
+        def mean_loss(weights: PyTree) -> jax.Array:
+            variables = self.weights_of(weights)
+            loss, _ = self._mean_loss(variables.params, variables.state, batch)
+            return loss
+
+        return mean_loss
 
     def evaluate(
-        self, params: PyTree, features: PyTree, label: PyTree, noise: Any, weight: Any = None
+        self,
+        params: PyTree,
+        features: PyTree,
+        label: PyTree,
+        noise: PyTree,
+        weight: ArrayLike | None = None,
     ) -> base.Evaluation:
-        found = self.evaluate_batch(params, _alone(base.Sample(features, label, noise, weight)))
-        return found._replace(loss=found.loss[0])
+        result = self.evaluate_batch(params, _as_batch(base.Sample(features, label, noise, weight)))
+        return result._replace(loss=result.loss[0])
 
     def evaluate_batch(self, params: PyTree, batch: base.Sample) -> base.Evaluation:
-        gradient, (losses, *carried) = jax.grad(self._mean, has_aux=True)(*params, batch)
-        return base.Evaluation(losses, None, gradient, None, tuple(carried))
+        trained, state = params
+        gradient, result = jax.grad(self._mean_loss, has_aux=True)(trained, state, batch)
+        return base.Evaluation(
+            result.losses, prediction=None, gradient=gradient, carried=(result.state, result.aux)
+        )
 
-    def _mean(self, params: PyTree, state: PyTree, batch: base.Sample) -> tuple[jax.Array, Any]:
+    def _mean_loss(
+        self, params: PyTree, state: PyTree, batch: base.Sample
+    ) -> tuple[jax.Array, _BatchResult]:
+        """Calls the user's loss with the first sample's key, and checks what it returns."""
         result = self.loss(params, state, batch.features, batch.label, batch.noise[0])
         if not isinstance(result, tuple) or len(result) != 3:
             raise errors.InputError("A Stateful loss must return (losses, state, aux).")
-        losses, after, aux = result
-        shapes.check(
-            "A Stateful loss's losses, one for each sample,", losses, (pytrees.length(batch.label),)
-        )
-        if jax.tree.structure(after) != jax.tree.structure(state):  # type: ignore[operator]
+        losses, new_state, aux = result
+        count = pytrees.length(batch.label)
+        shapes.check("A Stateful loss's losses, one for each sample,", losses, (count,))
+        if jax.tree.structure(new_state) != jax.tree.structure(state):  # type: ignore[operator]
             raise errors.InputError("A Stateful loss must return a state like the one that it got.")
-        after = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, state)
+        new_state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new_state, state)
         losses = base.times(batch.weight, losses)
-        return losses.mean(), (losses, after, aux)
+        return losses.mean(), _BatchResult(losses, new_state, aux)
 
 
-def _alone(sample: base.Sample) -> base.Sample:
+def _as_batch(sample: base.Sample) -> base.Sample:
+    """Makes a batch of one sample."""
     return jax.tree.map(lambda x: jnp.asarray(x)[None], sample)
