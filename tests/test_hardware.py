@@ -21,11 +21,6 @@ from tests.scan.test_run import DATA, MODEL, uneven_rows
 pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 
 
-@pytest.fixture(params=["ACCELERATOR", "CPU"])
-def either(request, monkeypatch):
-    monkeypatch.setattr(hardware, "current", lambda: getattr(hardware, request.param))
-
-
 @pytest.mark.parametrize("rows", ["dense", "sparse"])
 def test_the_accelerators_scan_alone_and_stacked(rows, monkeypatch):
     monkeypatch.setattr(hardware, "current", lambda: hardware.ACCELERATOR)
@@ -45,11 +40,19 @@ def test_the_accelerators_scan_alone_and_stacked(rows, monkeypatch):
     np.testing.assert_allclose(found, [expected(0.01, 0), expected(0.03, 0)], atol=1e-4)
 
 
-@pytest.mark.usefixtures("either")
 @pytest.mark.parametrize(
-    ("loss", "width", "l2"), [("hinge", 3, 0.05), ("squared", 3, 0.0), ("logistic", 520, 0.05)]
+    ("device", "loss", "width", "l2"),
+    [
+        ("ACCELERATOR", "hinge", 3, 0.05),
+        pytest.param("ACCELERATOR", "squared", 3, 0.0, marks=pytest.mark.exhaustive),
+        pytest.param("ACCELERATOR", "logistic", 520, 0.05, marks=pytest.mark.exhaustive),
+        pytest.param("CPU", "hinge", 3, 0.05, marks=pytest.mark.exhaustive),
+        ("CPU", "squared", 3, 0.0),
+        ("CPU", "logistic", 520, 0.05),
+    ],
 )
-def test_certificates_hold(loss, width, l2):
+def test_certificates_hold(device, loss, width, l2, monkeypatch):
+    monkeypatch.setattr(hardware, "current", lambda: getattr(hardware, device))
     classes = None if loss == "squared" else 3
     model, data = rr.Linear(loss, width, classes, l2), reference.random_data(7, 40, width, classes)
     regret = rr.window_regret(np.ones(40), model, data, 16, every_window=True)
@@ -69,6 +72,7 @@ def test_a_certificates_product_and_reduction_are_compiled_rightly():
         np.testing.assert_allclose(squared_lengths(rows), np.square(rows) @ [1, 4, 9], rtol=1e-12)
 
 
+@pytest.mark.exhaustive
 def test_in_lockstep_the_solvers_batches_are_filled_and_the_worst_window_is_the_same(monkeypatch):
     model, data = rr.Linear("hinge", 3, 3, 0.01), reference.random_data(3, 900, 3, 3)
     losses = rr.run(rr.ogd(0.1), model, data).losses

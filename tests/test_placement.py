@@ -4,13 +4,17 @@ import os
 import subprocess
 import sys
 
-SCRIPT = """
+import pytest
+
+SETUP = """
 import logging, jax, numpy as np, rolling_regret as rr
 from rolling_regret._core import placement
 from rolling_regret.regret import anchors
 logging.basicConfig(level=logging.INFO)
 placement.accelerator = lambda: placement.Place("cpu", 1)
+"""
 
+RUNS = """
 def device_of_run(width):
     data = np.ones((4, width), np.float32), np.ones(4, np.float32)
     (device,) = rr.run(rr.ogd(1e-5), rr.Linear("squared", width), data).params.devices()
@@ -21,7 +25,9 @@ with jax.default_device(jax.devices()[1]):
     assert device_of_run(5) == 1
 with jax.default_device(jax.devices()[0]):
     assert device_of_run(10_000) == 0
+"""
 
+CERTIFICATES = """
 walk, seen = anchors.walk, []
 anchors.walk = lambda *x: (found := walk(*x), seen.extend(found.weights.devices()))[0]
 rng = np.random.default_rng(0)
@@ -33,12 +39,21 @@ assert [x.id for x in seen] == [1, 0] and (placed.upper == overruled.upper).all(
 """
 
 
-def test_narrow_work_stays_on_the_cpu_and_wide_work_moves_unless_the_user_says_otherwise():
+def log_with_two_devices(script):
     flags = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=2"
     settings = os.environ | {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"}
     done = subprocess.run(
-        [sys.executable, "-c", SCRIPT], env=settings, capture_output=True, text=True
+        [sys.executable, "-c", SETUP + script], env=settings, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert "A run: 5 numbers a step, so on cpu:0" in done.stderr
-    assert "Windows of 1,000 samples: 10,000 numbers a step, so on cpu:1" in done.stderr
+    return done.stderr
+
+
+def test_a_narrow_run_stays_on_the_cpu_and_a_wide_one_moves_unless_the_user_says_otherwise():
+    assert "A run: 5 numbers a step, so on cpu:0" in log_with_two_devices(RUNS)
+
+
+@pytest.mark.exhaustive
+def test_long_windows_move_unless_the_user_says_otherwise():
+    log = log_with_two_devices(CERTIFICATES)
+    assert "Windows of 1,000 samples: 10,000 numbers a step, so on cpu:1" in log

@@ -59,6 +59,7 @@ def workdir(tmp_path, monkeypatch):
     return tmp_path / "out"
 
 
+@pytest.mark.exhaustive
 def test_table_1(workdir):
     regrets = table1.measure(rr.run_config(table1.CONFIG, workdir))
     assert [list(by_window) for by_window in regrets.values()] == [[32, 64, 128, 256, 512]] * 8
@@ -67,6 +68,7 @@ def test_table_1(workdir):
         assert slope >= 0.85 if (setting, step) == ("streaming", "diminishing") else slope <= 0.6
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["dnn_gd", "dnn_adam"])
 def test_theorems_3_and_4(name, workdir, tmp_path):
     fewer_seeds = tmp_path / "config.py"

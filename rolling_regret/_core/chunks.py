@@ -176,7 +176,9 @@ def check_finite(chunk: Chunk, first: int) -> None:
 
 def dense(rows: Rows) -> np.ndarray:
     """Returns dense or sparse rows as a NumPy array."""
-    return rows.toarray() if sparse.issparse(rows) else rows
+    if sparse.issparse(rows):
+        return rows.toarray()
+    return rows
 
 
 def without_empty_columns(rows: Rows) -> tuple[Rows, np.ndarray]:

@@ -17,7 +17,9 @@ Record = TypeVar("Record")
 
 
 def _null_to_nan(value: object) -> object:
-    return math.nan if value is None else value
+    if value is None:
+        return math.nan
+    return value
 
 
 Float = Annotated[float, pydantic.BeforeValidator(_null_to_nan)]

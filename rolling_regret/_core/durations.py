@@ -104,7 +104,9 @@ def described(length: float) -> str:
 
 
 def _format_count(count: float) -> str:
-    return f"{count:,.0f}" if count >= 100 else f"{count:.3g}"
+    if count >= 100:
+        return f"{count:,.0f}"
+    return f"{count:.3g}"
 
 
 def _with_unit(count: str, unit: str) -> str:

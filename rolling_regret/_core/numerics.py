@@ -50,7 +50,9 @@ def precision() -> str | None:
 
     A CPU gives that anyway. Asked for it, jaxlib 0.12.2 adds one term at a time, ten times slower.
     """
-    return None if placement.platform() == "cpu" else "highest"
+    if placement.platform() == "cpu":
+        return None
+    return "highest"
 
 
 def product(left: ArrayLike, right: ArrayLike) -> jax.Array:

@@ -52,7 +52,9 @@ def choose(work: str, numbers: int, arrays: PyTree = None) -> Place | None:
 def accelerator() -> Place | None:
     """Returns the first accelerator, or None if there is only a CPU."""
     backend = jax.default_backend()
-    return None if backend == "cpu" else Place(backend)
+    if backend == "cpu":
+        return None
+    return Place(backend)
 
 
 def here() -> Place | None:

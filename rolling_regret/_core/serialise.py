@@ -118,4 +118,6 @@ def _name_children(node: PyTree, name: str) -> tuple[list[tuple[str, PyTree]], P
 
 
 def _join(folder: str, name: str) -> str:
-    return f"{folder}/{name}" if folder else name
+    if folder:
+        return f"{folder}/{name}"
+    return name

@@ -40,7 +40,9 @@ class ConfigFlags(NamedTuple):
     @property
     def file_name(self) -> str | None:
         """The value of `--config`, if it was given."""
-        return self.file.name if self.file.source else None
+        if self.file.source:
+            return self.file.name
+        return None
 
 
 def run(program: Callable[[ConfigFlags], None], argv: Sequence[str]) -> None:

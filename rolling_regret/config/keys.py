@@ -307,7 +307,9 @@ class Config(Section):
     @property
     def data_seed(self) -> int:
         """The seed of a generator, or of a file's shuffling."""
-        return self.seed if self.data.seed is None else self.data.seed
+        if self.data.seed is None:
+            return self.seed
+        return self.data.seed
 
 
 def _list_fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

@@ -90,7 +90,9 @@ def _parse_count(value: object) -> int:
 def _parse_length(value: object) -> int | str:
     """Parses a number of samples, or a duration, which stays text unless it is zero."""
     if isinstance(value, str) and durations.is_duration(value):
-        return value.strip() if durations.seconds(value) else 0
+        if durations.seconds(value):
+            return value.strip()
+        return 0
     with contextlib.suppress(ValueError):
         count = _parse_count(value)
         if count >= 0:

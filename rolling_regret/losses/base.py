@@ -224,7 +224,9 @@ class Function(Loss):
     @property
     def name(self) -> str:
         name = getattr(self.function, "__name__", "<lambda>")
-        return "custom" if name == "<lambda>" else name
+        if name == "<lambda>":
+            return "custom"
+        return name
 
 
 class Conjugate(Loss):

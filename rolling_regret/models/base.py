@@ -36,7 +36,9 @@ class Variables(NamedTuple):
 
 def trained(weights: PyTree) -> PyTree:
     """Returns the part of a model's weights that the optimizer sees."""
-    return weights.params if isinstance(weights, Variables) else weights
+    if isinstance(weights, Variables):
+        return weights.params
+    return weights
 
 
 @serialise.stored("features", "label", "noise", "weight")

@@ -127,7 +127,9 @@ def exported_scores(arrays: serialise.Arrays, rows: np.ndarray) -> np.ndarray:
     stored["networks"] = _from_stored_names(Networks, serialise.under("networks", arrays))
     weights = _from_stored_names(Weights, stored)
     scores = _mix(weights, members(weights, np.atleast_2d(rows), np), np)
-    return scores if rows.ndim > 1 else scores[0]
+    if rows.ndim > 1:
+        return scores
+    return scores[0]
 
 
 def _from_stored_names(record: type, stored: Mapping[str, object]) -> PyTree:

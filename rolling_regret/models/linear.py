@@ -201,7 +201,9 @@ class Linear(base.Model):
         return base.Comparator(self._copy_as(Linear))
 
     def separable_loss(self) -> losses.Loss | None:
-        return None if self.penalised else self.score_loss
+        if self.penalised:
+            return None
+        return self.score_loss
 
     def with_scores(self) -> "Linear":
         return self._copy_as(_ScoringLinear)
@@ -268,7 +270,9 @@ def _as_floats(features: chunks.Rows) -> chunks.Rows:
     """Converts features to float32 if that holds them exactly, and otherwise to float64."""
     if features.dtype in (np.float32, np.float64):
         return features
-    return features.astype(np.float32 if features.dtype.itemsize <= 2 else np.float64)
+    if features.dtype.itemsize <= 2:
+        return features.astype(np.float32)
+    return features.astype(np.float64)
 
 
 def _as_class_numbers(labels: np.ndarray, num_classes: int) -> np.ndarray:

@@ -42,8 +42,11 @@ class Packing:
         """
         leaves, structure = jax.tree.flatten(features)
         shapes = tuple(leaf.shape[1:] for leaf in leaves)
-        types = tuple(x.dtype if keep_types and x.dtype.kind in "biu" else None for x in leaves)
-        return Packing(structure, shapes, types)
+        types: list[np.dtype | None] = []
+        for leaf in leaves:
+            is_kept = keep_types and leaf.dtype.kind in "biu"
+            types.append(leaf.dtype if is_kept else None)
+        return Packing(structure, shapes, tuple(types))
 
     @property
     def width(self) -> int:

@@ -3,9 +3,10 @@ import math
 import jax
 import numpy as np
 import pandas as pd
+import pytest
 
 import rolling_regret as rr
-from rolling_regret.models import ensemble
+from rolling_regret.models import base, ensemble
 from rolling_regret.sklearn import OnlineClassifier
 from tests import reference
 
@@ -48,6 +49,19 @@ def test_numbers_of_any_size_with_weights_late_labels_and_a_resume():
     np.testing.assert_array_equal(tail.losses, whole.losses[250:])
 
 
+def test_exported_weights_give_the_models_own_scores():
+    rows, _ = crossed(4)
+    model = ensemble.Ensemble(3, 2).with_scores()
+    rng = np.random.default_rng(0)
+    shapes = jax.eval_shape(model.init, jax.random.key(0))
+    weights = jax.tree.map(lambda x: rng.uniform(0.1, 1, x.shape).astype(x.dtype), shapes)
+    expected = jax.jit(model.evaluate)(weights, rows[0], 0, None).aux
+    arrays, rho = model.export(weights)
+    np.testing.assert_allclose(base.exported_scores(arrays, rho, rows)[0], expected, atol=1e-4)
+    np.testing.assert_allclose(base.exported_scores(arrays, rho, rows[0]), expected, atol=1e-4)
+
+
+@pytest.mark.exhaustive
 def test_the_report_offers_it_and_it_serves(command):
     rows, product = crossed()
     frame = pd.DataFrame(

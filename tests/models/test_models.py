@@ -7,6 +7,7 @@ import pytest
 
 import rolling_regret as rr
 from rolling_regret import losses
+from rolling_regret.models import base
 from tests import reference
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -74,3 +75,14 @@ def test_a_true_relu_network_starts_on_the_sphere_and_learns(name):
     radii = [np.linalg.norm(x["w1"]) for x in (model.init(jax.random.key(1)), result.params)]
     assert radii[0] == pytest.approx(radii[1], rel=1e-5)
     assert result.losses[-500:].mean() < 0.01  # No linear function gets below 0.18.
+
+
+def test_only_the_logistic_loss_gives_probabilities_whatever_a_loss_is_called():
+    def logistic(scores, label):
+        return -scores[label]
+
+    assert rr.Linear("logistic", 2, 3, l2=0.1).has_probabilities
+    np.testing.assert_allclose(base.class_probabilities(np.log([1, 3]), True), [0.25, 0.75])
+    for loss in ("hinge", logistic):
+        with pytest.raises(rr.InputError, match="no probabilities"):
+            base.class_probabilities(np.zeros(3), rr.Linear(loss, 2, 3).has_probabilities)

@@ -53,19 +53,22 @@ def model(rate=0.0):
 
 def test_batch_norm_equals_a_plain_loop_in_any_chunks():
     net, optimizer, (rows, labels) = model(), optax.adam(0.01), reference.random_data(0, 160, 10, 3)
-    params, state = start = net.init(jax.random.key(0))
+    params, state = start = jax.jit(net.init)(jax.random.key(0))
     moments, expected = optimizer.init(params), []
-    for batch in np.split(np.arange(160), 10):
 
-        def mean(params, state=state, batch=batch):
-            losses, after, _ = net.loss(
-                params, state, rows[batch], labels[batch], jax.random.key(0)
-            )
-            return losses.mean(), (losses, after)
+    def mean_loss(params, state, rows, labels):
+        losses, new_state, _ = net.loss(params, state, rows, labels, jax.random.key(0))
+        return losses.mean(), (losses, new_state)
 
-        gradient, (losses, state) = jax.grad(mean, has_aux=True)(params)
+    @jax.jit
+    def step(params, state, moments, rows, labels):
+        gradient, (losses, state) = jax.grad(mean_loss, has_aux=True)(params, state, rows, labels)
         updates, moments = optimizer.update(gradient, moments)
-        params, expected = optax.apply_updates(params, updates), [*expected, *losses]
+        return optax.apply_updates(params, updates), state, moments, losses
+
+    for batch in np.split(np.arange(160), 10):
+        params, state, moments, losses = step(params, state, moments, rows[batch], labels[batch])
+        expected += losses.tolist()
     found = rr.run(optimizer, net, (rows, labels), params=tuple(start), batch_size=16)
     np.testing.assert_allclose(found.losses, expected, atol=1e-4)
     np.testing.assert_allclose(
@@ -85,6 +88,7 @@ def test_batch_norm_equals_a_plain_loop_in_any_chunks():
     np.testing.assert_allclose(pure[1].losses, expected, atol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_sweep_resumes_to_the_same_bits_after_a_kill(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pathlib.Path("c.py").write_text(NETWORK)
