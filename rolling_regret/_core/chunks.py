@@ -6,7 +6,7 @@ what the public functions take and what the scan reads. Its features may be dens
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -63,13 +63,13 @@ def row_of(rows: Rows, index: int) -> Row:
 def iterate(data: Data) -> Iterator[Chunk]:
     """Iterates over the chunks of `data`, which is one chunk or an iterable of them."""
     if isinstance(data, tuple | list) and len(data) in (2, 3) and not all(map(_is_chunk, data)):
-        return iter([data])
+        return iter([tuple(data)])
     if hasattr(data, "shape") or not isinstance(data, Iterable):
         raise errors.InputError("data must be (features, labels), or an iterable of such pairs.")
     return iter(data)
 
 
-def _is_chunk(item: object) -> bool:
+def _is_chunk(item: object) -> TypeGuard[Chunk]:
     return isinstance(item, tuple | list) and len(item) in (2, 3) and not np.isscalar(item[0])
 
 
@@ -81,7 +81,7 @@ class ChunkParts(NamedTuple):
     weights: Rows  # None if the samples have no weights.
 
 
-def parts(chunk: Chunk) -> ChunkParts:
+def parts(chunk: object) -> ChunkParts:
     """Splits a chunk into its features, labels and sample weights, and converts none of them."""
     if not _is_chunk(chunk):
         raise errors.InputError(
@@ -127,7 +127,7 @@ def as_rows(features: object) -> Rows:
     return rows
 
 
-def validate(chunk: Chunk) -> ChunkParts:
+def validate(chunk: object) -> ChunkParts:
     """Converts a chunk to host arrays, and requires as many labels and weights as rows."""
     features, labels, weights = parts(chunk)
     labels = as_array(labels)

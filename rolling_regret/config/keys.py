@@ -399,7 +399,7 @@ def as_config_dict(config: Config, reads: set[str] | None = None) -> "ml_collect
 
         class RecordingConfigDict(ml_collections.ConfigDict):
             def __getitem__(self, key: str) -> object:
-                if is_built:
+                if is_built and reads is not None:
                     reads.add(prefix + key)
                 return super().__getitem__(key)
 

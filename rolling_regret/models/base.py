@@ -135,7 +135,7 @@ class Model(abc.ABC):
         """Scores one sample and differentiates its loss. The arguments are as in a `Sample`."""
 
     @abc.abstractmethod
-    def checked(self, chunk: chunks.Chunk) -> chunks.Chunk:
+    def checked(self, chunk: object) -> chunks.Chunk:
         """Converts a chunk to host arrays, or says why this model cannot take it."""
 
     @abc.abstractmethod

@@ -72,7 +72,7 @@ class Custom(base.Differentiated):
         aux = jax.tree.map(jnp.asarray, metrics)
         return loss, base.Evaluation(loss, prediction=None, gradient=None, aux=aux)
 
-    def checked(self, chunk: chunks.Chunk) -> chunks.Chunk:
+    def checked(self, chunk: object) -> chunks.Chunk:
         features, labels, weights = chunks.parts(chunk)
         features = _to_host(features)
         labels = _to_host(labels)

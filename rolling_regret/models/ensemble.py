@@ -100,8 +100,7 @@ def members(weights: Weights, rows: Array, xp: ModuleType = jnp) -> Array:
     Returns:
         `(members, rows, scores)`, with the linear member first.
     """
-    inputs = standardised(weights.moments, rows, xp)
-    inputs = xp.broadcast_to(inputs, (NETWORKS, *inputs.shape))
+    inputs = xp.broadcast_to(standardised(weights.moments, rows, xp), (NETWORKS, *rows.shape))
     network_scores = outputs(weights, inputs, xp).swapaxes(1, 2)
     linear_scores = _matmul(rows, weights.linear.T, xp)[None]
     predicts_numbers = len(weights.linear) == 1
@@ -226,7 +225,7 @@ class Ensemble(base.Model):
     def with_scores(self) -> "Ensemble":
         return dataclasses.replace(self, gives_scores=True)
 
-    def checked(self, chunk: chunks.Chunk) -> chunks.Chunk:
+    def checked(self, chunk: object) -> chunks.Chunk:
         return self.head.checked(chunk)
 
     def check_shapes(self, features: jax.Array, labels: jax.Array) -> None:

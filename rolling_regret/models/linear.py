@@ -159,7 +159,7 @@ class Linear(base.Model):
             prediction = loss.predict(scores)[0]
         return base.Evaluation(value, prediction, loss.gradient(scores, label)).apply_weight(weight)
 
-    def checked(self, chunk: chunks.Chunk) -> chunks.Chunk:
+    def checked(self, chunk: object) -> chunks.Chunk:
         features, labels, weights = chunks.validate(chunk)
         self.check_shapes(features, labels)
         features = _as_floats(features)

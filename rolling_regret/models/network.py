@@ -167,7 +167,7 @@ class Network(base.Differentiated):
     def with_scores(self) -> "Network":
         return _ScoringNetwork(**vars(self))
 
-    def checked(self, chunk: chunks.Chunk) -> chunks.Chunk:
+    def checked(self, chunk: object) -> chunks.Chunk:
         return self._head.checked(chunk)
 
     def check_shapes(self, features: jax.Array, labels: jax.Array) -> None:
