@@ -6,12 +6,13 @@ from scipy import sparse
 
 import rolling_regret as rr
 from rolling_regret.data import checksums
+from rolling_regret.data.batch import Batch
 
 ROWS = np.random.default_rng(0).normal(size=(30_000, 3))
 
 
 def cut(rows, size):
-    return [(rows[i : i + size, :2], rows[i : i + size, 2]) for i in range(0, len(rows), size)]
+    return [Batch(rows[i : i + size, :2], rows[i : i + size, 2]) for i in range(0, len(rows), size)]
 
 
 def marks(rows):
@@ -22,7 +23,7 @@ def marks(rows):
 
 def passed(rows, *earlier):
     stream = checksums.unless_repeated(iter(cut(rows, 333)), [marks(x) for x in earlier])
-    return np.vstack([np.column_stack(chunk) for chunk in stream])
+    return np.vstack([np.column_stack([batch.features, batch.labels]) for batch in stream])
 
 
 @pytest.mark.parametrize("length", [1, 99, 100, 101, 5000, 12_000])
@@ -50,7 +51,7 @@ def test_a_live_stream_is_held_back_only_until_the_first_check():
 
 def test_the_checksum_depends_on_the_values_and_their_places_alone():
     def checksum(features):
-        return checksums.marks_at([500], (features, ROWS[:500, 2]))[500]
+        return checksums.marks_at([500], Batch(features, ROWS[:500, 2]))[500]
 
     rows = np.float32(np.round(ROWS[:1000].reshape(500, 6)))  # With zeros of either sign.
     rows[3, 3] = np.nan
