@@ -48,7 +48,9 @@ def add_clock(
 
     derived = schema.derived
     if _wants_automatic_features(schema, options, times_repeat):
-        span = np.ptp(np.quantile(times.sample, [0.02, 0.98])) if schema.rows else _PIPE_SPAN
+        span: float = _PIPE_SPAN
+        if schema.rows:
+            span = np.ptp(np.quantile(times.sample, [0.02, 0.98]))
         derived = _choose_features(derived, clock, options.label_delay, span)
         given = f"the labels of {errors.listing(map(str, derived.lags))} before"
         if derived.calendar:

@@ -201,7 +201,9 @@ def _make_word_factor(name: str, encode_word: Callable[[str], Entry], missing: E
     def factor(cells: Cells) -> Entry:
         column = cells.words[name]
         if not isinstance(column, Words):
-            return missing if column is None else encode_word(column)
+            if column is None:
+                return missing
+            return encode_word(column)
         codes, values = zip(*map(encode_word, column.values), missing, strict=True)
         return np.array(codes, np.uint64)[column.codes], np.array(values, np.float32)[column.codes]
 
@@ -215,7 +217,9 @@ def _take_column(numbers: chunks.Rows, index: int) -> Values:
 
 
 def _as_codes(values: Values) -> Codes:
-    return values.astype(np.uint64) if isinstance(values, np.ndarray) else int(values)
+    if isinstance(values, np.ndarray):
+        return values.astype(np.uint64)
+    return int(values)
 
 
 def _zero_if_missing(values: Values) -> Values:

@@ -178,7 +178,9 @@ def _describe_drift(kind: str, classes: bool) -> Generator:
         width=10,
         truth=partial(compute_drift_truth, kind=kind, classes=classes),
     )
-    return generator._replace(classes=DRIFT_CLASSES, loss="hinge") if classes else generator
+    if classes:
+        return generator._replace(classes=DRIFT_CLASSES, loss="hinge")
+    return generator
 
 
 GENERATORS = {

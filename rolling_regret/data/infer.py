@@ -187,7 +187,9 @@ def _infer_label(name: str, survey: FirstPass, options: ReadOptions, one_pass: b
     elif not header.outputs:
         classes, note = _infer_classes(survey, options.classify)
     if classes is not None and len(classes) < 2:
-        advice = "List them all in data.classes." if one_pass else "Check data.target."
+        advice = "Check data.target."
+        if one_pass:
+            advice = "List them all in data.classes."
         raise errors.InputError(
             f"{name} has only one class, {classes[0]!r}, in {header.target!r}. {advice}"
         )
@@ -241,7 +243,9 @@ def _infer_classes(
 def _infer_label_size(survey: FirstPass) -> float:
     """Returns the power of two nearest to the numeric labels' root mean square."""
     size = survey.label_norm / math.sqrt(survey.labelled)
-    return 2.0 ** round(math.log2(size)) if 0 < size < 1e300 else 1.0
+    if 0 < size < 1e300:
+        return 2.0 ** round(math.log2(size))
+    return 1.0
 
 
 def _infer_first_ranges(survey: FirstPass, classifies: bool) -> tuple[tuple[float, float], ...]:

@@ -57,7 +57,9 @@ def infer_models(
     is_usable = (labels >= 0) & np.isfinite(values).all(axis=1)
     values = values[is_usable]
     labels = labels[is_usable]
-    relation = "the probability of" if classes else "the predicted"
+    relation = "the predicted"
+    if classes:
+        relation = "the probability of"
     models = []
     notes = []
     for group in groups:
@@ -69,7 +71,9 @@ def infer_models(
             meant = [_choose_class(names[lone], by_name[lone], values[:, lone], labels, classes)]
             of_first_class = meant == [0]
         elif set(meant) != set(in_order):
-            meant = _match_by_fit(values[:, group], labels) if classes else in_order
+            meant = in_order
+            if classes:
+                meant = _match_by_fit(values[:, group], labels)
         outcome_of = dict(zip(group, meant, strict=True))
         models.append(LoggedModel(tuple(sorted(group, key=outcome_of.__getitem__)), of_first_class))
         parts = [f"{names[i]!r} is {relation} {outcomes[outcome_of[i]]!r}" for i in group]
@@ -93,7 +97,9 @@ def _match_name(column: str, outcomes: Sequence[str]) -> int:
     if any(spellings[index] not in spellings[longest] for index in matches):
         return _NO_MATCH
     if re.search(rf" (not|non|no){re.escape(spellings[longest])}", name):
-        return 1 - longest if len(outcomes) == 2 else _NO_MATCH
+        if len(outcomes) == 2:
+            return 1 - longest
+        return _NO_MATCH
     return longest
 
 

@@ -199,7 +199,9 @@ class Schema:
     @cached_property
     def order(self) -> list[str] | None:
         """The names of all the feature columns, in the file's order. None for an array."""
-        return None if self.columns is None else list(self.names_of(Role.FEATURE))
+        if self.columns is None:
+            return None
+        return list(self.names_of(Role.FEATURE))
 
     @cached_property
     def categories(self) -> dict[str, list[str]]:

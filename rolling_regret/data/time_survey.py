@@ -133,4 +133,6 @@ def _guess_series_column(times: np.ndarray, words: dict[str, Words]) -> str | No
 
 
 def _format_time(header: blocks.Header, time: float) -> str:
-    return f"{time:g}" if time_parser.STEPS in header.time_forms else durations.dates(time)[0]
+    if time_parser.STEPS in header.time_forms:
+        return f"{time:g}"
+    return durations.dates(time)[0]

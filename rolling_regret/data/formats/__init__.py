@@ -63,7 +63,9 @@ class Preview:
     @functools.cached_property
     def head(self) -> bytes:
         """The first bytes, decompressed. A data frame passes for Parquet."""
-        return b"PAR1" if self.file.is_frame else self.file.head()
+        if self.file.is_frame:
+            return b"PAR1"
+        return self.file.head()
 
     @functools.cached_property
     def lines(self) -> list[str]:

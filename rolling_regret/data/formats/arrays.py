@@ -191,7 +191,9 @@ def idx_companions(path: str) -> list[str]:
     """Returns the labels' path: `train-labels-idx1-ubyte` for `train-images-idx3-ubyte`."""
     folder, name = os.path.split(path)
     labels, renamed = re.subn("images|patterns", "labels", re.sub(r"idx\d", "idx1", name))
-    return [os.path.join(folder, labels)] if renamed and "idx" in name else []
+    if renamed and "idx" in name:
+        return [os.path.join(folder, labels)]
+    return []
 
 
 def read_idx(

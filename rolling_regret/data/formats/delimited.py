@@ -135,7 +135,9 @@ def _split_columns(
     names = [str(index) for index in range(dialect.fields)]
 
     def skip_filler(row: pyarrow.csv.InvalidRow) -> str:
-        return "skip" if dialect_lib.is_filler(row.text.split(dialect.delimiter)) else "error"
+        if dialect_lib.is_filler(row.text.split(dialect.delimiter)):
+            return "skip"
+        return "error"
 
     try:
         table = pyarrow.csv.read_csv(
@@ -162,7 +164,9 @@ def _split_columns(
         if column.null_count < len(column):
             place = _place(piece, dialect, column.is_valid().index(True).as_py())
             raise errors.InputError(f"{place} has a value after the last column.")
-    return table.columns[: dialect.used] if len(table) else []
+    if len(table):
+        return table.columns[: dialect.used]
+    return []
 
 
 def _drop_empty_rows(columns: list[pa.Array]) -> list[pa.Array]:
@@ -170,7 +174,9 @@ def _drop_empty_rows(columns: list[pa.Array]) -> list[pa.Array]:
     if len(columns) > 1 and all(column.null_count for column in columns):
         filled = functools.reduce(pc.or_, (column.is_valid() for column in columns))
         columns = [column.filter(filled) for column in columns]
-    return columns if columns and len(columns[0]) else []
+    if columns and len(columns[0]):
+        return columns
+    return []
 
 
 def _explain_ragged_row(
@@ -180,7 +186,9 @@ def _explain_ragged_row(
     for row in dialect_lib.read_records(piece.data, dialect.delimiter):
         if len(row.cells) != dialect.fields and not dialect_lib.is_filler(row.cells):
             is_cut = len(row.cells) < dialect.fields and row.begin == piece.data.count(b"\n") - 1
-            advice = " If it is still being written, run this again." if is_cut else ""
+            advice = ""
+            if is_cut:
+                advice = " If it is still being written, run this again."
             return errors.InputError(
                 f"{piece.place(row.begin)} has {len(row.cells)} values, but the other rows have "
                 f"{dialect.fields}.{advice}"

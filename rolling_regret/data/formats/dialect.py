@@ -113,7 +113,9 @@ def sniff(piece: text.Piece, options: blocks.ReadOptions) -> Dialect:
     header = options.header
     lines = piece.data.split(b"\n", skip + 5 * _SAMPLE_ROWS)[:-1]
     # A label may have a space in it, and a file of labels needs no delimiter.
-    delimiters = _DELIMITERS.strip(" ") if options.is_label_file else _DELIMITERS
+    delimiters = _DELIMITERS
+    if options.is_label_file:
+        delimiters = _DELIMITERS.strip(" ")
     sample = b"\n".join([b""] * skip + lines[skip:])
     splits = [_try_delimiter(sample, delimiter) for delimiter in delimiters]
     best = max(splits, key=lambda split: split.score)

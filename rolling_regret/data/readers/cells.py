@@ -137,9 +137,13 @@ def as_text(array: pa.Array) -> pa.Array:
         integers = values.cast(pa.int64(), safe=False).cast(pa.string())
         text = pc.if_else(whole, integers, array.cast(pa.string()))
         return pc.if_else(pc.is_nan(values), pa.scalar(None, pa.string()), text)
-    return array if array.type == pa.string() else array.cast(pa.string())
+    if array.type == pa.string():
+        return array
+    return array.cast(pa.string())
 
 
 def value_type(array: pa.Array) -> pa.DataType:
     """Returns the type of a column's values, even if they are held in a dictionary."""
-    return array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+    if pa.types.is_dictionary(array.type):
+        return array.type.value_type
+    return array.type

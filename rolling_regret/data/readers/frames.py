@@ -91,7 +91,9 @@ def _has_inexact_floats(column: pa.Array) -> bool:
 
 def as_table(rows: object, schema: Schema) -> chunks.Rows:
     """Converts rows without names to a matrix that has the schema's columns."""
-    width = len(schema.order) if schema.order else schema.width
+    width = schema.width
+    if schema.order:
+        width = len(schema.order)
     if sparse.issparse(rows):
         table = sparse.csr_array(rows)
         if table.shape[1] < width and not schema.order:
@@ -102,7 +104,9 @@ def as_table(rows: object, schema: Schema) -> chunks.Rows:
     else:
         table = np.atleast_2d(np.array(rows, object if schema.order else None))
     if table.shape[1:] != (width,):
-        expected = f" ({errors.listing(schema.order)})" if schema.order else ""
+        expected = ""
+        if schema.order:
+            expected = f" ({errors.listing(schema.order)})"
         raise errors.InputError(
             f"Each row needs {width:,} values{expected}, but the rows have shape {table.shape}."
         )

@@ -42,7 +42,6 @@ class Readable(Protocol):
 
     def read(self, size: int, /) -> bytes:
         """Returns up to so many bytes, and none at the end."""
-        ...
 
 
 @dataclasses.dataclass
@@ -64,7 +63,9 @@ class Input:
     @property
     def name(self) -> str:
         """What messages call it."""
-        return "standard input" if self.path == "-" else self.path
+        if self.path == "-":
+            return "standard input"
+        return self.path
 
     @property
     def once(self) -> bool:
@@ -98,7 +99,9 @@ class Input:
     def set_aside(self, partition: Sequence[str]) -> dict[str, str]:
         """Marks the folders' columns under a glob, which add no feature or target unasked."""
         why = "part of the folders' names. To use it, give the folder in place of a glob"
-        return {} if self.in_folder else dict.fromkeys(partition, why)
+        if self.in_folder:
+            return {}
+        return dict.fromkeys(partition, why)
 
     def head(self) -> bytes:
         """Returns the first bytes, decompressed. They will be read again."""
@@ -232,6 +235,7 @@ class _Pipe:
         self._descriptor = descriptor
 
     def read(self, size: int) -> bytes:
+        """Returns up to so many bytes, and none at the end."""
         data = bytearray(os.read(self._descriptor, size))
         deadline = time.monotonic() + _GATHER_SECONDS
         while 0 < len(data) < size and self._wait_for_data(deadline):
@@ -260,6 +264,7 @@ class _Rejoined:
         self._left = size - len(front)
 
     def read(self, size: int) -> bytes:
+        """Returns up to so many bytes, and none at the end."""
         front = self._front[:size]
         self._front = self._front[size:]
         if len(front) == size or (front and not self._wait) or self._left <= 0:

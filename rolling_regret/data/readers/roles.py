@@ -154,7 +154,9 @@ def infer_kind(
     if is_category:
         return Kind.WORD
     if not cells.is_text(array):
-        return EMPTY if pa.types.is_null(held) else Kind.NUMBER
+        if pa.types.is_null(held):
+            return EMPTY
+        return Kind.NUMBER
     text = cells.as_text(array)
     kind = cells.guess_kind(text, missing)
     if kind is not None:
@@ -304,7 +306,9 @@ def _write_notes(
             if cells.is_text(first[i]) and i not in layout.empty
         ]
     for position, kind in left_out.items():
-        advice = " To use it, name it in data.time." if kind == Kind.DATE else ""
+        advice = ""
+        if kind == Kind.DATE:
+            advice = " To use it, name it in data.time."
         notes.append(f"Left out {names[position]!r}: a {kind}.{advice}")
     notes += [f"Each row is weighted by {names[i]!r}." for i in layout.find(Role.WEIGHT)]
     return notes

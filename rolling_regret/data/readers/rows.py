@@ -75,7 +75,9 @@ class RowReader:
             order = schema.order or list(map(str, range(schema.width)))
             by_name = dict(zip(order, chunks.dense(table).T, strict=True))
 
-        numeric = list(by_name) if schema.order is None else self._names
+        numeric = self._names
+        if schema.order is None:
+            numeric = list(by_name)
         names = list(dict.fromkeys([*numeric, *self._words, *self._time]))
         names = names or list(by_name)[:1]  # Any column tells the number of rows.
         columns = frames.select_columns(by_name, names)
@@ -169,7 +171,9 @@ class RowReader:
                 raise TypeError
             cell = str(cell).lower() if isinstance(cell, bool | np.bool_) else str(int(cell))
         word = cell.strip()
-        return None if word.lower() in self._schema.missing_words else word
+        if word.lower() in self._schema.missing_words:
+            return None
+        return word
 
     def _parse_classes(self, labels: object, classes: Sequence[str]) -> np.ndarray:
         words = cells.parse_words(frames.as_arrow(labels, "label"), ())

@@ -70,7 +70,9 @@ class TimeParser:
         if wrong.any():
             row = int(wrong.argmax())
             shown = " ".join(text[row].as_py() or "" for text in texts).strip()
-            what = f"{shown[:60]!r} is no time. {_ADVICE}" if shown else "the time is missing."
+            what = "the time is missing."
+            if shown:
+                what = f"{shown[:60]!r} is no time. {_ADVICE}"
             raise errors.InputError(f"{place(row)}, column {self._name!r}: {what}")
         return seconds, offsets
 
@@ -182,7 +184,9 @@ def _guess_numeric_form(text: pa.Array, values: np.ndarray) -> str:
     form = _COMPACT.get(len(text[0].as_py()))
     if form and np.isnan(_parse_compact(text, form)).mean() < 0.05:
         return form
-    return UNIX if np.median(values) >= _MIN_UNIX else STEPS
+    if np.median(values) >= _MIN_UNIX:
+        return UNIX
+    return STEPS
 
 
 def _parse_compact(text: pa.Array, form: str) -> np.ndarray:

@@ -84,7 +84,9 @@ def encode_blocks(
         series_names: Gains the name of each series, by the number that identifies it.
     """
     encoder = encode.Encoder(schema)
-    row_size = chunks.next_power_of_two(encoder.width + 1) if schema.dense else 1
+    row_size = 1
+    if schema.dense:
+        row_size = chunks.next_power_of_two(encoder.width + 1)
     length = min(max(_MAX_BATCH_NUMBERS // row_size, 1), _MAX_BATCH_ROWS)
     to_layout = chunks.dense if schema.dense else sparse.csr_array
     counts.clear()
