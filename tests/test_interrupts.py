@@ -79,9 +79,15 @@ def test_a_learner(model, data, call_bytes, num_places, monkeypatch):
         np.testing.assert_array_equal(learner.params, whole.params)
 
 
-@pytest.mark.parametrize("num_places", [3, pytest.param(8, marks=pytest.mark.exhaustive)])
-def test_a_tracker(num_places):
-    model, data = rr.Linear("hinge", 3, 2, l2=0.01), reference.random_data(0, 9000, 3, classes=2)
+@pytest.mark.parametrize(
+    "model",
+    [
+        pytest.param(rr.Linear("squared", 3, l2=0.01), id="squared"),
+        pytest.param(rr.Linear("hinge", 3, 2, l2=0.01), id="hinge", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_tracker(model):
+    data = reference.random_data(0, 9000, 3, classes=model.num_classes)
     losses = rr.run(rr.ogd(0.03), model, data).losses
     whole, (first, *_) = rr.window_regret(losses, model, data, 200), cut(data, 100)
     rest = losses[100:], (data[0][100:], data[1][100:])
@@ -91,7 +97,7 @@ def test_a_tracker(num_places):
         tracker.update(losses[:100], first)
         return tracker
 
-    for tracker in interrupt_everywhere(make, lambda x: x.update(*rest), num_places):
+    for tracker in interrupt_everywhere(make, lambda x: x.update(*rest), 8):
         settled, last = tracker.update(*rest), tracker.result()
         np.testing.assert_array_equal(np.append(settled.upper, last.upper), whole.upper)
         assert (last.worst, last.solves) == (whole.worst, whole.solves)
