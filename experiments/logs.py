@@ -14,7 +14,6 @@ from rolling_regret.metrics import base
 from rolling_regret.metrics.monitor_records import AuditTotals
 from rolling_regret.models.linear import Linear
 from rolling_regret.monitoring import logged_scores, monitor
-from rolling_regret.pipeline import lags
 from rolling_regret.scan import step
 
 KINDS = ("classes", "rare", "many", "counts", "rare counts", "heavy", "claims", "forecast")
@@ -110,7 +109,6 @@ def replay(
             outputs=[step.Outputs(None, None, scores[rows])],
             clock=None,
             outstanding=np.full(size + 1, delay),
-            times=lags.Times(),
             raw=batch.features[batch.weights_or_ones > 0],
             first=first,
         )

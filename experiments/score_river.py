@@ -27,7 +27,7 @@ def main(_: Sequence[str]) -> None:
     """Prints the worst regret of River's learner, and of ConvgAdam."""
     data = rr.streams.generate("abrupt_classes").take(12_000).arrays()
     model = rr.Linear("logistic", num_features=10, num_classes=3)
-    losses = {
+    losses: dict[str, np.ndarray] = {
         "River": river_losses(*data),
         "ConvgAdam": rr.run(rr.convg_adam(0.1), model, data).losses,
     }

@@ -1,21 +1,32 @@
 """The learners as scikit-learn estimators. They need the `sklearn` extra."""
 
-from typing import Any, Self
+from typing import Self, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
 from sklearn import base, utils
 from sklearn.utils import metaestimators, multiclass, validation
 
 from rolling_regret._core import chunks, errors
-from rolling_regret.config import keys
-from rolling_regret.data import label_ranges, schema
+from rolling_regret.config.keys import Config
+from rolling_regret.data import label_ranges
+from rolling_regret.data.batch import Batch
+from rolling_regret.data.schema import Schema
 from rolling_regret.pipeline import learners
-from rolling_regret.pipeline import scale as scaling
-from rolling_regret.serving import live, pipeline
+from rolling_regret.pipeline.scale import SCALES
+from rolling_regret.pipeline.spec import RunSpec
+from rolling_regret.serving.live import Live
 
 __all__ = ["OnlineClassifier", "OnlineRegressor"]
 
-_FIT_STEPS, _FEWEST_PASSES, _MOST_PASSES = 5000, 2, 50
+Features: TypeAlias = ArrayLike | sparse.sparray | sparse.spmatrix
+RandomState: TypeAlias = int | np.random.RandomState | None
+
+_FIT_STEPS = 5000
+_MIN_PASSES = 2
+_MAX_PASSES = 50
+_ACCEPTED = {"accept_sparse": "csr", "ensure_all_finite": "allow-nan", "dtype": np.float64}
 _WEIGHTS_ARE_NO_REPEATS = "One step with a weight of 2 is not two steps, and order matters."
 # The estimator checks that an online learner cannot pass, each with its reason.
 EXPECTED_FAILED_CHECKS = {
@@ -25,6 +36,8 @@ EXPECTED_FAILED_CHECKS = {
 
 
 class _Online(base.BaseEstimator):
+    """What the classifier and the regressor share: a shell around a `Live`."""
+
     learner: str
     step_size: float
     loss: str
@@ -33,11 +46,11 @@ class _Online(base.BaseEstimator):
     fit_intercept: bool
     window: int
     max_iter: int | None
-    random_state: Any
-    live_: live.Live
-    _settings: dict[str, Any]
+    random_state: RandomState
+    live_: Live
+    _settings: dict[str, object]
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> utils.Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.allow_nan = True
         return tags
@@ -45,68 +58,71 @@ class _Online(base.BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "live_")
 
-    def _start_afresh(self, weights: Any) -> None:
+    def _start_afresh(self, weights: ArrayLike | None) -> None:
         if weights is not None and not np.asarray(weights).any():
             raise errors.InputError("Every sample weight is zero, so there is nothing to fit.")
         if hasattr(self, "live_"):
             del self.live_
 
-    def _checked(self, *arrays: Any, reset: bool, **how: Any) -> Any:
-        how |= {"accept_sparse": "csr", "ensure_all_finite": "allow-nan", "dtype": np.float64}
-        return validation.validate_data(self, *arrays, reset=reset, **how)
+    def _read_features(self, features: Features) -> chunks.Rows:
+        validation.check_is_fitted(self)
+        return validation.validate_data(self, features, reset=False, **_ACCEPTED)
 
-    def _started(
-        self, labels: np.ndarray, weights: np.ndarray | None, classes: int | None
-    ) -> live.Live:
+    def _make_live(self, first: Batch, num_classes: int | None) -> Live:
         errors.check_choice("learner", self.learner, learners.LEARNERS)
-        errors.check_choice("scale", self.scale, scaling.SCALES)
+        errors.check_choice("scale", self.scale, SCALES)
         errors.check_count("window", self.window)
-        given = {"model.loss": self.loss, "model.l2": self.l2, "data.scale": self.scale}
-        given |= {
+        settings = {
+            "model.loss": self.loss,
+            "model.l2": self.l2,
             "model.intercept": self.fit_intercept,
-            "window": self.window,
+            "data.scale": self.scale,
             "data.clip_labels": True,
+            "window": self.window,
         }
+        ranges: tuple[tuple[float, float], ...] = ()
+        if first.weights_or_ones.any():
+            ranges = label_ranges.first_ranges(None if num_classes else first.labels, first.weights)
+        classes = tuple(map(str, range(num_classes))) if num_classes else None
+        schema = Schema.of_array(self.n_features_in_, classes=classes, first_ranges=ranges)
         step = self.step_size if learners.LEARNERS[self.learner].has_step_size else None
-        columns = schema.Schema.of_array(
-            self.n_features_in_,
-            classes=tuple(map(str, range(classes))) if classes else None,
-            first_ranges=label_ranges.first_ranges(None if classes else labels, weights)
-            if weights is None or weights.any()
-            else (),
-        )
-        return live.Live(pipeline.Pipeline(columns, keys.Config.of(given), self.learner, step))
+        return Live(RunSpec(schema, Config.of(settings), self.learner, step))
 
-    def _learnt(
-        self, features: Any, labels: Any, weights: Any, classes: int | None, repeats: bool
+    def _learn_rows(
+        self,
+        features: chunks.Rows,
+        labels: np.ndarray,
+        weights: ArrayLike | None,
+        num_classes: int | None,
+        repeats: bool,
     ) -> Self:
-        count, settings = len(labels), self.get_params()
-        chunk = chunks.of(features, labels, chunks.checked_weights(weights, count))
-        passes = (
-            min(max(_FIT_STEPS // count, _FEWEST_PASSES), _MOST_PASSES)
-            if self.max_iter is None
-            else self.max_iter
-        )
+        """Takes one pass in the rows' order; or, if it `repeats`, several in random orders."""
+        batch = Batch(features, labels, chunks.checked_weights(weights, len(labels)))
+        passes = self.max_iter
+        if passes is None:
+            passes = min(max(_FIT_STEPS // batch.size, _MIN_PASSES), _MAX_PASSES)
         errors.check_count("max_iter", passes)
-        order = utils.check_random_state(self.random_state).permutation
-        parts = (chunks.sliced(chunk, order(count)) for _ in range(passes)) if repeats else [chunk]
+        shuffle = utils.check_random_state(self.random_state).permutation
+
+        settings = self.get_params()
         del settings["max_iter"], settings["random_state"]
-        if (learner := getattr(self, "live_", None)) and settings != self._settings:
+        live = getattr(self, "live_", None)
+        if live and settings != self._settings:
             changed = [name for name in settings if settings[name] != self._settings[name]]
             raise errors.InputError(
                 f"{errors.listing(changed)} cannot change between calls of partial_fit. Call fit, "
                 "or clone the estimator, to start afresh."
             )
-        for part in parts:
-            learner = learner or self._started(*chunks.parts(part)[1:], classes)
-            learner.learn(*part)
-        assert learner
-        self.live_, self.n_iter_, self._settings = learner, passes if repeats else 1, settings
+        passes = passes if repeats else 1
+        for _ in range(passes):
+            rows = batch.take(shuffle(batch.size)) if repeats else batch
+            live = live or self._make_live(rows, num_classes)
+            live.learn(rows.features, rows.labels, rows.weights)
+        assert live
+        self.live_ = live
+        self.n_iter_ = passes
+        self._settings = settings
         return self
-
-    def _scores(self, features: Any) -> np.ndarray:
-        validation.check_is_fitted(self)
-        return self.live_.scores(self._checked(features, reset=False))
 
 
 class OnlineClassifier(base.ClassifierMixin, _Online):
@@ -140,42 +156,63 @@ class OnlineClassifier(base.ClassifierMixin, _Online):
         fit_intercept: bool = True,
         window: int = 1000,
         max_iter: int | None = None,
-        random_state: Any = 0,
+        random_state: RandomState = 0,
     ) -> None:
-        self.learner, self.step_size, self.loss, self.l2 = learner, step_size, loss, l2
-        self.scale, self.fit_intercept, self.window = scale, fit_intercept, window
-        self.max_iter, self.random_state = max_iter, random_state
+        self.learner = learner
+        self.step_size = step_size
+        self.loss = loss
+        self.l2 = l2
+        self.scale = scale
+        self.fit_intercept = fit_intercept
+        self.window = window
+        self.max_iter = max_iter
+        self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Features, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Starts afresh, and takes several passes, each in a random order."""
         self._start_afresh(sample_weight)
         return self._learn(X, y, None, sample_weight, repeats=True)
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self,
+        X: Features,
+        y: ArrayLike,
+        classes: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
         """Goes on, with one pass in the rows' order. The first call needs all the `classes`."""
         if not hasattr(self, "live_") and classes is None:
             raise errors.InputError("classes must be passed on the first call to partial_fit.")
         return self._learn(X, y, classes, sample_weight)
 
-    def decision_function(self, X: Any) -> np.ndarray:
-        """Each class's score; for two, the second's less the first's."""
-        scores = self._scores(X)
+    def decision_function(self, X: Features) -> np.ndarray:
+        """Computes each class's score; for two, the second's less the first's."""
+        features = self._read_features(X)
+        scores = self.live_.scores(features)
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
-    def predict(self, X: Any) -> np.ndarray:
-        scores = self._scores(X)
+    def predict(self, X: Features) -> np.ndarray:
+        """Predicts each row's class."""
+        features = self._read_features(X)
+        scores = self.live_.scores(features)
         return self.classes_[scores.argmax(axis=1)]
 
     @metaestimators.available_if(lambda self: self.loss == "logistic")
-    def predict_proba(self, X: Any) -> np.ndarray:
-        validation.check_is_fitted(self)
-        return self.live_.predict_proba(self._checked(X, reset=False))
+    def predict_proba(self, X: Features) -> np.ndarray:
+        """Gives each class's probability, in the order of `classes_`."""
+        features = self._read_features(X)
+        return self.live_.predict_proba(features)
 
     def _learn(
-        self, features: Any, labels: Any, classes: Any, weights: Any, repeats: bool = False
+        self,
+        features: Features,
+        y: ArrayLike,
+        classes: ArrayLike | None,
+        weights: ArrayLike | None,
+        repeats: bool = False,
     ) -> Self:
         first = not hasattr(self, "live_")
-        features, labels = self._checked(features, labels, reset=first)
+        features, labels = validation.validate_data(self, features, y, reset=first, **_ACCEPTED)
         multiclass.check_classification_targets(labels)
         if first:
             self.classes_ = np.unique(labels if classes is None else classes)
@@ -183,10 +220,11 @@ class OnlineClassifier(base.ClassifierMixin, _Online):
                 raise errors.InputError("A classifier needs more than one class.")
         elif classes is not None and not np.array_equal(np.unique(classes), self.classes_):
             raise errors.InputError(f"classes must stay {self.classes_.tolist()}, as at first.")
-        if not (known := np.isin(labels, self.classes_)).all():
+        known = np.isin(labels, self.classes_)
+        if not known.all():
             raise errors.InputError(f"The label {labels[known.argmin()]} is not among the classes.")
         labels = np.searchsorted(self.classes_, labels)
-        return self._learnt(features, labels, weights, len(self.classes_), repeats)
+        return self._learn_rows(features, labels, weights, len(self.classes_), repeats)
 
 
 class OnlineRegressor(base.RegressorMixin, _Online):
@@ -203,24 +241,37 @@ class OnlineRegressor(base.RegressorMixin, _Online):
         fit_intercept: bool = True,
         window: int = 1000,
         max_iter: int | None = None,
-        random_state: Any = 0,
+        random_state: RandomState = 0,
     ) -> None:
-        self.learner, self.step_size, self.loss, self.l2 = learner, step_size, loss, l2
-        self.scale, self.fit_intercept, self.window = scale, fit_intercept, window
-        self.max_iter, self.random_state = max_iter, random_state
+        self.learner = learner
+        self.step_size = step_size
+        self.loss = loss
+        self.l2 = l2
+        self.scale = scale
+        self.fit_intercept = fit_intercept
+        self.window = window
+        self.max_iter = max_iter
+        self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Features, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Starts afresh, and takes several passes, each in a random order."""
         self._start_afresh(sample_weight)
-        features, labels = self._checked(X, y, reset=True, y_numeric=True)
-        return self._learnt(features, labels, sample_weight, None, repeats=True)
+        return self._learn(X, y, sample_weight, repeats=True)
 
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self, X: Features, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Goes on, with one pass in the rows' order."""
-        first = not hasattr(self, "live_")
-        features, labels = self._checked(X, y, reset=first, y_numeric=True)
-        return self._learnt(features, labels, sample_weight, None, repeats=False)
+        return self._learn(X, y, sample_weight, repeats=False)
 
-    def predict(self, X: Any) -> np.ndarray:
-        validation.check_is_fitted(self)
-        return self.live_.predict(self._checked(X, reset=False))
+    def _learn(self, X: Features, y: ArrayLike, weights: ArrayLike | None, repeats: bool) -> Self:
+        first = not hasattr(self, "live_")
+        features, labels = validation.validate_data(
+            self, X, y, reset=first, y_numeric=True, **_ACCEPTED
+        )
+        return self._learn_rows(features, labels, weights, None, repeats)
+
+    def predict(self, X: Features) -> np.ndarray:
+        """Predicts each row's number."""
+        features = self._read_features(X)
+        return self.live_.predict(features)

@@ -144,8 +144,7 @@ def test_a_live_file_goes_on_as_its_workdir_does(kinds, case):
     expected = rr.load(f"{case}/finished").best.scores(some_rows(case))
     for live in lives:
         live.learn(*samples.get(case, (rest, rest.n)))
-        if case != "features":  # There, a row's time lets Live learn the labels that are due.
-            np.testing.assert_allclose(live.scores(some_rows(case)), expected, 1e-3, 1e-4)
+        np.testing.assert_allclose(live.scores(some_rows(case)), expected, 1e-3, 1e-4)
         if case != "network":
             np.testing.assert_allclose(
                 live.params, rr.load(f"{case}/finished").best.params, 0, 1e-4

@@ -88,7 +88,7 @@ def _run_sweep(given: config_flags.ConfigFlags, workdir: pathlib.Path) -> "store
         launch = functools.partial(overwriting.launch, plan.make(given.file, given.overrides))
     with machine.one_blas_thread():
         results, _ = launch(
-            plan.make(given.file, given.overrides, migrate.defaults(workdir)),
+            plan.make(given.file, given.overrides, migrate.read_defaults(workdir)),
             workdir,
             scheduler=_SCHEDULER.value,
             append=_APPEND.value,

@@ -34,7 +34,7 @@ def open_source(group: plan.Group) -> Source:
     keys_read = set[str]()
     classify = None
     if config.model.loss:
-        classify = problems.loss_named(config.model.loss, config, group.file.losses()).classifies
+        classify = problems.find_loss(config.model.loss, config, group.file.losses()).classifies
 
     def make_stream() -> chunks.Data:
         seeded = config.replace({"seed": config.data_seed, "data.seed": config.data_seed})

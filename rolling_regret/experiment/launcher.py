@@ -50,19 +50,21 @@ def run_config(
     >>> results.best.learner, results.best.summary["samples"]
     ('ogd', 300)
     """
-    changes, workdir = keys.parsed(overrides or {}), pathlib.Path(workdir).expanduser()
+    changes = keys.parsed(overrides or {})
+    workdir = pathlib.Path(workdir).expanduser()
     if isinstance(config, str | os.PathLike):
         file = config_file.ConfigFile.read(os.fspath(config))
     elif hasattr(config, "items"):
-        file, given = config_file.ConfigFile(), config_file.overridden(config, changes)
-        changes = {
-            key: x for key, x in given.items() if (key, x) != ("learners", keys.Config().learners)
-        } | changes
+        file = config_file.ConfigFile()
+        given = config_file.overridden(config, changes)
+        if given.get("learners") == keys.Config().learners:  # The workdir may have its own default.
+            del given["learners"]
+        changes = given | changes
     else:
         raise errors.InputError(
             f"config must be a ConfigDict, a dict or a config file's path, not {config!r}."
         )
-    results, interrupted = launch(plan.make(file, changes, migrate.defaults(workdir)), workdir)
+    results, interrupted = launch(plan.make(file, changes, migrate.read_defaults(workdir)), workdir)
     if interrupted:
         raise KeyboardInterrupt
     return results
@@ -86,7 +88,7 @@ def launch(
     from rolling_regret.experiment import console
     from rolling_regret.report import page
 
-    def locally() -> Iterator[group.Snapshot]:
+    def run_locally() -> Iterator[group.Snapshot]:
         for each in kept.groups:
             if not observer.stopping():
                 yield from runner.snapshots(job_of(each), observer, save_seconds)
@@ -95,7 +97,7 @@ def launch(
         job = kept.job(each)._replace(append=append, only_if_new=kept.gained_runs)
         return job if job.schema else job._replace(source=sources.pop(each.data_key, None))
 
-    def remotely(address: str) -> Iterator[group.Snapshot]:
+    def run_remotely(address: str) -> Iterator[group.Snapshot]:
         observer.say(f"Sending {len(kept.groups)} group(s) of runs to {address}.")
         for snapshot in cluster.snapshots(
             address, list(map(kept.job, kept.groups)), observer, save_seconds
@@ -110,9 +112,9 @@ def launch(
         for line in plan.warnings(planned):
             observer.say(records.WARNING + line)
         with observer.watching():
-            planned, sources = _fitted(planned, workdir, observer, is_local=not scheduler)
+            planned, sources = _fit_to_data(planned, workdir, observer, is_local=not scheduler)
             kept = store.Store(workdir, planned)
-            for snapshot in remotely(scheduler) if scheduler else locally():
+            for snapshot in run_remotely(scheduler) if scheduler else run_locally():
                 kept.save(snapshot)
                 del snapshot  # It would still be held while the next is made.
         if observer.stopping() and not (workdir / files.SUMMARY).exists():
@@ -123,12 +125,13 @@ def launch(
     return Launch(results, observer.stopping())
 
 
-def _fitted(
+def _fit_to_data(
     planned: plan.Plan, workdir: pathlib.Path, observer: runner.Observer, is_local: bool
 ) -> tuple[plan.Plan, dict[str, Source]]:
-    """The complete plan, and the sources that were opened for it: a pipe opens only once."""
+    """Completes the plan, and gives the sources that were opened for it: a pipe opens only once."""
     known: dict[str, Schema] = {}
-    schemas, sources = {}, {}
+    schemas = {}
+    sources = {}
     for each in planned.groups:
         data = each.config.data
         may_be_short = is_local and data.path and any(map(plan.has_default_window, each.runs))
@@ -137,9 +140,9 @@ def _fitted(
         schema = store.saved_schema(workdir, each) or known.get(each.schema_key)
         if schema is None:
             try:
-                sources[each.data_key] = source = runner.opened(each, None, observer)
+                sources[each.data_key] = source = runner.open_source(each, None, observer)
             except group.Abandoned:
                 raise KeyboardInterrupt from None
             schema = source.schema
         schemas[each.index] = known[each.schema_key] = schema
-    return plan.fitted(planned, schemas), sources
+    return plan.fit_to_data(planned, schemas), sources

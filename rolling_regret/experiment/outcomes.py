@@ -1,6 +1,7 @@
-"""What a group's state says of its data and of each run, as the records that a workdir stores."""
+"""Describes a group's data and each of its runs, as the records that a workdir stores."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -8,10 +9,12 @@ import numpy as np
 from rolling_regret._core import durations
 from rolling_regret.data.readers import transforms
 from rolling_regret.experiment import training
-from rolling_regret.experiment.setup import Entry, Setup
-from rolling_regret.metrics import base, diagnostics, divergence, measures
-from rolling_regret.metrics import scores as scores_lib
-from rolling_regret.pipeline import learners, preprocessing, problems
+from rolling_regret.experiment.setup import Entry, GroupSetup
+from rolling_regret.metrics import base as metrics
+from rolling_regret.metrics import diagnostics, divergence, measures
+from rolling_regret.metrics.scores import Scores, with_config_keys
+from rolling_regret.pipeline import learners, problems
+from rolling_regret.pipeline.state import Learner, PipelineState
 from rolling_regret.regret import tracking
 from rolling_regret.workdir import records
 
@@ -24,17 +27,28 @@ _IDENTICAL_SEEDS = (
 _NOT_OF_THE_DATA = {"seed", "data.seed", "batch_size", "learners", "step_sizes"}
 
 
-def description(
-    setup: Setup, features: preprocessing.FeatureState, seen: diagnostics.DiagnosticsState
+class Progress(NamedTuple):
+    """How far a group has come, and what has been seen of its learners and its data."""
+
+    position: int
+    health: training.HealthState
+    probes: training.Probes
+    diagnostics: diagnostics.DiagnosticsState
+
+
+def describe_data(
+    setup: GroupSetup, state: PipelineState[Learner], seen: diagnostics.DiagnosticsState
 ) -> records.DataDescription:
-    """What was understood of the data, and what is compared with what."""
-    source, schema, scaler = setup.source, setup.source.schema, features.scaler
+    """Says what was understood of the data, and what is compared with what."""
+    source = setup.source
+    schema = source.schema
     counts = {
         **source.counts,
-        transforms.MISSING: setup.preprocessor.missing(features),
-        transforms.CLIPPED: features.clipped,
-        _DISORDERED: features.history.disordered,
+        transforms.MISSING: setup.pipeline.features.count_missing(state),
+        transforms.CLIPPED: state.target.clipped,
+        _DISORDERED: state.history.disordered,
     }
+    keys_read = source.reads & set(setup.group.config.settings()) - _NOT_OF_THE_DATA
     return records.DataDescription(
         name=source.name,
         format=source.format,
@@ -43,34 +57,32 @@ def description(
         target=schema.target,
         classes=list(schema.classes) if schema.classes else None,
         loss=list(dict.fromkeys(entry.model.loss_name for entry in setup.entries)),
-        scale=scaler.scale,
-        comparator=list(dict.fromkeys(map(_comparator_name, setup.scopes))),
-        notes=_notes(setup),
+        scale=state.scaler.scale,
+        comparator=list(dict.fromkeys(map(_name_comparator, setup.scopes))),
+        notes=_list_notes(setup),
         counts={what: count for what, count in counts.items() if count},
-        column_warnings=diagnostics.column_warnings(seen, scaler, schema) or None,
+        column_warnings=diagnostics.column_warnings(seen, state.scaler, schema) or None,
         label_warning=diagnostics.label_warning(seen, _learning_dtype()),
         label_note=schema.label_note,
         leak=schema.leak,
         outputs=schema.outputs,
         spacing=schema.spacing,
-        reads=sorted(source.reads & set(setup.group.config.settings()) - _NOT_OF_THE_DATA) or None,
+        reads=sorted(keys_read) or None,
     )
 
 
-def outcome(
-    setup: Setup,
-    entry: Entry,
-    trained: training.TrainingState,
-    seen: diagnostics.DiagnosticsState,
-    scores: scores_lib.Scores | None,
+def describe_run(
+    setup: GroupSetup, entry: Entry, progress: Progress, scores: Scores | None
 ) -> records.Outcome:
-    """How a run has done so far. One that has diverged keeps no scores."""
-    config, model, weighted = entry.run.config, entry.model, setup.source.schema.weighted
-    measure = measures.of(model)
-    known = records.Outcome(
-        samples=trained.position,
+    """Says how a run has done so far. One that has diverged keeps no scores."""
+    config = entry.run.config
+    model = entry.model
+    weighted = setup.source.schema.weighted
+    measure = measures.measure_of(model)
+    outcome = records.Outcome(
+        samples=progress.position,
         loss=model.loss_name,
-        comparator=_comparator_name(setup.scopes[entry.scope]),
+        comparator=_name_comparator(setup.scopes[entry.scope]),
         status="ok" if scores else "pending",
         predicts=measures.predicts(model),
         penalised=bool(config.model.l2),
@@ -81,72 +93,79 @@ def outcome(
         mean_is=measures.mean_loss_name(model),
     )
     if entry.run.logged is not None:
-        return dataclasses.replace(known, scores=scores, logged=True)
-    if (diverged_at := int(trained.divergence.diverged_at[entry.learner])) != divergence.NEVER:
-        times = trained.diverged_on
-        date = None if times is None else durations.dates(times[entry.learner])[0]
+        return dataclasses.replace(outcome, scores=scores, logged=True)
+
+    diverged_at = int(progress.health.divergence.diverged_at[entry.learner])
+    if diverged_at != divergence.NEVER:
+        date = None
+        if progress.health.diverged_on is not None:
+            (date,) = durations.dates(progress.health.diverged_on[entry.learner])
         return dataclasses.replace(
-            known, status="diverged", diverged_at=diverged_at, diverged_on=date
+            outcome, status="diverged", diverged_at=diverged_at, diverged_on=date
         )
+
+    seen = progress.diagnostics
     if scores and scores.worst_regret and diagnostics.underflows(seen, _learning_dtype()):
         scores = dataclasses.replace(
             scores,
             worst_regret=dataclasses.replace(scores.worst_regret, converged=False),
             regret_message=diagnostics.label_warning(seen, _learning_dtype()),
         )
-    samples, steps = trained.probes[:, 0].astype(np.int64), trained.probes[:, 1 + entry.learner]
-    effective_step = records.EffectiveStep(samples.tolist(), steps.tolist())
-    return dataclasses.replace(known, scores=scores, effective_step=effective_step)
+    effective_step = records.EffectiveStep(
+        progress.probes.positions.tolist(), progress.probes.steps[:, entry.learner].tolist()
+    )
+    return dataclasses.replace(outcome, scores=scores, effective_step=effective_step)
 
 
 def _learning_dtype() -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(float))
 
 
-def _notes(setup: Setup) -> list[str]:
-    entries, stream = setup.entries, setup.source
+def _list_notes(setup: GroupSetup) -> list[str]:
+    notes = list(setup.source.notes)
+    for run in setup.group.runs:
+        for key, length in run.asked.items():
+            rows = getattr(run.config, key)
+            notes.append(f"{key} = {length} is taken as {rows:,} samples, at their usual spacing.")
+    notes += _warn_of_early_lags(setup)
     unused_seeds = {
-        x.run.config.seed
-        for x in entries
-        if not (x.model.is_random or x.run.config.model.init_scale)
+        entry.run.config.seed
+        for entry in setup.entries
+        if not (entry.model.is_random or entry.run.config.model.init_scale)
     }
-    of_times = (
-        f"{key} = {length} is taken as {getattr(run.config, key):,} samples, at their usual "
-        "spacing."
-        for run in setup.group.runs
-        for key, length in run.asked.items()
-    )
-    long = (tracking.forewarning(x.regret, stream.length) for x in setup.scopes if x.regret)
-    notes = [
-        *stream.notes,
-        *of_times,
-        *_lag_notes(setup),
-        *([_IDENTICAL_SEEDS] if len(unused_seeds) > 1 else []),
-        *(note for x in entries for note in x.model.notes() + learners.notes(x.rule, x.model)),
-        *(records.WARNING + doubt for x in entries for doubt in problems.warnings(x.run.config)),
-        *(f"For the baselines, one period is {x.period}." for x in setup.scopes if x.period),
-        *map(scores_lib.with_config_keys, filter(None, long)),
-    ]
+    if len(unused_seeds) > 1:
+        notes.append(_IDENTICAL_SEEDS)
+    for entry in setup.entries:
+        notes += entry.model.notes() + learners.list_notes(entry.rule, entry.model)
+    for entry in setup.entries:
+        notes += [records.WARNING + doubt for doubt in problems.list_warnings(entry.run.config)]
+    notes += [f"For the baselines, one period is {x.period}." for x in setup.scopes if x.period]
+    for scope in setup.scopes:
+        warning = scope.regret and tracking.forewarning(scope.regret, setup.source.length)
+        if warning:
+            notes.append(with_config_keys(warning))
     return list(dict.fromkeys(notes))
 
 
-def _lag_notes(setup: Setup) -> list[str]:
+def _warn_of_early_lags(setup: GroupSetup) -> list[str]:
     schema = setup.source.schema
+    if schema.automatic or schema.series:
+        return []
+
+    def rows_ago(lag: int | str) -> int:
+        return durations.delay_in_rows(lag, schema.spacing) + 1 if isinstance(lag, str) else lag
+
     soonest = durations.delay_in_rows(setup.group.config.data.label_delay, schema.spacing) + 1
-    early = [
-        str(lag)
-        for lag in schema.lags
-        if (durations.delay_in_rows(lag, schema.spacing) + 1 if isinstance(lag, str) else lag)
-        < soonest
-    ]
-    note = (
+    early = [str(lag) for lag in schema.lags if rows_ago(lag) < soonest]
+    if not early:
+        return []
+    return [
         f"{records.WARNING}data.lags asks for labels that have not arrived ({', '.join(early)}). "
         f"The newest that has stands in, which is usually {soonest:,} samples old."
-    )
-    return [note] if early and not (schema.automatic or schema.series) else []
+    ]
 
 
-def _comparator_name(scope: base.Scope) -> str:
+def _name_comparator(scope: metrics.Scope) -> str:
     if scope.regret is None:
         return "none (window loss only)"
     stated = scope.regret.comparator.stated

@@ -14,12 +14,14 @@ from rolling_regret.config.keys import Config
 from rolling_regret.data import generators
 from rolling_regret.data.schema import CALENDAR_SIZES, Schema
 from rolling_regret.models import network
-from rolling_regret.pipeline import learners, problems, scale
+from rolling_regret.pipeline import custom_learners, learners, problems, scale, target
 from rolling_regret.workdir import ranking
 
-IMPORTS, READS_CONFIG = "imports", "config()"
+IMPORTS = "imports"
+READS_CONFIG = "config()"
 DEFAULT_GENERATED = 50_000
-_DEFAULT_DIGITS, _DIGITS_L2 = 10_000, 0.01
+_DEFAULT_DIGITS = 10_000
+_DIGITS_L2 = 0.01
 _PER_RUN = ("learners", "step_sizes")
 # These may change between launches. The content of the data is checked instead of its path.
 _FREE_KEYS = ("data.limit", "data.cache", "data.path", "rank_by", "tune_seeds")
@@ -27,10 +29,11 @@ _NOT_FOR_THE_SCHEMA = {"scale", "clip_labels", "limit", "seed", "shuffle", "cach
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
-    """One learner at one step size. `overrides` are the settings that the sweep gave it.
+class PlannedRun:
+    """One learner at one step size.
 
     Attributes:
+        overrides: The settings that the sweep gave it.
         logged: Which of the data's logged models it is, if it is no learner.
         asked: The durations that some of its settings were given as.
         reads_config: Its learner or its model is given the config, and may depend on any key.
@@ -51,24 +54,27 @@ class Group:
     """Runs that see the same samples."""
 
     index: int
-    runs: list[Run]
+    runs: list[PlannedRun]
     file: config_file.ConfigFile
 
     @property
     def config(self) -> Config:
-        """Right for all its runs in the keys that concern the data."""
+        """A config that is right for all its runs in the keys that concern the data."""
         return self.runs[0].config
 
     @property
     def data_key(self) -> str:
-        """Equal for groups that see the same samples."""
+        """A key that is equal for groups that see the same samples."""
         return _data_key(self.config, self.file)
 
     @property
     def schema_key(self) -> str:
-        """Equal for groups that make the same features of the same rows."""
+        """A key that is equal for groups that make the same features of the same rows."""
         labels = problems.labels_of(self.config, self.file.losses())
-        return repr(([x for x in self.config.data if x[0] not in _NOT_FOR_THE_SCHEMA], labels))
+        settings = [
+            (key, value) for key, value in self.config.data if key not in _NOT_FOR_THE_SCHEMA
+        ]
+        return repr((settings, labels))
 
     @property
     def limit(self) -> int | None:
@@ -80,55 +86,73 @@ class Group:
 
     @property
     def has_custom_stream(self) -> bool:
+        """Whether its data is a stream that the config file defines."""
         return _has_custom_stream(self.config, self.file)
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """`config` is that before the sweep, and `defaults` are those that the workdir began with."""
+    """All the runs of a launch, in their groups.
+
+    Attributes:
+        config: The settings before the sweep.
+        defaults: The defaults that the workdir began with, where they differ from today's.
+    """
 
     config: Config
-    runs: list[Run]
+    runs: list[PlannedRun]
     groups: list[Group]
     defaults: keys.Settings
 
     def identity(self) -> list[keys.Settings]:
-        """What must be the same to resume. Defaults are left out, so new keys can be added."""
-        file, defaults, result = self.groups[0].file, Config().settings().items(), []
+        """Gives what must be the same to resume. Defaults are left out, so keys can be added."""
+        file = self.groups[0].file
+        defaults = Config().settings().items()
         code = {
-            hook: [x(file.source, hook) for x in (config_file.source_of, config_file.imports_of)]
+            hook: [
+                config_file.source_of(file.source, hook),
+                config_file.imports_of(file.source, hook),
+            ]
             for hook in ("learners", "losses", "models", "streams")
         }
+        result = []
         for run in self.runs:
-            given = (x for x in run.config.settings().items() if x not in defaults)
-            fixed = {key: value for key, value in given if key not in _FREE_KEYS}
+            fixed = {
+                key: value
+                for key, value in run.config.settings().items()
+                if (key, value) not in defaults and key not in _FREE_KEYS
+            }
             fixed |= {"learners": run.learner, "step_sizes": run.step_size}
-            hooks = hooks_of(run, file)
-            if "learners" in hooks:
-                fixed |= zip(("learners()", IMPORTS), code["learners"], strict=True)
-            fixed |= {f"{hook}()": code[hook] for hook in hooks if hook != "learners"}
-            result.append(fixed | ({READS_CONFIG: True} if run.reads_config else {}))
+            for hook in hooks_of(run, file):
+                if hook == "learners":
+                    fixed["learners()"], fixed[IMPORTS] = code[hook]
+                else:
+                    fixed[f"{hook}()"] = code[hook]
+            if run.reads_config:
+                fixed[READS_CONFIG] = True
+            result.append(fixed)
         return json.loads(json.dumps(result))
 
 
 def make(
     file: config_file.ConfigFile, overrides: keys.Settings, defaults: keys.Settings | None = None
 ) -> Plan:
-    """The plan of a config file and the flags. A sweep's values win over both.
+    """Plans the runs of a config file and the flags. A sweep's values win over both.
 
-    `defaults` take the place of today's. Durations and logged models are left for `fitted`.
+    `defaults` take the place of today's. Durations and logged models are left for `fit_to_data`.
     """
     try:
-        runs = _runs(file, overrides, defaults or {})
+        runs = _expand_runs(file, overrides, defaults or {})
     except errors.InputError as error:
         raise errors.InputError(" ".join([str(error), *file.near_misses()])) from error
-    seeds, tuning = {run.config.seed for run in runs}, set(runs[0].config.tune_seeds)
+    seeds = {run.config.seed for run in runs}
+    tuning = set(runs[0].config.tune_seeds)
     if tuning and not tuning < seeds:
         raise errors.InputError(
             "tune_seeds must be some of the sweep's seeds, "
             f"{errors.listing(map(str, sorted(seeds)))}, and not all."
         )
-    grouped: dict[str, list[Run]] = {}
+    grouped: dict[str, list[PlannedRun]] = {}
     for run in runs:
         grouped.setdefault(_data_key(run.config, file), []).append(run)
     groups = [Group(index, members, file) for index, members in enumerate(grouped.values())]
@@ -141,7 +165,7 @@ def make(
 
 
 def choices(file: config_file.ConfigFile) -> dict[str, list[str]]:
-    """The names that some keys choose from."""
+    """Lists the names that some keys choose from."""
     return {
         "data.generator": [*file.stream_names(), *generators.GENERATORS],
         "data.calendar": list(CALENDAR_SIZES),
@@ -154,8 +178,8 @@ def choices(file: config_file.ConfigFile) -> dict[str, list[str]]:
     }
 
 
-def hooks_of(run: Run, file: config_file.ConfigFile) -> list[str]:
-    """The config file's functions that a run uses."""
+def hooks_of(run: PlannedRun, file: config_file.ConfigFile) -> list[str]:
+    """Names the config file's functions that a run uses."""
     used = {
         "learners": run.learner in file.learners(),
         "losses": run.config.model.loss in file.losses(),
@@ -166,7 +190,7 @@ def hooks_of(run: Run, file: config_file.ConfigFile) -> list[str]:
 
 
 def warnings(planned: Plan) -> list[str]:
-    """Sentences on the parts of the config file that have no effect."""
+    """Names, in sentences, the parts of the config file that have no effect."""
     file = planned.groups[0].file
     offered = {"model.name": list(file.models()), "data.generator": file.stream_names()}
     return file.near_misses() + [
@@ -176,8 +200,8 @@ def warnings(planned: Plan) -> list[str]:
     ]
 
 
-def fitted(planned: Plan, schemas: Mapping[int, Schema]) -> Plan:
-    """With what only the data can tell: samples for durations, and a run for each logged model.
+def fit_to_data(planned: Plan, schemas: Mapping[int, Schema]) -> Plan:
+    """Adds what only the data can tell: rows for durations, and a run for each logged model.
 
     `schemas` has that of each group that needs one.
     """
@@ -185,15 +209,15 @@ def fitted(planned: Plan, schemas: Mapping[int, Schema]) -> Plan:
     placed = [
         (each, group_of[run.index])
         for run in planned.runs
-        for each in _fitted_runs(run, schemas.get(group_of[run.index], Schema(0)))
+        for each in _fit_run(run, schemas.get(group_of[run.index], Schema(0)))
     ]
-    return _arranged(planned, placed)
+    return _arrange(planned, placed)
 
 
-def _arranged(planned: Plan, placed: Sequence[tuple[Run, int]]) -> Plan:
-    """With these runs, numbered in this order, each in the group of that number."""
+def _arrange(planned: Plan, placed: Sequence[tuple[PlannedRun, int]]) -> Plan:
+    """Gives the plan these runs, numbered in this order, each in the group of that number."""
     runs = [dataclasses.replace(run, index=index) for index, (run, _) in enumerate(placed)]
-    members: dict[int, list[Run]] = {}
+    members: dict[int, list[PlannedRun]] = {}
     for run, (_, group) in zip(runs, placed, strict=True):
         members.setdefault(group, []).append(run)
     groups = [Group(index, members[index], planned.groups[0].file) for index in sorted(members)]
@@ -201,7 +225,7 @@ def _arranged(planned: Plan, placed: Sequence[tuple[Run, int]]) -> Plan:
 
 
 def continuing(planned: Plan, places: Sequence[int], started: Mapping[int, int]) -> Plan:
-    """The plan with the runs at these places first, as a workdir has them.
+    """Reorders the plan to have the runs at these places first, as a workdir has them.
 
     `started` gives the group of each of those that has a checkpoint. The others form new groups.
     """
@@ -213,58 +237,64 @@ def continuing(planned: Plan, places: Sequence[int], started: Mapping[int, int])
         (planned.runs[place], started[index] if index in started else numbers[planned_group[place]])
         for index, place in enumerate(order)
     ]
-    return _arranged(planned, placed)
+    return _arrange(planned, placed)
 
 
-def _runs(
+def _expand_runs(
     file: config_file.ConfigFile, overrides: keys.Settings, defaults: keys.Settings
-) -> list[Run]:
-    runs: dict[str, Run] = {}
-    custom, declared = file.learners(), file.config({}).settings()
-    stepped = {name: x.has_step_size for name, x in learners.LEARNERS.items()}
-    stepped |= {name: learners.has_step_size(x) for name, x in custom.items()}
+) -> list[PlannedRun]:
+    """Makes a run of each distinct learner, step size and point of the sweep."""
+    runs: dict[str, PlannedRun] = {}
+    custom = file.learners()
+    declared = file.config({}).settings()
+    has_step_size = {name: named.has_step_size for name, named in learners.LEARNERS.items()}
+    has_step_size |= {name: custom_learners.has_step_size(own) for name, own in custom.items()}
     points = list(file.sweep(overrides))
     for point in points:
         values.check_user_spelling(overrides | point, declared)
         config = file.config(overrides | point)
         if "learners" not in overrides | point and config.learners == Config().learners:
             config = config.replace({"learners": defaults.get("learners", config.learners)})
-        config = _completed(config, file, defaults)
+        config = _fill_defaults(config, file, defaults)
         varied = {key: value for key, value in point.items() if key not in _PER_RUN}
         shared = config.replace(dict.fromkeys(_PER_RUN, ()))
-        for name, size in itertools.product(config.learners, config.step_sizes):
-            step = size if stepped[name] else None
+        for name, step_size in itertools.product(config.learners, config.step_sizes):
+            step = step_size if has_step_size[name] else None
             reads = config.model.name in file.models() or config_file.takes_config(custom.get(name))
-            # An earlier workdir has a run for each value of a key, even one that is ignored.
-            idle = {} if name in custom or defaults else _ignored(name, shared, varied, points)
-            own, heeded = shared.replace(idle), {x: varied[x] for x in varied if x not in idle}
-            run = Run(len(runs), name, step, own, heeded, reads_config=reads)
+            ignored = {}
+            if name not in custom and not defaults:  # A workdir with its own defaults merges none.
+                ignored = _find_ignored_keys(name, shared, varied, points)
+            own = shared.replace(ignored)
+            heeded = {key: value for key, value in varied.items() if key not in ignored}
+            run = PlannedRun(len(runs), name, step, own, heeded, reads_config=reads)
             runs.setdefault(repr((name, step, own)), run)
         if config.data.logged:
-            runs.setdefault(repr(shared), Run(len(runs), "logged", None, shared, varied, logged=0))
+            runs.setdefault(
+                repr(shared), PlannedRun(len(runs), "logged", None, shared, varied, logged=0)
+            )
     return list(runs.values())
 
 
-def _ignored(
+def _find_ignored_keys(
     name: str, config: Config, varied: keys.Settings, points: list[keys.Settings]
 ) -> keys.Settings:
-    """The swept keys whose values make no difference to this learner, each with its first."""
+    """Finds the swept keys that make no difference to this learner, each with its first value."""
     own = (key for key in varied if key.startswith(("optimizer.", "model.")))
     values = {key: list(dict.fromkeys(x[key] for x in points if key in x)) for key in own}
     return {
         key: each[0]
         for key, each in values.items()
-        if each[1:] and not any(learners.heeds(name, config, key, x) for x in each)
+        if len(each) > 1 and not any(learners.depends_on(name, config, key, x) for x in each)
     }
 
 
-def has_default_window(run: Run) -> bool:
-    """It then shrinks to fit a short file."""
+def has_default_window(run: PlannedRun) -> bool:
+    """Whether a run's window was left unset, and so shrinks to fit a short file."""
     return run.config.window == Config().window and "window" not in run.asked
 
 
-def _fitted_runs(run: Run, schema: Schema) -> Iterator[Run]:
-    run = _in_samples(run, schema) if schema.time else run
+def _fit_run(run: PlannedRun, schema: Schema) -> Iterator[PlannedRun]:
+    run = _count_durations(run, schema) if schema.time else run
     needed = int(run.config.window) + int(run.config.burn_in)
     if schema.rows and has_default_window(run) and schema.rows < needed:
         shorter = {"window": max(schema.rows // 4, 2), "stride": max(schema.rows // 40, 1)}
@@ -277,7 +307,7 @@ def _fitted_runs(run: Run, schema: Schema) -> Iterator[Run]:
         yield dataclasses.replace(run, learner=f"model logged in {name!r}", logged=model)
 
 
-def _in_samples(run: Run, schema: Schema) -> Run:
+def _count_durations(run: PlannedRun, schema: Schema) -> PlannedRun:
     lengths = {"window": run.config.window, "burn_in": run.config.burn_in}
     asked = {key: length for key, length in lengths.items() if isinstance(length, str)}
     if asked and not schema.spacing:
@@ -305,7 +335,7 @@ def _in_samples(run: Run, schema: Schema) -> Run:
 
 
 def _with_stride(config: Config) -> Config:
-    """Its default follows the window, once that is known in samples."""
+    """Fills in the default stride, once the window is known in rows."""
     if config.stride or isinstance(config.window, str):
         return config
     return config.replace({"stride": max(config.window // 10, 1)})
@@ -315,12 +345,13 @@ def _has_custom_stream(config: Config, file: config_file.ConfigFile) -> bool:
     return config.data.path is None and config.data.generator in file.stream_names()
 
 
-def _completed(config: Config, file: config_file.ConfigFile, defaults: keys.Settings) -> Config:
-    """With the defaults that depend on other keys, but not on the data, filled in."""
+def _fill_defaults(config: Config, file: config_file.ConfigFile, defaults: keys.Settings) -> Config:
+    """Fills in the defaults that depend on other keys, but not on the data."""
     _check(config, file)
-    from_file, name = config.data.path is not None, config.model.name
+    from_file = config.data.path is not None
+    name = config.model.name
     ours = None if from_file or _has_custom_stream(config, file) else config.data.generator
-    networks = set(config.learners) & set(problems.NETWORK_LEARNERS) - set(file.learners())
+    networks = set(config.learners) & set(learners.NETWORK_LEARNERS) - set(file.learners())
     loss = "squared" if networks and from_file and not name else defaults.get("model.loss")
     penalised = ours == "digits" and not (networks or name)
     scaled = from_file and not problems.needs_raw_features(config)
@@ -334,7 +365,8 @@ def _completed(config: Config, file: config_file.ConfigFile, defaults: keys.Sett
     if config.tune_until:
         burn_in = 0 if isinstance(config.burn_in, str) else config.burn_in
         chosen |= {"burn_in": max(burn_in, config.tune_until)}
-    chosen |= {"model.intercept": False} if name in file.models() else {}
+    if name in file.models():
+        chosen["model.intercept"] = False
     return _with_stride(config.replace(chosen))
 
 
@@ -356,20 +388,21 @@ def _check(config: Config, file: config_file.ConfigFile) -> None:
         raise errors.InputError("rank_by=worst_regret needs regret.enabled.")
     if 0 < config.tune_until < (0 if isinstance(config.window, str) else config.window):
         raise errors.InputError(f"tune_until must hold a window, of {config.window:,} samples.")
-    for key in () if config.data.time else ("data.lags", "data.label_delay", "window", "burn_in"):
-        if any(map(durations.is_duration, items(key))):
+    for key in ("data.lags", "data.label_delay", "window", "burn_in"):
+        if not config.data.time and any(map(durations.is_duration, items(key))):
             raise errors.InputError(f"{key} is a length of time, so name a column in data.time.")
 
 
 def _data_key(config: Config, file: config_file.ConfigFile) -> str:
-    """A config file's stream may depend on any key."""
-    if _has_custom_stream(config, file):
+    """Gives a key that is equal for runs that can share a pipeline."""
+    if _has_custom_stream(config, file):  # It may depend on any key.
         return repr(config.replace({"seed": config.data_seed}))
     seed = config.data_seed if config.data.path is None or config.data.shuffle else None
     labels = problems.labels_of(config, file.losses())
     # A series' labels are counted from the last one for some losses only.
     loss = (config.model.loss, config.model.name) if config.data.time else None
-    return repr((config.data, seed, config.model.intercept, labels, loss))
+    clips = config.data.clip_labels and not labels.classify and target.can_clip_labels(config)
+    return repr((config.data, seed, config.model.intercept, labels, loss, clips))
 
 
 def _never_ends_or_repeats(group: Group) -> bool:

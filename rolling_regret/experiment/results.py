@@ -1,18 +1,24 @@
 """`load`: a workdir's stored results, with what the rest of the library can do with them."""
 
+import contextlib
 import functools
 import os
 import pathlib
+import threading
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rolling_regret._core import errors, serialise
+from rolling_regret._core.pytrees import PyTree
 from rolling_regret.data.readers import transforms
 from rolling_regret.metrics import intervals
 from rolling_regret.models import base as models
-from rolling_regret.serving import live, pipeline
+from rolling_regret.pipeline.learner import Scorer
+from rolling_regret.pipeline.state import PipelineState
+from rolling_regret.serving import live as live_lib
+from rolling_regret.serving.predictor import Predictor, predict_from_scores
 from rolling_regret.workdir import files, migrate, ranking, stored
 
 if TYPE_CHECKING:
@@ -20,21 +26,31 @@ if TYPE_CHECKING:
     import pyarrow
 
 
+# A learner that looks ahead to due labels keeps its preview, so threads take turns.
+_LOOKING_AHEAD = threading.Lock()
+
+
 class Run(stored.StoredRun):
     """One run of a workdir. `summary` is its entry in `summary.json`, at `index`."""
 
-    def live(self, config: str | os.PathLike[str] | None = None) -> live.Live:
-        """Its whole learner as last saved, to predict and to go on learning.
+    def live(self, config: str | os.PathLike[str] | None = None) -> live_lib.Live:
+        """Restores its whole learner as last saved, to predict and to go on learning.
 
         Args:
             config: The config file, if the learner or the loss is its own. Code is never stored.
         """
-        found = self._usable().pipeline
-        saved = files.checkpoint_path(self.workdir, self.summary["group"])
-        return _live(found, saved, self.index, config)
+        self._check_not_diverged()
+        spec = self._predictor.spec
+        if "models" in spec.custom:
+            raise errors.InputError(
+                f"Run {self.index} has a model of your own, whose predictions Live cannot know. To "
+                "go on, run the command on more data, or give rr.Learner the run's params."
+            )
+        arrays = self._read_live_state()
+        return live_lib.Live(spec, arrays, config=config, mode=files.mode_of(self._checkpoint))
 
     @property
-    def params(self) -> Any:
+    def params(self) -> PyTree:
         """The final weights, which apply to scaled features with any intercept last.
 
         Those of your own model are nested dicts, which is what Flax's linen takes.
@@ -44,20 +60,18 @@ class Run(stored.StoredRun):
     @property
     def classes(self) -> list[str] | None:
         """The class names, in the order of the weights' rows. None for a regression."""
-        return list(self._predictor.pipeline.schema.classes or ()) or None
+        return list(self._predictor.spec.schema.classes or ()) or None
 
     @property
     def columns(self) -> list[str] | None:
         """The names of the columns that `predict` takes, if the data had names."""
-        schema = self._predictor.pipeline.schema
-        return (
-            None
-            if schema.order is None
-            else list(dict.fromkeys([*schema.order, *schema.series, *schema.time]))
-        )
+        schema = self._predictor.spec.schema
+        if schema.order is None:
+            return None
+        return list(dict.fromkeys([*schema.order, *schema.series, *schema.time]))
 
-    def predict(self, rows: Any) -> np.ndarray:
-        """The class or number for each raw row, scaled as at the end of the run.
+    def predict(self, rows: object) -> np.ndarray:
+        """Predicts the class or the number of each raw row, as the run would have next.
 
         The shape is `(n,)`, or `(n, outputs)` for several targets.
 
@@ -66,34 +80,67 @@ class Run(stored.StoredRun):
                 other columns are ignored; or an array, sparse matrix or list of rows that has
                 exactly the features' columns.
         """
-        return self._usable().pipeline.predictions(self.scores(rows), self._predictor.link)
+        scores = self.scores(rows)
+        return predict_from_scores(scores, self._predictor.spec.schema, self._predictor.link)
 
-    def predict_proba(self, rows: Any) -> np.ndarray:
-        """Each class's probability, `(n, classes)`, for the logistic loss. See `predict`."""
-        return models.probabilities(self.scores(rows), self.summary["loss"])
+    def predict_proba(self, rows: object) -> np.ndarray:
+        """Gives each class's probability, `(n, classes)`, for the logistic loss. See `predict`."""
+        return models.class_probabilities(self.scores(rows), self._predictor.has_probabilities)
 
-    def scores(self, rows: Any) -> np.ndarray:
-        """What the loss is a function of, `(n, classes or outputs)`. See `predict`."""
-        scores, unknown = self._usable().scores(rows)
+    def scores(self, rows: object) -> np.ndarray:
+        """Computes what the loss is a function of, `(n, classes or outputs)`. See `predict`."""
+        self._check_not_diverged()
+        with _LOOKING_AHEAD if self._predictor.awaits_labels else contextlib.nullcontext():
+            scores, unknown = self._predictor.scores(rows, self._state)
         if unknown:
             warnings.warn(
                 f"{transforms.UNKNOWN.capitalize()}, taken as none: {unknown:,}.", stacklevel=2
             )
         return scores
 
-    def _usable(self) -> pipeline.Predictor:
+    def _check_not_diverged(self) -> None:
         if self.summary["status"] == "diverged":
             raise errors.InputError(f"Run {self.index} diverged, so its weights cannot predict.")
-        return self._predictor
+
+    @property
+    def _checkpoint(self) -> pathlib.Path:
+        return files.checkpoint_path(self.workdir, self.summary["group"])
 
     @functools.cached_property
-    def _predictor(self) -> pipeline.Predictor:
+    def _state(self) -> PipelineState[Scorer]:
+        """The model file's state; or the checkpoint's, if a row's time can make its labels due.
+
+        Learning those takes the optimizer's code, which a config file's own learner does not bring.
+        """
+        predictor = self._predictor
+        if predictor.awaits_labels and not predictor.spec.custom and self._checkpoint.exists():
+            return live_lib.restore_state(predictor.spec, self._read_live_state())
+        return predictor.state
+
+    def _read_live_state(self) -> serialise.Arrays:
+        """Takes this run's part out of its group's checkpoint, as a `Live` stores it."""
+        metadata, arrays = migrate.read_checkpoint(self._checkpoint)
+        if metadata.runs[self.index].status == "diverged":
+            raise errors.InputError(f"Run {self.index} has diverged, so it cannot go on.")
+        state = {
+            "pipeline": serialise.under("pipeline", arrays),
+            "learner": serialise.under(f"learners/{metadata.learners[self.index]}", arrays),
+            "unknown": metadata.data.counts.get(transforms.UNKNOWN, 0),
+        }
+        if self._predictor.spec.config.coverage:
+            state["intervals"] = intervals.select_run(
+                serialise.under("metrics", arrays), len(metadata.runs), self.index, metadata.samples
+            )
+        return serialise.to_arrays(state)
+
+    @functools.cached_property
+    def _predictor(self) -> Predictor:
         if self.summary.get("logged"):
             raise errors.InputError(
                 f"Run {self.index} is the {self.learner}, of which only the predictions are known. "
                 "Choose a learner among the results' runs."
             )
-        return pipeline.Predictor.load(self.workdir, self.index)
+        return Predictor.load(self.workdir, self.index)
 
 
 class Results(stored.Results):
@@ -114,7 +161,7 @@ class Results(stored.Results):
         raise errors.InputError(f"Every run in {self.workdir} diverged or has no window yet.")
 
     def table(self) -> "pyarrow.Table":
-        """The report's ranking: a row for each learner and setting, with its seeds together.
+        """Gives the report's ranking: a row for each learner and setting, with its seeds together.
 
         Each measure is their mean, and `NAME_std` their sample standard deviation. Both are null
         if any seed has diverged, and the row is then ranked last. `seeds` and `diverged` count
@@ -123,7 +170,7 @@ class Results(stored.Results):
         return ranking.as_table(self.record.runs)
 
     def figures(self) -> dict[str, "matplotlib.figure.Figure"]:
-        """The report's figures, drawn anew, by their names in the workdir's `figures`.
+        """Draws the report's figures anew, by their names in the workdir's `figures`.
 
         They heed `matplotlibrc` and `rcParams`, and their `savefig` embeds TrueType fonts.
         """
@@ -135,33 +182,12 @@ class Results(stored.Results):
 def load(workdir: str | os.PathLike[str]) -> Results:
     """Opens the results that the `rolling-regret` command stored, also while it is running.
 
+    Args:
+        workdir: The command's folder.
+
     >>> config = {"data.generator": "teacher", "data.limit": 300, "window": 100}
     >>> _ = rr.run_config(config | {"learners": "ogd", "step_sizes": 0.1}, "out")
     >>> rr.load("out").best.params.shape
     (1, 5)
     """
     return Results(**vars(stored.load(workdir, Run)))
-
-
-def _live(
-    found: pipeline.Pipeline, path: pathlib.Path, run: int, config: str | os.PathLike[str] | None
-) -> live.Live:
-    """Takes one run's whole learner out of its group's checkpoint."""
-    metadata, arrays = migrate.checkpoint(path)
-    if metadata.runs[run].status == "diverged":
-        raise errors.InputError(f"Run {run} has diverged, so it cannot go on.")
-    if "models" in found.custom:
-        raise errors.InputError(
-            f"Run {run} has a model of your own, whose predictions Live cannot know. To go "
-            "on, run the command on more data, or give rr.Learner the run's params."
-        )
-    folders = {
-        "learner": f"learners/{metadata.learners[run]}",
-        "features": "features",
-        "waiting": "training/waiting",
-    }
-    state: Any = {name: serialise.under(folder, arrays) for name, folder in folders.items()}
-    state["unknown"] = metadata.data.counts.get(transforms.UNKNOWN, 0)
-    if found.config.coverage:
-        state["intervals"] = intervals.of_run(arrays, run)
-    return live.Live(found, serialise.to_arrays(state), config=config, mode=files.mode_of(path))

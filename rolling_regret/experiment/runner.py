@@ -20,7 +20,7 @@ from rolling_regret.regret import search, windows
 from rolling_regret.workdir import migrate, records
 
 _SAVING_SHARE = 0.05  # Saves are spaced so that they take no more of the time.
-_MOST_UNSAVED_VALUES = 2_000_000
+_MAX_UNSAVED_VALUES = 2_000_000
 _NOT_FROM_THE_START = (
     "The piped data does not begin with the samples that this workdir has seen. If it follows on "
     "from them, add --append. Otherwise use another --workdir."
@@ -33,9 +33,10 @@ class Observer:
     """Hears of a group's progress, and can stop it. This one is silent and never does."""
 
     def say(self, line: str) -> None:
-        """Something that the user should know."""
+        """Shows something that the user should know."""
 
     def stopping(self) -> bool:
+        """Whether the user has asked for a stop."""
         return False
 
     def out_of_time(self) -> bool:
@@ -84,7 +85,7 @@ class _Started(NamedTuple):
 
 
 def snapshots(job: Job, observer: Observer, save_seconds: float) -> Iterator[group_lib.Snapshot]:
-    """Snapshots to save as they come, the last at the stream's end or when the observer stops it.
+    """Yields snapshots to save, the last at the stream's end or when the observer stops it.
 
     If the data turns out to be bad, the work up to there is yielded before the error is raised.
     """
@@ -94,21 +95,23 @@ def snapshots(job: Job, observer: Observer, save_seconds: float) -> Iterator[gro
         return
     if started is None:
         return
-    (source, running, seen, rest), group = started, job.group
+    source, running, seen, rest = started
+    group = job.group
     del job  # Its checkpoint is as large as all the learners.
-    if workers := placement.workers():  # A chunk must hold a segment for each of them.
+    workers = placement.workers()
+    if workers:  # A batch must hold a segment for each of them.
         longest = max(int(run.config.window) for run in group.runs)
-        rest = _gathered(rest, workers.number * windows.starts_per_segment(longest))
+        rest = _gather_batches(rest, workers.number * windows.starts_per_segment(longest))
     observer.started(running.describe(), running.position)
     due = time.monotonic() + save_seconds
 
-    def solved(solves: int) -> None:
+    def on_solves(solves: int) -> None:
         if observer.out_of_time():
             raise group_lib.Abandoned
         observer.solved(solves)
 
     def snapshot(effort: base.Effort, complete: bool = False) -> group_lib.Snapshot:
-        with search.watched(solved):
+        with search.watched(on_solves):
             return running.snapshot(effort, seen, complete=complete)
 
     try:
@@ -121,18 +124,20 @@ def snapshots(job: Job, observer: Observer, save_seconds: float) -> Iterator[gro
                         yield snapshot("quick")
                     raise item
                 if item:
-                    with search.watched(solved):
-                        series = running.update(item[0])
-                    seen = item[1]
-                    _announce(group, series if source.piped else [], observer)
+                    with search.watched(on_solves):
+                        series = running.update(item.batch)
+                    seen = item.seen
+                    if source.piped:
+                        _announce(group, series, observer)
                     observer.advanced(running.position)
                 now = time.monotonic()
-                is_due = now >= due or running.unsaved_values > _MOST_UNSAVED_VALUES
+                is_due = now >= due or running.unsaved_values > _MAX_UNSAVED_VALUES
                 if running.position > running.saved_at and is_due and not observer.stopping():
                     yield snapshot("quick")
                     took = time.monotonic() - now
                     due = now + max(save_seconds, min(took / _SAVING_SHARE, 60 * save_seconds))
-        if complete := not observer.stopping():
+        complete = not observer.stopping()
+        if complete:
             _check_length(group, running.position, 0)
         if not observer.out_of_time():
             yield snapshot("full", complete)
@@ -143,37 +148,34 @@ def snapshots(job: Job, observer: Observer, save_seconds: float) -> Iterator[gro
         yield snapshot("none")
 
 
-def opened(group: plan.Group, schema: Schema | None, observer: Observer) -> Source:
-    """The group's source. A stop raises `Abandoned`."""
+def open_source(group: plan.Group, schema: Schema | None, observer: Observer) -> Source:
+    """Opens the group's source. A stop raises `Abandoned`."""
 
-    def surveyed(rows: int) -> None:
+    def on_rows(rows: int) -> None:
         if observer.stopping():
             raise group_lib.Abandoned
         observer.surveyed(rows)
 
-    return _awaited(lambda: sources.open_source(group, schema, surveyed), observer)
+    return _call_until_stop(lambda: sources.open_source(group, schema, on_rows), observer)
 
 
 def _start(job: Job, observer: Observer) -> _Started | None:
-    """None if there is nothing to do."""
-    group, saved = job.group, job.saved
-    source = job.source or opened(group, job.schema, observer)
+    """Opens the data and finds the checkpoint's place in it. None if there is nothing to do."""
+    group = job.group
+    saved = job.saved
+    source = job.source or open_source(group, job.schema, observer)
     if job.append and not source.piped:
         raise errors.InputError("--append is for data that comes through a pipe.")
     learnt = saved.metadata.samples if saved else 0
     _check_length(group, source.length, learnt)
     setup = setup_lib.make(group, source)
 
-    def find_place() -> tuple[
-        records.Checkpoint | None, checksums.Seen, Iterator[sources.CheckedBatch]
-    ]:
-        whole = saved and migrate.completed(saved, source, setup.scopes)
-        return whole, *sources.find_remaining(
-            group, source, whole.metadata if whole else None, job.append
-        )
+    def find_place() -> tuple[records.Checkpoint | None, sources.Remaining]:
+        whole = saved and migrate.complete_checkpoint(saved, source, setup.scopes)
+        return whole, sources.find_remaining(group, source, whole and whole.metadata, job.append)
 
     try:
-        whole, seen, rest = _awaited(find_place, observer)
+        whole, remaining = _call_until_stop(find_place, observer)
     except checksums.ChangedError as error:
         if source.piped:
             raise errors.InputError(_NOT_FROM_THE_START) from None
@@ -183,27 +185,32 @@ def _start(job: Job, observer: Observer) -> _Started | None:
         raise errors.InputError(
             f"{source.name} is not the data that this workdir was started with: it has "
             "changed, other than by more rows at its end, or is another file."
-            f"{_changed_files(saved.metadata.files if saved else {}, source.files)} Nothing was "
-            "changed. Add --overwrite to start again."
+            f"{_describe_changed_file(saved.metadata.files if saved else {}, source.files)} "
+            "Nothing was changed. Add --overwrite to start again."
         ) from None
     if job.only_if_new and saved and saved.metadata.complete and learnt == source.length:
         return None
-    return _Started(source, group_lib.RunningGroup(setup, whole), seen, rest)
+    return _Started(source, group_lib.RunningGroup(setup, whole), remaining.seen, remaining.batches)
 
 
-def _gathered(stream: Iterator[sources.CheckedBatch], rows: int) -> Iterator[sources.CheckedBatch]:
-    """The chunks, joined until they have so many rows."""
-    for first in stream:
+def _gather_batches(
+    batches: Iterator[sources.CheckedBatch], rows: int
+) -> Iterator[sources.CheckedBatch]:
+    """Joins batches until they have so many rows."""
+    for first in batches:
         held = [first]
         try:
-            while sum(chunk.size for chunk, _ in held) < rows and (item := next(stream, None)):
-                held.append(item)
+            while sum(each.batch.size for each in held) < rows:
+                following = next(batches, None)
+                if following is None:
+                    break
+                held.append(following)
         finally:  # The rows before a bad one are still learnt.
-            yield sources.CheckedBatch(concatenate([x.batch for x in held]), held[-1].seen)
+            yield sources.CheckedBatch(concatenate([each.batch for each in held]), held[-1].seen)
 
 
-def _awaited(function: Callable[[], Result], observer: Observer) -> Result:
-    """Another thread calls it, as a pipe may stay silent. A stop raises `Abandoned`."""
+def _call_until_stop(function: Callable[[], Result], observer: Observer) -> Result:
+    """Calls a function in another thread, as a pipe may stay silent. A stop raises `Abandoned`."""
     with contextlib.closing(sources.read_ahead(each() for each in [function])) as waiting:
         for item in waiting:
             if isinstance(item, errors.InputError):
@@ -234,8 +241,8 @@ def _check_length(group: plan.Group, length: int | None, learnt: int) -> None:
         )
 
 
-def _changed_files(before: dict[str, int], now: dict[str, int]) -> str:
-    """A sentence on the first file of a folder or glob that is not as it was."""
+def _describe_changed_file(before: dict[str, int], now: dict[str, int]) -> str:
+    """Names, in a sentence, the first file of a folder or glob that is not as it was."""
     for place, (old, new) in enumerate(itertools.zip_longest(before, now), 1):
         if old is None or len(before | now) == 1:
             break

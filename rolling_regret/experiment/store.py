@@ -34,13 +34,13 @@ class Store:
         self._workdir = workdir
         self._saved: dict[int, records.CheckpointMetadata] = {}
         for path in sorted((workdir / files.CHECKPOINT).glob("group-*")):
-            metadata = migrate.checkpoint(path).metadata
+            metadata = migrate.read_checkpoint(path).metadata
             self._saved[metadata.group] = metadata
         if not self._saved:
             files.check_nothing_foreign(workdir)
 
         identities = [
-            migrate.identity(identity, planned.identity(), planned.defaults)
+            migrate.upgrade_identity(identity, planned.identity(), planned.defaults)
             for identity in self._read_identities()
         ]
         # A checkpoint from before the sweep last grew knows fewer runs.
@@ -74,7 +74,7 @@ class Store:
         A group that has not started gets the schema of one that has, on the same data.
         """
         if group.index in self._saved:
-            checkpoint = migrate.checkpoint(files.checkpoint_path(self._workdir, group.index))
+            checkpoint = migrate.read_checkpoint(files.checkpoint_path(self._workdir, group.index))
             return runner.Job(group, checkpoint, self._saved[group.index].schema)
         for saved in self._saved.values():
             if self.groups[saved.group].schema_key == group.schema_key:
@@ -186,7 +186,7 @@ def saved_schema(workdir: pathlib.Path, group: plan.Group) -> Schema | None:
     path = files.checkpoint_path(workdir, group.index)
     if not path.exists():
         return None
-    metadata = migrate.checkpoint(path).metadata
+    metadata = migrate.read_checkpoint(path).metadata
     identity = metadata.identity[min(metadata.runs)]
     data = group.config.data
     columns = {"data.time": data.time, "data.logged": data.logged, "data.series": data.series}
@@ -224,7 +224,7 @@ def _explain_mismatch(stored: codec.Json, num_stored: int, planned: list[codec.J
 
 
 def _summarise_run(
-    run: plan.Run, group: int, outcome: records.Outcome, stream_keys: set[str]
+    run: plan.PlannedRun, group: int, outcome: records.Outcome, stream_keys: set[str]
 ) -> records.RunSummary:
     """Joins a run's settings and outcome. `stream_keys` are what a config file's stream read."""
     return records.RunSummary(

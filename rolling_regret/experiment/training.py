@@ -1,4 +1,4 @@
-"""Drives a group's learners through a chunk, with late labels, and watches them as they go."""
+"""A group's learners as the trainer of a `Pipeline`, and the watch that is kept on them."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,96 +6,137 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from rolling_regret._core import chunks, pytrees
-from rolling_regret.experiment.setup import Setup
+from rolling_regret._core import chunks, pytrees, serialise
+from rolling_regret.experiment.setup import GroupSetup
 from rolling_regret.metrics import divergence
+from rolling_regret.models import base as models
 from rolling_regret.pipeline import learners
-from rolling_regret.scan import driver, late_labels, step
+from rolling_regret.pipeline.label_queue import Turn
+from rolling_regret.pipeline.pipeline import RunOutputs
+from rolling_regret.scan import driver
+from rolling_regret.scan.step import Outputs
 from rolling_regret.scan.sweep import Sweep
 
 _FIRST_PROBE = 128
 
 
-class TrainingState(NamedTuple):
-    """What is known of the learners, beside their own states, which stay in a `Sweep`.
+@serialise.stored("positions", "steps")
+class Probes(NamedTuple):
+    """The learners' effective step sizes, `(probes, learners)`, after these numbers of rows."""
+
+    positions: np.ndarray
+    steps: np.ndarray
+
+
+class SweepTrainer(NamedTuple):
+    """Drives a sweep, and probes its effective step sizes at each power of two and halfway on.
 
     Attributes:
-        position: The number of samples so far.
-        probes: Rows of a position, followed by each learner's effective step size there.
-        waiting: The samples whose labels have not arrived, if labels are late.
-        diverged_on: With times, the time of each learner's `diverged_at`.
+        setup: The group.
+        sweep: Its distinct learners, whose states are overwritten in place.
+        position: The number of rows so far.
+        probes: The effective step sizes so far.
     """
 
+    setup: GroupSetup
+    sweep: Sweep
     position: int
+    probes: Probes
+
+    @property
+    def models(self) -> list[models.Model]:
+        """Each learner's model."""
+        return [member.model for member in self.setup.members]
+
+    def play(self, turn: Turn) -> tuple["SweepTrainer", list[Outputs]]:
+        """Scores and learns the rows, and gives each learner's outputs on the scored ones."""
+        count = len(turn.scored)
+        if not self.setup.members:
+            return self._replace(position=self.position + count), []
+        trainer = self
+        parts = []
+        begin = 0
+        for scored, is_probe in _cut_at_probes(self.position, count):
+            end = turn.scored[scored] if scored < count else turn.rows.size
+            rows = turn.rows if end - begin == turn.rows.size else turn.rows.take(slice(begin, end))
+            stacked = self.sweep.update(rows.chunk, turn.learn[begin:end])
+            parts.append(list(map(Outputs, stacked.losses, stacked.predictions, stacked.aux)))
+            trainer = trainer._replace(position=self.position + scored)
+            if is_probe:
+                trainer = trainer.probe()
+            begin = end
+        outputs = [driver.concatenated(own) for own in zip(*parts, strict=True)]
+        if count < turn.rows.size:
+            outputs = pytrees.take(outputs, turn.scored)
+        return trainer, outputs
+
+    def probe(self) -> "SweepTrainer":
+        """Records the learners' effective step sizes as of now."""
+        steps = []
+        for index, state in enumerate(self.sweep.states()):
+            entry = self.setup.entry_of(index)
+            updates = self.position // entry.run.config.batch_size
+            step_size = entry.run.step_size
+            steps.append(learners.effective_step(entry.rule, step_size, state.opt_state, updates))
+        positions = np.append(self.probes.positions, self.position)
+        return self._replace(probes=Probes(positions, np.vstack([self.probes.steps, steps])))
+
+
+@serialise.stored("divergence", "diverged_on")
+class HealthState(NamedTuple):
+    """Whether each learner has run away; and with times, the time at which it did."""
+
     divergence: divergence.DivergenceState
-    probes: np.ndarray
-    waiting: late_labels.Waiting = late_labels.Waiting()
     diverged_on: np.ndarray | None = None
 
 
-def init(count: int) -> TrainingState:
-    return TrainingState(0, divergence.init(count), np.zeros((0, 1 + count)))
+def init_probes(learner_count: int) -> Probes:
+    """Returns the probes before any row."""
+    return Probes(np.zeros(0, np.int64), np.zeros((0, learner_count)))
 
 
-def update(
-    setup: Setup,
-    sweep: Sweep,
-    state: TrainingState,
-    chunk: chunks.Chunk,
-    clock: np.ndarray | None,
-    outstanding: np.ndarray,
-) -> tuple[TrainingState, list[step.Outputs]]:
-    """Each learner's outputs. Its losses and predictions are NaN once its total has overflowed."""
-    first, length, parts = state.position, len(chunk[1]), []
+def watch_health(
+    setup: GroupSetup, state: HealthState, step: RunOutputs, first: int
+) -> tuple[HealthState, list[Outputs]]:
+    """Watches for divergence, and gives the outputs with NaN where a learner has overflowed.
+
+    It goes by the rows as they were learnt, so that one outlier neither causes nor hides it.
+    """
     if not setup.members:
-        return state._replace(position=first + length), []
-    for rows, ends_at_probe in _stretches(first, length):
-        part = chunk if rows == slice(0, length) else pytrees.take(chunk, rows)
-        delays = outstanding[rows.start : rows.stop + 1]
-        waiting, played, learn, kept = late_labels.played(state.waiting, part, delays)
-        parts.append(pytrees.take(list(map(step.Outputs, *sweep.update(played, learn))), kept))
-        state = state._replace(position=first + rows.stop, waiting=waiting)
-        state = probed(setup, sweep, state) if ends_at_probe else state
-    outputs = [driver.concatenated(own) for own in zip(*parts, strict=True)]
-    losses = np.array([x.losses for x in outputs], np.float64)
-    initial = [
-        divergence.initial_losses(x.model, x.state.params, chunk, first) for x in setup.members
+        return state, []
+    losses = np.array([own.losses for own in step.learner_outputs], np.float64)
+    initial_losses = [
+        divergence.initial_losses(member.model, member.state.params, step.learnt, first)
+        for member in setup.members
     ]
-    watched, overflowed = divergence.update(state.divergence, losses, np.array(initial), first)
-    for learner in np.flatnonzero(overflowed.any(axis=1)):
-        outputs[learner] = _spoilt(outputs[learner], overflowed[learner])
-    if clock is not None:
-        since = watched.diverged_at - first
-        before = np.nan if state.diverged_on is None else state.diverged_on
-        state = state._replace(diverged_on=np.where(since < 0, before, clock[since.clip(0)]))
-    return state._replace(divergence=watched), outputs
+    watched, overflowed = divergence.update(
+        state.divergence, losses, np.array(initial_losses), first
+    )
+    outputs = list(step.outputs)
+    for index in np.flatnonzero(overflowed.any(axis=1)):
+        outputs[index] = _blank_rows(outputs[index], overflowed[index])
+    diverged_on = state.diverged_on
+    if step.past.clock is not None:
+        row = watched.diverged_at - first
+        before = np.nan if diverged_on is None else diverged_on
+        diverged_on = np.where(row < 0, before, step.past.clock[row.clip(0)])
+    return HealthState(watched, diverged_on), outputs
 
 
-def probed(setup: Setup, sweep: Sweep, state: TrainingState) -> TrainingState:
-    """With the learners' effective step sizes as of now."""
-    row: list[float] = [state.position]
-    for learner, run_state in enumerate(sweep.states()):
-        entry = setup.entry_of(learner)
-        step_size, updates = entry.run.step_size, state.position // entry.run.config.batch_size
-        row.append(learners.effective_step(entry.rule, step_size, run_state.opt_state, updates))
-    return state._replace(probes=np.vstack([state.probes, row]))
-
-
-def _stretches(position: int, length: int) -> Iterator[tuple[slice, bool]]:
-    """Cuts the next `length` samples at the probes: each part's rows, and whether one ends it."""
-    begin = 0
-    while begin < length:
-        probe = _next_probe(position + begin) - position
-        yield slice(begin, min(probe, length)), probe <= length
-        begin = probe
+def _cut_at_probes(position: int, count: int) -> Iterator[tuple[int, bool]]:
+    """Yields the end of each stretch of the next `count` rows, and whether a probe is due there."""
+    end = 0
+    while end < count:
+        probe = _next_probe(position + end) - position
+        end = min(probe, count)
+        yield end, probe <= count
 
 
 def _next_probe(position: int) -> int:
-    """At each power of two, and halfway between them."""
     power = max(chunks.next_power_of_two(position + 1), _FIRST_PROBE)
     halfway = power * 3 // 4
     return halfway if _FIRST_PROBE <= position < halfway else power
 
 
-def _spoilt(outputs: step.Outputs, samples: np.ndarray) -> step.Outputs:
-    return jax.tree.map(lambda values: np.where(samples, np.nan, values.T).T, outputs)
+def _blank_rows(outputs: Outputs, rows: np.ndarray) -> Outputs:
+    return jax.tree.map(lambda values: np.where(rows, np.nan, values.T).T, outputs)

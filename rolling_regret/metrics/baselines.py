@@ -1,15 +1,19 @@
 """Predictors that ignore the features. A learner that cannot beat them has learnt nothing."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rolling_regret._core import chunks, errors
-from rolling_regret.metrics import base, measures, scores
+from rolling_regret._core import errors, pytrees, serialise
+from rolling_regret.metrics import measures, scores
+from rolling_regret.metrics.base import Fields, Metric, Samples, Scope
+from rolling_regret.metrics.windows import Statistics, WindowMeans
 from rolling_regret.pipeline import lags
+from rolling_regret.scan import late_labels
 
 
+@serialise.stored("last_label", "running_guess")
 class Guesses(NamedTuple):
     """Each baseline's prediction for each sample, made before that sample's label was known.
 
@@ -25,22 +29,31 @@ class Guesses(NamedTuple):
 NAMES = Guesses._fields
 
 
+@serialise.stored("counts", "total", "guesses")
 class BaselineState(NamedTuple):
     """What the baselines carry from one chunk to the next.
 
     Attributes:
         counts: The total weight of the labels of each class. Numbers have a single count.
         total: The weighted sum of the labels, `(1,)` or `(1, outputs)`, if they are numbers.
-        waiting: `(2, n[, outputs])`: the latest guess, and those that rest on labels yet to arrive.
+        guesses: The guesses in force, followed by those that rest on labels yet to arrive.
     """
 
     counts: np.ndarray
     total: np.ndarray
-    waiting: np.ndarray
+    guesses: Guesses
+
+
+@serialise.stored("state", "history")
+class _Carry(NamedTuple):
+    """The metric's state: the baselines', and what finds the labels of a series and a season."""
+
+    state: BaselineState
+    history: lags.History
 
 
 def baselines(labels: ArrayLike, num_classes: int | None = None, label_delay: int = 0) -> Guesses:
-    """The predictions of the two trivial baselines that the command's report shows.
+    """Gives the predictions of the two trivial baselines that the command's report shows.
 
     Args:
         labels: `(n,)` numbers, or classes from 0 to `num_classes - 1`.
@@ -58,7 +71,8 @@ def baselines(labels: ArrayLike, num_classes: int | None = None, label_delay: in
     array([0, 0, 1, 1, 0])
     """
     errors.check_count("label_delay", label_delay, least=0)
-    state, labels = init(num_classes), np.asarray(labels)
+    state = init(num_classes)
+    labels = np.asarray(labels)
     if labels.ndim != 1 or labels.dtype.kind not in "biuf":
         raise errors.InputError(f"labels must be (n,) numbers, not {labels.shape} {labels.dtype}.")
     valid = np.isfinite(labels) if num_classes is None else np.isin(labels, range(num_classes))
@@ -67,17 +81,16 @@ def baselines(labels: ArrayLike, num_classes: int | None = None, label_delay: in
         place = valid.argmin()
         raise errors.InputError(f"labels must be {due}, but label {place:,} is {labels[place]}.")
     dtype = np.float64 if num_classes is None else np.int64
-    return Guesses(
-        *(row.astype(dtype) for row in update(state, labels.astype(dtype), None, label_delay)[1])
-    )
+    _, guesses = update(state, labels.astype(dtype), None, label_delay)
+    return Guesses(guesses.last_label.astype(dtype), guesses.running_guess.astype(dtype))
 
 
 def init(num_classes: int | None, outputs: int | None = None) -> BaselineState:
-    """The state before any label."""
+    """Returns the state before any label."""
     if num_classes is not None:
         errors.check_count("num_classes", num_classes, least=2)
-    counts, shape = np.zeros(num_classes or 1), (outputs,) if outputs else ()
-    return BaselineState(counts, np.zeros((1, *shape)), np.zeros((len(NAMES), 1, *shape)))
+    zero = np.zeros((1, outputs) if outputs else 1)
+    return BaselineState(np.zeros(num_classes or 1), zero, Guesses(zero, zero))
 
 
 def update(
@@ -86,74 +99,80 @@ def update(
     weights: np.ndarray | None = None,
     outstanding: int | np.ndarray = 0,
 ) -> tuple[BaselineState, Guesses]:
-    """The state after `n` more labels, and the guesses of them, in the labels' shape.
+    """Returns the state after n more labels, and the guesses of them, in the labels' shape.
 
-    `outstanding` is the delay, as `late_labels.interleave` takes it.
+    `outstanding` is the labels' delay, as `late_labels.enqueue` takes it.
     """
-    weights = np.ones(len(labels)) if weights is None else weights
-    state, running = (_majorities if len(state.counts) > 1 else _means)(state, labels, weights)
-    queue = np.hstack([state.waiting, [labels, running]])
-    places = np.maximum(np.arange(len(labels) + 1) + state.waiting.shape[1] - 1 - outstanding, 0)
-    return state._replace(waiting=queue[:, places[-1] :]), Guesses(*queue[:, places[:-1]])
+    if weights is None:
+        weights = np.ones(len(labels))
+    update_running = _update_majority if len(state.counts) > 1 else _update_mean
+    state, running = update_running(state, labels, weights)
+    # The guess that follows a label comes into force as that label arrives.
+    guesses, arrived = late_labels.enqueue(state.guesses, Guesses(labels, running), outstanding)
+    in_force = np.maximum(arrived - 1, 0)
+    kept = pytrees.take(guesses, slice(in_force[-1], None))
+    return state._replace(guesses=kept), pytrees.take(guesses, in_force[:-1])
 
 
-def metric(scope: base.Scope) -> base.Metric | None:
-    """The baselines' errors; with times, also that of the label one season ago."""
-    measure = measures.of(scope.runs[0].model)
-    schema = scope.schema
-    delay = scope.config.data.label_delay
+def metric(scope: Scope) -> Metric | None:
+    """Makes the metric of the baselines' errors; with times, also of the label one season ago."""
+    measure = measures.measure_of(scope.runs[0].model)
     if measure.quantile:  # None of them aims at one.
         return None
-    names = NAMES + ("period_ago",) * bool(scope.period)
-    lookback = lags.Lookback(schema, delay, [1, *filter(None, [scope.period])])
+    schema = scope.schema
+    names = [*NAMES, "period_ago"] if scope.period else [*NAMES]
+    lengths: list[lags.Length] = [1, scope.period] if scope.period else [1]
+    lookback = lags.Lookback(schema, scope.config.data.label_delay, lengths)
 
-    def values(carry: Any, samples: base.Samples) -> tuple[Any, np.ndarray]:
-        (state, past), (_, labels, weights) = carry, chunks.parts(samples.batch.chunk)
-        labels = labels + samples.base
-        state, guesses = update(state, labels, weights, samples.outstanding)
-        predictions = list(guesses)
+    def values(carry: _Carry, samples: Samples) -> tuple[_Carry, ArrayLike]:
+        batch = samples.batch
+        state, guesses = update(carry.state, batch.labels, batch.weights, samples.outstanding)
+        history = carry.history
+        predictions = guesses._asdict()
         if scope.period or schema.series:
-            past, found = lookback.update(past, labels, samples.times)
-            known = found.labels
+            history, past = lookback.update(history, batch)
             if schema.series:
-                predictions[0] = np.nan_to_num(known[:, 0])
-            predictions += [
-                np.where(np.isnan(x), predictions[0], x) for x in known.swapaxes(0, 1)[1:]
-            ]
-        wrong = measures.errors(measure, np.array(predictions, float), labels)
-        return (state, past), wrong[:, None]
+                predictions["last_label"] = np.nan_to_num(past.labels[:, 0])
+            if scope.period:
+                ago = past.labels[:, 1]
+                predictions["period_ago"] = np.where(np.isnan(ago), predictions["last_label"], ago)
+        table = np.array([predictions[name] for name in names], float)
+        return _Carry(state, history), measures.compute_errors(measure, table, batch.labels)[
+            :, None
+        ]
 
-    def fields(found: dict[str, base.Statistics]) -> base.Fields:
-        each = (scores.Error(x.mean, x.highest.value) for x in found.values())
-        return {"baselines": dict(zip(names, each, strict=True))}
+    def fields(statistics: dict[str, Statistics]) -> Fields:
+        summaries = (scores.Error(each.mean, each.highest.value) for each in statistics.values())
+        return {"baselines": dict(zip(names, summaries, strict=True))}
 
-    first = init(len(schema.classes or ()) or None, schema.outputs)
+    first = _Carry(init(len(schema.classes or ()) or None, schema.outputs), lags.History())
     columns = [f"{name}_error" for name in names]
-    return base.windowed(scope, columns, values, fields, carry=(first, lags.History()), shared=True)
+    return WindowMeans(scope, columns, values, fields, carry=first, shared=True).metric()
 
 
-def _means(
+def _update_mean(
     state: BaselineState, labels: np.ndarray, weights: np.ndarray
 ) -> tuple[BaselineState, np.ndarray]:
-    """The weighted mean after each label, or 0 while nothing has any weight."""
+    """Gives the weighted mean after each label, or 0 while nothing has any weight."""
     totals = np.cumsum(np.concatenate([state.total, (weights * labels.T).T]), axis=0)
     counts = np.cumsum(np.append(state.counts, weights))
     means = (totals.T / np.where(counts > 0, counts, 1)).T
     return state._replace(total=totals[-1:], counts=counts[-1:]), means[1:]
 
 
-def _majorities(
+def _update_majority(
     state: BaselineState, labels: np.ndarray, weights: np.ndarray
 ) -> tuple[BaselineState, np.ndarray]:
-    """After each label, the class that was first to reach the highest total weight."""
+    """Gives, after each label, the class that was first to reach the highest total weight."""
     order = np.argsort(labels, kind="stable")
     classes, firsts = np.unique(labels[order], return_index=True)
-    counts, class_count = state.counts.astype(np.float64), np.empty(len(labels))
+    counts = state.counts.astype(np.float64)
+    class_count = np.empty(len(labels))
     for label, rows in zip(classes, np.split(order, firsts)[1:], strict=True):
         class_count[rows] = np.cumsum(np.append(counts[label], weights[rows]))[1:]
         counts[label] = class_count[rows[-1]]
     highest_before = np.maximum.accumulate(np.append(state.counts.max(), class_count))[:-1]
-    # The majority is the latest class to have set a record. Place 0 is the one before the chunk.
-    places = np.where(class_count > highest_before, np.arange(1, len(labels) + 1), 0)
-    majorities = np.append(state.waiting[1, -1], labels)[np.maximum.accumulate(places)]
+    # The majority is the latest class to have set a record. Index 0 is the one before the chunk.
+    records = np.where(class_count > highest_before, np.arange(1, len(labels) + 1), 0)
+    majorities = np.append(state.guesses.running_guess[-1], labels)[np.maximum.accumulate(records)]
     return state._replace(counts=counts), majorities

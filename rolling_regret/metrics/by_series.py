@@ -1,55 +1,101 @@
-"""The series that fare worst."""
+"""Finds the series that fare worst, since a small one could otherwise go badly wrong unseen."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from rolling_regret._core import chunks
-from rolling_regret.metrics import base, scores
+from rolling_regret._core import serialise
+from rolling_regret.metrics import scores
+from rolling_regret.metrics.base import Effort, Fields, Metric, Samples, Scope, Series
+from rolling_regret.pipeline import lags
 
-_MOST_SERIES = 3
+_MAX_NAMED = 3
 
 
-def metric(scope: base.Scope) -> base.Metric | None:
-    """Where runs predict changes, a series is judged beside its own last value.
+@serialise.stored("series", "weight", "last_value_squares", "losses", "squares", "history")
+class SeriesTotals(NamedTuple):
+    """Totals by series, which are on the last axis. Squared errors leave out the burn-in.
 
-    A small one could otherwise go badly wrong unseen. The state has a column for each series: its
-    number, its weight, the last value's squared error, and each run's loss and squared error.
+    Attributes:
+        series: The numbers that identify them, in order.
+        weight: The rows' total weight.
+        last_value_squares: The squared errors of repeating the series' last value.
+        losses: `(runs, series)`: each run's loss, and `squares` its squared errors.
+        history: What finds each series' last value.
     """
 
-    def update(state: np.ndarray, samples: base.Samples) -> tuple[np.ndarray, list[base.Series]]:
-        _, labels, weights = chunks.parts(samples.batch.chunk)
-        weights = np.ones(len(labels)) if weights is None else weights
-        judged = weights * (samples.first + np.arange(len(labels)) >= int(scope.config.burn_in))
+    series: np.ndarray
+    weight: np.ndarray
+    last_value_squares: np.ndarray
+    losses: np.ndarray
+    squares: np.ndarray
+    history: lags.History = lags.History()
 
-        def squares(predictions: Any) -> np.ndarray:
-            if predictions is None or not np.ndim(samples.base):
-                return np.zeros(len(labels))
-            return judged * np.square(labels - predictions, dtype=np.float64)
 
-        own = [weights, squares(0)]
-        for outputs in samples.outputs:
-            own += [outputs.losses, squares(outputs.predictions)]
-        numbers, places = np.unique(np.append(state[0], samples.times.series), return_inverse=True)
-        totals = (np.bincount(places, np.append(*x)) for x in zip(state[1:], own, strict=True))
-        return np.array([numbers, *totals]), []
+def metric(scope: Scope) -> Metric | None:
+    """Makes the metric. A series of numbers with default lags is judged beside its last value."""
+    schema = scope.schema
+    if not schema.series:
+        return None
+    has_last_value = schema.automatic and not (schema.classes or schema.outputs)
+    lookback = lags.Lookback(schema, scope.config.data.label_delay, [1])
 
-    def result(state: np.ndarray, _: base.Effort) -> tuple[list[base.Fields], list[Any]]:
-        numbers, weights, naive, *totals = state[:, state[1] > 0]
+    def init() -> SeriesTotals:
+        none = np.zeros((len(scope.runs), 0))
+        return SeriesTotals(np.zeros(0), np.zeros(0), np.zeros(0), none, none)
 
-        def worst(losses: np.ndarray, squares: np.ndarray) -> list[scores.SeriesLoss]:
-            means, ratios = losses / weights, np.sqrt(squares / np.where(naive > 0, naive, np.inf))
-            return [
-                scores.SeriesLoss(
-                    scope.series_names.get(numbers[x], "(earlier)"),
-                    float(means[x]),
-                    float(weights[x]),
-                    float(ratios[x]) if naive[x] else None,
-                )
-                for x in np.lexsort((-means, -ratios))[:_MOST_SERIES]
-            ]
+    def update(state: SeriesTotals, samples: Samples) -> tuple[SeriesTotals, list[Series]]:
+        batch = samples.batch
+        is_judged = samples.first + np.arange(batch.size) >= int(scope.config.burn_in)
+        series, indices = np.unique(
+            np.append(state.series, batch.series_or_zeros), return_inverse=True
+        )
 
-        return [{"worst_series": x} for x in map(worst, totals[::2], totals[1::2])], []
+        def add(totals: np.ndarray, values: np.ndarray) -> np.ndarray:
+            return np.bincount(indices, np.append(totals, values))
 
-    none = np.zeros((3 + 2 * len(scope.runs), 0))
-    return base.Metric(lambda: none, update, result) if scope.schema.series else None
+        def square_errors(predictions: np.ndarray | None) -> np.ndarray:
+            if predictions is None or not has_last_value:
+                return np.zeros(batch.size)
+            errors = np.square(batch.labels - predictions, dtype=np.float64)
+            return np.where(is_judged, batch.weights_or_ones * errors, 0)
+
+        history = state.history
+        last_values = None
+        if has_last_value:
+            history, past = lookback.update(history, batch)
+            last_values = np.nan_to_num(past.labels[:, 0])
+        losses = [outputs.losses for outputs in samples.outputs]
+        squares = [square_errors(outputs.predictions) for outputs in samples.outputs]
+        after = SeriesTotals(
+            series=series,
+            weight=add(state.weight, batch.weights_or_ones),
+            last_value_squares=add(state.last_value_squares, square_errors(last_values)),
+            losses=np.array(list(map(add, state.losses, losses))),
+            squares=np.array(list(map(add, state.squares, squares))),
+            history=history,
+        )
+        return after, []
+
+    def result(state: SeriesTotals, effort: Effort) -> tuple[list[Fields], list[Series]]:
+        runs = range(len(scope.runs))
+        return [{"worst_series": _find_worst(scope, state, run)} for run in runs], []
+
+    return Metric(init, update, result)
+
+
+def _find_worst(scope: Scope, totals: SeriesTotals, run: int) -> list[scores.SeriesLoss]:
+    """Lists the worst series beside their last value; or else those of the largest mean loss."""
+    seen = np.flatnonzero(totals.weight > 0)
+    means = totals.losses[run, seen] / totals.weight[seen]
+    naive = totals.last_value_squares[seen]
+    ratios = np.sqrt(totals.squares[run, seen] / np.where(naive > 0, naive, np.inf))
+    return [
+        scores.SeriesLoss(
+            name=scope.series_names.get(totals.series[seen[index]], "(earlier)"),
+            mean_loss=float(means[index]),
+            weight=float(totals.weight[seen[index]]),
+            over_last_value=float(ratios[index]) if naive[index] else None,
+        )
+        for index in np.lexsort((-means, -ratios))[:_MAX_NAMED]
+    ]

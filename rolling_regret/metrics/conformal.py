@@ -1,51 +1,65 @@
 """Prediction intervals whose width follows the paper's constant-step OGD, on a pinball loss."""
 
 import math
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from rolling_regret._core import errors, shapes
+from rolling_regret._core import errors, serialise, shapes
 
 _STEP = 1.5  # Over the root of the window.
-_MOST_IN_FLIGHT = 2.0  # The furthest that the labels still to come can move a logarithm of a width.
+_MAX_IN_FLIGHT = 2.0  # The furthest that the labels still to come can move a logarithm of a width.
 
 
 class Rule(NamedTuple):
-    """`delay` is the labels' usual one."""
+    """The share of labels to cover, over how many rows, and the labels' usual delay in rows."""
 
-    coverage: Any
-    window: Any
-    delay: Any
+    coverage: float
+    window: float
+    delay: float
 
 
+@serialise.stored("level", "least", "labels")
 class Width(NamedTuple):
     """The logarithms of the half-width and of the least error so far, and the labels so far.
 
     Both are infinite until a prediction has been off.
     """
 
-    level: Any = math.inf
-    least: Any = math.inf
-    labels: Any = 0.0
+    level: ArrayLike = math.inf
+    least: ArrayLike = math.inf
+    labels: ArrayLike = 0.0
 
 
-def step_size(rule: Rule, labels: Any, xp: Any = jnp) -> Any:
-    """It is larger during the first window, to find the errors' scale."""
-    constant = _STEP / xp.sqrt(xp.minimum(labels, rule.window))
-    return xp.minimum(constant, _MOST_IN_FLIGHT / (rule.delay + 1))
+def update_width(
+    rule: Rule, state: Width, error: ArrayLike, given: ArrayLike, xp: ModuleType = jnp
+) -> Width:
+    """Takes one step, after a prediction was off by `error` and had been `given` that half-width.
 
-
-def updated(rule: Rule, state: Width, error: Any, given: Any, xp: Any = jnp) -> Width:
-    """After a label whose prediction was off by `error`, and had been `given` that half-width."""
-    size = xp.where(error > 0, xp.log(xp.where(error > 0, error, 1)), xp.inf)
-    least, labels = xp.minimum(state.least, size), state.labels + xp.isfinite(error)
-    step = step_size(rule, xp.maximum(labels, 1), xp) * ((error > given) - (1 - rule.coverage))
+    `xp` is `jax.numpy` or NumPy. An error of NaN teaches nothing.
+    """
+    is_off = xp.greater(error, 0)
+    log_error = xp.where(is_off, xp.log(xp.where(is_off, error, 1)), xp.inf)
+    least = xp.minimum(state.least, log_error)
+    labels = state.labels + xp.isfinite(error)
+    # The step is larger during the first window, to find the errors' scale.
+    step_size = _STEP / xp.sqrt(xp.minimum(xp.maximum(labels, 1), rule.window))
+    step_size = xp.minimum(step_size, _MAX_IN_FLIGHT / (rule.delay + 1))
+    step = step_size * (xp.greater(error, given) - (1 - rule.coverage))
     level = xp.maximum(state.level + xp.where(xp.isfinite(error), step, 0), least)
-    return Width(xp.where(xp.isinf(state.level), size, level), least, labels)
+    return Width(xp.where(xp.isinf(state.level), log_error, level), least, labels)
+
+
+class _Carry(NamedTuple):
+    """Each series' `Width` as a row of a table, each sample's half-width, and the labels learnt."""
+
+    table: jax.Array
+    given: jax.Array
+    learnt: jax.Array
 
 
 @jax.jit
@@ -55,10 +69,10 @@ def half_widths(
     series: jax.Array,
     misses: jax.Array,
     given: jax.Array,
-    first: Any,
+    first: int,
     arrived: jax.Array,
 ) -> tuple[Width, jax.Array]:
-    """The state after some samples, and all the half-widths.
+    """Runs the rule over some samples, and gives the state after them and each one's half-width.
 
     Args:
         rule: The coverage and the step.
@@ -70,19 +84,21 @@ def half_widths(
         arrived: For each sample, how many labels have come before it; or -1 to pass it over.
     """
 
-    def learn(label: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        table, given = carry
-        after = updated(rule, Width(*table[series[label]]), misses[label], given[label])
-        return table.at[series[label]].set(jnp.stack(after)), given
+    def learn(label: jax.Array, carry: _Carry) -> _Carry:
+        before = Width(*carry.table[series[label]])
+        after = update_width(rule, before, misses[label], carry.given[label])
+        return carry._replace(table=carry.table.at[series[label]].set(jnp.stack(after)))
 
-    def step(carry: tuple[Any, ...], place: jax.Array) -> tuple[tuple[Any, ...], None]:
-        table, given = jax.lax.fori_loop(done := carry[2], arrived[place], learn, carry[:2])
-        own = jnp.where(place < first, given[place], jnp.exp(table[series[place], 0]))
-        return (table, given.at[place].set(own), jnp.maximum(done, arrived[place])), None
+    def step(carry: _Carry, sample: jax.Array) -> tuple[_Carry, None]:
+        carry = jax.lax.fori_loop(carry.learnt, arrived[sample], learn, carry)
+        level = Width(*carry.table[series[sample]]).level
+        half_width = jnp.where(sample < first, carry.given[sample], jnp.exp(level))
+        learnt = jnp.maximum(carry.learnt, arrived[sample])
+        return _Carry(carry.table, carry.given.at[sample].set(half_width), learnt), None
 
-    start = (jnp.stack(state, axis=1), given, jnp.zeros((), arrived.dtype))
-    table, given, _ = jax.lax.scan(step, start, jnp.arange(len(arrived)))[0]
-    return Width(*table.swapaxes(0, 1)), given
+    start = _Carry(jnp.stack(state, axis=1), given, jnp.zeros((), arrived.dtype))
+    end, _ = jax.lax.scan(step, start, jnp.arange(len(arrived)))
+    return Width(*end.table.swapaxes(0, 1)), end.given
 
 
 def conformal(
@@ -92,7 +108,7 @@ def conformal(
     window: int = 1000,
     label_delay: int = 0,
 ) -> tuple[jax.Array, jax.Array]:
-    """Intervals around any predictions, each made before its label is seen. It can be traced.
+    """Puts intervals around any predictions, each before its label is seen. It can be traced.
 
     With `u` the logarithm of the half-width, each label takes the step
 
@@ -121,7 +137,8 @@ def conformal(
     errors.check_number("coverage", coverage, positive=True, below=1)
     errors.check_count("window", window)
     errors.check_count("label_delay", label_delay, least=0)
-    predictions, labels = jnp.asarray(predictions), jnp.asarray(labels)
+    predictions = jnp.asarray(predictions)
+    labels = jnp.asarray(labels)
     shapes.check("The labels", labels, predictions.shape)
     if not predictions.ndim:
         raise errors.InputError("predictions must have the samples on their first axis.")

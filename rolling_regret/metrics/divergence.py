@@ -12,8 +12,9 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rolling_regret._core import chunks, pytrees
+from rolling_regret._core import chunks, pytrees, serialise
 from rolling_regret._core.pytrees import PyTree
+from rolling_regret.data.batch import Batch
 from rolling_regret.models import base as models
 from rolling_regret.models import custom
 from rolling_regret.regret import tracker, tracking
@@ -23,6 +24,7 @@ _RUNAWAY_FACTOR = 1e6
 _EVERY = 61  # A prime, so that it does not fall into step with a periodic stream.
 
 
+@serialise.stored("totals", "diverged_at")
 class DivergenceState(NamedTuple):
     """What is carried from one chunk to the next.
 
@@ -41,7 +43,7 @@ def diverged_at(
     data: chunks.Data,
     params: PyTree | None = None,
 ) -> int | list[int | None] | None:
-    """The sample at which a run diverged, by the rule that the command uses, or None.
+    """Finds the sample at which a run diverged, by the rule that the command uses, if it did.
 
     From that sample to the last, the run's total loss is not finite, or is over a million times
     the total of its initial weights.
@@ -57,30 +59,35 @@ def diverged_at(
     >>> rr.evaluation.diverged_at(losses, model, data)
     [None, 4]
     """
-    model, losses = custom.as_model(model), tracking.checked_losses(losses)
-    params = model.init(jax.random.key(0)) if params is None else params
-    state, first = init(len(np.atleast_2d(losses))), 0
+    model = custom.as_model(model)
+    losses = tracking.checked_losses(losses)
+    if params is None:
+        params = model.init(jax.random.key(0))
+    state = init(len(np.atleast_2d(losses)))
+    first = 0
     for own, chunk in tracker.paired(np.atleast_2d(losses), data, model):
-        initial = np.broadcast_to(initial_losses(model, params, chunk, first), own.shape)
-        state, _ = update(state, own, initial, first)
+        initial = initial_losses(model, params, Batch.from_chunk(chunk), first)
+        state, _ = update(state, own, np.broadcast_to(initial, own.shape), first)
         first += own.shape[1]
     found = [None if sample == NEVER else sample for sample in state.diverged_at.tolist()]
     return found if losses.ndim == 2 else found[0]
 
 
 def init(runs: int) -> DivergenceState:
-    """The state before any sample."""
+    """Returns the state before any sample."""
     return DivergenceState(np.zeros((2, runs)), np.full(runs, NEVER))
 
 
-def initial_losses(
-    model: models.Model, params: PyTree, chunk: chunks.Chunk, first: int
-) -> np.ndarray:
-    """`(n,)`. A network would spend a third more time on them, so a few samples stand for all."""
+def initial_losses(model: models.Model, params: PyTree, batch: Batch, first: int) -> np.ndarray:
+    """Computes the `(n,)` losses of the initial weights on the rows from `first`.
+
+    A network would spend a third more time on them, so for one a few rows stand for all.
+    """
     if model.comparator():
-        return model.losses_of(params, chunk, first)
-    losses, few = np.zeros(pytrees.length(chunk)), slice(-first % _EVERY, None, _EVERY)
-    losses[few] = _EVERY * model.losses_of(params, pytrees.take(chunk, few), -(-first // _EVERY))
+        return model.losses_of(params, batch.chunk, first)
+    losses = np.zeros(pytrees.length(batch))
+    few = slice(-first % _EVERY, None, _EVERY)
+    losses[few] = _EVERY * model.losses_of(params, batch.take(few).chunk, -(-first // _EVERY))
     return losses
 
 
@@ -92,8 +99,9 @@ def update(
     Returns:
         The new state, and `(runs, n)` flags that say where a run's total is no longer finite.
     """
-    total = _running_totals(state.totals[0], losses)
-    initial_total = _running_totals(state.totals[1], initial_losses)
+    total_before, initial_total_before = state.totals
+    total = _running_totals(total_before, losses)
+    initial_total = _running_totals(initial_total_before, initial_losses)
     overflowed = ~np.isfinite(total)
     if not losses.shape[1]:
         return state, overflowed
@@ -110,6 +118,6 @@ def update(
 
 
 def _running_totals(before: np.ndarray, losses: np.ndarray) -> np.ndarray:
-    """Added in the stream's order, so that they do not depend on where chunks end."""
+    """Adds in the stream's order, so that the totals do not depend on where chunks end."""
     with np.errstate(invalid="ignore", over="ignore"):
         return np.cumsum(np.column_stack([before, losses]), axis=1)[:, 1:]

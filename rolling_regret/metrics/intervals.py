@@ -1,122 +1,174 @@
 """`conformal` as a metric: intervals around every run's predictions, and how often they hold."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rolling_regret._core import chunks, durations, errors, pytrees, serialise
 from rolling_regret.config.keys import Config
 from rolling_regret.data.schema import Schema
-from rolling_regret.metrics import base, conformal, measures, scores
+from rolling_regret.metrics import conformal, measures, scores
+from rolling_regret.metrics.base import Fields, Metric, Samples, Scope
+from rolling_regret.metrics.windows import Statistics, WindowMeans
+from rolling_regret.scan import late_labels
 
-_LEAST_WINDOW = 100
+_MIN_WINDOW = 100
+_MIN_PADDING = 2**15  # So that few lengths are compiled.
 
 
-class IntervalState(NamedTuple):
-    """Each series has its own width in each run.
+@serialise.stored("series", "misses", "given")
+class WaitingErrors(NamedTuple):
+    """The rows whose labels are still to come.
 
     Attributes:
-        series: The numbers of those so far, in order.
-        waiting: The series of the samples whose labels are still to come. `misses` and `given` are
-            theirs too, `(samples, runs)`.
+        series: Each row's series.
+        misses: `(rows, runs)`: by how much each prediction is off, and `given` its half-width.
+    """
+
+    series: np.ndarray
+    misses: np.ndarray
+    given: np.ndarray
+
+
+@serialise.stored("runs", "series", "width", "waiting")
+class IntervalState(NamedTuple):
+    """Each series' width in each run.
+
+    Attributes:
+        runs: The runs' numbers in the workdir.
+        series: The numbers of the series so far, in order.
+        width: Its arrays are `(series, runs)`.
+        waiting: The rows whose labels are still to come.
     """
 
     runs: np.ndarray
     series: np.ndarray
     width: conformal.Width
-    waiting: np.ndarray
-    misses: np.ndarray
-    given: np.ndarray
+    waiting: WaitingErrors
 
 
 def rule_of(config: Config, schema: Schema) -> conformal.Rule:
-    """With series, the window and the delay count one series' own rows."""
-    window, spacing = float(config.window), schema.spacing
+    """Makes a run's rule. With series, the window and the delay count one series' own rows."""
+    window = float(config.window)
+    spacing = schema.spacing
     if schema.series and schema.step and spacing:
-        window, spacing = max(window * spacing / schema.step, _LEAST_WINDOW), schema.step
-    return conformal.Rule(
-        config.coverage, window, float(durations.delay_in_rows(config.data.label_delay, spacing))
-    )
+        window = max(window * spacing / schema.step, _MIN_WINDOW)
+        spacing = schema.step
+    delay = durations.delay_in_rows(config.data.label_delay, spacing)
+    assert config.coverage is not None
+    return conformal.Rule(config.coverage, window, float(delay))
 
 
-def metric(scope: base.Scope) -> base.Metric | None:
-    """The curves also get each stored window's first label, with its interval."""
-    if (aim := scope.config.coverage) is None:
+def metric(scope: Scope) -> Metric | None:
+    """Makes the metric. The curves also get each stored window's first label, with its interval."""
+    aim = scope.config.coverage
+    if aim is None:
         return None
     if scope.schema.classes or scope.schema.outputs or not measures.predicts(scope.runs[0].model):
         raise errors.InputError(
             "coverage gives intervals around one number, which this problem does not predict."
         )
-    rule, first = rule_of(scope.config, scope.schema), _start([x.index for x in scope.runs])
+    rule = rule_of(scope.config, scope.schema)
 
-    def values(state: IntervalState, samples: base.Samples) -> tuple[IntervalState, Any]:
-        labels = samples.batch.chunk[1].astype(np.float64)
+    def values(state: IntervalState, samples: Samples) -> tuple[IntervalState, ArrayLike]:
+        labels = samples.batch.labels.astype(np.float64)
         predictions = np.array([outputs.predictions for outputs in samples.outputs], np.float64)
         misses = abs(labels - predictions)
-        weights = chunks.parts(samples.batch.chunk)[2]
-        counted = misses if weights is None else np.where(weights > 0, misses, np.nan)
-        state, widths = _advanced(rule, state, counted.T, samples)
-        labels, predictions = labels + samples.base, predictions + samples.base
-        finite = np.where(np.isinf(widths), 0, widths)
-        return state, [
-            misses <= widths,
-            2 * finite,
-            labels + 0 * finite,
-            predictions - finite,
-            predictions + finite,
-        ]
-
-    def fields(found: dict[str, base.Statistics]) -> base.Fields:
-        covered = found["covered"]
-        return {
-            "intervals": scores.Intervals(
-                aim, covered.mean, *covered.lowest, found["interval_width"].mean
-            )
+        counted = np.where(samples.batch.weights_or_ones > 0, misses, np.nan)
+        state, half_widths = _advance(rule, state, counted.T, samples)
+        finite = np.where(np.isinf(half_widths), 0, half_widths)
+        columns = {
+            "covered": misses <= half_widths,
+            "interval_width": 2 * finite,
+            "label": np.broadcast_to(labels, finite.shape),
+            "lower": predictions - finite,
+            "upper": predictions + finite,
         }
+        return state, [columns[name] for name in scores.INTERVAL_COLUMNS]
 
-    return base.windowed(scope, scores.INTERVAL_COLUMNS, values, fields, carry=first, firsts=3)
+    def fields(statistics: dict[str, Statistics]) -> Fields:
+        covered = statistics["covered"]
+        worst = covered.lowest
+        width = statistics["interval_width"].mean
+        summary = scores.Intervals(aim, covered.mean, worst.value, worst.start, worst.span, width)
+        return {"intervals": summary}
+
+    return WindowMeans(
+        scope,
+        scores.INTERVAL_COLUMNS,
+        values,
+        fields,
+        carry=_init([run.index for run in scope.runs]),
+        unaveraged=("label", "lower", "upper"),
+    ).metric()
 
 
-def of_run(checkpoint: serialise.Arrays, run: int) -> tuple[np.ndarray, np.ndarray]:
-    """One run's part of a checkpoint, as a `Live` stores it."""
-    name = next(
-        x for x in checkpoint if x.endswith("/intervals/carry/runs") and run in checkpoint[x]
-    )
-    state = serialise.from_arrays(checkpoint, _start([]), name.removesuffix("/runs"))
-    own = state.runs.tolist().index(run)
-    return (
-        np.column_stack([state.series, *(x[:, own] for x in state.width)]),
-        np.column_stack([state.waiting, state.misses[:, own], state.given[:, own]]),
-    )
+def select_run(
+    metric_states: serialise.Arrays, scopes: int, run: int, position: int
+) -> serialise.Arrays:
+    """Takes one run's widths out of a checkpoint's metrics, as a `Live` stores them.
+
+    Args:
+        metric_states: The arrays of each scope's metrics.
+        scopes: At least the number of scopes.
+        run: The run's number in the workdir.
+        position: The number of rows so far.
+    """
+    stored = (serialise.under(f"{scope}/intervals/carry", metric_states) for scope in range(scopes))
+    arrays = next(each for each in stored if run in each.get("runs", ()))
+    state = serialise.from_arrays(arrays, _init([]))
+    column = state.runs.tolist().index(run)
+    width = pytrees.take(state.width, (slice(None), column))
+    return {
+        "series": state.series,
+        "level": width.level,
+        "least": width.least,
+        "labels": width.labels,
+        "waiting/series": state.waiting.series,
+        "waiting/number": np.arange(position - len(state.waiting.series), position),
+        "waiting/error": state.waiting.misses[:, column],
+        "waiting/half_width": state.waiting.given[:, column],
+    }
 
 
-def _start(runs: list[int]) -> IntervalState:
+def _init(runs: list[int]) -> IntervalState:
     none = np.zeros((0, len(runs)))
-    return IntervalState(
-        np.array(runs), np.zeros(0), conformal.Width(none, none, none), np.zeros(0), none, none
-    )
+    waiting = WaitingErrors(np.zeros(0), none, none)
+    return IntervalState(np.array(runs), np.zeros(0), conformal.Width(none, none, none), waiting)
 
 
-def _advanced(
-    rule: conformal.Rule, state: IntervalState, misses: np.ndarray, samples: base.Samples
+def _advance(
+    rule: conformal.Rule, state: IntervalState, misses: np.ndarray, samples: Samples
 ) -> tuple[IntervalState, np.ndarray]:
-    waiting, count = len(state.misses), len(state.misses) + len(misses)
-    own = np.append(state.waiting, np.broadcast_to(samples.times.series, len(misses)))
-    series = np.union1d(state.series, own)
-    # Few lengths are compiled.
-    length = max(chunks.next_power_of_two(count + 1), 2**15)
-    rows = chunks.next_power_of_two(len(series))
-    width = conformal.Width(*(np.full((rows, len(state.runs)), x) for x in conformal.Width()))
-    for new, old in zip(width, state.width, strict=True):
-        new[series.searchsorted(state.series)] = old
-    misses = np.vstack([state.misses, misses])
-    arrived = np.arange(waiting, count + 1) - samples.outstanding
-    due = np.pad(arrived, (waiting, length - count - 1), constant_values=-1)
+    """Takes `(n, runs)` errors, and gives the `(runs, n)` half-widths that their rows got."""
+    waited = len(state.waiting.series)
+    new = WaitingErrors(samples.batch.series_or_zeros, misses, np.zeros_like(misses))
+    rows, arrived = late_labels.enqueue(state.waiting, new, samples.outstanding)
+    count = len(rows.series)
+
+    series = np.union1d(state.series, rows.series)
+    known = series.searchsorted(state.series)
+
+    def widen(initial: float, before: np.ndarray) -> np.ndarray:
+        table = np.full((chunks.next_power_of_two(len(series)), len(state.runs)), initial)
+        table[known] = before
+        return table
+
+    length = max(chunks.next_power_of_two(count + 1), _MIN_PADDING)
     with jax.enable_x64(True):
-        padded = (chunks.padded(x, length) for x in (series.searchsorted(own), misses, state.given))
-        width, given = jax.device_get(conformal.half_widths(rule, width, *padded, waiting, due))
-    rest, width = slice(max(arrived[-1], 0), count), pytrees.take(width, slice(len(series)))
-    return IntervalState(state.runs, series, width, own[rest], misses[rest], given[rest]), given[
-        waiting:count
-    ].T
+        width, given = jax.device_get(
+            conformal.half_widths(
+                rule,
+                jax.tree.map(widen, conformal.Width(), state.width),
+                chunks.padded(series.searchsorted(rows.series), length),
+                chunks.padded(rows.misses, length),
+                chunks.padded(rows.given, length),
+                waited,
+                np.pad(arrived, (waited, length - count - 1), constant_values=-1),
+            )
+        )
+    waiting = pytrees.take(rows._replace(given=given), slice(arrived[-1], count))
+    width = pytrees.take(width, slice(len(series)))
+    return IntervalState(state.runs, series, width, waiting), given[waited:count].T

@@ -26,7 +26,7 @@ INTERVAL_COLUMNS = ("covered", "interval_width", "label", "lower", "upper")
 
 
 def metric_column(name: str) -> str:
-    """A metric's own name, unless that may be another column's."""
+    """Names a metric's column in the curves: by its own name, unless that may be another's."""
     taken = name in (
         *CURVE_COLUMNS,
         "run",
@@ -96,6 +96,8 @@ class ExpectedRegret:
 
 @dataclasses.dataclass(frozen=True)
 class SeriesLoss:
+    """How one series fared."""
+
     name: str
     mean_loss: Float
     weight: Float
@@ -156,12 +158,14 @@ class Scores:
     without_outliers: dict[str, Float] | None = None
 
     @staticmethod
-    def of(found: Sequence[Mapping[str, Any]]) -> "Scores":
-        """From the fields that each metric gives."""
+    def of(found: Sequence[Mapping[str, object]]) -> "Scores":
+        """Gathers the fields that each metric gives. Those that are dicts by name are merged."""
         fields: dict[str, Any] = {"worst_regret": None, "baselines": {}, "regret_message": None}
-        fields |= {name: value for each in found for name, value in each.items()}
-        named = {name: x for each in found for name, x in each.get("metrics", {}).items()}
-        fields["metrics"] = named or None
+        for each in found:
+            for name, value in each.items():
+                if isinstance(value, dict):
+                    value = fields.get(name, {}) | value
+                fields[name] = value
         return Scores(**fields)
 
     @property
@@ -171,5 +175,5 @@ class Scores:
 
 
 def with_config_keys(message: str) -> str:
-    """A message of the library's about regret, with the config's keys for its arguments."""
+    """Puts the config's keys in place of the library's arguments, in a message about regret."""
     return re.sub(r"\b(max_solves|rtol|every_window)\b", r"regret.\1", message)

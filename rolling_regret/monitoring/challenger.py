@@ -12,12 +12,11 @@ import numpy as np
 
 from rolling_regret._core import errors, serialise
 from rolling_regret.data.batch import Batch, concatenate
-from rolling_regret.metrics import measures
 from rolling_regret.metrics.monitor_records import FALSE_ALARMS
 from rolling_regret.models import base as models
 from rolling_regret.models import linear
 from rolling_regret.monitoring import challenger_model, logged_scores, periods
-from rolling_regret.pipeline import scale
+from rolling_regret.pipeline import links, scale
 from rolling_regret.scan import driver, late_labels, learner
 from rolling_regret.scan.state import RunState
 
@@ -273,7 +272,7 @@ def _loss_per_nat(model: linear.Linear, rows: AuditRows, typical_loss: float) ->
     # For another loss, take the noise to be what its mean suggests. That collapses in a period
     # without events, so it is never less than it has typically been.
     noise = 2 * max(abs(float(rows.loss.mean())), typical_loss)
-    if measures.link_of(model) == "exp":
+    if links.link_of(model) == "exp":
         return max(max_weight, noise)
     return noise
 

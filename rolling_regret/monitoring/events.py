@@ -10,6 +10,7 @@ import numpy as np
 from rolling_regret.data.schema import Schema
 from rolling_regret.metrics import measures
 from rolling_regret.models import base as models
+from rolling_regret.pipeline import links
 
 EventKind: TypeAlias = Literal["share", "count", "number"]
 
@@ -52,12 +53,12 @@ def choose(schema: Schema, model: models.Model) -> Events:
     targets = [schema.target]
     if schema.outputs:
         targets = schema.target.split(", ")
-    quantile = measures.of(model).quantile
+    quantile = measures.measure_of(model).quantile
     if quantile:
         names = [f"the share of {target!r} at or below the prediction" for target in targets]
         return Events("share", names, quantile=quantile)
     names = [f"the mean of {target!r}" for target in targets]
-    if measures.link_of(model) == "exp":
+    if links.link_of(model) == "exp":
         return Events("count", names)
     return Events("number", names)
 

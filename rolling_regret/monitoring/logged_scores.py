@@ -5,9 +5,9 @@ from numpy.typing import ArrayLike
 
 from rolling_regret import losses
 from rolling_regret._core import errors
-from rolling_regret.metrics import measures
 from rolling_regret.models import base as models
 from rolling_regret.models import linear
+from rolling_regret.pipeline import links
 
 _MIN_PREDICTION = 1e-7  # A logged 0 is often a rounded one, and would make a loss infinite.
 _SUM_TOLERANCE = 0.02  # Rounded probabilities do not quite sum to 1.
@@ -22,7 +22,7 @@ def check_model(model: models.Model) -> linear.Linear:
         raise errors.InputError(
             f"Logged probabilities are judged by the logistic loss, and not the {loss.name} loss."
         )
-    if not loss.predicts or measures.link_of(model) == "unknown":
+    if not loss.predicts or links.link_of(model) == "unknown":
         raise errors.InputError(f"The {loss.name} loss cannot judge a logged prediction.")
     if model.penalised:
         raise errors.InputError("A logged model has no weights to penalise. Set l2 to 0.")
@@ -57,7 +57,7 @@ def scores_of(model: linear.Linear, predictions: ArrayLike, first: int = 0) -> n
         require(np.abs(totals - 1) <= _SUM_TOLERANCE, "The classes' probabilities must sum to 1")
         scores = np.log(np.maximum(values / totals, _MIN_PREDICTION))
         return scores - scores.mean(axis=1, keepdims=True)
-    if measures.link_of(model) == "exp":
+    if links.link_of(model) == "exp":
         require(values >= 0, "A predicted count is at least 0")
         return np.log(np.maximum(values, _MIN_PREDICTION))
     return values
@@ -68,7 +68,7 @@ def predictions_of(model: linear.Linear, scores: np.ndarray) -> np.ndarray:
     if model.classifies:
         return scores.argmax(axis=1)
     values = scores
-    if measures.link_of(model) == "exp":
+    if links.link_of(model) == "exp":
         values = np.exp(scores)
     return values if model.num_outputs else values[:, 0]
 
@@ -77,7 +77,7 @@ def losses_of(
     model: linear.Linear, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
 ) -> np.ndarray:
     """Returns each sample's weighted loss, `(n,)` in float64."""
-    values = measures.losses_at(model.score_loss, scores, labels)
+    values = links.losses_at(model.score_loss, scores, labels)
     if weights is None:
         return values
     return np.where(weights > 0, values, 0) * weights

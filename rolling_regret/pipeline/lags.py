@@ -1,61 +1,53 @@
-"""The one clock: which labels had arrived when each sample came, and the ones of a while ago.
+"""The one clock: which labels had arrived when each row came, and the labels of a while ago.
 
 A length is a number of rows, or a duration such as "24h". With a delay of 24h, a label arrives
-just in time for a sample that is 24 hours later than its own. Lags stay within a series.
+just in time for a row that is 24 hours later than its own. Lags stay within a series.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from rolling_regret._core import durations, errors
+from rolling_regret._core import durations, errors, serialise
+from rolling_regret.data.batch import Batch
 from rolling_regret.data.schema import Schema
 
 Length: TypeAlias = int | str
 
-# A sample's marks: its time, that on its local clock, that from which its label's delay counts, its
-# row's number in its series, and that series. None but the last ever falls within a series.
-CLOCK, LOCAL, DUE, NUMBER, SERIES = range(5)
-_NEAREST = 0.4  # Of a step of a day or more: months and local days differ in length.
-_LEAP_STEPS, _LEAST_LEAP = 100, 7 * durations.DAY
-_MOMENT = 1e-3
+# The columns of a history's timestamps. They share one matrix so that an event appends to one
+# array. Within a series, none of them ever decreases.
+CLOCK = 0  # The row's time.
+LOCAL = 1  # Its time on the local clock.
+DUE = 2  # The time from which its label's delay counts.
+NUMBER = 3  # Its number among its series' rows.
+SERIES = 4
+
+_CALENDAR_SLACK = 0.4  # Of a step of a day or more, since months and local days differ in length.
+_LEAP_STEPS = 100
+_MIN_LEAP = 7 * durations.DAY
+_MOMENT = 1e-3  # Seconds.
 
 
-class Times(NamedTuple):
-    """When some samples came. Each is `(n,)`, or one number for all.
-
-    Attributes:
-        instant: Unix seconds, to which `offset` is added for the local clock.
-        known: When the label became known.
-        series: A number that stands for its series.
-        skipped: The rows without a label that came just before it in its series.
-    """
-
-    instant: Any = None
-    offset: Any = 0.0
-    known: Any = -np.inf
-    series: Any = 0.0
-    skipped: Any = 0.0
-
-
+@serialise.stored("labels", "disordered", "previous", timestamps="marks")
 class History(NamedTuple):
-    """The samples that may still be asked for, by series and then in order. None before the first.
+    """The rows that a lag may still ask for, sorted by series and then in order.
 
     Attributes:
-        labels: NaN for one that has not been given yet.
+        labels: Their labels, with NaN for one that is not known yet. None before the first row.
+        timestamps: `(rows, 5)`, with the columns `CLOCK` to `SERIES`.
         disordered: How many times were out of order, and have been moved to the clock's.
-        previous: The last sample's time, as it was given.
+        previous: The last row's time, as it was given.
     """
 
     labels: np.ndarray | None = None
-    marks: np.ndarray | None = None
+    timestamps: np.ndarray | None = None
     disordered: int = 0
-    previous: Any = None
+    previous: float | None = None
 
 
 class Past(NamedTuple):
-    """What was known at each of n samples.
+    """What was known at each of n rows.
 
     Attributes:
         clock: Their local times, if they have dates.
@@ -63,225 +55,309 @@ class Past(NamedTuple):
             have not.
         labels: `(n, lags[, outputs])`: the label of so long before, or the newest that had arrived
             if that one had not. NaN if the series was not yet so old.
-        leaps: `(n, 1)`: whether the time is so far ahead that it may be wild.
+        leaps: `(n,)`: whether the time is so far ahead that it may be mistyped.
+        numbers: `(n,)`: each row's number in its series.
     """
 
     clock: np.ndarray | None
     outstanding: np.ndarray
     labels: np.ndarray
     leaps: np.ndarray
+    numbers: np.ndarray
+
+
+class Recalled(NamedTuple):
+    """Where a history has the newest label that had arrived, and each lag; and their labels."""
+
+    newest: np.ndarray
+    indices: np.ndarray
+    labels: np.ndarray
+
+
+class RowKey(NamedTuple):
+    """What identifies a row in the history."""
+
+    series: float
+    number: float
+
+
+class _Search(NamedTuple):
+    """The lags that are measured on one column of the timestamps."""
+
+    column: int
+    in_months: bool
+    lengths: np.ndarray
 
 
 class Lookback:
-    """Finds the newest label that has arrived, and the label of each lag."""
+    """Finds the newest label that has arrived, and the label of each lag.
+
+    Attributes:
+        delay_rows: The labels' delay if it is counted in the stream's rows, and otherwise 0.
+    """
 
     def __init__(self, schema: Schema, delay: Length, lags: Sequence[Length]) -> None:
-        self._schema, step = schema, schema.step or 0
-        self._slack = (
-            _NEAREST * step * (schema.regular and schema.dated and step > 0.9 * durations.DAY)
-        )
-        self._leap = max(_LEAP_STEPS * step, _LEAST_LEAP) if step else np.inf
-        self._rows, self._wait = 0 if isinstance(delay, str) or schema.series else delay, 0.0
+        self._schema = schema
+        self._has_series = bool(schema.series)
+        self._fills_young_lags = schema.automatic
+        step = schema.step or 0
+
+        self._slack = 0.0
+        if schema.regular and schema.dated and step > 0.9 * durations.DAY:
+            self._slack = _CALENDAR_SLACK * step
+        self._leap = max(_LEAP_STEPS * step, _MIN_LEAP) if step else np.inf
+
+        self.delay_rows = 0
+        self._delay_seconds = 0.0
         if isinstance(delay, str):
-            self._wait = durations.seconds(delay) - self._slack
-        elif schema.series:  # So many of its own rows.
-            self._wait = (delay + 1 / 2) * step * bool(delay)
-        self._wait = max(self._wait, _MOMENT * schema.together)
-        kinds = [_kind(lag) for lag in lags]
-        self._searches = [
-            (*kind, np.array([_size(x) for x, own in zip(lags, kinds, strict=True) if own == kind]))
-            for kind in sorted(set(kinds))
-        ]
-        self._order = np.argsort(sorted(range(len(lags)), key=kinds.__getitem__))
+            self._delay_seconds = durations.seconds(delay) - self._slack
+        elif not schema.series:
+            self.delay_rows = delay
+        elif delay:  # So many of the series' own rows.
+            self._delay_seconds = (delay + 1 / 2) * step
+        if schema.together:
+            self._delay_seconds = max(self._delay_seconds, _MOMENT)
 
-    def recall(self, history: History, place: Any, own: Any) -> tuple[Any, Any, np.ndarray]:
-        """For the sample at a place in the history, with these marks: numbers, or `(n, 1)` arrays.
+        kinds = [_kind_of(lag) for lag in lags]
+        self._searches = []
+        for kind in sorted(set(kinds)):
+            lengths = [_length_of(lag) for lag in lags if _kind_of(lag) == kind]
+            self._searches.append(_Search(*kind, np.array(lengths)))
+        self._lag_order = np.argsort(sorted(range(len(lags)), key=kinds.__getitem__))
 
-        Returns:
-            The place of the newest label that had arrived, each lag's place, and the lags' labels.
+    def update(self, history: History, batch: Batch) -> tuple[History, Past]:
+        """Adds at least one row to the history, and says what was known at each."""
+        new, ahead = self._stamp(history, batch)
+        labels = _append(history.labels, batch.labels.astype(np.float64))
+        timestamps = _append(history.timestamps, new)
+
+        ends = np.arange(len(labels) - batch.size, len(labels) + 1)
+        arrived = ends - self.delay_rows
+        if self._delay_seconds:
+            now = np.append(new[:, CLOCK], new[-1, CLOCK])
+            due = np.sort(timestamps[:, DUE])
+            arrived = np.minimum(arrived, due.searchsorted(now - self._delay_seconds, "right"))
+
+        indices = ends[:-1]
+        if self._has_series:
+            order = np.argsort(timestamps[:, SERIES], kind="stable")
+            labels = labels[order]
+            timestamps = timestamps[order]
+            indices = np.argsort(order)[indices]
+        recalled = self.recall(labels, timestamps, indices[:, None], new.T[..., None])
+
+        needed = self._find_needed(labels, timestamps)
+        after = History(
+            labels[needed],
+            timestamps[needed],
+            history.disordered + int(np.count_nonzero(ahead)),
+            history.previous if batch.time is None else batch.time[-1],
+        )
+        is_dated = batch.time is not None and self._schema.dated
+        clock = new[:, LOCAL] if is_dated else None
+        return after, Past(clock, ends - arrived, recalled.labels, ahead > 0, new[:, NUMBER])
+
+    def recall(
+        self,
+        labels: np.ndarray,
+        timestamps: np.ndarray,
+        index: int | np.ndarray,
+        own: Sequence[float] | np.ndarray,
+    ) -> Recalled:
+        """Looks up the lags of one row or of many.
+
+        Args:
+            labels: A history's labels.
+            timestamps: Its timestamps.
+            index: Where the row is in the history, or would be. `(n, 1)` for many rows.
+            own: The row's timestamps. `(5, n, 1)` for many rows.
         """
-        known, marks = history[:2]
-        assert known is not None and marks is not None
 
-        def latest(column: int, limit: Any) -> Any:
-            if not self._schema.series:
-                return marks[:, column].searchsorted(limit, "right") - 1
+        def find_latest(column: int, limit: float | np.ndarray) -> np.ndarray:
+            if not self._has_series:
+                return timestamps[:, column].searchsorted(limit, "right") - 1
             # Complex numbers sort by their real part first.
-            keys = marks[:, SERIES] + 1j * marks[:, column]
+            keys = timestamps[:, SERIES] + 1j * timestamps[:, column]
             return keys.searchsorted(own[SERIES] + 1j * limit, "right") - 1
 
-        def found(column: int, in_months: bool, sizes: np.ndarray) -> Any:
-            then = durations.months_before(own[column], sizes) if in_months else own[column] - sizes
-            return latest(column, then if column == NUMBER else then + self._slack)
-
-        arrived = place - 1 - self._rows
-        arrived = (
-            np.minimum(arrived, latest(DUE, own[CLOCK] - self._wait)) if self._wait else arrived
-        )
-        first = marks[:, SERIES].searchsorted(own[SERIES]) if self._schema.series else 0
-        each = [found(*search) for search in self._searches] or [arrived + self._order]
-        places = np.minimum(np.concatenate(each, axis=-1)[..., self._order], arrived)
-        if np.isnan(known.sum()):  # An earlier label stands in for one that is not given yet.
-            given = ~np.isnan(known.reshape(len(known), -1)[:, 0])
-            newest = np.maximum.accumulate(np.where(given, np.arange(len(known)), -1))
-            places = np.where(places < 0, -1, newest.take(places, mode="clip"))
-        taken = places
-        if self._schema.automatic:  # Lags that nobody asked for must not be missing for a season.
-            taken = np.where(places < first, places.max(axis=-1, keepdims=True, initial=-1), places)
-        labels = known.take(taken, axis=0, mode="clip")
-        labels[taken < first] = np.nan
-        return arrived, places, labels
-
-    def update(self, history: History, labels: np.ndarray, times: Times) -> tuple[History, Past]:
-        """The history after some more samples, at least one, and what was known at each."""
-        new, ahead = self._marks(history, times, count := len(labels))
-        known = _joined(history.labels, labels.astype(np.float64))
-        marks = _joined(history.marks, new)
-        places = np.arange(len(known) - count, len(known) + 1)
-        arrived = places - self._rows
-        if self._wait:
-            now = np.append(new[:, CLOCK], new[-1, CLOCK])
-            arrived = np.minimum(
-                arrived, np.sort(marks[:, DUE]).searchsorted(now - self._wait, "right")
+        def find_lags(search: _Search) -> np.ndarray:
+            if search.in_months:
+                then = durations.months_before(own[search.column], search.lengths)
+            else:
+                then = own[search.column] - search.lengths
+            return find_latest(
+                search.column, then if search.column == NUMBER else then + self._slack
             )
-        outstanding, own = places - arrived, places[:-1]
-        if self._schema.series:
-            order = np.argsort(marks[:, SERIES], kind="stable")
-            known, marks, own = known[order], marks[order], np.argsort(order)[own]
-        whole = History(known, marks)
-        *_, lagged = self.recall(whole, own[:, None], new.T[..., None])
-        kept = self._needed(whole)
-        previous = history.previous if times.instant is None else times.instant[-1]
-        moved = int(np.count_nonzero(ahead))
-        after = History(known[kept], marks[kept], history.disordered + moved, previous)
-        is_dated = times.instant is not None and self._schema.dated
-        clock = new[:, LOCAL] if is_dated else None
-        return after, Past(clock, outstanding, lagged, ahead[:, None] > 0)
 
-    def check_is_next(self, history: History, times: Times) -> None:
+        newest = np.subtract(index, 1 + self.delay_rows)
+        if self._delay_seconds:
+            newest = np.minimum(newest, find_latest(DUE, own[CLOCK] - self._delay_seconds))
+        found = [find_lags(search) for search in self._searches] or [newest + self._lag_order]
+        indices = np.minimum(np.concatenate(found, axis=-1)[..., self._lag_order], newest)
+
+        if np.isnan(labels.sum()):  # An earlier label stands in for one that is not known yet.
+            is_known = ~np.isnan(labels.reshape(len(labels), -1)[:, 0])
+            latest_known = np.maximum.accumulate(np.where(is_known, np.arange(len(labels)), -1))
+            indices = np.where(indices < 0, -1, latest_known.take(indices, mode="clip"))
+
+        first = timestamps[:, SERIES].searchsorted(own[SERIES]) if self._has_series else 0
+        taken = indices
+        if self._fills_young_lags:  # Lags that nobody asked for must not be missing for a season.
+            taken = np.where(indices < first, indices.max(-1, keepdims=True, initial=-1), indices)
+        lagged = labels.take(taken, axis=0, mode="clip")
+        lagged[taken < first] = np.nan
+        return Recalled(newest, indices, lagged)
+
+    def check_is_next(self, history: History, times: np.ndarray) -> None:
         """Refuses rows of a series' past, whose lags are forgotten."""
-        if history.marks is None or not (self._schema.automatic or self._schema.series):
+        if history.timestamps is None or not (self._schema.automatic or self._has_series):
             return
-        latest = history.marks[:, CLOCK].max()
-        if times.instant.min() < latest - (self._schema.step or 0):
+        latest = history.timestamps[:, CLOCK].max()
+        if times.min() < latest - (self._schema.step or 0):
             raise errors.InputError(
                 "Some rows are from before the last that was learnt, and the labels that their "
                 "lags need are no longer kept. Predict only later rows."
             )
 
-    def following(self, history: History, time: float | None, offset: float) -> list[float] | None:
-        """One next sample's marks. None if it takes the care of `update`."""
-        if history.marks is None or self._schema.together:
+    def stamp_row(self, history: History, time: float | None, offset: float) -> list[float] | None:
+        """Gives the timestamps of one next row, or None if it needs the care of `update`."""
+        if history.timestamps is None or self._schema.together:
             return None
-        clock, local, due, number, _ = history.marks[-1].tolist()
+        last = history.timestamps[-1].tolist()
         if time is None:
-            time, offset = clock + _MOMENT, local - clock
-        elif time > min(clock, history.previous or clock) + self._leap:
+            time = last[CLOCK] + _MOMENT
+            offset = last[LOCAL] - last[CLOCK]
+        elif time > min(last[CLOCK], history.previous or last[CLOCK]) + self._leap:
             return None
-        clock = max(clock, time)
-        return [clock, max(local, clock + offset), max(due, clock), number + 1, 0.0]
+        clock = max(last[CLOCK], time)
+        local = max(last[LOCAL], clock + offset)
+        return [clock, local, max(last[DUE], clock), last[NUMBER] + 1, 0.0]
 
-    def _marks(self, history: History, times: Times, count: int) -> tuple[np.ndarray, Any]:
-        """Those of the next samples, and how far their given times are ahead of the clock."""
-        before = np.full(SERIES, -np.inf) if history.marks is None else history.marks.max(axis=0)
-        if (given := times.instant) is None:
-            given = (0 if history.marks is None else before[CLOCK]) + _MOMENT * np.arange(
-                1, count + 1
-            )
-        start = (
-            given[0]
-            if history.marks is not None or self._schema.start is None
-            else self._schema.start
-        )
-        # A leap counts only once a second row confirms it, so one wild date harms nothing.
-        earlier = np.append(start if history.previous is None else history.previous, given[:-1])
-        step = (self._schema.step or 0) * (self._schema.regular and not self._schema.series)
+    def _stamp(self, history: History, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """Gives the rows' timestamps, and how far each given time is ahead of the clock."""
+        is_first = history.timestamps is None
+        if history.timestamps is None:
+            latest = np.full(SERIES, -np.inf)
+        else:
+            latest = history.timestamps.max(axis=0)
+        given = batch.time
+        if given is None:
+            given = (0 if is_first else latest[CLOCK]) + _MOMENT * np.arange(1, batch.size + 1)
+
+        previous = history.previous
+        if previous is None:
+            previous = self._schema.start if is_first and self._schema.start else given[0]
+        # A leap counts only once a second row confirms it, so one mistyped date harms nothing.
+        earlier = np.append(previous, given[:-1])
+        is_stepped = self._schema.regular and not self._has_series
+        step = (self._schema.step or 0) if is_stepped else 0
         likely = np.where(given - earlier > self._leap, earlier + step, given)
 
-        def rising(column: int, values: np.ndarray) -> np.ndarray:
-            return np.maximum(np.maximum.accumulate(values), before[column])
+        def never_decrease(column: int, values: np.ndarray) -> np.ndarray:
+            return np.maximum(np.maximum.accumulate(values), latest[column])
 
-        clock = rising(CLOCK, likely)
-        series = np.broadcast_to(times.series, count)
-        marks = [
+        clock = never_decrease(CLOCK, likely)
+        local = clock if batch.utc_offset is None else clock + batch.utc_offset
+        due = clock
+        if batch.label_time is not None:
+            due = np.maximum(clock, batch.label_time - self._delay_seconds)
+        rows = np.ones(batch.size) if batch.skipped is None else 1 + batch.skipped
+        series = batch.series_or_zeros
+        columns = [
             clock,
-            rising(LOCAL, clock + times.offset),
-            rising(DUE, np.maximum(clock, times.known - self._wait)),
-            _numbers(history.marks, series, np.ones(count) + times.skipped),
+            never_decrease(LOCAL, local),
+            never_decrease(DUE, due),
+            _number_rows(history.timestamps, series, rows),
             series,
         ]
-        return np.column_stack(marks), given - clock
+        return np.column_stack(columns), given - clock
 
-    def _needed(self, whole: History) -> np.ndarray:
-        """Which samples each series' next one may still ask for."""
-        marks = whole.marks
-        assert marks is not None
-        ends = np.flatnonzero(np.diff(marks[:, SERIES], append=np.inf))
-        following = marks[ends] + (np.arange(marks.shape[1]) == NUMBER)
-        arrived, places, _ = self.recall(whole, ends[:, None] + 1, following.T[..., None])
-        oldest = np.hstack([arrived, places]).min(axis=1)
-        return np.arange(len(marks)) >= np.repeat(oldest, np.diff(ends, prepend=-1))
+    def _find_needed(self, labels: np.ndarray, timestamps: np.ndarray) -> np.ndarray:
+        """Flags the rows that each series' next row may still ask for."""
+        lasts = np.flatnonzero(np.diff(timestamps[:, SERIES], append=np.inf))
+        following = timestamps[lasts]
+        following[:, NUMBER] += 1
+        recalled = self.recall(labels, timestamps, lasts[:, None] + 1, following.T[..., None])
+        oldest = np.hstack([recalled.newest, recalled.indices]).min(axis=1)
+        return np.arange(len(timestamps)) >= np.repeat(oldest, np.diff(lasts, prepend=-1))
 
 
-def appended(
-    history: History, oldest: int, label: Any, marks: list[float], time: float | None
+def append_row(
+    history: History, oldest: int, label: float | np.ndarray, own: list[float], time: float | None
 ) -> History:
-    """With one more sample, and without those before the `oldest` that `recall` gave for it."""
-    known, before, disordered, previous = history
-    assert known is not None and before is not None
+    """Adds one row with the timestamps `own`, and drops the rows before the index `oldest`."""
+    assert history.labels is not None and history.timestamps is not None
     kept = slice(max(oldest, 0), None)
-    both = np.concatenate((known[kept], (label,))), np.concatenate((before[kept], (marks,)))
+    labels = np.concatenate((history.labels[kept], np.asarray((label,))))
+    timestamps = np.concatenate((history.timestamps[kept], (own,)))
     if time is None:
-        return History(*both, disordered, previous)
-    return History(*both, disordered + (time < marks[CLOCK]), time)
+        return History(labels, timestamps, history.disordered, history.previous)
+    return History(labels, timestamps, history.disordered + (time < own[CLOCK]), time)
 
 
-def newest_of(history: History, series: float) -> tuple[float, float]:
-    """What `labelled` knows a series' newest sample by."""
-    if history.marks is None:
-        return series, 0.0
-    return series, history.marks[history.marks[:, SERIES].searchsorted(series, "right") - 1, NUMBER]
-
-
-def labelled(history: History, sample: Sequence[float], label: Any) -> History:
-    """With the label that a sample lacked. None, if it will never come, forgets the sample."""
-    known, marks, *rest = history
-    if known is None or marks is None:
+def set_label(history: History, key: RowKey, label: float | np.ndarray) -> History:
+    """Fills in the label of a row that was added without one."""
+    if history.labels is None or history.timestamps is None:
         return history
-    own = (marks[:, SERIES] == sample[0]) & (marks[:, NUMBER] == sample[1])
-    if label is None:
-        return history if own.all() else History(known[~own], marks[~own], *rest)
-    (known := known.copy())[own] = label
-    return History(known, marks, *rest)
+    labels = history.labels.copy()
+    labels[_matches(history.timestamps, key)] = label
+    return history._replace(labels=labels)
 
 
-def _totals_within(series: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The running total of values from 0, within each series."""
+def forget_row(history: History, key: RowKey) -> History:
+    """Drops a row whose label will never come."""
+    if history.labels is None or history.timestamps is None:
+        return history
+    others = ~_matches(history.timestamps, key)
+    if not others.any():  # The clock is read from the last row.
+        return history
+    return history._replace(labels=history.labels[others], timestamps=history.timestamps[others])
+
+
+def count_series(history: History) -> int:
+    """Counts the series that have had a row."""
+    if history.timestamps is None:
+        return 0
+    return len(np.unique(history.timestamps[:, SERIES]))
+
+
+def _matches(timestamps: np.ndarray, key: RowKey) -> np.ndarray:
+    return (timestamps[:, SERIES] == key.series) & (timestamps[:, NUMBER] == key.number)
+
+
+def _number_rows(timestamps: np.ndarray | None, series: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Numbers new rows within their series, each of which goes on from its last number."""
+    numbers = _cumsum_within(series, rows)
+    if timestamps is None:
+        return numbers
+    last = timestamps[timestamps[:, SERIES].searchsorted(series, "right") - 1]
+    return numbers + np.where(last[:, SERIES] == series, last[:, NUMBER], 0)
+
+
+def _cumsum_within(series: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Sums positive values cumulatively within each series."""
     order = np.argsort(series, kind="stable")
-    totals, is_first = np.cumsum(values[order]), np.diff(series[order], prepend=np.nan) != 0
+    totals = np.cumsum(values[order])
+    is_first = np.diff(series[order], prepend=np.nan) != 0
+    before_series = np.maximum.accumulate(np.where(is_first, totals - values[order], 0))
     result = np.empty_like(totals)
-    result[order] = totals - np.maximum.accumulate(np.where(is_first, totals - values[order], 0))
+    result[order] = totals - before_series
     return result
 
 
-def _numbers(marks: np.ndarray | None, series: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Each series goes on from its last number."""
-    if marks is None:
-        return _totals_within(series, rows)
-    last = marks[marks[:, SERIES].searchsorted(series, "right") - 1]
-    return _totals_within(series, rows) + np.where(last[:, SERIES] == series, last[:, NUMBER], 0)
-
-
-def _kind(lag: Length) -> tuple[int, bool]:
-    """The mark that it is measured on, and whether in months."""
+def _kind_of(lag: Length) -> tuple[int, bool]:
+    """Gives the column of the timestamps that a lag is measured on, and whether in months."""
     if not isinstance(lag, str):
         return NUMBER, False
-    return LOCAL if durations.is_of_the_calendar(lag) else CLOCK, bool(durations.months(lag))
+    column = LOCAL if durations.is_of_the_calendar(lag) else CLOCK
+    return column, bool(durations.months(lag))
 
 
-def _size(lag: Length) -> float:
-    return (durations.months(lag) or durations.seconds(lag)) if isinstance(lag, str) else lag
+def _length_of(lag: Length) -> float:
+    if not isinstance(lag, str):
+        return lag
+    return durations.months(lag) or durations.seconds(lag)
 
 
-def _joined(old: np.ndarray | None, new: np.ndarray) -> np.ndarray:
+def _append(old: np.ndarray | None, new: np.ndarray) -> np.ndarray:
     return new if old is None else np.concatenate([old, new])

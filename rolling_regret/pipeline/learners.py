@@ -1,22 +1,20 @@
 """The table of named learners, and how a config becomes an optimizer."""
 
-import contextlib
-import dataclasses
-import inspect
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
 from rolling_regret import domains
 from rolling_regret._core import durations, errors
 from rolling_regret._core.pytrees import PyTree
-from rolling_regret.config import config_file, keys
 from rolling_regret.config.keys import Config
+from rolling_regret.domains import Domain
+from rolling_regret.models import base as models
+from rolling_regret.models import linear
 from rolling_regret.optimizers import (
     adabound,
     auto,
@@ -32,257 +30,255 @@ from rolling_regret.optimizers import (
     self_tuning,
     wrappers,
 )
+from rolling_regret.pipeline import custom_learners
 from rolling_regret.scan import learner, sweep
+
+Optimizer: TypeAlias = optax.GradientTransformation
 
 _NETWORK_KEYS = ("model.hidden", "model.activation", "model.bias", "model.rho", "model.unit")
 _SECOND_MOMENTS = ("vhat", "nu_max", "nu", "sum_of_squares")
-_ALGORITHMS = {dnn.DnnGDState: "dnn_gd", dnn.DnnAdamState: "dnn_adam"}
-_LAYERS = {"w1": np.ones(1, np.float32), "w2": np.ones((1, 1), np.float32)}
 
 
 class NamedLearner(NamedTuple):
-    """`make(step_size, domain, config)` gives the optimizer; `note(weights' shape)`, a remark.
+    """A learner that the key `learners` can name.
 
-    In that config, the window and the labels' delay count updates.
+    Attributes:
+        make: `(step_size, domain, config) -> optimizer`. In that config, the window and the
+            labels' delay count updates.
+        has_step_size: Whether it is run at each of `step_sizes`. Otherwise its step size is None.
+        note: Gives any remark on using it for weights of this shape.
+        for_network: Whether it is one of the paper's rules for the two-layer network.
+        steps_by_gradient: Whether its step is a multiple of the gradient, perhaps over a root of
+            second moments, so that it has an effective step size.
+        diminishes: Whether its step size falls as one over the root of the number of updates.
     """
 
-    make: Callable[[Any, Any, Any], optax.GradientTransformation]
+    make: Callable[..., Optimizer]
     has_step_size: bool = True
     note: Callable[[tuple[int, int]], str | None] = lambda shape: None
+    for_network: bool = False
+    steps_by_gradient: bool = True
+    diminishes: bool = False
 
 
-def _foreign(factory: base.Factory, *, betas: bool = True) -> NamedLearner:
+def _from_optax(factory: base.Factory, *, takes_betas: bool = True) -> Callable[..., Optimizer]:
+    """Follows another library's optimizer with the projection on the domain."""
     projected = wrappers.Projected(factory)
-    return NamedLearner(
-        lambda step, domain, c: base.from_recipe(projected, domain, step, *_betas(c) * betas)
-    )
+
+    def make(step: float, domain: Domain | None, config: Config) -> Optimizer:
+        betas = (config.optimizer.b1, config.optimizer.b2) if takes_betas else ()
+        return base.from_recipe(projected, domain, step, *betas)
+
+    return make
 
 
-def _betas(config: Config) -> tuple[float, float]:
-    return config.optimizer.b1, config.optimizer.b2
+def _ogd(step: float, domain: Domain | None, config: Config) -> Optimizer:
+    return ogd.ogd(step, domain)
 
 
-def _convg_adam(config: Config, domain: Any) -> tuple[Any, ...]:
-    return *_betas(config), domain, config.optimizer.memory
+def _ogd_diminishing(step: float, domain: Domain | None, config: Config) -> Optimizer:
+    return base.from_recipe(wrappers.Diminishing(ogd.ogd), step, domain)
 
 
-def layer_betas(config: Config) -> dict[str, float]:
-    """DnnAdam's, each of which is `b1` or `b2` unless it is set."""
-    given = dict(config.optimizer)
-    return {x: given[x[:2]] if given[x] is None else given[x] for x in ("b11", "b12", "b21", "b22")}
+def _convg_adam(step: float, domain: Domain | None, config: Config) -> Optimizer:
+    own = config.optimizer
+    return convg_adam.convg_adam(step, own.b1, own.b2, domain, own.memory)
 
 
-def _dnn_adam(step: float, domain: Any, config: Config) -> optax.GradientTransformation:
+def _convg_adam_diminishing(step: float, domain: Domain | None, config: Config) -> Optimizer:
+    own = config.optimizer
+    factory = wrappers.Diminishing(convg_adam.convg_adam)
+    return base.from_recipe(factory, step, own.b1, own.b2, domain, own.memory)
+
+
+def _self_tuning(step: None, domain: Domain | None, config: Config) -> Optimizer:
+    return self_tuning.self_tuning(int(config.window), domain)
+
+
+def _kalman(drift: float, domain: Domain | None, config: Config) -> Optimizer:
+    return kalman.kalman(drift, domain)
+
+
+def _auto(step: None, domain: Domain | None, config: Config) -> Optimizer:
+    return auto.auto(int(config.window), domain, label_delay=int(config.data.label_delay))
+
+
+def _ensemble(step: None, domain: Domain | None, config: Config) -> Optimizer:
+    return ensemble.optimizer(int(config.window), int(config.data.label_delay))
+
+
+def _dnn_gd(step: float, domain: Domain | None, config: Config) -> Optimizer:
+    return dnn.dnn_gd(step, config.optimizer.xi, domain, config.optimizer.alpha)
+
+
+def _dnn_adam(step: float, domain: Domain | None, config: Config) -> Optimizer:
     rest = config.optimizer.model_dump(include={"gamma1", "gamma2", "xi", "alpha"})
     return dnn.dnn_adam(step, **layer_betas(config), **rest, domain=domain)
 
 
-def _required(name: str, domain: Any, kind: str) -> Any:
+def layer_betas(config: Config) -> dict[str, float]:
+    """Gives DnnAdam's four betas, each of which is `b1` or `b2` unless it is set."""
+    given = dict(config.optimizer)
+    fallbacks = {"b11": "b1", "b12": "b1", "b21": "b2", "b22": "b2"}
+    return {
+        name: given[fallback] if given[name] is None else given[name]
+        for name, fallback in fallbacks.items()
+    }
+
+
+def _hedge(step: float, domain: Domain | None, config: Config) -> Optimizer:
     if domain is None:
-        raise errors.InputError(f"{name} needs a domain. Set domain.kind={kind}.")
-    return domain
+        raise errors.InputError("hedge needs a domain. Set domain.kind=simplex.")
+    return hedge.hedge(step, domain)
 
 
-def _discounted_vaw(step: float, domain: Any, _: Config) -> optax.GradientTransformation:
+def _ons(step: float, domain: Domain | None, config: Config) -> Optimizer:
+    return newton.ons(step, domain)
+
+
+def _discounted_vaw(step: float, domain: Domain | None, config: Config) -> Optimizer:
     """It remembers about `1 / step` samples."""
     return base.from_recipe(wrappers.Projected(newton.discounted_vaw), domain, 1 / (1 + step))
 
 
-def _with_horizon(factory: base.Factory, *more: str) -> NamedLearner:
-    def make(_: None, domain: Any, config: Config) -> optax.GradientTransformation:
-        known = {name: getattr(config.optimizer, name) for name in ("gradient_bound", *more)}
-        for name in (x for x in known if known[x] is None):
-            raise errors.InputError(
-                f"{factory.__name__} takes its steps from optimizer.{name}. Set it."
-            )
-        return factory(domain, config.optimizer.horizon or config.window, **known)
+def _with_horizon(factory: base.Factory, *more_keys: str) -> NamedLearner:
+    """Names a learner that takes its steps from a horizon, a gradient bound and any more keys."""
+
+    def make(step: None, domain: Domain | None, config: Config) -> Optimizer:
+        settings = {key: getattr(config.optimizer, key) for key in ("gradient_bound", *more_keys)}
+        for key, value in settings.items():
+            if value is None:
+                raise errors.InputError(
+                    f"{factory.__name__} takes its steps from optimizer.{key}. Set it."
+                )
+        return factory(domain, config.optimizer.horizon or config.window, **settings)
 
     return NamedLearner(make, has_step_size=False)
 
 
 LEARNERS = {
-    "ogd": NamedLearner(lambda step, domain, _: ogd.ogd(step, domain)),
-    "convg_adam": NamedLearner(
-        lambda step, domain, c: convg_adam.convg_adam(step, *_convg_adam(c, domain))
-    ),
-    "self_tuning": NamedLearner(
-        lambda _, domain, c: self_tuning.self_tuning(c.window, domain), has_step_size=False
-    ),
-    "kalman": NamedLearner(lambda drift, domain, _: kalman.kalman(drift, domain), note=kalman.note),
-    "auto": NamedLearner(
-        lambda _, domain, c: auto.auto(c.window, domain, label_delay=c.data.label_delay),
-        has_step_size=False,
-        note=kalman.note,
-    ),
-    "ensemble": NamedLearner(
-        lambda _, __, c: ensemble.optimizer(c.window, c.data.label_delay), has_step_size=False
-    ),
-    "dnn_gd": NamedLearner(
-        lambda step, domain, c: dnn.dnn_gd(step, c.optimizer.xi, domain, c.optimizer.alpha)
-    ),
-    "dnn_adam": NamedLearner(_dnn_adam),
-    "ogd_diminishing": NamedLearner(
-        lambda step, domain, _: base.from_recipe(wrappers.Diminishing(ogd.ogd), step, domain)
-    ),
-    "convg_adam_diminishing": NamedLearner(
-        lambda step, domain, c: base.from_recipe(
-            wrappers.Diminishing(convg_adam.convg_adam), step, *_convg_adam(c, domain)
-        )
-    ),
-    "hedge": NamedLearner(
-        lambda step, domain, _: hedge.hedge(step, _required("hedge", domain, "simplex"))
-    ),
-    "ons": NamedLearner(lambda step, domain, _: newton.ons(step, domain)),
-    "discounted_vaw": NamedLearner(_discounted_vaw),
+    "ogd": NamedLearner(_ogd),
+    "convg_adam": NamedLearner(_convg_adam),
+    "self_tuning": NamedLearner(_self_tuning, has_step_size=False),
+    "kalman": NamedLearner(_kalman, note=kalman.note, steps_by_gradient=False),
+    "auto": NamedLearner(_auto, has_step_size=False, note=kalman.note),
+    "ensemble": NamedLearner(_ensemble, has_step_size=False),
+    "dnn_gd": NamedLearner(_dnn_gd, for_network=True),
+    "dnn_adam": NamedLearner(_dnn_adam, for_network=True),
+    "ogd_diminishing": NamedLearner(_ogd_diminishing, diminishes=True),
+    "convg_adam_diminishing": NamedLearner(_convg_adam_diminishing, diminishes=True),
+    "hedge": NamedLearner(_hedge),
+    "ons": NamedLearner(_ons, steps_by_gradient=False),
+    "discounted_vaw": NamedLearner(_discounted_vaw, steps_by_gradient=False),
     "ader": _with_horizon(dynamic.ader),
     "sword": _with_horizon(dynamic.sword, "smoothness"),
     "saol": _with_horizon(dynamic.saol),
-    "adam": _foreign(optax.adam),
-    "amsgrad": _foreign(optax.amsgrad),
-    "amsgrad_diminishing": _foreign(wrappers.Diminishing(optax.amsgrad)),
-    "adagrad": _foreign(optax.adagrad, betas=False),
-    "adabound": _foreign(adabound.adabound),
+    "adam": NamedLearner(_from_optax(optax.adam)),
+    "amsgrad": NamedLearner(_from_optax(optax.amsgrad)),
+    "amsgrad_diminishing": NamedLearner(
+        _from_optax(wrappers.Diminishing(optax.amsgrad)), diminishes=True
+    ),
+    "adagrad": NamedLearner(_from_optax(optax.adagrad, takes_betas=False)),
+    "adabound": NamedLearner(_from_optax(adabound.adabound), steps_by_gradient=False),
 }
+NETWORK_LEARNERS = tuple(name for name, named in LEARNERS.items() if named.for_network)
 
 
-def notes(name: str | None, model: Any) -> list[str]:
-    """What a reader should know of a named learner on this model."""
+def list_notes(name: str | None, model: models.Model) -> list[str]:
+    """Says what a reader should know of a named learner on this model."""
     convex = model.comparator()
-    note = LEARNERS[name].note(convex.linear.shape) if name and convex else None
+    if name is None or convex is None:
+        return []
+    note = LEARNERS[name].note(convex.linear.shape)
     return [note] if note else []
 
 
-def heeds(name: str, config: Config, key: str, other: Any) -> bool:
+def depends_on(name: str, config: Config, key: str, other: object) -> bool:
     """Whether a named learner on its own model would differ, if the key had the `other` value."""
-    if name.startswith("dnn_") or config.model.name or key == "optimizer.clip":
+    named = LEARNERS[name]
+    if named.for_network or config.model.name or key == "optimizer.clip":
         return True
     if not key.startswith("optimizer."):
         return key not in _NETWORK_KEYS
+
+    def list_numbers(config: Config) -> list[object]:
+        return jax.tree.leaves(base.recipe_of(named.make(0.1, domain_of(config), config)))
+
     plain = config.replace({"window": 2, "data.label_delay": 0})
-    made = (LEARNERS[name].make(0.1, domain_of(x), x) for x in (plain, plain.replace({key: other})))
-    first, second = (jax.tree.leaves(base.recipe_of(x)) for x in made)
-    return first != second
+    return list_numbers(plain) != list_numbers(plain.replace({key: other}))
 
 
-def domain_of(config: Config) -> domains.Domain | None:
+def domain_of(config: Config) -> Domain | None:
+    """Builds the set that a config holds the weights in, if any."""
     kind = domains.DOMAINS.get(config.domain.kind)
     return kind(config.domain.radius) if kind else None
 
 
-def optimizer_of(
+def build_optimizer(
     name: str,
     step: float | None,
     config: Config,
-    custom: Callable[..., Any] | None,
+    custom: Callable[..., Optimizer] | None,
     spacing: float | None = None,
-) -> optax.GradientTransformation:
-    """The named optimizer, or the user's `custom` in its place. `spacing` is the samples'."""
-    domain, delay = domain_of(config), durations.delay_in_rows(config.data.label_delay, spacing)
+) -> Optimizer:
+    """Builds a named optimizer, or a config file's own.
+
+    Args:
+        name: The learner's name.
+        step: Its step size, if it has one.
+        config: The run's settings.
+        custom: The config file's function of that name, if it has one.
+        spacing: The usual seconds between rows, for a delay that is given as a duration.
+    """
+    domain = domain_of(config)
     if custom is None:
-        counts = {"window": int(config.window), "data.label_delay": delay}
-        updates = {key: -(-count // config.batch_size) for key, count in counts.items()}
-        optimizer = LEARNERS[name].make(step, domain, config.replace(updates))
+        delay = durations.delay_in_rows(config.data.label_delay, spacing)
+        in_rows = {"window": int(config.window), "data.label_delay": delay}
+        in_updates = {key: math.ceil(rows / config.batch_size) for key, rows in in_rows.items()}
+        optimizer = LEARNERS[name].make(step, domain, config.replace(in_updates))
     else:
-        optimizer = _custom_optimizer(name, custom, step, config, domain)
+        optimizer = custom_learners.build_optimizer(name, custom, step, config, domain)
     if config.optimizer.clip is None or not (custom or LEARNERS[name].has_step_size):
         return optimizer
     recipe = base.recipe_of(optimizer)
-    clipped = wrappers.Clipped(recipe.factory)
-    return base.from_recipe(clipped, config.optimizer.clip, *recipe.args)
+    return base.from_recipe(wrappers.Clipped(recipe.factory), config.optimizer.clip, *recipe.args)
 
 
-def started(optimizer: Any, model: Any, config: Config) -> sweep.Member:
-    """The optimizer and the model, with their state before the first sample, in the domain."""
-    params, scale = None, config.model.init_scale
-    if not model.is_random:
+def start_member(optimizer: Optimizer, model: models.Model, config: Config) -> sweep.Member:
+    """Gives the optimizer and the model their state before the first row, within the domain."""
+    params = None
+    if isinstance(model, linear.Linear):
         key = jax.random.key(config.seed)
         params = model.init(key)
-        params = params + scale * jax.random.normal(key, model.shape) if scale else params
-        params = domain.project(params) if (domain := domain_of(config)) else params
+        if config.model.init_scale:
+            params = params + config.model.init_scale * jax.random.normal(key, model.shape)
+        domain = domain_of(config)
+        if domain:
+            params = domain.project(params)
     state = learner.initial_state(optimizer, model, params, config.seed)
     return sweep.Member(optimizer, model, state, config.batch_size)
 
 
-def effective_step(name: str | None, step: float | None, opt_state: Any, updates: int) -> float:
-    """The median of `eta / sqrt(vhat)` over the weights that have had a gradient, or NaN."""
+def effective_step(name: str | None, step: float | None, opt_state: PyTree, updates: int) -> float:
+    """Computes the median of `eta / sqrt(vhat)` over the weights that had a gradient, or NaN."""
     if isinstance(opt_state, self_tuning.SelfTuningState):
         return float(self_tuning.effective_step(opt_state))
-    if step is None or name in (None, "adabound", "kalman", "ons", "discounted_vaw"):
+    if step is None or name is None or not LEARNERS[name].steps_by_gradient:
         return math.nan
-    step /= math.sqrt(max(updates, 1)) if name and name.endswith("_diminishing") else 1
-    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: hasattr(node, "_fields"))
+    if LEARNERS[name].diminishes:
+        step /= math.sqrt(max(updates, 1))
+    moments = _find_second_moments(opt_state)
+    if moments is None:
+        return step
+    positive = moments[moments > 0]
+    return step / math.sqrt(np.median(positive)) if len(positive) else math.nan
+
+
+def _find_second_moments(opt_state: PyTree) -> np.ndarray | None:
+    records = jax.tree.leaves(opt_state, is_leaf=lambda node: hasattr(node, "_fields"))
     for field in _SECOND_MOMENTS:
-        for moments in (getattr(node, field) for node in nodes if hasattr(node, field)):
-            values = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(moments)])
-            return (
-                step / math.sqrt(np.median(values[values > 0])) if (values > 0).any() else math.nan
-            )
-    return step
-
-
-@dataclasses.dataclass(frozen=True)
-class _Configured:
-    """Equal for equal config, so that its step sizes share a compilation."""
-
-    function: Callable[[Any, Any], optax.GradientTransformation]
-    config: Config
-
-    def __call__(self, step: Any) -> optax.GradientTransformation:
-        return self.function(step, keys.as_config_dict(self.config))
-
-
-def _custom_optimizer(
-    name: str,
-    function: Callable[..., Any],
-    step: float | None,
-    config: Config,
-    domain: domains.Domain | None,
-) -> optax.GradientTransformation:
-    """It is followed by the projection on the domain, unless it is one of the networks' rules."""
-    args, factory = () if step is None else (step,), function
-    if config_file.takes_config(function):
-        factory = _Configured(function, config)
-    if not hasattr(optimizer := factory(*args), "update"):
-        raise errors.InputError(f"learners()[{name!r}] must return an optax transformation.")
-    for_network = network_algorithm(optimizer) is not None
-    projected, domain = wrappers.Projected(factory), None if for_network else domain
-    if _takes_tracers(factory, args, _LAYERS if for_network else np.zeros((2, 2), np.float32)):
-        return base.from_recipe(projected, domain, *args)
-    return projected(domain, *args)
-
-
-def has_step_size(function: Callable[..., Any]) -> bool:
-    with contextlib.suppress(TypeError, ValueError):  # Calling it will say what is wrong.
-        parameters = inspect.signature(function).parameters.values()
-        return any(x.kind <= x.VAR_POSITIONAL for x in parameters)
-    return True
-
-
-def network_algorithm(optimizer: optax.GradientTransformation) -> str | None:
-    """Which of the networks' rules is inside it, if any."""
-    with contextlib.suppress(Exception):  # It may be for weights of another shape.
-        state = jax.eval_shape(optimizer.init, _LAYERS)
-        nodes = jax.tree.leaves(state, is_leaf=lambda node: type(node) in _ALGORITHMS)
-        return next((_ALGORITHMS[type(x)] for x in nodes if type(x) in _ALGORITHMS), None)
+        for record in records:
+            if hasattr(record, field):
+                leaves = jax.tree.leaves(getattr(record, field))
+                return np.concatenate([np.ravel(leaf) for leaf in leaves])
     return None
-
-
-def network_radius(optimizer: optax.GradientTransformation) -> float:
-    """To which such a rule rescales w1, as a step with no gradient shows."""
-    updates = _idle_step(optimizer, _LAYERS)
-    return abs(float(optax.apply_updates(_LAYERS, updates)["w1"][0]))  # type: ignore[index, call-overload]
-
-
-def _takes_tracers(factory: Callable[..., Any], args: tuple[float, ...], weights: PyTree) -> bool:
-    """Whether all its step sizes can share one compilation."""
-    with contextlib.suppress(Exception):
-        jax.eval_shape(lambda args, weights: _idle_step(factory(*args), weights), args, weights)
-        return True
-    return False
-
-
-def _idle_step(optimizer: optax.GradientTransformation, weights: PyTree) -> PyTree:
-    optimizer, gradient = base.with_extras(optimizer), optax.tree.zeros_like(weights)
-    base.check_state(state := optimizer.init(weights))
-    extras = base.extras_of(jnp.zeros(()), gradient, optax.tree.sum)
-    return base.call_update(optimizer, gradient, state, weights, extras)[0]

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,24 +16,29 @@ from rolling_regret._core.pytrees import PyTree
 from rolling_regret.config import config_file, keys
 from rolling_regret.config.keys import Config
 from rolling_regret.data import generators
+from rolling_regret.data.batch import Batch
 from rolling_regret.losses import base
 from rolling_regret.models import base as models
 from rolling_regret.models import custom, ensemble, linear, network, packing, stateful
-from rolling_regret.pipeline import learners
+from rolling_regret.models.packing import Packing
+from rolling_regret.pipeline import custom_learners, learners
 
-CustomLosses: TypeAlias = Mapping[str, Callable[..., Any]]  # What a config file's `losses()` gives.
+CustomLosses: TypeAlias = Mapping[
+    str, losses.Loss | Callable[..., jax.Array]
+]  # What a config file's `losses()` gives.
 
 _WITH_A_KEY: dict[str, tuple[Callable[[float], losses.Loss], str]] = {
     "pinball": (losses.Pinball, "model.quantile"),
     "huber": (losses.Huber, "model.delta"),
 }
 NETWORK = "network"
-NETWORK_LEARNERS = ("dnn_gd", "dnn_adam")
 _NETWORK_ADVICE = "Use a linear learner, such as ogd or convg_adam."
 
 
 @dataclasses.dataclass(frozen=True)
 class _NamedFunction(base.Function):
+    """A user's loss function, under its name in the config file."""
+
     title: str
 
     @property
@@ -41,7 +46,7 @@ class _NamedFunction(base.Function):
         return self.title
 
 
-class Labels(NamedTuple):
+class LabelKind(NamedTuple):
     """Whether the labels are classes, which None leaves to the data; and whether there are none."""
 
     classify: bool | None
@@ -58,38 +63,45 @@ class Task(NamedTuple):
     classes: Sequence[str] | None
     num_outputs: int | None = None
     label_size: float = 1.0
-    packing: Any = None
-    label_type: Any = float
+    packing: Packing | None = None
+    label_type: jax.typing.DTypeLike = float
 
     @property
-    def example(self) -> Any:
+    def example(self) -> PyTree:
         """Zeros like one sample's features."""
         row = jnp.zeros(self.num_features)
-        return self.packing.unpacked(row) if self.packing and not self.packing.is_plain else row
+        if self.packing is None or self.packing.is_plain:
+            return row
+        return self.packing.unpacked(row)
 
 
-def loss_named(name: str, config: Config, custom: CustomLosses) -> losses.Loss:
-    """A config file's loss of that name, or else the library's."""
-    if isinstance(found := custom.get(name), type):
-        raise errors.InputError(f"losses()[{name!r}] must be an instance: {found.__name__}().")
-    if found is not None:
-        return found if isinstance(found, losses.Loss) else _NamedFunction(found, name)
+def find_loss(name: str, config: Config, custom: CustomLosses) -> losses.Loss:
+    """Finds a config file's loss of that name, or else the library's."""
+    if name in custom:
+        own = custom[name]
+        if isinstance(own, type):
+            raise errors.InputError(f"losses()[{name!r}] must be an instance: {own.__name__}().")
+        return own if isinstance(own, losses.Loss) else _NamedFunction(own, name)
     if name in _WITH_A_KEY:
         make, key = _WITH_A_KEY[name]
         return make(config.settings()[key])
     return losses.LOSSES[name]
 
 
-def labels_of(config: Config, custom: CustomLosses) -> Labels:
-    """A loss that does not say gets a file's labels as they are, unless classes are listed."""
+def labels_of(config: Config, custom: CustomLosses) -> LabelKind:
+    """Says what kind of labels the config's loss asks for.
+
+    A loss that does not say gets a file's labels as they are, unless classes are listed.
+    """
     if not config.model.loss:
-        return Labels(None)
-    loss = loss_named(config.model.loss, config, custom)
-    generated = not config.data.path and generators.GENERATORS.get(config.data.generator)
-    declared = bool(generated.classes if generated else config.data.classes)
-    named = config.data.target or config.data.labels
-    absent = isinstance(loss, losses.LogWealth) and not named
-    return Labels(declared if loss.classifies is None else loss.classifies, absent)
+        return LabelKind(None)
+    loss = find_loss(config.model.loss, config, custom)
+    is_named = config.data.target or config.data.labels
+    absent = isinstance(loss, losses.LogWealth) and not is_named
+    if loss.classifies is not None:
+        return LabelKind(loss.classifies, absent)
+    generator = None if config.data.path else generators.GENERATORS.get(config.data.generator)
+    return LabelKind(bool(generator.classes if generator else config.data.classes), absent)
 
 
 def needs_raw_features(config: Config) -> bool:
@@ -99,16 +111,17 @@ def needs_raw_features(config: Config) -> bool:
 
 def is_portfolio(model: models.Model, config: Config) -> bool:
     """Whether the loss is exactly minus the logarithm of the growth of wealth."""
-    posed = {"domain.kind": "simplex", "domain.radius": 1, "data.scale": "none", "model.l2": 0}
+    needed = {"domain.kind": "simplex", "domain.radius": 1, "data.scale": "none", "model.l2": 0}
     return (
         isinstance(model.score_loss, losses.LogWealth)
-        and posed.items() <= config.settings().items()
+        and needed.items() <= config.settings().items()
     )
 
 
-def warnings(config: Config) -> list[str]:
-    """Sentences on settings that do nothing, or that make nonsense of the problem."""
-    wealth, lines = config.model.loss == "log_wealth", []
+def list_warnings(config: Config) -> list[str]:
+    """Names, in sentences, the settings that do nothing or make nonsense of the problem."""
+    wealth = config.model.loss == "log_wealth"
+    lines = []
     if needs_raw_features(config) and config.model.intercept:
         what = "an asset whose price never moves" if wealth else "an expert that always says 1"
         lines.append(f"the intercept acts as {what}. To leave it out, set model.intercept=False.")
@@ -127,36 +140,47 @@ def warnings(config: Config) -> list[str]:
     return lines
 
 
-def check_samples(model: models.Model, raw: chunks.Chunk, first: int) -> None:
-    """Refuses the first sample that the loss is not defined for, by its place in the stream."""
-    loss = model.score_loss
-    if isinstance(loss, losses.LogWealth):
-        values = chunks.dense(raw[0])
+def check_rows(model: models.Model, batch: Batch, first: int) -> None:
+    """Refuses the first row that the loss is not defined for, by its place in the stream."""
+    if isinstance(model.score_loss, losses.LogWealth):
+        values = chunks.dense(batch.features)
         rule = "log_wealth needs every price ratio: the new price over the old, and not a return"
-    elif isinstance(loss, losses.Poisson):
-        values, rule = raw[1].reshape(len(raw[1]), -1), "The poisson loss needs labels from 0"
+    elif isinstance(model.score_loss, losses.Poisson):
+        values = batch.labels.reshape(batch.size, -1)
+        rule = "The poisson loss needs labels from 0"
     else:
         return
-    for row, column in np.argwhere(~(values >= 0))[:1]:
+    wrong = np.argwhere(~(values >= 0))
+    if len(wrong):
+        row, column = wrong[0]
         what = "a missing value" if np.isnan(values[row, column]) else f"{values[row, column]:g}"
         raise errors.InputError(f"Sample {first + row:,} (from 0) has {what}. {rule}.")
 
 
-def model_of(
+def build_model(
     name: str | None,
     optimizer: optax.GradientTransformation | None,
     config: Config,
     task: Task,
     file: config_file.ConfigFile,
 ) -> models.Model:
-    """`name` is the learner's, or None if it is the file's own. A log has no optimizer."""
-    chosen, custom = config.model.name if optimizer else None, file.losses()
+    """Builds the model that a run learns.
+
+    Args:
+        name: The learner's name, or None if it is the config file's own.
+        optimizer: The run's optimizer. A logged model has none.
+        config: The run's settings.
+        task: What the model must know of the data.
+        file: The config file, with its own models and losses.
+    """
+    chosen = config.model.name if optimizer else None
     if chosen in file.models():
         with file.explained():
-            return _custom(chosen, file.models()[chosen](keys.as_config_dict(config), task), task)
-    named = config.model.loss or ("logistic" if task.classes else "squared")
+            own = file.models()[chosen](keys.as_config_dict(config), task)
+            return _adapt_custom(chosen, own, task)
+    loss_name = config.model.loss or ("logistic" if task.classes else "squared")
     head = linear.Linear(
-        loss_named(named, config, custom),
+        find_loss(loss_name, config, file.losses()),
         task.num_features + config.model.intercept,
         len(task.classes or ()) or None,
         config.model.l2 or 0.0,
@@ -164,29 +188,34 @@ def model_of(
     )
     if name == "ensemble":
         return _ensemble(head, config)
-    if name in NETWORK_LEARNERS:
+    if name in learners.NETWORK_LEARNERS:
         momentum = 0 if name == "dnn_gd" else learners.layer_betas(config)["b12"]
         return _network(name, _radius(config, momentum), head, config, task)
-    if name is None and optimizer and (algorithm := learners.network_algorithm(optimizer)):
-        return _network(algorithm, learners.network_radius(optimizer), head, config, task)
+    if name is None and optimizer:
+        algorithm = custom_learners.find_network_algorithm(optimizer)
+        if algorithm:
+            radius = custom_learners.find_network_radius(optimizer)
+            return _network(algorithm, radius, head, config, task)
     if chosen == NETWORK:
         return _network("dnn_gd", _radius(config, 0), head, config, task)
     return head
 
 
 def _ensemble(head: linear.Linear, config: Config) -> ensemble.Ensemble:
-    unfit = {
-        "model.loss": head.score_loss.name != ("logistic" if head.classifies else "squared"),
+    suited_loss = losses.Logistic if head.classifies else losses.Squared
+    unsuited = {
+        "model.loss": not isinstance(head.score_loss, suited_loss),
         "several targets": head.num_outputs,
         "model.l2": head.l2,
         "domain.kind": config.domain.kind != "none",
         "batch_size": config.batch_size > 1,
     }
-    for what in filter(unfit.get, unfit):
-        raise errors.InputError(
-            f"The ensemble learns classes by the logistic loss, or one number by the squared loss, "
-            f"with no other choices. It cannot take {what}: use auto."
-        )
+    for what, is_asked in unsuited.items():
+        if is_asked:
+            raise errors.InputError(
+                "The ensemble learns classes by the logistic loss, or one number by the squared "
+                f"loss, with no other choices. It cannot take {what}: use auto."
+            )
     return ensemble.Ensemble(head.num_features, head.num_classes)
 
 
@@ -204,7 +233,9 @@ def _network(
             f"A network takes no penalty, but model.l2 is {head.l2:g}. Set it to 0, or use a "
             "linear learner, such as ogd or convg_adam."
         )
-    many, squared = head.shape[0] > 1, head.score_loss.name == "squared"
+    rows, _ = head.shape
+    many = rows > 1
+    squared = isinstance(head.score_loss, losses.Squared)
     bias = many if config.model.bias is None else config.model.bias
     return network.Network(
         head.num_features,
@@ -221,7 +252,8 @@ def _network(
     )
 
 
-def _custom(name: str, model: Any, task: Task) -> models.Model:
+def _adapt_custom(name: str, model: object, task: Task) -> models.Model:
+    """Makes a config file's model take packed rows, and gives it its name."""
     if not isinstance(model, models.Model):
         raise errors.InputError(
             f"models()[{name!r}] must return a model, such as rr.Custom(init, loss), not "
@@ -232,22 +264,22 @@ def _custom(name: str, model: Any, task: Task) -> models.Model:
         return model
     layout = task.packing
     if isinstance(model, stateful.Stateful):
-        is_plain = not layout or layout.is_plain
-        return (
-            model
-            if is_plain
-            else stateful.Stateful(model.init, packing.BatchUnpacking(model.loss, layout))
-        )
-    loss = model.loss if not layout or layout.is_plain else packing.Unpacking(model.loss, layout)
-    return _Named(model.init, loss, name)
+        if layout is None or layout.is_plain:
+            return model
+        return stateful.Stateful(model.init, packing.BatchUnpacking(model.loss, layout))
+    if layout is None or layout.is_plain:
+        return _NamedCustom(model.init, model.loss, name)
+    return _NamedCustom(model.init, packing.Unpacking(model.loss, layout), name)
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, init=False)
-class _Named(custom.Custom):
+class _NamedCustom(custom.Custom):
     _name: str
 
-    def __init__(self, init: Any, loss: Any, name: str) -> None:
+    def __init__(
+        self, init: Callable[[jax.Array], PyTree], loss: Callable[..., PyTree], name: str
+    ) -> None:
         super().__init__(init, loss)
         vars(self).update(_name=name)
 
@@ -256,15 +288,15 @@ class _Named(custom.Custom):
         return f"the loss of {self._name}"
 
 
-def metric_names(model: models.Model, task: Task) -> tuple[str, ...]:
-    """Traces one sample, so that a mistake in a user's code shows before any work."""
+def find_metric_names(model: models.Model, task: Task) -> tuple[str, ...]:
+    """Names a model's own metrics. It traces a sample, so that a mistake shows before any work."""
 
-    def evaluated(key: jax.Array) -> PyTree:
+    def evaluate(key: jax.Array) -> PyTree:
         row = jnp.zeros(getattr(model, "num_features", task.num_features))
         label = jnp.zeros(task.num_outputs or (), task.label_type)
         return model.evaluate(model.init(key), row, label, model.draw(key)).aux
 
-    found = jax.tree.leaves_with_path(jax.eval_shape(evaluated, jax.random.key(0)))
+    found = jax.tree.leaves_with_path(jax.eval_shape(evaluate, jax.random.key(0)))
     names = [
         jax.tree_util.keystr(path, simple=True, separator=".") or "metric" for path, _ in found
     ]

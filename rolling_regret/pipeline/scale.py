@@ -1,4 +1,4 @@
-"""Scaling that never looks ahead, and that does not depend on where chunks end.
+"""Scaling that never looks ahead, and that does not depend on where batches end.
 
 Each scale is written once, value by value. It learns through `running(ufunc, before, values)`, the
 running maximum or sum of each value's feature up to and including that value. One row, dense rows
@@ -9,19 +9,23 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
 
-from rolling_regret._core import chunks, errors
+from rolling_regret._core import chunks, errors, serialise
 from rolling_regret.pipeline import peak, robust
 
 # Narrow data stays in float64 for exact least squares. Wide data is mostly memory traffic.
-_WIDEST_FLOAT64 = 256
+_MAX_FLOAT64_WIDTH = 256
+_MAX_SQUARED_NORM = 1e70  # Of a row whose values all fit in float32.
+_ONE = np.ones(1)
 
-Statistics: TypeAlias = Any  # A sequence of arrays, each of which broadcasts against the values.
-Running: TypeAlias = Callable[[np.ufunc, np.ndarray, Any], np.ndarray]
+# A scale's statistics. Each broadcasts against the values.
+Statistics: TypeAlias = Sequence[np.ndarray] | np.ndarray
+Running: TypeAlias = Callable[[np.ufunc, np.ndarray, np.ndarray], np.ndarray]
+Present: TypeAlias = bool | np.ndarray  # Which values are not missing.
 
 
 class Scale(NamedTuple):
@@ -38,79 +42,86 @@ class Scale(NamedTuple):
 
     size: int
     apply: Callable[[Statistics, np.ndarray], np.ndarray]
-    learn: Callable[[Running, Statistics, np.ndarray, Any], Statistics] | None = None
+    learn: Callable[[Running, Statistics, np.ndarray, Present], Statistics] | None = None
     refresh: Callable[[np.ndarray, chunks.Rows, int], None] | None = None
     keeps_zeros: bool = True
 
 
 def _learn_maxabs(
-    running: Running, statistics: Statistics, values: np.ndarray, _: Any
+    running: Running, statistics: Statistics, values: np.ndarray, present: Present
 ) -> Statistics:
-    return (running(np.maximum, statistics[0], np.abs(values)),)
+    (largest,) = statistics
+    return (running(np.maximum, largest, np.abs(values)),)
 
 
-def _maxabs(statistics: Statistics, values: np.ndarray) -> np.ndarray:
-    largest = statistics[0]
+def _apply_maxabs(statistics: Statistics, values: np.ndarray) -> np.ndarray:
+    (largest,) = statistics
     return values / (largest + (largest == 0))
 
 
 def _learn_standard(
-    running: Running, statistics: Statistics, values: np.ndarray, present: Any
+    running: Running, statistics: Statistics, values: np.ndarray, present: Present
 ) -> Statistics:
-    """Each feature's first value, and the count, sum and sum of squares of differences from it."""
-    count = running(np.add, statistics[1], np.ones(values.shape) * present)
-    origin = running(np.add, statistics[0], values * (count == 1))
+    """Keeps each feature's first value, and the count, sum and squares of differences from it."""
+    origin, count, total, squares = statistics
+    count = running(np.add, count, np.ones(values.shape) * present)
+    origin = running(np.add, origin, values * (count == 1))
     shifted = (values - origin) * present
-    total = running(np.add, statistics[2], shifted)
-    return origin, count, total, running(np.add, statistics[3], shifted * shifted)
+    total = running(np.add, total, shifted)
+    squares = running(np.add, squares, shifted * shifted)
+    return origin, count, total, squares
 
 
-def _standard(statistics: Statistics, values: np.ndarray) -> np.ndarray:
-    mean, deviation = moments(*statistics[1:])
-    return (values - statistics[0] - mean) / np.where(deviation > 0, deviation, np.inf)
+def _apply_standard(statistics: Statistics, values: np.ndarray) -> np.ndarray:
+    origin, count, total, squares = statistics
+    mean, deviation = moments(count, total, squares)
+    return (values - origin - mean) / np.where(deviation > 0, deviation, np.inf)
 
 
 def moments(
     count: np.ndarray, total: np.ndarray, squares: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the standard deviation, from the sums of the values and of their squares."""
-    mean, mean_square = total / np.maximum(count, 1), squares / np.maximum(count, 1)
+    """Computes the mean and the standard deviation from the sums of values and of their squares."""
+    mean = total / np.maximum(count, 1)
+    mean_square = squares / np.maximum(count, 1)
     return mean, np.sqrt(np.maximum(mean_square - mean * mean, 0))
 
 
 SCALES = {
     "none": Scale(0, lambda statistics, values: values),
-    "peak": Scale(1, peak.scaled, refresh=peak.refresh),
-    "maxabs": Scale(1, _maxabs, _learn_maxabs),
-    "standard": Scale(4, _standard, _learn_standard, keeps_zeros=False),
-    "robust": Scale(4, robust.scaled, refresh=robust.refresh),
+    "peak": Scale(1, peak.apply, refresh=peak.refresh),
+    "maxabs": Scale(1, _apply_maxabs, _learn_maxabs),
+    "standard": Scale(4, _apply_standard, _learn_standard, keeps_zeros=False),
+    "robust": Scale(4, robust.apply, refresh=robust.refresh),
 }
 
 
-def scale_row(
-    scale: Scale, statistics: Statistics, values: np.ndarray, present: Any
-) -> tuple[Statistics, np.ndarray]:
-    """One row's features' statistics once it is learnt, and its scaled values."""
-    if scale.learn:
-        statistics = scale.learn(operator.call, statistics, values, present)
-    scaled = scale.apply(statistics, values)
-    return statistics, scaled if present is True else scaled * present
+class ScaledRow(NamedTuple):
+    """One row before and after scaling, with its columns' statistics once it is learnt."""
+
+    raw: chunks.Row
+    features: chunks.Row
+    statistics: Statistics
+    missing: int
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)
 class Scaler:
-    """Scales each sample by the statistics of those so far, and of none that is later.
+    """Scales each row by the statistics of those so far, and of none that is later.
 
-    A missing value, NaN, stays out of the statistics and comes out as 0.
+    A missing value, NaN, stays out of the statistics and comes out as 0. No method changes a
+    scaler. It is not frozen only because every event makes a new one, and that would be slow.
 
     Attributes:
         scale: A name in `SCALES`.
         width: The number of features, without the intercept.
         intercept: Whether to append a constant 1.
-        statistics: Shape `(SCALES[scale].size, width)`. By default, those of no samples.
+        statistics: Shape `(SCALES[scale].size, width)`. By default, those of no rows.
         missing: The number of missing values so far.
-        position: The number of samples so far.
+        position: The number of rows so far.
         block: The values of the unfinished block, if the scale learns from blocks.
+        singles: The rows of that block that have come singly since.
+        is_fixed: Whether `preview` leaves a row's own values out of its statistics.
     """
 
     scale: str
@@ -120,75 +131,174 @@ class Scaler:
     missing: int = 0
     position: int = 0
     block: chunks.Rows | None = None
+    singles: tuple[chunks.Row, ...] = ()
+    is_fixed: bool = False
 
     def __post_init__(self) -> None:
         if self.statistics is None:
-            object.__setattr__(self, "statistics", np.zeros((SCALES[self.scale].size, self.width)))
+            self.statistics = np.zeros((SCALES[self.scale].size, self.width))
 
     def update(self, features: chunks.Rows) -> tuple["Scaler", chunks.Rows]:
-        """The scaler after these rows, and the scaled rows, `(n, width + intercept)`."""
-        refresh = SCALES[self.scale].refresh
-        if refresh and features.shape[0]:
-            return self._by_blocks(features, refresh)
-        return self._scaled(features, learn=True)
+        """Returns the scaler after these rows, and the scaled rows, `(n, width + intercept)`."""
+        if not features.shape[0]:
+            return self._scale_rows(features, None)
+        if SCALES[self.scale].refresh:
+            return self._update_by_blocks(features)
+        if sparse.issparse(features):
+            return self._scale_rows(features, functools.partial(_along_entries, features.indices))
+        return self._scale_rows(features, _down_columns)
 
-    def apply(self, features: chunks.Rows) -> chunks.Rows:
-        """The rows scaled by the statistics as they stand, `(n, width + intercept)`."""
-        return self._scaled(features, learn=False)[1]
+    def preview(self, features: chunks.Rows) -> chunks.Rows:
+        """Scales each row as `update` would if that row were the next."""
+        learns = features.shape[0] and not self.is_fixed
+        _, rows = self._scale_rows(features, operator.call if learns else None)
+        return rows
 
-    def to_arrays(self) -> dict[str, np.ndarray]:
-        arrays = {"statistics": self.statistics, "counts": np.array([self.missing, self.position])}
-        return arrays | (
-            {} if self.block is None else chunks.to_arrays("block", _sorted_columns(self.block))
+    def scale_row(self, raw: chunks.Row) -> ScaledRow | None:
+        """Scales one row as the next, or returns None if its values are huge."""
+        values = raw.values
+        present: Present = True
+        missing = 0
+        if not np.vdot(values, values) < _MAX_SQUARED_NORM:
+            present = values == values
+            missing = len(values) - int(np.count_nonzero(present))
+            values = np.where(present, values, 0)
+            if not np.vdot(values, values) < _MAX_SQUARED_NORM:
+                return None
+
+        scale = SCALES[self.scale]
+        columns = raw.columns
+        statistics: Statistics = self.statistics if columns is None else self.statistics[:, columns]
+        if scale.learn:
+            statistics = scale.learn(operator.call, statistics, values, present)
+        scaled = scale.apply(statistics, values)
+        if missing:
+            scaled = scaled * present
+        if self.intercept:
+            scaled = np.concatenate((scaled, _ONE))
+            if columns is not None:
+                columns = np.concatenate((columns, (self.width,)))
+        return ScaledRow(raw, chunks.Row(columns, scaled), statistics, missing)
+
+    def add_row(self, row: ScaledRow) -> "Scaler":
+        """Returns the scaler after a row that `scale_row` has just scaled."""
+        scale = SCALES[self.scale]
+        statistics = self.statistics
+        columns = row.raw.columns
+        if scale.learn and columns is None:
+            statistics = np.array(row.statistics)
+        elif scale.learn and not np.array_equal(statistics[:, columns], row.statistics):
+            statistics = statistics.copy()
+            statistics[:, columns] = row.statistics
+        after = Scaler(
+            self.scale,
+            self.width,
+            self.intercept,
+            statistics,
+            self.missing + row.missing,
+            self.position + 1,
+            self.block,
+            (*self.singles, row.raw) if scale.refresh else (),
         )
+        if scale.refresh and robust.is_refresh(after.position):
+            return after._refresh()
+        return after
+
+    def to_arrays(self) -> serialise.Arrays:
+        """Gives the state as named arrays, which hold nobody's row."""
+        arrays = {"statistics": self.statistics, "counts": np.array([self.missing, self.position])}
+        block = self._whole_block()
+        if block is not None:
+            arrays |= chunks.to_arrays("block", _sort_columns(block))
+        if self.is_fixed:
+            arrays["is_fixed"] = np.array(True)
+        return arrays
 
     @staticmethod
-    def from_arrays(arrays: dict[str, np.ndarray], like: "Scaler") -> "Scaler":
-        block = chunks.from_arrays("block", arrays) if len(arrays) > 2 else None
+    def from_arrays(arrays: serialise.Arrays, like: "Scaler") -> "Scaler":
+        """Inverts `to_arrays`."""
         missing, position = arrays["counts"].tolist()
-        statistics = arrays["statistics"].copy()
-        return Scaler(like.scale, like.width, like.intercept, statistics, missing, position, block)
+        return dataclasses.replace(
+            like,
+            statistics=arrays["statistics"].copy(),
+            missing=missing,
+            position=position,
+            block=serialise.from_arrays(arrays, None, "block"),
+            is_fixed="is_fixed" in arrays,
+        )
 
-    def _scaled(self, features: chunks.Rows, learn: bool) -> tuple["Scaler", chunks.Rows]:
-        scale, is_sparse = SCALES[self.scale], sparse.issparse(features)
-        scale = scale if learn and features.shape[0] else scale._replace(learn=None)
-        values, missing, present = features.data if is_sparse else features, self.missing, True
-        if np.isnan(values.max(initial=0)):
-            present = ~np.isnan(values)
-            values, missing = np.where(present, values, 0), missing + int(np.sum(~present))
-        dtype = np.float64 if self.width <= _WIDEST_FLOAT64 else np.float32
-        if is_sparse:
-            statistics, values = _sparse(scale, self.statistics, values, features.indices)
-            rows = self._sparse_rows(features, values.astype(dtype, copy=False))
-        elif not (scale.size or self.intercept) and values.dtype == dtype:
-            statistics, rows = self.statistics, values
-        else:
-            rows = chunks.aligned_empty((len(values), self.width + self.intercept), dtype)
-            rows[:, self.width :] = 1
-            with np.errstate(over="ignore"):
-                statistics = _dense(scale, self.statistics, values, present, rows[:, : self.width])
-        position = self.position + features.shape[0]
-        after = dataclasses.replace(self, statistics=statistics, missing=missing, position=position)
-        return after, rows
+    def _whole_block(self) -> chunks.Rows | None:
+        if not self.singles:
+            return self.block
+        singles = chunks.stacked(self.singles, self.width)
+        return singles if self.block is None else chunks.concatenate([self.block, singles])
 
-    def _by_blocks(
-        self, features: chunks.Rows, refresh: Callable[[np.ndarray, chunks.Rows, int], None]
-    ) -> tuple["Scaler", chunks.Rows]:
-        scaler = dataclasses.replace(self, statistics=self.statistics.copy())
-        block, parts = self.block, []
-        while (begin := scaler.position - self.position) < features.shape[0]:
+    def _refresh(self) -> "Scaler":
+        """Measures the block, which goes on filling if it is the first and not yet whole."""
+        refresh = SCALES[self.scale].refresh
+        assert refresh is not None
+        block = self._whole_block()
+        statistics = self.statistics.copy()
+        refresh(statistics, block, self.position)
+        if self.position % robust.BLOCK == 0:
+            block = None
+        return dataclasses.replace(self, statistics=statistics, block=block, singles=())
+
+    def _update_by_blocks(self, features: chunks.Rows) -> tuple["Scaler", chunks.Rows]:
+        refresh = SCALES[self.scale].refresh
+        assert refresh is not None
+        # Wide statistics are copied once, and then refreshed in place.
+        scaler = dataclasses.replace(self, statistics=self.statistics.copy(), singles=())
+        block = self._whole_block()
+        parts = []
+        while scaler.position < self.position + features.shape[0]:
             due = robust.next_refresh(scaler.position)
-            raw = features[begin : due - self.position]
-            scaler, rows = scaler._scaled(raw, learn=True)
+            raw = features[scaler.position - self.position : due - self.position]
+            scaler, rows = scaler._scale_rows(raw, None)
             parts.append(rows)
             block = raw.copy() if block is None else chunks.concatenate([block, raw])
             if scaler.position == due:
                 refresh(scaler.statistics, block, due)
-                block = block if due % robust.BLOCK else None
+                if due % robust.BLOCK == 0:
+                    block = None
         return dataclasses.replace(scaler, block=block), chunks.concatenate(parts)
 
-    def _sparse_rows(self, pattern: sparse.csr_array, values: np.ndarray) -> sparse.csr_array:
-        indices, indptr = pattern.indices, pattern.indptr
+    def _scale_rows(
+        self, features: chunks.Rows, running: Running | None
+    ) -> tuple["Scaler", chunks.Rows]:
+        """Scales rows, learning from each through `running` first, if that is given."""
+        scale = SCALES[self.scale]
+        if scale.learn is None:
+            running = None
+        is_sparse = sparse.issparse(features)
+        values = features.data if is_sparse else features
+        present: Present = True
+        missing = self.missing
+        if np.isnan(values.max(initial=0)):
+            present = ~np.isnan(values)
+            values = np.where(present, values, 0)
+            missing += int(np.sum(~present))
+
+        dtype = np.float64 if self.width <= _MAX_FLOAT64_WIDTH else np.float32
+        statistics = self.statistics
+        if is_sparse:
+            statistics, values = _scale_sparse(scale, running, statistics, values, features.indices)
+            rows = self._as_sparse_rows(features, values.astype(dtype, copy=False))
+        elif not (scale.size or self.intercept) and values.dtype == dtype:
+            rows = values
+        else:
+            rows = chunks.aligned_empty((len(values), self.width + self.intercept), dtype)
+            rows[:, self.width :] = 1
+            with np.errstate(over="ignore"):
+                out = rows[:, : self.width]
+                statistics = _scale_dense(scale, running, statistics, values, present, out)
+        position = self.position + features.shape[0]
+        after = dataclasses.replace(self, statistics=statistics, missing=missing, position=position)
+        return after, rows
+
+    def _as_sparse_rows(self, pattern: sparse.csr_array, values: np.ndarray) -> sparse.csr_array:
+        indices = pattern.indices
+        indptr = pattern.indptr
         if self.intercept:
             values = np.insert(values, indptr[1:], 1)
             indices = np.insert(indices, indptr[1:], self.width)
@@ -197,52 +307,69 @@ class Scaler:
         return sparse.csr_array((values, indices, indptr), shape=shape)
 
 
-def _dense(
-    scale: Scale, statistics: np.ndarray, values: np.ndarray, present: Any, out: np.ndarray
+def _scale_dense(
+    scale: Scale,
+    running: Running | None,
+    statistics: np.ndarray,
+    values: np.ndarray,
+    present: Present,
+    out: np.ndarray,
 ) -> np.ndarray:
-    """Fills `out`, and gives the new statistics."""
-    columns: Any = slice(None)
-    if scale.apply is _maxabs:  # After the first chunks, few columns set a new record.
+    """Fills `out` with the scaled values, and returns the statistics as of the last row."""
+    columns: slice | np.ndarray = slice(None)
+    if scale.apply is _apply_maxabs:  # After the first batches, few columns set a new record.
         narrow = statistics.astype(out.dtype)
-        out[:] = _maxabs(narrow if (narrow == statistics).all() else statistics, values)
+        out[:] = _apply_maxabs(narrow if (narrow == statistics).all() else statistics, values)
         peaks = np.maximum(values.max(axis=0, initial=0), -values.min(axis=0, initial=0))
-        if not (scale.learn and len(columns := np.flatnonzero(peaks > statistics[0]))):
+        records = np.flatnonzero(peaks > statistics[0])
+        if running is None or not len(records):
             return statistics
-    own, values = statistics[:, columns], values[:, columns]
-    if scale.learn:
-        own, statistics = scale.learn(_down_columns, own, values, present), statistics.copy()
-        statistics[:, columns] = [running[-1] for running in own]
+        columns = records
+    own: Statistics = statistics[:, columns]
+    values = values[:, columns]
+    if running and scale.learn:
+        own = scale.learn(running, own, values, present)
+        statistics = statistics.copy()
+        statistics[:, columns] = [of_each_row[-1] for of_each_row in own]
     out[:, columns] = scale.apply(own, values)
     if not scale.keeps_zeros:
         out *= present
     return statistics
 
 
-def _down_columns(ufunc: np.ufunc, before: np.ndarray, values: np.ndarray) -> np.ndarray:
-    return ufunc.accumulate(np.vstack([before, values]))[1:]
-
-
-def _sparse(
-    scale: Scale, statistics: np.ndarray, values: np.ndarray, indices: np.ndarray
+def _scale_sparse(
+    scale: Scale,
+    running: Running | None,
+    statistics: np.ndarray,
+    values: np.ndarray,
+    indices: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The new statistics, which are copied only if they change, and the scaled entries."""
+    """Returns the new statistics, which are copied only if they change, and the scaled entries."""
     if not scale.keeps_zeros:
         raise errors.InputError(
             "Standard scaling would make these wide, sparse rows dense. Leave data.scale unset."
         )
-    own: Sequence[np.ndarray] = [row[indices] for row in statistics]
-    if scale.learn:
-        before = own
-        own = scale.learn(functools.partial(_along_entries, indices), own, values, True)
-        if len(risen := np.flatnonzero(own[0] > before[0])):
+    own: Statistics = [statistic[indices] for statistic in statistics]
+    if running and scale.learn:
+        (before,) = own
+        own = scale.learn(running, own, values, True)
+        (after,) = own
+        risen = np.flatnonzero(after > before)
+        if len(risen):
             statistics = statistics.copy()
-            np.maximum.at(statistics[0], indices[risen], own[0][risen])
+            np.maximum.at(statistics[0], indices[risen], after[risen])
     return statistics, scale.apply(own, values)
+
+
+def _down_columns(ufunc: np.ufunc, before: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The `running` of dense rows."""
+    return ufunc.accumulate(np.vstack([before, values]))[1:]
 
 
 def _along_entries(
     indices: np.ndarray, ufunc: np.ufunc, before: np.ndarray, values: np.ndarray
 ) -> np.ndarray:
+    """The `running` of sparse rows, whose entries are in these columns."""
     assert ufunc is np.maximum, "A sum would need every row's zeros too."
     entries = np.flatnonzero(np.isin(indices, indices[values > before], kind="table"))
     entries = entries[np.argsort(indices[entries], kind="stable")]
@@ -253,8 +380,8 @@ def _along_entries(
     return result
 
 
-def _sorted_columns(block: chunks.Rows) -> chunks.Rows:
-    """The same values in each column, which is all that a scale needs; but nobody's row."""
+def _sort_columns(block: chunks.Rows) -> chunks.Rows:
+    """Sorts each column apart. That keeps all that a scale needs, and nobody's row."""
     if not sparse.issparse(block):
         return np.sort(block, axis=0)
     order = np.lexsort((block.data, block.indices))

@@ -1,53 +1,63 @@
-"""How far each series usually moves. That is its unit, so one model suits large and small alike.
+"""Measures how far each series usually moves, so that one model suits large and small alike.
 
 Otherwise the largest series alone would decide the weights, and a promotion would add as much to a
 kiosk's sales as to a supermarket's.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-_MEMORY, _LEAST_MOVES = 64, 3  # In rows of one series.
-_WILD, _MOST_UNITS = 10, 30
+from rolling_regret._core import serialise
+
+_MEMORY = 64  # Rows of one series.
+_MIN_MOVES = 3
+_OUTLIER_FACTOR = 10
 
 
-class Sizes(NamedTuple):
-    """By series, in order: the moves so far, and their fading mean."""
+@serialise.stored("series", "counts", "means")
+class SeriesScales(NamedTuple):
+    """For each series, in sorted order: the number of its moves so far, and their fading mean."""
 
     series: np.ndarray = np.zeros(0)
     counts: np.ndarray = np.zeros(0)
     means: np.ndarray = np.zeros(0)
 
 
-def units(sizes: Sizes, series: np.ndarray) -> np.ndarray:
-    """That of each row's series; 0 for one that has hardly moved yet."""
-    sizes = _including(sizes, series)
-    return (sizes.means * (sizes.counts >= _LEAST_MOVES))[sizes.series.searchsorted(series)]
+def current(state: SeriesScales, series: np.ndarray) -> np.ndarray:
+    """Gives the scale of each row's series, which is 0 for one that has hardly moved yet."""
+    state = _add_series(state, series)
+    scales = np.where(state.counts >= _MIN_MOVES, state.means, 0)
+    return scales[state.series.searchsorted(series)]
 
 
-def update(sizes: Sizes, series: np.ndarray, lagged: np.ndarray) -> tuple[Sizes, np.ndarray]:
-    """The sizes after rows with these lags' labels, newest first; and the `units` before each."""
-    sizes, moves = _including(sizes, series), abs(lagged[:, 1:] - lagged[:, :1]).mean(axis=1)
-    own, places = np.unique(sizes.series.searchsorted(series), return_inverse=True)
-    counts, means, before = sizes.counts[own].tolist(), sizes.means[own].tolist(), []
-    for place, move in zip(places.tolist(), moves.tolist(), strict=True):
-        before.append((mean := means[place]) * (counts[place] >= _LEAST_MOVES))
+def update(
+    state: SeriesScales, series: np.ndarray, lagged: np.ndarray
+) -> tuple[SeriesScales, np.ndarray]:
+    """Learns from rows with these lagged labels, newest first, and gives the scale before each."""
+    state = _add_series(state, series)
+    moves = abs(lagged[:, 1:] - lagged[:, :1]).mean(axis=1)
+    present, indices = np.unique(state.series.searchsorted(series), return_inverse=True)
+    counts = state.counts[present].tolist()
+    means = state.means[present].tolist()
+    scales = []
+    for index, move in zip(indices.tolist(), moves.tolist(), strict=True):
+        mean = means[index]
+        scales.append(mean if counts[index] >= _MIN_MOVES else 0.0)
         if move > 0 or (mean and move == 0):  # A series' first rows have no move to show.
-            counts[place] += 1
-            means[place] += (min(move, _WILD * mean or move) - mean) / min(counts[place], _MEMORY)
-    sizes.counts[own], sizes.means[own] = counts, means
-    return sizes, np.array(before)
+            counts[index] += 1
+            move = min(move, _OUTLIER_FACTOR * mean or move)
+            means[index] += (move - mean) / min(counts[index], _MEMORY)
+    state.counts[present] = counts
+    state.means[present] = means
+    return state, np.array(scales)
 
 
-def in_units(changes: Any, unit: Any) -> np.ndarray:
-    """Limited, as a series that has been still may wake. They are 0 where there is no unit."""
-    return np.clip(changes / np.where(unit > 0, unit, np.inf), -_MOST_UNITS, _MOST_UNITS)
-
-
-def _including(sizes: Sizes, series: np.ndarray) -> Sizes:
-    """A copy that has all of these series."""
-    every = np.union1d(sizes.series, series)
-    counts, means = columns = np.zeros((2, len(every)))
-    columns[:, every.searchsorted(sizes.series)] = sizes.counts, sizes.means
-    return Sizes(every, counts, means)
+def _add_series(state: SeriesScales, series: np.ndarray) -> SeriesScales:
+    """Returns a copy that has all of these series."""
+    every = np.union1d(state.series, series)
+    after = SeriesScales(every, np.zeros(len(every)), np.zeros(len(every)))
+    known = every.searchsorted(state.series)
+    after.counts[known] = state.counts
+    after.means[known] = state.means
+    return after

@@ -208,7 +208,6 @@ class CheckpointMetadata:
         batches: The checksums of each batch that was piped. None for other data.
         files: The size of each of the data's files, by its path.
         identity: Each run's settings in the whole plan, which must be the same to resume.
-        unmigrated: What `migrate.completed` needs, until it has been called.
     """
 
     group: int
@@ -222,7 +221,6 @@ class CheckpointMetadata:
     batches: list[dict[int, int]] | None
     files: dict[str, int] = dataclasses.field(default_factory=dict)
     identity: list[codec.Json] = dataclasses.field(default_factory=list)
-    unmigrated: codec.Json | None = None
 
 
 class Checkpoint(NamedTuple):

@@ -81,7 +81,7 @@ class Results:
 def load(workdir: str | os.PathLike[str], run_type: type[StoredRun] = StoredRun) -> Results:
     """Reads a workdir's config and summary, and makes a `run_type` of each run."""
     path = pathlib.Path(workdir).expanduser().resolve()
-    summary = migrate.summary(path / files.SUMMARY)
+    summary = migrate.read_summary(path / files.SUMMARY)
     runs = [
         run_type(path, index, run, run["learner"], run["step_size"])
         for index, run in enumerate(summary["runs"])

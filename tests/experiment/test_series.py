@@ -3,13 +3,14 @@
 import numpy as np
 import pandas as pd
 import pytest
+from safetensors import numpy as safetensors
 
 import rolling_regret as rr
 from rolling_regret.data import batch as batches
 from rolling_regret.data.readers import blocks, files, transforms
 from rolling_regret.pipeline import lags as history
 from rolling_regret.pipeline import series_scale
-from rolling_regret.serving import pending
+from rolling_regret.serving import by_id
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 ONE = {"data__path": "d.csv", "data__time": "t", "learners": "auto", "regret__enabled": False}
@@ -19,6 +20,11 @@ def run(command, frame, **keys):
     frame.to_csv("d.csv", index=False)
     found = command(**ONE | keys)
     return found if isinstance(found, str) else found["runs"][0]
+
+
+def saved(live):
+    live.save("saved")
+    return safetensors.load_file("saved")
 
 
 def series(times, pattern=(0,), noise=0.1):
@@ -32,18 +38,9 @@ def lagged(frame, lags, size=37, **keys):
     frame.to_csv("d.csv", index=False)
     source = files.open_files(blocks.ReadOptions(path="d.csv", time="t", lags=lags, **keys))
     batch = batches.concatenate(list(source))
-    labels = batch.labels
-    timing = {
-        "offset": batch.utc_offset,
-        "known": batch.label_time,
-        "series": batch.series,
-        "skipped": batch.skipped,
-    }
-    times = history.Times(batch.time, **{x: y for x, y in timing.items() if y is not None})
     state, parts, lookback = history.History(), [], history.Lookback(source.schema, 0, lags)
-    for first in range(0, len(labels), size):
-        own = history.Times(*(x[first : first + size] if np.ndim(x) else x for x in times))
-        state, past = lookback.update(state, labels[first : first + size], own)
+    for first in range(0, batch.size, size):
+        state, past = lookback.update(state, batch.take(slice(first, first + size)))
         parts.append(past.labels)
     return np.vstack(parts), state
 
@@ -164,7 +161,7 @@ def test_one_wild_date_harms_nothing(command, row):
     live.learn_one({"t": "2042-01-01 00:00"}, 0.0)
     for time in pd.date_range("2024-02-07 13:00", periods=60, freq="h"):
         live.learn_one({"t": time}, float(time.hour))
-    assert len(live._waiting) <= 2
+    assert len(saved(live)["pipeline/queue/labels"]) <= 2
 
 
 def test_a_time_and_a_value_are_enough_and_the_season_is_in_phase(command):
@@ -236,10 +233,11 @@ def test_labels_that_really_come_late_and_in_any_order(command, monkeypatch):
         live.label(1500, 0.0)
     with pytest.raises(rr.InputError, match="still waiting"):
         live.predict_one({}, id=1999)
-    monkeypatch.setattr(pending, "MOST_PENDING", 30)
+    monkeypatch.setattr(by_id, "MAX_PENDING", 30)
     for key in range(200):
         live.predict_one({}, id=f"k{key}")
-    assert live.counts[pending.DROPPED] == 192 and len(live._features.state.history.labels) < 100
+    assert live.counts[by_id.DROPPED] == 192
+    assert len(saved(live)["pipeline/history/labels"]) < 100
 
 
 def test_a_series_far_from_zero_does_not_lose_to_its_last_value_and_is_served_alike(command):
@@ -340,8 +338,8 @@ def test_sizes_do_not_depend_on_chunks_or_last_after_a_wild_label():
     own = rng.integers(2, size=2000).astype(float)
     lagged = np.column_stack([np.zeros(2000), np.where(own, 100.0, 1.0)])
     lagged[500, 1] = 1e9
-    _, whole = series_scale.update(series_scale.Sizes(), own, lagged)
-    state, first = series_scale.update(series_scale.Sizes(), own[:77], lagged[:77])
+    _, whole = series_scale.update(series_scale.SeriesScales(), own, lagged)
+    state, first = series_scale.update(series_scale.SeriesScales(), own[:77], lagged[:77])
     _, rest = series_scale.update(state, own[77:], lagged[77:])
     np.testing.assert_array_equal(whole, np.append(first, rest))
     np.testing.assert_allclose(whole[10:], np.where(own, 100, 1)[10:], rtol=0.15)

@@ -4,6 +4,7 @@ from scipy import sparse
 
 from rolling_regret._core import serialise
 from rolling_regret.data import schema
+from rolling_regret.data.batch import Batch
 from rolling_regret.metrics import diagnostics
 from rolling_regret.pipeline import scale as scaling
 
@@ -22,7 +23,7 @@ def watched(values, scale="maxabs", labels=None, size=1000):
     for first in range(0, 3000, size):
         raw = values[first : first + size], labels[first : first + size]
         scaler, rows = scaler.update(raw[0])
-        state = diagnostics.update(state, raw, rows, scale)
+        state = diagnostics.update(state, raw[0], Batch(rows, raw[1]), scale)
         state = serialise.from_arrays(serialise.to_arrays(state), diagnostics.DiagnosticsState())
     return state, " ".join(diagnostics.column_warnings(state, scaler, COLUMNS))
 

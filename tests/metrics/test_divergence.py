@@ -47,6 +47,6 @@ def test_a_total_that_has_overflowed_stays_flagged():
 
 
 def test_probes_lie_at_fixed_places():
-    found = [(100 + rows.stop, ends) for rows, ends in training._stretches(100, 500)]
+    found = [(100 + end, is_probe) for end, is_probe in training._cut_at_probes(100, 500)]
     assert found == [(128, True), (192, True), (256, True), (384, True), (512, True), (600, False)]
-    assert list(training._stretches(128, 64)) == [(slice(0, 64), True)]
+    assert list(training._cut_at_probes(128, 64)) == [(64, True)]

@@ -4,6 +4,7 @@ import pytest
 import rolling_regret as rr
 from rolling_regret._core import serialise
 from rolling_regret.config.keys import Config
+from rolling_regret.data.batch import Batch
 from rolling_regret.data.schema import Schema
 from rolling_regret.experiment import catalogue
 from rolling_regret.metrics import base, scores
@@ -20,19 +21,19 @@ def played(cuts, loss="squared", weights=None, burn_in=100):
     config, model = Config.of({"window": 50, "burn_in": burn_in, "stride": 7}), rr.Linear(loss, 1)
     runs = [base.ScoredRun(index, "ogd", "ogd", 0.1, config, model) for index in (3, 5)]
     fields, series = [], []
-    for metric in catalogue.of(base.Scope(runs, Schema(1))).values():
+    for metric in catalogue.metrics_of(base.Scope(runs, Schema(1))).values():
         state = metric.init()
         for rows in np.split(np.arange(9000), cuts):
-            chunk = (None, LABELS[rows], *([] if weights is None else [weights[rows]]))
+            batch = Batch(None, LABELS[rows], None if weights is None else weights[rows])
             outputs = list(map(step.Outputs, LOSSES[:, rows], PREDICTIONS[:, rows], [None] * 2))
-            samples = base.Samples(chunk, outputs, None, np.zeros(len(rows) + 1, int), None, None)
+            samples = base.Samples(batch, outputs, None, np.zeros(len(rows) + 1, int), None)
             state, settled = metric.update(state, samples)
             state = serialise.from_arrays(serialise.to_arrays(state), metric.init())
             series += settled
         own, unsettled = metric.result(state, "full")
         fields.append(own)
         series += unsettled
-    return list(map(scores.Scores.of, zip(*fields, strict=True))), *base.merged(series)
+    return list(map(scores.Scores.of, zip(*fields, strict=True))), *base.merge_series(series)
 
 
 def sums(values):

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from scipy import sparse
@@ -44,10 +46,26 @@ def test_uses_only_the_past_whatever_the_chunks(scale, form):
     assert (results[0][:, 5] == 1).all()
 
 
-@pytest.mark.parametrize("form", [np.array, sparse.csr_array])
-def test_statistics_that_do_not_change_are_not_copied(form):
-    first, _ = scaling.Scaler("maxabs", 2, intercept=False).update(form([[4.0, -2.0]]))
-    second, _ = first.update(form([[-3.0, 2.0]]))
-    third, _ = second.update(form([[1.0, 5.0]]))
-    assert second.statistics is first.statistics
-    assert (first.statistics.tolist(), third.statistics.tolist()) == ([[4, 2]], [[4, 5]])
+@pytest.mark.parametrize("scale", scaling.SCALES)
+def test_single_rows_and_previews_are_scaled_as_a_batch_is(scale):
+    values = awkward_columns()
+    _, expected = scaling.Scaler(scale, 5, intercept=True).update(values)
+    scaler = scaling.Scaler(scale, 5, intercept=True)
+    for index, row in enumerate(values):
+        previewed = scaler.preview(values[[0, index]])[1]
+        single = scaler.scale_row(chunks.Row(None, row))
+        np.testing.assert_allclose([previewed, single.features.values], [expected[index]] * 2)
+        scaler = scaler.add_row(single)
+    assert scaler.missing == np.isnan(values).sum()
+
+
+def test_sparse_rows_that_set_no_record_allocate_no_wide_statistics():
+    width = 2**20
+    rows = sparse.csr_array(([4.0, -2.0, -3.0, 2.0], [0, 9, 0, 9], [0, 2, 4]), (2, width))
+    scaler, _ = scaling.Scaler("maxabs", width, intercept=False).update(rows[:1])
+    second = rows[1:]
+    tracemalloc.start()
+    _, scaled = scaler.update(second)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert scaled.data.tolist() == [-0.75, 1] and peak < width

@@ -63,8 +63,7 @@ def test_learning_the_next_rows_equals_the_command_on_the_longer_file(command, f
     labels, rest = frame[settings["data.target"]], frame[240:]
     weights = frame.w if "data.weight" in settings else pd.Series(np.ones(330))
     live, losses = head.live(), []
-    if case != "by the clock":  # There, a later row's time lets Live learn the labels that are due.
-        np.testing.assert_allclose(live.scores(rest), head.scores(rest), rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(live.scores(rest), head.scores(rest), rtol=1e-4, atol=1e-5)
     batched = copy.deepcopy(live)
     for place, row in rest.to_dict("index").items():
         if head.classes:

@@ -25,7 +25,7 @@ def test_all_that_was_stored_passes_through_the_records(workdir):
         codec.to_json(rr.load(workdir).record) | {"format": stored["format"]}, stored, rel=0
     )
     stored, _ = files.read_arrays(path := files.checkpoint_path(workdir, 0))
-    again = codec.to_json(migrate.checkpoint(path).metadata)
+    again = codec.to_json(migrate.read_checkpoint(path).metadata)
     assert_holds(
         again, {key: stored[key] for key in ("runs", "data", "samples", "identity")}, rel=0
     )
@@ -57,7 +57,7 @@ def test_a_losss_name_is_read_only_where_the_fields_are_missing(
     fields, predicts, penalised, tmp_path
 ):
     (tmp_path / "summary.json").write_text(json.dumps({"format": 1, "runs": [fields]}))
-    (run,) = migrate.summary(tmp_path / "summary.json")["runs"]
+    (run,) = migrate.read_summary(tmp_path / "summary.json")["runs"]
     assert (run["predicts"], run["penalised"]) == (predicts, penalised)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import glob
-import hashlib
 import lzma
 import os
 import re
@@ -80,14 +79,6 @@ class Input:
     def __post_init__(self) -> None:
         if os.path.isfile(self.path):
             self.size = os.path.getsize(self.path)
-
-    def digest(self) -> bytes:
-        """Identifies a file's content."""
-        found = hashlib.sha256()
-        with explain_damage(self.name), open(self.path, "rb") as file:
-            while data := file.read(min(_HEAD_BYTES, self.size - file.tell())):
-                found.update(data)
-        return found.digest()
 
     def partition_columns(self, names: Sequence[str], count: int) -> dict[str, "pa.Array"]:
         """Returns the Arrow columns that its folders add to its own `names`, for `count` rows."""

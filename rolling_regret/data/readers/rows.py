@@ -92,6 +92,11 @@ class RowReader:
             layout.add(names.index(name), Role.TIME, Kind.DATE)
         return self._parse(columns, layout)
 
+    def has_times(self, rows: object) -> bool:
+        """Whether the rows have the columns of the time."""
+        names = {roles.fold(str(name)) for name in frames.find_columns(rows) or ()}
+        return all(roles.fold(name) in names for name in self._time)
+
     def row(self, row: Any) -> Cells | None:
         """Reads one row quickly. None unless its cells are plain numbers, words, times and gaps."""
         time = None

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import rolling_regret as rr
-from rolling_regret.serving import pipeline
+from rolling_regret.serving import row_encoder
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 QUICK = {"learners": "ogd", "step_sizes": 0.1, "window": 1, "regret__enabled": False}
@@ -54,15 +54,14 @@ def test_the_command_predict_and_live_agree_on_random_tables(command, seed):
     keys |= {"step_sizes": 0.003}
     whole, head = (trained(command, "d", f"to{x}", data__limit=x, **keys) for x in (330, 230))
     single, batched, rest, made = head.live(), head.live(), frame[230:], []
-    np.testing.assert_allclose(head.live().predict(rest[:1]), head.predict(rest[:1]), atol=0.1)
+    np.testing.assert_allclose(head.live().predict(rest[:1]), head.predict(rest[:1]), atol=1e-5)
     for row in rest.to_dict("records"):
         made.append(single.predict_one(row))
         single.learn_one(row, row["y"])
     losses = whole.curve()["window_loss"][230:]  # A window of 1 is one sample.
     np.testing.assert_allclose(np.abs(made - rest.y), np.sqrt(2 * losses), rtol=1e-3, atol=1e-4)
     batched.learn(rest, rest.y)
-    # At the last row's time, no more labels are due.
-    later = random_problem(seed + 100)[0].assign(when=frame.when.max())
+    later = random_problem(seed + 100)[0].assign(when=frame.when.max() + pd.Timedelta("3h"))
     for live in (single, batched, whole.live()):
         np.testing.assert_allclose(live.predict(later), whole.predict(later), rtol=1e-3, atol=1e-4)
 
@@ -147,11 +146,13 @@ def test_an_event_that_comes_late_is_learnt_singly_as_in_a_file(command, monkeyp
     keys |= {"data__calendar": "hour", "step_sizes": 0.01}
     whole, head = (trained(command, "d.csv", f"to{x}", data__limit=x, **keys) for x in (330, 230))
     live, made = head.live(), []
-    monkeypatch.delattr(pipeline.Pipeline, "encode")  # A batch of one costs 100 times as much.
+    monkeypatch.delattr(
+        row_encoder.RowEncoder, "encode_batch"
+    )  # A batch of one costs 100 times as much.
     for row, label in zip(frame[230:].to_dict("records"), labels[230:], strict=True):
         made.append(live.predict_one(row))
         live.learn_one(row, label)
     errors = np.sqrt(2 * whole.curve()["window_loss"][230:])
     np.testing.assert_allclose(np.abs(made - labels[230:]), errors, rtol=1e-3, atol=1e-4)
-    late = np.count_nonzero(hours < np.maximum.accumulate(hours))
-    assert live._features.state.history.disordered == late > 0
+    assert np.count_nonzero(hours < np.maximum.accumulate(hours))
+    np.testing.assert_allclose(live.params, whole.params, rtol=1e-3, atol=1e-5)
