@@ -59,7 +59,7 @@ class _Trial(NamedTuple):
 def _right_model_rows() -> Iterator[common.Row]:
     degraded = 0
     for seed in range(_LOGS.value):
-        if any(audit.verdict == "degraded" for audit in logs.audited(**logs.right_log(seed))):
+        if any(audit.verdict == "degraded" for audit in logs.monitor_log(**logs.right_log(seed))):
             degraded += 1
     yield _LOGS.value, degraded
 
@@ -103,7 +103,7 @@ def _our_alarms(log: pd.DataFrame) -> list[int]:
     model = rr.Linear("logistic", stream.num_features, 2)
     features, labels = stream.arrays()
     data = (features / abs(features).max(axis=0), labels)
-    audits = logs.audited(model, log.predicted_probability.to_numpy(), data, _WINDOW)
+    audits = logs.monitor_log(model, log.predicted_probability.to_numpy(), data, _WINDOW)
     return [audit.periods * _WINDOW for audit in audits if audit.verdict == "degraded"]
 
 

@@ -90,7 +90,7 @@ def _time_liblinear(data: common.Data, l2: float, start: int, regret: rr.Regret)
 def _worst_window_row(name: str, l2: float, burn_in: int) -> common.Row:
     data = common.real_arrays(name)
     model = common.linear_model(data, l2)
-    step_size = common.tuned(rr.convg_adam, data, _WINDOW, l2).step_size
+    step_size = common.tune_step_size(rr.convg_adam, data, _WINDOW, l2).step_size
     losses = rr.run(rr.convg_adam(step_size), model, data).losses
     certify = functools.partial(rr.window_regret, losses, model, data, _WINDOW, burn_in=burn_in)
     with_compilation = common.seconds(certify)

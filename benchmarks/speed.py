@@ -179,7 +179,7 @@ def _scan_fusion(data: common.Data, folder: pathlib.Path) -> Iterator[_Ratio]:
         return
     if not hardware.current().fuses():
         sys.exit("FAILED: XLA does not know the options in hardware.fusing_options().")
-    unfused = hardware.once(inspect.unwrap(driver._compiled_scan))
+    unfused = hardware.cache_without_lock(inspect.unwrap(driver._compiled_scan))
     for kind, generator, rule in (
         ("narrow", "abrupt_classes", rr.convg_adam(0.01)),
         ("sparse", "targeting", rr.ogd(0.01)),
@@ -204,7 +204,7 @@ def _solver_fusion(data: common.Data, folder: pathlib.Path) -> Iterator[_Ratio]:
     losses = rr.run(rr.convg_adam(0.003), model, (features, labels)).losses
     run = functools.partial(rr.window_regret, losses, model, (features, labels), 1000, burn_in=1000)
     unfused = jax.jit(
-        functools.partial(batches._proposed),  # A new function, so that it is traced anew.
+        functools.partial(batches._propose),  # A new function, so that it is traced anew.
         static_argnames=("solver", "shape"),
         compiler_options=(hardware.fusing_options() or {}) | _NEVER_FUSED,
     )

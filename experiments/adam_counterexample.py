@@ -12,7 +12,7 @@ import numpy as np
 import rolling_regret as rr
 from experiments import common
 from rolling_regret.report import style
-from rolling_regret.workdir import stored
+from rolling_regret.workdir import reader
 
 CONFIG = common.CONFIGS / "theorems/counterexample.py"
 _NAMES = {"adam": "Adam", "convg_adam": "ConvgAdam"}
@@ -25,7 +25,7 @@ class Trajectory(NamedTuple):
     regret: np.ndarray
 
 
-def measure(results: stored.Results) -> dict[str, Trajectory]:
+def measure(results: reader.StoredResults) -> dict[str, Trajectory]:
     """Recovers each learner's trajectory from its stored curves."""
     config = results.config["config"]
     if config["data"]["generator"] != "cycle" or config["stride"] != 1 or config["model"]["l2"]:
@@ -64,7 +64,7 @@ def main(config: str | None, overrides: dict[str, object]) -> None:
         for name, trajectory in trajectories.items()
     )
     common.print_table(("learner", "final weight", "regret of the last window"), rows)
-    with style.applied():
+    with style.apply():
         _draw(trajectories, results.config["config"]["window"])
 
 

@@ -39,7 +39,7 @@ class Recovery(NamedTuple):
     shares: np.ndarray
 
 
-def generated(loss: str, width: int, kind: str, seed: int, periods: int = 10) -> GeneratedLog:
+def generate_log(loss: str, width: int, kind: str, seed: int, periods: int = 10) -> GeneratedLog:
     """Draws a log that changes halfway.
 
     With one of `HARDSHIPS` as its kind, the data gets harder but the model stays right. With
@@ -72,7 +72,7 @@ def generated(loss: str, width: int, kind: str, seed: int, periods: int = 10) ->
     return GeneratedLog(scores, rr.Linear(loss, width), (features, truth + noise), noise**2 / 2)
 
 
-def recovered(log: GeneratedLog) -> Recovery:
+def measure_recovery(log: GeneratedLog) -> Recovery:
     """Audits a log that drifts, and compares the recoverable loss with the true excess."""
     audit = log.audit()
     excess = audit.loss - log.true_losses.reshape(-1, WINDOW).sum(axis=1)
@@ -84,7 +84,7 @@ def _alarm_rows() -> Iterator[common.Row]:
     for loss, width in itertools.product(LOSSES, WIDTHS):
         cells = []
         for kind in HARDSHIPS:
-            logs = (generated(loss, width, kind, seed) for seed in range(_SEEDS.value))
+            logs = (generate_log(loss, width, kind, seed) for seed in range(_SEEDS.value))
             stale = np.array([log.audit().stale for log in logs])
             cells.append(f"{stale.sum()} of {stale.size}")
         yield loss, width, *cells
@@ -92,8 +92,8 @@ def _alarm_rows() -> Iterator[common.Row]:
 
 def _power_rows() -> Iterator[common.Row]:
     for loss, width in itertools.product(LOSSES, WIDTHS):
-        logs = (generated(loss, width, "drift", seed) for seed in range(_SEEDS.value))
-        recoveries = [recovered(log) for log in logs]
+        logs = (generate_log(loss, width, "drift", seed) for seed in range(_SEEDS.value))
+        recoveries = [measure_recovery(log) for log in logs]
         caught = []
         found = []
         for period in (0, 1):
@@ -109,7 +109,7 @@ def _cost_rows() -> Iterator[common.Row]:
     import pyarrow.csv
 
     for periods in (100, 1000):
-        log = generated("logistic", 20, "drift", 0, periods)
+        log = generate_log("logistic", 20, "drift", 0, periods)
         features, labels = log.data
         columns = {f"x{index}": values.round(4) for index, values in enumerate(features.T)}
         cells = []

@@ -25,7 +25,7 @@ from rolling_regret._core import machine
 from rolling_regret.cli import flags as command_flags
 from rolling_regret.experiment.results import Results
 from rolling_regret.report import page, style
-from rolling_regret.workdir import stored
+from rolling_regret.workdir import reader
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -126,13 +126,13 @@ def run_without_report(config: Mapping[str, object], folder: pathlib.Path) -> Re
         return rr.run_config(dict(config), folder)
 
 
-def check_one_step_size(results: stored.Results) -> None:
+def check_one_step_size(results: reader.StoredResults) -> None:
     """Refuses results with several step sizes, for a figure that has one line per learner."""
     if len(results.config["config"]["step_sizes"]) > 1:
         raise rr.InputError(f"This figure shows one step size. {results.workdir} has them all.")
 
 
-def setting(results: stored.Results, run: stored.StoredRun, key: str) -> Any:
+def setting(results: reader.StoredResults, run: reader.StoredRun, key: str) -> Any:
     """Returns the value that a dotted key had in one run: the sweep's, or else the config's."""
     overrides = run.summary["overrides"]
     if key in overrides:
@@ -212,7 +212,7 @@ def worst_loss(
     return float(np.nan_to_num(worst, nan=np.inf, posinf=np.inf))
 
 
-def tuned(
+def tune_step_size(
     rule: Callable[[float], optax.GradientTransformation], data: Data, window: int, l2: float = 0.0
 ) -> Tuning:
     """Finds which of the default step sizes gives a rule the least worst window loss."""
@@ -325,5 +325,5 @@ def save(figure: "Figure", name: str) -> None:
     folder = pathlib.Path(OUT.value)
     folder.mkdir(parents=True, exist_ok=True)
     for kind in ("png", "pdf"):
-        (folder / f"{name}.{kind}").write_bytes(style.rendered(figure, kind))
+        (folder / f"{name}.{kind}").write_bytes(style.render(figure, kind))
     print(f"\nFigure: {folder / name}.png")

@@ -68,7 +68,7 @@ def right_log(seed: int, width: int | None = None, kind: str | None = None) -> L
     )
 
 
-def audited(
+def monitor_log(
     model: Linear, predictions: ArrayLike, chunk: chunks.Chunk, window: int, delay: int = 0
 ) -> list[AuditTotals]:
     """Returns what the command would say after each period, without its files."""

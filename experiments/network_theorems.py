@@ -12,7 +12,7 @@ import numpy as np
 import rolling_regret as rr
 from experiments import common
 from rolling_regret.report import style
-from rolling_regret.workdir import ranking, stored
+from rolling_regret.workdir import ranking, reader
 
 CONFIG = common.CONFIGS / "theorems/network.py"
 
@@ -25,11 +25,11 @@ class RegretGrowth(NamedTuple):
     by_seed: np.ndarray  # (windows, seeds)
 
 
-def measure(results: stored.Results, learner: str) -> RegretGrowth:
+def measure(results: reader.StoredResults, learner: str) -> RegretGrowth:
     """Collects a learner's worst regrets from the stored runs."""
     contenders = [
         contender
-        for comparison in ranking.comparisons(results.record.runs)
+        for comparison in ranking.compare_runs(results.record.runs)
         for contender in comparison.contenders
         if contender.learner == learner
     ]
@@ -70,7 +70,7 @@ def main(config: str | None, overrides: dict[str, object]) -> None:
     growths = {name: measure(results, name) for name in learners}
     rows = (_row(name, growth) for name, growth in growths.items())
     common.print_table(("learner", "slope of the mean", "slopes of single seeds"), rows)
-    with style.applied():
+    with style.apply():
         _draw(growths, seeds=len({run.summary["seed"] for run in results.runs}))
 
 

@@ -220,7 +220,7 @@ def main(_: Sequence[str]) -> None:
     results = {run: [curves[run] for curves in by_seed] for run in runs}
     rows = (_row(run, seeds) for run, seeds in results.items())
     common.print_table(("learner", "step", "tasks 11 to 30", "the last 20", "dead units, %"), rows)
-    with style.applied():
+    with style.apply():
         _draw(results)
 
 

@@ -27,8 +27,8 @@ def main(_: Sequence[str]) -> None:
     """Prints the worst regret of River's learner, and of ConvgAdam."""
     data = rr.streams.generate("abrupt_classes").take(12_000).arrays()
     model = rr.Linear("logistic", num_features=10, num_classes=3)
-    losses: dict[str, np.ndarray] = {
-        "River": river_losses(*data),
+    losses = {
+        "River": np.array(river_losses(*data)),
         "ConvgAdam": rr.run(rr.convg_adam(0.1), model, data).losses,
     }
     worst = rr.window_regret(list(losses.values()), model, data, window=1000).worst

@@ -14,7 +14,7 @@ from absl import flags
 import rolling_regret as rr
 from experiments import common
 from rolling_regret.report import findings, style, thinning
-from rolling_regret.workdir import stored
+from rolling_regret.workdir import reader
 
 _CONFIGS = {
     "targeting": "figures_1_to_3.py",
@@ -36,15 +36,15 @@ class _Panel(NamedTuple):
     """One panel of a figure: its title, and the run that each label stands for."""
 
     title: str
-    lines: Mapping[str, stored.StoredRun]
+    lines: Mapping[str, reader.StoredRun]
 
 
 class _Study:
     """One data set's runs: every step size, and the paper's chosen ones under each variation."""
 
-    def __init__(self, results: stored.Results, stand_in: bool) -> None:
+    def __init__(self, results: reader.StoredResults, stand_in: bool) -> None:
         self._results = results
-        self.curves = thinning.thinned(results)
+        self.curves = thinning.thin_curves(results)
         self.chosen_steps = {
             run.learner: run.step_size
             for run in results.runs
@@ -64,7 +64,7 @@ class _Study:
         settings = (common.setting(self._results, run, key) for run in self._results.runs)
         return list(dict.fromkeys(settings))
 
-    def find(self, learner: str, step: float | None = None, **changes: object) -> stored.StoredRun:
+    def find(self, learner: str, step: float | None = None, **changes: object) -> reader.StoredRun:
         """Finds the run at that step size, or at the paper's, with these keys changed."""
         wanted = {key: self.values(key)[0] for key in _VARIED_KEYS} | changes
         return next(
@@ -110,7 +110,7 @@ class _Study:
 
 
 def _draw(number: int, study: _Study, panels: Sequence[_Panel]) -> None:
-    with style.applied():
+    with style.apply():
         heading = f"Figure {number} · {study.title} · bold: the worst so far; thin: nearby peaks"
         figure, grid = style.new_figure(heading, math.ceil(len(panels) / 2), 2)
         figure.set_figheight(figure.get_figheight() + 1.2)  # For the legends.
@@ -138,7 +138,7 @@ def _print_losses(study: _Study, variations: Mapping[str, Mapping[str, object]])
         summaries = [study.find(learner, step, **changes).summary for learner in _NAMES]
         worst = [summary["worst_loss"]["value"] for summary in summaries]
         means = [summary["mean_loss"] for summary in summaries]
-        return [findings.number(loss) for loss in worst + means]
+        return [findings.format_number(loss) for loss in worst + means]
 
     rows = [(f"step {step:.2g}", *cells(step, {})) for step in study.steps]
     windows = {f"window {window:,}": {"window": window} for window in study.windows}
@@ -191,9 +191,11 @@ def _data_settings(name: str, overrides: dict[str, object]) -> dict[str, Any]:
 def _real_rows() -> Iterator[common.Row]:
     for name, stream in common.REAL_STREAMS.items():
         data = common.real_arrays(name)
-        ogd = common.tuned(rr.ogd, data, stream.window)
-        adam = common.tuned(rr.convg_adam, data, stream.window)
-        cells = (f"{findings.number(best.loss)} at {best.step_size:g}" for best in (ogd, adam))
+        ogd = common.tune_step_size(rr.ogd, data, stream.window)
+        adam = common.tune_step_size(rr.convg_adam, data, stream.window)
+        cells = (
+            f"{findings.format_number(best.loss)} at {best.step_size:g}" for best in (ogd, adam)
+        )
         yield name, *cells, "OGD" if ogd < adam else "ConvgAdam"
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import rolling_regret as rr
 from experiments import common
 from rolling_regret.report import style
-from rolling_regret.workdir import stored
+from rolling_regret.workdir import reader
 
 CONFIG = common.CONFIGS / "theorems/table1.py"
 _NAMES = {"ogd": "OGD", "convg_adam": "ConvgAdam"}
@@ -25,7 +25,7 @@ class TableEntry(NamedTuple):
 Regrets: TypeAlias = dict[TableEntry, dict[int, float]]
 
 
-def measure(results: stored.Results) -> Regrets:
+def measure(results: reader.StoredResults) -> Regrets:
     """Collects the worst regret of each entry of the table, by window."""
     regrets: Regrets = {}
     for run in results.runs:
@@ -71,7 +71,7 @@ def main(config: str | None, overrides: dict[str, object]) -> None:
     regrets = measure(results)
     rows = ((*entry, f"{slope(by_window):.2f}") for entry, by_window in regrets.items())
     common.print_table(("setting", "step size", "learner", "slope"), rows)
-    with style.applied():
+    with style.apply():
         _draw(regrets)
 
 

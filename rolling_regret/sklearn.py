@@ -97,7 +97,7 @@ class _Online(base.BaseEstimator):
         repeats: bool,
     ) -> Self:
         """Takes one pass in the rows' order; or, if it `repeats`, several in random orders."""
-        batch = Batch(features, labels, chunks.checked_weights(weights, len(labels)))
+        batch = Batch(features, labels, chunks.validate_weights(weights, len(labels)))
         passes = self.max_iter
         if passes is None:
             passes = min(max(_FIT_STEPS // batch.size, _MIN_PASSES), _MAX_PASSES)

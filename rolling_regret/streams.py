@@ -11,7 +11,7 @@ from rolling_regret.config import keys, values
 from rolling_regret.data import batch as batches
 from rolling_regret.data import generators
 from rolling_regret.data.batch import Batch
-from rolling_regret.data.readers import blocks
+from rolling_regret.data.readers import parsed_rows
 from rolling_regret.data.source import Source
 from rolling_regret.pipeline.scale import SCALES, Scaler
 
@@ -227,7 +227,7 @@ def read(
     for key, value in given.items():
         if isinstance(value, str) and keys.is_list(f"data.{key}"):
             given[key] = (value,)  # It is one name, whatever commas it has.
-    source = files.open_files(blocks.ReadOptions.checked(given, prefix="data."))
+    source = files.open_files(parsed_rows.ReadOptions.checked(given, prefix="data."))
     return _as_stream(source).scaled("none", intercept=False)
 
 

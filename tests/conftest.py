@@ -12,16 +12,6 @@ from rolling_regret.cli import compile_cache, main
 from rolling_regret.report import page
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
-_QUICK_SINCE_CLEARING = []
-
-
-def pytest_configure(config):
-    """JAX 0.10 still has XLA's older emitters, which compile in a third of the time.
-
-    `make test-all` keeps to those that users get.
-    """
-    if config.option.markexpr == "not exhaustive" and jax.__version_info__ < (0, 11):
-        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -44,29 +34,16 @@ def private_caches(tmp_path_factory, pytestconfig):
 
 
 @pytest.fixture(autouse=True)
-def few_executables(request):
-    """Each holds many memory maps, and a process that reaches Linux's limit on those crashes.
-
-    Nor may a test of optimised code be handed what `quick_compilation` has left in JAX's caches.
-    """
-    quick = "quick_compilation" in request.fixturenames
-    if len(_QUICK_SINCE_CLEARING) == 40 or (any(_QUICK_SINCE_CLEARING) and not quick):
+def few_executables():
+    """Each holds many memory maps, and a process that reaches Linux's limit on those crashes."""
+    maps = pathlib.Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
         jax.clear_caches()
-        _QUICK_SINCE_CLEARING.clear()
-    _QUICK_SINCE_CLEARING.append(quick)
 
 
 @pytest.fixture(autouse=True)
 def fresh_trace_counts():
     chex.clear_trace_counter()
-
-
-@pytest.fixture
-def quick_compilation():
-    """For tests of logic on tiny problems, which would spend their time optimising code."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture

@@ -7,8 +7,6 @@ from scipy import optimize
 import rolling_regret as rr
 from tests import reference
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def test_weighted_ball_projection_matches_root_finding():
     rng, project = np.random.default_rng(0), jax.jit(rr.Ball(1.5).project)

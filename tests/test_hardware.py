@@ -95,7 +95,9 @@ def test_a_sweep_that_does_not_fit_on_the_accelerators_is_refused(monkeypatch):
         stats = [{"bytes_limit": 10**8, "bytes_in_use": x} for x in used]
         devices = [types.SimpleNamespace(memory_stats=x.copy) for x in stats]
         monkeypatch.setattr(jax, "local_devices", lambda: devices)
-        capacity.check(capacity.budget([(rr.ogd(0.1), rr.Linear("squared", 10**6))] * 10, []))
+        capacity.check(
+            capacity.measure_budget([(rr.ogd(0.1), rr.Linear("squared", 10**6))] * 10, [])
+        )
 
     refusal(0, 0)
     for used in ([0], [0, 9 * 10**7]):  # The weights alone take 40 MB.
@@ -104,7 +106,7 @@ def test_a_sweep_that_does_not_fit_on_the_accelerators_is_refused(monkeypatch):
 
 
 def test_threads_that_ask_at_once_get_the_same_kernel():
-    kernel = hardware.once(lambda: time.sleep(0.05) or object())
+    kernel = hardware.cache_without_lock(lambda: time.sleep(0.05) or object())
     with futures.ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda _: kernel(), range(2))
     assert first is second

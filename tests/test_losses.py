@@ -12,7 +12,6 @@ from tests import reference
 from tests.scan.test_lazy_updates import DATA as WIDE
 from tests.scan.test_run import cut, uneven_rows
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 RNG = np.random.default_rng(0)
 SCORES, LABELS = RNG.uniform(0.1, 3, (2, 2, 200))
 DEFINITIONS = {

@@ -11,7 +11,6 @@ from rolling_regret.pipeline import learners
 from tests import reference
 from tests.scan.test_run import cut, uneven_rows
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 MODEL = rr.Linear("squared", 3)
 DATA = (X := np.random.default_rng(0).normal(size=(600, 3))), X @ [1.0, -2.0, 0.5]
 

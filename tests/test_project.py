@@ -67,7 +67,6 @@ LAYERS = [
 ]
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_docstring_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = (x.name for x in pkgutil.walk_packages(rr.__path__, "rolling_regret."))
@@ -127,7 +126,6 @@ def write_readers_files(count):
         table.to_csv(name, index=False)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize("line", [exhaustive_unless(x in MAIN_COMMANDS, x) for x in COMMANDS])
 def test_a_command_in_the_docs_runs(line, command):
     """On the stream's first samples. Files that the reader would bring are made up."""

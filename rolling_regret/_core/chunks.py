@@ -41,7 +41,7 @@ class Row(NamedTuple):
         return values
 
 
-def stacked(rows: Sequence[Row], width: int) -> Rows:
+def stack_rows(rows: Sequence[Row], width: int) -> Rows:
     """Stacks one or more rows into a matrix, which is sparse if they all are."""
     sparse_columns = [row.columns for row in rows if row.columns is not None]
     if len(sparse_columns) < len(rows):
@@ -137,10 +137,10 @@ def validate(chunk: object) -> ChunkParts:
             f"A chunk needs one label per row, but its features have the shape {features.shape} "
             f"and its labels {labels.shape}."
         )
-    return ChunkParts(features, labels, checked_weights(weights, len(labels)))
+    return ChunkParts(features, labels, validate_weights(weights, len(labels)))
 
 
-def checked_weights(weights: object, count: int) -> np.ndarray | None:
+def validate_weights(weights: object, count: int) -> np.ndarray | None:
     """Converts sample weights to float64, and requires `count` finite ones. None stays None."""
     if weights is None:
         return None
@@ -181,7 +181,7 @@ def dense(rows: Rows) -> np.ndarray:
     return rows
 
 
-def without_empty_columns(rows: Rows) -> tuple[Rows, np.ndarray]:
+def drop_empty_columns(rows: Rows) -> tuple[Rows, np.ndarray]:
     """Drops the columns that no sparse row uses.
 
     Returns:
@@ -201,7 +201,7 @@ def concatenate(pieces: Sequence[Rows]) -> Rows:
     return np.concatenate(pieces)
 
 
-def rows_times(rows: Rows, factors: np.ndarray) -> Rows:
+def scale_rows(rows: Rows, factors: np.ndarray) -> Rows:
     """Multiplies each row by its own factor, and keeps the rows' dtype."""
     factors = factors.astype(rows.dtype)
     if not sparse.issparse(rows):
@@ -210,12 +210,12 @@ def rows_times(rows: Rows, factors: np.ndarray) -> Rows:
     return sparse.csr_array((values, rows.indices, rows.indptr), shape=rows.shape)
 
 
-def sliced(chunk: Chunk, rows: slice | np.ndarray) -> Chunk:
+def take(chunk: Chunk, rows: slice | np.ndarray) -> Chunk:
     """Selects some samples of a chunk."""
     return tuple(part[rows] for part in chunk)
 
 
-def joined(several: Iterable[Chunk]) -> Chunk:
+def join(several: Iterable[Chunk]) -> Chunk:
     """Joins consecutive chunks into one."""
     return tuple(concatenate(pieces) for pieces in zip(*several, strict=True))
 
@@ -228,7 +228,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return memory[offset : offset + size].view(dtype).reshape(shape)
 
 
-def padded(rows: np.ndarray, length: int) -> np.ndarray:
+def pad_rows(rows: np.ndarray, length: int) -> np.ndarray:
     """Appends rows of zeros until there are `length` rows."""
     if len(rows) == length:
         return rows

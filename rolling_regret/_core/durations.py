@@ -48,7 +48,7 @@ def months(duration: str) -> int:
     return int(match["count"]) * _MONTHS_PER_UNIT[_unit_letter(match)]
 
 
-def is_of_the_calendar(duration: str) -> bool:
+def follows_local_clock(duration: str) -> bool:
     """Tells whether a duration follows the local clock through changes of daylight saving.
 
     Days and all longer units do.
@@ -91,7 +91,7 @@ def delay_in_rows(delay: int | str, spacing: float | None) -> int:
     return max(samples(delay, spacing) - 1, 0)
 
 
-def described(length: float) -> str:
+def describe(length: float) -> str:
     """Writes so many seconds in the largest unit that suits them: "7 days" or "1.5 hours"."""
     if length > 27 * DAY:
         whole_months = round(length / MONTH)
@@ -115,7 +115,7 @@ def _with_unit(count: str, unit: str) -> str:
     return f"{count} {unit}s"
 
 
-def dates(*times: float) -> list[str]:
+def format_times(*times: float) -> list[str]:
     """Writes times as text, all as precisely as any of them needs."""
     if any(time % MINUTE for time in times):
         length = len("1970-01-01 00:00:00")

@@ -80,7 +80,7 @@ def free_bytes() -> float:
     return len(free) * min(free)
 
 
-def once(function: Callable[..., Result]) -> Callable[..., Result]:
+def cache_without_lock(function: Callable[..., Result]) -> Callable[..., Result]:
     """Caches a function so that racing threads get the very same result, and so share one jit.
 
     It has no lock, which an interrupt could leave held.
@@ -155,7 +155,7 @@ def _jit(
     """
     without_options = jax.jit(function, static_argnames=static)
 
-    @once
+    @cache_without_lock
     def with_options(platform: str) -> Callable[..., PyTree]:
         del platform  # It is only the cache's key.
         return jax.jit(function, static_argnames=static, compiler_options=find_options())

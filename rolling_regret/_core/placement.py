@@ -17,14 +17,14 @@ Result = TypeVar("Result")
 _MIN_NUMBERS_FOR_ACCELERATOR = 2**13
 
 
-class Place(NamedTuple):
+class DeviceAddress(NamedTuple):
     """A device's address, which unlike the device can be sent to another process."""
 
     platform: str
     number: int = 0
 
 
-def choose(work: str, numbers: int, arrays: PyTree = None) -> Place | None:
+def choose(work: str, numbers: int, arrays: PyTree = None) -> DeviceAddress | None:
     """Chooses the device for work that takes one step after another.
 
     Args:
@@ -35,7 +35,7 @@ def choose(work: str, numbers: int, arrays: PyTree = None) -> Place | None:
     Returns:
         The default device if `jax.default_device` has set one. None leaves the choice to JAX.
     """
-    default = here()
+    default = default_device()
     if default:
         return default
     device = accelerator()
@@ -44,45 +44,47 @@ def choose(work: str, numbers: int, arrays: PyTree = None) -> Place | None:
     if any(getattr(leaf, "committed", False) for leaf in jax.tree.leaves(arrays)):
         return None
     if numbers < _MIN_NUMBERS_FOR_ACCELERATOR:
-        device = Place("cpu")
+        device = DeviceAddress("cpu")
     _log_once(f"{work}: {numbers:,} numbers a step, so on {device.platform}:{device.number}.")
     return device
 
 
-def accelerator() -> Place | None:
+def accelerator() -> DeviceAddress | None:
     """Returns the first accelerator, or None if there is only a CPU."""
     backend = jax.default_backend()
     if backend == "cpu":
         return None
-    return Place(backend)
+    return DeviceAddress(backend)
 
 
-def here() -> Place | None:
+def default_device() -> DeviceAddress | None:
     """Returns this thread's default device, or None if none is set."""
     device = jax.default_device.value
     if not device:
         return None
     if isinstance(device, str):
-        return Place(device)
-    return Place(device.platform, jax.local_devices(backend=device.platform).index(device))
+        return DeviceAddress(device)
+    return DeviceAddress(device.platform, jax.local_devices(backend=device.platform).index(device))
 
 
 def platform() -> str:
     """Names the kind of device that work goes to now, such as "cpu" or "gpu"."""
-    default = here()
+    default = default_device()
     if default:
         return default.platform
     return jax.default_backend()
 
 
-def on(device: Place | None) -> contextlib.AbstractContextManager[object]:
+def on(device: DeviceAddress | None) -> contextlib.AbstractContextManager[object]:
     """Makes a device the default within a `with` block. None changes nothing."""
     if device is None:
         return contextlib.nullcontext()
     return jax.default_device(jax.local_devices(backend=device.platform)[device.number])
 
 
-def bound(device: Place | None, function: Callable[..., Result]) -> Callable[..., Result]:
+def bind_to_device(
+    device: DeviceAddress | None, function: Callable[..., Result]
+) -> Callable[..., Result]:
     """Wraps a function so that it runs with this default device, in whichever thread."""
     if device is None:
         return function

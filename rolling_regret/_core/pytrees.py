@@ -15,7 +15,7 @@ Class = TypeVar("Class", bound=type)
 _StaticFields: TypeAlias = tuple[tuple[str, object], ...]
 
 
-def traced(*names: str) -> Callable[[Class], Class]:
+def register_traced(*names: str) -> Callable[[Class], Class]:
     """Registers a dataclass as a pytree, with these fields as children and the others static."""
 
     def register(cls: Class) -> Class:
@@ -62,12 +62,12 @@ def take(samples: PyTree, rows: object) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[rows], samples)
 
 
-def grouped(samples: PyTree, size: int) -> PyTree:
+def split_into_groups(samples: PyTree, size: int) -> PyTree:
     """Splits the first axis of every leaf into `(groups, size)`."""
     return jax.tree.map(lambda x: x.reshape(len(x) // size, size, *x.shape[1:]), samples)
 
 
-def ungrouped(groups: PyTree) -> PyTree:
+def merge_groups(groups: PyTree) -> PyTree:
     """Merges the first two axes of every leaf."""
     return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), groups)
 

@@ -86,7 +86,7 @@ def split(argv: Sequence[str]) -> ConfigFlags:
         if is_user_key:
             overrides[key] = values.Text(value)
         elif has_key:
-            overrides |= keys.parsed({key: value})
+            overrides |= keys.parse_settings({key: value})
         else:
             file_name = value
 

@@ -15,7 +15,7 @@ from rolling_regret.cli import flags as config_flags
 from rolling_regret.config import keys
 
 if TYPE_CHECKING:
-    from rolling_regret.workdir import stored
+    from rolling_regret.workdir import reader
 
 _EXIT_DEGRADED = 3
 _WORKDIR = flags.DEFINE_string("workdir", None, "The folder for results and checkpoints. Required.")
@@ -63,19 +63,19 @@ def _run_command(given: config_flags.ConfigFlags) -> None:
         _exit_on_degradation(results)
 
 
-def _redraw_report(workdir: pathlib.Path) -> "stored.Results":
+def _redraw_report(workdir: pathlib.Path) -> "reader.StoredResults":
     """Shows the stored results, and writes their report again."""
     from rolling_regret.report import page, terminal
-    from rolling_regret.workdir import stored
+    from rolling_regret.workdir import reader
 
-    results = stored.load(workdir)
+    results = reader.load(workdir)
     results.check_curves()
     terminal.show(results.record)
     page.write(results)
     return results
 
 
-def _run_sweep(given: config_flags.ConfigFlags, workdir: pathlib.Path) -> "stored.Results":
+def _run_sweep(given: config_flags.ConfigFlags, workdir: pathlib.Path) -> "reader.StoredResults":
     """Starts or resumes the config's runs, and reports them."""
     from rolling_regret.cli import compile_cache
     from rolling_regret.experiment import launcher, overwriting, plan
@@ -98,7 +98,7 @@ def _run_sweep(given: config_flags.ConfigFlags, workdir: pathlib.Path) -> "store
     return results
 
 
-def _exit_on_degradation(results: "stored.Results") -> None:
+def _exit_on_degradation(results: "reader.StoredResults") -> None:
     """Exits with the status of `--alert` if a logged model is degraded now."""
     audits = [run.audit for run in results.record.runs if run.audit]
     if not audits:

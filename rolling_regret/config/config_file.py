@@ -74,11 +74,11 @@ class ConfigFile:
     def config(self, overrides: keys.Settings) -> keys.Config:
         """Builds the config from the defaults, then the file's values, then the overrides."""
         get_config = self._execute().get("get_config", dict)
-        with self.explained():
+        with self.explain_errors():
             given = get_config() if self.argument is None else get_config(self.argument)
             if not hasattr(given, "items"):
                 raise TypeError(f"get_config() must return a ConfigDict, not {given!r}")
-            return keys.Config.of(overridden(given, overrides))
+            return keys.Config.of(apply_overrides(given, overrides))
 
     def sweep(self, overrides: keys.Settings) -> list[keys.Settings]:
         """Lists the changes that the file's `sweep` passes to `add`, one entry for each call.
@@ -91,13 +91,13 @@ class ConfigFile:
         points: list[keys.Settings] = []
 
         def add(changes: Mapping[str, object] | None = None, /, **more: object) -> None:
-            points.append(keys.parsed({**(changes or {}), **more}))
+            points.append(keys.parse_settings({**(changes or {}), **more}))
 
         sweep = namespace["sweep"]
         arguments = [add]
         if takes_config(sweep):
             arguments.append(keys.as_config_dict(self.config(overrides)))
-        with self.explained():
+        with self.explain_errors():
             sweep(*arguments)
         if not points:
             raise errors.InputError(f"{self.path}: sweep(add) never calls add.")
@@ -143,7 +143,7 @@ class ConfigFile:
         return lines
 
     @contextlib.contextmanager
-    def explained(self) -> Iterator[None]:
+    def explain_errors(self) -> Iterator[None]:
         """Turns an exception in the user's code into an `InputError` that names its line."""
         try:
             yield
@@ -174,7 +174,7 @@ class ConfigFile:
         losses = self._call_hook(self._namespace.get("losses"))
         models = self._call_hook(self._namespace.get("models"))
         streams = self._call_hook(self._namespace.get("streams"))
-        with self.explained():
+        with self.explain_errors():
             learners = dict(self._namespace.get("learners", dict)())  # type: ignore[operator]
         return _Registries(losses, models, streams, learners)
 
@@ -185,7 +185,7 @@ class ConfigFile:
         """
         if not inspect.isfunction(hook) or _count_required_arguments(hook):
             return {}
-        with self.explained():
+        with self.explain_errors():
             result = hook()
         if not isinstance(result, Mapping):
             return {}
@@ -197,21 +197,21 @@ class ConfigFile:
         folder = str(pathlib.Path(self.path).expanduser().resolve().parent)
         sys.path.append(folder)  # A config may import its neighbours.
         try:
-            with self.explained():
+            with self.explain_errors():
                 exec(compile(self.source, self.path, "exec"), namespace)
         finally:
             sys.path.remove(folder)
         return namespace
 
 
-def overridden(config: keys.Nested, overrides: keys.Settings) -> keys.Settings:
+def apply_overrides(config: keys.Nested, overrides: keys.Settings) -> keys.Settings:
     """Applies overrides to a copy of a ConfigDict or a dict, and returns its checked values."""
     if isinstance(config, Mapping):
         config = dict(config)
     config = copy.deepcopy(config)
     for key, value in overrides.items():
         _set_if_present(config, key, value)
-    return keys.parsed(config) | overrides
+    return keys.parse_settings(config) | overrides
 
 
 def _set_if_present(config: Any, key: str, value: object) -> None:

@@ -338,7 +338,7 @@ def is_list(key: str) -> bool:
     return key in KEYS and isinstance(KEYS[key].default, tuple)
 
 
-def parsed(given: Nested) -> Settings:
+def parse_settings(given: Nested) -> Settings:
     """Checks and converts the given values, and adds no defaults."""
     settings = Config.of(given).settings()
     return {key: settings[key] for key, _ in _flatten(given)}

@@ -20,7 +20,7 @@ from rolling_regret.data.hashing import ODD_NUMBER
 
 Marks: TypeAlias = dict[int, int]  # By a number of rows, the checksum of so many first rows.
 
-MOST_BATCHES = 1000  # So many deliveries are remembered.
+MAX_DELIVERIES = 1000  # So many deliveries are remembered.
 _FIRST_CHECK = 100  # A delivery has a checksum after so many rows,
 _LAST_CHECK = 10_000  # and one after so many, or at its end.
 _CACHED_NUMBERS = 2**15  # So many stay in the processor's cache while they are mixed.
@@ -33,7 +33,7 @@ class ChangedError(Exception):
         self.same = same
 
 
-class Seen(NamedTuple):
+class Checksums(NamedTuple):
     """The checksums of the rows so far.
 
     Attributes:
@@ -44,20 +44,20 @@ class Seen(NamedTuple):
     marks: Marks
     batches: list[Marks] | None = None
 
-    def including(self, batch: Batch) -> "Seen":
+    def update(self, batch: Batch) -> "Checksums":
         """Returns the checksums after the next batch."""
         start = max(self.marks, default=0)
         end = start + batch.size
         marks = {0: 0} | self.marks
-        marks |= marks_at([end - 1, end], batch, start, marks[start])
+        marks |= compute_marks([end - 1, end], batch, start, marks[start])
         deliveries = self.batches
         if deliveries:
             *earlier, latest = deliveries
             deliveries = [*earlier, _extend_delivery(latest, batch)]
-        return Seen({end - 1: marks[end - 1], end: marks[end]}, deliveries)
+        return Checksums({end - 1: marks[end - 1], end: marks[end]}, deliveries)
 
 
-def marks_at(counts: Iterable[int], batch: Batch, start: int = 0, before: int = 0) -> Marks:
+def compute_marks(counts: Iterable[int], batch: Batch, start: int = 0, before: int = 0) -> Marks:
     """Computes the checksums after those `counts` of rows that end within a batch.
 
     The batch follows `start` rows, whose checksum is `before`.
@@ -76,7 +76,7 @@ def marks_at(counts: Iterable[int], batch: Batch, start: int = 0, before: int = 
     return marks
 
 
-def after(marks: Marks, stream: Iterable[Batch]) -> Iterator[Batch]:
+def verify_and_skip(marks: Marks, stream: Iterable[Batch]) -> Iterator[Batch]:
     """Reads the rows that have these checksums, and returns the rest of the stream.
 
     Raises:
@@ -92,7 +92,7 @@ def after(marks: Marks, stream: Iterable[Batch]) -> Iterator[Batch]:
         if batch is None:
             raise ChangedError(-1)
         end = position + batch.size
-        computed |= marks_at({*marks, end}, batch, position, computed[position])
+        computed |= compute_marks({*marks, end}, batch, position, computed[position])
         if end > count:
             surplus.append(batch.take(slice(count - position, None)))
         position = end
@@ -102,7 +102,7 @@ def after(marks: Marks, stream: Iterable[Batch]) -> Iterator[Batch]:
     return itertools.chain(surplus, stream)
 
 
-def unless_repeated(stream: Iterator[Batch], deliveries: Sequence[Marks]) -> Iterator[Batch]:
+def refuse_repeats(stream: Iterator[Batch], deliveries: Sequence[Marks]) -> Iterator[Batch]:
     """Yields the batches, or refuses them if they begin with an earlier delivery.
 
     They are held back only while they agree with one, so a live stream hardly waits. A delivery
@@ -114,7 +114,7 @@ def unless_repeated(stream: Iterator[Batch], deliveries: Sequence[Marks]) -> Ite
     for batch in stream:
         held.append(batch)
         end = position + batch.size
-        computed = marks_at({end, *itertools.chain(*deliveries)}, batch, position, checksum)
+        computed = compute_marks({end, *itertools.chain(*deliveries)}, batch, position, checksum)
         position = end
         checksum = computed.get(end, checksum)
         deliveries = [
@@ -143,7 +143,7 @@ def _extend_delivery(marks: Marks, batch: Batch) -> Marks:
     if end == start:
         return marks
     counts = (min(end, _FIRST_CHECK), end)
-    marks = marks | marks_at(counts, batch, start, marks.get(start, 0))
+    marks = marks | compute_marks(counts, batch, start, marks.get(start, 0))
     return {rows: marks[rows] for rows in counts}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from rolling_regret._core import durations, errors
 from rolling_regret._core.durations import DAY, HOUR, MONTH
 from rolling_regret.data.columns import Role
-from rolling_regret.data.readers import blocks, time_parser
+from rolling_regret.data.readers import parsed_rows, time_parser
 from rolling_regret.data.schema import Clock, DerivedFeatures, Schema
 from rolling_regret.data.time_survey import TimeSurvey
 
@@ -24,7 +24,7 @@ _CALENDAR_OF_SEASON = {"1d": "hour", "7d": "weekday"}
 
 
 def add_clock(
-    schema: Schema, times: TimeSurvey, header: blocks.Header, options: blocks.ReadOptions
+    schema: Schema, times: TimeSurvey, header: parsed_rows.Header, options: parsed_rows.ReadOptions
 ) -> tuple[Schema, list[str]]:
     """Returns the schema with all that concerns time, and notes that say what was decided."""
     if not schema.time:
@@ -71,7 +71,7 @@ def _find_gaps_within_series(times: TimeSurvey) -> tuple[np.ndarray, bool]:
     return gaps[gaps > 0], times_repeat
 
 
-def _infer_clock(times: TimeSurvey, gaps: np.ndarray, header: blocks.Header) -> Clock:
+def _infer_clock(times: TimeSurvey, gaps: np.ndarray, header: parsed_rows.Header) -> Clock:
     step = float(np.median(gaps))
     dated = time_parser.STEPS not in header.time_forms
     return Clock(
@@ -108,7 +108,7 @@ def _describe_clock(schema: Schema) -> str:
     what = "a series" if schema.series else "the samples"
     gap = schema.step if schema.series else schema.spacing
     assert gap is not None
-    return f"The time is {name}. The usual spacing of {what} is {durations.described(gap)}."
+    return f"The time is {name}. The usual spacing of {what} is {durations.describe(gap)}."
 
 
 def _check_order(schema: Schema, times: TimeSurvey, times_repeat: bool) -> list[str]:
@@ -140,7 +140,7 @@ def _check_order(schema: Schema, times: TimeSurvey, times_repeat: bool) -> list[
 
 
 def _wants_automatic_features(
-    schema: Schema, options: blocks.ReadOptions, times_repeat: bool
+    schema: Schema, options: parsed_rows.ReadOptions, times_repeat: bool
 ) -> bool:
     """Tells whether the keys leave the choice open, and this is a series or has no features."""
     is_chosen = options.lags or options.calendar or options.cross or schema.logged

@@ -228,7 +228,7 @@ def _zero_if_missing(values: Values) -> Values:
     return values
 
 
-def series_of(words: Mapping[str, Words], names: Sequence[str]) -> np.ndarray:
+def identify_series(words: Mapping[str, Words], names: Sequence[str]) -> np.ndarray:
     """Returns for each row a number that stands for its values in these columns, or a lone 0."""
     total = np.zeros((), np.uint64)
     for name in names:

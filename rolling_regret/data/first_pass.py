@@ -10,7 +10,7 @@ from rolling_regret._core import errors
 from rolling_regret.data import encode, label_ranges, plausibility
 from rolling_regret.data.columns import IdType, Role
 from rolling_regret.data.logged import LoggedSurvey
-from rolling_regret.data.readers import blocks
+from rolling_regret.data.readers import parsed_rows
 from rolling_regret.data.time_survey import AwaitedLabels, TimeSurvey
 from rolling_regret.data.words import Words
 
@@ -46,7 +46,7 @@ class FirstPass:
         logs: The first logged predictions.
     """
 
-    header: blocks.Header = dataclasses.field(default_factory=blocks.Header)
+    header: parsed_rows.Header = dataclasses.field(default_factory=parsed_rows.Header)
     rows: int = 0
     labelled: int = 0
     entries: int = 0
@@ -69,7 +69,7 @@ class FirstPass:
     awaited: AwaitedLabels = dataclasses.field(default_factory=AwaitedLabels)
     logs: LoggedSurvey = dataclasses.field(default_factory=LoggedSurvey)
 
-    def update(self, block: blocks.ParsedRows) -> None:
+    def update(self, block: parsed_rows.ParsedRows) -> None:
         """Adds the next block to the totals."""
         self._add_words(block)
         self._add_labels(block)
@@ -92,14 +92,14 @@ class FirstPass:
         if "weights" in block.columns:
             self.weighted = True
 
-    def _add_words(self, block: blocks.ParsedRows) -> None:
+    def _add_words(self, block: parsed_rows.ParsedRows) -> None:
         for name, column in block.words.items():
             if name in block.header.names_of(Role.HASHED):
                 self._add_ids(name, column.values)
             elif name not in block.header.names_of(Role.TEXT):
                 self.filled[name] += int((column.codes >= 0).sum())
                 distinct = self.words.setdefault(name, set())
-                if len(distinct) <= blocks.MAX_CATEGORIES:
+                if len(distinct) <= parsed_rows.MAX_CATEGORIES:
                     distinct.update(column.values)
 
     def _add_ids(self, name: str, ids: list[str]) -> None:
@@ -115,9 +115,9 @@ class FirstPass:
         elif _LONG_NUMBER.search(lines):
             self.id_types[name] = "integer"
 
-    def _add_labels(self, block: blocks.ParsedRows) -> None:
+    def _add_labels(self, block: parsed_rows.ParsedRows) -> None:
         labels = block.labels
-        has_room = len(self.labels) <= blocks.MAX_CLASSES
+        has_room = len(self.labels) <= parsed_rows.MAX_CLASSES
         self.word_labels = isinstance(labels, Words)
         if isinstance(labels, Words):
             if has_room:
@@ -129,7 +129,7 @@ class FirstPass:
             values, counts = np.unique(labels[~np.isnan(labels)], return_counts=True)
             self.labels.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
 
-    def _add_first_labels(self, block: blocks.ParsedRows) -> None:
+    def _add_first_labels(self, block: parsed_rows.ParsedRows) -> None:
         series_columns = block.header.names_of(Role.SERIES)
         has_room = len(self.first) < label_ranges.FIRST_ROWS
         if not (has_room or series_columns):
@@ -141,5 +141,5 @@ class FirstPass:
             rows = np.column_stack([labels, weights])[is_learnt]
             self.first = np.vstack([*self.first, rows[: label_ranges.FIRST_ROWS]])
         if series_columns and not self.word_labels and labels.ndim == 1:
-            rows = np.column_stack([encode.series_of(block.words, series_columns), labels])
+            rows = np.column_stack([encode.identify_series(block.words, series_columns), labels])
             self.openings = label_ranges.openings(np.vstack([self.openings, rows[is_learnt]]))

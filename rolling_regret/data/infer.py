@@ -10,8 +10,8 @@ from rolling_regret._core import errors
 from rolling_regret.data import clock_inference, label_kinds, label_ranges, logged, plausibility
 from rolling_regret.data.columns import Column, Kind, Role
 from rolling_regret.data.first_pass import FirstPass
-from rolling_regret.data.readers import blocks
-from rolling_regret.data.readers.blocks import ReadOptions
+from rolling_regret.data.readers import parsed_rows
+from rolling_regret.data.readers.parsed_rows import ReadOptions
 from rolling_regret.data.schema import (
     CALENDAR_SIZES,
     TOTAL_WORDS,
@@ -133,15 +133,15 @@ def _infer_categories(survey: FirstPass) -> tuple[dict[str, tuple[str, ...]], li
         totals = [word for word in words if word.lower() in TOTAL_WORDS]
         if totals:
             notes.append(f"Warning: {name!r} has {min(totals)!r}. Remove any row of totals.")
-        too_many = len(words) > blocks.MAX_CATEGORIES
+        too_many = len(words) > parsed_rows.MAX_CATEGORIES
         if too_many and name in asked:
             raise errors.InputError(
-                f"data.categorical: {name!r} has more than {blocks.MAX_CATEGORIES:,} values, "
+                f"data.categorical: {name!r} has more than {parsed_rows.MAX_CATEGORIES:,} values, "
                 "which is the limit. Name it in data.hashed instead, or in data.ignore."
             )
         mostly_new = len(words) >= _MIN_IDENTIFIERS and len(words) > survey.filled[name] / 2
         if too_many or (mostly_new and name not in (*asked, *header.declared)):
-            count = f"{min(len(words), blocks.MAX_CATEGORIES):,} different values or more"
+            count = f"{min(len(words), parsed_rows.MAX_CATEGORIES):,} different values or more"
             notes.append(
                 f"Left out {name!r}: with {count}, it looks like an identifier. To use it, "
                 "name it in data.hashed, or in data.text if it holds sentences."
@@ -232,9 +232,9 @@ def _infer_classes(
         classify, note = label_kinds.are_classes(target, counts)
     if classify is False:
         return None, note
-    if len(survey.labels) > blocks.MAX_CLASSES:
+    if len(survey.labels) > parsed_rows.MAX_CLASSES:
         raise errors.InputError(
-            f"{target!r} has more than {blocks.MAX_CLASSES:,} classes, which is the limit. "
+            f"{target!r} has more than {parsed_rows.MAX_CLASSES:,} classes, which is the limit. "
             "Check data.target, or use the squared loss for numbers."
         )
     return sort_words(x if isinstance(x, str) else name_number(x) for x in survey.labels), note

@@ -8,7 +8,7 @@ import numpy as np
 
 from rolling_regret._core import errors
 from rolling_regret.data.columns import Role
-from rolling_regret.data.readers import blocks
+from rolling_regret.data.readers import parsed_rows
 from rolling_regret.data.schema import LoggedModel
 from rolling_regret.data.words import Words, name_number
 
@@ -28,7 +28,7 @@ class LoggedSurvey:
         self.values: list[np.ndarray] = []
         self.labels: list[str | None] = []
 
-    def update(self, block: blocks.ParsedRows) -> None:
+    def update(self, block: parsed_rows.ParsedRows) -> None:
         """Adds the next block, unless there are enough rows."""
         if "logged" not in block.columns or len(self.labels) >= _FIRST_ROWS:
             return
@@ -42,7 +42,7 @@ class LoggedSurvey:
 
 
 def infer_models(
-    survey: LoggedSurvey, header: blocks.Header, classes: Sequence[str] | None
+    survey: LoggedSurvey, header: parsed_rows.Header, classes: Sequence[str] | None
 ) -> tuple[tuple[LoggedModel, ...], list[str]]:
     """Groups the logged columns into models, and returns notes that say what each predicts."""
     if not survey.values:

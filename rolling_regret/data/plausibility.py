@@ -5,7 +5,7 @@ from scipy import sparse
 
 from rolling_regret._core import errors
 from rolling_regret.data import words as words_lib
-from rolling_regret.data.readers import blocks
+from rolling_regret.data.readers import parsed_rows
 
 _MIN_ROWS = 20
 _LEAK_ROWS = 2000
@@ -39,7 +39,7 @@ def check_label_counts(
     return notes
 
 
-def warn_of_row_counters(block: blocks.ParsedRows) -> list[str]:
+def warn_of_row_counters(block: parsed_rows.ParsedRows) -> list[str]:
     """Returns warnings about a label or columns that only count the rows."""
     notes = [
         f"Warning: {name!r} only counts the rows. Leave it out with data.ignore."
@@ -53,7 +53,7 @@ def warn_of_row_counters(block: blocks.ParsedRows) -> list[str]:
     ]
 
 
-def find_leak(block: blocks.ParsedRows) -> str | None:
+def find_leak(block: parsed_rows.ParsedRows) -> str | None:
     """Returns a sentence on the columns from which the first rows' label follows exactly."""
     columns = _take_first_columns(block)
     words = {
@@ -74,14 +74,14 @@ def _counts_rows(values: np.ndarray) -> bool:
     return len(values) >= _MIN_ROWS and bool((np.diff(values) == 1).all())
 
 
-def _take_first_columns(block: blocks.ParsedRows) -> dict[str, np.ndarray]:
+def _take_first_columns(block: parsed_rows.ParsedRows) -> dict[str, np.ndarray]:
     names = block.header.numeric_names
     if not names or len(names) > _LEAK_COLUMNS or sparse.issparse(block.numbers):
         return {}
     return dict(zip(names, block.numbers[:_LEAK_ROWS].astype(np.float64).T, strict=True))
 
 
-def _take_first_labels(block: blocks.ParsedRows) -> dict[str, np.ndarray]:
+def _take_first_labels(block: parsed_rows.ParsedRows) -> dict[str, np.ndarray]:
     labels = block.labels
     names = block.header.outputs or [block.header.target]
     if isinstance(labels, words_lib.Words):  # Twice the codes, which thus never count the rows.

@@ -5,7 +5,7 @@ import numpy as np
 from rolling_regret._core import durations
 from rolling_regret.data import encode
 from rolling_regret.data.columns import Role
-from rolling_regret.data.readers import blocks, time_parser
+from rolling_regret.data.readers import parsed_rows, time_parser
 from rolling_regret.data.words import Words
 
 _FIRST_ROWS = 20_000
@@ -49,13 +49,13 @@ class TimeSurvey:
         """Whether any row's time was before the previous row's."""
         return bool(self.disorder)
 
-    def update(self, block: blocks.ParsedRows) -> None:
+    def update(self, block: parsed_rows.ParsedRows) -> None:
         """Adds the next block's times, if it has any."""
         times = block.columns.get("time")
         if times is None:
             return
         if len(self.first_times) < _FIRST_ROWS:
-            series = encode.series_of(block.words, block.header.names_of(Role.SERIES))
+            series = encode.identify_series(block.words, block.header.names_of(Role.SERIES))
             series = np.broadcast_to(series, block.size)
             self.first_times = np.append(self.first_times, times)[:_FIRST_ROWS]
             self.first_series = np.append(self.first_series, series)[:_FIRST_ROWS]
@@ -77,7 +77,7 @@ class TimeSurvey:
         """Returns numbers from 0 to 1 that rise with the times, about evenly over the stream."""
         return np.interp(times, self.sample, np.linspace(0, 1, len(self.sample)))
 
-    def _follow_order(self, block: blocks.ParsedRows, times: np.ndarray) -> None:
+    def _follow_order(self, block: parsed_rows.ParsedRows, times: np.ndarray) -> None:
         previous = np.append(self.last, times[:-1])
         clock = np.maximum(np.maximum.accumulate(np.minimum(times, previous)), self.clock)
         drops = times < previous
@@ -100,7 +100,7 @@ class AwaitedLabels:
         self._times = np.zeros(0)
         self._labelled_before = np.zeros(0, int)
 
-    def update(self, block: blocks.ParsedRows, labelled_before: int) -> None:
+    def update(self, block: parsed_rows.ParsedRows, labelled_before: int) -> None:
         """Adds the next block, which follows so many labelled rows."""
         if "label_time" not in block.columns:
             return
@@ -132,7 +132,7 @@ def _guess_series_column(times: np.ndarray, words: dict[str, Words]) -> str | No
     return min(sizes, key=sizes.__getitem__, default=None)
 
 
-def _format_time(header: blocks.Header, time: float) -> str:
+def _format_time(header: parsed_rows.Header, time: float) -> str:
     if time_parser.STEPS in header.time_forms:
         return f"{time:g}"
-    return durations.dates(time)[0]
+    return durations.format_times(time)[0]

@@ -42,7 +42,7 @@ class Domain(abc.ABC):
         errors.check_number("radius", self.radius, positive=True)
 
     def __init_subclass__(cls) -> None:
-        pytrees.traced("radius")(cls)
+        pytrees.register_traced("radius")(cls)
 
     @abc.abstractmethod
     def project(self, point: PyTree, weights: PyTree | None = None) -> PyTree:

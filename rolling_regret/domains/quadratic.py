@@ -16,7 +16,7 @@ _MAX_SPLITTING_STEPS = 50
 _SPLITTING_TOLERANCE = 1e-3  # A step's largest change, over the largest distance from the centre.
 
 
-def minimisers(
+def minimise_all(
     hessians: jax.Array, gradients: jax.Array, centres: jax.Array, domain: base.Domain | None
 ) -> jax.Array:
     """Finds the W in the domain that minimise `<g, W - centre> + |W - centre|^2_H / 2`.

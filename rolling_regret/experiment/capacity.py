@@ -67,7 +67,7 @@ class MemoryNeeds(NamedTuple):
         return self.learning + _FIXED_BYTES + self.regret + self.raw_rows
 
 
-def budget(
+def measure_budget(
     learners: Sequence[tuple[optax.GradientTransformation, models.Model]],
     windows: Sequence[int],
     scale: str = "none",
@@ -107,7 +107,7 @@ def _trace_initial_state(
 
     def init() -> tuple[PyTree, PyTree]:
         params = model.init(jax.random.key(0))
-        return params, optimizer.init(models.trained(params))
+        return params, optimizer.init(models.trainable_part(params))
 
     return jax.eval_shape(init)
 

@@ -31,7 +31,7 @@ _SAVES_PER_TASK = 4  # A task must first find its place in the data, so it shoul
 
 def snapshots(
     address: str,
-    jobs: list[runner.Job],
+    jobs: list[runner.GroupJob],
     observer: runner.Observer,
     save_seconds: float,
 ) -> Iterator[group_lib.Snapshot]:
@@ -68,14 +68,14 @@ def snapshots(
 
 def _run_jobs(
     client: "distributed.Client",
-    jobs: list[runner.Job],
+    jobs: list[runner.GroupJob],
     observer: runner.Observer,
     task_seconds: float,
 ) -> Iterator[group_lib.Snapshot]:
     """Keeps one task of each job running, until all are complete or the observer stops them."""
     import distributed
 
-    def submit(job: runner.Job) -> distributed.Future:
+    def submit(job: runner.GroupJob) -> distributed.Future:
         workers_per_job = len(client.nthreads()) // len(jobs)
         return client.submit(_Task(_run_task, job, task_seconds, workers_per_job), pure=False)
 
@@ -93,7 +93,7 @@ def _run_jobs(
             metadata = snapshot.checkpoint.metadata
             if not metadata.complete:
                 group = jobs[metadata.group].group
-                running.add(submit(runner.Job(group, snapshot.checkpoint, metadata.schema)))
+                running.add(submit(runner.GroupJob(group, snapshot.checkpoint, metadata.schema)))
 
 
 class _Task(Generic[_Result]):
@@ -107,7 +107,7 @@ class _Task(Generic[_Result]):
         return self._function(*self._arguments)
 
 
-def _run_task(job: runner.Job, seconds: float, workers: int) -> group_lib.Snapshot:
+def _run_task(job: runner.GroupJob, seconds: float, workers: int) -> group_lib.Snapshot:
     """Runs a job on a worker until its next snapshot, with so many workers to share the work."""
     import distributed
 

@@ -17,7 +17,7 @@ from rich import console, progress
 from rolling_regret.experiment import runner
 from rolling_regret.metrics import monitor_records
 from rolling_regret.report import audits, terminal
-from rolling_regret.workdir import records
+from rolling_regret.workdir import summaries
 
 _SECONDS_TO_FIRST_LINE = 1.0  # A short first pass needs no line.
 _SECONDS_BETWEEN_LINES = 3.0
@@ -58,7 +58,7 @@ class ConsoleObserver(runner.Observer):
                 stack.enter_context(self._bar)
             yield
 
-    def describe(self, description: records.DataDescription) -> None:
+    def describe(self, description: summaries.DataDescription) -> None:
         """Prints what was understood of the data, unless the group before was the same."""
         lines = terminal.describe_data(description)
         if lines != self._last_description:
@@ -75,10 +75,10 @@ class ConsoleObserver(runner.Observer):
     def out_of_time(self) -> bool:
         return time.monotonic() > self._stopped_at + _GRACE_SECONDS
 
-    def surveyed(self, rows: int) -> None:
+    def on_survey(self, rows: int) -> None:
         self._show_progress(f"First pass: {rows:,} rows so far", done=0, total=None)
 
-    def started(self, description: records.DataDescription, position: int) -> None:
+    def on_start(self, description: summaries.DataDescription, position: int) -> None:
         self.describe(description)
         if position:
             self.say(f"Resuming from sample {position:,}.")
@@ -89,14 +89,14 @@ class ConsoleObserver(runner.Observer):
         self._task = self._bar.add_task("Compiling", total=self._total, completed=position)
         self._show_samples(position)
 
-    def advanced(self, position: int) -> None:
+    def on_progress(self, position: int) -> None:
         self._show_samples(position)
 
-    def audited(self, name: str, periods: list[monitor_records.Period]) -> None:
+    def on_periods(self, name: str, periods: list[monitor_records.Period]) -> None:
         for period in periods:
             self.say(f"{name}: {audits.describe_period(period)}")
 
-    def solved(self, solves: int) -> None:
+    def on_solves(self, solves: int) -> None:
         self._show_progress(f"Certifying regret: {solves:,} solves", self._position, self._total)
 
     def _handle_signal(self, number: int, frame: object) -> None:

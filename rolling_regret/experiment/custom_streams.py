@@ -38,11 +38,11 @@ def open_source(group: plan.Group) -> Source:
 
     def make_stream() -> chunks.Data:
         seeded = config.replace({"seed": config.data_seed, "data.seed": config.data_seed})
-        with group.file.explained():
+        with group.file.explain_errors():
             return group.file.streams()[name](keys.as_config_dict(seeded, keys_read))
 
     def read(stream: chunks.Data, start: int) -> Iterator[Batch]:
-        with group.file.explained():
+        with group.file.explain_errors():
             if isinstance(stream, streams.Stream):
                 yield from _copy_batches(stream.chunks_from(start))
             else:
@@ -118,10 +118,10 @@ def _copy_batches(given: Iterator[chunks.Chunk]) -> Iterator[Batch]:
                 f"the shape {labels.shape}. Anything more can go among the features."
             )
         packing.check_count(features, len(labels))
-        batch = Batch(features, labels, chunks.checked_weights(batch.weights, len(labels)))
+        batch = Batch(features, labels, chunks.validate_weights(batch.weights, len(labels)))
         for first in range(0, batch.size, _MAX_BATCH_ROWS):
             rows = batch.take(slice(first, first + _MAX_BATCH_ROWS))
-            yield Batch.from_chunk(packing.copied(rows.chunk))
+            yield Batch.from_chunk(packing.copy_aligned(rows.chunk))
 
 
 def _read_head(batches: Iterator[Batch], rows: int) -> list[Batch]:
@@ -175,4 +175,4 @@ def _pack(
                 f"{len(classes) - 1}. {_HOW_TO_LIST}"
             )
         labels = labels.astype(np.int32)
-    return batch._replace(features=layout.packed(batch.features), labels=labels)
+    return batch._replace(features=layout.pack(batch.features), labels=labels)

@@ -11,7 +11,7 @@ from rolling_regret._core import serialise
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.data import checksums
 from rolling_regret.data.batch import Batch
-from rolling_regret.experiment import capacity, logged_models, outcomes, training
+from rolling_regret.experiment import capacity, logged_models, summarising, training
 from rolling_regret.experiment.setup import GroupSetup
 from rolling_regret.metrics import base as metrics
 from rolling_regret.metrics import diagnostics, divergence
@@ -22,7 +22,7 @@ from rolling_regret.regret import windows
 from rolling_regret.scan.state import RunState
 from rolling_regret.scan.sweep import Sweep
 from rolling_regret.serving.predictor import Predictor
-from rolling_regret.workdir import records
+from rolling_regret.workdir import summaries
 
 
 class Abandoned(BaseException):
@@ -49,7 +49,7 @@ class Snapshot(NamedTuple):
     """What is saved together. It follows on from row `since`, and `series` has only new windows."""
 
     since: int
-    checkpoint: records.Checkpoint
+    checkpoint: summaries.Checkpoint
     series: list[metrics.Series]
     models: dict[int, Predictor]
 
@@ -117,7 +117,7 @@ class RunningGroup:
         saved_at: The position of the last snapshot.
     """
 
-    def __init__(self, setup: GroupSetup, saved: records.Checkpoint | None) -> None:
+    def __init__(self, setup: GroupSetup, saved: summaries.Checkpoint | None) -> None:
         run_states = [member.state for member in setup.members]
         probes = training.init_probes(len(setup.members))
         pipeline = setup.pipeline.init(None)
@@ -171,12 +171,14 @@ class RunningGroup:
         self._unsaved += series
         return series
 
-    def describe(self) -> records.DataDescription:
+    def describe(self) -> summaries.DataDescription:
         """Says what was understood of the data, and what is compared with what."""
         state = self._state
-        return outcomes.describe_data(self._setup, state.pipeline, state.measured.diagnostics)
+        return summarising.describe_data(self._setup, state.pipeline, state.measured.diagnostics)
 
-    def snapshot(self, effort: metrics.Effort, seen: checksums.Seen, *, complete: bool) -> Snapshot:
+    def snapshot(
+        self, effort: metrics.Effort, seen: checksums.Checksums, *, complete: bool
+    ) -> Snapshot:
         """Gives the state and the results so far. If it is `Abandoned`, nothing has changed."""
         setup = self._setup
         state = self._state
@@ -186,13 +188,13 @@ class RunningGroup:
         shown = trainer
         if self.position and self.position not in trainer.probes.positions:
             shown = trainer.probe()
-        progress = outcomes.Progress(
+        progress = summarising.Progress(
             self.position, state.measured.health, shown.probes, state.measured.diagnostics
         )
-        metadata = records.CheckpointMetadata(
+        metadata = summaries.CheckpointMetadata(
             group=setup.group.index,
             runs={
-                entry.run.index: outcomes.describe_run(
+                entry.run.index: summarising.describe_run(
                     setup, entry, progress, scores.get(entry.run.index)
                 )
                 for entry in setup.entries
@@ -219,7 +221,7 @@ class RunningGroup:
             if entry.run.logged is None
         }
         series = metrics.merge_series(self._unsaved + unfinished)
-        snapshot = Snapshot(self.saved_at, records.Checkpoint(metadata, arrays), series, models)
+        snapshot = Snapshot(self.saved_at, summaries.Checkpoint(metadata, arrays), series, models)
         self._unsaved = []
         self.saved_at = self.position
         return snapshot

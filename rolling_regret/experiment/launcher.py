@@ -9,9 +9,9 @@ from rolling_regret._core import errors
 from rolling_regret.config import config_file, keys
 from rolling_regret.data.schema import Schema
 from rolling_regret.data.source import Source
-from rolling_regret.experiment import cluster, group, plan, runner, store
+from rolling_regret.experiment import checkpointing, cluster, group, plan, runner
 from rolling_regret.experiment import results as results_lib
-from rolling_regret.workdir import files, migrate, records, stored
+from rolling_regret.workdir import files, migrate, reader, summaries
 
 if TYPE_CHECKING:
     import ml_collections
@@ -50,13 +50,13 @@ def run_config(
     >>> results.best.learner, results.best.summary["samples"]
     ('ogd', 300)
     """
-    changes = keys.parsed(overrides or {})
+    changes = keys.parse_settings(overrides or {})
     workdir = pathlib.Path(workdir).expanduser()
     if isinstance(config, str | os.PathLike):
         file = config_file.ConfigFile.read(os.fspath(config))
     elif hasattr(config, "items"):
         file = config_file.ConfigFile()
-        given = config_file.overridden(config, changes)
+        given = config_file.apply_overrides(config, changes)
         if given.get("learners") == keys.Config().learners:  # The workdir may have its own default.
             del given["learners"]
         changes = given | changes
@@ -77,7 +77,7 @@ def launch(
     scheduler: str | None = None,
     append: bool = False,
     save_seconds: float = keys.SAVE_SECONDS,
-    show: Callable[[stored.Results], None] = lambda results: None,
+    show: Callable[[reader.StoredResults], None] = lambda results: None,
 ) -> Launch:
     """Locks the workdir, starts or resumes every group, and writes the report.
 
@@ -93,7 +93,7 @@ def launch(
             if not observer.stopping():
                 yield from runner.snapshots(job_of(each), observer, save_seconds)
 
-    def job_of(each: plan.Group) -> runner.Job:
+    def job_of(each: plan.Group) -> runner.GroupJob:
         job = kept.job(each)._replace(append=append, only_if_new=kept.gained_runs)
         return job if job.schema else job._replace(source=sources.pop(each.data_key, None))
 
@@ -107,13 +107,13 @@ def launch(
             observer.say(f"Group {metadata.group}: {metadata.samples:,} samples")
             yield snapshot
 
-    with files.locked(workdir):
+    with files.lock(workdir):
         observer = console.ConsoleObserver()
         for line in plan.warnings(planned):
-            observer.say(records.WARNING + line)
+            observer.say(summaries.WARNING + line)
         with observer.watching():
             planned, sources = _fit_to_data(planned, workdir, observer, is_local=not scheduler)
-            kept = store.Store(workdir, planned)
+            kept = checkpointing.Store(workdir, planned)
             for snapshot in run_remotely(scheduler) if scheduler else run_locally():
                 kept.save(snapshot)
                 del snapshot  # It would still be held while the next is made.
@@ -137,7 +137,7 @@ def _fit_to_data(
         may_be_short = is_local and data.path and any(map(plan.has_default_window, each.runs))
         if not (data.time or data.logged or may_be_short):
             continue
-        schema = store.saved_schema(workdir, each) or known.get(each.schema_key)
+        schema = checkpointing.read_saved_schema(workdir, each) or known.get(each.schema_key)
         if schema is None:
             try:
                 sources[each.data_key] = source = runner.open_source(each, None, observer)

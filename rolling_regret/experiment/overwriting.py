@@ -30,7 +30,7 @@ def launch(
             raise
 
     staging = workdir / _STAGING_FOLDER
-    with files.locked(workdir):
+    with files.lock(workdir):
         shutil.rmtree(staging, ignore_errors=True)
         try:
             if launcher.launch(fresh, staging, **options).interrupted:

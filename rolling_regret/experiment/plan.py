@@ -329,7 +329,7 @@ def _count_durations(run: PlannedRun, schema: Schema) -> PlannedRun:
     if counts.get("window", 2) < 2:
         raise errors.InputError(
             f"A window of {asked['window']} is too short for samples that are usually "
-            f"{durations.described(spacing)} apart."
+            f"{durations.describe(spacing)} apart."
         )
     return dataclasses.replace(run, config=_with_stride(run.config.replace(counts)), asked=asked)
 

@@ -12,14 +12,14 @@ import numpy as np
 
 from rolling_regret._core import errors, serialise
 from rolling_regret._core.pytrees import PyTree
-from rolling_regret.data.readers import transforms
+from rolling_regret.data.readers import batching
 from rolling_regret.metrics import intervals
 from rolling_regret.models import base as models
 from rolling_regret.pipeline.learner import Scorer
 from rolling_regret.pipeline.state import PipelineState
 from rolling_regret.serving import live as live_lib
 from rolling_regret.serving.predictor import Predictor, predict_from_scores
-from rolling_regret.workdir import files, migrate, ranking, stored
+from rolling_regret.workdir import files, migrate, ranking, reader
 
 if TYPE_CHECKING:
     import matplotlib.figure
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _LOOKING_AHEAD = threading.Lock()
 
 
-class Run(stored.StoredRun):
+class Run(reader.StoredRun):
     """One run of a workdir. `summary` is its entry in `summary.json`, at `index`."""
 
     def live(self, config: str | os.PathLike[str] | None = None) -> live_lib.Live:
@@ -94,7 +94,7 @@ class Run(stored.StoredRun):
             scores, unknown = self._predictor.scores(rows, self._state)
         if unknown:
             warnings.warn(
-                f"{transforms.UNKNOWN.capitalize()}, taken as none: {unknown:,}.", stacklevel=2
+                f"{batching.UNKNOWN.capitalize()}, taken as none: {unknown:,}.", stacklevel=2
             )
         return scores
 
@@ -125,7 +125,7 @@ class Run(stored.StoredRun):
         state = {
             "pipeline": serialise.under("pipeline", arrays),
             "learner": serialise.under(f"learners/{metadata.learners[self.index]}", arrays),
-            "unknown": metadata.data.counts.get(transforms.UNKNOWN, 0),
+            "unknown": metadata.data.counts.get(batching.UNKNOWN, 0),
         }
         if self._predictor.spec.config.coverage:
             state["intervals"] = intervals.select_run(
@@ -143,7 +143,7 @@ class Run(stored.StoredRun):
         return Predictor.load(self.workdir, self.index)
 
 
-class Results(stored.Results):
+class Results(reader.StoredResults):
     """The content of `config.json` and `summary.json`, and the runs in the summary's order."""
 
     runs: list[Run]  # type: ignore[assignment]
@@ -155,7 +155,7 @@ class Results(stored.Results):
         Seeds are ranked by their mean, and the first is returned. If the sweep varies the problem
         (data, loss, window or burn-in), this is the best on the first that has a result.
         """
-        for comparison in ranking.comparisons(self.record.runs):
+        for comparison in ranking.compare_runs(self.record.runs):
             if comparison.winner:
                 return self.runs[comparison.winner.index]
         raise errors.InputError(f"Every run in {self.workdir} diverged or has no window yet.")
@@ -190,4 +190,4 @@ def load(workdir: str | os.PathLike[str]) -> Results:
     >>> rr.load("out").best.params.shape
     (1, 5)
     """
-    return Results(**vars(stored.load(workdir, Run)))
+    return Results(**vars(reader.load(workdir, Run)))

@@ -17,7 +17,7 @@ from rolling_regret.experiment import setup as setup_lib
 from rolling_regret.metrics import base, monitor_records
 from rolling_regret.monitoring import monitor
 from rolling_regret.regret import search, windows
-from rolling_regret.workdir import migrate, records
+from rolling_regret.workdir import migrate, summaries
 
 _SAVING_SHARE = 0.05  # Saves are spaced so that they take no more of the time.
 _MAX_UNSAVED_VALUES = 2_000_000
@@ -43,23 +43,23 @@ class Observer:
         """Whether a stop can no longer wait for solves."""
         return False
 
-    def surveyed(self, rows: int) -> None:
+    def on_survey(self, rows: int) -> None:
         """The first pass has read so many rows."""
 
-    def started(self, description: records.DataDescription, position: int) -> None:
+    def on_start(self, description: summaries.DataDescription, position: int) -> None:
         """Learning begins, from this sample."""
 
-    def advanced(self, position: int) -> None:
+    def on_progress(self, position: int) -> None:
         """So many samples are learnt."""
 
-    def audited(self, name: str, periods: list[monitor_records.Period]) -> None:
+    def on_periods(self, name: str, periods: list[monitor_records.Period]) -> None:
         """These periods of a logged model have just ended, in data that comes through a pipe."""
 
-    def solved(self, solves: int) -> None:
+    def on_solves(self, solves: int) -> None:
         """The search in one segment has made so many solves."""
 
 
-class Job(NamedTuple):
+class GroupJob(NamedTuple):
     """A group, with what its workdir has of it.
 
     Attributes:
@@ -70,7 +70,7 @@ class Job(NamedTuple):
     """
 
     group: plan.Group
-    saved: records.Checkpoint | None = None
+    saved: summaries.Checkpoint | None = None
     schema: Schema | None = None
     source: Source | None = None
     append: bool = False
@@ -80,11 +80,13 @@ class Job(NamedTuple):
 class _Started(NamedTuple):
     source: Source
     running: group_lib.RunningGroup
-    seen: checksums.Seen
+    seen: checksums.Checksums
     rest: Iterator[sources.CheckedBatch]
 
 
-def snapshots(job: Job, observer: Observer, save_seconds: float) -> Iterator[group_lib.Snapshot]:
+def snapshots(
+    job: GroupJob, observer: Observer, save_seconds: float
+) -> Iterator[group_lib.Snapshot]:
     """Yields snapshots to save, the last at the stream's end or when the observer stops it.
 
     If the data turns out to be bad, the work up to there is yielded before the error is raised.
@@ -102,16 +104,16 @@ def snapshots(job: Job, observer: Observer, save_seconds: float) -> Iterator[gro
     if workers:  # A batch must hold a segment for each of them.
         longest = max(int(run.config.window) for run in group.runs)
         rest = _gather_batches(rest, workers.number * windows.starts_per_segment(longest))
-    observer.started(running.describe(), running.position)
+    observer.on_start(running.describe(), running.position)
     due = time.monotonic() + save_seconds
 
     def on_solves(solves: int) -> None:
         if observer.out_of_time():
             raise group_lib.Abandoned
-        observer.solved(solves)
+        observer.on_solves(solves)
 
     def snapshot(effort: base.Effort, complete: bool = False) -> group_lib.Snapshot:
-        with search.watched(on_solves):
+        with search.watch_solves(on_solves):
             return running.snapshot(effort, seen, complete=complete)
 
     try:
@@ -124,12 +126,12 @@ def snapshots(job: Job, observer: Observer, save_seconds: float) -> Iterator[gro
                         yield snapshot("quick")
                     raise item
                 if item:
-                    with search.watched(on_solves):
+                    with search.watch_solves(on_solves):
                         series = running.update(item.batch)
                     seen = item.seen
                     if source.piped:
                         _announce(group, series, observer)
-                    observer.advanced(running.position)
+                    observer.on_progress(running.position)
                 now = time.monotonic()
                 is_due = now >= due or running.unsaved_values > _MAX_UNSAVED_VALUES
                 if running.position > running.saved_at and is_due and not observer.stopping():
@@ -154,12 +156,12 @@ def open_source(group: plan.Group, schema: Schema | None, observer: Observer) ->
     def on_rows(rows: int) -> None:
         if observer.stopping():
             raise group_lib.Abandoned
-        observer.surveyed(rows)
+        observer.on_survey(rows)
 
     return _call_until_stop(lambda: sources.open_source(group, schema, on_rows), observer)
 
 
-def _start(job: Job, observer: Observer) -> _Started | None:
+def _start(job: GroupJob, observer: Observer) -> _Started | None:
     """Opens the data and finds the checkpoint's place in it. None if there is nothing to do."""
     group = job.group
     saved = job.saved
@@ -170,7 +172,7 @@ def _start(job: Job, observer: Observer) -> _Started | None:
     _check_length(group, source.length, learnt)
     setup = setup_lib.make(group, source)
 
-    def find_place() -> tuple[records.Checkpoint | None, sources.Remaining]:
+    def find_place() -> tuple[summaries.Checkpoint | None, sources.Remaining]:
         whole = saved and migrate.complete_checkpoint(saved, source, setup.scopes)
         return whole, sources.find_remaining(group, source, whole and whole.metadata, job.append)
 
@@ -181,7 +183,7 @@ def _start(job: Job, observer: Observer) -> _Started | None:
             raise errors.InputError(_NOT_FROM_THE_START) from None
         if error.same == learnt - 1:  # The last line was half written. It cannot be unlearnt.
             observer.say("The last row that was learnt has changed, so the runs start again.")
-            return _start(Job(group), observer)
+            return _start(GroupJob(group), observer)
         raise errors.InputError(
             f"{source.name} is not the data that this workdir was started with: it has "
             "changed, other than by more rows at its end, or is another file."
@@ -226,7 +228,7 @@ def _announce(group: plan.Group, series: list[base.Series], observer: Observer) 
     names = {run.index: run.learner for run in group.runs}
     for each in series:
         if each.table == "periods":
-            observer.audited(names[each.runs[0]], monitor.periods_of(each))
+            observer.on_periods(names[each.runs[0]], monitor.periods_of(each))
 
 
 def _check_length(group: plan.Group, length: int | None, learnt: int) -> None:

@@ -23,7 +23,7 @@ from rolling_regret.monitoring import challenger
 from rolling_regret.pipeline import learners, problems
 from rolling_regret.pipeline.pipeline import Pipeline
 from rolling_regret.pipeline.spec import RunSpec
-from rolling_regret.regret import comparators, tracking
+from rolling_regret.regret import comparators, streaming
 from rolling_regret.scan import sweep
 from rolling_regret.workdir import ranking
 
@@ -111,7 +111,7 @@ def make(group: plan.Group, source: Source) -> GroupSetup:
         if each.optimizer
     ]
     challengers = [_challenger(entry) for entry in entries if entry.run.logged is not None]
-    budget = capacity.budget(
+    budget = capacity.measure_budget(
         trained + 2 * challengers,  # They learn in float64.
         [scope.window for scope in scopes if scope.regret],
         specs[0].pipeline.features.scale,
@@ -160,7 +160,7 @@ def _build_learners(specs: Sequence[RunSpec], file: ConfigFile, source: Source) 
             model = spec.build_model(file, optimizer, task)
             aux: tuple[str, ...] = ()
             if {"models", "losses"} & set(spec.custom):
-                with file.explained():
+                with file.explain_errors():
                     aux = problems.find_metric_names(model, task)
             shared[key] = _Learner(optimizer, model, aux)
         built.append(shared[key]._replace(optimizer=optimizer))
@@ -183,7 +183,7 @@ def _make_scope(
         errors.check_choice("rank_by", config.rank_by.removeprefix("-"), [*ranking.RANKINGS, *aux])
     regret = None
     if _has_regret(first.run, first.model):
-        regret = tracking.Options(
+        regret = streaming.Options(
             first.model,
             int(config.window),
             learners.domain_of(config),

@@ -11,20 +11,21 @@ from rolling_regret._core import chunks, errors
 from rolling_regret.config import keys
 from rolling_regret.data import checksums, generators
 from rolling_regret.data.batch import Batch, concatenate, limit_rows
-from rolling_regret.data.readers import blocks
+from rolling_regret.data.columns import COLUMN_KEYS
+from rolling_regret.data.readers import parsed_rows
 from rolling_regret.data.schema import Schema
 from rolling_regret.data.source import Source
 from rolling_regret.experiment import custom_streams, plan
 from rolling_regret.pipeline import problems
-from rolling_regret.workdir import records
+from rolling_regret.workdir import summaries
 
 _MAX_BATCH_ROWS = 2**14
 _MAX_BATCH_NUMBERS = 2**22
 _POLL_SECONDS = 0.1
 _KEYS_OF_FILES = (
-    *("format", "ignore", "categorical", "header", "decimal", "encoding", "skip_rows", "missing"),
-    *("labels", "weight", "time", "logged", "hashed", "text", "hash_bits", "calendar", "cross"),
-    *("series", "id", "label_time"),
+    *("format", "header", "decimal", "encoding", "skip_rows", "missing"),
+    *("labels", "hash_bits", "calendar", "cross"),
+    *COLUMN_KEYS,
 )
 
 Item = TypeVar("Item")
@@ -34,13 +35,13 @@ class CheckedBatch(NamedTuple):
     """A batch, with the checksums of all the rows up to its end."""
 
     batch: Batch
-    seen: checksums.Seen
+    seen: checksums.Checksums
 
 
 class Remaining(NamedTuple):
     """The checksums of the rows that were learnt, and the batches that follow them."""
 
-    seen: checksums.Seen
+    seen: checksums.Checksums
     batches: Iterator[CheckedBatch]
 
 
@@ -65,7 +66,7 @@ def open_source(
     else:
         from rolling_regret.data.readers import files  # Only now is Arrow loaded.
 
-        options = blocks.ReadOptions(
+        options = parsed_rows.ReadOptions(
             **dict(data), automatic=True, classify=labels.classify, unlabelled=labels.absent
         ).model_copy(update={"seed": group.config.data_seed})
         source = files.open_files(options, schema, progress)
@@ -75,7 +76,7 @@ def open_source(
 
 
 def find_remaining(
-    group: plan.Group, source: Source, saved: records.CheckpointMetadata | None, append: bool
+    group: plan.Group, source: Source, saved: summaries.CheckpointMetadata | None, append: bool
 ) -> Remaining:
     """Finds the rows that a checkpoint has not learnt yet.
 
@@ -88,32 +89,32 @@ def find_remaining(
     position = saved.samples if saved else 0
     learnt = saved.checksums if saved else {}
     if source.format == "generated":
-        seen = checksums.Seen({})
+        seen = checksums.Checksums({})
         if source.first_row:
-            checksums.after(learnt, [source.first_row])
-            seen = checksums.Seen(checksums.marks_at([1], source.first_row))
+            checksums.verify_and_skip(learnt, [source.first_row])
+            seen = checksums.Checksums(checksums.compute_marks([1], source.first_row))
         batches = align_batches(source.batches_from(position), position)
         return Remaining(seen, (CheckedBatch(batch, seen) for batch in batches))
     if not source.piped:
-        batches = align_batches(checksums.after(learnt, source), position)
-        return _attach_checksums(batches, checksums.Seen(learnt))
+        batches = align_batches(checksums.verify_and_skip(learnt, source), position)
+        return _attach_checksums(batches, checksums.Checksums(learnt))
 
     earlier_pipes = [each for each in (saved and saved.batches) or () if each]
-    earlier_pipes = earlier_pipes[-checksums.MOST_BATCHES :]
-    seen = checksums.Seen(learnt, [*earlier_pipes, {}])
+    earlier_pipes = earlier_pipes[-checksums.MAX_DELIVERIES :]
+    seen = checksums.Checksums(learnt, [*earlier_pipes, {}])
     if not append:
-        return _attach_checksums(checksums.after(learnt, source), seen)
-    batches = checksums.unless_repeated(iter(source), earlier_pipes)
+        return _attach_checksums(checksums.verify_and_skip(learnt, source), seen)
+    batches = checksums.refuse_repeats(iter(source), earlier_pipes)
     if group.limit:
         batches = limit_rows(batches, group.limit - position)
     return _attach_checksums(batches, seen)
 
 
-def _attach_checksums(batches: Iterator[Batch], before: checksums.Seen) -> Remaining:
+def _attach_checksums(batches: Iterator[Batch], before: checksums.Checksums) -> Remaining:
     def check_batches() -> Iterator[CheckedBatch]:
         seen = before
         for batch in batches:
-            seen = seen.including(batch)
+            seen = seen.update(batch)
             yield CheckedBatch(batch, seen)
 
     return Remaining(before, check_batches())
@@ -134,7 +135,7 @@ def _open_generator(data: keys.DataConfig, seed: int, classifies: bool | None) -
         target = f"label {data.target}"
         label_number = int(data.target)
     elif data.generator == "prices":
-        target = blocks.NO_TARGET
+        target = parsed_rows.NO_TARGET
 
     source = generators.open_source(
         data.generator, seed, data.num_features, data.period, label_number

@@ -65,7 +65,7 @@ class SweepTrainer(NamedTuple):
             if is_probe:
                 trainer = trainer.probe()
             begin = end
-        outputs = [driver.concatenated(own) for own in zip(*parts, strict=True)]
+        outputs = [driver.concatenate_outputs(own) for own in zip(*parts, strict=True)]
         if count < turn.rows.size:
             outputs = pytrees.take(outputs, turn.scored)
         return trainer, outputs

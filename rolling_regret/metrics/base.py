@@ -16,7 +16,7 @@ from rolling_regret.config.keys import Config
 from rolling_regret.data.batch import Batch
 from rolling_regret.data.schema import Schema
 from rolling_regret.models import base as models
-from rolling_regret.regret import tracking
+from rolling_regret.regret import streaming
 from rolling_regret.scan import step
 
 Fields: TypeAlias = dict[str, object]  # Some of those of `scores.Scores`.
@@ -54,7 +54,7 @@ class Scope(NamedTuple):
 
     runs: Sequence[ScoredRun]
     schema: Schema
-    regret: tracking.Options | None = None
+    regret: streaming.Options | None = None
     aux: tuple[str, ...] = ()
     has_scores: bool = False
     period: str | None = None

@@ -15,7 +15,7 @@ _STEP = 1.5  # Over the root of the window.
 _MAX_IN_FLIGHT = 2.0  # The furthest that the labels still to come can move a logarithm of a width.
 
 
-class Rule(NamedTuple):
+class WidthRule(NamedTuple):
     """The share of labels to cover, over how many rows, and the labels' usual delay in rows."""
 
     coverage: float
@@ -36,7 +36,7 @@ class Width(NamedTuple):
 
 
 def update_width(
-    rule: Rule, state: Width, error: ArrayLike, given: ArrayLike, xp: ModuleType = jnp
+    rule: WidthRule, state: Width, error: ArrayLike, given: ArrayLike, xp: ModuleType = jnp
 ) -> Width:
     """Takes one step, after a prediction was off by `error` and had been `given` that half-width.
 
@@ -64,7 +64,7 @@ class _Carry(NamedTuple):
 
 @jax.jit
 def half_widths(
-    rule: Rule,
+    rule: WidthRule,
     state: Width,
     series: jax.Array,
     misses: jax.Array,
@@ -146,7 +146,7 @@ def conformal(
     state = Width(*(jnp.full((1, *misses.shape[1:]), x, misses.dtype) for x in Width()))
     arrived = np.arange(len(misses)) - label_delay
     _, widths = half_widths(
-        Rule(float(coverage), float(window), float(label_delay)),
+        WidthRule(float(coverage), float(window), float(label_delay)),
         state,
         0 * arrived,
         misses,

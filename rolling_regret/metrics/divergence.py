@@ -17,7 +17,7 @@ from rolling_regret._core.pytrees import PyTree
 from rolling_regret.data.batch import Batch
 from rolling_regret.models import base as models
 from rolling_regret.models import custom
-from rolling_regret.regret import tracker, tracking
+from rolling_regret.regret import streaming, tracker
 
 NEVER = -1
 _RUNAWAY_FACTOR = 1e6
@@ -60,12 +60,12 @@ def diverged_at(
     [None, 4]
     """
     model = custom.as_model(model)
-    losses = tracking.checked_losses(losses)
+    losses = streaming.check_losses(losses)
     if params is None:
         params = model.init(jax.random.key(0))
     state = init(len(np.atleast_2d(losses)))
     first = 0
-    for own, chunk in tracker.paired(np.atleast_2d(losses), data, model):
+    for own, chunk in tracker.pair_with_losses(np.atleast_2d(losses), data, model):
         initial = initial_losses(model, params, Batch.from_chunk(chunk), first)
         state, _ = update(state, own, np.broadcast_to(initial, own.shape), first)
         first += own.shape[1]

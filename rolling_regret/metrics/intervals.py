@@ -49,7 +49,7 @@ class IntervalState(NamedTuple):
     waiting: WaitingErrors
 
 
-def rule_of(config: Config, schema: Schema) -> conformal.Rule:
+def rule_of(config: Config, schema: Schema) -> conformal.WidthRule:
     """Makes a run's rule. With series, the window and the delay count one series' own rows."""
     window = float(config.window)
     spacing = schema.spacing
@@ -58,7 +58,7 @@ def rule_of(config: Config, schema: Schema) -> conformal.Rule:
         spacing = schema.step
     delay = durations.delay_in_rows(config.data.label_delay, spacing)
     assert config.coverage is not None
-    return conformal.Rule(config.coverage, window, float(delay))
+    return conformal.WidthRule(config.coverage, window, float(delay))
 
 
 def metric(scope: Scope) -> Metric | None:
@@ -140,7 +140,7 @@ def _init(runs: list[int]) -> IntervalState:
 
 
 def _advance(
-    rule: conformal.Rule, state: IntervalState, misses: np.ndarray, samples: Samples
+    rule: conformal.WidthRule, state: IntervalState, misses: np.ndarray, samples: Samples
 ) -> tuple[IntervalState, np.ndarray]:
     """Takes `(n, runs)` errors, and gives the `(runs, n)` half-widths that their rows got."""
     waited = len(state.waiting.series)
@@ -162,9 +162,9 @@ def _advance(
             conformal.half_widths(
                 rule,
                 jax.tree.map(widen, conformal.Width(), state.width),
-                chunks.padded(series.searchsorted(rows.series), length),
-                chunks.padded(rows.misses, length),
-                chunks.padded(rows.given, length),
+                chunks.pad_rows(series.searchsorted(rows.series), length),
+                chunks.pad_rows(rows.misses, length),
+                chunks.pad_rows(rows.given, length),
                 waited,
                 np.pad(arrived, (waited, length - count - 1), constant_values=-1),
             )

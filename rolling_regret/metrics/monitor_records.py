@@ -12,7 +12,6 @@ Verdict: TypeAlias = Literal["fine", "degraded", "miscalibrated", "undecided"]
 FALSE_ALARMS = 0.01  # The share of a right model's periods that an audit may call stale.
 PREDICTION = "the prediction"  # Stands for the logged prediction, as a finding's column.
 TOO_NEW = "it looks wrong, but only for as long as a burst may last. Wait, or shorten the window"
-UNWATCHED = "this workdir was last run without the monitor. Run it again"  # It has no verdict.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Period:
 
 
 @dataclasses.dataclass(frozen=True)
-class Condition:
+class RowCondition:
     """A test of one column, which selects rows.
 
     Attributes:
@@ -54,7 +53,7 @@ class Course:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Finding(Condition):
+class Finding(RowCondition):
     """Where a logged model is wrong, since when, and by how much.
 
     Attributes:
@@ -66,7 +65,7 @@ class Finding(Condition):
     """
 
     kind: FindingKind
-    within: Condition | None = None
+    within: RowCondition | None = None
     since: int
     date: str | None
     measure: str

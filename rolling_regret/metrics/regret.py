@@ -16,7 +16,7 @@ from rolling_regret.metrics.span import Span
 from rolling_regret.metrics.windows import update_spans
 from rolling_regret.models import linear
 from rolling_regret.pipeline import target
-from rolling_regret.regret import results, tracking, windows
+from rolling_regret.regret import results, streaming, windows
 
 _BOUNDS = {"ogd": theory.ogd_bound, "convg_adam": theory.convg_adam_bound}
 _UNSOLVED = (
@@ -29,7 +29,7 @@ _UNSOLVED = (
 class RegretState(NamedTuple):
     """The tracker's state, the times of its unfinished segment, and those of each worst window."""
 
-    tracker: tracking.TrackerState
+    tracker: streaming.TrackerState
     times: windows.Buffer
     span: np.ndarray
 
@@ -47,7 +47,7 @@ def certified_metric(scope: Scope) -> Metric | None:
 
     def init() -> RegretState:
         span = np.full((count + len(seed_sets), 2), np.nan)
-        return RegretState(tracking.TrackerState(), windows.Buffer(), span)
+        return RegretState(streaming.TrackerState(), windows.Buffer(), span)
 
     def as_series(found: results.Windows) -> list[Series]:
         columns = {"regret_lower": found.lower[:count], "regret_upper": found.upper[:count]}
@@ -57,7 +57,7 @@ def certified_metric(scope: Scope) -> Metric | None:
         losses = np.array([outputs.losses for outputs in samples.outputs], np.float64)
         losses = np.vstack([losses, *(losses[runs].mean(axis=0) for runs in seed_sets)])
         rows = samples.comparator_rows or samples.batch
-        tracker, ended = tracking.update(options, state.tracker, losses, rows.chunk)
+        tracker, ended = streaming.update(options, state.tracker, losses, rows.chunk)
         times = state.times
         span = state.span
         if samples.clock is not None:
@@ -69,7 +69,7 @@ def certified_metric(scope: Scope) -> Metric | None:
     def result(state: RegretState, effort: Effort) -> tuple[list[Fields], list[Series]]:
         unsolved = effort == "none" and not options.comparator.closed_form
         within = dataclasses.replace(options, max_solves=0) if unsolved else options
-        found = tracking.result(within, state.tracker, quick=effort == "quick" or unsolved)
+        found = streaming.result(within, state.tracker, quick=effort == "quick" or unsolved)
         spans = update_spans(state.span, state.times.held(), found.worst.start, scope.window)
         worst = [
             _describe_worst(scope, found.worst, row, Span.of(*span))

@@ -20,5 +20,5 @@ class Span:
         """Makes a span from Unix seconds, which are NaN in a stream without times."""
         if math.isnan(first):
             return None
-        dates = durations.dates(first, last)
+        dates = durations.format_times(first, last)
         return Span(dates[0], dates[1], float(last - first))

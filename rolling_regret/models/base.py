@@ -34,7 +34,7 @@ class Variables(NamedTuple):
     state: PyTree
 
 
-def trained(weights: PyTree) -> PyTree:
+def trainable_part(weights: PyTree) -> PyTree:
     """Returns the part of a model's weights that the optimizer sees."""
     if isinstance(weights, Variables):
         return weights.params
@@ -77,13 +77,13 @@ class Evaluation(NamedTuple):
 
     def apply_weight(self, weight: ArrayLike | None) -> "Evaluation":
         """Multiplies the loss and its gradient by a sample's weight, if it has one."""
-        weigh = functools.partial(times, weight)
+        weigh = functools.partial(weigh_by, weight)
         return self._replace(
             loss=jax.tree.map(weigh, self.loss), gradient=jax.tree.map(weigh, self.gradient)
         )
 
 
-def times(weight: ArrayLike | None, value: jax.Array) -> jax.Array:
+def weigh_by(weight: ArrayLike | None, value: jax.Array) -> jax.Array:
     """Multiplies a value by a sample's weight. None is 1, and 0 hides even an infinite value."""
     if weight is None:
         return value
@@ -177,7 +177,7 @@ class Model(abc.ABC):
 
     def objective(self, sample: Sample) -> Callable[..., jax.Array]:
         """Returns one sample's weighted loss as a function of the model's weights."""
-        return lambda params: times(sample.weight, self(params, sample.features, sample.label))
+        return lambda params: weigh_by(sample.weight, self(params, sample.features, sample.label))
 
     def batch_objective(self, batch: Sample) -> Callable[..., jax.Array]:
         """Returns the mean of `objective` over a batch."""
@@ -246,7 +246,7 @@ class Model(abc.ABC):
         results = [np.zeros(0)]
         for begin in range(0, count, length):
             rows = pytrees.take(samples, slice(begin, begin + length))
-            block = jax.tree.map(lambda x: chunks.padded(chunks.dense(x), length), rows)
+            block = jax.tree.map(lambda x: chunks.pad_rows(chunks.dense(x), length), rows)
             indices = first + begin + np.arange(length)
             with jax.enable_x64(jax.enable_x64.value or self.takes_float64):
                 values = _block_losses(self, params, indices, block)
@@ -320,7 +320,7 @@ class Differentiated(Model):
     def evaluate_batch(self, params: PyTree, batch: Sample) -> Evaluation:
         def mean_surrogate(varied: PyTree) -> tuple[jax.Array, Evaluation]:
             values, result = jax.vmap(self._surrogate, (None, None, 0))(varied, params, batch)
-            return times(batch.weight, values).mean(), result.apply_weight(batch.weight)
+            return weigh_by(batch.weight, values).mean(), result.apply_weight(batch.weight)
 
         gradient, result = jax.grad(mean_surrogate, has_aux=True)(params)
         return result._replace(gradient=gradient)
@@ -342,17 +342,6 @@ def exported_scores(
     hidden = features @ weights["w2"].T + weights.get("b2", 0)
     activations = hidden * rho if rho else np.maximum(hidden, 0)
     return activations @ np.atleast_2d(weights["w1"]).T + weights.get("b1", 0)
-
-
-def probabilities(scores: np.ndarray, loss: str) -> np.ndarray:
-    """Along the last axis, if the loss of that name makes the scores their logarithms."""
-    if (name := loss.split()[0]) != "logistic":
-        raise errors.InputError(
-            f"The {name} loss gives scores, but no probabilities. For those, learn classes with "
-            "the logistic loss (model.loss=logistic)."
-        )
-    odds = np.exp(scores - scores.max(axis=-1, keepdims=True), dtype=np.float64)
-    return odds / odds.sum(axis=-1, keepdims=True)
 
 
 def class_probabilities(scores: np.ndarray, has_probabilities: bool) -> np.ndarray:

@@ -61,7 +61,7 @@ class Custom(base.Differentiated):
     def objective(self, sample: base.Sample) -> Callable[..., jax.Array]:
         def weighted_loss(params: PyTree) -> jax.Array:
             loss, _ = self._loss_and_metrics(params, sample)
-            return base.times(sample.weight, loss)
+            return base.weigh_by(sample.weight, loss)
 
         return weighted_loss
 
@@ -78,7 +78,7 @@ class Custom(base.Differentiated):
         labels = _to_host(labels)
         self.check_shapes(features, labels)
         count = pytrees.length((features, labels))
-        return chunks.of(features, labels, chunks.checked_weights(weights, count))
+        return chunks.of(features, labels, chunks.validate_weights(weights, count))
 
     def check_shapes(self, features: PyTree, labels: PyTree) -> None:
         shapes.check_samples("The data", (features, labels))

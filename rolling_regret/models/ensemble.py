@@ -21,7 +21,7 @@ from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base, linear
 
 NETWORKS = 3
-MOST_FEATURES = 1024
+MAX_FEATURES = 1024
 _HIDDEN_UNITS = 64
 _FOURIER_FEATURES = 32
 _MAX_STANDARD_SCORE = 4.0  # The networks' inputs are clipped to so many standard deviations.
@@ -65,7 +65,7 @@ class Weights(NamedTuple):
     shares: jax.Array
 
 
-def standardised(moments: jax.Array, rows: Array, xp: ModuleType = jnp) -> Array:
+def standardise(moments: jax.Array, rows: Array, xp: ModuleType = jnp) -> Array:
     """Standardises and clips rows, by the moments of as many columns as they have."""
     width = rows.shape[-1]
     mean, variance = (xp.broadcast_to(moment[:width], rows.shape) for moment in moments)
@@ -73,7 +73,7 @@ def standardised(moments: jax.Array, rows: Array, xp: ModuleType = jnp) -> Array
     return xp.clip(standard, -_MAX_STANDARD_SCORE, _MAX_STANDARD_SCORE)
 
 
-def outputs(weights: Weights, rows: Array, xp: ModuleType = jnp) -> Array:
+def run_networks(weights: Weights, rows: Array, xp: ModuleType = jnp) -> Array:
     """Runs each network on standardised rows of its own.
 
     Args:
@@ -94,14 +94,14 @@ def outputs(weights: Weights, rows: Array, xp: ModuleType = jnp) -> Array:
     return _matmul(networks.w2, activations.swapaxes(1, 2), xp) + networks.b2[..., None]
 
 
-def members(weights: Weights, rows: Array, xp: ModuleType = jnp) -> Array:
+def predict_members(weights: Weights, rows: Array, xp: ModuleType = jnp) -> Array:
     """Predicts with each member: the logarithms of its probabilities, or its numbers.
 
     Returns:
         `(members, rows, scores)`, with the linear member first.
     """
-    inputs = xp.broadcast_to(standardised(weights.moments, rows, xp), (NETWORKS, *rows.shape))
-    network_scores = outputs(weights, inputs, xp).swapaxes(1, 2)
+    inputs = xp.broadcast_to(standardise(weights.moments, rows, xp), (NETWORKS, *rows.shape))
+    network_scores = run_networks(weights, inputs, xp).swapaxes(1, 2)
     linear_scores = _matmul(rows, weights.linear.T, xp)[None]
     predicts_numbers = len(weights.linear) == 1
     if predicts_numbers:
@@ -125,7 +125,7 @@ def exported_scores(arrays: serialise.Arrays, rows: np.ndarray) -> np.ndarray:
     stored: dict[str, object] = dict(arrays)
     stored["networks"] = _from_stored_names(Networks, serialise.under("networks", arrays))
     weights = _from_stored_names(Weights, stored)
-    scores = _mix(weights, members(weights, np.atleast_2d(rows), np), np)
+    scores = _mix(weights, predict_members(weights, np.atleast_2d(rows), np), np)
     if rows.ndim > 1:
         return scores
     return scores[0]
@@ -148,7 +148,7 @@ def _logsumexp(values: Array, axis: int, xp: ModuleType) -> Array:
     return largest + xp.log(xp.exp(values - largest).sum(axis=axis, keepdims=True))
 
 
-@pytrees.traced()
+@pytrees.register_traced()
 @dataclasses.dataclass(frozen=True)
 class Ensemble(base.Model):
     """The model that `rr.ensemble` gives. Its optimizer learns from samples, not gradients."""
@@ -160,9 +160,9 @@ class Ensemble(base.Model):
     takes_float64 = False
 
     def __post_init__(self) -> None:
-        if self.head.num_features > MOST_FEATURES:
+        if self.head.num_features > MAX_FEATURES:
             raise errors.InputError(
-                f"The ensemble takes at most {MOST_FEATURES:,} features, and not "
+                f"The ensemble takes at most {MAX_FEATURES:,} features, and not "
                 f"{self.num_features:,}. Use auto."
             )
 
@@ -216,7 +216,7 @@ class Ensemble(base.Model):
         noise: PyTree,
         weight: ArrayLike | None = None,
     ) -> base.Evaluation:
-        (scores,) = _mix(params, members(params, features[None]))
+        (scores,) = _mix(params, predict_members(params, features[None]))
         result = self.head.evaluate_scores(scores, label, weight)
         return result._replace(
             gradient=jax.tree.map(jnp.zeros_like, params), aux=scores if self.gives_scores else None

@@ -221,7 +221,7 @@ class Linear(base.Model):
         samples = chunks.parts(self.checked(chunk))
         count = len(samples.labels)
         length = max(chunks.next_power_of_two(count), _MIN_PADDED_LABELS)
-        labels = chunks.padded(samples.labels, length)
+        labels = chunks.pad_rows(samples.labels, length)
         with jax.enable_x64(True):
             values = np.asarray(jax.jit(Linear.losses_at_zero)(self, labels))[:count]
         if samples.weights is None:

@@ -22,7 +22,7 @@ _RADII = {"dnn_gd": 1.5**0.5, "dnn_adam": (1.5 / (1 - 0.8)) ** 0.5}
 _Params: TypeAlias = dict[str, jax.Array]
 
 
-@pytrees.traced("rho", "radius", "unit")
+@pytrees.register_traced("rho", "radius", "unit")
 @dataclasses.dataclass(frozen=True)
 class Network(base.Differentiated):
     """The network `w1 . sigma(w2 z)`, with weights `{"w1": (n,), "w2": (n, d)}`.
@@ -225,7 +225,7 @@ class Network(base.Differentiated):
         return self.unit * scores
 
 
-@pytrees.traced("rho", "radius", "unit")
+@pytrees.register_traced("rho", "radius", "unit")
 @dataclasses.dataclass(frozen=True)
 class _ScoringNetwork(Network):
     """A network that also gives each sample's scores, as its `aux`."""

@@ -64,7 +64,7 @@ class Packing:
         other = Packing.of(features, keep_types=False)
         return other.structure == self.structure and other.shapes == self.shapes
 
-    def packed(self, features: PyTree) -> chunks.Rows:
+    def pack(self, features: PyTree) -> chunks.Rows:
         """Packs a chunk's features into rows of floats."""
         if sparse.issparse(features):
             return features.astype(np.result_type(features.dtype, np.float32), copy=False)
@@ -75,7 +75,7 @@ class Packing:
         rows = leaves[0] if len(leaves) == 1 else np.hstack(leaves)
         return rows.astype(np.result_type(rows, np.float32), copy=False)
 
-    def unpacked(self, row: jax.Array) -> PyTree:
+    def unpack(self, row: jax.Array) -> PyTree:
         """Restores one sample's features from its row."""
         ends = np.cumsum([math.prod(shape) for shape in self.shapes])
         pieces = jnp.split(row, ends[:-1].tolist())
@@ -101,7 +101,7 @@ class Unpacking:
     packing: Packing
 
     def __call__(self, params: PyTree, row: jax.Array, label: jax.Array, key: jax.Array) -> PyTree:
-        return self.loss(params, self.packing.unpacked(row), label, key)
+        return self.loss(params, self.packing.unpack(row), label, key)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +114,7 @@ class BatchUnpacking:
     def __call__(
         self, params: PyTree, state: PyTree, rows: jax.Array, labels: jax.Array, key: jax.Array
     ) -> PyTree:
-        return self.loss(params, state, jax.vmap(self.packing.unpacked)(rows), labels, key)
+        return self.loss(params, state, jax.vmap(self.packing.unpack)(rows), labels, key)
 
 
 def on_host(features: PyTree) -> PyTree:
@@ -139,7 +139,7 @@ def check_count(features: PyTree, count: int) -> None:
         )
 
 
-def copied(chunk: PyTree) -> PyTree:
+def copy_aligned(chunk: PyTree) -> PyTree:
     """Copies a chunk's arrays, to addresses that spare JAX a second copy."""
 
     def copy(leaf: chunks.Rows) -> chunks.Rows:

@@ -106,7 +106,7 @@ class Stateful(custom.Custom):
         if jax.tree.structure(new_state) != jax.tree.structure(state):  # type: ignore[operator]
             raise errors.InputError("A Stateful loss must return a state like the one that it got.")
         new_state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new_state, state)
-        losses = base.times(batch.weight, losses)
+        losses = base.weigh_by(batch.weight, losses)
         return losses.mean(), _BatchResult(losses, new_state, aux)
 
 

@@ -30,7 +30,7 @@ class AuditSetup(NamedTuple):
 
     model: linear.Linear
     window: int
-    scan: driver.Setup
+    scan: driver.ScanSetup
 
 
 @serialise.stored("loss", "challenger_loss", "refit_losses", "weight", "delay", "time")
@@ -111,7 +111,7 @@ def setup_of(model: models.Model, window: int, delay: int) -> AuditSetup:
     errors.check_count("label_delay", delay, least=0)
     correction = challenger_model.make_model(model)
     optimizer = challenger_model.make_optimizer(correction.num_features, window, delay)
-    return AuditSetup(model, window, driver.setup_of(optimizer, correction, correction.init()))
+    return AuditSetup(model, window, driver.make_setup(optimizer, correction, correction.init()))
 
 
 def init(setup: AuditSetup) -> AuditState:
@@ -170,7 +170,7 @@ def update(
         # A period's end may refit the corrections that the next rows are scored with.
         for rows in periods.split_at_ends(state.buffer, batch.size, setup.window):
             piece = examples.take(rows)
-            waiting, played, learn, scored = late_labels.played(
+            waiting, played, learn, scored = late_labels.order_rows(
                 state.waiting, piece.chunk, delays[rows.start : rows.stop + 1]
             )
             progress, outputs = driver.advance(setup.scan, progress, played, learn)
@@ -188,9 +188,9 @@ def update(
             state = state._replace(waiting=waiting, buffer=buffer)
             for period in finished:
                 totals = _judge_period(setup, period, state.typical_loss)
-                state = _end_period(setup, state, totals, driver.state_of(setup.scan, progress))
+                state = _end_period(setup, state, totals, driver.get_state(setup.scan, progress))
                 audited.append(totals)
-        challenger = driver.state_of(setup.scan, progress)
+        challenger = driver.get_state(setup.scan, progress)
     return state._replace(challenger=challenger, scaling=scaler.statistics), audited
 
 

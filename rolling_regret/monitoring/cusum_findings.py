@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from rolling_regret._core import durations, pytrees
-from rolling_regret.metrics.monitor_records import Condition, Course, Finding, FindingKind
+from rolling_regret.metrics.monitor_records import Course, Finding, FindingKind, RowCondition
 from rolling_regret.monitoring import cusum, cusum_changes, slices
 from rolling_regret.monitoring.cusum_detector import DetectorSetup, DetectorState
 from rolling_regret.monitoring.verdict import SliceReport
@@ -139,10 +139,10 @@ def _describe(setup: DetectorSetup, state: DetectorState, candidate: _Candidate)
     bands = state.slices.bands
     main = slices.describe_band(bands, state.slices.main[candidate.slice_index], setup.columns)
     within = slices.describe_band(bands, state.slices.within[candidate.slice_index], setup.columns)
-    main = main or Condition(column=None)
+    main = main or RowCondition(column=None)
     date = None
     if not np.isnan(time):
-        date = durations.dates(time)[0]
+        date = durations.format_times(time)[0]
     sums = pytrees.take(_sum_rows_of(state.sums, candidate), candidate.event)
     return Finding(
         column=main.column,

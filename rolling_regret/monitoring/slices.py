@@ -11,7 +11,7 @@ import numpy as np
 
 from rolling_regret._core import serialise
 from rolling_regret.data.schema import CALENDAR_SIZES, Schema
-from rolling_regret.metrics.monitor_records import PREDICTION, Condition
+from rolling_regret.metrics.monitor_records import PREDICTION, RowCondition
 
 ALL_ROWS = 0  # The index of the condition, and of the slice, that every row is in.
 
@@ -126,7 +126,9 @@ def cut(table: np.ndarray, columns: Sequence[WatchedColumn], *, with_pairs: bool
     return Slices(stacked, main, within)
 
 
-def describe_band(bands: Bands, index: int, columns: Sequence[WatchedColumn]) -> Condition | None:
+def describe_band(
+    bands: Bands, index: int, columns: Sequence[WatchedColumn]
+) -> RowCondition | None:
     """Returns a band in the user's terms, or None for the band of all rows."""
     if index == ALL_ROWS:
         return None
@@ -137,10 +139,10 @@ def describe_band(bands: Bands, index: int, columns: Sequence[WatchedColumn]) ->
         name = column.name
         category = column.category
     if category is not None or bands.low[index] == _LARGEST:
-        return Condition(name, value=category or "(missing)")
+        return RowCondition(name, value=category or "(missing)")
     low = _describe_end(bands.low[index])
     high = _describe_end(bands.high[index])
-    return Condition(name, range=(low, high))
+    return RowCondition(name, range=(low, high))
 
 
 def _quantile_bands(column: int, quantiles: np.ndarray) -> list[_Band]:

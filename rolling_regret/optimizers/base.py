@@ -49,7 +49,7 @@ class LinearSample(NamedTuple):
     bounded_slope: bool
 
 
-def extras_of(
+def make_extras(
     loss: jax.Array,
     gradient: PyTree,
     objective: ValueFn,
@@ -134,7 +134,7 @@ def with_extras(
     return optax.with_extra_args_support(optimizer)
 
 
-@pytrees.traced("args")
+@pytrees.register_traced("args")
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     """A call that makes an optimizer. Under jit its numbers are traced and its factory is not.
@@ -167,14 +167,14 @@ class Rule(optax.GradientTransformationExtraArgs):
         skip: `skip(params, state, pending)` takes `pending` steps with a zero gradient in closed
             form, feature by feature, along the last axis. It may assume over a thousand features.
         separable: It also acts on each weight alone, and its state's scalars are step counters.
-        coast: Maps `pending` to how far those steps move the weights, in units of the first.
+        lazy_distance: Maps `pending` to how far those steps go, in units of the first.
     """
 
     recipe: Recipe | None = None
     domain: domains.Domain | None = None
     skip: Skip | None = None
     separable: bool = True
-    coast: LazyDistance | None = None
+    lazy_distance: LazyDistance | None = None
 
 
 def make_rule(
@@ -184,7 +184,7 @@ def make_rule(
     *,
     skip: Skip | None = None,
     separable: bool = True,
-    coast: LazyDistance | None = None,
+    lazy_distance: LazyDistance | None = None,
 ) -> Rule:
     """Makes a `Rule`. A schedule among the recipe's arguments rules out all shortcuts."""
     rule = Rule(init, update)
@@ -194,7 +194,7 @@ def make_rule(
     has_schedule = any(callable(arg) for arg in recipe.args)
     if skip is not None and not has_schedule:
         rule.skip = skip
-        rule.coast = coast
+        rule.lazy_distance = lazy_distance
     return rule
 
 
@@ -214,7 +214,7 @@ def from_recipe(factory: Factory, *args: PyTree) -> Rule:
     return make_rule(optimizer.init, optimizer.update, recipe)
 
 
-def recipe_of(optimizer: optax.GradientTransformation) -> Recipe:
+def get_recipe(optimizer: optax.GradientTransformation) -> Recipe:
     """Returns the optimizer's recipe. One that has none is compiled as a constant."""
     if isinstance(optimizer, Rule) and optimizer.recipe is not None:
         return optimizer.recipe

@@ -141,7 +141,7 @@ def convg_adam(
     recipe = base.Recipe(convg_adam, (learning_rate, b1, b2, domain, memory))
     if domain is not None or memory is not None:
         return base.make_rule(init, update, recipe)
-    return base.make_rule(init, update, recipe, skip=skip, coast=sum_momentum)
+    return base.make_rule(init, update, recipe, skip=skip, lazy_distance=sum_momentum)
 
 
 def _check_settings(b1: float, b2: float, memory: int | None) -> None:

@@ -190,7 +190,7 @@ def _reweight_members(
     def member_loss(scores: jax.Array) -> jax.Array:
         return head.evaluate_scores(scores, sample.label, sample.weight).loss
 
-    member_scores = ensembles.members(params, sample.features[None])[:, 0]
+    member_scores = ensembles.predict_members(params, sample.features[None])[:, 0]
     losses = jax.vmap(member_loss)(member_scores)
     scale = state.temperature_scale
     if not head.classifies:
@@ -210,7 +210,7 @@ def _train_linear(
 ) -> tuple[PyTree, PyTree]:
     """Returns the linear member's weights and optimizer state after the sample."""
     result = head.evaluate(weights, sample.features, sample.label, sample.noise, sample.weight)
-    extras = base.extras_of(
+    extras = base.make_extras(
         result.loss.mean(), result.gradient, head.objective(sample), linear_sample(head, sample)
     )
     steps, opt_state = base.call_update(
@@ -250,7 +250,7 @@ def _draw_batches(state: EnsembleState) -> jax.Array:
 def _train_networks(loss: Loss, params: Weights, state: EnsembleState) -> tuple[Networks, Networks]:
     """Returns each network's RMSProp step on its own batch, and the new second moments."""
     batches = _draw_batches(state)
-    standard = ensembles.standardised(params.moments, batches[..., :_WEIGHT_COLUMN])
+    standard = ensembles.standardise(params.moments, batches[..., :_WEIGHT_COLUMN])
     features = standard[..., :-1]  # The last column is the label.
     labels = standard[..., -1]
     if loss.classifies:  # Class numbers are not standardised.
@@ -259,7 +259,7 @@ def _train_networks(loss: Loss, params: Weights, state: EnsembleState) -> tuple[
     sample_weights /= jnp.maximum(sample_weights.sum(axis=1, keepdims=True), 1e-30)
 
     def total_loss(networks: Networks) -> jax.Array:
-        scores = ensembles.outputs(params._replace(networks=networks), features)
+        scores = ensembles.run_networks(params._replace(networks=networks), features)
         return jnp.sum(jax.vmap(loss.value)(scores, labels) * sample_weights)
 
     gradients = jax.grad(total_loss)(params.networks)

@@ -122,7 +122,7 @@ def fixed_share(
     errors.check_number("window", window, positive=True)
     errors.check_count("label_delay", label_delay or 0, least=0)
 
-    recipes = tuple(base.recipe_of(expert) for expert in experts)
+    recipes = tuple(base.get_recipe(expert) for expert in experts)
     mixture = _make_mixture(recipes, window, base.Static(label_delay or 0))
     expert_domains = [getattr(expert, "domain", None) for expert in experts]
     if all(expert_domains):
@@ -251,7 +251,7 @@ def _step_group(
         optimizer: optax.GradientTransformationExtraArgs, params: PyTree, opt_state: PyTree
     ) -> _GroupStep:
         loss, gradient = loss_and_gradient(params)
-        extras = base.extras_of(loss, gradient, value_fn, linear)
+        extras = base.make_extras(loss, gradient, value_fn, linear)
         updates, opt_state = base.call_update(optimizer, gradient, opt_state, params, extras)
         return _GroupStep(optax.apply_updates(params, updates), opt_state, loss)
 

@@ -188,7 +188,7 @@ def _make_kalman(
     return kalman(drift, domain, prior=prior)
 
 
-def note(shape: tuple[int, int]) -> str | None:
+def describe_form(shape: tuple[int, int]) -> str | None:
     """Says what the covariance of weights of this shape leaves out, if it may leave out any."""
     num_rows, num_features = shape
     form = covariance.choose_form(shape)

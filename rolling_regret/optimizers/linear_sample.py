@@ -21,7 +21,7 @@ def linear_sample(model: models.Model, sample: models.Sample) -> base.LinearSamp
         return result.loss, result.gradient
 
     def curvature(scores: jax.Array) -> jax.Array:
-        return models.times(sample.weight, loss.curvature(scores, sample.label))
+        return models.weigh_by(sample.weight, loss.curvature(scores, sample.label))
 
     def loss_and_gradient(params: jax.Array) -> tuple[jax.Array, jax.Array]:
         result = model.evaluate(params, sample.features, sample.label, sample.noise, sample.weight)

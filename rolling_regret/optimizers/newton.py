@@ -184,7 +184,7 @@ def _project(domain: domains.Domain, root: jax.Array, point: jax.Array) -> jax.A
         matrix = numerics.product(inverse_root.T, inverse_root)
         slope = numerics.product(matrix, euclidean - point)
         # The solver takes a batch of problems, and this is a batch of one.
-        nearest = quadratic.minimisers(matrix[None], slope[None, None], euclidean[None], domain)
+        nearest = quadratic.minimise_all(matrix[None], slope[None, None], euclidean[None], domain)
         return domain.project(nearest[0, 0])
 
     is_inside = (euclidean == point).all()

@@ -54,7 +54,12 @@ class Clipped:
 
         recipe = base.Recipe(self, (norm, *args))
         return base.make_rule(
-            chain.init, chain.update, recipe, skip=skip, separable=False, coast=inner.coast
+            chain.init,
+            chain.update,
+            recipe,
+            skip=skip,
+            separable=False,
+            lazy_distance=inner.lazy_distance,
         )
 
 

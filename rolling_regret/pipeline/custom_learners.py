@@ -105,6 +105,6 @@ def _step_without_gradient(optimizer: optax.GradientTransformation, weights: PyT
     state = extended.init(weights)
     base.check_state(state)
     gradient = optax.tree.zeros_like(weights)
-    extras = base.extras_of(jnp.zeros(()), gradient, optax.tree.sum)
+    extras = base.make_extras(jnp.zeros(()), gradient, optax.tree.sum)
     updates, _ = base.call_update(extended, gradient, state, weights, extras)
     return updates

@@ -106,7 +106,7 @@ class FeatureMaker:
             raw = self._add_lags(batch.features, past, units)
             scaled = state.scaler.preview(raw)
         if isinstance(units.has_past, np.ndarray):
-            scaled = chunks.rows_times(scaled, units.has_past)
+            scaled = chunks.scale_rows(scaled, units.has_past)
         return state, Prepared(raw, scaled, units, past, arrived)
 
     def order_by_time(self, history: lags.History, batch: Batch) -> np.ndarray:

@@ -156,7 +156,7 @@ def take_row(batch: Batch, index: int) -> WaitingRow:
 def stack_rows(rows: Sequence[WaitingRow], width: int) -> Batch:
     """Makes a batch of at least one row."""
     return Batch(
-        chunks.stacked([row.features for row in rows], width),
+        chunks.stack_rows([row.features for row in rows], width),
         np.array([row.label for row in rows]),
         np.array([row.weight for row in rows], float),
     )

@@ -349,7 +349,7 @@ def _kind_of(lag: Length) -> tuple[int, bool]:
     """Gives the column of the timestamps that a lag is measured on, and whether in months."""
     if not isinstance(lag, str):
         return NUMBER, False
-    column = LOCAL if durations.is_of_the_calendar(lag) else CLOCK
+    column = LOCAL if durations.follows_local_clock(lag) else CLOCK
     return column, bool(durations.months(lag))
 
 

@@ -79,7 +79,11 @@ class SingleLearner:
     """
 
     def __init__(
-        self, setup: driver.Setup, state: RunState, label_shape: tuple[int, ...], sparse_rows: bool
+        self,
+        setup: driver.ScanSetup,
+        state: RunState,
+        label_shape: tuple[int, ...],
+        sparse_rows: bool,
     ) -> None:
         self._setup = setup
         self._label_shape = label_shape
@@ -101,12 +105,12 @@ class SingleLearner:
     @property
     def params(self) -> PyTree:
         """A copy of the weights."""
-        return jax.device_get(driver.params_of(self._setup, self.state))
+        return jax.device_get(driver.get_params(self._setup, self.state))
 
     def score_rows(self, features: chunks.Rows, queue: LabelQueue, due: int) -> np.ndarray:
         """Computes `(n, classes or outputs)` scores."""
         check_size(features)
-        params = driver.params_of(self._setup, self._look_ahead(queue, due).state)
+        params = driver.get_params(self._setup, self._look_ahead(queue, due).state)
         return models.exported_scores(*self._setup.model.export(jax.device_get(params)), features)
 
     def score_row(self, features: chunks.Row, queue: LabelQueue, due: int) -> np.ndarray:
@@ -199,7 +203,7 @@ class SingleLearner:
         """Plays the rows on a copy. It gives no stepper if the state did not stay finite."""
         progress = driver.start(self._setup, stepper.state)
         progress, outputs = driver.advance(self._setup, progress, rows.chunk, learn)
-        state = driver.state_of(self._setup, progress)
+        state = driver.get_state(self._setup, progress)
         if not single.is_finite(state):
             return None, outputs
         return single.stepper(self._setup, state, self._label_shape, self._sparse_rows), outputs

@@ -160,8 +160,8 @@ LEARNERS = {
     "ogd": NamedLearner(_ogd),
     "convg_adam": NamedLearner(_convg_adam),
     "self_tuning": NamedLearner(_self_tuning, has_step_size=False),
-    "kalman": NamedLearner(_kalman, note=kalman.note, steps_by_gradient=False),
-    "auto": NamedLearner(_auto, has_step_size=False, note=kalman.note),
+    "kalman": NamedLearner(_kalman, note=kalman.describe_form, steps_by_gradient=False),
+    "auto": NamedLearner(_auto, has_step_size=False, note=kalman.describe_form),
     "ensemble": NamedLearner(_ensemble, has_step_size=False),
     "dnn_gd": NamedLearner(_dnn_gd, for_network=True),
     "dnn_adam": NamedLearner(_dnn_adam, for_network=True),
@@ -202,7 +202,7 @@ def depends_on(name: str, config: Config, key: str, other: object) -> bool:
         return key not in _NETWORK_KEYS
 
     def list_numbers(config: Config) -> list[object]:
-        return jax.tree.leaves(base.recipe_of(named.make(0.1, domain_of(config), config)))
+        return jax.tree.leaves(base.get_recipe(named.make(0.1, domain_of(config), config)))
 
     plain = config.replace({"window": 2, "data.label_delay": 0})
     return list_numbers(plain) != list_numbers(plain.replace({key: other}))
@@ -240,7 +240,7 @@ def build_optimizer(
         optimizer = custom_learners.build_optimizer(name, custom, step, config, domain)
     if config.optimizer.clip is None or not (custom or LEARNERS[name].has_step_size):
         return optimizer
-    recipe = base.recipe_of(optimizer)
+    recipe = base.get_recipe(optimizer)
     return base.from_recipe(wrappers.Clipped(recipe.factory), config.optimizer.clip, *recipe.args)
 
 

@@ -72,7 +72,7 @@ class Task(NamedTuple):
         row = jnp.zeros(self.num_features)
         if self.packing is None or self.packing.is_plain:
             return row
-        return self.packing.unpacked(row)
+        return self.packing.unpack(row)
 
 
 def find_loss(name: str, config: Config, custom: CustomLosses) -> losses.Loss:
@@ -175,7 +175,7 @@ def build_model(
     """
     chosen = config.model.name if optimizer else None
     if chosen in file.models():
-        with file.explained():
+        with file.explain_errors():
             own = file.models()[chosen](keys.as_config_dict(config), task)
             return _adapt_custom(chosen, own, task)
     loss_name = config.model.loss or ("logistic" if task.classes else "squared")

@@ -230,7 +230,7 @@ class Scaler:
     def _whole_block(self) -> chunks.Rows | None:
         if not self.singles:
             return self.block
-        singles = chunks.stacked(self.singles, self.width)
+        singles = chunks.stack_rows(self.singles, self.width)
         return singles if self.block is None else chunks.concatenate([self.block, singles])
 
     def _refresh(self) -> "Scaler":

@@ -72,7 +72,7 @@ class RunSpec:
             return None
         errors.check_choice("The learner", self.learner, [*learners.LEARNERS, *file.learners()])
         custom = file.learners().get(self.learner)
-        with file.explained() if custom else contextlib.nullcontext():
+        with file.explain_errors() if custom else contextlib.nullcontext():
             return learners.build_optimizer(
                 self.learner, self.step_size, self.config, custom, self.schema.spacing
             )

@@ -184,7 +184,7 @@ class ScaledDifferences(Differences):
         return np.transpose(self.forward(units, lagged.T))
 
     def comparator_rows(self, units: Units, batch: Batch) -> Batch:
-        features = chunks.rows_times(batch.features, np.asarray(units.scale))
+        features = chunks.scale_rows(batch.features, np.asarray(units.scale))
         return super().comparator_rows(units, batch._replace(features=features))
 
     def _with_scales(self, units: Units, scales: np.ndarray) -> Units:

@@ -273,12 +273,12 @@ def _minimise_quadratics(
     anchors = expansion.anchor.reshape(len(hessians), -1)
     hessians += l2 * jnp.eye(anchors.shape[1], dtype=anchors.dtype)[None]
     gradients = expansion.gradients + l2 * anchors[:, None]
-    return quadratic.minimisers(hessians, gradients, anchors, shared.whole.domain)
+    return quadratic.minimise_all(hessians, gradients, anchors, shared.whole.domain)
 
 
 def _bound_groups(
     shared: SharedRows, groups: WindowGroup, expansion: Expansion, trials: jax.Array
-) -> neighbours.Intervals:
+) -> neighbours.WindowBounds:
     """Computes the windows' bounds and weights, each `(groups, max_width, ...)`."""
     per_group = functools.partial(jax.vmap, in_axes=(None, 0, 0, 0))
     envelope = per_group(parabolas.enclose)(shared, groups, expansion, trials)
@@ -286,11 +286,11 @@ def _bound_groups(
     make_feasible = functools.partial(certificates.feasible_weights, shared.whole)
     weights = jax.vmap(jax.vmap(make_feasible))(weights)
     lower, upper = per_group(parabolas.bound)(shared, expansion, envelope, weights)
-    return neighbours.Intervals(lower, upper, weights)
+    return neighbours.WindowBounds(lower, upper, weights)
 
 
 def _merge_groups(
-    state: _WindowState, groups: WindowGroup, by_group: neighbours.Intervals
+    state: _WindowState, groups: WindowGroup, by_group: neighbours.WindowBounds
 ) -> _WindowState:
     """Takes the groups' bounds. Their windows may next be in groups half as wide."""
     indices = jnp.arange(len(state.lower))

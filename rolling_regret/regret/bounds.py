@@ -137,7 +137,7 @@ def at_zero(
     model: linear.Linear, labels: jax.Array, sample_weights: jax.Array, window: Index
 ) -> Bounds:
     """Computes the bounds of zero loss and of zero weights, which need no features."""
-    losses = models.times(sample_weights, model.losses_at_zero(labels))
+    losses = models.weigh_by(sample_weights, model.losses_at_zero(labels))
     totals = windows.sliding_sums(losses, window)
     upper = totals * (1 + 1e-12 + 2**-52 * window)
     return init(jnp.zeros_like(totals), upper, model.score_loss.negligible * totals)
@@ -210,7 +210,7 @@ def _estimate_refit_losses(job: batches.Job, answer: batches.Answer) -> jax.Arra
 class _GroupState(NamedTuple):
     """A group's bounds, which windows were anchors, and how many anchors in a row were poor."""
 
-    intervals: neighbours.Intervals
+    intervals: neighbours.WindowBounds
     tried: jax.Array
     poor_anchors: jax.Array
     non_convex: jax.Array
@@ -234,7 +234,7 @@ def solve_group(
     gaps = jnp.maximum(tolerance.min_gap(), group.rounding)
 
     def is_loose(
-        intervals: neighbours.Intervals, indices: jax.Array | slice = slice(None)
+        intervals: neighbours.WindowBounds, indices: jax.Array | slice = slice(None)
     ) -> Array:
         """Says which of these windows of the group need more work."""
         of_windows = tolerance.take(indices)
@@ -259,7 +259,7 @@ def solve_group(
         poor_anchors = jnp.where(settled < _MIN_SETTLED, state.poor_anchors + 1, 0)
         return _GroupState(intervals, state.tried.at[anchor].set(True), poor_anchors, non_convex)
 
-    known = neighbours.Intervals(group.lower, group.upper, jnp.zeros((size, *segment.shape)))
+    known = neighbours.WindowBounds(group.lower, group.upper, jnp.zeros((size, *segment.shape)))
     state = _GroupState(known, jnp.zeros(size, bool), jnp.array(0), jnp.array(False))
     state = jax.lax.while_loop(should_continue, solve_anchor, state)
     group = group.narrow(state.intervals.lower, state.intervals.upper)

@@ -12,7 +12,7 @@ from rolling_regret._core import chunks, errors, placement, pytrees, shapes
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.data.batch import Batch
 from rolling_regret.models import base as models
-from rolling_regret.regret import bounds, search, segments, tightening, tracking, windows
+from rolling_regret.regret import bounds, search, segments, streaming, tightening, windows
 from rolling_regret.regret.solvers import arrays, neighbours
 
 
@@ -58,19 +58,19 @@ def window_optima(
     >>> rr.window_optima(rr.Linear("squared", 1), data, window=2).upper.round(3).tolist()
     [0.0, 4.0, 0.0]
     """
-    options = tracking.Options(
+    options = streaming.Options(
         model, window, domain=domain, rtol=rtol, radius=radius, every_window=True
     )
     if pytrees.is_traced((options.comparator, data)):
         return _trace_optima(options, Batch(*chunks.parts(data)))
-    with jax.core.eval_context(), placement.on(tracking.choose_device(options)):
+    with jax.core.eval_context(), placement.on(streaming.choose_device(options)):
         lower, upper = _search_optima(options, data)
     lower = _round_towards(lower, -np.inf)
     upper = _round_towards(upper, np.inf)
     return Optima(jnp.asarray(lower), jnp.asarray(upper))
 
 
-def _trace_optima(options: tracking.Options, batch: Batch) -> Optima:
+def _trace_optima(options: streaming.Options, batch: Batch) -> Optima:
     """Bounds the optima of a traced stream, as one segment.
 
     A loss that is not convex gets no lower bounds.
@@ -100,7 +100,7 @@ def _trace_optima(options: tracking.Options, batch: Batch) -> Optima:
     return Optima(lower[:count], jnp.asarray(work.bounds.upper[:count]))
 
 
-def _prepare_traced_rows(options: tracking.Options, batch: Batch) -> Batch:
+def _prepare_traced_rows(options: streaming.Options, batch: Batch) -> Batch:
     """Checks the rows' shapes, and converts them to the types that the solvers take."""
     model = options.comparator.model
     batch = jax.tree.map(jnp.asarray, batch)
@@ -144,12 +144,12 @@ class _SegmentOptima(NamedTuple):
     num_loose: int
 
 
-def _search_optima(options: tracking.Options, data: chunks.Data) -> tuple[np.ndarray, np.ndarray]:
+def _search_optima(options: streaming.Options, data: chunks.Data) -> tuple[np.ndarray, np.ndarray]:
     """Returns the lower and the upper bounds of a known stream, segment by segment."""
     buffer = windows.Buffer()
     parts = []
     for chunk in chunks.iterate(data):
-        batch = tracking.read_chunk(options.comparator, chunk, buffer)
+        batch = streaming.read_chunk(options.comparator, chunk, buffer)
         buffer, complete = windows.push(buffer, options.window, **batch.columns())
         parts += [_search_segment(options, segment) for segment in complete]
     windows.check_length(buffer.samples, options.window)
@@ -162,8 +162,8 @@ def _search_optima(options: tracking.Options, data: chunks.Data) -> tuple[np.nda
     return np.hstack([part.lower for part in parts]), np.hstack([part.upper for part in parts])
 
 
-def _search_segment(options: tracking.Options, segment: windows.Segment) -> _SegmentOptima:
-    work = search.start(tracking.pose_problems(options, segment), options.budget)
+def _search_segment(options: streaming.Options, segment: windows.Segment) -> _SegmentOptima:
+    work = search.start(streaming.pose_problems(options, segment), options.budget)
     tolerance = _tolerance(work.optima.upper, options.rtol)
     optima = tightening.tighten(work, tolerance).optima
     return _SegmentOptima(optima.lower, optima.upper, int(tolerance.is_loose(optima).sum()))

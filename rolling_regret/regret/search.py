@@ -22,7 +22,7 @@ _CALLBACK: contextvars.ContextVar[Callable[[int], None]] = contextvars.ContextVa
 
 
 @contextlib.contextmanager
-def watched(callback: Callable[[int], None]) -> Iterator[None]:
+def watch_solves(callback: Callable[[int], None]) -> Iterator[None]:
     """Calls back after each batch of solves in this thread, with the number in that segment so far.
 
     The callback may raise. A tracker is then as it was before the call that was abandoned.
@@ -34,7 +34,7 @@ def watched(callback: Callable[[int], None]) -> Iterator[None]:
         _CALLBACK.reset(token)
 
 
-def _report_progress(solves: int) -> None:
+def report_progress(solves: int) -> None:
     """Tells the watcher, if there is one."""
     _CALLBACK.get()(solves)
 
@@ -120,7 +120,7 @@ def record(search: Search, result: bounds_lib.Tightening) -> Search:
     if np.asarray(result.non_convex).any():
         raise search.problems.convexity_error()
     search = search._replace(bounds=result.bounds, solves=search.solves + int(result.solves))
-    _report_progress(search.solves)
+    report_progress(search.solves)
 
     # A run's worst window can only move to one whose upper bound the new weights attain.
     optima = search.optima

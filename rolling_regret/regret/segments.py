@@ -98,8 +98,8 @@ class SegmentProblems:
                     self.comparator, self._compact.batch, self.window, self.longest, self.capacity
                 )
             if starts_at_zero and not self.is_traced:
-                labels = chunks.padded(self.batch.labels, self.capacity)
-                sample_weights = chunks.padded(self.batch.weights_or_ones, self.capacity)
+                labels = chunks.pad_rows(self.batch.labels, self.capacity)
+                sample_weights = chunks.pad_rows(self.batch.weights_or_ones, self.capacity)
                 return bounds.at_zero(model, labels, sample_weights, self.window)
             initial = bounds.at_weights(self.segment, self.segment.initial_weights())
         if self.is_traced:
@@ -174,5 +174,5 @@ class SegmentProblems:
         if not design.stays_sparse(features):
             features = chunks.dense(features)
         elif domains.holds_zero(self.comparator.domain) and not loss.initial_total:
-            features, columns = chunks.without_empty_columns(features)
+            features, columns = chunks.drop_empty_columns(features)
         return _CompactRows(self.batch._replace(features=features), columns)

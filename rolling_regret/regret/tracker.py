@@ -18,7 +18,7 @@ from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.models import custom
 from rolling_regret.regret import results as results_lib
-from rolling_regret.regret import tracking, windows
+from rolling_regret.regret import streaming, windows
 
 _FIRST_SHARED_LIMIT = 1024  # All windows up to this length share one compilation.
 _SHARED_RANGE = 16  # So do those within each further factor of this.
@@ -53,10 +53,10 @@ class RegretTracker:
         every_window: bool = False,
         curve: bool = False,
     ) -> None:
-        self._options = tracking.Options(
+        self._options = streaming.Options(
             model, window, domain, burn_in, rtol, radius, max_solves, every_window, curve
         )
-        self._state = tracking.TrackerState()
+        self._state = streaming.TrackerState()
         self.domain = self._options.comparator.stated
 
     def update(self, losses: ArrayLike, chunk: chunks.Chunk) -> results_lib.Windows:
@@ -68,7 +68,7 @@ class RegretTracker:
             losses: The learner's loss on each sample of the chunk: `(n,)`, or `(runs, n)`.
             chunk: `(features, labels)` or `(features, labels, weights)`.
         """
-        self._state, settled = tracking.update(self._options, self._state, losses, chunk)
+        self._state, settled = streaming.update(self._options, self._state, losses, chunk)
         return settled
 
     def result(self, *, quick: bool = False) -> results_lib.Regret:
@@ -77,7 +77,7 @@ class RegretTracker:
         It changes nothing, so the stream can go on. A `quick` look spends few solves on those
         windows, so its bounds may be wider.
         """
-        return tracking.result(self._options, self._state, quick=quick)
+        return streaming.result(self._options, self._state, quick=quick)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """Returns the tracker's state as named arrays, for a checkpoint."""
@@ -87,7 +87,7 @@ class RegretTracker:
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
         """Continues from the `to_arrays` of a tracker that had the same arguments."""
         arrays = migrate.upgrade_tracker(copy.deepcopy(arrays), self._problem)
-        state = serialise.from_arrays(arrays, tracking.TrackerState())
+        state = serialise.from_arrays(arrays, streaming.TrackerState())
         stored_problem = arrays["problem"].tobytes()
         if stored_problem != self._problem:
             raise self._mismatch_error(stored_problem.decode(errors="replace"))
@@ -153,7 +153,7 @@ def window_regret(
     >>> regret.upper.round(6).tolist(), regret.worst.start
     ([10.0, -0.5, 1.5], 0)
     """
-    options = tracking.Options(
+    options = streaming.Options(
         model, window, domain, burn_in, rtol, radius, max_solves, every_window, curve
     )
     (regret,) = _certify_in_one_pass([options], losses, model, data)
@@ -190,7 +190,7 @@ def adaptive_regret(
     if not lengths:
         raise errors.InputError(f"windows must be some lengths, like (10, 100), not {windows!r}.")
     # All the lengths are checked before any is compared with the others.
-    unpadded = [tracking.Options(model, window, **options) for window in lengths]
+    unpadded = [streaming.Options(model, window, **options) for window in lengths]
     per_length = [
         dataclasses.replace(each, padded_window=_shared_length(each.window, lengths))
         for each in unpadded
@@ -209,18 +209,18 @@ def _shared_length(window: int, lengths: list[int]) -> int:
 
 
 def _certify_in_one_pass(
-    per_length: list[tracking.Options], losses: ArrayLike, model: models.Model, data: chunks.Data
+    per_length: list[streaming.Options], losses: ArrayLike, model: models.Model, data: chunks.Data
 ) -> list[results_lib.Regret]:
     """Reads the data once, and returns all of its windows under each of the options."""
-    states = [tracking.TrackerState() for _ in per_length]
+    states = [streaming.TrackerState() for _ in per_length]
     settled: list[list[results_lib.Windows]] = [[] for _ in per_length]
-    for chunk_losses, chunk in paired(losses, data, model):
+    for chunk_losses, chunk in pair_with_losses(losses, data, model):
         for index, options in enumerate(per_length):
-            states[index], part = tracking.update(options, states[index], chunk_losses, chunk)
+            states[index], part = streaming.update(options, states[index], chunk_losses, chunk)
             settled[index].append(part)
     regrets = []
     for options, state, parts in zip(per_length, states, settled, strict=True):
-        last = tracking.result(options, state)
+        last = streaming.result(options, state)
         if last.message:
             warnings.warn(last.message, RuntimeWarning, stacklevel=3)
         all_windows = results_lib.concatenate([*parts, last])
@@ -228,11 +228,11 @@ def _certify_in_one_pass(
     return regrets
 
 
-def paired(
+def pair_with_losses(
     losses: ArrayLike, data: chunks.Data, model: models.Model
 ) -> Iterator[tuple[np.ndarray, chunks.Chunk]]:
     """Yields `(losses, chunk)` for each chunk of the data, which the model has checked."""
-    losses = tracking.checked_losses(losses)
+    losses = streaming.check_losses(losses)
     total = losses.shape[-1]
     seen = 0
     for chunk in map(model.checked, chunks.iterate(data)):
@@ -279,7 +279,7 @@ def comparator_regret(
     """
     errors.check_count("window", window)
     errors.check_count("burn_in", burn_in, least=0)
-    losses = tracking.checked_losses(losses)
+    losses = streaming.check_losses(losses)
     model = custom.as_model(model)
     count = losses.shape[-1]
     windows.check_candidates(count, window, burn_in)
@@ -288,7 +288,7 @@ def comparator_regret(
 
     excess = []
     seen = 0
-    for chunk_losses, chunk in paired(losses, data, model):
+    for chunk_losses, chunk in pair_with_losses(losses, data, model):
         excess.append(chunk_losses - model.losses_of(comparator, chunk, seen))
         seen += chunk_losses.shape[-1]
 

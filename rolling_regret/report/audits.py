@@ -7,7 +7,7 @@ import numpy as np
 from rolling_regret._core import durations
 from rolling_regret.metrics import monitor_records
 from rolling_regret.report import blocks, style, wording
-from rolling_regret.workdir import ranking, records
+from rolling_regret.workdir import ranking, summaries
 
 _MAX_TABLE_ROWS = 36
 _MAX_FIGURE_STEPS = 400
@@ -23,22 +23,22 @@ def describe_period(period: monitor_records.Period) -> str:
     """Says in one line how a period went that has just ended."""
     verdict = "stale" if period.stale else "no sign of staleness"
     start = period.span.first if period.span else f"sample {period.start:,}"
-    loss = wording.number(period.loss)
+    loss = wording.format_number(period.loss)
     recoverable = _format_recoverable(period.recoverable, period.standard_error)
     return f"{verdict} in the period from {start}. Loss {loss}, recoverable {recoverable}."
 
 
-def format_cadence(periods: int, run: records.RunSummary, data: records.DataDescription) -> str:
+def format_cadence(periods: int, run: summaries.RunSummary, data: summaries.DataDescription) -> str:
     """Says how often a correction is refitted, as in "every 4 periods (28 days)"."""
     samples = periods * run.window
-    length = durations.described(samples * data.spacing) if data.spacing else f"{samples:,} samples"
+    length = durations.describe(samples * data.spacing) if data.spacing else f"{samples:,} samples"
     if periods > 1:
         return f"every {periods} periods ({length})"
     return f"every period ({length})"
 
 
 def make_cadence_table(
-    run: records.RunSummary, audit: monitor_records.AuditTotals, data: records.DataDescription
+    run: summaries.RunSummary, audit: monitor_records.AuditTotals, data: summaries.DataDescription
 ) -> blocks.Table:
     """Tabulates the loss with a correction that is refitted ever more rarely."""
     losses = {"after each label": audit.loss - audit.recoverable}
@@ -48,20 +48,20 @@ def make_cadence_table(
 
     unit = wording.loss_unit(run, data)
     rows = [
-        [name, unit.format(loss, audit.weight), wording.number(loss)]
+        [name, unit.format(loss, audit.weight), wording.format_number(loss)]
         for name, loss in losses.items()
     ]
     return blocks.Table(["correction refitted", unit.name, "total loss"], rows, "narrow")
 
 
 def make_period_table(
-    run: records.RunSummary, periods: dict[str, np.ndarray], data: records.DataDescription
+    run: summaries.RunSummary, periods: dict[str, np.ndarray], data: summaries.DataDescription
 ) -> blocks.Table:
     """Tabulates the latest periods, given the columns of `periods.parquet`."""
     unit = wording.loss_unit(run, data)
     latest = {name: values[-_MAX_TABLE_ROWS:].tolist() for name, values in periods.items()}
     if "time" in latest:
-        starts = durations.dates(*latest["time"])
+        starts = durations.format_times(*latest["time"])
     else:
         starts = [f"{start:,}" for start in latest["start"]]
 
@@ -73,7 +73,7 @@ def make_period_table(
                 start,
                 unit.format(period["loss"], period["weight"]),
                 unit.format(period["loss"] - period["recoverable"], period["weight"]),
-                wording.number(period["loss"]),
+                wording.format_number(period["loss"]),
                 _format_recoverable(period["recoverable"], period["standard_error"]),
                 "stale" if period["stale"] else "no",
             ]
@@ -83,7 +83,7 @@ def make_period_table(
 
 
 def plot_periods(
-    contender: ranking.Contender, periods: dict[str, np.ndarray], data: records.DataDescription
+    contender: ranking.Contender, periods: dict[str, np.ndarray], data: summaries.DataDescription
 ) -> blocks.Plot:
     """Draws the logged and the corrected loss as staircases, with a step for every few periods."""
     run = contender.runs[0]
@@ -127,4 +127,4 @@ def plot_periods(
 
 
 def _format_recoverable(loss: float, standard_error: float) -> str:
-    return f"{wording.number(loss)} ± {wording.number(standard_error)}"
+    return f"{wording.format_number(loss)} ± {wording.format_number(standard_error)}"

@@ -1,7 +1,7 @@
 """Finds reasons to doubt a comparison's answer, and says what to do about each."""
 
 from rolling_regret.report import wording
-from rolling_regret.workdir import ranking, records
+from rolling_regret.workdir import ranking, summaries
 
 # A window counts as fitted perfectly if the best fixed weights keep at most this share of its loss.
 _PERFECT_FIT_SHARE = 1e-3
@@ -10,7 +10,9 @@ _NEAR_TIE = 0.05  # Of a baseline's error. Its first few guesses alone can cost 
 _FAR_COVERAGE = 0.5  # Of the share of labels on the quantile's rarer side.
 
 
-def find_caveats(comparison: ranking.Comparison, data: records.DataDescription | None) -> list[str]:
+def find_caveats(
+    comparison: ranking.Comparison, data: summaries.DataDescription | None
+) -> list[str]:
     """Finds what makes the whole result worthless, and so must come before it."""
     winner = comparison.winner
     if data is None or winner is None:
@@ -35,7 +37,7 @@ def find_caveats(comparison: ranking.Comparison, data: records.DataDescription |
 
 
 def find_warnings(
-    comparison: ranking.Comparison, data: records.DataDescription | None
+    comparison: ranking.Comparison, data: summaries.DataDescription | None
 ) -> list[str]:
     """Finds the lesser reasons to doubt the answer."""
     stored = []
@@ -145,7 +147,7 @@ def _check_neighbouring_steps(
     return lines
 
 
-def _check_worst_window(run: records.RunSummary) -> list[str]:
+def _check_worst_window(run: summaries.RunSummary) -> list[str]:
     """Warns if the winner's worst window, or its regret, says little."""
     lines = []
     is_cold_start = run.scored.worst_loss.start < run.window / 2 < run.samples / 4
@@ -167,7 +169,7 @@ def _check_worst_window(run: records.RunSummary) -> list[str]:
     return lines
 
 
-def _is_fitted_perfectly(run: records.RunSummary) -> bool:
+def _is_fitted_perfectly(run: summaries.RunSummary) -> bool:
     """Tells whether fixed weights have next to no loss in the worst window."""
     loss = run.scored.worst_loss.value
     regret = run.scored.worst_regret

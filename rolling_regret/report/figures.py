@@ -13,7 +13,7 @@ from rolling_regret.metrics import scores
 from rolling_regret.report import step_sizes, style, thinning, wording
 from rolling_regret.report.blocks import Plot
 from rolling_regret.report.lineup import Lineup
-from rolling_regret.workdir import ranking, records
+from rolling_regret.workdir import ranking, summaries
 
 _MAX_METRICS = 8
 _MAX_STEM_LENGTH = 40  # Of a metric's name, in its figure's file name.
@@ -24,7 +24,7 @@ _MOSTLY_TIGHT = 0.9  # With this share of tight windows, a band is drawn through
 
 def plot_comparison(
     comparison: ranking.Comparison,
-    data: records.DataDescription,
+    data: summaries.DataDescription,
     curves: dict[int, thinning.Curve],
 ) -> Iterator[Plot]:
     """Draws the figures of a comparison that has a winner, one at a time."""
@@ -247,9 +247,9 @@ def _plot_effective_step(lineup: Lineup, shown: list[ranking.Contender]) -> Plot
     return _finish(lineup, Plot("effective_step", "Effective step size", caption, figure), shown)
 
 
-def _effective_steps(contender: ranking.Contender) -> records.EffectiveStep:
+def _effective_steps(contender: ranking.Contender) -> summaries.EffectiveStep:
     """Returns the first seed's steps, with NaN for a 0, which a logarithmic axis cannot show."""
     steps = contender.runs[0].effective_step
     if steps is None:
-        return records.EffectiveStep([], [])
-    return records.EffectiveStep(steps.samples, [value or math.nan for value in steps.values])
+        return summaries.EffectiveStep([], [])
+    return summaries.EffectiveStep(steps.samples, [value or math.nan for value in steps.values])

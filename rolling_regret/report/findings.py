@@ -5,8 +5,8 @@ import statistics
 
 from rolling_regret.metrics import scores
 from rolling_regret.report import wording
-from rolling_regret.report.wording import number
-from rolling_regret.workdir import ranking, records
+from rolling_regret.report.wording import format_number
+from rolling_regret.workdir import ranking, summaries
 
 _MAX_ENSEMBLE_FEATURES = 256  # The ensemble is not suggested for wider data.
 _POOR_ERROR_RATIO = 0.75  # An error above this share of a naive baseline's is poor.
@@ -16,20 +16,20 @@ _MAX_EXPONENT = 700  # `math.exp` overflows soon after.
 
 
 def data_of(
-    comparison: ranking.Comparison, summary: records.Summary
-) -> records.DataDescription | None:
+    comparison: ranking.Comparison, summary: summaries.Summary
+) -> summaries.DataDescription | None:
     """Returns the description of a comparison's data, once some of it has been read."""
     return next(iter(_descriptions(comparison, summary)), None)
 
 
 def _descriptions(
-    comparison: ranking.Comparison, summary: records.Summary
-) -> list[records.DataDescription]:
+    comparison: ranking.Comparison, summary: summaries.Summary
+) -> list[summaries.DataDescription]:
     groups = [summary.groups[run.group] for run in comparison.runs]
     return [data for data in groups if data]
 
 
-def describe_status(summary: records.Summary) -> list[str]:
+def describe_status(summary: summaries.Summary) -> list[str]:
     """Says what a reader must know before any result: that it is partial, or skipped some data."""
     lines = []
     if not summary.complete:
@@ -44,7 +44,7 @@ def describe_status(summary: records.Summary) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
-def describe_outliers(comparison: ranking.Comparison, summary: records.Summary) -> str | None:
+def describe_outliers(comparison: ranking.Comparison, summary: summaries.Summary) -> str | None:
     """Says how many rows the ranking leaves out, if it leaves out any."""
     winner = comparison.winner
     if winner is None or not winner.ranks_without_outliers:
@@ -61,7 +61,7 @@ def describe_outliers(comparison: ranking.Comparison, summary: records.Summary) 
 
 
 def describe_answer(
-    comparison: ranking.Comparison, data: records.DataDescription | None
+    comparison: ranking.Comparison, data: summaries.DataDescription | None
 ) -> list[str]:
     """Says who won, where its worst window was, and by how much. The first line can stand alone."""
     winner = comparison.winner
@@ -72,7 +72,7 @@ def describe_answer(
     lines = [_announce_winner(winner, len(comparison.contenders) > 1, data)]
     if winner.ranks_without_outliers:
         name = winner.rank_by.replace("_", " ")
-        lines.append(f"Without the outliers, its {name} was {number(winner.measure)}.")
+        lines.append(f"Without the outliers, its {name} was {format_number(winner.measure)}.")
     rivals = comparison.best_of_each[1:] or comparison.contenders[1:2]
     lines += [_describe_margin(winner, rival) for rival in rivals if rival.status == "ok"]
     lines += _describe_regret(winner, data)
@@ -87,7 +87,9 @@ def describe_answer(
     return lines
 
 
-def _explain_no_winner(comparison: ranking.Comparison, data: records.DataDescription | None) -> str:
+def _explain_no_winner(
+    comparison: ranking.Comparison, data: summaries.DataDescription | None
+) -> str:
     if any(contender.status == "pending" for contender in comparison.contenders):
         return "There is no result yet: these runs have not seen a whole window."
     runs = comparison.runs
@@ -112,7 +114,7 @@ def _explain_no_winner(comparison: ranking.Comparison, data: records.DataDescrip
 
 
 def _announce_winner(
-    winner: ranking.Contender, has_rivals: bool, data: records.DataDescription | None
+    winner: ranking.Contender, has_rivals: bool, data: summaries.DataDescription | None
 ) -> str:
     """Names the winner, what it won by, and its worst window. The figures are of all rows."""
     run = winner.runs[0]
@@ -130,7 +132,7 @@ def _announce_winner(
         if winner.rank_by.startswith("-"):
             value = -value
         return (
-            f"{winner.name} had the best {name}: {number(value)}, "
+            f"{winner.name} had the best {name}: {format_number(value)}, "
             f"with a loss of {loss} in its worst window, {where}."
         )
     if run.logged and not has_rivals:
@@ -144,7 +146,7 @@ def _describe_margin(winner: ranking.Contender, rival: ranking.Contender) -> str
     """Says how far the winner leads a rival, and with several seeds whether that may be chance."""
     lead = rival.measure - winner.measure
     if lead:
-        amount = number(lead)
+        amount = format_number(lead)
         if winner.measure > 0:
             amount += f" ({lead / rival.measure:.1%})"
         direction = "more" if winner.rank_by.startswith("-") else "less"
@@ -159,7 +161,7 @@ def _describe_margin(winner: ranking.Contender, rival: ranking.Contender) -> str
     wins = sum(difference > 0 for difference in differences)
     text += (
         f" Paired by seed: {wording.format_spread(differences)}, lower in {wins} of "
-        f"{len(differences)}. The 95% interval is {number(low)} to {number(high)}"
+        f"{len(differences)}. The 95% interval is {format_number(low)} to {format_number(high)}"
     )
     if low <= 0:
         text += ", so it may be chance"
@@ -176,7 +178,9 @@ def _confidence_interval(values: list[float]) -> tuple[float, float]:
     return mean - half_width, mean + half_width
 
 
-def _describe_regret(winner: ranking.Contender, data: records.DataDescription | None) -> list[str]:
+def _describe_regret(
+    winner: ranking.Contender, data: summaries.DataDescription | None
+) -> list[str]:
     """Gives the winner's worst regret and what it means, if it has one."""
     run = winner.runs[0]
     regret = run.scored.worst_regret
@@ -221,11 +225,11 @@ def _explain_regret(regret: scores.WorstRegret) -> str:
     if regret.noise is None:
         return f"{text} even a model that is right has some: it is no proof of staleness."
     share = "all" if regret.noise >= regret.lower else f"{regret.noise / regret.lower:.0%}"
-    noise = number(regret.noise)
+    noise = format_number(regret.noise)
     return f"{text} even a model that is right would have up to about {noise}, or {share} of it."
 
 
-def _describe_wealth(run: records.RunSummary, regret: scores.WorstRegret) -> str:
+def _describe_wealth(run: summaries.RunSummary, regret: scores.WorstRegret) -> str:
     """Tells a portfolio's regret as the ratio of wealths whose logarithm it is."""
     start = wording.format_start(regret.start, regret.span)
     ratio = wording.format_interval(math.exp(regret.lower), math.exp(regret.upper))
@@ -278,7 +282,7 @@ def _compare_with_baselines(winner: ranking.Contender, classifies: bool) -> list
     return [f"Its {name} was {error}, against {wording.join_with_and(baselines)}."]
 
 
-def _suggest_next_run(comparison: ranking.Comparison, data: records.DataDescription) -> list[str]:
+def _suggest_next_run(comparison: ranking.Comparison, data: summaries.DataDescription) -> list[str]:
     """Suggests a shuffle, or the ensemble, if the linear models did badly.
 
     The ensemble is too slow to be a default.

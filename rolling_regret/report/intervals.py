@@ -2,7 +2,7 @@
 
 from rolling_regret.metrics import scores
 from rolling_regret.report import blocks, style, thinning, wording
-from rolling_regret.workdir import ranking, records
+from rolling_regret.workdir import ranking, summaries
 
 
 def describe(intervals: scores.Intervals, window: int) -> str:
@@ -10,13 +10,14 @@ def describe(intervals: scores.Intervals, window: int) -> str:
     where = wording.format_window(intervals.start, window, intervals.span)
     return (
         f"Its {intervals.aim * 100:g}% intervals held {intervals.coverage:.1%} of the labels, and "
-        f"were {wording.number(intervals.width)} wide on average. In their worst window, {where}, "
+        f"were {wording.format_number(intervals.width)} wide on average. "
+        f"In their worst window, {where}, "
         f"they held {intervals.worst:.1%}."
     )
 
 
 def plot(
-    contender: ranking.Contender, curve: thinning.Curve, data: records.DataDescription
+    contender: ranking.Contender, curve: thinning.Curve, data: summaries.DataDescription
 ) -> blocks.Plot:
     """Draws some intervals with their labels, above the coverage of each window."""
     intervals = contender.runs[0].scored.intervals

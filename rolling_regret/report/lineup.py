@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from rolling_regret._core import errors
 from rolling_regret.report import style, thinning
-from rolling_regret.workdir import ranking, records
+from rolling_regret.workdir import ranking, summaries
 
 _MAX_FAMILIES = len(style.COLOURS)
 
@@ -25,7 +25,7 @@ class Lineup:
     def __init__(
         self,
         comparison: ranking.Comparison,
-        data: records.DataDescription,
+        data: summaries.DataDescription,
         curves: dict[int, thinning.Curve],
     ) -> None:
         self.comparison = comparison

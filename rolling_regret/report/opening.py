@@ -4,13 +4,13 @@ import math
 
 from rolling_regret.metrics import monitor_records, scores
 from rolling_regret.report import doubts, intervals, verdicts, wording
-from rolling_regret.workdir import ranking, records
+from rolling_regret.workdir import ranking, summaries
 
 _MAX_METRICS = 2  # Of a model's own. The rest are told further down.
 
 
 def write_paragraphs(
-    comparison: ranking.Comparison, data: records.DataDescription
+    comparison: ranking.Comparison, data: summaries.DataDescription
 ) -> list[list[str]]:
     """Writes one for each audited model; or else one for the winner, if there is one.
 
@@ -27,7 +27,9 @@ def write_paragraphs(
 
 
 def _introduce_audit(
-    contender: ranking.Contender, audit: monitor_records.AuditTotals, data: records.DataDescription
+    contender: ranking.Contender,
+    audit: monitor_records.AuditTotals,
+    data: summaries.DataDescription,
 ) -> list[str]:
     run = contender.runs[0]
     where = wording.format_window(audit.worst.start, run.window, audit.worst.span)
@@ -42,7 +44,7 @@ def _introduce_audit(
 
 
 def _introduce_winner(
-    comparison: ranking.Comparison, winner: ranking.Contender, data: records.DataDescription
+    comparison: ranking.Comparison, winner: ranking.Contender, data: summaries.DataDescription
 ) -> list[str]:
     run = winner.runs[0]
     subject = winner.name
@@ -55,7 +57,7 @@ def _introduce_winner(
     if run.mean_is and not run.weighted:
         loss = wording.loss_unit(run, data).describe(worst.value, run.window)
     else:
-        loss = f"a loss of {wording.number(worst.value)}"
+        loss = f"a loss of {wording.format_number(worst.value)}"
 
     if doubts.find_warnings(comparison, data) or doubts.find_caveats(comparison, data):
         advice = "Read the warnings before you rely on it"
@@ -73,7 +75,7 @@ def _introduce_winner(
 
 
 def _summarise(
-    subject: str, contender: ranking.Contender, data: records.DataDescription, worst: str
+    subject: str, contender: ranking.Contender, data: summaries.DataDescription, worst: str
 ) -> str:
     """Makes a sentence of the first seed's overall measures and a clause on its worst stretch."""
     run = contender.runs[0]
@@ -84,20 +86,20 @@ def _summarise(
     return f"{subject} had {wording.join_with_and(measures)} overall{seed}, and {worst}."
 
 
-def _list_measures(run: records.RunSummary, data: records.DataDescription) -> list[str]:
+def _list_measures(run: summaries.RunSummary, data: summaries.DataDescription) -> list[str]:
     """Lists a run's most familiar measures over the whole stream, as in "an RMSE of 1.250"."""
     result = run.scored
     error = result.error.mean
     measures = []
     has_squared_error = run.predicts and not data.classes and not run.measure
     if has_squared_error and not run.mean_is and math.isfinite(error):
-        measures.append(f"an RMSE of {wording.number(math.sqrt(error))}")
+        measures.append(f"an RMSE of {wording.format_number(math.sqrt(error))}")
     if run.mean_is or not data.classes:
         measures.append(wording.loss_unit(run, data).describe(result.mean_loss, result.mean_weight))
     if data.classes and math.isfinite(error):
         measures.append(f"an error rate of {error:.1%}")
     metrics = [
-        f"a mean {name} of {wording.number(metric.mean)}"
+        f"a mean {name} of {wording.format_number(metric.mean)}"
         for name, metric in (result.metrics or {}).items()
         if math.isfinite(metric.mean)
     ]
@@ -108,7 +110,7 @@ def _list_measures(run: records.RunSummary, data: records.DataDescription) -> li
 
 
 def _describe_intervals_and_series(
-    run: records.RunSummary, data: records.DataDescription
+    run: summaries.RunSummary, data: summaries.DataDescription
 ) -> list[str]:
     lines = []
     if run.scored.intervals:

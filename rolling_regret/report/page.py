@@ -11,7 +11,7 @@ import matplotlib.figure
 
 from rolling_regret._core import codec, errors
 from rolling_regret.report import blocks, doubts, findings, sections, style, thinning
-from rolling_regret.workdir import files, ranking, records, stored
+from rolling_regret.workdir import files, ranking, reader, summaries
 
 # Takes an image as soon as it is drawn, and returns the PNG that the page is to embed.
 SaveImage = Callable[[blocks.Image], bytes]
@@ -25,7 +25,7 @@ class _Problem(NamedTuple):
     sections: Iterator[blocks.ReportSection]
 
 
-def write(results: stored.Results) -> None:
+def write(results: reader.StoredResults) -> None:
     """Draws the report into the workdir."""
     folder = results.workdir / files.FIGURES
     mode = files.mode_of(results.workdir / files.SUMMARY)
@@ -33,9 +33,9 @@ def write(results: stored.Results) -> None:
 
     def save(image: blocks.Image) -> bytes:
         saved_names.add(image.name)
-        png = style.rendered(image.figure, "png")
+        png = style.render(image.figure, "png")
         files.write(folder / f"{image.name}.png", png, mode)
-        files.write(folder / f"{image.name}.pdf", style.rendered(image.figure, "pdf"), mode)
+        files.write(folder / f"{image.name}.pdf", style.render(image.figure, "pdf"), mode)
         return png
 
     files.write(results.workdir / files.REPORT, _render_results(results, save).encode(), mode)
@@ -45,7 +45,7 @@ def write(results: stored.Results) -> None:
             path.unlink()
 
 
-def all_figures(results: stored.Results) -> dict[str, matplotlib.figure.Figure]:
+def all_figures(results: reader.StoredResults) -> dict[str, matplotlib.figure.Figure]:
     """Draws the report's figures without saving them, under their names in the workdir."""
     figures = {}
 
@@ -58,25 +58,25 @@ def all_figures(results: stored.Results) -> dict[str, matplotlib.figure.Figure]:
     return figures
 
 
-def _render_results(results: stored.Results, save: SaveImage) -> str:
+def _render_results(results: reader.StoredResults, save: SaveImage) -> str:
     summary = results.record
     periods = {run.index: run.periods() for run in results.runs if summary.runs[run.index].audit}
-    details = sections.Details(thinning.thinned(results), periods)
+    details = sections.Details(thinning.thin_curves(results), periods)
     return render_html(summary, results.config, details, save)
 
 
 def render_html(
-    summary: records.Summary, config: codec.Json, details: sections.Details, save: SaveImage
+    summary: summaries.Summary, config: codec.Json, details: sections.Details, save: SaveImage
 ) -> str:
     """Returns the page. Each figure is drawn only as its turn comes, and handed to `save`."""
-    comparisons = ranking.comparisons(summary.runs)
+    comparisons = ranking.compare_runs(summary.runs)
     problems = []
     for number, comparison in enumerate(comparisons, 1):
         suffix = f"-{number}" if len(comparisons) > 1 else ""
         problems.append(_make_problem(comparison, summary, details._replace(suffix=suffix)))
     versions = [f"{name} {version}" for name, version in config["versions"].items() if version]
 
-    with style.applied():
+    with style.apply():
         return _load_template().render(
             title=next((data.name for data in summary.groups if data), ""),
             problems=problems,
@@ -89,7 +89,7 @@ def render_html(
 
 
 def _make_problem(
-    comparison: ranking.Comparison, summary: records.Summary, details: sections.Details
+    comparison: ranking.Comparison, summary: summaries.Summary, details: sections.Details
 ) -> _Problem:
     data = findings.data_of(comparison, summary)
     headline, *_ = findings.describe_answer(comparison, data)

@@ -16,7 +16,7 @@ from rolling_regret.report import (
     window_length,
 )
 from rolling_regret.report.blocks import Line, ReportSection, Table
-from rolling_regret.workdir import ranking, records
+from rolling_regret.workdir import ranking, summaries
 
 _CADENCES_CAPTION = (
     "What the same periods would have cost with a linear correction on top of the logged "
@@ -37,7 +37,7 @@ class Details(NamedTuple):
 
 
 def make_problem_sections(
-    comparison: ranking.Comparison, summary: records.Summary, details: Details | None = None
+    comparison: ranking.Comparison, summary: summaries.Summary, details: Details | None = None
 ) -> Iterator[ReportSection]:
     """Yields one problem's sections. Without `details`, only those that need just the summary."""
     data = findings.data_of(comparison, summary)
@@ -63,7 +63,7 @@ def make_problem_sections(
 
 
 def make_sweep_sections(
-    comparisons: list[ranking.Comparison], summary: records.Summary
+    comparisons: list[ranking.Comparison], summary: summaries.Summary
 ) -> Iterator[ReportSection]:
     """Yields the figures that span several problems."""
     series = ranking.window_series(comparisons)
@@ -74,7 +74,7 @@ def make_sweep_sections(
 
 
 def _arrange_opening(
-    comparison: ranking.Comparison, summary: records.Summary, paragraphs: list[list[str]]
+    comparison: ranking.Comparison, summary: summaries.Summary, paragraphs: list[list[str]]
 ) -> list[Line]:
     """Puts the opening paragraphs together with the caveats, the notes and the warnings."""
     data = findings.data_of(comparison, summary)
@@ -96,7 +96,7 @@ def _arrange_opening(
 
 
 def _make_audit_sections(
-    comparison: ranking.Comparison, data: records.DataDescription, details: Details | None
+    comparison: ranking.Comparison, data: summaries.DataDescription, details: Details | None
 ) -> Iterator[ReportSection]:
     audited = [contender for contender in comparison.contenders if contender.runs[0].audit]
     for model_number, contender in enumerate(audited, 1):
@@ -120,7 +120,7 @@ def _make_audit_sections(
 
 
 def _make_periods_section(
-    run: records.RunSummary, periods: thinning.Curve, data: records.DataDescription
+    run: summaries.RunSummary, periods: thinning.Curve, data: summaries.DataDescription
 ) -> ReportSection:
     table = audits.make_period_table(run, periods, data)
     shown = len(table.rows)
@@ -132,7 +132,7 @@ def _make_periods_section(
 
 
 def _make_figure_sections(
-    comparison: ranking.Comparison, data: records.DataDescription, details: Details
+    comparison: ranking.Comparison, data: summaries.DataDescription, details: Details
 ) -> Iterator[ReportSection]:
     if comparison.winner is None:
         return

@@ -52,7 +52,7 @@ logging.getLogger("fontTools.subset").setLevel(logging.WARNING)  # absl would sh
 
 
 @contextlib.contextmanager
-def applied() -> Iterator[None]:
+def apply() -> Iterator[None]:
     """Applies the style. Figures must be drawn and saved inside this."""
     settings = {key: value for key, value in _DEFAULT_SETTINGS.items() if not _user_has_set(key)}
     # Names from the data are never read as mathematics or TeX.
@@ -80,7 +80,7 @@ class _StyledFigure(Figure):
 
     def savefig(self, *args: Any, **kwargs: Any) -> None:
         """Saves it as `Figure.savefig` does."""
-        with applied():
+        with apply():
             super().savefig(*args, **kwargs)
 
 
@@ -168,7 +168,7 @@ def _format_tick(value: float, position: int | None = None) -> str:
     return f"{value:.4g}"
 
 
-def rendered(figure: Figure, file_format: str) -> bytes:
+def render(figure: Figure, file_format: str) -> bytes:
     """Renders the figure as "png" or "pdf". The same figure always gives the same bytes."""
     _freeze_layout(figure)
     metadata = {"CreationDate": None} if file_format == "pdf" else None
@@ -184,7 +184,7 @@ def _freeze_layout(figure: Figure) -> None:
         return
     format_ticks(figure)
     with (
-        applied(),
+        apply(),
         matplotlib.rc_context({"figure.autolayout": False, "figure.constrained_layout.use": False}),
     ):
         for artist in figure.findobj():

@@ -5,7 +5,7 @@ import math
 from rolling_regret._core import errors
 from rolling_regret.metrics.scores import Scores
 from rolling_regret.report import blocks, wording
-from rolling_regret.workdir import ranking, records
+from rolling_regret.workdir import ranking, summaries
 
 _MAX_CLASSES_SHOWN = 12
 
@@ -37,7 +37,7 @@ def _format_row(contender: ranking.Contender, classifies: bool) -> dict[str, str
     for name in contender.metric_names:
         cells[f"  {name}"] = wording.format_spread(contender.values(ranking.metric(name)))
         ends = [
-            wording.number(contender.mean(ranking.metric(name, end)))
+            wording.format_number(contender.mean(ranking.metric(name, end)))
             for end in ("lowest", "highest")
         ]
         cells[f"  {name} by window "] = " to ".join(end for end in ends if end)
@@ -60,7 +60,7 @@ def _format_worst_windows(contender: ranking.Contender) -> dict[str, str]:
         "worst regret": wording.format_regret(contender),
         "from ": "",
         "expected regret": "",
-        "bound": wording.number(contender.mean(_theoretical_bound)),
+        "bound": wording.format_number(contender.mean(_theoretical_bound)),
     }
     regrets = [run.scored.worst_regret for run in contender.runs]
     if any(regret and not regret.converged for regret in regrets):
@@ -96,7 +96,7 @@ def _format_means(contender: ranking.Contender, classifies: bool) -> dict[str, s
     return cells
 
 
-def list_facts(data: records.DataDescription) -> dict[str, str]:
+def list_facts(data: summaries.DataDescription) -> dict[str, str]:
     """Returns what was understood of a group's data, by heading."""
     rows = f"{data.rows:,} rows" if data.rows else "rows as they come"
     return {
@@ -108,8 +108,8 @@ def list_facts(data: records.DataDescription) -> dict[str, str]:
     }
 
 
-def _describe_target(data: records.DataDescription) -> str:
-    if data.target == records.NO_TARGET:
+def _describe_target(data: summaries.DataDescription) -> str:
+    if data.target == summaries.NO_TARGET:
         return data.target
     if data.outputs:
         return f"{data.target}, {data.outputs} numbers"

@@ -7,19 +7,19 @@ import rich.text
 
 from rolling_regret._core import errors
 from rolling_regret.report import blocks, findings, sections, tables
-from rolling_regret.workdir import ranking, records
+from rolling_regret.workdir import ranking, summaries
 
 _WIDTH_IN_A_FILE = 200
 # Lines of any other style, such as captions, are only for the page.
 _RICH_STYLES = {"answer": "bold", "advice": "bold", "body": "", "warning": "yellow"}
 
 
-def show(summary: records.Summary) -> None:
+def show(summary: summaries.Summary) -> None:
     """Prints the report. Each problem's tables come first, so that its answer stays on screen."""
     console = rich.console.Console()
     if not console.is_terminal:
         console = rich.console.Console(width=_WIDTH_IN_A_FILE)
-    for comparison in ranking.comparisons(summary.runs):
+    for comparison in ranking.compare_runs(summary.runs):
         if comparison.name:
             console.print("", escape(comparison.name, "bold"), sep="\n")
         problem_sections = list(sections.make_problem_sections(comparison, summary))
@@ -36,7 +36,7 @@ def escape(line: str, style: str = "") -> rich.text.Text:
     return rich.text.Text(errors.printable(line), style)
 
 
-def describe_data(data: records.DataDescription) -> list[str]:
+def describe_data(data: summaries.DataDescription) -> list[str]:
     """Returns the lines that say what was understood of a group's data."""
     facts = [f"{heading:11}{fact}" for heading, fact in tables.list_facts(data).items()]
     return facts + data.notes
@@ -57,7 +57,7 @@ def _print_lines(console: rich.console.Console, section: blocks.ReportSection) -
     if lines:
         console.print()
     for line in lines:
-        prefix = records.WARNING if line.style == "warning" else ""
+        prefix = summaries.WARNING if line.style == "warning" else ""
         console.print(escape(prefix + line.text, _RICH_STYLES[line.style]), soft_wrap=True)
 
 

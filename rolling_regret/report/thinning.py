@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rolling_regret.workdir import curves, stored
+from rolling_regret.workdir import curves, reader
 
 Curve = dict[str, np.ndarray]
 
@@ -20,7 +20,7 @@ _SAMPLED_COLUMNS = (
 )
 
 
-def thinned(results: stored.Results) -> dict[int, Curve]:
+def thin_curves(results: reader.StoredResults) -> dict[int, Curve]:
     """Reads each run's curve, and keeps one window per bin of starts.
 
     That is the window whose bounds on regret are closest. Errors and metrics are the bin's means,
@@ -29,7 +29,7 @@ def thinned(results: stored.Results) -> dict[int, Curve]:
     """
     runs = results.record.runs
     pieces: dict[int, list[Curve]] = {}
-    for part in curves.parts(results.workdir):
+    for part in curves.read_parts(results.workdir):
         columns = {name: np.asarray(part[name]) for name in part.column_names}
         # A part is sorted by run.
         indices, firsts = np.unique(columns.pop("run"), return_index=True)

@@ -3,9 +3,9 @@
 import numpy as np
 
 from rolling_regret.metrics import monitor_records
-from rolling_regret.metrics.monitor_records import AuditTotals, Condition, Finding
+from rolling_regret.metrics.monitor_records import AuditTotals, Finding, RowCondition
 from rolling_regret.report import audits, blocks, style, wording
-from rolling_regret.workdir import records
+from rolling_regret.workdir import summaries
 
 # Shares of what the best cadence of refits saves.
 _CLEAR_SHORTFALL = 0.25  # A schedule is advised only if the rarest refits fall short by this much.
@@ -14,8 +14,8 @@ _NEARLY_BEST = 0.9  # The rarest cadence that saves this much is advised.
 
 def state_verdict(name: str, audit: AuditTotals) -> str:
     """Gives the verdict on the named model in one sentence."""
-    if audit.verdict in ("undecided", None):
-        return f"{name} is undecided: {audit.cause or monitor_records.UNWATCHED}."
+    if audit.verdict == "undecided":
+        return f"{name} is undecided: {audit.cause}."
     if not audit.findings:
         return f"{name} is fine: no segment of the data shows it to be wrong now."
     how = "has changed" if audit.verdict == "degraded" else "has been off in the same way"
@@ -36,7 +36,7 @@ def describe_findings(audit: AuditTotals) -> list[str]:
     return lines
 
 
-def advise(run: records.RunSummary, audit: AuditTotals, data: records.DataDescription) -> str:
+def advise(run: summaries.RunSummary, audit: AuditTotals, data: summaries.DataDescription) -> str:
     """Says what to do about the verdict."""
     if audit.verdict == "miscalibrated":
         return (
@@ -72,7 +72,7 @@ def _choose_cadence(audit: AuditTotals) -> int | None:
     return max(cadence for cadence, saving in savings.items() if saving >= _NEARLY_BEST * best)
 
 
-def plot_finding(finding: Finding, number: int, data: records.DataDescription) -> blocks.Plot:
+def plot_finding(finding: Finding, number: int, data: summaries.DataDescription) -> blocks.Plot:
     """Draws what was predicted and observed in a finding's rows. It must have a `course`."""
     course = finding.course
     assert course
@@ -112,7 +112,7 @@ def _say_where(finding: Finding) -> str:
     return f"where {' and '.join(conditions)}"
 
 
-def _format_condition(condition: Condition) -> str:
+def _format_condition(condition: RowCondition) -> str:
     name = repr(condition.column)
     if condition.column == monitor_records.PREDICTION:
         name = monitor_records.PREDICTION
@@ -140,7 +140,7 @@ def _say_how_much(finding: Finding) -> str:
         # A stored finding has only its measure's name to tell a fraction by.
         if finding.measure.startswith("the share"):
             return f"{value:.1%}"
-        return wording.number(value)
+        return wording.format_number(value)
 
     source = "predicted" if finding.course else "with last period's linear correction"
     return (

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from rolling_regret._core import errors
 from rolling_regret.report import blocks, findings, style, wording
-from rolling_regret.workdir import ranking, records
+from rolling_regret.workdir import ranking, summaries
 
 _CAPTION = (
     "Each learner's worst regret over windows of N samples, at the step size whose upper bound is "
@@ -39,7 +39,7 @@ class _Point(NamedTuple):
 
 
 def plot(
-    name: str, series: Sequence[ranking.Comparison], summary: records.Summary
+    name: str, series: Sequence[ranking.Comparison], summary: summaries.Summary
 ) -> blocks.Plot | None:
     """Draws comparisons of one problem, by rising window. None if no run has a certified regret."""
     contenders = [contender for comparison in series for contender in comparison.contenders]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rolling_regret._core import durations
 from rolling_regret.metrics.span import Span
-from rolling_regret.workdir import ranking, records
+from rolling_regret.workdir import ranking, summaries
 
 # Numbers between these are written without an exponent.
 _MIN_PLAIN = 1e-3
@@ -16,7 +16,7 @@ _EXACT_WIDTH = 1e-6  # An interval this narrow, relative to its ends, is shown a
 _ERROR_NAMES = {"coverage": "coverage", "loss": "mean loss of prediction"}
 
 
-def number(value: float) -> str:
+def format_number(value: float) -> str:
     """Formats a number to about four significant digits. One that is not finite gives ""."""
     if not math.isfinite(value):
         return ""
@@ -32,25 +32,25 @@ def format_interval(lower: float, upper: float) -> str:
     if not math.isfinite(lower):
         return ""
     if not math.isfinite(lower + upper):
-        return f"at least {number(lower - 1e-3 * abs(lower))}"
+        return f"at least {format_number(lower - 1e-3 * abs(lower))}"
     size = max(abs(lower), abs(upper))
     if upper - lower <= _EXACT_WIDTH * size:
-        return number(upper)
+        return format_number(upper)
     exponent = math.floor(math.log10(size)) - 3
     if size < _MAX_PLAIN:  # Such a number shows all its whole digits.
         exponent = min(exponent, 0)
     last_digit = 10**exponent
     lower = math.floor(lower / last_digit) * last_digit
     upper = math.ceil(upper / last_digit) * last_digit
-    return f"{number(lower)} to {number(upper)}"
+    return f"{format_number(lower)} to {format_number(upper)}"
 
 
 def format_spread(values: Sequence[float]) -> str:
     """Formats the values' mean, and their standard deviation if they have one."""
-    mean = number(statistics.fmean(values))
+    mean = format_number(statistics.fmean(values))
     if len(values) < 2 or not math.isfinite(sum(values)):
         return mean
-    return f"{mean} ± {number(statistics.stdev(values))}"
+    return f"{mean} ± {format_number(statistics.stdev(values))}"
 
 
 def format_regret(contender: ranking.Contender) -> str:
@@ -74,12 +74,12 @@ def format_window(start: int, window: int, span: Span | None) -> str:
     return f"from {span.first} to {span.last}"
 
 
-def format_duration(window: int, span: Span | None, data: records.DataDescription | None) -> str:
+def format_duration(window: int, span: Span | None, data: summaries.DataDescription | None) -> str:
     """Says how long a window lasted, to follow `format_window`. Without times, it gives ""."""
     if not (span and data and data.spacing):
         return ""
     seconds = span.seconds + data.spacing  # The last sample lasts for one typical spacing.
-    return f" ({window:,} samples, which span {durations.described(seconds)})"
+    return f" ({window:,} samples, which span {durations.describe(seconds)})"
 
 
 def format_start(start: int, span: Span | None) -> str:
@@ -87,15 +87,15 @@ def format_start(start: int, span: Span | None) -> str:
     return span.first if span else f"{start:,}"
 
 
-def format_error(value: float, run: records.RunSummary, classifies: bool) -> str:
+def format_error(value: float, run: summaries.RunSummary, classifies: bool) -> str:
     """Formats an error rate or a coverage as a percentage, and any other error as a number."""
     is_fraction = classifies or run.measure == "coverage"
     if is_fraction and math.isfinite(value):
         return f"{value:.1%}"
-    return number(value)
+    return format_number(value)
 
 
-def error_name(run: records.RunSummary, classifies: bool) -> str:
+def error_name(run: summaries.RunSummary, classifies: bool) -> str:
     """Returns the name of what a run's errors measure."""
     if run.measure:
         name = _ERROR_NAMES[run.measure]
@@ -106,7 +106,7 @@ def error_name(run: records.RunSummary, classifies: bool) -> str:
     return f"weighted {name}" if run.weighted else name
 
 
-def baseline_names(run: records.RunSummary, classifies: bool) -> dict[str, str]:
+def baseline_names(run: summaries.RunSummary, classifies: bool) -> dict[str, str]:
     """Names, by their keys, the baselines that suit a run's loss. None aims at a quantile."""
     if not run.predicts or run.measure == "coverage":
         return {}
@@ -140,14 +140,14 @@ class LossUnit(NamedTuple):
 
     def format(self, loss: float, weight: float) -> str:
         """Formats what `convert` gives."""
-        return number(self.convert(loss, weight)) or "nothing"
+        return format_number(self.convert(loss, weight)) or "nothing"
 
     def describe(self, loss: float, weight: float) -> str:
         """Formats it with the measure's name, as in "an RMSE of 1.250"."""
         return f"{self.article} {self.name} of {self.format(loss, weight)}"
 
 
-def loss_unit(run: records.RunSummary, data: records.DataDescription) -> LossUnit:
+def loss_unit(run: summaries.RunSummary, data: summaries.DataDescription) -> LossUnit:
     """Chooses the measure in which to tell a run's mean loss."""
     if run.mean_is == "half the squared error":
         return LossUnit("an", "RMSE", data.outputs or 1)

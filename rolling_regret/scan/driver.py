@@ -1,7 +1,7 @@
 """Drives the compiled scans from the host, over chunks of any size.
 
-`setup_of` picks the device and the engines, and `start` turns a `RunState` into a `ScanState`.
-`advance` takes that through one chunk after another, and `state_of` turns it back.
+`make_setup` picks the device and the engines, and `start` turns a `RunState` into a `ScanState`.
+`advance` takes that through one chunk after another, and `get_state` turns it back.
 """
 
 import collections
@@ -33,7 +33,7 @@ NOT_TRACEABLE = (
 _MAX_BLOCKS_IN_FLIGHT = 2  # The host prepares blocks ahead of the device, but not far.
 
 
-class Setup(NamedTuple):
+class ScanSetup(NamedTuple):
     """What stays the same along a run, or along a stack of runs.
 
     Attributes:
@@ -55,7 +55,7 @@ class Setup(NamedTuple):
     device: hardware.Hardware
     stacked: bool = False
     batch_size: int = 1
-    place: placement.Place | None = None
+    place: placement.DeviceAddress | None = None
 
     def over_runs(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
         """Maps a function of one run over the stack, if there is one."""
@@ -78,14 +78,14 @@ class ScanState(NamedTuple):
     pending: state_lib.Pending = None
 
 
-def setup_of(
+def make_setup(
     optimizer: optax.GradientTransformation,
     model: models.Model,
     params: PyTree,
     *,
     stacked: bool = False,
     batch_size: int = 1,
-) -> Setup:
+) -> ScanSetup:
     """Picks the device and the engines for one run, or for each of a stack of runs like it."""
     place = placement.choose("A run", optax.tree.size(params) * batch_size, params)
     with placement.on(place):
@@ -94,8 +94,8 @@ def setup_of(
     choose_engine = functools.partial(
         engines.choose, optimizer, model, params, branches=branches, batch_size=batch_size
     )
-    return Setup(
-        recipe=optimizers.recipe_of(optimizer),
+    return ScanSetup(
+        recipe=optimizers.get_recipe(optimizer),
         model=model,
         for_dense_rows=choose_engine(sparse_rows=False),
         for_sparse_rows=choose_engine(sparse_rows=True),
@@ -111,7 +111,7 @@ def can_branch(device: hardware.Hardware, stacked: bool) -> bool:
     return device.sequential and not stacked
 
 
-def start(setup: Setup, state: RunState) -> ScanState:
+def start(setup: ScanSetup, state: RunState) -> ScanState:
     """Copies one run's state for `advance`. Another optimizer's pending steps are taken first."""
     if state.recipe is not None and not _is_same_recipe(state.recipe, setup.recipe):
         state = flush(state, state.recipe)
@@ -124,7 +124,7 @@ def start(setup: Setup, state: RunState) -> ScanState:
 
 
 def advance(
-    setup: Setup, progress: ScanState, chunk: chunks.Chunk, learn: np.ndarray
+    setup: ScanSetup, progress: ScanState, chunk: chunks.Chunk, learn: np.ndarray
 ) -> tuple[ScanState, step.Outputs]:
     """Scores a chunk's samples, and learns from those that are flagged.
 
@@ -143,7 +143,7 @@ def advance(
         return _scan_chunk_in_batches(setup, progress, chunk, learn)
 
 
-def state_of(setup: Setup, progress: ScanState) -> RunState:
+def get_state(setup: ScanSetup, progress: ScanState) -> RunState:
     """Returns a copy of the run's state. Its pending steps stay pending."""
     with placement.on(setup.place):
         state = _unpack(setup, progress)
@@ -159,8 +159,8 @@ def state_of(setup: Setup, progress: ScanState) -> RunState:
     return state._replace(idle=np.array(state.idle), recipe=recipe)
 
 
-def params_of(setup: Setup, state: RunState) -> PyTree:
-    """Returns the weights of a state from `state_of`, after its pending steps."""
+def get_params(setup: ScanSetup, state: RunState) -> PyTree:
+    """Returns the weights of a state from `get_state`, after its pending steps."""
     per_run = state._replace(position=None, pending=None)
     with placement.on(setup.place):
         return setup.over_runs(flush)(per_run, setup.recipe).params
@@ -171,7 +171,7 @@ def copy_progress(progress: ScanState) -> ScanState:
     return progress._replace(carry=pytrees.copy(progress.carry))
 
 
-def concatenated(parts: Sequence[step.Outputs], axis: int = 0) -> step.Outputs:
+def concatenate_outputs(parts: Sequence[step.Outputs], axis: int = 0) -> step.Outputs:
     """Joins consecutive outputs along the axis of their samples."""
     if not parts:
         return step.Outputs(losses=np.zeros(0, np.float32), predictions=None)
@@ -179,7 +179,7 @@ def concatenated(parts: Sequence[step.Outputs], axis: int = 0) -> step.Outputs:
 
 
 def _scan_chunk_in_batches(
-    setup: Setup, progress: ScanState, chunk: chunks.Chunk, learn: np.ndarray
+    setup: ScanSetup, progress: ScanState, chunk: chunks.Chunk, learn: np.ndarray
 ) -> tuple[ScanState, step.Outputs]:
     """Scans the pending samples and then the chunk's. An unfinished last batch stays pending."""
     num_pending = state_lib.count_pending(progress.pending)
@@ -197,7 +197,7 @@ def _scan_chunk_in_batches(
 
 
 def _scan_chunk(
-    setup: Setup, progress: ScanState, chunk: chunks.Chunk, learn: np.ndarray
+    setup: ScanSetup, progress: ScanState, chunk: chunks.Chunk, learn: np.ndarray
 ) -> tuple[ScanState, step.Outputs]:
     """Scans a chunk with the engine for its kind of rows, and flushes where that engine must."""
     if len(learn) == 0:
@@ -226,17 +226,19 @@ def _scan_chunk(
             state = setup.over_runs(flush)(_unpack(setup, progress), setup.recipe)
             progress = ScanState(None, state, progress.position)
         learn = learn[count:]
-    return progress, concatenated(parts, axis=1 if setup.stacked else 0)
+    return progress, concatenate_outputs(parts, axis=1 if setup.stacked else 0)
 
 
-def _empty_outputs(setup: Setup, progress: ScanState, empty_chunk: chunks.Chunk) -> step.Outputs:
+def _empty_outputs(
+    setup: ScanSetup, progress: ScanState, empty_chunk: chunks.Chunk
+) -> step.Outputs:
     """Returns the outputs of no samples. Scoring a blank one shows their structure and types."""
-    blank = jax.tree.map(lambda leaf: chunks.padded(chunks.dense(leaf), 1), empty_chunk)
+    blank = jax.tree.map(lambda leaf: chunks.pad_rows(chunks.dense(leaf), 1), empty_chunk)
     _, outputs = _scan_chunk(setup, copy_progress(progress), blank, np.zeros(1, bool))
     return _take_outputs(setup, outputs, slice(0))
 
 
-def _pack(setup: Setup, engine: Engine, progress: ScanState) -> ScanState:
+def _pack(setup: ScanSetup, engine: Engine, progress: ScanState) -> ScanState:
     """Brings the carry into this engine's layout."""
     if progress.engine == engine:
         return progress
@@ -244,7 +246,7 @@ def _pack(setup: Setup, engine: Engine, progress: ScanState) -> ScanState:
     return ScanState(engine, carry, progress.position)
 
 
-def _unpack(setup: Setup, progress: ScanState) -> RunState:
+def _unpack(setup: ScanSetup, progress: ScanState) -> RunState:
     """Brings the carry out of its engine's layout."""
     if progress.engine is None:
         return progress.carry
@@ -252,7 +254,7 @@ def _unpack(setup: Setup, progress: ScanState) -> RunState:
 
 
 def _scan_blocks(
-    setup: Setup, engine: Engine, carry: PyTree, blocks: Iterable[tuple[PyTree, dense.Index]]
+    setup: ScanSetup, engine: Engine, carry: PyTree, blocks: Iterable[tuple[PyTree, dense.Index]]
 ) -> tuple[PyTree, list[step.Outputs]]:
     """Calls the compiled scan on each block, and fetches the outputs a few blocks behind."""
     scan = _compiled_scan(engine, setup.device, setup.stacked)
@@ -275,7 +277,7 @@ def _scan_blocks(
     return carry, fetched
 
 
-@hardware.once
+@hardware.cache_without_lock
 def _compiled_scan(
     engine: Engine, device: hardware.Hardware, stacked: bool
 ) -> Callable[..., tuple[PyTree, step.Outputs]]:
@@ -294,7 +296,7 @@ def _compiled_scan(
     return jax.jit(scan, donate_argnums=2, compiler_options=options)
 
 
-def _fetch(setup: Setup, outputs: step.Outputs, reported: dense.Index) -> step.Outputs:
+def _fetch(setup: ScanSetup, outputs: step.Outputs, reported: dense.Index) -> step.Outputs:
     """Waits for a block's outputs, and returns those of its samples on the host."""
     index = _index_samples(setup, reported)
     try:
@@ -303,11 +305,11 @@ def _fetch(setup: Setup, outputs: step.Outputs, reported: dense.Index) -> step.O
         raise errors.InputError(NOT_TRACEABLE) from error
 
 
-def _take_outputs(setup: Setup, outputs: step.Outputs, samples: slice) -> step.Outputs:
+def _take_outputs(setup: ScanSetup, outputs: step.Outputs, samples: slice) -> step.Outputs:
     return pytrees.take(outputs, _index_samples(setup, samples))
 
 
-def _index_samples(setup: Setup, samples: dense.Index) -> tuple[dense.Index, ...]:
+def _index_samples(setup: ScanSetup, samples: dense.Index) -> tuple[dense.Index, ...]:
     """Returns the index of those samples in an output, whose first axis may be that of the runs."""
     if setup.stacked:
         return slice(None), samples

@@ -34,7 +34,7 @@ class Journal(NamedTuple):
 
 
 def advance(
-    setup: driver.Setup, journal: Journal, chunk: chunks.Chunk, learn: np.ndarray
+    setup: driver.ScanSetup, journal: Journal, chunk: chunks.Chunk, learn: np.ndarray
 ) -> tuple[Journal, step.Outputs]:
     """Calls `driver.advance`. Whether or not that succeeds, the old journal stays usable."""
     latest = recover(setup, journal)
@@ -52,7 +52,7 @@ def advance(
     return Journal(progress, backup, entries, replay_bytes), outputs
 
 
-def recover(setup: driver.Setup, journal: Journal) -> driver.ScanState:
+def recover(setup: driver.ScanSetup, journal: Journal) -> driver.ScanState:
     """Returns the latest state, learnt again from the backup if a failed call overwrote it."""
     leaves = jax.tree.leaves(journal.latest.carry)
     if journal.backup is None or not any(leaf.is_deleted() for leaf in leaves):

@@ -89,7 +89,7 @@ def interleave(
     return waiting, pytrees.take(samples, order), learn
 
 
-def played(
+def order_rows(
     waiting: Waiting, chunk: chunks.Chunk, delay: int | np.ndarray
 ) -> tuple[Waiting, chunks.Chunk, np.ndarray, np.ndarray | slice]:
     """Applies `interleave` if it is needed, and also says which outputs are the chunk's."""

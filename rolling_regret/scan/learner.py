@@ -126,9 +126,9 @@ def run(
         _warn_if_not_finite(chunk, outputs)
         parts.append(outputs)
 
-    outputs = driver.concatenated(parts)
-    state = driver.state_of(setup, progress)
-    params = driver.params_of(setup, state)
+    outputs = driver.concatenate_outputs(parts)
+    state = driver.get_state(setup, progress)
+    params = driver.get_params(setup, state)
     if not scores:
         return RunResult(outputs.losses, outputs.predictions, params, state, aux=outputs.aux)
     return RunResult(
@@ -196,12 +196,12 @@ class Learner:
     @property
     def params(self) -> PyTree:
         """A copy of the current weights."""
-        return driver.params_of(self._setup, self.state)
+        return driver.get_params(self._setup, self.state)
 
     @property
     def state(self) -> RunState:
         """A copy of the run's state."""
-        return driver.state_of(self._setup, journal.recover(self._setup, self._journal))
+        return driver.get_state(self._setup, journal.recover(self._setup, self._journal))
 
 
 def initial_state(
@@ -220,7 +220,7 @@ def _start_run(
     state: RunState | None,
     seed: int,
     batch_size: int,
-) -> tuple[driver.Setup, driver.ScanState]:
+) -> tuple[driver.ScanSetup, driver.ScanState]:
     """Checks the arguments that `run` and `Learner` share, and starts or continues the run."""
     errors.check_count("batch_size", batch_size)
     model = custom.as_model(model)
@@ -230,8 +230,8 @@ def _start_run(
         raise errors.InputError("Pass params= to start a run or state= to go on, not both.")
     else:
         pure.check_state(optimizer, state)
-    _refuse_tracers((optimizers.recipe_of(optimizer), model, state))
-    setup = driver.setup_of(optimizer, model, state.params, batch_size=batch_size)
+    _refuse_tracers((optimizers.get_recipe(optimizer), model, state))
+    setup = driver.make_setup(optimizer, model, state.params, batch_size=batch_size)
     return setup, driver.start(setup, state)
 
 

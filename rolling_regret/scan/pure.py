@@ -44,7 +44,7 @@ def init_state(
     if params is None:
         params = _init_params(optimizer, model, init_key)
     params = pytrees.copy(_cast_to_float(model.weights_of(params)))
-    opt_state = optimizer.init(models.trained(params))
+    opt_state = optimizer.init(models.trainable_part(params))
     optimizers.check_state(opt_state)
     return RunState(params, opt_state, key=jax.random.key_data(draw_key), position=jnp.uint32(0))
 
@@ -87,7 +87,7 @@ def scan_stream(
     [[8.0, 2.0, 0.5], [8.0, 0.0, 0.0]]
     """
     model = custom.as_model(model)
-    recipe = optimizers.recipe_of(optimizer)
+    recipe = optimizers.get_recipe(optimizer)
     errors.check_count("batch_size", batch_size)
     errors.check_count("label_delay", label_delay, least=0)
     check_state(optimizer, state)
@@ -137,7 +137,7 @@ def check_state(optimizer: optax.GradientTransformation, state: RunState) -> Non
     if not isinstance(state, RunState):
         raise errors.InputError(f"state must be an earlier result's state, not {type(state)}.")
     shapes.check("The position of one run's state", state.position, ())
-    expected = jax.eval_shape(optimizer.init, models.trained(state.params))
+    expected = jax.eval_shape(optimizer.init, models.trainable_part(state.params))
     if jax.tree.structure(expected) != jax.tree.structure(state.opt_state):  # type: ignore[operator]
         raise errors.InputError(
             "This state is that of another kind of optimizer. To go on from its weights, pass "
@@ -164,10 +164,10 @@ def _scan_in_order(
         return train_state, step.to_outputs(evaluation)
 
     end = pytrees.length(samples) // batch_size * batch_size
-    batches = pytrees.grouped(pytrees.take(samples, slice(end)), batch_size)
+    batches = pytrees.split_into_groups(pytrees.take(samples, slice(end)), batch_size)
     unfinished = pytrees.take(samples, slice(end, None))
     train_state, outputs = jax.lax.scan(learn_batch, train_state, batches)
-    outputs = pytrees.ungrouped(outputs)
+    outputs = pytrees.merge_groups(outputs)
     if pytrees.length(unfinished):
         evaluation = model.evaluate_batch(train_state.params, unfinished)
         outputs = _concatenate(outputs, step.to_outputs(evaluation))
@@ -201,7 +201,7 @@ def _scan_late_labels(
 
     if batch_size > 1:
         schedule = batched.schedule_scoring_first(learn, batch_size)
-        batches = pytrees.grouped(take_rows(schedule.rows), batch_size)
+        batches = pytrees.split_into_groups(take_rows(schedule.rows), batch_size)
         loop = dense.Loop(jax.lax.scan, branches=False)
         train_state, outputs = batched.scan_batches(
             optimizer, model, train_state, schedule.actions, batches, loop
@@ -262,7 +262,7 @@ def _draw_samples(
     has_wrapped = low < jnp.uint32(first_low)
     high = jnp.uint32(first_high) + has_wrapped
     features, labels, weights = rows
-    return models.Sample(features, labels, step.draws(model, state.key, low, high), weights)
+    return models.Sample(features, labels, step.draw_noise(model, state.key, low, high), weights)
 
 
 def _mask_unknown_classes(
@@ -312,7 +312,7 @@ def _cast_to_float(params: PyTree) -> PyTree:
             return leaf
         return jnp.asarray(leaf, float)
 
-    floats = jax.tree.map(cast, models.trained(params))
+    floats = jax.tree.map(cast, models.trainable_part(params))
     if isinstance(params, models.Variables):
         return params._replace(params=floats)
     return floats

@@ -70,7 +70,9 @@ class _Layout(NamedTuple):
 class Stepper(abc.ABC):
     """Holds one run's state on the device."""
 
-    def __init__(self, setup: driver.Setup, state: RunState, label_shape: tuple[int, ...]) -> None:
+    def __init__(
+        self, setup: driver.ScanSetup, state: RunState, label_shape: tuple[int, ...]
+    ) -> None:
         self._setup = setup
         self._label_shape = label_shape
         self._width: int = setup.model.num_features  # type: ignore[attr-defined]
@@ -102,7 +104,9 @@ class Stepper(abc.ABC):
     def _kernel(self, make: Callable[..., Kernel], layout: _Layout) -> Kernel:
         place = self._setup.place
         with placement.on(place):
-            return placement.bound(place, make(layout, self._label_shape, self._setup.device))
+            return placement.bind_to_device(
+                place, make(layout, self._label_shape, self._setup.device)
+            )
 
     def _numbers(
         self, values: np.ndarray, length: int, label: float | np.ndarray, weight: float
@@ -116,7 +120,7 @@ class Stepper(abc.ABC):
 
 
 def stepper(
-    setup: driver.Setup, state: RunState, label_shape: tuple[int, ...], sparse_rows: bool
+    setup: driver.ScanSetup, state: RunState, label_shape: tuple[int, ...], sparse_rows: bool
 ) -> Stepper:
     """Makes the stepper that is quickest for the setup."""
     if setup.batch_size > 1:
@@ -129,7 +133,9 @@ def stepper(
 class _Dense(Stepper):
     """Keeps the weights on the host too, so that a score needs no compiled call."""
 
-    def __init__(self, setup: driver.Setup, state: RunState, label_shape: tuple[int, ...]) -> None:
+    def __init__(
+        self, setup: driver.ScanSetup, state: RunState, label_shape: tuple[int, ...]
+    ) -> None:
         super().__init__(setup, state, label_shape)
         state = flush(state, setup.recipe)
         halves = np.array(divmod(self._position, 2**32)[::-1], np.uint32)
@@ -169,7 +175,9 @@ class _Dense(Stepper):
 class _Batches(Stepper):
     """Most samples only wait for their batch, so the ordinary scan will do."""
 
-    def __init__(self, setup: driver.Setup, state: RunState, label_shape: tuple[int, ...]) -> None:
+    def __init__(
+        self, setup: driver.ScanSetup, state: RunState, label_shape: tuple[int, ...]
+    ) -> None:
         super().__init__(setup, state, label_shape)
         self._progress = driver.start(setup, state)
 
@@ -188,7 +196,7 @@ class _Batches(Stepper):
 
     @property
     def state(self) -> RunState:
-        return driver.state_of(self._setup, self._progress)
+        return driver.get_state(self._setup, self._progress)
 
 
 class _Sparse(Stepper):
@@ -202,7 +210,9 @@ class _Sparse(Stepper):
     _arrays: tuple[jax.Array, ...]
     _step: Callable[..., PyTree]
 
-    def __init__(self, setup: driver.Setup, state: RunState, label_shape: tuple[int, ...]) -> None:
+    def __init__(
+        self, setup: driver.ScanSetup, state: RunState, label_shape: tuple[int, ...]
+    ) -> None:
         super().__init__(setup, state, label_shape)
         self._integers = f"i{self._dtype.itemsize}"
         self._pending: tuple[Row, float | np.ndarray, float] | None = None
@@ -310,7 +320,7 @@ def _dense_step(
         noise = None
         if drawing:
             key, (low, high) = drawing
-            noise = pytrees.take(step.draws(model, key, low[None], high[None]), 0)
+            noise = pytrees.take(step.draw_noise(model, key, low[None], high[None]), 0)
             drawing = key, jnp.stack([low + 1, high + (low + 1 == 0)])
         sample = models.Sample(features, label, noise, weight)
         learner, _ = step.learn(recipe.build(), model, (params, opt_state), sample)
@@ -338,7 +348,7 @@ def _sparse_step(
         block = pytrees.take(row, None)
         carry = carry._replace(table=table)
         carry, _ = sparse.Gathering().scan(recipe, model, carry, block, loop)
-        weights = sparse.gathered(recipe.build(), carry, following)[1][0]
+        weights = sparse.gather_features(recipe.build(), carry, following)[1][0]
         return carry.table, layout.pack((carry._replace(table=None), recipe, model)), weights
 
     return _compile(device, learn, donate_argnums=(0,))

@@ -94,7 +94,7 @@ def _restore_recipe(arrays: dict[str, np.ndarray]) -> optimizers.Recipe | None:
     """Returns the recipe that is stored beside the pending steps, if there is one."""
     for name, factory in _STORED_RULES.items():
         if name in arrays:
-            return optimizers.recipe_of(factory(*arrays[name].tolist()))
+            return optimizers.get_recipe(factory(*arrays[name].tolist()))
     return None
 
 

@@ -99,8 +99,8 @@ def _apply_gradient(
             params = models.Variables(params, train_state.params.state)
         return objective(params)
 
-    params = models.trained(train_state.params)
-    extras = optimizers.extras_of(
+    params = models.trainable_part(train_state.params)
+    extras = optimizers.make_extras(
         evaluation.loss.mean(), evaluation.gradient, value_fn, linear=linear, aux=aux, sample=sample
     )
     updates, opt_state = optimizers.call_update(
@@ -112,7 +112,7 @@ def _apply_gradient(
     return TrainState(params, opt_state)
 
 
-def draws(model: models.Model, key: jax.Array, low: jax.Array, high: jax.Array) -> PyTree:
+def draw_noise(model: models.Model, key: jax.Array, low: jax.Array, high: jax.Array) -> PyTree:
     """Draws the model's noise for some positions in the stream.
 
     A sample's noise depends only on the key and its position, so it does not matter where chunks

@@ -41,7 +41,7 @@ class _Job(NamedTuple):
 
     indices: list[int]
     model: models.Model
-    setup: driver.Setup
+    setup: driver.ScanSetup
     progress: driver.ScanState
 
 
@@ -98,7 +98,7 @@ class Sweep:
     def states(self) -> list[RunState]:
         """Returns a copy of each run's state."""
         # The runs of a stack share their pending samples, which so have no axis of runs to split.
-        per_job = [driver.state_of(job.setup, job.progress) for job in self._jobs]
+        per_job = [driver.get_state(job.setup, job.progress) for job in self._jobs]
         states = self._split_by_run([state._replace(pending=None) for state in per_job])
         for job in self._jobs:
             for index in job.indices:
@@ -109,8 +109,8 @@ class Sweep:
         """Returns a copy of each run's current weights."""
         per_job = []
         for job in self._jobs:
-            state = driver.state_of(job.setup, job.progress)
-            per_job.append(driver.params_of(job.setup, state))
+            state = driver.get_state(job.setup, job.progress)
+            per_job.append(driver.get_params(job.setup, state))
         return self._split_by_run(per_job)
 
     def _split_by_run(self, per_job: Sequence[PyTree]) -> list[PyTree]:
@@ -126,7 +126,7 @@ def _group_by_structure(members: Sequence[Member]) -> list[list[int]]:
     """Groups the indices of the members that differ only in numbers."""
     groups: dict[object, list[int]] = collections.defaultdict(list)
     for index, member in enumerate(members):
-        recipe = optimizers.recipe_of(member.optimizer)
+        recipe = optimizers.get_recipe(member.optimizer)
         structure = jax.tree.structure((recipe, member.model, member.state))
         shapes = tuple(np.shape(leaf) for leaf in jax.tree.leaves(member.state))
         groups[structure, shapes, member.batch_size].append(index)
@@ -142,7 +142,7 @@ def _round_robin(groups: Sequence[list[int]]) -> list[int]:
 def _start_single(index: int, members: Sequence[Member]) -> _Job:
     """Starts a job of one run."""
     member = members[index]
-    setup = driver.setup_of(
+    setup = driver.make_setup(
         member.optimizer, member.model, member.state.params, batch_size=member.batch_size
     )
     return _Job([index], member.model, setup, driver.start(setup, member.state))
@@ -162,7 +162,7 @@ def _start_stack(indices: list[int], members: Sequence[Member]) -> _Job:
     recipe, model, carry = jax.device_put(stack, sharding)
 
     first = members[indices[0]]
-    setup = driver.setup_of(
+    setup = driver.make_setup(
         first.optimizer, first.model, first.state.params, stacked=True, batch_size=first.batch_size
     )
     return _Job(

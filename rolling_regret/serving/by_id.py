@@ -70,7 +70,7 @@ class PredictionsById:
         rows = [each.pending for each in predictions]
         columns = {
             "ids": np.frombuffer(json.dumps(list(self._predictions)).encode(), np.uint8),
-            "features": chunks.stacked([row.features for row in rows], self._width),
+            "features": chunks.stack_rows([row.features for row in rows], self._width),
             "offset": np.array([row.units.offset for row in rows], float),
             "scale": np.array([row.units.scale for row in rows], float),
             "series": np.array([row.key.series for row in rows], float),

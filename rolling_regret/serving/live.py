@@ -14,7 +14,7 @@ from rolling_regret._core import chunks, errors, serialise
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.config.config_file import ConfigFile
 from rolling_regret.data.batch import Batch
-from rolling_regret.data.readers import transforms
+from rolling_regret.data.readers import batching
 from rolling_regret.data.schema import class_labels
 from rolling_regret.metrics import intervals
 from rolling_regret.models import base as models
@@ -193,9 +193,9 @@ class Live:
         """How many unknown categories, gaps, outliers and forgotten ids there have been."""
         with self._lock:
             return {
-                transforms.UNKNOWN: self._unknown,
-                transforms.MISSING: self._pipeline.features.count_missing(self._state),
-                transforms.CLIPPED: self._state.target.clipped,
+                batching.UNKNOWN: self._unknown,
+                batching.MISSING: self._pipeline.features.count_missing(self._state),
+                batching.CLIPPED: self._state.target.clipped,
                 by_id.DROPPED: self._by_id.dropped,
             }
 
@@ -297,7 +297,7 @@ class Live:
         shape = (count, outputs) if outputs else (count,)
         if numbers.shape != shape:
             raise errors.InputError(f"The labels need the shape {shape}, not {numbers.shape}.")
-        checked = chunks.checked_weights(weights, count)
+        checked = chunks.validate_weights(weights, count)
         if checked is None:
             checked = np.ones(count)
         learner.check_size(numbers)
@@ -332,7 +332,7 @@ def restore_state(
     if arrays:
         run_state = serialise.from_arrays(arrays, run_state, "learner")
 
-    setup = driver.setup_of(optimizer, model, run_state.params, batch_size=spec.config.batch_size)
+    setup = driver.make_setup(optimizer, model, run_state.params, batch_size=spec.config.batch_size)
     label_shape = (spec.schema.outputs,) if spec.schema.outputs else ()
     is_sparse = not spec.pipeline.features.is_dense
     state = spec.pipeline.init(learner.SingleLearner(setup, run_state, label_shape, is_sparse))

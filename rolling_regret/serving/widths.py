@@ -20,7 +20,7 @@ class _Miss(NamedTuple):
 class IntervalWidths:
     """Each series' width. A row's error moves it once the label queue says that it has arrived."""
 
-    def __init__(self, rule: conformal.Rule) -> None:
+    def __init__(self, rule: conformal.WidthRule) -> None:
         self._rule = rule
         self._widths: dict[float, conformal.Width] = {}
         self._waiting = collections.defaultdict[float, collections.deque[_Miss]](collections.deque)

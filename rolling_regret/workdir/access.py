@@ -14,7 +14,7 @@ _GROUP_ACCESS = 0o060
 _OTHERS_ACCESS = 0o006
 
 
-def widest_mode(paths: Iterable[str], workdir: pathlib.Path) -> int:
+def max_file_mode(paths: Iterable[str], workdir: pathlib.Path) -> int:
     """Returns the most permissive mode that a workdir's files may have, given the data's paths.
 
     Nothing is known of who may read a pipe or a data frame, so what comes of them is private.

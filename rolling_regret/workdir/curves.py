@@ -64,7 +64,7 @@ def write(workdir: pathlib.Path, rows: base.Series, max_mode: int = 0o666) -> No
             other.unlink()
 
 
-def parts(workdir: pathlib.Path, folder: str = files.CURVES) -> Iterator["pa.Table"]:
+def read_parts(workdir: pathlib.Path, folder: str = files.CURVES) -> Iterator["pa.Table"]:
     """Reads the parts as Arrow tables, one at a time. Each run's come in order of time."""
     return map(_read_part, sorted((workdir / folder).glob("run-*.parquet")))
 
@@ -79,7 +79,7 @@ def due_starts(samples: int, window: int, burn_in: int, stride: int) -> range:
 def check(workdir: pathlib.Path, due: Mapping[int, range], folder: str = files.CURVES) -> None:
     """Reads every part, and raises an `InputError` unless each run has its `due_starts`."""
     counts = dict.fromkeys(due, 0)
-    for part in parts(workdir, folder):
+    for part in read_parts(workdir, folder):
         runs = np.asarray(part["run"])
         starts = np.asarray(part["start"])
         for run in due.keys() & set(np.unique(runs).tolist()):

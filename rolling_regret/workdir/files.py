@@ -51,7 +51,7 @@ def checkpoint_path(workdir: pathlib.Path, group: int) -> pathlib.Path:
 
 
 @contextlib.contextmanager
-def locked(workdir: pathlib.Path) -> Iterator[None]:
+def lock(workdir: pathlib.Path) -> Iterator[None]:
     """Makes the workdir, locks it, and tidies up after any process that was killed in it.
 
     The system releases the lock if this process dies.
@@ -188,7 +188,7 @@ def read_arrays(path: pathlib.Path) -> tuple[codec.Json, dict[str, np.ndarray]]:
     return about, arrays
 
 
-def parsed(kind: type[codec.Record], content: codec.Json, path: pathlib.Path) -> codec.Record:
+def parse_record(kind: type[codec.Record], content: codec.Json, path: pathlib.Path) -> codec.Record:
     """Makes a typed record of the JSON that was read from `path`."""
     with reading(path):
         return codec.from_json(kind, content)

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rolling_regret.metrics import scores as scores_lib
 from rolling_regret.metrics.scores import Scores
-from rolling_regret.workdir import records
+from rolling_regret.workdir import summaries
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -122,7 +122,7 @@ class Contender:
 
     learner: str
     step_size: float | None
-    runs: list[records.RunSummary]
+    runs: list[summaries.RunSummary]
     index: int
     tuning: float | None = None
     has_outliers: bool = False
@@ -148,7 +148,7 @@ class Contender:
         return f"{self.family} at step {self.step_size:.3g}"
 
     @property
-    def status(self) -> records.Status:
+    def status(self) -> summaries.Status:
         """It has diverged if any seed has, and is "ok" only if every seed is."""
         if self.diverged_runs:
             return "diverged"
@@ -157,7 +157,7 @@ class Contender:
         return "pending"
 
     @property
-    def diverged_runs(self) -> list[records.RunSummary]:
+    def diverged_runs(self) -> list[summaries.RunSummary]:
         """Those of its runs that diverged."""
         return [run for run in self.runs if run.status == "diverged"]
 
@@ -242,7 +242,7 @@ class Comparison:
         return self.contenders[0].runs[0].window
 
     @property
-    def runs(self) -> list[records.RunSummary]:
+    def runs(self) -> list[summaries.RunSummary]:
         """All its contenders' runs."""
         return [run for contender in self.contenders for run in contender.runs]
 
@@ -281,18 +281,18 @@ class _ContenderKey(NamedTuple):
     settings: str
 
 
-def comparisons(runs: Sequence[records.RunSummary]) -> list[Comparison]:
+def compare_runs(runs: Sequence[summaries.RunSummary]) -> list[Comparison]:
     """Groups the runs by problem, in the sweep's order, and ranks each group."""
-    problems: dict[str, dict[int, records.RunSummary]] = {}
+    problems: dict[str, dict[int, summaries.RunSummary]] = {}
     for index, run in enumerate(runs):
         name = _format_settings(_problem_settings(run))
         problems.setdefault(name, {})[index] = run
     return [Comparison(name, _rank(_group_seeds(members))) for name, members in problems.items()]
 
 
-def _group_seeds(runs: Mapping[int, records.RunSummary]) -> list[Contender]:
+def _group_seeds(runs: Mapping[int, summaries.RunSummary]) -> list[Contender]:
     """Makes the contenders of one problem's runs, which are given by their indices."""
-    groups: dict[_ContenderKey, dict[int, records.RunSummary]] = {}
+    groups: dict[_ContenderKey, dict[int, summaries.RunSummary]] = {}
     for index, run in runs.items():
         settings = _format_settings(swept_settings(run), show=repr)
         groups.setdefault(_ContenderKey(run.learner, run.step_size, settings), {})[index] = run
@@ -300,7 +300,7 @@ def _group_seeds(runs: Mapping[int, records.RunSummary]) -> list[Contender]:
     return [_make_contender(seeds, has_outliers) for seeds in groups.values()]
 
 
-def _make_contender(seeds: Mapping[int, records.RunSummary], has_outliers: bool) -> Contender:
+def _make_contender(seeds: Mapping[int, summaries.RunSummary], has_outliers: bool) -> Contender:
     """Makes a contender of the seeds that are judged. Any others give its `tuning`."""
     judged = [index for index, run in seeds.items() if not run.tunes] or list(seeds)
     first = seeds[judged[0]]
@@ -396,24 +396,24 @@ def paired_differences(first: Contender, second: Contender) -> list[float]:
     ]
 
 
-def _seeds(run: records.RunSummary) -> tuple[int, object]:
+def _seeds(run: summaries.RunSummary) -> tuple[int, object]:
     return run.seed, run.overrides.get("data.seed")
 
 
-def swept_settings(run: records.RunSummary) -> Settings:
+def swept_settings(run: summaries.RunSummary) -> Settings:
     """Returns what the sweep sets for a run, without the seeds, in the order of the keys."""
     return {key: run.overrides[key] for key in sorted(run.overrides) if key not in _SEED_KEYS}
 
 
-def _problem_settings(run: records.RunSummary) -> Settings:
+def _problem_settings(run: summaries.RunSummary) -> Settings:
     return {key: value for key, value in swept_settings(run).items() if _sets_problem(key, run)}
 
 
-def _method_settings(run: records.RunSummary) -> Settings:
+def _method_settings(run: summaries.RunSummary) -> Settings:
     return {key: value for key, value in swept_settings(run).items() if not _sets_problem(key, run)}
 
 
-def _sets_problem(key: str, run: records.RunSummary) -> bool:
+def _sets_problem(key: str, run: summaries.RunSummary) -> bool:
     return key.startswith(_PROBLEM_KEYS) or key in (run.data_keys or ())
 
 
@@ -421,12 +421,12 @@ def _format_settings(settings: Settings, show: Callable[[object], str] = str) ->
     return ", ".join(f"{key} = {show(value)}" for key, value in settings.items())
 
 
-def as_table(runs: Sequence[records.RunSummary]) -> "pa.Table":
+def as_table(runs: Sequence[summaries.RunSummary]) -> "pa.Table":
     """Returns the ranking as an Arrow table, with a row for each contender."""
     import pyarrow as pa
 
     rows = []
-    for comparison in comparisons(runs):
+    for comparison in compare_runs(runs):
         for rank, contender in enumerate(comparison.contenders, 1):
             rows.append({"problem": comparison.name, "rank": rank, **_table_row(contender)})
 

@@ -7,7 +7,7 @@ import pytest
 import rolling_regret as rr
 from rolling_regret._core import chunks
 from rolling_regret.data.formats import text
-from rolling_regret.data.readers import blocks
+from rolling_regret.data.readers import parsed_rows
 
 FEATURES, LABELS = [[0.5, 0, 2], [0, -1.25, 0], [3, 0, 0.125]], [1, 0, 1]
 CSV = "a,b,c,y\n0.5,0,2,1\n0,-1.25,0,0\n3,0,0.125,1\n"
@@ -202,6 +202,6 @@ def test_the_stated_limits_are_above_real_use(read, tmp_path):
 
 
 def test_a_line_above_the_limit(read, monkeypatch):
-    monkeypatch.setattr(blocks, "LONGEST_LINE", 2**20)
+    monkeypatch.setattr(parsed_rows, "LONGEST_LINE", 2**20)
     with pytest.raises(rr.InputError, match="line 2 is longer than the limit of 1 MB"):
         read("0 1:1\n1" + " " * 2**22)

@@ -7,7 +7,7 @@ import pytest
 from rolling_regret._core import codec
 from rolling_regret.config import keys
 from rolling_regret.data import batch, columns
-from rolling_regret.data.readers import blocks, cache, files, shuffle
+from rolling_regret.data.readers import cache, files, parsed_rows, shuffle
 from rolling_regret.data.schema import Schema
 
 COUNT = 200
@@ -47,7 +47,7 @@ def test_each_column_reaches_its_field(route, tmp_path, monkeypatch):
     frame = FRAME
     options = KEYS | {"path": str(tmp_path / "rows.csv")}
     if route == "cache":
-        monkeypatch.setattr(cache, "LEAST_BYTES", 0)
+        monkeypatch.setattr(cache, "MIN_BYTES", 0)
     elif route == "sorted on disk":
         monkeypatch.setattr(shuffle, "PILE_BYTES", 4000)
         frame = FRAME.sort_values(["shop", "at"])
@@ -57,7 +57,7 @@ def test_each_column_reaches_its_field(route, tmp_path, monkeypatch):
         frame = FRAME.drop(columns=["known", "y"])
     frame.to_csv(options["path"], index=False)
 
-    source = files.open_files(blocks.ReadOptions(**options))
+    source = files.open_files(parsed_rows.ReadOptions(**options))
     rows = batch.concatenate(list(source))
     np.testing.assert_array_equal(rows.features[:, 0], FRAME["x"])
     np.testing.assert_array_equal(rows.labels, FRAME["y"])

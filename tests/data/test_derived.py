@@ -73,7 +73,6 @@ def test_a_column_that_is_left_out_names_the_key_that_would_use_it():
 @pytest.mark.parametrize(
     "kind", [pd.DataFrame, lambda x: pd.DataFrame(x).convert_dtypes(), pl.DataFrame, pa.table]
 )
-@pytest.mark.usefixtures("quick_compilation")
 def test_frames_go_where_paths_and_arrays_do(kind):
     columns = {"x": [0.5, 2.0, -1.0, 3.0], "flag": [True, False, True, True]}
     labels, expected = [1.5, 2.5, 0.5, 4.5], np.column_stack(list(columns.values()))

@@ -162,7 +162,7 @@ def test_a_glob_is_one_stream_with_columns_matched_by_name(tmp_path):
 
 def test_a_large_file_is_parsed_once_and_leaves_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(cache, "LEAST_BYTES", 0)
+    monkeypatch.setattr(cache, "MIN_BYTES", 0)
     path, parsed, parse = tmp_path / "data.svm", [], libsvm.parse
     monkeypatch.setattr(libsvm, "parse", lambda *given: parsed.append(1) or parse(*given))
     path.write_text("a 1:1\nb 2:2\n" * 50)

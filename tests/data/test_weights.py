@@ -32,7 +32,7 @@ def test_a_weight_or_a_target_is_no_feature(path):
 
 
 def test_they_follow_their_rows_through_the_cache_and_a_shuffle_on_disk(monkeypatch):
-    monkeypatch.setattr(cache, "LEAST_BYTES", 0)
+    monkeypatch.setattr(cache, "MIN_BYTES", 0)
     monkeypatch.setattr(shuffle, "PILE_BYTES", 2000)
     stream = rr.streams.read("d.csv", target="a,b", weight="w", shuffle=True)
     found = np.column_stack(stream.arrays())

@@ -17,12 +17,12 @@ def cut(rows, size):
 
 def marks(rows):
     return functools.reduce(
-        checksums.Seen.including, cut(rows, 70), checksums.Seen({}, [{}])
+        checksums.Checksums.update, cut(rows, 70), checksums.Checksums({}, [{}])
     ).batches[0]
 
 
 def passed(rows, *earlier):
-    stream = checksums.unless_repeated(iter(cut(rows, 333)), [marks(x) for x in earlier])
+    stream = checksums.refuse_repeats(iter(cut(rows, 333)), [marks(x) for x in earlier])
     return np.vstack([np.column_stack([batch.features, batch.labels]) for batch in stream])
 
 
@@ -45,13 +45,13 @@ def test_a_batch_that_only_begins_alike_passes_whole(shared, earlier):
 
 def test_a_live_stream_is_held_back_only_until_the_first_check():
     source = iter(cut(ROWS[-1000:], 10))
-    next(checksums.unless_repeated(source, [marks(ROWS[:5000])]))
+    next(checksums.refuse_repeats(source, [marks(ROWS[:5000])]))
     assert len(list(source)) == 90
 
 
 def test_the_checksum_depends_on_the_values_and_their_places_alone():
     def checksum(features):
-        return checksums.marks_at([500], Batch(features, ROWS[:500, 2]))[500]
+        return checksums.compute_marks([500], Batch(features, ROWS[:500, 2]))[500]
 
     rows = np.float32(np.round(ROWS[:1000].reshape(500, 6)))  # With zeros of either sign.
     rows[3, 3] = np.nan

@@ -82,7 +82,7 @@ def test_a_lost_scheduler_is_a_message(monkeypatch):
         with pytest.raises(rr.InputError, match="was lost"):
             list(
                 cluster.snapshots(
-                    server.scheduler_address, list(map(runner.Job, groups)), observer, 1
+                    server.scheduler_address, list(map(runner.GroupJob, groups)), observer, 1
                 )
             )
 

@@ -12,7 +12,6 @@ from rolling_regret.config import keys
 from rolling_regret.pipeline import learners
 from tests import reference
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 QUICK = {"data__path": "data.csv", "window": 200, "step_sizes": 0.1, "regret__enabled": False}
 
 

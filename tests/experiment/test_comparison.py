@@ -8,7 +8,6 @@ import pytest
 import rolling_regret as rr
 from tests import reference
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 STEPS = (0.003, 0.03, 0.1)
 KEYS = {
     "data__generator": "abrupt_regression",

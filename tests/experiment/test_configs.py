@@ -57,7 +57,6 @@ def test_a_limit_takes_the_longer_windows_out_of_a_figure():
 
 
 # tests/test_theory.py runs those of the theorems, and tests/test_project.py those in the docs.
-@pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize(
     ("name", "count"),
     [("digits.py", 3), ("own_optimizer.py", 15), ("targeting.py", 2)],

@@ -8,10 +8,9 @@ import pandas as pd
 import pytest
 
 import rolling_regret as rr
-from rolling_regret.data.readers import blocks, inputs
+from rolling_regret.data.readers import inputs, parsed_rows
 from rolling_regret.pipeline import scale as scaling
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 QUICK = {"data__path": "d.csv", "window": 200, "regret__enabled": False}
 ONE = QUICK | {"learners": "ogd", "step_sizes": 0.3}
 
@@ -167,7 +166,7 @@ def test_a_line_that_is_still_being_written_is_called_so(command):
 def test_limits_give_a_message_and_long_delays_work(command, monkeypatch):
     found = summary(command, linear(), **ONE, data__label_delay=10**9)
     assert found["runs"][0]["mean_loss"] == pytest.approx((linear().y ** 2).mean() / 2, 1e-5)
-    monkeypatch.setattr(blocks, "LONGEST_LINE", 2**20)
+    monkeypatch.setattr(parsed_rows, "LONGEST_LINE", 2**20)
     pathlib.Path("d.svm").write_text("0 1:1 2:1\n1" + " 1:1" * 2**20 + "\n")
     assert "limit of 1 MB" in command(workdir="long", **ONE | {"data__path": "d.svm"}, status=2)
 

@@ -11,8 +11,6 @@ import rolling_regret as rr
 from rolling_regret.config import config_file, keys
 from rolling_regret.experiment import group, plan, setup, sources
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 RNG = np.random.default_rng(0)
 X, Y, W = RNG.uniform(0.5, 1.5, (120, 2)), RNG.uniform(0, 3, (120, 2)), RNG.uniform(0, 2, 120)
 STEP, WINDOW = 0.05, 30
@@ -171,7 +169,7 @@ def test_returns_are_not_taken_for_price_ratios(command):
 
 
 def test_a_long_certification_is_announced_with_the_keys_to_set():
-    settings = keys.parsed({"window": 100_000, "learners": "ogd", "step_sizes": 0.1})
+    settings = keys.parse_settings({"window": 100_000, "learners": "ogd", "step_sizes": 0.1})
     (planned,) = plan.make(config_file.ConfigFile(), settings).groups
     running = group.RunningGroup(
         setup.make(planned, sources.open_source(planned, None, print)), None

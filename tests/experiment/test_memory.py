@@ -13,7 +13,7 @@ from scipy import sparse
 
 import rolling_regret as rr
 from rolling_regret._core import machine
-from rolling_regret.experiment import capacity, store
+from rolling_regret.experiment import capacity, checkpointing
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
 
@@ -54,7 +54,7 @@ def test_a_ulimit_counts(tmp_path, monkeypatch, kind, pages):
 
 def test_the_regret_is_judged_by_the_rows_and_not_by_their_width(monkeypatch):
     monkeypatch.setattr(machine, "available_bytes", lambda: 4e9)
-    budget = capacity.budget([(rr.ogd(0.1), rr.Linear("squared", 200_000))], [1000])
+    budget = capacity.measure_budget([(rr.ogd(0.1), rr.Linear("squared", 200_000))], [1000])
     capacity.check(budget, sparse.eye_array(3, 200_000, format="csr"))
     with pytest.raises(rr.InputError, match="Lower window"):
         capacity.check(budget, np.ones((3, 200_000), np.float32))  # A segment alone takes 4 GB.
@@ -64,13 +64,13 @@ def test_the_raw_rows_that_are_kept_count(monkeypatch):
     monkeypatch.setattr(machine, "available_bytes", lambda: 8e8)
     learners, rows = [(rr.ogd(0.1), rr.Linear("squared", 200_000))], np.ones((1, 200_000))
     needed = {
-        scale: capacity.estimate(capacity.budget(learners, [], scale), rows).total
+        scale: capacity.estimate(capacity.measure_budget(learners, [], scale), rows).total
         for scale in ("none", "maxabs", "robust")
     }
     assert needed["robust"] - needed["maxabs"] > 256 * rows.nbytes
     with pytest.raises(rr.InputError, match=r"data\.scale"):
-        capacity.check(capacity.budget(learners, [], "robust"), rows)
-    capacity.check(capacity.budget(learners, [], "none"), rows)
+        capacity.check(capacity.measure_budget(learners, [], "robust"), rows)
+    capacity.check(capacity.measure_budget(learners, [], "none"), rows)
 
 
 def test_twenty_learners_of_a_million_features_do_not_fit_in_two_gigabytes(monkeypatch):
@@ -78,7 +78,7 @@ def test_twenty_learners_of_a_million_features_do_not_fit_in_two_gigabytes(monke
     model = rr.Linear("hinge", 2**20, num_classes=2)
     learners = [(rr.ogd(0.1), model), (rr.convg_adam(0.1), model)] * 10
     with pytest.raises(rr.InputError, match="20 learners of 2 x 1,048,576 weights"):
-        capacity.check(capacity.budget(learners, [1000]))
+        capacity.check(capacity.measure_budget(learners, [1000]))
 
 
 def write_wide_file(path, features):
@@ -87,7 +87,6 @@ def write_wide_file(path, features):
     path.write_text("".join(rows))
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_the_estimate_covers_the_arrays_that_a_group_holds_as_it_saves(
     command, tmp_path, monkeypatch
 ):
@@ -97,14 +96,14 @@ def test_the_estimate_covers_the_arrays_that_a_group_holds_as_it_saves(
 
     estimates = []
     held = []
-    save = store.Store.save
+    save = checkpointing.Store.save
 
     def measure_and_save(self, snapshot):
         on_host = sum(array.nbytes for array in snapshot.checkpoint.arrays.values())
         held.append(device_bytes() - held_before + on_host)
         save(self, snapshot)
 
-    monkeypatch.setattr(store.Store, "save", measure_and_save)
+    monkeypatch.setattr(checkpointing.Store, "save", measure_and_save)
     monkeypatch.setattr(capacity, "check", lambda *x: estimates.append(capacity.estimate(*x)))
     write_wide_file(tmp_path / "wide.svm", 100_000)
     held_before = device_bytes()
@@ -126,7 +125,10 @@ def test_the_estimate_of_the_regret_covers_the_rows_that_a_tracker_holds():
     tracker.update(np.ones(4000), (rows, np.zeros(4000, int)))
     held = sum(array.nbytes for array in tracker.to_arrays().values())
     # Most of the estimate is for solves, which the test of the peak takes in.
-    assert held < capacity.estimate(capacity.budget([(rr.ogd(0.1), model)], [1000]), rows).regret
+    assert (
+        held
+        < capacity.estimate(capacity.measure_budget([(rr.ogd(0.1), model)], [1000]), rows).regret
+    )
 
 
 MEASURE_PEAK = """

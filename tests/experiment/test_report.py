@@ -72,7 +72,7 @@ def test_thinning_keeps_the_peaks(command):
     settings = {"data__generator": "heavy_tails", "learners": "ogd", "step_sizes": 0.01}
     command(stride=1, regret__enabled=False, **settings)
     results = rr.load("out")
-    curve, worst = thinning.thinned(results)[0], results.runs[0].summary["worst_loss"]["value"]
+    curve, worst = thinning.thin_curves(results)[0], results.runs[0].summary["worst_loss"]["value"]
     assert len(curve["start"]) <= 500 and curve["count"].sum() == 49_001
     assert curve["peak"].max() == curve["running_max"][-1] == worst
 

@@ -126,7 +126,7 @@ def test_misuse_of_a_workdir_is_explained_and_changes_nothing(command, table):
     assert "window was 200, and is now 300" in command(*flags, "--config.window=300", status=2)
     assert "5 runs" in command(*flags, "--config.learners=ogd", status=2)
     assert "already at sample 1,000" in command(*flags, data__limit=500, status=2)
-    with files.locked(pathlib.Path("out")):
+    with files.lock(pathlib.Path("out")):
         assert "Another process" in command(*flags, status=2)
     data = pathlib.Path("data.csv")
     data.write_text(data.read_text().replace("1", "2", 1))

@@ -95,5 +95,5 @@ def test_a_mistake_is_named_before_the_workdir_is_made(reports, config, override
 
 
 def test_a_workdir_in_use_is_refused(reports):
-    with files.locked(pathlib.Path("out")), pytest.raises(rr.InputError, match="Another process"):
+    with files.lock(pathlib.Path("out")), pytest.raises(rr.InputError, match="Another process"):
         rr.run_config(SMALL, "out")

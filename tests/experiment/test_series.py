@@ -7,12 +7,11 @@ from safetensors import numpy as safetensors
 
 import rolling_regret as rr
 from rolling_regret.data import batch as batches
-from rolling_regret.data.readers import blocks, files, transforms
+from rolling_regret.data.readers import batching, files, parsed_rows
 from rolling_regret.pipeline import lags as history
 from rolling_regret.pipeline import series_scale
 from rolling_regret.serving import by_id
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 ONE = {"data__path": "d.csv", "data__time": "t", "learners": "auto", "regret__enabled": False}
 
 
@@ -36,7 +35,7 @@ def series(times, pattern=(0,), noise=0.1):
 
 def lagged(frame, lags, size=37, **keys):
     frame.to_csv("d.csv", index=False)
-    source = files.open_files(blocks.ReadOptions(path="d.csv", time="t", lags=lags, **keys))
+    source = files.open_files(parsed_rows.ReadOptions(path="d.csv", time="t", lags=lags, **keys))
     batch = batches.concatenate(list(source))
     state, parts, lookback = history.History(), [], history.Lookback(source.schema, 0, lags)
     for first in range(0, batch.size, size):
@@ -319,10 +318,10 @@ def test_a_large_series_is_no_wild_value_and_spoils_no_small_one(command, sizes,
     frame = pd.concat([parts[0], parts[1][opens:]], ignore_index=True)
     found = run(command, frame, data__series="shop")  # 1,000 rows are one short of a window.
     assert max(x["over_last_value"] for x in found["worst_series"]) < 1.1
-    assert rr.load("out").best.live().counts[transforms.CLIPPED] == 0
+    assert rr.load("out").best.live().counts[batching.CLIPPED] == 0
     frame.loc[0, "y"] = 1e9
     run(command, frame, data__series="shop", workdir="wild")
-    assert rr.load("wild").best.live().counts[transforms.CLIPPED] == 1
+    assert rr.load("wild").best.live().counts[batching.CLIPPED] == 1
 
 
 def test_rows_of_weight_zero_do_not_set_a_series_opening_level(command):
@@ -330,7 +329,7 @@ def test_rows_of_weight_zero_do_not_set_a_series_opening_level(command):
     frame.loc[300:301, ["w", "y"]] = 0, 1e9
     frame.loc[100, "y"] = 1e8
     run(command, frame, data__series="shop", data__weight="w")
-    assert rr.load("out").best.live().counts[transforms.CLIPPED] == 1
+    assert rr.load("out").best.live().counts[batching.CLIPPED] == 1
 
 
 def test_sizes_do_not_depend_on_chunks_or_last_after_a_wild_label():

@@ -8,11 +8,10 @@ import types
 import pytest
 
 from rolling_regret.config import config_file, keys
-from rolling_regret.experiment import console, plan, runner, store
+from rolling_regret.experiment import checkpointing, console, plan, runner
 from rolling_regret.regret import search
 from tests.experiment.test_resume import content
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 SETTINGS = {"data.path": "data.csv", "window": 200, "step_sizes": 0.1, "regret.max_solves": 8}
 FLAGS = [f"--config.{key}={value}" for key, value in SETTINGS.items()]
 
@@ -23,7 +22,7 @@ class Impatient(runner.Observer):
     def __init__(self, after):
         self.after, self.position, self.stopped = after, 0, False
 
-    def advanced(self, position):
+    def on_progress(self, position):
         self.position = position
 
     def stopping(self):
@@ -35,7 +34,7 @@ class Impatient(runner.Observer):
 
 
 def planned(**changes):
-    return plan.make(config_file.ConfigFile(), keys.parsed(SETTINGS | changes))
+    return plan.make(config_file.ConfigFile(), keys.parse_settings(SETTINGS | changes))
 
 
 @pytest.mark.parametrize(("after", "kept"), [(4096, 4096), (5000, 5000)], ids=["update", "look"])
@@ -44,7 +43,7 @@ def test_abandoned_solves_resume_to_the_unbroken_run(
 ):
     monkeypatch.setattr("rolling_regret.experiment.sources._MAX_BATCH_ROWS", 1024)
     whole = command(*FLAGS, workdir="whole")
-    (snapshot,) = runner.snapshots(runner.Job(planned().groups[0]), Impatient(after), 1e9)
+    (snapshot,) = runner.snapshots(runner.GroupJob(planned().groups[0]), Impatient(after), 1e9)
     about = snapshot.checkpoint.metadata
     assert (about.samples, about.complete) == (kept, False)
     for outcome, run in zip(about.runs.values(), whole["runs"], strict=True):
@@ -52,7 +51,7 @@ def test_abandoned_solves_resume_to_the_unbroken_run(
             assert "was stopped" in outcome.scores.regret_message
         else:
             assert outcome.scores.worst_regret.upper >= run["worst_regret"]["lower"]
-    store.Store(tmp_path / "out", planned()).save(snapshot)
+    checkpointing.Store(tmp_path / "out", planned()).save(snapshot)
     assert command(*FLAGS)["resumed_at"] == kept
     assert content("out") == content("whole")
 
@@ -65,16 +64,16 @@ def test_a_stop_does_not_wait_for_a_silent_pipe(monkeypatch):
     with open(reading) as pipe, open(writing, "w"):
         monkeypatch.setattr(sys, "stdin", pipe)
         group = planned(**{"data.path": "-"}).groups[0]
-        assert not list(runner.snapshots(runner.Job(group), observer, 1))
+        assert not list(runner.snapshots(runner.GroupJob(group), observer, 1))
 
 
 def test_solves_are_reported_only_to_the_innermost_watcher():
     outer, inner = [], []
-    with search.watched(outer.append):
-        with search.watched(inner.append):
-            search._report_progress(1)
-        search._report_progress(2)
-    search._report_progress(3)
+    with search.watch_solves(outer.append):
+        with search.watch_solves(inner.append):
+            search.report_progress(1)
+        search.report_progress(2)
+    search.report_progress(3)
     assert (inner, outer) == ([1], [2])
 
 
@@ -82,7 +81,7 @@ def test_the_console_shows_solves_and_runs_out_of_time_after_a_signal(capsys, mo
     observer, clock = console.ConsoleObserver(), [1e12]
     monkeypatch.setattr(console, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
     with observer.watching():
-        observer.solved(1200)
+        observer.on_solves(1200)
         signal.raise_signal(signal.SIGINT)
     assert "Certifying regret: 1,200 solves" in capsys.readouterr().err
     assert observer.stopping() and not observer.out_of_time()

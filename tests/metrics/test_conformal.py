@@ -6,8 +6,6 @@ import pytest
 import rolling_regret as rr
 from tests import reference
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 @pytest.mark.parametrize("delay", [0, 24])
 def test_the_bound_holds_on_every_window_though_the_scale_jumps_tenfold(delay):

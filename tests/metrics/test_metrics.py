@@ -75,7 +75,6 @@ def test_a_window_without_weight_has_no_coverage():
     assert error.worst == pytest.approx(shares[error.start])
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_the_architectures_new_metric_is_stored_resumed_and_reported(command, monkeypatch):
     names, page = {}, (ROOT / "docs/architecture.md").read_text()
     exec(page.split("```python")[1].split("```")[0], names)

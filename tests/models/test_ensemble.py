@@ -23,7 +23,7 @@ def test_on_every_window_it_is_within_its_bound_of_each_member():
     optimizer, model = rr.ensemble(3, 2, window)
 
     def step(state, sample):
-        members = -ensemble.members(state.params, sample[0][None])[:, 0, sample[1]]
+        members = -ensemble.predict_members(state.params, sample[0][None])[:, 0, sample[1]]
         state, outputs = rr.scan_stream(
             optimizer, model, state, jax.tree.map(lambda x: x[None], sample)
         )

@@ -10,8 +10,6 @@ from rolling_regret import losses
 from rolling_regret.models import base
 from tests import reference
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 @pytest.mark.parametrize("loss", ["hinge", "logistic", "squared"])
 def test_linear_losses_and_gradients(loss):

@@ -15,7 +15,6 @@ from tests import reference
 from tests.experiment.test_resume import wait_for
 
 nn = pytest.importorskip("flax.linen")
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 NETWORK = """
 import flax.linen as nn, jax.numpy as jnp, optax, rolling_regret as rr
 

@@ -18,11 +18,13 @@ EXHAUSTIVE = pytest.mark.exhaustive
 )
 def test_a_right_model_is_not_called_stale_and_a_drifted_one_soon_is(loss, width):
     stale = [
-        logs.generated(loss, width, kind, seed=0, periods=6).audit().stale
+        logs.generate_log(loss, width, kind, seed=0, periods=6).audit().stale
         for kind in logs.HARDSHIPS
     ]
     assert np.size(stale) == 24 and not np.any(stale)
-    verdict, shares = logs.recovered(logs.generated(loss, width, "drift", seed=0, periods=6))
+    verdict, shares = logs.measure_recovery(
+        logs.generate_log(loss, width, "drift", seed=0, periods=6)
+    )
     assert verdict[:2].any() and (width > 50 or 0.7 <= shares[1] <= 1.05)
 
 
@@ -35,7 +37,7 @@ def test_errors_that_persist_are_no_staleness_if_their_labels_come_too_late_to_h
 
 
 def test_it_sees_only_labels_that_have_arrived():
-    log = logs.generated("squared", 5, "drift", seed=1, periods=2)
+    log = logs.generate_log("squared", 5, "drift", seed=1, periods=2)
     (features, labels), delay = log.data, 50
     # Sample 949 counts in its own period, and its label comes just in time for sample 1,000.
     changed = np.where(np.arange(2000) == 1000 - delay - 1, 1e3, labels)
@@ -47,7 +49,7 @@ def test_it_sees_only_labels_that_have_arrived():
 
 
 def test_losses_are_the_logged_ones_and_chunks_and_restoring_change_nothing():
-    log = logs.generated("logistic", 5, "drift", seed=2, periods=3)
+    log = logs.generate_log("logistic", 5, "drift", seed=2, periods=3)
     weights = np.random.default_rng(0).random(3000)
     data, p = (*log.data, weights), log.predictions
     whole = rr.audit(p, log.model, data, 700, label_delay=9)
@@ -78,7 +80,6 @@ def test_all_cadences_are_first_refitted_together_and_then_each_at_its_own():
         ] < 2 * found.loss[2]
 
 
-@pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize(
     "kind",
     [
@@ -139,7 +140,6 @@ def test_the_standard_error_allows_for_neighbours_that_share_their_luck():
         ([0.5] * 4, rr.Linear("squared", 1, l2=1), "no weights to penalise"),
     ],
 )
-@pytest.mark.usefixtures("quick_compilation")
 def test_mistakes(predictions, model, cause):
     with pytest.raises(rr.InputError, match=cause):
         rr.audit(predictions, model, (np.ones((4, 1)), np.ones(4)), window=2)

@@ -13,14 +13,13 @@ import rolling_regret as rr
 from experiments import audit as logs
 from experiments import frozen_trees
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 LOG = {"data__path": "log.csv", "data__logged": "p", "learners": "", "data__scale": "none"}
 
 
 @pytest.fixture
 def log(command):
     """3,000 hours with a gap of two days, and a classifier that is wrong from halfway."""
-    found = logs.generated("logistic", 3, "drift", seed=0, periods=3)
+    found = logs.generate_log("logistic", 3, "drift", seed=0, periods=3)
     hours = np.arange(3000) + 48 * (np.arange(3000) >= 1700)
     frame = pd.DataFrame(found.data[0], columns=list("abc"))
     frame["when"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(hours, "h")

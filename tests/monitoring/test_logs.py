@@ -10,7 +10,6 @@ from sklearn import metrics
 
 import rolling_regret as rr
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 EXHAUSTIVE = pytest.mark.exhaustive
 LOG = {"data__path": "log.csv", "learners": "", "window": 200, "regret__enabled": False}
 

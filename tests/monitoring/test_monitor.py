@@ -10,7 +10,6 @@ from rolling_regret.metrics import base, monitor_records
 from rolling_regret.monitoring import challenger, challenger_totals, monitor, verdict
 from rolling_regret.workdir.migrate import format2_monitor
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 EXHAUSTIVE = pytest.mark.exhaustive
 WINDOW = 400
 SQUARED = rr.Linear("squared", 4)
@@ -48,7 +47,7 @@ def finding(kind, column):
 @EXHAUSTIVE
 @pytest.mark.parametrize("seed", range(len(logs.KINDS)), ids=logs.KINDS)
 def test_a_right_model_is_never_degraded(seed):
-    assert "degraded" not in {x.verdict for x in logs.audited(**logs.right_log(seed, width=2))}
+    assert "degraded" not in {x.verdict for x in logs.monitor_log(**logs.right_log(seed, width=2))}
 
 
 @pytest.mark.parametrize(
@@ -77,7 +76,7 @@ def test_rare_events_and_weights_that_follow_the_label_leave_periods_fresh(kind)
 def test_a_drift_in_the_product_of_two_columns():
     x, mean, noise, later = numbers()
     labels = mean + noise + 2 * later * x[:, 0] * x[:, 1]
-    audit = logs.audited(SQUARED, mean, (x, labels), WINDOW)[-1]
+    audit = logs.monitor_log(SQUARED, mean, (x, labels), WINDOW)[-1]
     first = audit.findings[0]
     assert (audit.verdict, first.column, first.within.column) == ("degraded", "x0", "x1")
     assert abs(first.since - 4000) <= WINDOW
@@ -86,14 +85,14 @@ def test_a_drift_in_the_product_of_two_columns():
 def test_more_noise_is_no_change():
     x, mean, noise, later = numbers()
     labels = mean + noise * (1 + 2 * later)
-    assert logs.audited(SQUARED, mean, (x, labels), WINDOW)[-1].verdict == "fine"
+    assert logs.monitor_log(SQUARED, mean, (x, labels), WINDOW)[-1].verdict == "fine"
 
 
 @EXHAUSTIVE
 def test_skewed_noise_under_hubers_loss_is_no_change():
     x, mean, noise, _ = numbers()
     labels = mean + np.exp(noise) - np.exp(0.5)
-    assert logs.audited(rr.Linear("huber", 4), mean, (x, labels), WINDOW)[-1].verdict == "fine"
+    assert logs.monitor_log(rr.Linear("huber", 4), mean, (x, labels), WINDOW)[-1].verdict == "fine"
 
 
 def test_a_workdir_without_the_sums_begins_them_where_it_stopped():

@@ -12,8 +12,6 @@ import rolling_regret as rr
 from benchmarks import field
 from tests.optimizers.cases import exhaustive, exhaustive_except
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 # Where an optimizer has no step size, its window takes the number that is injected or batched.
 FACTORIES = {
     "ogd": rr.ogd,

@@ -9,8 +9,6 @@ import rolling_regret as rr
 from tests import reference
 from tests.optimizers.cases import exhaustive
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def random_layers(rng, scale=1.0):
     return {"w1": scale * rng.normal(size=4), "w2": scale * rng.normal(size=(4, 3))}

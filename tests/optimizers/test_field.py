@@ -18,7 +18,6 @@ from rolling_regret.pipeline import learners
 from tests import reference
 from tests.optimizers.cases import exhaustive_except
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 ROWS, LABELS, PATH = field.stream(field.HORIZON)
 LINEAR_LEARNERS = [x for x in learners.LEARNERS if not x.startswith(("dnn", "ensemble"))]
 

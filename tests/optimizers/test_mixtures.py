@@ -94,7 +94,7 @@ def test_an_expert_that_diverges_does_no_harm():
 @pytest.mark.parametrize("name", [exhaustive("abrupt_classes"), "recurring_regression"])
 def test_auto_keeps_up_with_the_best_step_in_hindsight_in_any_units(name):
     features, labels = data = generate(name)
-    best = min(common.tuned(rule, data, 1000)[0] for rule in (rr.ogd, rr.convg_adam))
+    best = min(common.tune_step_size(rule, data, 1000)[0] for rule in (rr.ogd, rr.convg_adam))
     for scale in (1, np.geomspace(1e-3, 1e3, 11)):
         assert common.worst_loss(rr.auto(1000), (features * scale, labels), 1000) <= 1.1 * best
 
@@ -121,7 +121,6 @@ def test_with_late_labels_auto_does_not_chase_what_will_have_passed():
         ("linear", rr.Simplex()),
     ],
 )
-@pytest.mark.usefixtures("quick_compilation")
 def test_auto_learns_every_loss(loss, domain):
     rng = np.random.default_rng(0)
     features = np.exp(0.2 * rng.normal(size=(1500, 3)) + [0.1, 0, -0.1])
@@ -146,7 +145,6 @@ def test_auto_learns_every_loss(loss, domain):
         ),
     ],
 )
-@pytest.mark.usefixtures("quick_compilation")
 def test_sparse_rows_give_the_dense_result_also_across_a_checkpoint(optimizer):
     rng = np.random.default_rng(0)
     model = rr.Linear("logistic", 1100, 3)

@@ -9,7 +9,6 @@ import pytest
 import rolling_regret as rr
 from tests import reference
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 GRADIENTS = np.random.default_rng(0).normal(size=(60, 5)) * np.geomspace(10, 0.1, 60)[:, None]
 
 

@@ -13,7 +13,7 @@ from tests.optimizers.cases import exhaustive, generate
 )
 def test_keeps_up_with_the_best_step_in_hindsight(name):
     data = generate(name)
-    best = min(common.tuned(rule, data, 1000)[0] for rule in (rr.ogd, rr.convg_adam))
+    best = min(common.tune_step_size(rule, data, 1000)[0] for rule in (rr.ogd, rr.convg_adam))
     assert common.worst_loss(rr.self_tuning(1000), data, 1000) <= 1.15 * best
 
 

@@ -11,7 +11,6 @@ from scipy import special
 import rolling_regret as rr
 from tests import reference
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 DATA = reference.random_data(0, 40, 5, classes=3)
 
 

@@ -9,7 +9,6 @@ from rolling_regret._core.chunks import Row
 from rolling_regret.data.batch import Batch
 from rolling_regret.pipeline.label_queue import LabelQueue, WaitingRow
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 KEYS = {"data__path": "d.csv", "learners": "ogd", "step_sizes": 0.1, "regret__enabled": False}
 
 

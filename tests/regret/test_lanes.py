@@ -13,7 +13,6 @@ from rolling_regret.regret import search
 from rolling_regret.regret.solvers import batches
 from tests import reference
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 # Too many weights for Newton's method, so each solve starts from earlier ones.
 MODEL, DATA = rr.Linear("hinge", 90, 3, l2=0.05), reference.random_data(0, 60, 90, classes=3)
 
@@ -65,7 +64,7 @@ def test_an_abandoned_search_drops_its_jobs_and_leaves_no_thread(slowed):
         if solves > for_the_worst:
             raise KeyboardInterrupt
 
-    with search.watched(stop_in_the_curve), pytest.raises(KeyboardInterrupt):
+    with search.watch_solves(stop_in_the_curve), pytest.raises(KeyboardInterrupt):
         regret()
     assert len(begun) < in_all - 10
     assert {x for x in begun if x.is_alive()} <= {threading.main_thread()}

@@ -7,8 +7,6 @@ import rolling_regret as rr
 from tests import reference
 from tests.regret.cases import product
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def exact_optimum(features, labels, ridge):
     """By elimination in rational arithmetic."""

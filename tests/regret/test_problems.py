@@ -14,10 +14,7 @@ from tests.regret.cases import exhaustive, product
 from tests.regret.test_certificates import assert_certified
 from tests.scan.test_run import cut
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:Solution may be inaccurate"),
-    pytest.mark.usefixtures("quick_compilation"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 
 
 def tilted_softplus(scores, label):

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 import rolling_regret as rr
-from rolling_regret.regret import tracking
+from rolling_regret.regret import streaming
 from tests import reference
 from tests.regret.cases import exhaustive
 from tests.scan.test_run import cut
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 MODEL = rr.Linear("hinge", 3, 2, l2=0.01)
 DATA = reference.random_data(0, 9000, 3, classes=2)
 
@@ -150,7 +149,7 @@ def test_a_comparator_is_scored_in_float64():
 
 
 def test_a_quick_look_is_wider_and_changes_nothing(monkeypatch):
-    monkeypatch.setattr("rolling_regret.regret.tracking._QUICK_LOOK_WEIGHTS", 0)
+    monkeypatch.setattr("rolling_regret.regret.streaming._QUICK_LOOK_WEIGHTS", 0)
     data, model = reference.random_data(1, 400, 3, 3, 2.0), rr.Linear("hinge", 3, 3, 0.05)
     tracker = rr.RegretTracker(model, 16)
     tracker.update(np.ones(400), data)
@@ -180,6 +179,6 @@ def test_a_quick_look_at_a_smooth_loss_compiles_no_second_solver(compilations):
     ],
 )
 def test_only_long_work_is_announced(width, samples, options, advice):
-    plan = tracking.Options(rr.Linear("hinge", width, 10, l2=0.01), 1000, **options)
-    found = tracking.forewarning(plan, samples)
+    plan = streaming.Options(rr.Linear("hinge", width, 10, l2=0.01), 1000, **options)
+    found = streaming.describe_long_work(plan, samples)
     assert advice in found if advice else found is None

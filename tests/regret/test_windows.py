@@ -7,8 +7,6 @@ import rolling_regret as rr
 from rolling_regret.regret import windows
 from tests import reference
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 @pytest.mark.parametrize("window", [1, 2, 5, 6, 11, 12])
 def test_matches_direct_sums_also_under_jit_and_vmap(window):

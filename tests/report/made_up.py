@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from rolling_regret.metrics import scores
-from rolling_regret.workdir import records
+from rolling_regret.workdir import summaries
 
 WINDOW = 100
 
@@ -14,11 +14,11 @@ def data(**changes):
     names = {"name": "d.csv", "format": "CSV", "target": "y", "scale": "maxabs"}
     lists = {"loss": ["squared"], "comparator": ["all weights"], "notes": []}
     sizes = {"rows": 1000, "features": 3, "classes": None, "counts": {}}
-    return records.DataDescription(**names | lists | sizes | changes)
+    return summaries.DataDescription(**names | lists | sizes | changes)
 
 
 def summary(runs, **changes):
-    return records.Summary(resumed_at=None, complete=True, groups=[data(**changes)], runs=runs)
+    return summaries.Summary(resumed_at=None, complete=True, groups=[data(**changes)], runs=runs)
 
 
 def run(learner, step_size, loss=1.0, *, status="ok", gap=0.001, error=0.1, **changes):
@@ -37,8 +37,8 @@ def run(learner, step_size, loss=1.0, *, status="ok", gap=0.001, error=0.1, **ch
         worst, own = scores.WorstLoss(loss, start), scores.Error(error, error, start)
         fields["scores"] = scores.Scores(loss / WINDOW, worst, regret, own, baselines, None)
         step = math.nan if learner == "adabound" else step_size or 0.1
-        fields["effective_step"] = records.EffectiveStep([fields["samples"]], [step])
-    return records.RunSummary(learner=learner, step_size=step_size, status=status, **fields)
+        fields["effective_step"] = summaries.EffectiveStep([fields["samples"]], [step])
+    return summaries.RunSummary(learner=learner, step_size=step_size, status=status, **fields)
 
 
 def curve(run, rng):

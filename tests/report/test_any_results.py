@@ -75,7 +75,7 @@ def reported(summary, capsys, rasterise=False):
             assert np.isfinite([axes.get_xlim(), axes.get_ylim()]).all()
         texts = [*drawn.texts, *drawn.legends[0].texts]
         drawn_texts.append("\n".join(text.get_text() for text in texts))
-        return style.rendered(drawn, "png") if rasterise else b""
+        return style.render(drawn, "png") if rasterise else b""
 
     terminal.show(summary)
     config = {"config": {"data.path": summary.groups[0].name}, "versions": {}}
@@ -96,7 +96,7 @@ def test_every_contender_is_shown_or_named_as_left_out(seed, case, capsys):
         assert f"<td>{run.learner}</td>" + (step and f"<td>{step}</td>") in source
     assert not re.search(r"\b(nan|inf|None)\b|was \.", shown + html.unescape(source))
     captions = re.findall(r'<p class="small">(.*)</p>\n<img', source)
-    assert bool(figures) == bool(ranking.comparisons(runs)[0].winner)
+    assert bool(figures) == bool(ranking.compare_runs(runs)[0].winner)
     for caption, drawn in zip(captions, figures, strict=True):
         left_out = caption.partition("Left out")[2]
         for name in {run.learner for run in runs}:
@@ -111,17 +111,17 @@ def test_across_windows_every_learner_is_drawn_or_named_at_every_window(seed, ca
         for n in windows
         for run in made_runs(rng, window=n, overrides={"window": n, "stride": n}, **CASES[case])
     ]
-    comparisons = ranking.comparisons(runs)
+    comparisons = ranking.compare_runs(runs)
     ((name, series),) = ranking.window_series(comparisons).items()
     certified = [x for c in comparisons for x in c.contenders if x.status == "ok"]
     certified = [x for x in certified if x.runs[0].scores.worst_regret]
-    with style.applied():
+    with style.apply():
         figure = window_length.plot(name, series, made_up.summary(runs))
         assert bool(figure) == bool(certified)
         if not figure:
             return
         (axes,) = figure.figure.axes
-        assert case not in RASTERISED or style.rendered(figure.figure, "png")
+        assert case not in RASTERISED or style.render(figure.figure, "png")
     assert np.isfinite([axes.get_xlim(), axes.get_ylim()]).all()
     assert (axes.get_xscale(), axes.get_yscale()) == ("log", "log")
     assert not re.search(r"\b(nan|inf|None)\b", figure.caption)
@@ -188,4 +188,4 @@ def test_right_to_left_text_and_emoji_stay(text):
 def test_a_pdf_embeds_its_font_once():
     drawn, (axes,) = style.new_figure("fixed")
     axes.set_xlabel("first sample")
-    assert style.rendered(drawn, "pdf").count(b"/FontFile2") == 1
+    assert style.render(drawn, "pdf").count(b"/FontFile2") == 1

@@ -6,7 +6,7 @@ from tests.report import made_up
 
 
 def said(runs, **changes):
-    (comparison,), data = ranking.comparisons(runs), made_up.data(**changes)
+    (comparison,), data = ranking.compare_runs(runs), made_up.data(**changes)
     table = tables.make_ranking_table(comparison, bool(data.classes))
     lines = findings.describe_answer(comparison, data) + doubts.find_warnings(comparison, data)
     return "\n".join(lines + [cell for row in table.rows for cell in row])
@@ -57,13 +57,13 @@ def test_the_advice_fits_what_diverged():
 def test_a_coverage_far_from_its_aim_gets_a_warning():
     for coverage, warned in ((0.89, False), (0.6, True), (0.99, True)):
         runs = [made_up.run("ogd", 0.1, error=coverage, measure="coverage", quantile=0.9)]
-        lines = doubts.find_warnings(ranking.comparisons(runs)[0], made_up.data())
+        lines = doubts.find_warnings(ranking.compare_runs(runs)[0], made_up.data())
         assert any("far from its aim" in line for line in lines) == warned
         assert not any("baseline" in line for line in lines)
 
 
 @pytest.mark.parametrize("error", [0.04, 0.041])
 def test_a_winner_that_does_not_beat_the_majority(error):
-    (comparison,) = ranking.comparisons([made_up.run("ogd", 0.1, error=error)])
+    (comparison,) = ranking.compare_runs([made_up.run("ogd", 0.1, error=error)])
     (line,) = doubts.find_caveats(comparison, made_up.data(classes=["no", "yes"]))
     assert "does not beat a naive baseline" in line and "the running majority" in line

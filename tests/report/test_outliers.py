@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 
 from rolling_regret._core import codec
-from rolling_regret.data.readers import transforms
+from rolling_regret.data.readers import batching
 from rolling_regret.report import doubts
-from rolling_regret.workdir import ranking, records
+from rolling_regret.workdir import ranking, summaries
 from tests.report import made_up
 from tests.report.test_any_results import reported
 
@@ -34,14 +34,14 @@ def grid(**changes):
 
 @pytest.mark.parametrize("rank_by", ranking.RANKINGS)
 def test_the_other_rows_decide_the_ranking(rank_by):
-    (comparison,) = ranking.comparisons(grid(rank_by=rank_by))
+    (comparison,) = ranking.compare_runs(grid(rank_by=rank_by))
     assert [contender.step_size for contender in comparison.contenders] == [0.1, None, 1, 0.01]
     assert not any("edge" in line for line in doubts.find_warnings(comparison, made_up.data()))
 
 
 @pytest.mark.parametrize("rank_by", ["worst_loss", "worst_regret"])
 def test_the_report_says_so_once_and_keeps_the_true_figures(rank_by, capsys):
-    summary = made_up.summary(grid(rank_by=rank_by), counts={transforms.CLIPPED: 2})
+    summary = made_up.summary(grid(rank_by=rank_by), counts={batching.CLIPPED: 2})
     terminal, page, _ = reported(summary, capsys)
     for text in (terminal, page):
         assert text.count("The ranking leaves out 2 outlying rows") == 1
@@ -62,22 +62,22 @@ def test_seeds_with_and_without_outliers_are_paired_by_one_measure():
     for learner, loss in (("adam", 6.0), ("ogd", 4.0)):
         runs.append(with_outliers(learner, 0.1, loss, seed=0, rank_by="worst_regret"))
         runs.append(made_up.run(learner, 0.1, 2 * loss, seed=1, rank_by="worst_regret"))
-    (comparison,) = ranking.comparisons(runs)
+    (comparison,) = ranking.compare_runs(runs)
     assert ranking.paired_differences(*comparison.contenders) == [2, 4]
 
 
 def test_tuning_seeds_choose_the_step_on_the_other_rows():
     judged = [made_up.run("ogd", step, loss, seed=1) for step, loss in ((0.01, 1.0), (0.1, 2.0))]
-    (comparison,) = ranking.comparisons(grid(tunes=True)[:2] + judged)
+    (comparison,) = ranking.compare_runs(grid(tunes=True)[:2] + judged)
     assert comparison.winner.step_size == 0.1
 
 
 def test_a_models_own_metric_leaves_nothing_out():
-    (comparison,) = ranking.comparisons(grid(rank_by="-accuracy"))
+    (comparison,) = ranking.compare_runs(grid(rank_by="-accuracy"))
     assert not comparison.winner.ranks_without_outliers
 
 
 def test_the_figures_without_outliers_are_stored_only_if_there_are_some():
     run = grid()[0]
-    assert codec.from_json(records.RunSummary, codec.to_json(run)) == run
+    assert codec.from_json(summaries.RunSummary, codec.to_json(run)) == run
     assert "without_outliers" not in codec.to_json(made_up.run("ogd", 0.1))

@@ -10,7 +10,6 @@ from scipy import sparse
 import rolling_regret as rr
 from tests import reference
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 DATA = reference.random_data(0, 103, 3, classes=3)
 MODEL, SIZE = rr.Linear("logistic", 3, 3, l2=0.01), 8
 

@@ -12,8 +12,6 @@ from rolling_regret.optimizers import adabound
 from tests import reference
 from tests.scan.test_run import DATA, MODEL, cut, uneven_rows
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def losses_of(optimizer, model, data, key=None):
     state = rr.init_state(optimizer, model, key=key)

@@ -9,7 +9,6 @@ import pytest
 import rolling_regret as rr
 from tests import reference
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 MODEL, DATA = rr.Linear("logistic", 3, 2), reference.random_data(0, 40, 3, 2)
 
 

@@ -9,7 +9,6 @@ import pytest
 import rolling_regret as rr
 from rolling_regret.serving import row_encoder
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 QUICK = {"learners": "ogd", "step_sizes": 0.1, "window": 1, "regret__enabled": False}
 WORDS = ["Buy", "now", "£5", "naïve", "a-b", "7.0"]
 

@@ -55,7 +55,6 @@ def launched(command, workdir, settings, **more):
     return rr.load(workdir).best
 
 
-@pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize("case", SETTINGS)
 def test_learning_the_next_rows_equals_the_command_on_the_longer_file(command, frame, case):
     settings = BASE | SETTINGS[case] | {"data.path": "all.csv"}
@@ -129,7 +128,6 @@ def test_threads_lose_no_update(command, frame):
     np.testing.assert_array_equal(shared.params, alone.params)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize("case", CASES)
 def test_the_first_releases_workdirs_go_live(command, case):
     shutil.copytree(RELEASE / case, "out")

@@ -20,7 +20,6 @@ import rolling_regret as rr
 from rolling_regret.data.readers import cache
 from rolling_regret.sklearn import OnlineClassifier, OnlineRegressor
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 KEYS = {"data__path": "d.csv", "window": 50, "step_sizes": 0.1, "regret__enabled": False}
 ROW = {"a": 0.5, "b": 0.25}
 
@@ -100,7 +99,7 @@ def test_a_private_files_workdir_is_private_and_holds_none_of_its_rows(command, 
 
 def test_parsing_leaves_nothing_behind(command, frame, monkeypatch, tmp_path_factory):
     folder = tmp_path_factory.mktemp("temporary")
-    monkeypatch.setattr(cache, "LEAST_BYTES", 0)
+    monkeypatch.setattr(cache, "MIN_BYTES", 0)
     monkeypatch.setattr(cache.tempfile, "tempdir", str(folder))
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
     assert len(rr.streams.read("d.csv").arrays()[1]) == 400 and not list(folder.iterdir())

@@ -8,7 +8,6 @@ import rolling_regret as rr
 from rolling_regret import sklearn
 from tests import reference
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 ESTIMATORS = sklearn.OnlineClassifier, sklearn.OnlineRegressor
 
 

@@ -28,7 +28,7 @@ def test_a_flipped_bit_in_any_byte_is_noticed_or_changes_no_value(tmp_path):
         damaged[place] ^= 1 << place % 8
         path.write_bytes(damaged)
         try:
-            (found,) = curves.parts(tmp_path)
+            (found,) = curves.read_parts(tmp_path)
         except rr.InputError as error:
             assert f"{path} is damaged" in str(error)
         else:

@@ -9,7 +9,7 @@ import pytest
 import rolling_regret as rr
 from rolling_regret._core import codec
 from rolling_regret.report import tables
-from rolling_regret.workdir import files, migrate, ranking, records
+from rolling_regret.workdir import files, migrate, ranking, summaries
 from tests.test_release import assert_holds
 
 FIXTURES = pathlib.Path(__file__).parent.parent / "fixtures"
@@ -40,7 +40,7 @@ def test_all_that_was_stored_passes_through_the_records(workdir):
 )
 def test_a_run_without_scores_keeps_its_keys(outcome):
     stored = HEADING | NO_SCORES | outcome | {"predicts": True, "penalised": False}
-    run = codec.from_json(records.RunSummary, stored)
+    run = codec.from_json(summaries.RunSummary, stored)
     assert run.scores is None
     assert codec.to_json(run) == stored | {"bound": None}
 
@@ -64,15 +64,15 @@ def test_a_losss_name_is_read_only_where_the_fields_are_missing(
 def test_the_report_goes_by_the_fields_and_not_by_the_name():
     run = rr.load(FIXTURES / "release_0_1/late_labels").record.runs[0]
     for changes, shown in (({"loss": "linear spline"}, True), ({"predicts": False}, False)):
-        (comparison,) = ranking.comparisons([dataclasses.replace(run, **changes)])
+        (comparison,) = ranking.compare_runs([dataclasses.replace(run, **changes)])
         table = tables.make_ranking_table(comparison, classifies=True)
         assert ("error" in table.headings) == shown
 
 
 def test_numbers_that_json_lacks_are_null_and_come_back_as_nan():
-    content = codec.to_json(records.EffectiveStep([1, 2, 3], [0.5, math.inf, math.nan]))
+    content = codec.to_json(summaries.EffectiveStep([1, 2, 3], [0.5, math.inf, math.nan]))
     assert content == {"samples": [1, 2, 3], "values": [0.5, None, None]}
-    values = codec.from_json(records.EffectiveStep, content).values
+    values = codec.from_json(summaries.EffectiveStep, content).values
     assert values[0] == 0.5 and all(map(math.isnan, values[1:]))
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from rolling_regret._core import errors
 from rolling_regret.data.formats import arff, arrays, delimited, jsonl, libsvm, parquet, text
-from rolling_regret.data.readers import blocks, inputs, parser
+from rolling_regret.data.readers import inputs, parsed_rows, parser
 
 _PREVIEW_ROWS = 200
 _CONVERT = "Convert it to CSV or Parquet."
@@ -36,7 +36,9 @@ _ENDS_IN_TIME = re.compile(r"(\S+\s+)?(\d\d?:[0-5]\d\s+)*\d\d?:[0-5]\d\S*")
 _PADDED = re.compile(r"\b0\d:|:0\d")
 _WITH_LABELS = re.compile(r"[^\t]*\t *\d+:[+-]?1( +\d+:[+-]?1)*\s*")
 
-Reader = Callable[[Sequence[inputs.Input], blocks.ReadOptions], Iterator[blocks.ParsedRows]]
+Reader = Callable[
+    [Sequence[inputs.Input], parsed_rows.ReadOptions], Iterator[parsed_rows.ParsedRows]
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Preview:
     """Views of a file's beginning. Each is read when it is first asked for."""
 
     file: inputs.Input
-    options: blocks.ReadOptions
+    options: parsed_rows.ReadOptions
 
     @property
     def extension(self) -> str:
@@ -185,7 +187,7 @@ FORMATS = (
 BY_NAME = {name: format for format in FORMATS for name in format.names}
 
 
-def detect(file: inputs.Input, options: blocks.ReadOptions) -> Format:
+def detect(file: inputs.Input, options: parsed_rows.ReadOptions) -> Format:
     """Tells a file's format by its content, and by its name where the content allows two."""
     preview = Preview(file, options)
     if "[Content_Types].xml" in preview.members:
@@ -214,7 +216,7 @@ def _refuse_foreign_formats(preview: Preview) -> None:
         )
 
 
-def data_files(files: list[inputs.Input]) -> list[inputs.Input]:
+def drop_companions(files: list[inputs.Input]) -> list[inputs.Input]:
     """Leaves out the files that are only the companion of another."""
     companions = {
         path for format in FORMATS for file in files for path in format.companions(file.path)

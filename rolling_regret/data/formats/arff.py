@@ -13,7 +13,7 @@ from rolling_regret._core import errors
 from rolling_regret.data import schema
 from rolling_regret.data.columns import Kind
 from rolling_regret.data.formats import text
-from rolling_regret.data.readers import blocks, cells, inputs, parser, roles
+from rolling_regret.data.readers import cells, inputs, parsed_rows, parser, roles
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.+)", re.IGNORECASE)
@@ -43,7 +43,7 @@ class _Attribute(NamedTuple):
 
 
 def read_rows(
-    files: Sequence[inputs.Input], options: blocks.ReadOptions
+    files: Sequence[inputs.Input], options: parsed_rows.ReadOptions
 ) -> Iterator[parser.RawRows]:
     """Yields the rows of files that all have the same attributes."""
     first = None
@@ -86,8 +86,8 @@ class _Columns:
         attributes: list[_Attribute],
         entries: parser.Entries,
         length: int,
-        place: blocks.Place,
-        options: blocks.ReadOptions,
+        place: parsed_rows.Place,
+        options: parsed_rows.ReadOptions,
     ) -> None:
         self._attributes = attributes
         self._entries = entries
@@ -124,7 +124,9 @@ def _remove_comments(lines: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(lines, rf"""^((?:{_QUOTED}|[^%'"])*?)\s*%.*""", r"\1")
 
 
-def _split_off_weights(lines: pa.Array, place: blocks.Place) -> tuple[pa.Array, np.ndarray | None]:
+def _split_off_weights(
+    lines: pa.Array, place: parsed_rows.Place
+) -> tuple[pa.Array, np.ndarray | None]:
     """Returns the lines without their weights in braces, and those weights."""
     if not (pc.any(pc.ends_with(lines, "}")).as_py() and cells.matches(lines, _WEIGHT).any()):
         return lines, None
@@ -200,7 +202,7 @@ def _unquote(values: pa.Array) -> pa.Array:
     return pc.if_else(quoted, inner, values)
 
 
-def _parse_entries(lines: pa.Array, count: int, place: blocks.Place) -> parser.Entries:
+def _parse_entries(lines: pa.Array, count: int, place: parsed_rows.Place) -> parser.Entries:
     """Finds the cells of dense rows, and of sparse rows in braces, for `count` attributes."""
     braced = cells.matches(lines, r"^\{.*\}$")
     lines = pc.if_else(braced, pc.utf8_slice_codeunits(lines, 1, -1), lines)
@@ -224,7 +226,7 @@ def _parse_entries(lines: pa.Array, count: int, place: blocks.Place) -> parser.E
 
 
 def _parse_indices(
-    entries: parser.Entries, braced: np.ndarray, count: int, place: blocks.Place
+    entries: parser.Entries, braced: np.ndarray, count: int, place: parsed_rows.Place
 ) -> parser.Entries:
     """Splits the `braced` rows' entries into a column's index and a value."""
     entries = entries.select(~braced[entries.rows] | cells.matches(entries.text, r"\S"))

@@ -14,7 +14,7 @@ import numpy as np
 
 from rolling_regret._core import errors
 from rolling_regret.data import words as words_lib
-from rolling_regret.data.readers import blocks, inputs, roles
+from rolling_regret.data.readers import inputs, parsed_rows, roles
 
 _BLOCK_NUMBERS = 2**20
 _FEATURES = ("x", "features", "data", "inputs", "images", "x_train")
@@ -54,9 +54,9 @@ def _choose_block_length(name: str, features: tuple[int, ...], labels: tuple[int
             f"{name} needs one label per row, but has features {features} and labels {labels}."
         )
     width = math.prod(features[1:])
-    if not 0 < width <= blocks.MAX_FEATURES:
+    if not 0 < width <= parsed_rows.MAX_FEATURES:
         raise errors.InputError(
-            f"{name} has {width:,} features, and the limits are 1 and {blocks.MAX_FEATURES:,}."
+            f"{name} has {width:,} features, and the limits are 1 and {parsed_rows.MAX_FEATURES:,}."
         )
     return 1 << max(_BLOCK_NUMBERS // width, 1).bit_length() - 1
 
@@ -66,8 +66,8 @@ def _make_blocks(
     target: str,
     features: Iterator[np.ndarray],
     labels: Iterator[np.ndarray],
-    options: blocks.ReadOptions,
-) -> Iterator[blocks.ParsedRows]:
+    options: parsed_rows.ReadOptions,
+) -> Iterator[parsed_rows.ParsedRows]:
     missing = options.missing_words(label=True)
     start = 0
     for numbers, column in zip(features, labels, strict=True):
@@ -76,12 +76,12 @@ def _make_blocks(
             row, feature = np.argwhere(np.isinf(numbers))[0]
             raise errors.InputError(f"{place(row)}, column {feature} is infinite (inf).")
         parsed = _parse_labels(column.ravel(), missing, place)
-        yield blocks.ParsedRows(blocks.Header(target), numbers, parsed, place=place)
+        yield parsed_rows.ParsedRows(parsed_rows.Header(target), numbers, parsed, place=place)
         start += len(column)
 
 
 def _parse_labels(
-    labels: np.ndarray, missing: tuple[str, ...], place: blocks.Place
+    labels: np.ndarray, missing: tuple[str, ...], place: parsed_rows.Place
 ) -> np.ndarray | words_lib.Words:
     if labels.dtype.kind in "US":
         return _parse_words(labels, missing)
@@ -91,7 +91,9 @@ def _parse_labels(
     return labels.astype(np.float64)
 
 
-def _require_same_form(parsed: Iterator[blocks.ParsedRows]) -> Iterator[blocks.ParsedRows]:
+def _require_same_form(
+    parsed: Iterator[parsed_rows.ParsedRows],
+) -> Iterator[parsed_rows.ParsedRows]:
     """Yields the blocks of several files, which must agree in width and in the kind of label."""
     width = None
     for block in parsed:
@@ -119,14 +121,16 @@ def _parse_words(column: np.ndarray, missing: tuple[str, ...]) -> words_lib.Word
 
 
 def read_npz(
-    files: Sequence[inputs.Input], options: blocks.ReadOptions
-) -> Iterator[blocks.ParsedRows]:
+    files: Sequence[inputs.Input], options: parsed_rows.ReadOptions
+) -> Iterator[parsed_rows.ParsedRows]:
     """Reads .npz files, each with an array of features and one of labels."""
     options.refuse_column_names()
     return _require_same_form(block for file in files for block in _read_npz_file(file, options))
 
 
-def _read_npz_file(file: inputs.Input, options: blocks.ReadOptions) -> Iterator[blocks.ParsedRows]:
+def _read_npz_file(
+    file: inputs.Input, options: parsed_rows.ReadOptions
+) -> Iterator[parsed_rows.ParsedRows]:
     if file.once:
         raise errors.InputError("An .npz file cannot be read from a pipe. Give the file's path.")
     damage = (ValueError, SyntaxError, tokenize.TokenError)
@@ -197,14 +201,16 @@ def idx_companions(path: str) -> list[str]:
 
 
 def read_idx(
-    files: Sequence[inputs.Input], options: blocks.ReadOptions
-) -> Iterator[blocks.ParsedRows]:
+    files: Sequence[inputs.Input], options: parsed_rows.ReadOptions
+) -> Iterator[parsed_rows.ParsedRows]:
     """Reads IDX files of images, each with its file of labels."""
     options.refuse_column_names()
     return _require_same_form(block for file in files for block in _read_idx_file(file, options))
 
 
-def _read_idx_file(file: inputs.Input, options: blocks.ReadOptions) -> Iterator[blocks.ParsedRows]:
+def _read_idx_file(
+    file: inputs.Input, options: parsed_rows.ReadOptions
+) -> Iterator[parsed_rows.ParsedRows]:
     path = options.labels or next(iter(idx_companions(file.path)), None)
     if path is None or not os.path.isfile(path):
         raise errors.InputError(

@@ -12,7 +12,7 @@ import pyarrow.csv
 from rolling_regret._core import errors
 from rolling_regret.data.formats import dialect as dialect_lib
 from rolling_regret.data.formats import text
-from rolling_regret.data.readers import blocks, inputs, parser, roles
+from rolling_regret.data.readers import inputs, parsed_rows, parser, roles
 
 _MIN_LINES_TO_SNIFF = 20
 _LONGEST_LINE = 2**24
@@ -22,7 +22,7 @@ _QUOTED = re.compile(rb'"(?:[^"]++|"")*+"')
 
 
 def read_rows(
-    files: Sequence[inputs.Input], options: blocks.ReadOptions
+    files: Sequence[inputs.Input], options: parsed_rows.ReadOptions
 ) -> Iterator[parser.RawRows]:
     """Yields the rows of CSV files as text. Each file may have a dialect of its own."""
     for file in files:
@@ -42,7 +42,7 @@ def read_rows(
 
 
 def _open(
-    file: inputs.Input, options: blocks.ReadOptions
+    file: inputs.Input, options: parsed_rows.ReadOptions
 ) -> tuple[dialect_lib.Dialect, Iterator[text.Piece]]:
     """Returns the file's dialect, and its text from the first row of data."""
     pieces = text.read_pieces(file, options.model_copy(update={"skip_rows": 0}), _LONGEST_LINE)
@@ -127,7 +127,7 @@ def _check_quotes(piece: text.Piece, dialect: dialect_lib.Dialect) -> tuple[byte
 
 
 def _split_columns(
-    piece: text.Piece, dialect: dialect_lib.Dialect, options: blocks.ReadOptions
+    piece: text.Piece, dialect: dialect_lib.Dialect, options: parsed_rows.ReadOptions
 ) -> list[pa.Array]:
     """Returns the columns as text, or nothing if there are no rows."""
     if not piece.data.strip():

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from rolling_regret._core import errors
 from rolling_regret.data import schema
 from rolling_regret.data.formats import text
-from rolling_regret.data.readers import blocks, cells
+from rolling_regret.data.readers import cells, parsed_rows
 
 _DELIMITERS = "\t;|, "  # In order of preference: commas and spaces also occur inside values.
 _SAMPLE_ROWS = 200
@@ -64,7 +64,7 @@ def read_records(data: bytes, delimiter: str) -> Iterator[Record]:
     """Yields the rows that are not blank, slowly: for the first few, and to place an error."""
     reader = csv.reader(io.StringIO(data.decode(), newline="\n"), delimiter=delimiter)
     begin = 0
-    limit = csv.field_size_limit(blocks.LONGEST_LINE)
+    limit = csv.field_size_limit(parsed_rows.LONGEST_LINE)
     try:
         for row in reader:
             if row:
@@ -103,7 +103,7 @@ def are_rows(lines: list[bytes], dialect: Dialect) -> bool:
     return alike and (bool(numeric) or len(rows) > 2 or dialect.delimiter == "\t")
 
 
-def sniff(piece: text.Piece, options: blocks.ReadOptions) -> Dialect:
+def sniff(piece: text.Piece, options: parsed_rows.ReadOptions) -> Dialect:
     """Works out the dialect of a file that begins with `piece`.
 
     Its first `options.skip_rows` lines are no data. If no header follows those lines, the header is
@@ -239,7 +239,7 @@ class DecimalMark:
         self._mark = mark
         self._delimiter = delimiter
 
-    def __call__(self, texts: pa.Array, place: blocks.Place) -> pa.Array:
+    def __call__(self, texts: pa.Array, place: parsed_rows.Place) -> pa.Array:
         data = np.frombuffer(texts.buffers()[2] or b"", np.uint8)
         plain = not (data <= ord(",")).any() and not (data > 127).any()
         undecided = self._mark is None and self._delimiter == ";" and (data == ord(".")).any()
@@ -266,7 +266,7 @@ class DecimalMark:
             )
         return pc.replace_substring(values, ",", ".")
 
-    def _detect_mark(self, values: pa.Array, place: blocks.Place) -> str | None:
+    def _detect_mark(self, values: pa.Array, place: parsed_rows.Place) -> str | None:
         """Returns the decimal mark, or None if no value shows one. A doubt is an error."""
         unclear = cells.matches(values, r"^[-+−]?[1-9]\d{0,2}[.,]\d{3}$")
         commas = cells.matches(values, r"^[^,]*,\d+([eE].*)?$")

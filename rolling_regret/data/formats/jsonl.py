@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from rolling_regret._core import errors
 from rolling_regret.data.formats import text
-from rolling_regret.data.readers import blocks, inputs, parser, roles
+from rolling_regret.data.readers import inputs, parsed_rows, parser, roles
 
 
 def read_rows(
-    files: Sequence[inputs.Input], options: blocks.ReadOptions
+    files: Sequence[inputs.Input], options: parsed_rows.ReadOptions
 ) -> Iterator[parser.RawRows]:
     """Yields the rows of JSON Lines files as text.
 

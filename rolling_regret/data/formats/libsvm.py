@@ -19,7 +19,7 @@ from rolling_regret._core import errors
 from rolling_regret.data import words as words_lib
 from rolling_regret.data.columns import Kind
 from rolling_regret.data.formats import text
-from rolling_regret.data.readers import blocks, cells, inputs
+from rolling_regret.data.readers import cells, inputs, parsed_rows
 
 _COLON, _SPACE, _LINE_FEED = b": \n"
 _SEPARATORS = bytes([*range(_SPACE + 1), _COLON])
@@ -33,10 +33,12 @@ class SparseLines(NamedTuple):
 
     numbers: sparse.csr_array
     labels: pa.Array
-    place: blocks.Place
+    place: parsed_rows.Place
 
 
-def read(files: Sequence[inputs.Input], options: blocks.ReadOptions) -> Iterator[blocks.ParsedRows]:
+def read(
+    files: Sequence[inputs.Input], options: parsed_rows.ReadOptions
+) -> Iterator[parsed_rows.ParsedRows]:
     """Reads LIBSVM files, whose rows may have several labels if `options.target` picks one."""
     options.refuse_column_names()
     if options.target is not None and options.has_target:
@@ -45,7 +47,7 @@ def read(files: Sequence[inputs.Input], options: blocks.ReadOptions) -> Iterator
 
 
 def _read_lines(
-    files: Sequence[inputs.Input], options: blocks.ReadOptions
+    files: Sequence[inputs.Input], options: parsed_rows.ReadOptions
 ) -> Iterator[SparseLines]:
     missing = options.missing_words()
     for file in files:
@@ -58,11 +60,11 @@ def _read_lines(
 
 
 def _read_single_labels(
-    files: Sequence[inputs.Input], options: blocks.ReadOptions
-) -> Iterator[blocks.ParsedRows]:
+    files: Sequence[inputs.Input], options: parsed_rows.ReadOptions
+) -> Iterator[parsed_rows.ParsedRows]:
     """Reads rows with one label each. The first rows settle whether those are words."""
     name = "label" if options.target is None else f"label {options.target}"
-    header = blocks.Header(name, indexed=True)
+    header = parsed_rows.Header(name, indexed=True)
     missing = options.missing_words(label=True)
     for number, lines in enumerate(_read_lines(files, options)):
         labels = lines.labels
@@ -80,20 +82,20 @@ def _read_single_labels(
             values = cells.parse_words(labels, missing)
         else:
             values = cells.parse_numbers(labels, _place_label(lines.place), missing)
-        yield blocks.ParsedRows(header, lines.numbers, values, place=lines.place)
+        yield parsed_rows.ParsedRows(header, lines.numbers, values, place=lines.place)
 
 
 def _read_one_of_several_labels(
-    files: Sequence[inputs.Input], options: blocks.ReadOptions, target: str
-) -> Iterator[blocks.ParsedRows]:
+    files: Sequence[inputs.Input], options: parsed_rows.ReadOptions, target: str
+) -> Iterator[parsed_rows.ParsedRows]:
     """Labels each row 1 if `target` is among its labels, and otherwise 0."""
-    header = blocks.Header(f"label {target}", indexed=True)
+    header = parsed_rows.Header(f"label {target}", indexed=True)
     is_anywhere = False
     for lines in _read_lines(files, options):
         has_target = cells.matches(lines.labels, rf"(^|,){re.escape(target)}(,|$)")
         is_anywhere |= bool(has_target.any())
         labels = has_target.astype(np.float64)
-        yield blocks.ParsedRows(header, lines.numbers, labels, place=lines.place)
+        yield parsed_rows.ParsedRows(header, lines.numbers, labels, place=lines.place)
     if not is_anywhere:
         raise errors.InputError(f"data.target: no row of {files[0].name} has the label {target!r}.")
 
@@ -161,7 +163,7 @@ def _parse_tokens(
 
 
 def _make_matrix(
-    indices: np.ndarray, values: np.ndarray, indptr: np.ndarray, place: blocks.Place
+    indices: np.ndarray, values: np.ndarray, indptr: np.ndarray, place: parsed_rows.Place
 ) -> sparse.csr_array:
     """Makes a CSR array from indices that are yet to be checked and sorted."""
 
@@ -174,9 +176,9 @@ def _make_matrix(
     with np.errstate(invalid="ignore"):
         whole = indices.astype(np.int32)
     width = int(whole.max(initial=0)) + 1
-    if (whole != indices).any() or whole.min(initial=0) < 0 or width > blocks.MAX_FEATURES + 1:
-        limit = f"is above the limit of {blocks.MAX_FEATURES:,} features"
-        refuse(indices > blocks.MAX_FEATURES, indices, limit)
+    if (whole != indices).any() or whole.min(initial=0) < 0 or width > parsed_rows.MAX_FEATURES + 1:
+        limit = f"is above the limit of {parsed_rows.MAX_FEATURES:,} features"
+        refuse(indices > parsed_rows.MAX_FEATURES, indices, limit)
         refuse((whole != indices) | (whole < 0), indices, "is not a whole number from 0")
     result = sparse.csr_array((values, whole, indptr.astype(np.int32)), (len(indptr) - 1, width))
     if not result.has_canonical_format:
@@ -197,11 +199,11 @@ def _explain_bad_token(piece: text.Piece, data: bytes) -> Exception:
     return errors.InputError(f"{piece.place(0)} or a later one is not in LIBSVM format.")
 
 
-def _place_label(place: blocks.Place) -> blocks.Place:
+def _place_label(place: parsed_rows.Place) -> parsed_rows.Place:
     return lambda row: f"{place(row)}, label"
 
 
-def _refuse_several_labels(labels: pa.Array, place: blocks.Place) -> None:
+def _refuse_several_labels(labels: pa.Array, place: parsed_rows.Place) -> None:
     several = cells.matches(labels, ",")
     if several.any():
         row = int(several.argmax())
@@ -213,8 +215,8 @@ def _refuse_several_labels(labels: pa.Array, place: blocks.Place) -> None:
 
 
 def read_yahoo(
-    files: Sequence[inputs.Input], options: blocks.ReadOptions
-) -> Iterator[blocks.ParsedRows]:
+    files: Sequence[inputs.Input], options: parsed_rows.ReadOptions
+) -> Iterator[parsed_rows.ParsedRows]:
     """Reads Yahoo's user-targeting files, for the label that `options.target` numbers."""
     options.refuse_column_names()
     if not (options.target or "").isdecimal():
@@ -223,7 +225,7 @@ def read_yahoo(
             "data.target (such as --config.data.target=1)."
         )
     label = int(options.target or "")
-    header = blocks.Header(f"label {label}", indexed=True)
+    header = parsed_rows.Header(f"label {label}", indexed=True)
     for file in files:
         for piece in text.read_pieces(file, options):
             lines = cells.split_lines(piece.data)
@@ -242,4 +244,4 @@ def read_yahoo(
             data = rows.buffers()[2].to_pybytes()[: pc.sum(pc.binary_length(rows)).as_py()]
             parsed = parse(piece._replace(data=data), options.missing_words())
             labels = cells.parse_numbers(parsed.labels, parsed.place)
-            yield blocks.ParsedRows(header, parsed.numbers, labels, place=parsed.place)
+            yield parsed_rows.ParsedRows(header, parsed.numbers, labels, place=parsed.place)

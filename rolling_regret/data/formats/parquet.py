@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from rolling_regret._core import errors
 from rolling_regret.data.formats import arrays
-from rolling_regret.data.readers import blocks, inputs, parser, roles
+from rolling_regret.data.readers import inputs, parsed_rows, parser, roles
 
 _BATCH_CELLS = 2**20
 
@@ -19,7 +19,7 @@ _ReadBatches = Callable[..., Iterable[pa.RecordBatch]]
 
 
 def read_rows(
-    files: Sequence[inputs.Input], options: blocks.ReadOptions
+    files: Sequence[inputs.Input], options: parsed_rows.ReadOptions
 ) -> Iterator[parser.RawRows]:
     """Yields the rows of Parquet files, or of a data frame."""
     for file in files:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rolling_regret._core import errors
-from rolling_regret.data.readers import blocks, inputs
+from rolling_regret.data.readers import inputs, parsed_rows
 
 PIECE_BYTES = 2**21
 _NOT_ASCII = re.compile(rb"[\x80-\xff].*")
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
         """Names the line that follows so many of the piece's, for a message."""
         return f"{self.name}, line {self.line + lines_in:,}"
 
-    def place_among(self, lines: np.ndarray) -> blocks.Place:
+    def place_among(self, lines: np.ndarray) -> parsed_rows.Place:
         """Returns a function that names the rows, given the line that each stands on."""
         return lambda row: self.place(int(lines[row]))
 
@@ -38,10 +38,10 @@ class Piece(NamedTuple):
 
 
 def read_pieces(
-    file: inputs.Input, options: blocks.ReadOptions, longest_line: int | None = None
+    file: inputs.Input, options: parsed_rows.ReadOptions, longest_line: int | None = None
 ) -> Iterator[Piece]:
     """Yields the file's text, after `options.skip_rows` lines."""
-    for piece in _cut_into_pieces(file, options, longest_line or blocks.LONGEST_LINE):
+    for piece in _cut_into_pieces(file, options, longest_line or parsed_rows.LONGEST_LINE):
         zero = piece.data.find(0)
         if zero >= 0:
             place = piece.place(piece.data.count(b"\n", 0, zero))
@@ -57,7 +57,7 @@ def read_pieces(
 
 
 def _cut_into_pieces(
-    file: inputs.Input, options: blocks.ReadOptions, longest_line: int
+    file: inputs.Input, options: parsed_rows.ReadOptions, longest_line: int
 ) -> Iterator[Piece]:
     with file.open() as stream:
         line = 1
@@ -91,7 +91,7 @@ def _cut_into_pieces(
             raise errors.InputError(f"{file.name} is empty.")
 
 
-def detect_encoding(data: bytes, options: blocks.ReadOptions) -> str:
+def detect_encoding(data: bytes, options: parsed_rows.ReadOptions) -> str:
     """Tells Unicode by its first bytes, or Windows-1252 if a line beyond ASCII is no UTF-8."""
     if options.encoding:
         return options.encoding
@@ -103,7 +103,7 @@ def detect_encoding(data: bytes, options: blocks.ReadOptions) -> str:
     return unicode
 
 
-def _read_utf8(stream: inputs.Readable, options: blocks.ReadOptions) -> Iterator[bytes]:
+def _read_utf8(stream: inputs.Readable, options: parsed_rows.ReadOptions) -> Iterator[bytes]:
     """Yields the bytes as UTF-8. The encoding is not settled while all are ASCII."""
     parts = iter(functools.partial(stream.read, PIECE_BYTES), b"")
     for data in parts:

@@ -14,10 +14,10 @@ import numpy as np
 
 from rolling_regret._core import chunks
 from rolling_regret._core.codec import Json
-from rolling_regret.data.readers import blocks
+from rolling_regret.data.readers import parsed_rows
 from rolling_regret.data.words import Words
 
-LEAST_BYTES = 2**22  # A smaller file is quick to parse again.
+MIN_BYTES = 2**22  # A smaller file is quick to parse again.
 MAX_BYTES = 2**30
 _SIZES = struct.Struct("<QQ")  # Of a record's JSON and of its arrays.
 
@@ -57,12 +57,14 @@ class Spool:
 class BlockCache:
     """Calls `parse` until a spool has all its blocks. Without room for one, only time is lost."""
 
-    def __init__(self, parse: Callable[[], Iterator[blocks.ParsedRows]]) -> None:
+    def __init__(self, parse: Callable[[], Iterator[parsed_rows.ParsedRows]]) -> None:
         self._parse = parse
         self._spool: Spool | None = None
-        self._headers: list[blocks.Header] = []  # Blocks share their columns, so these are small.
+        self._headers: list[
+            parsed_rows.Header
+        ] = []  # Blocks share their columns, so these are small.
 
-    def read(self) -> Iterator[blocks.ParsedRows]:
+    def read(self) -> Iterator[parsed_rows.ParsedRows]:
         """Yields the blocks from the first."""
         if self._spool is None:
             yield from self._parse_and_store()
@@ -70,7 +72,7 @@ class BlockCache:
         for header, (metadata, arrays) in zip(self._headers, self._spool, strict=True):
             yield _load_block(header, metadata, arrays)
 
-    def _parse_and_store(self) -> Iterator[blocks.ParsedRows]:
+    def _parse_and_store(self) -> Iterator[parsed_rows.ParsedRows]:
         spool = None
         headers = []
         with contextlib.suppress(OSError):
@@ -90,7 +92,7 @@ class BlockCache:
             self._headers = headers
 
 
-def _store_block(spool: Spool, block: blocks.ParsedRows) -> None:
+def _store_block(spool: Spool, block: parsed_rows.ParsedRows) -> None:
     metadata: Json = {
         "words": {name: column.values for name, column in block.words.items()},
         "columns": list(block.columns),
@@ -107,10 +109,10 @@ def _store_block(spool: Spool, block: blocks.ParsedRows) -> None:
 
 
 def _load_block(
-    header: blocks.Header, metadata: Json, arrays: dict[str, np.ndarray]
-) -> blocks.ParsedRows:
+    header: parsed_rows.Header, metadata: Json, arrays: dict[str, np.ndarray]
+) -> parsed_rows.ParsedRows:
     labels = arrays["labels"]
-    return blocks.ParsedRows(
+    return parsed_rows.ParsedRows(
         header,
         chunks.from_arrays("numbers", arrays),
         Words(labels, metadata["labels"]) if "labels" in metadata else labels,

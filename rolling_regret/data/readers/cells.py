@@ -11,7 +11,7 @@ from rolling_regret._core import errors
 from rolling_regret.data import schema
 from rolling_regret.data import words as words_lib
 from rolling_regret.data.columns import Kind
-from rolling_regret.data.readers import blocks
+from rolling_regret.data.readers import parsed_rows
 
 # Anything that a person would call a number, also where it cannot be read as one.
 _NUMBER_LIKE = (
@@ -63,7 +63,7 @@ def matches(cells: pa.Array, pattern: str) -> np.ndarray:
 
 def parse_numbers(
     cells: pa.Array,
-    place: blocks.Place,
+    place: parsed_rows.Place,
     missing: Sequence[str] = schema.MISSING_WORDS,
     advice: str = "",
 ) -> np.ndarray:
@@ -72,7 +72,7 @@ def parse_numbers(
         values = pc.cast(cells, pa.float64())
     except pa.ArrowInvalid:
         cells = pc.replace_substring(clean(cells, [*missing, "nan"]), "−", "-")
-        wrong = ~matches(cells, blocks.NUMBER) & np.asarray(cells.is_valid())
+        wrong = ~matches(cells, parsed_rows.NUMBER) & np.asarray(cells.is_valid())
         if wrong.any():
             if advice and matches(cells, _NUMBER_LIKE)[wrong.argmax()]:
                 advice = " Write it without units or signs of currency."
@@ -83,7 +83,7 @@ def parse_numbers(
     return numbers
 
 
-def refuse_infinities(values: np.ndarray, place: blocks.Place) -> None:
+def refuse_infinities(values: np.ndarray, place: parsed_rows.Place) -> None:
     """Refuses an infinite value. `place` takes an index into the flattened array."""
     infinite = np.isinf(values)
     if infinite.any():
@@ -91,7 +91,7 @@ def refuse_infinities(values: np.ndarray, place: blocks.Place) -> None:
         raise errors.InputError(f"{where} is infinite (inf). Correct it, or leave it empty.")
 
 
-def refuse_totals(cells: pa.Array, place: blocks.Place) -> None:
+def refuse_totals(cells: pa.Array, place: parsed_rows.Place) -> None:
     """Refuses a spreadsheet's row of sums in a column that is left out, where none would notice."""
     totals = np.asarray(pc.is_in(pc.utf8_lower(clean(cells)), pa.array(schema.TOTAL_WORDS)))
     if totals.any():
@@ -113,7 +113,7 @@ def split_lines(data: bytes) -> pa.Array:
     return pc.split_pattern(pa.array([data[:-1]], pa.string()), "\n").flatten()
 
 
-def _refuse(cells: pa.Array, wrong: np.ndarray, place: blocks.Place, why: str) -> NoReturn:
+def _refuse(cells: pa.Array, wrong: np.ndarray, place: parsed_rows.Place, why: str) -> NoReturn:
     index = int(wrong.argmax())
     raise errors.InputError(f"{place(index)}: {cells[index].as_py()[:60]!r} {why}")
 

@@ -14,7 +14,7 @@ from rolling_regret.data import formats, infer
 from rolling_regret.data.batch import Batch, skip_rows
 from rolling_regret.data.columns import Role
 from rolling_regret.data.first_pass import FirstPass
-from rolling_regret.data.readers import blocks, cache, inputs, joining, shuffle, transforms
+from rolling_regret.data.readers import batching, cache, inputs, joining, parsed_rows, shuffle
 from rolling_regret.data.schema import Schema
 from rolling_regret.data.source import Source
 
@@ -25,11 +25,11 @@ _LABEL_FILE_OPTIONS = (
     *("id", "label_time"),
 )
 
-BlockReader = Callable[[], Iterator[blocks.ParsedRows]]
+BlockReader = Callable[[], Iterator[parsed_rows.ParsedRows]]
 
 
 def open_files(
-    options: blocks.ReadOptions,
+    options: parsed_rows.ReadOptions,
     schema: Schema | None = None,
     progress: Callable[[int], None] = lambda rows: None,
 ) -> Source:
@@ -41,7 +41,7 @@ def open_files(
         progress: Hears how many rows the first pass has read.
     """
     assert options.path
-    files = formats.data_files(inputs.find(options.path))
+    files = formats.drop_companions(inputs.find(options.path))
     name = files[0].name if len(files) == 1 else options.path
     piped = any(file.once for file in files)
     _check_options(options, piped)
@@ -80,7 +80,7 @@ def open_files(
     feature_bytes = 8 * survey.rows * schema.num_features if schema.dense else 12 * survey.entries
 
     def batches_from(start: int) -> Iterator[Batch]:
-        stream = transforms.encode_blocks(schema, read_blocks(), counts, series_names)
+        stream = batching.encode_blocks(schema, read_blocks(), counts, series_names)
         if options.shuffle:
             stream = shuffle.shuffle(stream, feature_bytes + 24 * survey.rows, options.seed or 0)
         if needs_sorting:
@@ -111,7 +111,7 @@ def open_files(
 def _run_first_pass(
     format: formats.Format,
     files: list[inputs.Input],
-    options: blocks.ReadOptions,
+    options: parsed_rows.ReadOptions,
     one_pass: bool,
     progress: Callable[[int], None],
 ) -> tuple[FirstPass, BlockReader]:
@@ -129,7 +129,7 @@ def _run_first_pass(
                 head.append(block)
                 if survey.labelled >= _PIPE_SURVEY_ROWS:
                     break
-    except blocks.LateKindError as late:
+    except parsed_rows.LateKindError as late:
         if piped or late.column in dict(options.late_kinds):
             raise
         kinds = (*options.late_kinds, (late.column, late.kind))
@@ -137,7 +137,7 @@ def _run_first_pass(
         return _run_first_pass(format, files, options, one_pass, progress)
     unread = [itertools.chain(head, parsed)] if one_pass else []
 
-    def read_blocks() -> Iterator[blocks.ParsedRows]:
+    def read_blocks() -> Iterator[parsed_rows.ParsedRows]:
         if unread:
             return unread.pop()
         if piped:
@@ -148,19 +148,21 @@ def _run_first_pass(
 
 
 def _make_reader(
-    format: formats.Format, files: list[inputs.Input], options: blocks.ReadOptions
+    format: formats.Format, files: list[inputs.Input], options: parsed_rows.ReadOptions
 ) -> BlockReader:
     """Returns a function that parses the files, through the cache where that pays."""
     label_files = _find_label_files(format, options)
     parse = functools.partial(_parse_files, format, files, label_files, options)
     piped = any(file.once for file in files)
-    is_large = sum(file.size for file in files) >= cache.LEAST_BYTES
+    is_large = sum(file.size for file in files) >= cache.MIN_BYTES
     if options.cache and format.text and is_large and not piped:
         return cache.BlockCache(parse).read
     return parse
 
 
-def _find_label_files(format: formats.Format, options: blocks.ReadOptions) -> list[inputs.Input]:
+def _find_label_files(
+    format: formats.Format, options: parsed_rows.ReadOptions
+) -> list[inputs.Input]:
     if options.labels is None:
         return []
     if not format.takes_labels:
@@ -175,27 +177,27 @@ def _parse_files(
     format: formats.Format,
     files: list[inputs.Input],
     label_files: list[inputs.Input],
-    options: blocks.ReadOptions,
-) -> Iterator[blocks.ParsedRows]:
+    options: parsed_rows.ReadOptions,
+) -> Iterator[parsed_rows.ParsedRows]:
     """Yields the blocks that have rows, joined to their labels and checked."""
-    parsed: Iterator[blocks.ParsedRows]
+    parsed: Iterator[parsed_rows.ParsedRows]
     parsed = (block for block in format.read(files, options) if block.size)
     if label_files and "idx" not in format.names:  # That format always reads two files.
         shared = {name: getattr(options, name) for name in _LABEL_FILE_OPTIONS}
-        label_options = blocks.ReadOptions(is_label_file=True, **shared)
+        label_options = parsed_rows.ReadOptions(is_label_file=True, **shared)
         labels = formats.detect(label_files[0], label_options).read(label_files, label_options)
         join = joining.join_by_id if options.id else joining.join_by_position
         parsed = join(parsed, labels, label_files[0].name, options)
     placeholders = options.placeholders
     for block in parsed:
-        block = transforms.blank_placeholders(block, placeholders)
+        block = batching.blank_placeholders(block, placeholders)
         if options.unlabelled:
-            block = transforms.add_zero_labels(block)
-        transforms.check_weights(block)
+            block = batching.add_zero_labels(block)
+        batching.check_weights(block)
         yield block
 
 
-def _check_options(options: blocks.ReadOptions, piped: bool) -> None:
+def _check_options(options: parsed_rows.ReadOptions, piped: bool) -> None:
     if piped and options.shuffle:
         raise errors.InputError("A pipe cannot be shuffled, as it may never end. Use a file.")
     if piped and options.labels:
@@ -218,7 +220,7 @@ def _check_options(options: blocks.ReadOptions, piped: bool) -> None:
             f"data.encoding cannot be {options.encoding!r}. Use a name such as utf-8 or cp1252."
         ) from error
     errors.check_number(
-        "data.num_features", options.num_features or 0, below=blocks.MAX_FEATURES + 1
+        "data.num_features", options.num_features or 0, below=parsed_rows.MAX_FEATURES + 1
     )
     if options.classes and options.classify is False:
         raise errors.InputError("data.classes needs the hinge or the logistic loss.")

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from rolling_regret._core import errors
 from rolling_regret.data.columns import ROLE_TABLE, Role
-from rolling_regret.data.readers import blocks, roles
-from rolling_regret.data.readers.blocks import ParsedRows
+from rolling_regret.data.readers import parsed_rows, roles
+from rolling_regret.data.readers.parsed_rows import ParsedRows
 from rolling_regret.data.words import MISSING_CODE, Words
 
 # What the file of labels says of some rows, by the field of `Batch`. Words are Python objects.
@@ -19,7 +19,10 @@ _Table: TypeAlias = dict[str, np.ndarray]
 
 
 def join_by_position(
-    rows: Iterator[ParsedRows], labels: Iterator[ParsedRows], path: str, options: blocks.ReadOptions
+    rows: Iterator[ParsedRows],
+    labels: Iterator[ParsedRows],
+    path: str,
+    options: parsed_rows.ReadOptions,
 ) -> Iterator[ParsedRows]:
     """Gives each row the next of the `labels`, which come from the file at `path`."""
     held: _Table = {"labels": np.zeros(0)}
@@ -46,7 +49,10 @@ def join_by_position(
 
 
 def join_by_id(
-    rows: Iterator[ParsedRows], labels: Iterator[ParsedRows], path: str, options: blocks.ReadOptions
+    rows: Iterator[ParsedRows],
+    labels: Iterator[ParsedRows],
+    path: str,
+    options: parsed_rows.ReadOptions,
 ) -> Iterator[ParsedRows]:
     """Gives each row the label with its identifier, if there is one. It holds all the labels."""
     id_parts = []
@@ -126,7 +132,7 @@ def _refuse_conflicts(ids: pa.Array, table: _Table, path: str) -> None:
 
 
 def _refuse_shared_columns(
-    of_rows: blocks.Header, of_labels: blocks.Header, options: blocks.ReadOptions
+    of_rows: parsed_rows.Header, of_labels: parsed_rows.Header, options: parsed_rows.ReadOptions
 ) -> None:
     names = set(map(roles.fold, (*of_rows.names_of(Role.FEATURE), *options.ignore)))
     for name in of_labels.names_of(Role.FEATURE):

@@ -9,8 +9,8 @@ import pyarrow as pa
 from scipy import sparse
 
 from rolling_regret.data.columns import NUMERIC_FIELDS, ROLE_TABLE, Kind, Role
-from rolling_regret.data.readers import blocks, cells, roles
-from rolling_regret.data.readers.blocks import Place
+from rolling_regret.data.readers import cells, parsed_rows, roles
+from rolling_regret.data.readers.parsed_rows import Place
 from rolling_regret.data.readers.time_parser import TimeParser
 from rolling_regret.data.words import Words
 
@@ -60,7 +60,9 @@ class RawRows(NamedTuple):
     weights: np.ndarray | None = None
 
 
-def parse_all(parts: Iterable[RawRows], options: blocks.ReadOptions) -> Iterator[blocks.ParsedRows]:
+def parse_all(
+    parts: Iterable[RawRows], options: parsed_rows.ReadOptions
+) -> Iterator[parsed_rows.ParsedRows]:
     """Parses a stream. Its first rows settle each column's role, and later files match by name."""
     first_names = None
     for raw in parts:
@@ -93,10 +95,10 @@ def parse_all(parts: Iterable[RawRows], options: blocks.ReadOptions) -> Iterator
 def parse(
     raw: RawRows,
     layout: roles.Layout,
-    header: blocks.Header,
+    header: parsed_rows.Header,
     times: TimeParser | None,
-    options: blocks.ReadOptions,
-) -> blocks.ParsedRows:
+    options: parsed_rows.ReadOptions,
+) -> parsed_rows.ParsedRows:
     """Parses rows whose columns are those of the layout."""
     numeric_roles = [role for role in (*NUMERIC_FIELDS, Role.TARGET) if layout.find(role)]
     if raw.entries is None:
@@ -135,16 +137,16 @@ def parse(
     if times:
         written = [raw.columns[i] for i in layout.find(Role.TIME)]
         columns["time"], columns["utc_offset"] = times.parse(written, raw.place)
-    return blocks.ParsedRows(header, numbers, labels, words, raw.place, columns)
+    return parsed_rows.ParsedRows(header, numbers, labels, words, raw.place, columns)
 
 
-def _make_time_parser(header: blocks.Header, role: Role) -> TimeParser | None:
+def _make_time_parser(header: parsed_rows.Header, role: Role) -> TimeParser | None:
     names = header.names_of(role)
     return TimeParser(names[0]) if names else None
 
 
 def _parse_numbers(
-    raw: RawRows, wanted: Sequence[Role], layout: roles.Layout, options: blocks.ReadOptions
+    raw: RawRows, wanted: Sequence[Role], layout: roles.Layout, options: parsed_rows.ReadOptions
 ) -> dict[Role, np.ndarray]:
     """Returns a `(rows, columns)` matrix of each role's numeric columns.
 
@@ -181,7 +183,7 @@ def _parse_numbers(
 
 
 def _parse_sparse_numbers(
-    raw: RawRows, entries: Entries, layout: roles.Layout, options: blocks.ReadOptions
+    raw: RawRows, entries: Entries, layout: roles.Layout, options: parsed_rows.ReadOptions
 ) -> sparse.csr_array:
     """Returns the numeric features, from the cells that are written out."""
     positions = layout.find(Role.FEATURE, Kind.NUMBER)
@@ -198,7 +200,7 @@ def _parse_sparse_numbers(
 
 
 def _convert_text(
-    raw: RawRows, text: pa.Array, place: Place, options: blocks.ReadOptions
+    raw: RawRows, text: pa.Array, place: Place, options: parsed_rows.ReadOptions
 ) -> np.ndarray:
     missing = options.missing_words()
     if options.missing:
@@ -208,13 +210,13 @@ def _convert_text(
 
 
 def _is_still_empty(
-    position: int, layout: roles.Layout, raw: RawRows, options: blocks.ReadOptions
+    position: int, layout: roles.Layout, raw: RawRows, options: parsed_rows.ReadOptions
 ) -> bool:
     """Looks again at a column that has been empty. If it holds no numbers, reading starts anew."""
     missing = options.missing_words(label=position in layout.find(Role.TARGET, Kind.NUMBER))
     kind = roles.infer_kind(raw.columns[position], missing, raw.declared.has_nulls)
     if kind not in (roles.EMPTY, Kind.NUMBER):
-        raise blocks.LateKindError(
+        raise parsed_rows.LateKindError(
             f"{layout.names[position]!r} begins empty, and holds a {kind} at or after "
             f"{raw.place(0)}. Name it in data.categorical or data.ignore.",
             position,

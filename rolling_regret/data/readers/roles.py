@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from rolling_regret._core import errors
 from rolling_regret.data.columns import NUMERIC_FIELDS, ROLE_TABLE, Column, Kind, Role
-from rolling_regret.data.readers import blocks, cells, time_parser
+from rolling_regret.data.readers import cells, parsed_rows, time_parser
 
 EMPTY = "empty"
 _UNNAMED = re.compile(r"(Unnamed: \d+)?")
@@ -83,8 +83,11 @@ class Layout:
 
 
 def infer_layout(
-    names: Sequence[str], first: ArrowColumns, declared: Declarations, options: blocks.ReadOptions
-) -> tuple[Layout, blocks.Header]:
+    names: Sequence[str],
+    first: ArrowColumns,
+    declared: Declarations,
+    options: parsed_rows.ReadOptions,
+) -> tuple[Layout, parsed_rows.Header]:
     """Decides from the `first` rows what each column is for, in all of a stream's files."""
     positions = _assign_roles(names, options, declared.aside)
     targets = positions[Role.TARGET]
@@ -131,7 +134,7 @@ def infer_layout(
                 layout.add(position, role, spec.kind or Kind(kinds[position]))
 
     words = layout.find(Role.FEATURE, Kind.WORD)
-    header = blocks.Header(
+    header = parsed_rows.Header(
         target=", ".join(names[i] for i in targets) or "label",
         columns=tuple(layout.columns),
         declared=tuple(layout.names[i] for i in words if names[i] in declared.categories),
@@ -202,7 +205,7 @@ def fold(name: str) -> str:
 
 
 def _assign_roles(
-    names: Sequence[str], options: blocks.ReadOptions, aside: Collection[str]
+    names: Sequence[str], options: parsed_rows.ReadOptions, aside: Collection[str]
 ) -> _Positions:
     """Finds the columns that the keys name. The others are features, and by default the target.
 
@@ -237,7 +240,9 @@ def _assign_roles(
     return positions
 
 
-def _list_wanted(role: Role, names: Sequence[str], options: blocks.ReadOptions) -> Sequence[str]:
+def _list_wanted(
+    role: Role, names: Sequence[str], options: parsed_rows.ReadOptions
+) -> Sequence[str]:
     """Returns the names or numbers of the columns that a role's key asks of this file."""
     value: str | tuple[str, ...] | None = getattr(options, ROLE_TABLE[role].key)
     if value is None or (role == Role.TARGET and not options.has_target):

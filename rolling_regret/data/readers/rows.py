@@ -17,13 +17,13 @@ from rolling_regret._core import chunks, errors
 from rolling_regret.data.columns import Kind, Role
 from rolling_regret.data.encode import Cells
 from rolling_regret.data.readers import (
-    blocks,
+    batching,
     cells,
     frames,
+    parsed_rows,
     parser,
     roles,
     time_parser,
-    transforms,
 )
 from rolling_regret.data.schema import Schema
 from rolling_regret.data.words import Vocabulary
@@ -45,7 +45,7 @@ class RowReader:
 
     def __init__(self, schema: Schema, missing: Sequence[str], timed: bool) -> None:
         self._schema = schema
-        self._options = blocks.ReadOptions(missing=tuple(missing))
+        self._options = parsed_rows.ReadOptions(missing=tuple(missing))
         self._placeholders = self._options.placeholders
         self._classes = Vocabulary(schema.classes or ())
         self._names = list(schema.names or ())
@@ -205,16 +205,16 @@ class RowReader:
             times = time_parser.TimeParser(self._time[0], forms)
         raw = parser.RawRows("", len(columns[0]), layout.names, columns, "Row {:,} (from 0)".format)
         try:
-            block = parser.parse(raw, layout, blocks.Header(), times, self._options)
+            block = parser.parse(raw, layout, parsed_rows.Header(), times, self._options)
         except pa.ArrowException as error:
             raise errors.InputError(
                 f"A column is not of the kind that was learnt: {error}."
             ) from error
         return self._to_cells(block)
 
-    def _to_cells(self, block: blocks.ParsedRows) -> Cells:
-        block = transforms.blank_placeholders(block, self._placeholders)
-        return transforms.cells_of(self._schema, block)
+    def _to_cells(self, block: parsed_rows.ParsedRows) -> Cells:
+        block = batching.blank_placeholders(block, self._placeholders)
+        return batching.cells_of(self._schema, block)
 
 
 def _read_time(cell: Any, hours: float = 0, *, takes_unix: bool) -> tuple[float, float]:
@@ -234,11 +234,11 @@ def _read_time(cell: Any, hours: float = 0, *, takes_unix: bool) -> tuple[float,
     return float(cell) + 3600 * hours, 0
 
 
-def _make_numeric_block(table: chunks.Rows) -> blocks.ParsedRows:
+def _make_numeric_block(table: chunks.Rows) -> parsed_rows.ParsedRows:
     table = table.astype(float)
     values = table
     if sparse.issparse(table):
         table.sum_duplicates()
         values = table.data
     cells.refuse_infinities(values, lambda index: "A value")
-    return blocks.ParsedRows(blocks.Header(), table, np.zeros(table.shape[0]))
+    return parsed_rows.ParsedRows(parsed_rows.Header(), table, np.zeros(table.shape[0]))

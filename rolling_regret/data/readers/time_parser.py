@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rolling_regret._core import errors
-from rolling_regret.data.readers import blocks, cells
+from rolling_regret.data.readers import cells, parsed_rows
 
 _ROWS_TO_JUDGE = 2000
 _SORTS_AS_TEXT = r"^\d{4}[-/.]\d\d($|[-/.]\d\d)"
@@ -42,7 +42,7 @@ class TimeParser:
         self.forms = list(forms)
 
     def parse(
-        self, columns: Sequence[pa.Array], place: blocks.Place, *, gaps: bool = False
+        self, columns: Sequence[pa.Array], place: parsed_rows.Place, *, gaps: bool = False
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns Unix seconds, and their zones' offsets.
 

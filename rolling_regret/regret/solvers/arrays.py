@@ -23,5 +23,5 @@ def array_module(tree: pytrees.PyTree) -> ModuleType:
 def pad(values: Array, length: int) -> Array:
     """Appends rows of zeros, up to `length`."""
     if not pytrees.is_traced(values):
-        return chunks.padded(np.asarray(values), length)
+        return chunks.pad_rows(np.asarray(values), length)
     return jnp.pad(values, [(0, length - len(values))] + [(0, 0)] * (values.ndim - 1))

@@ -214,7 +214,7 @@ def _stack(records: Sequence[_Record]) -> _Record:
     return jax.tree.map(lambda *values: np.array(values), *records)
 
 
-def _proposed(
+def _propose(
     segment: problem.SegmentData, tasks: _Task, solver: Solver, shape: _Sizes
 ) -> _Proposal:
     """Runs the solver on each task."""
@@ -244,8 +244,8 @@ def _proposed(
     return shape.device.map(propose, tasks)
 
 
-_with_libraries = hardware.certifying_jit("solver", "shape")(_proposed)
-_with_fusion = hardware.fusing_jit("solver", "shape")(_proposed)
+_with_libraries = hardware.certifying_jit("solver", "shape")(_propose)
+_with_fusion = hardware.fusing_jit("solver", "shape")(_propose)
 
 
 @hardware.certifying_jit("exact_sums", "shape")

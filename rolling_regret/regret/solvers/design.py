@@ -22,7 +22,7 @@ _MAX_OUTER_NUMBERS = 2**23  # The entries of all `z z^T` that may be held at onc
 _BLOCK_NUMBERS = 2**16  # A block of `LazyRows`, which stays in the cache.
 
 
-@pytrees.traced("matrix")
+@pytrees.register_traced("matrix")
 @dataclasses.dataclass(frozen=True)
 class DenseRows:
     """A matrix Z with a row per sample."""
@@ -107,7 +107,7 @@ def squares(matrix: jax.Array) -> Squares:
     return Squares(matrix.T[pairs.rows] * matrix.T[pairs.columns])
 
 
-@pytrees.traced("rows", "columns", "values")
+@pytrees.register_traced("rows", "columns", "values")
 @dataclasses.dataclass(frozen=True)
 class SparseRows:
     """The matrix Z as its entries, in order of rows. Padding has the value zero."""
@@ -145,7 +145,7 @@ class SparseRows:
         return jax.ops.segment_sum(terms, self.columns, self.shape[1]).T
 
 
-@pytrees.traced("matrix", "columns")
+@pytrees.register_traced("matrix", "columns")
 @dataclasses.dataclass(frozen=True)
 class ThinRows(DenseRows):
     """Dense rows that are also held by column, as a library's call costs more than the product."""
@@ -167,7 +167,7 @@ def for_small_products(rows: DenseRows) -> DenseRows:
     return ThinRows(rows.matrix, jax.lax.optimization_barrier(tuple(rows.matrix.T)))
 
 
-@pytrees.traced("matrix", "offset")
+@pytrees.register_traced("matrix", "offset")
 @dataclasses.dataclass(frozen=True)
 class LazyRows:
     """`length` dense rows from `offset`, widened to float64 a block at a time, within the cache."""
@@ -226,8 +226,8 @@ def to_device(features: chunks.Rows, length: int, longest: int) -> DenseRows | S
     max_entries = np.max(features.indptr[window:] - features.indptr[:-window])
     return SparseRows(
         jnp.asarray(rows),
-        jnp.asarray(chunks.padded(features.indices.astype(np.int32), size)),
-        jnp.asarray(chunks.padded(features.data, size)),
+        jnp.asarray(chunks.pad_rows(features.indices.astype(np.int32), size)),
+        jnp.asarray(chunks.pad_rows(features.data, size)),
         shape=(length, features.shape[1]),
         max_per_window=(longest, chunks.next_power_of_two(max_entries)),
     )

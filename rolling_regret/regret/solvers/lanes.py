@@ -35,7 +35,7 @@ def solve(
     lanes = [lane for lane in lanes if len(lane)]
     first_samples = [calls[lane[0]][0].first for lane in lanes]
     latest = [warm] * len(lanes)
-    device = placement.here()
+    device = placement.default_device()
 
     def solve_in_lane(lane: int, call: int) -> SolvedBatch:
         """Solves a batch from its lane's latest warm starts."""

@@ -38,17 +38,17 @@ _GROUP_NUMBERS = 2**21  # The most that a group's scores or Hessians may hold.
 _BATCH = 8  # On a CPU, so few windows' scores at a time stay in the cache.
 
 
-class Intervals(NamedTuple):
+class WindowBounds(NamedTuple):
     """Per window: bounds on the optimum, and the weights that attain the upper one."""
 
     lower: jax.Array
     upper: jax.Array
     weights: jax.Array
 
-    def merge(self, other: "Intervals") -> "Intervals":
+    def merge(self, other: "WindowBounds") -> "WindowBounds":
         """Keeps the tighter of each bound."""
         better = other.upper < self.upper
-        return Intervals(
+        return WindowBounds(
             weights=jnp.where(better[..., None, None], other.weights, self.weights),
             lower=jnp.fmax(self.lower, other.lower),
             upper=jnp.fmin(self.upper, other.upper),
@@ -69,21 +69,21 @@ class _Neighbours(NamedTuple):
 
     def certify(
         self, index: jax.Array, weights: jax.Array, dual: jax.Array, *, exact_sums: bool = False
-    ) -> Intervals:
+    ) -> WindowBounds:
         """Returns the bounds that weights and a dual point prove for one window."""
         problem = self.problem(index)
         weights = certificates.feasible_weights(problem, weights)
         losses = certificates.sample_losses(problem, weights, self.row_sizes, exact_sums=exact_sums)
         upper = base.total(losses) + certificates.penalty(problem.l2, weights, 1)
         lower = certificates.lower_bound(problem, dual, self.row_sizes, exact_sums=exact_sums)
-        return Intervals(lower, upper, weights)
+        return WindowBounds(lower, upper, weights)
 
 
 class _NewtonState(NamedTuple):
     """For some windows: their iterates, their best bounds, and their latest step's gaps."""
 
     variables: jax.Array
-    intervals: Intervals
+    intervals: WindowBounds
     gaps: jax.Array
     steps: Index
     should_continue: Flag
@@ -97,8 +97,8 @@ class _Derivatives(NamedTuple):
 
 
 # Both take some windows' intervals, and their indices in the group.
-IsLoose: TypeAlias = Callable[[Intervals, jax.Array], Array]
-_Improve: TypeAlias = Callable[[Intervals, jax.Array], Intervals]
+IsLoose: TypeAlias = Callable[[WindowBounds, jax.Array], Array]
+_Improve: TypeAlias = Callable[[WindowBounds, jax.Array], WindowBounds]
 
 
 def group_size(segment: problem.SegmentData) -> int:
@@ -116,9 +116,9 @@ def refine(
     first: Index,
     anchor: jax.Array,
     gap: jax.Array,
-    known: Intervals,
+    known: WindowBounds,
     is_loose: IsLoose,
-) -> tuple[Intervals, jax.Array]:
+) -> tuple[WindowBounds, jax.Array]:
     """Tightens a group of windows by a solve on one of them.
 
     Args:
@@ -148,7 +148,7 @@ def refine(
     else:
         improve = _improve_by_newton(group, anchor, point, is_loose)
 
-    def improve_if_loose(batch: tuple[Intervals, jax.Array]) -> Intervals:
+    def improve_if_loose(batch: tuple[WindowBounds, jax.Array]) -> WindowBounds:
         """Improves a batch of windows, unless all are tight."""
         return jax.lax.cond(is_loose(*batch).any(), improve, lambda intervals, _: intervals, *batch)
 
@@ -188,7 +188,7 @@ def _improve_by_newton(
     @jax.vmap
     def step(
         index: jax.Array, before: jax.Array, dual: jax.Array, gradient: jax.Array
-    ) -> tuple[jax.Array, Intervals]:
+    ) -> tuple[jax.Array, WindowBounds]:
         """Takes one Newton step for a window, and certifies it."""
         gradient = interior_point.lagrangian_gradient(whole, point, before, gradient)
         solve_newton = interior_point.newton_solver(whole, point, derivatives.hessian[index])
@@ -196,7 +196,7 @@ def _improve_by_newton(
         dual += dual_change(rows.scores(weights_of(after) - weights_of(before)))
         return after, group.certify(index, weights_of(after), dual)
 
-    def improve(known: Intervals, indices: jax.Array) -> Intervals:
+    def improve(known: WindowBounds, indices: jax.Array) -> WindowBounds:
         """Steps these windows for as long as a loose one keeps closing its gap."""
 
         def repeat(values: jax.Array) -> jax.Array:
@@ -285,7 +285,7 @@ def _improve_near_kinks(group: _Neighbours, anchor: Best, goal: Goal, start: jax
     dual = loss.dual_at(scores, whole.labels)
 
     @jax.vmap
-    def solve(index: jax.Array) -> Intervals:
+    def solve(index: jax.Array) -> WindowBounds:
         """Solves one window's small problem, and certifies it on all its samples."""
         problem = group.problem(index)
         far = dataclasses.replace(problem, sample_weights=problem.sample_weights.at[near].set(0))

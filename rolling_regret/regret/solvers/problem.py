@@ -71,7 +71,9 @@ class Solution(NamedTuple):
     step_size: Scalar
 
 
-@pytrees.traced("rows", "labels", "sample_weights", "l2", "domain", "linear_term", "offset")
+@pytrees.register_traced(
+    "rows", "labels", "sample_weights", "l2", "domain", "linear_term", "offset"
+)
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """A problem on some of a fixed number of rows.
@@ -157,7 +159,9 @@ class Problem:
         return (best.upper - lower <= goal.gap) | (lower >= goal.enough)
 
 
-@pytrees.traced("model", "domain", "window", "rows", "labels", "sample_weights", "row_sizes")
+@pytrees.register_traced(
+    "model", "domain", "window", "rows", "labels", "sample_weights", "row_sizes"
+)
 @dataclasses.dataclass(frozen=True)
 class SegmentData:
     """All the windows' problems. Only `longest`, not the window itself, is compiled in.

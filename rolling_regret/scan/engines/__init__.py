@@ -45,6 +45,11 @@ def choose(
         if optimizer.separable:
             return sparse.Sparse()
         return sparse.Gathering()
-    if branches and optimizer.coast and loss.often_flat and params.size >= _MIN_LAZY_WEIGHTS:
+    if (
+        branches
+        and optimizer.lazy_distance
+        and loss.often_flat
+        and params.size >= _MIN_LAZY_WEIGHTS
+    ):
         return lazy.LazyUpdates()
     return dense.Dense()

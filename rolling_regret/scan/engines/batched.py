@@ -57,9 +57,9 @@ class Batched(dense.Dense):
         for first_step in range(0, len(schedule.actions), num_steps):
             slots = slice(first_step * self.size, first_step * self.size + num_slots)
             rows = pytrees.take(whole, slots if is_one_to_one else schedule.rows[slots])
-            block = jax.tree.map(lambda leaf: chunks.padded(leaf, num_slots), rows)
+            block = jax.tree.map(lambda leaf: chunks.pad_rows(leaf, num_slots), rows)
             actions = schedule.actions[first_step : first_step + num_steps]
-            block = block._replace(action=chunks.padded(actions, num_steps))
+            block = block._replace(action=chunks.pad_rows(actions, num_steps))
             yield block, np.flatnonzero(schedule.is_reported[slots])
 
     def scan(
@@ -71,7 +71,7 @@ class Batched(dense.Dense):
         loop: dense.Loop,
     ) -> tuple[PyTree, step.Outputs]:
         optimizer = recipe.build()
-        batches = pytrees.grouped(dense.draw_samples(model, carry.key, block), self.size)
+        batches = pytrees.split_into_groups(dense.draw_samples(model, carry.key, block), self.size)
         start = step.TrainState(carry.params, carry.opt_state)
         end, outputs = scan_batches(optimizer, model, start, block.action, batches, loop)
         return carry._replace(params=end.params, opt_state=end.opt_state), outputs
@@ -115,7 +115,7 @@ def scan_batches(
         return train_state, step.to_outputs(evaluation)
 
     train_state, outputs = loop.scan(take_step, train_state, (actions, batches))
-    return train_state, pytrees.ungrouped(outputs)
+    return train_state, pytrees.merge_groups(outputs)
 
 
 def _schedule_in_order(count: int, size: int) -> Schedule:

@@ -127,7 +127,7 @@ class Dense(Engine):
         whole = to_block(chunk, learn, position)
         for first in range(0, len(learn), length):
             rows = pytrees.take(whole, slice(first, first + length))
-            block = jax.tree.map(lambda leaf: chunks.padded(chunks.dense(leaf), length), rows)
+            block = jax.tree.map(lambda leaf: chunks.pad_rows(chunks.dense(leaf), length), rows)
             yield block, slice(len(rows.action))
 
     def scan(
@@ -199,5 +199,5 @@ def to_block(chunk: chunks.Chunk, learn: np.ndarray, first_position: int) -> Blo
 def draw_samples(model: models.Model, key: jax.Array, block: Block) -> models.Sample:
     """Joins a block's samples with the model's noise for their positions."""
     halves = jnp.asarray(block.position)
-    noise = step.draws(model, key, low=halves[:, 0], high=halves[:, 1])
+    noise = step.draw_noise(model, key, low=halves[:, 0], high=halves[:, 1])
     return models.Sample(block.features, block.labels, noise, block.weights)

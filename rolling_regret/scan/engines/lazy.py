@@ -80,9 +80,9 @@ def _scan_lazily(
     loop: dense.Loop,
 ) -> tuple[RunState, step.Outputs]:
     """Takes the steps of one block."""
-    assert rule.skip is not None and rule.coast is not None
+    assert rule.skip is not None and rule.lazy_distance is not None
     take_zero_steps = rule.skip
-    distance_after = rule.coast
+    distance_after = rule.lazy_distance
     zeros = jnp.zeros_like(carry.params)
 
     def find_direction(state: _LazyState) -> _LazyState:

@@ -113,7 +113,7 @@ class Sparse(_TableEngine):
             "advances_clock": is_learnt & (step_in_sample == 2 * last_piece),
         }
 
-        pad = functools.partial(chunks.padded, length=_PIECES_PER_BLOCK)
+        pad = functools.partial(chunks.pad_rows, length=_PIECES_PER_BLOCK)
         for first in range(0, len(sample), _PIECES_PER_BLOCK):
             steps = slice(first, first + _PIECES_PER_BLOCK)
             entries = _pad_entries(features, starts[steps], pad(counts[steps]), _PIECE_ENTRIES)
@@ -135,7 +135,7 @@ class Sparse(_TableEngine):
         def take_step(before: _PieceCarry, piece: Pieces) -> tuple[_PieceCarry, step.Outputs]:
             values = piece.values.astype(before.table.dtype)
             current = carry._replace(table=before.table, clock=before.clock)
-            old_fields, (params, opt_state) = gathered(optimizer, current, piece.columns)
+            old_fields, (params, opt_state) = gather_features(optimizer, current, piece.columns)
             piece_scores = jnp.where(piece.adds_to_scores, numerics.product(params, values), 0)
             scores = jnp.where(piece.continues, before.scores, 0) + piece_scores
             evaluation = linear_model.evaluate_scores(scores, piece.labels, piece.weights)
@@ -204,7 +204,7 @@ class Gathering(_TableEngine):
         counts = np.diff(features.indptr)
         per_row = {"labels": labels, "weights": weights, "action": dense.to_actions(learn)}
 
-        pad = functools.partial(chunks.padded, length=_ROWS_PER_BLOCK)
+        pad = functools.partial(chunks.pad_rows, length=_ROWS_PER_BLOCK)
         for first in range(0, len(learn), _ROWS_PER_BLOCK):
             rows = slice(first, first + _ROWS_PER_BLOCK)
             length = _MIN_ROW_ENTRIES
@@ -228,7 +228,7 @@ class Gathering(_TableEngine):
         narrow_model = dataclasses.replace(cast(linear.Linear, model), num_features=num_entries)
 
         def take_step(before: TableCarry, row: PaddedRows) -> tuple[TableCarry, step.Outputs]:
-            old_fields, train_state = gathered(optimizer, before, row.columns)
+            old_fields, train_state = gather_features(optimizer, before, row.columns)
             sample = models.Sample(row.values, row.labels, noise=None, weight=row.weights)
             learnt, outputs = step.learn(optimizer, narrow_model, train_state, sample)
             updated_at = jnp.full_like(old_fields[-1:], before.clock + 1)
@@ -251,7 +251,7 @@ class Gathering(_TableEngine):
         return end._replace(key=carry.key), outputs
 
 
-def gathered(
+def gather_features(
     optimizer: optax.GradientTransformation, carry: TableCarry, columns: jax.Array
 ) -> tuple[jax.Array, step.TrainState]:
     """Gathers some features from the table, and takes their pending steps.
@@ -286,11 +286,11 @@ def _pad_entries(
     """
     low = starts.min()
     high = (starts + counts[: len(starts)]).max()
-    offsets = chunks.padded(starts - low, len(counts))
+    offsets = chunks.pad_rows(starts - low, len(counts))
     is_used = np.arange(length, dtype=np.int32) < counts[:, None]
 
     def to_rows(stored: np.ndarray, fill_value: int) -> np.ndarray:
-        span = chunks.padded(stored[low:high], high - low + length)
+        span = chunks.pad_rows(stored[low:high], high - low + length)
         windows = np.lib.stride_tricks.sliding_window_view(span, length)
         return np.where(is_used, windows[offsets], fill_value)
 

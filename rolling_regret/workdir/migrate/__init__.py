@@ -15,7 +15,7 @@ from rolling_regret._core.serialise import Arrays
 from rolling_regret.config import keys
 from rolling_regret.data.source import Source
 from rolling_regret.metrics.base import Scope
-from rolling_regret.workdir import files, records
+from rolling_regret.workdir import files, summaries
 from rolling_regret.workdir.migrate import format1, format1_resume, format2, format2_monitor
 
 # An earlier checkpoint's metadata travels among its arrays, until `complete_checkpoint`.
@@ -69,7 +69,7 @@ def read_live(path: pathlib.Path) -> tuple[Json, Arrays]:
     return content, arrays
 
 
-def read_checkpoint(path: pathlib.Path) -> records.Checkpoint:
+def read_checkpoint(path: pathlib.Path) -> summaries.Checkpoint:
     """Reads a checkpoint, whose learners and pipeline are ready at once.
 
     To resume from it, call `complete_checkpoint`.
@@ -82,12 +82,14 @@ def read_checkpoint(path: pathlib.Path) -> records.Checkpoint:
         if original["format"] < 3:
             content, arrays = format2.upgrade_checkpoint(content, arrays)
             arrays[_ORIGINAL] = np.frombuffer(json.dumps(original).encode(), np.uint8)
-    return records.Checkpoint(files.parsed(records.CheckpointMetadata, content, path), arrays)
+    return summaries.Checkpoint(
+        files.parse_record(summaries.CheckpointMetadata, content, path), arrays
+    )
 
 
 def complete_checkpoint(
-    saved: records.Checkpoint, source: Source, scopes: Sequence[Scope]
-) -> records.Checkpoint:
+    saved: summaries.Checkpoint, source: Source, scopes: Sequence[Scope]
+) -> summaries.Checkpoint:
     """Adds what only the data and the runs' models can tell of an earlier checkpoint.
 
     Raises:
@@ -109,4 +111,4 @@ def complete_checkpoint(
         for name, values in arrays.items()
         if name != _ORIGINAL and not name.startswith("metrics/")
     }
-    return records.Checkpoint(metadata, others | serialise.to_arrays(metric_states, "metrics"))
+    return summaries.Checkpoint(metadata, others | serialise.to_arrays(metric_states, "metrics"))

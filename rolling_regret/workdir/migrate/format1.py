@@ -24,6 +24,7 @@ _CHECKPOINT_NAMES = {
     "watched/largest_label": "diagnostics/largest_label",
     "watched/leaps": "diagnostics/leaps",
 }
+_UNMONITORED = "this workdir was last run without the monitor. Run it again"
 _MAX_PIPED_ROWS = 10_000  # Of a batch whose checksum is kept.
 
 
@@ -46,7 +47,9 @@ def upgrade_identity(
 
 
 def upgrade_outcome(run: Json) -> Json:
-    """Adds the properties that release 0.1 told of only in the loss's name."""
+    """Adds the properties that release 0.1 told of only in the loss's name; and a verdict."""
+    if run.get("audit") and not run["audit"].get("verdict"):
+        run = run | {"audit": run["audit"] | {"verdict": "undecided", "cause": _UNMONITORED}}
     loss = run.get("loss", "")
     return {"predicts": not loss.startswith("linear"), "penalised": " with l2 = " in loss} | run
 

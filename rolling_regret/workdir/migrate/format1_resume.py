@@ -15,15 +15,15 @@ from rolling_regret.data.readers import inputs
 from rolling_regret.data.source import Source
 from rolling_regret.metrics.base import Scope
 from rolling_regret.pipeline.scale import Scaler
-from rolling_regret.workdir import records
+from rolling_regret.workdir import summaries
 from rolling_regret.workdir.migrate import format1, names
 
 _READ_BYTES = 2**16
 
 
 def complete(
-    saved: records.Checkpoint, original: Json, source: Source, scopes: Sequence[Scope]
-) -> records.Checkpoint:
+    saved: summaries.Checkpoint, original: Json, source: Source, scopes: Sequence[Scope]
+) -> summaries.Checkpoint:
     """Adds the row checksum, and the metrics' states as format 2 named them.
 
     Args:
@@ -41,7 +41,7 @@ def complete(
         board = serialise.under(f"board{number}", arrays)
         states = _upgrade_board(board, scope) | _upgrade_others(arrays, scope, metadata, logged)
         arrays = arrays | serialise.to_arrays(states, f"metrics/{number}")
-    return records.Checkpoint(metadata, arrays)
+    return summaries.Checkpoint(metadata, arrays)
 
 
 def _find_checksums(old: Json, arrays: Arrays, source: Source, config: Config) -> dict[int, int]:
@@ -51,17 +51,17 @@ def _find_checksums(old: Json, arrays: Arrays, source: Source, config: Config) -
         content = b"".join(chunks.dense(part).tobytes() for part in source.first_row.chunk)
         if hashlib.sha256(content).hexdigest() != digest:
             raise checksums.ChangedError(-1)
-        return checksums.marks_at([1], source.first_row)
+        return checksums.compute_marks([1], source.first_row)
     if not config.data.path:
         return {}
     _check_bytes(old, digest, source, config)
 
-    seen = checksums.Seen({})
+    seen = checksums.Checksums({})
     scaler = Scaler(config.data.scale or "none", source.schema.num_features, False)
     label_sum = 0.0
     is_first_release = old.get("reading", 1) == 1
     for batch in source.take(old["samples"]):
-        seen = seen.including(batch)
+        seen = seen.update(batch)
         if is_first_release:
             scaler, _ = scaler.update(batch.features)
             label_sum += float(batch.labels.sum(dtype=float))
@@ -79,7 +79,7 @@ def _check_bytes(old: Json, digest: str, source: Source, config: Config) -> None
     from rolling_regret.data import formats  # Only now is Arrow loaded.
 
     assert config.data.path
-    data_files = formats.data_files(inputs.find(config.data.path))
+    data_files = formats.drop_companions(inputs.find(config.data.path))
     if data_files[0].is_frame:
         return
     if config.data.labels:
@@ -171,7 +171,7 @@ def _upgrade_board(board: Arrays, scope: Scope) -> Arrays:
 
 
 def _upgrade_others(
-    arrays: Arrays, scope: Scope, metadata: records.CheckpointMetadata, logged: list[int]
+    arrays: Arrays, scope: Scope, metadata: summaries.CheckpointMetadata, logged: list[int]
 ) -> Arrays:
     """Gives a scope its part of what all scopes shared."""
     states = names.select(arrays, {"baselines": "baselines/carry/0", "extremes": "bound"})

@@ -11,8 +11,8 @@ from rolling_regret._core import chunks, errors
 from rolling_regret.data import encode
 from rolling_regret.data.batch import Batch
 from rolling_regret.data.columns import NUMERIC_FIELDS, ROLE_TABLE
-from rolling_regret.data.readers import blocks
-from rolling_regret.data.readers.blocks import ParsedRows
+from rolling_regret.data.readers import parsed_rows
+from rolling_regret.data.readers.parsed_rows import ParsedRows
 from rolling_regret.data.schema import Schema
 from rolling_regret.data.words import MISSING_CODE, UNKNOWN_CODE, Words, name_number
 
@@ -51,7 +51,7 @@ def blank_placeholders(block: ParsedRows, placeholders: Sequence[float]) -> Pars
 
 def add_zero_labels(block: ParsedRows) -> ParsedRows:
     """Gives every row the label 0, for a loss that ignores the label."""
-    header = dataclasses.replace(block.header, target=blocks.NO_TARGET)
+    header = dataclasses.replace(block.header, target=parsed_rows.NO_TARGET)
     return dataclasses.replace(block, header=header, labels=np.zeros(block.size))
 
 
@@ -154,7 +154,7 @@ def _require_label_times(block: ParsedRows) -> None:
 
 def _identify_series(schema: Schema, block: ParsedRows, names: dict[float, str]) -> np.ndarray:
     """Returns each row's series as a number, and adds the new ones to `names`."""
-    series = encode.series_of(block.words, schema.series)
+    series = encode.identify_series(block.words, schema.series)
     numbers, first_rows = np.unique(series, return_index=True)
     columns = [block.words[name] for name in schema.series]
     for number, row in zip(numbers.tolist(), first_rows.tolist(), strict=True):

@@ -10,7 +10,7 @@ import numpy as np
 
 from rolling_regret._core import codec, errors
 from rolling_regret.metrics import scores
-from rolling_regret.workdir import curves, files, migrate, records
+from rolling_regret.workdir import curves, files, migrate, summaries
 
 _PERIOD_COLUMNS = ("loss", "recoverable", "standard_error", "stale")
 
@@ -45,7 +45,7 @@ class StoredRun:
     ) -> dict[str, np.ndarray]:
         """Joins this run's rows of every part, and requires all those that are due."""
         tables = []
-        for part in curves.parts(self.workdir, folder):
+        for part in curves.read_parts(self.workdir, folder):
             table = part.filter(np.asarray(part["run"]) == self.index)
             if len(table):
                 tables.append(table)
@@ -60,7 +60,7 @@ class StoredRun:
 
 
 @dataclasses.dataclass(frozen=True)
-class Results:
+class StoredResults:
     """The content of `config.json` and `summary.json`, and the runs in the summary's order."""
 
     workdir: pathlib.Path
@@ -69,16 +69,16 @@ class Results:
     runs: list[StoredRun] = dataclasses.field(repr=False)
 
     @functools.cached_property
-    def record(self) -> records.Summary:
+    def record(self) -> summaries.Summary:
         """The `summary` as a typed record."""
-        return files.parsed(records.Summary, self.summary, self.workdir / files.SUMMARY)
+        return files.parse_record(summaries.Summary, self.summary, self.workdir / files.SUMMARY)
 
     def check_curves(self) -> None:
         """Raises an `InputError` if a part of `curves.parquet` is damaged or missing."""
         curves.check(self.workdir, {run.index: _due_starts(run, self.config) for run in self.runs})
 
 
-def load(workdir: str | os.PathLike[str], run_type: type[StoredRun] = StoredRun) -> Results:
+def load(workdir: str | os.PathLike[str], run_type: type[StoredRun] = StoredRun) -> StoredResults:
     """Reads a workdir's config and summary, and makes a `run_type` of each run."""
     path = pathlib.Path(workdir).expanduser().resolve()
     summary = migrate.read_summary(path / files.SUMMARY)
@@ -86,7 +86,7 @@ def load(workdir: str | os.PathLike[str], run_type: type[StoredRun] = StoredRun)
         run_type(path, index, run, run["learner"], run["step_size"])
         for index, run in enumerate(summary["runs"])
     ]
-    return Results(path, files.read_json(path / files.CONFIG), summary, runs)
+    return StoredResults(path, files.read_json(path / files.CONFIG), summary, runs)
 
 
 def _due_starts(run: StoredRun, config: codec.Json) -> range:

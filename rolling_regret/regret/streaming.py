@@ -133,7 +133,7 @@ class TrackerState(NamedTuple):
         )
 
 
-def forewarning(options: Options, samples: int | None) -> str | None:
+def describe_long_work(options: Options, samples: int | None) -> str | None:
     """Says why certifying is likely to take minutes, and what to set. Otherwise returns None."""
     if options.comparator.closed_form or not options.budget:
         return None
@@ -154,7 +154,7 @@ def update(
 ) -> tuple[TrackerState, results.Windows]:
     """Takes the next samples and their losses, and also returns the windows that they settle."""
     batch = read_chunk(options.comparator, chunk, state.buffer)
-    losses = checked_losses(losses, batch.size)
+    losses = check_losses(losses, batch.size)
     if state.runs is None:
         runs = np.array(losses.shape[:-1], np.int64)
         state = state._replace(runs=runs, worst=WorstSoFar.empty(int(runs.prod())))
@@ -211,7 +211,7 @@ def read_chunk(
     return batch
 
 
-def checked_losses(losses: ArrayLike, length: int | None = None) -> np.ndarray:
+def check_losses(losses: ArrayLike, length: int | None = None) -> np.ndarray:
     """Checks that the losses are `(n,)` or `(runs, n)`, and returns them in float64."""
     if pytrees.is_traced(losses):
         raise errors.InputError(
@@ -228,7 +228,7 @@ def checked_losses(losses: ArrayLike, length: int | None = None) -> np.ndarray:
     return losses
 
 
-def choose_device(options: Options) -> placement.Place | None:
+def choose_device(options: Options) -> placement.DeviceAddress | None:
     """Chooses the device for the windows' sums and solves."""
     numbers = options.window * math.prod(options.comparator.model.shape)
     return placement.choose(f"Windows of {options.window:,} samples", numbers)
@@ -338,7 +338,7 @@ def _local_threads(options: Options) -> placement.Workers:
         """Applies the function to the items side by side, and keeps their order."""
         if len(items) == 1:
             return [function(items[0])]
-        on_device = placement.bound(device, function)
+        on_device = placement.bind_to_device(device, function)
         with machine.one_blas_thread(), futures.ThreadPoolExecutor(lanes) as pool:
             calls = [pool.submit(contextvars.copy_context().run, on_device, x) for x in items]
             return [call.result() for call in calls]

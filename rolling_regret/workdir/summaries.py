@@ -11,7 +11,7 @@ import pydantic
 
 from rolling_regret._core import codec
 from rolling_regret._core.codec import Float
-from rolling_regret.data.readers import blocks, transforms
+from rolling_regret.data.readers import batching, parsed_rows
 from rolling_regret.data.schema import Schema
 from rolling_regret.metrics.monitor_records import AuditTotals
 from rolling_regret.metrics.scores import ErrorKind, MeanLoss, Scores
@@ -19,7 +19,7 @@ from rolling_regret.metrics.scores import ErrorKind, MeanLoss, Scores
 Status = Literal["ok", "pending", "diverged"]
 
 WARNING = "Warning: "  # A stream's note begins so if it calls for action.
-NO_TARGET = blocks.NO_TARGET
+NO_TARGET = parsed_rows.NO_TARGET
 # Every run has these keys in the file, even one that has no scores.
 _NULL_WITHOUT_SCORES = ("mean_loss", "worst_loss", "worst_regret", "bound")
 
@@ -173,7 +173,7 @@ class DataDescription:
     @property
     def num_outliers(self) -> int:
         """The number of labels and weights that were clipped for learning."""
-        return self.counts.get(transforms.CLIPPED, 0)
+        return self.counts.get(batching.CLIPPED, 0)
 
     @property
     def warnings(self) -> list[str]:

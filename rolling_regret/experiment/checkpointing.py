@@ -14,7 +14,7 @@ from rolling_regret._core import codec, errors
 from rolling_regret.data.schema import Schema
 from rolling_regret.experiment import group as group_lib
 from rolling_regret.experiment import plan, runner
-from rolling_regret.workdir import access, curves, files, migrate, records
+from rolling_regret.workdir import access, curves, files, migrate, summaries
 
 _LIBRARIES = ("rolling_regret", "jax", "jaxlib", "optax", "numpy", "scipy", "pyarrow")
 # These parts of an identity also change when another does, such as the window or the loss.
@@ -32,7 +32,7 @@ class Store:
 
     def __init__(self, workdir: pathlib.Path, planned: plan.Plan) -> None:
         self._workdir = workdir
-        self._saved: dict[int, records.CheckpointMetadata] = {}
+        self._saved: dict[int, summaries.CheckpointMetadata] = {}
         for path in sorted((workdir / files.CHECKPOINT).glob("group-*")):
             metadata = migrate.read_checkpoint(path).metadata
             self._saved[metadata.group] = metadata
@@ -60,7 +60,7 @@ class Store:
                 "it has fewer runs, and new ones cannot see what was piped before"
             )
         self._check_curves()
-        self._max_mode = access.widest_mode(_data_paths(planned), workdir)
+        self._max_mode = access.max_file_mode(_data_paths(planned), workdir)
         self._resumed_at = self._find_resume_position()
 
     @property
@@ -68,18 +68,18 @@ class Store:
         """The plan's groups, with the numbers that they have in the workdir."""
         return self._plan.groups
 
-    def job(self, group: plan.Group) -> runner.Job:
+    def job(self, group: plan.Group) -> runner.GroupJob:
         """Makes a group's job, from its checkpoint if it has one.
 
         A group that has not started gets the schema of one that has, on the same data.
         """
         if group.index in self._saved:
             checkpoint = migrate.read_checkpoint(files.checkpoint_path(self._workdir, group.index))
-            return runner.Job(group, checkpoint, self._saved[group.index].schema)
+            return runner.GroupJob(group, checkpoint, self._saved[group.index].schema)
         for saved in self._saved.values():
             if self.groups[saved.group].schema_key == group.schema_key:
-                return runner.Job(group, schema=saved.schema)
-        return runner.Job(group)
+                return runner.GroupJob(group, schema=saved.schema)
+        return runner.GroupJob(group)
 
     def save(self, snapshot: group_lib.Snapshot) -> None:
         """Writes a snapshot's files, in an order that is safe to interrupt.
@@ -165,15 +165,15 @@ class Store:
         content["runs"] = self._identity
         files.write_json(self._workdir / files.CONFIG, content, self._max_mode)
 
-    def _make_summary(self) -> records.Summary:
+    def _make_summary(self) -> summaries.Summary:
         saved_groups = [self._saved.get(group.index) for group in self.groups]
         stream_keys = {key for saved in saved_groups if saved for key in saved.data.reads or ()}
         runs = {}
         for group, saved in zip(self.groups, saved_groups, strict=True):
             for run in group.runs:
-                outcome = saved.runs[run.index] if saved else records.NOT_STARTED
+                outcome = saved.runs[run.index] if saved else summaries.NOT_STARTED
                 runs[run.index] = _summarise_run(run, group.index, outcome, stream_keys)
-        return records.Summary(
+        return summaries.Summary(
             resumed_at=self._resumed_at,
             complete=all(saved and saved.complete for saved in saved_groups),
             groups=[saved.data if saved else None for saved in saved_groups],
@@ -181,7 +181,7 @@ class Store:
         )
 
 
-def saved_schema(workdir: pathlib.Path, group: plan.Group) -> Schema | None:
+def read_saved_schema(workdir: pathlib.Path, group: plan.Group) -> Schema | None:
     """Returns the schema stored under this group's number, if its times, logs and series agree."""
     path = files.checkpoint_path(workdir, group.index)
     if not path.exists():
@@ -224,10 +224,10 @@ def _explain_mismatch(stored: codec.Json, num_stored: int, planned: list[codec.J
 
 
 def _summarise_run(
-    run: plan.PlannedRun, group: int, outcome: records.Outcome, stream_keys: set[str]
-) -> records.RunSummary:
+    run: plan.PlannedRun, group: int, outcome: summaries.Outcome, stream_keys: set[str]
+) -> summaries.RunSummary:
     """Joins a run's settings and outcome. `stream_keys` are what a config file's stream read."""
-    return records.RunSummary(
+    return summaries.RunSummary(
         learner=run.learner,
         step_size=run.step_size,
         window=int(run.config.window),

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from rolling_regret._core import durations
-from rolling_regret.data.readers import transforms
+from rolling_regret.data.readers import batching
 from rolling_regret.experiment import training
 from rolling_regret.experiment.setup import Entry, GroupSetup
 from rolling_regret.metrics import base as metrics
@@ -15,12 +15,12 @@ from rolling_regret.metrics import diagnostics, divergence, measures
 from rolling_regret.metrics.scores import Scores, with_config_keys
 from rolling_regret.pipeline import learners, problems
 from rolling_regret.pipeline.state import Learner, PipelineState
-from rolling_regret.regret import tracking
-from rolling_regret.workdir import records
+from rolling_regret.regret import streaming
+from rolling_regret.workdir import summaries
 
 _DISORDERED = "rows out of order in time, each taken to be as late as the latest before it"
 _IDENTICAL_SEEDS = (
-    f"{records.WARNING}the seeds give identical runs, as they see the same samples from zero "
+    f"{summaries.WARNING}the seeds give identical runs, as they see the same samples from zero "
     "weights. Set model.init_scale; or leave data.seed unset, and for a file set data.shuffle."
 )
 # The batch size can only set where chunks end.
@@ -38,18 +38,18 @@ class Progress(NamedTuple):
 
 def describe_data(
     setup: GroupSetup, state: PipelineState[Learner], seen: diagnostics.DiagnosticsState
-) -> records.DataDescription:
+) -> summaries.DataDescription:
     """Says what was understood of the data, and what is compared with what."""
     source = setup.source
     schema = source.schema
     counts = {
         **source.counts,
-        transforms.MISSING: setup.pipeline.features.count_missing(state),
-        transforms.CLIPPED: state.target.clipped,
+        batching.MISSING: setup.pipeline.features.count_missing(state),
+        batching.CLIPPED: state.target.clipped,
         _DISORDERED: state.history.disordered,
     }
     keys_read = source.reads & set(setup.group.config.settings()) - _NOT_OF_THE_DATA
-    return records.DataDescription(
+    return summaries.DataDescription(
         name=source.name,
         format=source.format,
         rows=source.length,
@@ -73,13 +73,13 @@ def describe_data(
 
 def describe_run(
     setup: GroupSetup, entry: Entry, progress: Progress, scores: Scores | None
-) -> records.Outcome:
+) -> summaries.Outcome:
     """Says how a run has done so far. One that has diverged keeps no scores."""
     config = entry.run.config
     model = entry.model
     weighted = setup.source.schema.weighted
     measure = measures.measure_of(model)
-    outcome = records.Outcome(
+    outcome = summaries.Outcome(
         samples=progress.position,
         loss=model.loss_name,
         comparator=_name_comparator(setup.scopes[entry.scope]),
@@ -99,7 +99,7 @@ def describe_run(
     if diverged_at != divergence.NEVER:
         date = None
         if progress.health.diverged_on is not None:
-            (date,) = durations.dates(progress.health.diverged_on[entry.learner])
+            (date,) = durations.format_times(progress.health.diverged_on[entry.learner])
         return dataclasses.replace(
             outcome, status="diverged", diverged_at=diverged_at, diverged_on=date
         )
@@ -111,7 +111,7 @@ def describe_run(
             worst_regret=dataclasses.replace(scores.worst_regret, converged=False),
             regret_message=diagnostics.label_warning(seen, _learning_dtype()),
         )
-    effective_step = records.EffectiveStep(
+    effective_step = summaries.EffectiveStep(
         progress.probes.positions.tolist(), progress.probes.steps[:, entry.learner].tolist()
     )
     return dataclasses.replace(outcome, scores=scores, effective_step=effective_step)
@@ -138,10 +138,10 @@ def _list_notes(setup: GroupSetup) -> list[str]:
     for entry in setup.entries:
         notes += entry.model.notes() + learners.list_notes(entry.rule, entry.model)
     for entry in setup.entries:
-        notes += [records.WARNING + doubt for doubt in problems.list_warnings(entry.run.config)]
+        notes += [summaries.WARNING + doubt for doubt in problems.list_warnings(entry.run.config)]
     notes += [f"For the baselines, one period is {x.period}." for x in setup.scopes if x.period]
     for scope in setup.scopes:
-        warning = scope.regret and tracking.forewarning(scope.regret, setup.source.length)
+        warning = scope.regret and streaming.describe_long_work(scope.regret, setup.source.length)
         if warning:
             notes.append(with_config_keys(warning))
     return list(dict.fromkeys(notes))
@@ -160,7 +160,7 @@ def _warn_of_early_lags(setup: GroupSetup) -> list[str]:
     if not early:
         return []
     return [
-        f"{records.WARNING}data.lags asks for labels that have not arrived ({', '.join(early)}). "
+        f"{summaries.WARNING}data.lags asks for labels that have not arrived ({', '.join(early)}). "
         f"The newest that has stands in, which is usually {soonest:,} samples old."
     ]
 
