@@ -10,7 +10,7 @@ SKLEARN = ["scikit-learn>=1.6"]
 
 setuptools.setup(
     name="rolling_regret",
-    version="0.3.0",
+    version="0.4.0",
     description="Online learning in JAX, judged by the certified regret of every window.",
     long_description=(HERE / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
