@@ -87,6 +87,7 @@ class AuditTotals:
         findings: The strongest first, with the changes before the lasting errors.
         cause: Why the verdict is "undecided".
         degraded_until: If the model has recovered, about the sample by which it had.
+        unchecked: Why the latest rows could not be checked, if so, whatever the verdict.
     """
 
     periods: int
@@ -102,3 +103,4 @@ class AuditTotals:
     findings: list[Finding] | None = None
     cause: str | None = None
     degraded_until: int | None = None
+    unchecked: str | None = None

@@ -44,3 +44,11 @@ def decide(totals: AuditTotals, drift: Finding | None, slices: SliceReport) -> A
         return dataclasses.replace(totals, verdict="undecided", cause=cause)
     verdict: Verdict = "miscalibrated" if findings else "fine"
     return dataclasses.replace(totals, verdict=verdict, degraded_until=slices.degraded_until)
+
+
+def with_unchecked(audit: AuditTotals, cause: str) -> AuditTotals:
+    """Notes why the latest rows could not be checked. Only "degraded" stands in spite of that."""
+    audit = dataclasses.replace(audit, unchecked=cause)
+    if audit.verdict == "degraded":
+        return audit
+    return dataclasses.replace(audit, verdict="undecided", cause=cause, degraded_until=None)
