@@ -1,43 +1,34 @@
 """Forecasts of real series, their intervals, and the cost of many series in one file.
 
-The forecasts have only `data.time` set. The intervals are compared with those of adaptive conformal
-inference (ACI).
+The forecasts have only `data.time` set, and for panels `data.series`. The intervals are compared
+with those of adaptive conformal inference (ACI).
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from unittest import mock
 
 import numpy as np
 import pandas as pd
-from absl import app
-from numpy.typing import ArrayLike
-from river import datasets
+from absl import app, flags
 from statsmodels import api
 
 import rolling_regret as rr
+from benchmarks import panels
 from experiments import common
+from rolling_regret._core.pytrees import PyTree
+from rolling_regret.experiment import catalogue
+from rolling_regret.metrics.base import Metric, Samples, Scope, Series
 
 _WEEK = 168  # Hours.
 _MISS_RATE = 0.1
 _ACI_STEP = 0.005
 _KEYS = {"data.time": "t", "regret.enabled": False}
+_SET = flags.DEFINE_enum("set", "tuning", panels.SETS, "The panels that --parts=panels runs.")
 
 
 def _bike() -> pd.DataFrame:
-    frame = pd.read_csv(common.real_path("bike")).drop(columns=["instant", "casual", "registered"])
-    times = pd.to_datetime(frame.pop("dteday")) + pd.to_timedelta(frame.pop("hr"), "h")
-    frame.insert(0, "t", times)
-    return frame
-
-
-def _as_frame(times: Iterable[object], values: ArrayLike) -> pd.DataFrame:
-    return pd.DataFrame({"t": list(times), "y": np.asarray(values, float)})
-
-
-def _river_series(name: str) -> pd.DataFrame:
-    rows, values = zip(*getattr(datasets, name)(), strict=True)
-    times = [next(iter(row.values())) for row in rows]
-    return _as_frame(times, values)
+    return panels.read_bike(common.real_path("bike").parent)
 
 
 def _real_series() -> dict[str, pd.DataFrame]:
@@ -48,11 +39,11 @@ def _real_series() -> dict[str, pd.DataFrame]:
     quarters = pd.date_range("1959", periods=len(economy), freq="QS")
     return {
         "bike demand, hourly": _bike(),
-        "water flow, hourly": _river_series("WaterFlow"),
-        "CO2, weekly": _as_frame(co2.index, co2.co2),
-        "air passengers, monthly": _river_series("AirlinePassengers"),
-        "sea temperature, monthly": _as_frame(months, temperatures),
-        "unemployment, quarterly": _as_frame(quarters, economy.unemp),
+        "water flow, hourly": panels.read_river_series("WaterFlow"),
+        "CO2, weekly": panels.as_frame(co2.index, co2.co2),
+        "air passengers, monthly": panels.read_river_series("AirlinePassengers"),
+        "sea temperature, monthly": panels.as_frame(months, temperatures),
+        "unemployment, quarterly": panels.as_frame(quarters, economy.unemp),
     }
 
 
@@ -64,6 +55,55 @@ def _real_rows() -> Iterator[common.Row]:
         naive = [math.sqrt(summary["baselines"][x]["mean"]) for x in ("last_label", "period_ago")]
         errors = (f"{error:.4g}" for error in (ours, *naive))
         yield name, summary["learner"], *errors, f"{ours / min(naive):.2f}"
+
+
+def _run_and_record(panel: panels.Panel) -> tuple[str, pd.DataFrame]:
+    """Runs the default learners, and names the winner.
+
+    The frame has each row's prediction by the "winner" and by "auto". The curves hold only windows,
+    so those are taken from what the metric of the error is shown.
+    """
+    make_metric = catalogue.METRICS["error"]
+    predictions: dict[int, np.ndarray] = {}
+
+    def make_recorder(scope: Scope) -> Metric:
+        metric = make_metric(scope)
+        assert metric is not None
+
+        def update(state: PyTree, samples: Samples) -> tuple[PyTree, list[Series]]:
+            rows = slice(samples.first, samples.first + samples.batch.size)
+            np.testing.assert_allclose(samples.batch.labels, panel.frame["y"][rows], rtol=1e-6)
+            for run, outputs in zip(scope.runs, samples.outputs, strict=True):
+                recorded = predictions.setdefault(run.index, np.full(len(panel.frame), np.nan))
+                recorded[rows] = outputs.predictions
+            return metric.update(state, samples)
+
+        return metric._replace(update=update)
+
+    config = _KEYS | panel.keys | {"data.path": panel.frame}
+    with common.scratch() as folder, mock.patch.dict(catalogue.METRICS, error=make_recorder):
+        results = common.run_without_report(config, folder)
+        winner = results.best
+    auto = next(run for run in results.runs if run.learner == "auto")
+    columns = {"winner": predictions[winner.index], "auto": predictions[auto.index]}
+    return winner.learner, pd.DataFrame(columns)
+
+
+def measure_panel(panel: panels.Panel) -> common.Row:
+    """Compares RMSEs on the rows that have an earlier label in their series."""
+    learner, ours = _run_and_record(panel)
+    trivial = panels.forecast_trivially(panel.frame)
+    errors = ours.join(trivial).sub(panel.frame["y"], axis="index")
+    rmse = errors[trivial["last value"].notna()].pow(2).mean(skipna=False) ** 0.5
+    best = rmse[trivial.columns].idxmin()
+    figures = (f"{rmse[name]:.4g}" for name in ("winner", "auto", best))
+    ratios = (f"{rmse[name] / rmse[best]:.2f}" for name in ("winner", "auto"))
+    return panel.name, f"{len(panel.frame):,}", learner, *figures, best, *ratios
+
+
+def _panel_rows() -> Iterator[common.Row]:
+    for panel in panels.load_panels(_SET.value, common.real_path("bike").parent):
+        yield measure_panel(panel)
 
 
 def _aci_half_widths(errors: np.ndarray) -> np.ndarray:
@@ -113,6 +153,13 @@ def _many_series_rows() -> Iterator[common.Row]:
 _TABLES = {
     "real": common.PrintedTable(
         ("series", "winner", "RMSE", "last value", "seasonal", "over the better"), _real_rows
+    ),
+    "panels": common.PrintedTable(
+        (
+            *("panel", "rows", "winner", "its RMSE", "auto's", "the best trivial forecast's"),
+            *("which is", "winner over it", "auto over it"),
+        ),
+        _panel_rows,
     ),
     "intervals": common.PrintedTable(
         ("90% intervals", "held", "in the worst week", "mean width"), _interval_rows
