@@ -64,9 +64,9 @@ class _CorrectionLoss(losses.Loss):
 class _Correction(linear.Linear):
     """A linear model whose labels are packed as `_CorrectionLoss` takes them."""
 
-    def _like_label(self, rank: int) -> np.ndarray:
+    def _label_shape(self, rank: int) -> tuple[int, ...]:
         assert isinstance(self.loss, _CorrectionLoss)
-        return np.zeros(math.prod(self.loss.label_shape) + self.shape[0])
+        return (math.prod(self.loss.label_shape) + self.shape[0],)
 
 
 def num_score_features(model: linear.Linear) -> int:
