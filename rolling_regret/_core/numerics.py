@@ -79,3 +79,45 @@ def lapack(function: Callable[..., Result]) -> Callable[..., Result]:
 def cholesky(matrix: jax.Array) -> jax.Array:
     """Computes the lower Cholesky factor from a matrix's lower triangle."""
     return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+
+
+@lapack
+def solve_cholesky(factor: jax.Array, right_side: jax.Array) -> jax.Array:
+    """Solves a linear system, given its matrix's lower Cholesky factor."""
+    return jax.scipy.linalg.cho_solve((factor, True), right_side)
+
+
+@lapack
+def invert(matrix: jax.Array) -> jax.Array:
+    """Computes the inverse of a matrix."""
+    return jnp.linalg.inv(matrix)
+
+
+@lapack
+def eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Computes a symmetric matrix's eigenvalues, and its eigenvectors as columns."""
+    return jnp.linalg.eigh(matrix)
+
+
+@lapack
+def orthonormal_factor(matrix: jax.Array) -> jax.Array:
+    """Computes Q of the reduced QR factorisation."""
+    return jnp.linalg.qr(matrix).Q
+
+
+@lapack
+def triangular_factor(matrix: jax.Array) -> jax.Array:
+    """Computes R of the reduced QR factorisation."""
+    return jnp.linalg.qr(matrix, mode="r")
+
+
+@lapack
+def svd(matrix: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Computes the reduced singular value decomposition."""
+    return jnp.linalg.svd(matrix, full_matrices=False)
+
+
+@lapack
+def singular_values(matrix: jax.Array) -> jax.Array:
+    """Computes the singular values, largest first."""
+    return jnp.linalg.svdvals(matrix)

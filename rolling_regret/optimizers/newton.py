@@ -180,7 +180,7 @@ def _project(domain: domains.Domain, root: jax.Array, point: jax.Array) -> jax.A
     euclidean = domain.project(point)
 
     def minimise_distance() -> jax.Array:
-        inverse_root = jnp.linalg.inv(root)
+        inverse_root = numerics.invert(root)
         matrix = numerics.product(inverse_root.T, inverse_root)
         slope = numerics.product(matrix, euclidean - point)
         # The solver takes a batch of problems, and this is a batch of one.

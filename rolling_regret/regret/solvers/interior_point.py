@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from rolling_regret import domains
+from rolling_regret._core import numerics
 from rolling_regret.losses import base as losses
 from rolling_regret.losses.base import PiecewiseLinear
 from rolling_regret.regret.solvers import design
@@ -103,10 +104,10 @@ def newton_solver(
         )
     scale = jax.lax.rsqrt(jnp.diag(hessian))
     balanced = hessian * jnp.outer(scale, scale) + 1e-14 * jnp.eye(len(hessian))
-    factor = jax.lax.linalg.cholesky(balanced, symmetrize_input=False)
+    factor = numerics.cholesky(balanced)
 
     def solve_newton(gradient: jax.Array) -> jax.Array:
-        solution = jax.scipy.linalg.cho_solve((factor, True), scale * gradient.ravel())
+        solution = numerics.solve_cholesky(factor, scale * gradient.ravel())
         return (scale * solution).reshape(gradient.shape)
 
     return solve_newton

@@ -207,7 +207,7 @@ def _solve_by_window_sums(block: _Block, size: int, device: hardware.Hardware) -
         is_shared = (indices >= stride) & (indices < window)
         shared = jnp.where(is_shared, span, 0)[: len(span) - size + 1]
         penalty = jnp.diag(block.ridge * is_feature)
-        factor = jnp.linalg.qr(jnp.concatenate([shared, penalty]), mode="r")
+        factor = numerics.triangular_factor(jnp.concatenate([shared, penalty]))
         others = span[jnp.where(slots < stride, slots, slots - stride + window)]
         others = jnp.where(slots[:, None] < 2 * stride - 1, others, 0)
         fit = _fit(factor, offset, window)
@@ -228,7 +228,7 @@ def _fit(factor: jax.Array, offset: jax.Array, window: Index) -> _Fit:
     norms = jnp.maximum(jnp.linalg.norm(features, axis=0), removed / _MAX_MAGNIFICATION)
     scale = 1 / numerics.above_zero(norms)
     tolerance = jnp.maximum(RANK_TOLERANCE, _DATA_ROUNDING * jnp.max(removed * scale))
-    left, values, right = jnp.linalg.svd(features * scale[None], full_matrices=False)
+    left, values, right = numerics.svd(features * scale[None])
     spanned = values > jnp.maximum(RANK_TOLERANCE * values[0], tolerance)
     basis = (right * scale[None] / jnp.where(spanned, values, 1)[:, None]).T
     explained = jnp.where(spanned, numerics.product(target, left), 0)
@@ -281,7 +281,7 @@ def _solve_by_singular_values(
         group = pytrees.take(groups, start // stride)
         others = jax.lax.dynamic_slice_in_dim(group.others, start % stride, size)
         others = jnp.where(jnp.arange(size)[:, None] < stride, others, 0)
-        factor = jnp.linalg.qr(jnp.concatenate([group.shared, others]), mode="r")
+        factor = numerics.triangular_factor(jnp.concatenate([group.shared, others]))
         fit = _fit(factor, group.offset, block.window)
         return _Residuals(fit.residual, fit.error, fit.spanned.sum())
 
@@ -336,5 +336,5 @@ def _balanced_rank(rows: jax.Array) -> jax.Array:
     for axis in (1, 0):
         largest = jnp.abs(rows).max(axis=axis, keepdims=True)
         rows = rows / numerics.above_zero(largest)
-    values = jnp.linalg.svdvals(rows)
+    values = numerics.singular_values(rows)
     return jnp.sum(values > _CLEARLY_SPANNED * values[0])

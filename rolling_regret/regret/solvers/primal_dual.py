@@ -153,7 +153,7 @@ def _estimate_metric(problem: Problem) -> _Metric:
         return jnp.maximum(values, 10 * jnp.finfo(dtype).eps * values.max() + 1e-30)
 
     def orthonormalise(vectors: jax.Array) -> jax.Array:
-        return jnp.linalg.qr(vectors.T).Q.T
+        return numerics.orthonormal_factor(vectors.T).T
 
     def random(count: int) -> jax.Array:
         return jax.random.normal(jax.random.key(0), (count, width), dtype)
@@ -162,7 +162,7 @@ def _estimate_metric(problem: Problem) -> _Metric:
         diagonal = floor(rows.square().correlate(problem.sample_weights[None]))
         metric = _Metric(jnp.zeros((0, width), dtype), jnp.zeros(0, dtype), diagonal)
     elif dense and width <= _MAX_WIDTH_EXACT_METRIC:
-        values, vectors = jnp.linalg.eigh(gram(jnp.eye(width, dtype=dtype)))
+        values, vectors = numerics.eigh(gram(jnp.eye(width, dtype=dtype)))
         return _Metric(vectors.T, floor(values), floor(values).max())
     else:
         rank = _DENSE_RANK if dense else _SPARSE_RANK
@@ -170,7 +170,7 @@ def _estimate_metric(problem: Problem) -> _Metric:
         basis = orthonormalise(gram(orthonormalise(basis)))
         projected = rows.scores(basis)
         small_gram = numerics.product(problem.weigh(projected), projected.T)
-        values, rotation = jnp.linalg.eigh(small_gram)
+        values, rotation = numerics.eigh(small_gram)
         basis = numerics.product(rotation.T, basis)
         metric = _Metric(basis, floor(values), floor(values).min())
 
