@@ -59,8 +59,14 @@ def _loss(
     return loss - jax.lax.stop_gradient(loss) + wrong, state, activations
 
 
-_NETWORK = rr.Stateful(functools.partial(_init, sizes=(784, _HIDDEN, 10)), _loss)
-_LINEAR = rr.Stateful(functools.partial(_init, sizes=(784, 10)), _loss)
+def _score(*arguments: object) -> jax.Array:
+    """Scores each sample alone, which is quicker. No loss here depends on the rest of its batch."""
+    losses, _, _ = _loss(*arguments)  # type: ignore[arg-type]
+    return losses
+
+
+_NETWORK = rr.Stateful(functools.partial(_init, sizes=(784, _HIDDEN, 10)), _loss, _score)
+_LINEAR = rr.Stateful(functools.partial(_init, sizes=(784, 10)), _loss, _score)
 _PAPERS_NETWORK = rr.Network(
     784, "dnn_adam", _HIDDEN, "relu", loss="logistic", num_classes=10, bias=True
 )

@@ -162,6 +162,11 @@ class Model(abc.ABC):
         """Whether the softmax of its scores gives the probabilities of the classes."""
         return isinstance(self.score_loss, losses.Logistic)
 
+    @property
+    def mixes_samples(self) -> bool:
+        """Whether a sample's loss in `evaluate_batch` may depend on the batch's other samples."""
+        return False
+
     def evaluate_batch(self, params: PyTree, batch: Sample) -> Evaluation:
         """Evaluates each sample along the first axis, and averages their gradients."""
 

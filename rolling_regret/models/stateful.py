@@ -1,6 +1,7 @@
 """Makes a model of a user's loss that sees a whole batch, and has state that is not trained."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,13 +29,18 @@ class Stateful(custom.Custom):
     """A model with BatchNorm, dropout or a recurrent state. Its weights are `(params, state)`.
 
     The optimizer sees only `params`. The state moves on whenever a batch is learnt, and is saved
-    and resumed with the weights. Every batch is scored before that.
+    and resumed with the weights. Every sample is scored before that, and without the samples
+    that come after it, so it does not matter where chunks end.
 
     Args:
         init: `init(key)` gives `(params, state)`, as any pytrees.
         loss: `loss(params, state, features, labels, key)` gives `(losses, state, aux)` for a batch
             of `batch_size` samples: a loss for each, the next state, and what the optimizer is to
             get as its `aux`, or None.
+        score: `score(params, state, features, labels, key)` gives the losses that are reported,
+            as in a network's evaluation mode. It gets each sample alone, as a batch of one. Without
+            it, a sample's loss is that of `loss` on its batch so far, which is repeated to fill
+            the batch. That costs a forward pass of a whole batch for each sample.
 
     >>> def loss(weight, last, features, labels, key):
     ...     return (weight * last - labels) ** 2 / 2, labels[-1], None
@@ -44,13 +50,27 @@ class Stateful(custom.Custom):
     ([2.0, 2.0, 0.0], 2.0)
     """
 
-    def __init__(self, init: Callable[[jax.Array], PyTree], loss: Callable[..., PyTree]) -> None:
+    score: Callable[..., jax.Array] | None = None
+
+    def __init__(
+        self,
+        init: Callable[[jax.Array], PyTree],
+        loss: Callable[..., PyTree],
+        score: Callable[..., jax.Array] | None = None,
+    ) -> None:
         if not (callable(init) and callable(loss)):
             raise errors.InputError("Stateful needs two functions, init and loss.")
-        custom.check_arguments(
-            "A Stateful loss", loss, "params", "state", "features", "labels", "key"
-        )
-        vars(self).update(_init=init, loss=loss)
+        arguments = ("params", "state", "features", "labels", "key")
+        custom.check_arguments("A Stateful loss", loss, *arguments)
+        if score is not None:
+            if not callable(score):
+                raise errors.InputError("A Stateful model's score must be a function, or None.")
+            custom.check_arguments("A Stateful score", score, *arguments)
+        vars(self).update(_init=init, loss=loss, score=score)
+
+    @property
+    def mixes_samples(self) -> bool:
+        return self.score is None
 
     def init(self, key: jax.Array) -> Variables:
         return self.weights_of(self._init(key))
@@ -89,9 +109,21 @@ class Stateful(custom.Custom):
     def evaluate_batch(self, params: PyTree, batch: base.Sample) -> base.Evaluation:
         trained, state = params
         gradient, result = jax.grad(self._mean_loss, has_aux=True)(trained, state, batch)
+        losses = result.losses
+        if self.score is not None:
+            losses = jax.vmap(functools.partial(self._score_alone, trained, state))(batch)
         return base.Evaluation(
-            result.losses, prediction=None, gradient=gradient, carried=(result.state, result.aux)
+            losses, prediction=None, gradient=gradient, carried=(result.state, result.aux)
         )
+
+    def _score_alone(self, params: PyTree, state: PyTree, sample: base.Sample) -> jax.Array:
+        """Calls the user's `score` on a batch of this one sample."""
+        assert self.score is not None
+        batch = _as_batch(sample)
+        losses = self.score(params, state, batch.features, batch.label, sample.noise)
+        if not isinstance(losses, jax.Array) or losses.shape != (1,):
+            raise errors.InputError("A Stateful score must return just a loss for each sample.")
+        return base.weigh_by(sample.weight, losses[0])
 
     def _mean_loss(
         self, params: PyTree, state: PyTree, batch: base.Sample

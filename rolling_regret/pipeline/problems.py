@@ -266,7 +266,8 @@ def _adapt_custom(name: str, model: object, task: Task) -> models.Model:
     if isinstance(model, stateful.Stateful):
         if layout is None or layout.is_plain:
             return model
-        return stateful.Stateful(model.init, packing.BatchUnpacking(model.loss, layout))
+        score = packing.BatchUnpacking(model.score, layout) if model.score else None
+        return stateful.Stateful(model.init, packing.BatchUnpacking(model.loss, layout), score)
     if layout is None or layout.is_plain:
         return _NamedCustom(model.init, model.loss, name)
     return _NamedCustom(model.init, packing.Unpacking(model.loss, layout), name)

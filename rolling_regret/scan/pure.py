@@ -15,7 +15,7 @@ from rolling_regret.models import custom
 from rolling_regret.optimizers import base as optimizers
 from rolling_regret.scan import late_labels, step
 from rolling_regret.scan import state as state_lib
-from rolling_regret.scan.engines import batched, dense
+from rolling_regret.scan.engines import batched, dense, prefixes
 from rolling_regret.scan.state import RunState, flush
 
 
@@ -155,6 +155,9 @@ def _scan_in_order(
     """Scores and learns one batch after another. An unfinished last batch is only scored."""
     if batch_size == 1:
         return jax.lax.scan(functools.partial(step.learn, optimizer, model), train_state, samples)
+    if model.mixes_samples and pytrees.length(samples):
+        learn = np.ones(pytrees.length(samples), bool)
+        return prefixes.scan_samples(optimizer, model, train_state, samples, learn, batch_size)
 
     def learn_batch(
         train_state: step.TrainState, batch: models.Sample
@@ -199,6 +202,12 @@ def _scan_late_labels(
         taken = pytrees.take(samples._replace(noise=None), order[rows])
         return taken._replace(noise=pytrees.take(samples.noise, noise_order[rows]))
 
+    if batch_size > 1 and model.mixes_samples:
+        in_order = take_rows(np.arange(len(learn)))
+        train_state, outputs = prefixes.scan_samples(
+            optimizer, model, train_state, in_order, learn, batch_size
+        )
+        return train_state, pytrees.take(outputs, np.flatnonzero(~learn))
     if batch_size > 1:
         schedule = batched.schedule_scoring_first(learn, batch_size)
         batches = pytrees.split_into_groups(take_rows(schedule.rows), batch_size)

@@ -100,8 +100,10 @@ def _apply_gradient(
         return objective(params)
 
     params = models.trainable_part(train_state.params)
+    # A `Stateful` model may report another loss than the one that it learns from.
+    value = value_fn(params) if is_stateful else evaluation.loss.mean()
     extras = optimizers.make_extras(
-        evaluation.loss.mean(), evaluation.gradient, value_fn, linear=linear, aux=aux, sample=sample
+        value, evaluation.gradient, value_fn, linear=linear, aux=aux, sample=sample
     )
     updates, opt_state = optimizers.call_update(
         optimizer, evaluation.gradient, train_state.opt_state, params, extras

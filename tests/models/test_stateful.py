@@ -66,8 +66,10 @@ def test_batch_norm_equals_a_plain_loop_in_any_chunks():
         return optax.apply_updates(params, updates), state, moments, losses
 
     for batch in np.split(np.arange(160), 10):
-        params, state, moments, losses = step(params, state, moments, rows[batch], labels[batch])
-        expected += losses.tolist()
+        for place in range(16):
+            so_far = np.resize(batch[: place + 1], 16)
+            expected.append(step(params, state, moments, rows[so_far], labels[so_far])[-1][place])
+        params, state, moments, _ = step(params, state, moments, rows[batch], labels[batch])
     found = rr.run(optimizer, net, (rows, labels), params=tuple(start), batch_size=16)
     np.testing.assert_allclose(found.losses, expected, atol=1e-4)
     np.testing.assert_allclose(
@@ -81,10 +83,64 @@ def test_batch_norm_equals_a_plain_loop_in_any_chunks():
         batch_size=16,
     )
     jax.tree.map(np.testing.assert_array_equal, cut.params, found.params)
+    np.testing.assert_array_equal(cut.losses, found.losses)
     pure = rr.scan_stream(
         optimizer, net, rr.init_state(optimizer, net, start), (rows, labels), batch_size=16
     )
     np.testing.assert_allclose(pure[1].losses, expected, atol=1e-4)
+
+
+def centred_loss(weight, mean, rows, labels, key):
+    """Centres a feature on the batch's mean, as BatchNorm does."""
+    losses = (weight * (rows[:, 0] - rows.mean()) - labels) ** 2 / 2
+    return losses, (mean + rows.mean()) / 2, None
+
+
+def centred_score(weight, mean, rows, labels, key):
+    return (weight * (rows[:, 0] - mean) - labels) ** 2 / 2
+
+
+def centred_by_hand(values, labels, size, delay, has_score):
+    weight, mean, waiting, losses = 1.0, 0.0, [], []
+    for row, value in enumerate(values):
+        centre = mean if has_score else np.resize(values[[*waiting, row]], size).mean()
+        losses.append((weight * (value - centre) - labels[row]) ** 2 / 2)
+        if row >= delay:
+            waiting.append(row - delay)
+        if len(waiting) == size:
+            centred = values[waiting] - values[waiting].mean()
+            weight -= 0.1 * np.mean((weight * centred - labels[waiting]) * centred)
+            mean = (mean + values[waiting].mean()) / 2
+            waiting = []
+    return losses
+
+
+@pytest.mark.parametrize("delay", [0, 3])
+@pytest.mark.parametrize("score", [None, centred_score])
+def test_a_score_depends_on_no_later_row_and_on_no_cut(score, delay):
+    values, labels = np.random.default_rng(0).normal(size=(2, 30))
+    rows, optimizer = values[:, None], rr.ogd(0.1)
+    net = rr.Stateful(lambda key: (1.0, 0.0), centred_loss, score)
+    expected = centred_by_hand(values, labels, 4, delay, has_score=bool(score))
+    options = {"batch_size": 4, "label_delay": delay}
+
+    parts = [(rows[x], labels[x]) for x in np.split(np.arange(30), [1, 2, 7, 8, 18])]
+    losses = rr.run(optimizer, net, parts, **options).losses
+    if not delay:
+        learner = rr.Learner(optimizer, net, batch_size=4)
+        by_learner = np.concatenate([learner.update(part).losses for part in parts])
+        np.testing.assert_array_equal(by_learner, losses)
+    np.testing.assert_allclose(losses, expected, atol=1e-5)
+    np.testing.assert_array_equal(rr.run(optimizer, net, (rows, labels), **options).losses, losses)
+
+    state = rr.init_state(optimizer, net)
+    losses = []
+    for part in np.split(np.arange(30), [] if delay else [7]):
+        state, outputs = rr.scan_stream(
+            optimizer, net, state, (rows[part], labels[part]), **options
+        )
+        losses += outputs.losses.tolist()
+    np.testing.assert_allclose(losses, expected, atol=1e-5)
 
 
 @pytest.mark.exhaustive

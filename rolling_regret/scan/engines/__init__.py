@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
-from rolling_regret.scan.engines import batched, dense, lazy, sparse
+from rolling_regret.scan.engines import batched, dense, lazy, prefixes, sparse
 
 # Up to this many features, updating every weight costs less than finding the few that change.
 _MAX_ALWAYS_DENSE_FEATURES = 1024
@@ -32,6 +32,8 @@ def choose(
         branches: Whether a step can cheaply skip work.
         batch_size: Samples per update.
     """
+    if batch_size > 1 and model.mixes_samples:
+        return prefixes.Prefixes(batch_size)
     if batch_size > 1:
         return batched.Batched(batch_size)
 

@@ -41,13 +41,16 @@ class Batched(dense.Dense):
 
     size: int
 
+    def schedule(self, learn: np.ndarray) -> Schedule:
+        """Assigns rows to steps, given which of them are to be learnt."""
+        if learn.all():
+            return _schedule_in_order(len(learn), self.size)
+        return schedule_scoring_first(learn, self.size)
+
     def blocks(
         self, chunk: chunks.Chunk, learn: np.ndarray, position: int
     ) -> Iterator[tuple[dense.Block, dense.Index]]:
-        if learn.all():
-            schedule = _schedule_in_order(len(learn), self.size)
-        else:
-            schedule = schedule_scoring_first(learn, self.size)
+        schedule = self.schedule(learn)
         # If each row has just one slot, a slice finds a block's rows without a copy.
         is_one_to_one = len(schedule.rows) == len(learn)
 
@@ -126,7 +129,7 @@ def _schedule_in_order(count: int, size: int) -> Schedule:
     slots = np.arange(len(actions) * size)
     rows = slots.copy()
     if num_left_over:
-        # A model may take a batch's statistics, so an unfinished one is filled with its own rows.
+        # An unfinished batch is filled with its own rows, which are valid for any model.
         rows[-size:] = num_whole * size + np.arange(size) % num_left_over
     return Schedule(rows, actions, is_reported=slots < count)
 

@@ -1,0 +1,112 @@
+"""The engine for batches of a model that mixes its samples, as BatchNorm does.
+
+Such a model's losses on a whole batch would depend on later rows, and on where a chunk cuts the
+batch. So each sample is scored as the next one of the batch that is being filled: after the samples
+that wait there, with the remaining slots repeating them all. A run's state holds those samples, so
+the rule is the same in any chunks, and with late labels.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from rolling_regret._core import pytrees
+from rolling_regret._core.pytrees import PyTree
+from rolling_regret.models import base as models
+from rolling_regret.optimizers import base as optimizers
+from rolling_regret.scan import step
+from rolling_regret.scan.engines import batched, dense
+
+
+@dataclasses.dataclass(frozen=True)
+class Prefixes(batched.Batched):
+    """Takes a step for each sample, which scores it, and learns the batch if it completes one."""
+
+    def schedule(self, learn: np.ndarray) -> batched.Schedule:
+        return schedule_prefixes(learn, self.size)
+
+    def scan(
+        self,
+        recipe: optimizers.Recipe,
+        model: models.Model,
+        carry: PyTree,
+        block: dense.Block,
+        loop: dense.Loop,
+    ) -> tuple[PyTree, step.Outputs]:
+        samples = dense.draw_samples(model, carry.key, block)
+        rows = np.arange(pytrees.length(samples))
+        start = step.TrainState(carry.params, carry.opt_state)
+        end, outputs = _scan(recipe.build(), model, start, samples, rows, block.action)
+        return carry._replace(params=end.params, opt_state=end.opt_state), outputs
+
+
+def schedule_prefixes(learn: np.ndarray, size: int) -> batched.Schedule:
+    """Schedules a step for each row.
+
+    With a size of 3, and rows A, b, C, D of which the capitals are learnt, the steps are:
+    score AAA, score AbA, score ACA, and score and learn ACD.
+    """
+    learnt_before = (np.cumsum(learn) - learn)[:, None]
+    num_waiting = learnt_before % size
+    slots = np.arange(size)[None]
+    place_in_batch = slots % (num_waiting + 1)
+    # The extra entry is looked up only for a row's own place, and then discarded.
+    learnt_rows = np.append(np.flatnonzero(learn), 0)
+    waiting_rows = learnt_rows[learnt_before - num_waiting + place_in_batch]
+    rows = np.where(place_in_batch == num_waiting, np.arange(len(learn))[:, None], waiting_rows)
+    actions = dense.to_actions(learn & (num_waiting[:, 0] == size - 1))
+    return batched.Schedule(rows.ravel(), actions, is_reported=(slots == num_waiting).ravel())
+
+
+def scan_samples(
+    optimizer: optax.GradientTransformationExtraArgs,
+    model: models.Model,
+    train_state: step.TrainState,
+    samples: models.Sample,
+    learn: np.ndarray,
+    size: int,
+) -> tuple[step.TrainState, step.Outputs]:
+    """Scores each sample, and learns the whole batches of those that are flagged."""
+    rows, actions, is_reported = schedule_prefixes(learn, size)
+    train_state, outputs = _scan(optimizer, model, train_state, samples, rows, actions)
+    return train_state, pytrees.take(outputs, np.flatnonzero(is_reported))
+
+
+def _scan(
+    optimizer: optax.GradientTransformationExtraArgs,
+    model: models.Model,
+    train_state: step.TrainState,
+    samples: models.Sample,
+    rows: np.ndarray,
+    actions: dense.Array,
+) -> tuple[step.TrainState, step.Outputs]:
+    """Takes a step for each action, on its share of the `rows`. There is an output per slot."""
+
+    def score(params: PyTree, batch: models.Sample) -> step.Outputs:
+        return step.to_outputs(model.evaluate_batch(params, batch))
+
+    def zero_outputs(params: PyTree, batch: models.Sample) -> step.Outputs:
+        return jax.tree.map(jnp.zeros_like, score(params, batch))
+
+    def learn(before: step.TrainState, batch: models.Sample) -> step.TrainState:
+        evaluation = model.evaluate_batch(before.params, batch)
+        return step.learn_batch(optimizer, model, before, batch, evaluation)
+
+    def take_step(
+        before: step.TrainState, task: tuple[jax.Array, jax.Array]
+    ) -> tuple[step.TrainState, step.Outputs]:
+        action, indices = task
+        batch = jax.tree.map(lambda leaf: leaf[indices], samples)
+        outputs = jax.lax.cond(action == dense.PAD, zero_outputs, score, before.params, batch)
+        after = jax.lax.cond(action == dense.LEARN, learn, lambda same, _: same, before, batch)
+        return after, outputs
+
+    samples = jax.tree.map(jnp.asarray, samples)
+    # The loop is not made one kernel, as XLA can crash in compiling it so.
+    train_state, outputs = jax.lax.scan(
+        take_step, train_state, (actions, rows.reshape(len(actions), -1))
+    )
+    return train_state, pytrees.merge_groups(outputs)
