@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 from rolling_regret import domains
 from rolling_regret._core import errors, serialise
@@ -21,7 +22,7 @@ _MAX_HORIZON = 2**24  # So many experts suffice for this.
 _INDICES = np.arange(_NUM_EXPERTS)
 
 
-@serialise.stored("count", "weights", "losses")
+@serialise.stored("count", "weights", "losses", "max_gradient_norm")
 class AderState(NamedTuple):
     """State of `ader`.
 
@@ -29,14 +30,18 @@ class AderState(NamedTuple):
         count: Updates so far, for schedules.
         weights: The experts' weights, along a leading axis.
         losses: Their total losses times the mixture's rate, less the leader's.
+        max_gradient_norm: The largest so far, to check `gradient_bound` against.
     """
 
     count: jax.Array  # type: ignore[assignment]
     weights: PyTree
     losses: jax.Array
+    max_gradient_norm: jax.Array
 
 
-@serialise.stored("count", "weights", "centres", "losses", "gradient", "variation")
+@serialise.stored(
+    "count", "weights", "centres", "losses", "gradient", "variation", "max_gradient_norm"
+)
 class SwordState(NamedTuple):
     """State of `sword`.
 
@@ -47,6 +52,7 @@ class SwordState(NamedTuple):
         losses: Their total surrogate losses, with each one's latest move paid for.
         gradient: The last gradient.
         variation: The sum of the gradient's squared changes.
+        max_gradient_norm: The largest so far, to check `gradient_bound` against.
     """
 
     count: jax.Array  # type: ignore[assignment]
@@ -55,9 +61,10 @@ class SwordState(NamedTuple):
     losses: jax.Array
     gradient: PyTree
     variation: jax.Array
+    max_gradient_norm: jax.Array
 
 
-@serialise.stored("count", "start", "weights", "squares", "wealth")
+@serialise.stored("count", "start", "weights", "squares", "wealth", "max_gradient_norm")
 class SAOLState(NamedTuple):
     """State of `saol`, which has one expert for each length of interval.
 
@@ -67,6 +74,7 @@ class SAOLState(NamedTuple):
         weights: The experts' weights, along a leading axis.
         squares: Each expert's sum of squared gradient norms in its current interval.
         wealth: Each expert's weight in the mixture, before normalising.
+        max_gradient_norm: The largest so far, to check `gradient_bound` against.
     """
 
     count: jax.Array  # type: ignore[assignment]
@@ -74,6 +82,7 @@ class SAOLState(NamedTuple):
     weights: PyTree
     squares: jax.Array
     wealth: jax.Array
+    max_gradient_norm: jax.Array
 
 
 def ader(
@@ -116,6 +125,7 @@ def ader(
             count=base.new_counter(),
             weights=_init_experts("ader", params),
             losses=jnp.zeros(_NUM_EXPERTS),
+            max_gradient_norm=jnp.zeros(()),
         )
 
     def update(
@@ -140,7 +150,8 @@ def ader(
         prior = is_used / jnp.asarray((_INDICES + 1.0) * (_INDICES + 2))
         mixture_weights, _ = mixing.reweight(prior, losses, temperature=1.0)
         steps = _step_to_mean(mixture_weights, weights, params)
-        return steps, AderState(state.count + 1, weights, losses)
+        largest = _update_max_norm(state.max_gradient_norm, is_used * _squared_norms(gradients))
+        return steps, AderState(state.count + 1, weights, losses, largest)
 
     recipe = base.Recipe(ader, (domain, horizon, gradient_bound, meta_rate))
     return base.make_rule(init, update, recipe)
@@ -188,6 +199,7 @@ def sword(
             losses=jnp.zeros(_NUM_EXPERTS),
             gradient=optax.tree.zeros_like(params),
             variation=jnp.zeros(()),
+            max_gradient_norm=jnp.zeros(()),
         )
 
     def update(
@@ -217,7 +229,10 @@ def sword(
         )
         prior = is_used / is_used.sum()
         mixture_weights, _ = mixing.reweight(prior, losses + linear_losses(weights), temperature)
-        new_state = SwordState(state.count + 1, weights, centres, losses, updates, variation)
+        largest = _update_max_norm(state.max_gradient_norm, optax.tree.norm(updates, squared=True))
+        new_state = SwordState(
+            state.count + 1, weights, centres, losses, updates, variation, largest
+        )
         return _step_to_mean(mixture_weights, weights, params), new_state
 
     recipe = base.Recipe(sword, (domain, horizon, gradient_bound, smoothness))
@@ -264,6 +279,7 @@ def saol(
             weights=_init_experts("saol", params),
             squares=zeros,
             wealth=rates + zeros,  # The sum has the type of the other arrays.
+            max_gradient_norm=jnp.zeros(()),
         )
 
     def update(
@@ -293,10 +309,25 @@ def saol(
         wealth = restart(interval_ends, rates, wealth)
 
         dtype = state.wealth.dtype
-        state = SAOLState(count, state.start, weights, squares.astype(dtype), wealth.astype(dtype))
+        largest = _update_max_norm(state.max_gradient_norm, (rates > 0) * _squared_norms(gradients))
+        state = SAOLState(
+            count, state.start, weights, squares.astype(dtype), wealth.astype(dtype), largest
+        )
         return _step_to_mean(wealth / wealth.sum(), weights, params), state
 
     return base.make_rule(init, update, base.Recipe(saol, (domain, horizon, gradient_bound)))
+
+
+def get_max_gradient_norm(opt_state: PyTree) -> float | None:
+    """Returns the largest gradient that one of these learners has met. None for any other."""
+    if isinstance(opt_state, AderState | SwordState | SAOLState):
+        return float(opt_state.max_gradient_norm)
+    return None
+
+
+def _update_max_norm(before: jax.Array, squared_norms: ArrayLike) -> jax.Array:
+    norm = jnp.sqrt(jax.lax.stop_gradient(jnp.max(squared_norms)))
+    return jnp.maximum(before, norm).astype(before.dtype)
 
 
 def _plan_intervals(horizon: int) -> tuple[jax.Array, jax.Array]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from rolling_regret._core import chunks, errors, pytrees, serialise
+from rolling_regret._core import chunks, errors, migrate_run, pytrees, serialise
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.optimizers import base as optimizers
 from rolling_regret.optimizers import convg_adam, ogd
@@ -76,12 +76,14 @@ class RunState(NamedTuple):
             like: Any state of the same optimizer and model.
         """
         like = like._replace(idle=None, recipe=None, pending=None)
+        expected = like.to_arrays()
+        arrays = migrate_run.upgrade(arrays, expected)
         num_pending_leaves = sum(name.startswith("pending/") for name in arrays)
         pending_names = [f"pending/{index}" for index in range(num_pending_leaves)]
 
         optional = {"idle", *_STORED_RULES, *pending_names}
         shapes = {name: arrays[name].shape for name in arrays if name not in optional}
-        expected_shapes = {name: values.shape for name, values in like.to_arrays().items()}
+        expected_shapes = {name: values.shape for name, values in expected.items()}
         if shapes != expected_shapes:
             raise errors.InputError("The saved state is not that of this optimizer and model.")
 
