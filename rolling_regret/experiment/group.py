@@ -78,6 +78,7 @@ def update(
             first=first,
             comparator_rows=step.comparator_rows,
             clipped=step.clipped,
+            clipped_batch=step.clipped_batch,
         )
         after = {}
         for name, metric in own.items():
@@ -188,8 +189,13 @@ class RunningGroup:
         shown = trainer
         if self.position and self.position not in trainer.probes.positions:
             shown = trainer.probe()
+        run_states = trainer.sweep.states()
         progress = summarising.Progress(
-            self.position, state.measured.health, shown.probes, state.measured.diagnostics
+            self.position,
+            state.measured.health,
+            shown.probes,
+            state.measured.diagnostics,
+            run_states,
         )
         metadata = summaries.CheckpointMetadata(
             group=setup.group.index,
@@ -209,9 +215,7 @@ class RunningGroup:
             files=setup.source.files,
         )
         arrays = pipeline_state.to_arrays(state.pipeline) | serialise.to_arrays(state.measured)
-        arrays |= serialise.to_arrays(
-            {"learners": trainer.sweep.states(), "probes": trainer.probes}
-        )
+        arrays |= serialise.to_arrays({"learners": run_states, "probes": trainer.probes})
         params = jax.device_get(trainer.sweep.params())
         models = {
             entry.run.index: Predictor.of(

@@ -19,7 +19,7 @@ from rolling_regret.pipeline.learner import Scorer
 from rolling_regret.pipeline.state import PipelineState
 from rolling_regret.serving import live as live_lib
 from rolling_regret.serving.predictor import Predictor, predict_from_scores
-from rolling_regret.workdir import files, migrate, ranking, reader
+from rolling_regret.workdir import files, migrate, ranking, ranking_table, reader
 
 if TYPE_CHECKING:
     import matplotlib.figure
@@ -167,7 +167,7 @@ class Results(reader.StoredResults):
         if any seed has diverged, and the row is then ranked last. `seeds` and `diverged` count
         them. Each swept key has a column.
         """
-        return ranking.as_table(self.record.runs)
+        return ranking_table.as_table(self.record.runs)
 
     def figures(self) -> dict[str, "matplotlib.figure.Figure"]:
         """Draws the report's figures anew, by their names in the workdir's `figures`.

@@ -13,9 +13,11 @@ from rolling_regret.experiment.setup import Entry, GroupSetup
 from rolling_regret.metrics import base as metrics
 from rolling_regret.metrics import diagnostics, divergence, measures
 from rolling_regret.metrics.scores import Scores, with_config_keys
+from rolling_regret.optimizers import dynamic
 from rolling_regret.pipeline import learners, problems
 from rolling_regret.pipeline.state import Learner, PipelineState
 from rolling_regret.regret import streaming
+from rolling_regret.scan.state import RunState
 from rolling_regret.workdir import summaries
 
 _DISORDERED = "rows out of order in time, each taken to be as late as the latest before it"
@@ -34,6 +36,7 @@ class Progress(NamedTuple):
     health: training.HealthState
     probes: training.Probes
     diagnostics: diagnostics.DiagnosticsState
+    run_states: list[RunState]
 
 
 def describe_data(
@@ -114,7 +117,31 @@ def describe_run(
     effective_step = summaries.EffectiveStep(
         progress.probes.positions.tolist(), progress.probes.steps[:, entry.learner].tolist()
     )
-    return dataclasses.replace(outcome, scores=scores, effective_step=effective_step)
+    return dataclasses.replace(
+        outcome,
+        scores=scores,
+        effective_step=effective_step,
+        loss_ratio=_compute_loss_ratio(entry, progress),
+        gradients=_check_gradients(entry, progress),
+    )
+
+
+def _compute_loss_ratio(entry: Entry, progress: Progress) -> float | None:
+    """Divides a run's loss by its initial weights', unless such losses have no natural zero."""
+    total, initial_total = progress.health.divergence.totals[:, entry.learner]
+    if entry.model.score_loss and not measures.predicts(entry.model):
+        return None
+    if not (total > 0 and initial_total > 0):
+        return None
+    return float(f"{total / initial_total:.4g}")
+
+
+def _check_gradients(entry: Entry, progress: Progress) -> summaries.GradientCheck | None:
+    bound = entry.run.config.optimizer.gradient_bound
+    largest = dynamic.get_max_gradient_norm(progress.run_states[entry.learner].opt_state)
+    if entry.rule is None or bound is None or largest is None:
+        return None
+    return summaries.GradientCheck(bound, largest)
 
 
 def _learning_dtype() -> np.dtype:

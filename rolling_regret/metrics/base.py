@@ -92,6 +92,7 @@ class Samples(NamedTuple):
         first: The first row's number in the stream.
         comparator_rows: The rows on which regret is measured, if they are not the batch's.
         clipped: Which rows' label or weight was clipped for learning, if any may have been.
+        clipped_batch: The rows after that clipping, to learn from. No score is of them.
     """
 
     batch: Batch
@@ -102,6 +103,7 @@ class Samples(NamedTuple):
     first: int = 0
     comparator_rows: Batch | None = None
     clipped: np.ndarray | None = None
+    clipped_batch: Batch | None = None
 
     @property
     def has_outliers(self) -> bool:

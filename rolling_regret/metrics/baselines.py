@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rolling_regret._core import errors, pytrees, serialise
-from rolling_regret.metrics import measures, scores
+from rolling_regret.metrics import measures, scores, without_outliers
 from rolling_regret.metrics.base import Fields, Metric, Samples, Scope
 from rolling_regret.metrics.windows import Statistics, WindowMeans
 from rolling_regret.pipeline import lags
@@ -145,9 +145,22 @@ def metric(scope: Scope) -> Metric | None:
         summaries = (scores.Error(each.mean, each.highest.value) for each in statistics.values())
         return {"baselines": dict(zip(names, summaries, strict=True))}
 
+    def other_values(carry: _Carry, samples: Samples) -> tuple[_Carry, ArrayLike]:
+        """Guesses from the clipped labels, as the learners do, and scores only the other rows."""
+        if not samples.has_outliers:
+            return values(carry, samples)
+        assert samples.clipped is not None and samples.clipped_batch is not None
+        carry, row_errors = values(carry, samples._replace(batch=samples.clipped_batch))
+        return carry, np.where(samples.clipped, 0, row_errors)
+
+    def other_fields(statistics: dict[str, Statistics]) -> Fields:
+        return {column: each.mean for column, each in statistics.items()}
+
     first = _Carry(init(len(schema.classes or ()) or None, schema.outputs), lags.History())
     columns = [f"{name}_error" for name in names]
-    return WindowMeans(scope, columns, values, fields, carry=first, shared=True).metric()
+    all_rows = WindowMeans(scope, columns, values, fields, carry=first, shared=True)
+    other_rows = WindowMeans(scope, columns, other_values, other_fields, carry=first, shared=True)
+    return without_outliers.fork(all_rows.metric(), other_rows.metric(), select=dict)
 
 
 def _update_mean(

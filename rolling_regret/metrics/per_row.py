@@ -1,14 +1,13 @@
 """The metrics that are one value for each row: the loss, the error, and a model's own."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rolling_regret._core import pytrees, serialise
-from rolling_regret.metrics import measures, scores
+from rolling_regret._core import pytrees
+from rolling_regret.metrics import measures, scores, without_outliers
 from rolling_regret.metrics.base import Effort, Fields, Metric, Samples, Scope, Series
 from rolling_regret.metrics.windows import Statistics, WindowMeans, WindowState
 from rolling_regret.scan.step import Outputs
@@ -119,49 +118,11 @@ def _errors(scope: Scope) -> Metric:
     return WindowMeans(scope, ["error"], values, fields).metric()
 
 
-class _Forked(NamedTuple):
-    """A metric's state over all rows; and, from the first outlier on, over the other rows."""
-
-    all_rows: WindowState
-    other_rows: WindowState | None = None
-
-    def to_arrays(self) -> serialise.Arrays:
-        """Gives the states as named arrays."""
-        others = serialise.to_arrays(self.other_rows, "without_outliers")
-        return serialise.to_arrays(self.all_rows) | others
-
-    @staticmethod
-    def from_arrays(arrays: serialise.Arrays, like: "_Forked") -> "_Forked":
-        """Inverts `to_arrays`."""
-        others = serialise.under("without_outliers", arrays)
-        other_rows = serialise.from_arrays(others, like.all_rows) if others else None
-        return _Forked(serialise.from_arrays(arrays, like.all_rows), other_rows)
-
-
 def _also_without_outliers(metric: Metric, select: Callable[[Fields], Fields]) -> Metric:
-    """Adds the field `without_outliers`, which learners are ranked by.
+    def update(state: WindowState, samples: Samples) -> tuple[WindowState, list[Series]]:
+        return metric.update(state, _zero_outliers(samples))
 
-    One label of 1e9 makes every learner's worst window about equal, and noise would pick a winner.
-    """
-
-    def update(state: _Forked, samples: Samples) -> tuple[_Forked, list[Series]]:
-        others = state.other_rows
-        if others is None and samples.has_outliers:
-            others = state.all_rows
-        if others is not None:
-            others, _ = metric.update(others, _zero_outliers(samples))
-        all_rows, series = metric.update(state.all_rows, samples)
-        return _Forked(all_rows, others), series
-
-    def result(state: _Forked, effort: Effort) -> tuple[list[Fields], list[Series]]:
-        fields, series = metric.result(state.all_rows, effort)
-        if state.other_rows is not None:
-            others, _ = metric.result(state.other_rows, effort)
-            for own, without in zip(fields, others, strict=True):
-                own["without_outliers"] = select(without)
-        return fields, series
-
-    return Metric(lambda: _Forked(metric.init()), update, result)
+    return without_outliers.fork(metric, metric._replace(update=update), select)
 
 
 def _zero_outliers(samples: Samples) -> Samples:

@@ -135,7 +135,8 @@ class Scores:
         audit: A logged model's.
         tuning: Each measure on the samples before `tune_until`, which all the rest leave out.
         without_outliers: The "worst_loss", "mean_loss" and "error" of the rows whose label and
-            weight were not clipped for learning. None if none was.
+            weight were not clipped for learning, and each baseline's, as "last_label_error".
+            None if none was clipped.
         worst_series: The worst beside their own last value; or else those of the largest loss.
     """
 

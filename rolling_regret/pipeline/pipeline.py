@@ -56,7 +56,8 @@ class RunOutputs(NamedTuple):
         comparator_rows: The rows on which regret against fixed weights is measured.
         raw_features: The features before scaling, of the rows whose weight is not 0.
         past: Each row's local time, and how many labels were outstanding.
-        clipped: Which rows' label or weight was clipped for learning.
+        clipped: Which rows' label or weight was clipped for learning, and `clipped_batch` the
+            rows after that, in the user's units.
         learnt: The rows as the learners saw them, and `learner_outputs` their outputs on those.
             They show whether learning is sound, and are no measure of a prediction.
     """
@@ -67,6 +68,7 @@ class RunOutputs(NamedTuple):
     raw_features: chunks.Rows
     past: lags.Past
     clipped: np.ndarray
+    clipped_batch: Batch
     learnt: Batch
     learner_outputs: list[Outputs]
 
@@ -207,6 +209,7 @@ class Pipeline:
             raw_features=prepared.raw_features,
             past=prepared.past,
             clipped=was_clipped,
+            clipped_batch=clipped,
             learnt=learnt,
             learner_outputs=learner_outputs,
         )

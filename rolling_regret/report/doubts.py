@@ -1,12 +1,15 @@
 """Finds reasons to doubt a comparison's answer, and says what to do about each."""
 
+import math
+
 from rolling_regret.report import wording
-from rolling_regret.workdir import ranking, summaries
+from rolling_regret.workdir import learning, ranking, summaries
 
 # A window counts as fitted perfectly if the best fixed weights keep at most this share of its loss.
 _PERFECT_FIT_SHARE = 1e-3
 _PERFECT_FIT_SHARE_IF_NO_LOSS_IS_PROVEN = 0.01
 _NEAR_TIE = 0.05  # Of a baseline's error. Its first few guesses alone can cost that much.
+_BOUND_ROUNDING = 1e-5  # A gradient's norm may exceed a true bound by this share, in float32.
 _FAR_COVERAGE = 0.5  # Of the share of labels on the quantile's rarer side.
 
 
@@ -24,13 +27,13 @@ def find_caveats(
         lines.append(data.leak)
 
     names = wording.baseline_names(run, classifies)
-    best = min(names, key=lambda key: winner.error(key).mean, default=None)
-    if best and winner.error(best).mean <= winner.error().mean:
+    best = min(names, key=lambda key: winner.fair_error(key).mean, default=None)
+    if best and winner.fair_error(best).mean <= winner.fair_error().mean:
         subject = "It" if run.logged else "The winner"
-        error = wording.format_error(winner.error().mean, run, classifies)
-        baseline_error = wording.format_error(winner.error(best).mean, run, classifies)
+        error = wording.format_error(winner.fair_error().mean, run, classifies)
+        baseline_error = wording.format_error(winner.fair_error(best).mean, run, classifies)
         lines.append(
-            f"{subject} does not beat a naive baseline: its {wording.error_name(run, classifies)} "
+            f"{subject} does not beat a naive baseline: its {_name_error(winner, classifies)} "
             f"is {error}, and {names[best]} gets {baseline_error}."
         )
     return lines
@@ -50,6 +53,7 @@ def find_warnings(
     if winner is None or (data and data.label_warning):  # Such losses support no other advice.
         return lines
     lines += _check_baselines(winner, classifies=bool(data and data.classes))
+    lines += _check_gradient_bounds(comparison)
     lines += _check_coverage(winner)
     lines += _check_same_loss(comparison)
     lines += _check_grid_edges(comparison)
@@ -64,8 +68,8 @@ def _check_baselines(winner: ranking.Contender, classifies: bool) -> list[str]:
     One that is better overall is among the caveats.
     """
     run = winner.runs[0]
-    error = winner.error()
-    measure = wording.error_name(run, classifies)
+    error = winner.fair_error()
+    measure = _name_error(winner, classifies)
 
     def contrast(baseline_value: float, winner_value: float) -> str:
         return (
@@ -75,7 +79,7 @@ def _check_baselines(winner: ranking.Contender, classifies: bool) -> list[str]:
 
     lines = []
     for key, name in wording.baseline_names(run, classifies).items():
-        baseline = winner.error(key)
+        baseline = winner.fair_error(key)
         if (1 - _NEAR_TIE) * baseline.mean <= error.mean < baseline.mean:
             lines.append(
                 f"A trivial baseline is about as good: {name} has much the same {measure} over "
@@ -87,6 +91,35 @@ def _check_baselines(winner: ranking.Contender, classifies: bool) -> list[str]:
                 f"{contrast(baseline.worst, error.worst)}."
             )
     return lines
+
+
+def _name_error(winner: ranking.Contender, classifies: bool) -> str:
+    name = wording.error_name(winner.runs[0], classifies)
+    return f"{name} without the outliers" if winner.compares_without_outliers else name
+
+
+def _check_gradient_bounds(comparison: ranking.Comparison) -> list[str]:
+    """Warns of learners that met larger gradients than the bound that sets their steps."""
+    largest: dict[str, float] = {}
+    for contender in comparison.contenders:
+        for run in contender.runs:
+            check = run.gradients
+            if check and check.bound * (1 + _BOUND_ROUNDING) < check.largest < math.inf:
+                largest[contender.name] = max(check.largest, largest.get(contender.name, 0))
+    if not largest:
+        return []
+    figure = f"{_round_up(max(largest.values())):g}"
+    return [
+        f"{wording.join_with_and(list(largest))} met gradients of norm up to {figure}, above "
+        "optimizer.gradient_bound, so the steps were too large and no guarantee holds. "
+        f"Set --config.optimizer.gradient_bound={figure}."
+    ]
+
+
+def _round_up(value: float) -> float:
+    """Rounds a positive number up to two significant digits."""
+    unit = 10.0 ** (math.floor(math.log10(value)) - 1)
+    return math.ceil(value / unit) * unit
 
 
 def _check_coverage(winner: ranking.Contender) -> list[str]:
@@ -119,10 +152,11 @@ def _check_grid_edges(comparison: ranking.Comparison) -> list[str]:
     at_edge: dict[str, list[str]] = {"smaller": [], "larger": []}
     for best in comparison.best_of_each:
         steps = comparison.steps_of(best.family)
-        if len(steps) > 1 and best is steps[0]:
-            at_edge["smaller"].append(best.name)
-        if len(steps) > 1 and best is steps[-1]:
-            at_edge["larger"].append(best.name)
+        promising = _find_promising_step(best, steps)
+        if len(steps) > 1 and promising is steps[0]:
+            at_edge["smaller"].append(promising.name)
+        if len(steps) > 1 and promising is steps[-1]:
+            at_edge["larger"].append(promising.name)
     when = " before you compare learners" if len(comparison.best_of_each) > 1 else ""
     return [
         f"The best step size is at the edge of the grid for {'; '.join(names)}. "
@@ -130,6 +164,17 @@ def _check_grid_edges(comparison: ranking.Comparison) -> list[str]:
         for side, names in at_edge.items()
         if names
     ]
+
+
+def _find_promising_step(
+    best: ranking.Contender, steps: list[ranking.Contender]
+) -> ranking.Contender:
+    """Returns the best step; or if that barely beats its initial weights, the least mean loss's."""
+    ratio = best.runs[0].loss_ratio
+    if not best.rank_by.startswith("worst") or not ratio or ratio < learning.CLEAR_LOSS_SHARE:
+        return best
+    finished = [step for step in steps if step.status == "ok"]
+    return min(finished, key=lambda step: step.mean(ranking.without_outliers("mean_loss")))
 
 
 def _check_neighbouring_steps(

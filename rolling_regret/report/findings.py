@@ -60,6 +60,22 @@ def describe_outliers(comparison: ranking.Comparison, summary: summaries.Summary
     return f"{sentence}; a figure is of all rows unless it says otherwise."
 
 
+def describe_passed_over(comparison: ranking.Comparison) -> str | None:
+    """Says why a run is not the winner, if it would be by its worst window alone."""
+    winner = comparison.winner
+    passed_over = comparison.passed_over
+    if winner is None or not passed_over or passed_over[0].measure >= winner.measure:
+        return None
+    idle = passed_over[0]
+    measure = ranking.without_outliers("mean_loss")
+    idle_loss = format_number(idle.mean(measure))
+    return (
+        f"{idle.name} had a better worst window, but is passed over as it has not learnt: it did "
+        "more like a trivial predictor than like the best run, with a mean loss of "
+        f"{idle_loss} for the winner's {format_number(winner.mean(measure))}."
+    )
+
+
 def describe_answer(
     comparison: ranking.Comparison, data: summaries.DataDescription | None
 ) -> list[str]:
@@ -145,6 +161,8 @@ def _announce_winner(
 def _describe_margin(winner: ranking.Contender, rival: ranking.Contender) -> str:
     """Says how far the winner leads a rival, and with several seeds whether that may be chance."""
     lead = rival.measure - winner.measure
+    if lead < 0 and not rival.has_learnt:
+        return f"{rival.name} has not learnt, so its worst window is no rival."
     if lead:
         amount = format_number(lead)
         if winner.measure > 0:
@@ -272,14 +290,15 @@ def _describe_coverage(winner: ranking.Contender, quantile: float) -> str:
 def _compare_with_baselines(winner: ranking.Contender, classifies: bool) -> list[str]:
     run = winner.runs[0]
     baselines = [
-        f"{wording.format_error(winner.error(key).mean, run, classifies)} for {name}"
+        f"{wording.format_error(winner.fair_error(key).mean, run, classifies)} for {name}"
         for key, name in wording.baseline_names(run, classifies).items()
     ]
     if not baselines:
         return []
+    subject = "Without the outliers, its" if winner.compares_without_outliers else "Its"
     name = wording.error_name(run, classifies)
-    error = wording.format_error(winner.error().mean, run, classifies)
-    return [f"Its {name} was {error}, against {wording.join_with_and(baselines)}."]
+    error = wording.format_error(winner.fair_error().mean, run, classifies)
+    return [f"{subject} {name} was {error}, against {wording.join_with_and(baselines)}."]
 
 
 def _suggest_next_run(comparison: ranking.Comparison, data: summaries.DataDescription) -> list[str]:
@@ -295,11 +314,13 @@ def _suggest_next_run(comparison: ranking.Comparison, data: summaries.DataDescri
     if run.logged or not run.mean_is or has_ensemble:
         return []
 
-    naive = {key: winner.error(key).mean for key in wording.baseline_names(run, bool(data.classes))}
+    naive = {
+        key: winner.fair_error(key).mean for key in wording.baseline_names(run, bool(data.classes))
+    }
     looks_sorted = naive.get("last_label", 1) < _SORTED_ERROR_RATIO * naive.get("running_guess", 0)
     if data.classes and looks_sorted:
         return ["If the file was only sorted by class, add --config.data.shuffle=True."]
-    if winner.error().mean > _POOR_ERROR_RATIO * min(naive.values(), default=0) > 0:
+    if winner.fair_error().mean > _POOR_ERROR_RATIO * min(naive.values(), default=0) > 0:
         return [
             "The data may not be linear. To try networks too, add --config.learners=auto,ensemble."
         ]

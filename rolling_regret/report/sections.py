@@ -16,7 +16,7 @@ from rolling_regret.report import (
     window_length,
 )
 from rolling_regret.report.blocks import Line, ReportSection, Table
-from rolling_regret.workdir import ranking, summaries
+from rolling_regret.workdir import ranking, summaries, window_series
 
 _CADENCES_CAPTION = (
     "What the same periods would have cost with a linear correction on top of the logged "
@@ -66,7 +66,7 @@ def make_sweep_sections(
     comparisons: list[ranking.Comparison], summary: summaries.Summary
 ) -> Iterator[ReportSection]:
     """Yields the figures that span several problems."""
-    series = ranking.window_series(comparisons)
+    series = window_series.find_series(comparisons)
     for number, (name, members) in enumerate(series.items(), 1):
         plot = window_length.plot(name, members, summary)
         if plot:
@@ -90,6 +90,9 @@ def _arrange_opening(
     outliers = findings.describe_outliers(comparison, summary)
     if outliers:
         lines.append(Line(outliers))
+    passed_over = findings.describe_passed_over(comparison)
+    if passed_over:
+        lines.append(Line(passed_over))
     if data and data.label_note:
         lines.append(Line(data.label_note))
     return lines + [Line(text, "warning") for text in doubts.find_warnings(comparison, data)]

@@ -13,6 +13,9 @@ _MAX_CLASSES_SHOWN = 12
 def make_ranking_table(comparison: ranking.Comparison, classifies: bool) -> blocks.Table:
     """Makes a row for each contender, and leaves out the columns that are empty."""
     rows = [_format_row(contender, classifies) for contender in comparison.contenders]
+    passed_over = {contender.index for contender in comparison.passed_over}
+    for contender, row in zip(comparison.contenders, rows, strict=True):
+        row["note"] = "has not learnt" if contender.index in passed_over else ""
     # The fullest rows set the order of the columns.
     names = dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row)
     headings = [name for name in names if any(row.get(name) for row in rows)]

@@ -5,21 +5,18 @@ are a family. Those that solve one problem (the same data, loss and window) make
 
 One outlying label can make every learner's worst window about the same, so that noise would pick
 the winner. Where the data has outliers, contenders are therefore ranked by the other rows.
+A ranking by the worst window puts those that have not learnt (`learning.py`) after the others.
 """
 
 import dataclasses
-import json
 import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from rolling_regret.metrics import scores as scores_lib
 from rolling_regret.metrics.scores import Scores
-from rolling_regret.workdir import summaries
-
-if TYPE_CHECKING:
-    import pyarrow as pa
+from rolling_regret.workdir import learning, summaries
 
 Measure = Callable[[Scores], float]
 Settings = dict[str, object]
@@ -36,8 +33,6 @@ _PROBLEM_KEYS = (
 )
 # These only say how a run is scored.
 _SCORING_KEYS = ("stride", "regret.")
-# A sweep may tie these to the window, and still be about one problem.
-_TIED_KEYS = ("burn_in", "data.limit", "data.period")
 _SEED_KEYS = ("seed", "data.seed")
 
 
@@ -118,6 +113,8 @@ class Contender:
         index: That of its first run, among the summary's.
         tuning: Its measure on the data that steps are chosen on, if that is set apart.
         has_outliers: Whether any run on its problem, its own or a rival's, met outliers.
+        has_learnt: False if it is passed over, as it did more like a trivial predictor than like
+            the best of its rivals. `has_learnt_in_tuning` is the same on the data of `tuning`.
     """
 
     learner: str
@@ -126,6 +123,8 @@ class Contender:
     index: int
     tuning: float | None = None
     has_outliers: bool = False
+    has_learnt: bool = True
+    has_learnt_in_tuning: bool = True
 
     @property
     def family(self) -> str:
@@ -223,6 +222,28 @@ class Contender:
             worst=statistics.fmean(error.worst for error in errors),
         )
 
+    def fair_error(self, baseline: str | None = None) -> scores_lib.Error:
+        """Is `error`, but without any outliers, in which case the worst window's is NaN.
+
+        The baselines then go by the labels as they were clipped, like the learners.
+        """
+        if not self.compares_without_outliers:
+            return self.error(baseline)
+        key = f"{baseline}_error" if baseline else "error"
+
+        def measure(scores: Scores) -> float:
+            error = scores.baselines[baseline] if baseline else scores.error
+            return (scores.without_outliers or {}).get(key, error.mean)
+
+        return scores_lib.Error(self.mean(measure), worst=math.nan)
+
+    @property
+    def compares_without_outliers(self) -> bool:
+        """Whether it and the baselines have errors that leave out some outliers."""
+        return any(
+            "running_guess_error" in (run.scored.without_outliers or ()) for run in self.runs
+        )
+
     def _name_with(self, settings: Settings) -> str:
         if not settings:
             return self.learner
@@ -256,6 +277,14 @@ class Comparison:
     def best_of_each(self) -> list[Contender]:
         """The best step size of each family that has one that did not diverge, best first."""
         return [best for best in _first_by_family(self.contenders).values() if best.status == "ok"]
+
+    @property
+    def passed_over(self) -> list[Contender]:
+        """Those that would be ahead of some other contender if they had learnt, best first."""
+        learnt = [each.measure for each in self.contenders if each.has_learnt]
+        last = max(filter(math.isfinite, learnt), default=-math.inf)
+        passed = [each for each in self.contenders if not each.has_learnt and each.measure < last]
+        return sorted(passed, key=lambda contender: contender.measure)
 
     @property
     def families(self) -> list[str]:
@@ -297,7 +326,22 @@ def _group_seeds(runs: Mapping[int, summaries.RunSummary]) -> list[Contender]:
         settings = _format_settings(swept_settings(run), show=repr)
         groups.setdefault(_ContenderKey(run.learner, run.step_size, settings), {})[index] = run
     has_outliers = any(run.scores and run.scores.without_outliers for run in runs.values())
-    return [_make_contender(seeds, has_outliers) for seeds in groups.values()]
+    contenders = [_make_contender(seeds, has_outliers) for seeds in groups.values()]
+    seeds_of = [list(seeds.values()) for seeds in groups.values()]
+    learnt = learning.find_learnt([contender.runs for contender in contenders])
+    # A step is chosen without a look at the data that it is judged on.
+    tuning_runs = [[run for run in seeds if run.tunes] or seeds for seeds in seeds_of]
+    learnt_in_tuning = learning.find_learnt(tuning_runs, for_tuning=True)
+    return list(map(_mark_learnt, contenders, learnt, learnt_in_tuning))
+
+
+def _mark_learnt(contender: Contender, has_learnt: bool, has_learnt_in_tuning: bool) -> Contender:
+    """Records whether it has learnt, if it is ranked by a worst window."""
+    if contender.rank_by not in ("worst_loss", "worst_regret"):
+        return contender
+    return dataclasses.replace(
+        contender, has_learnt=has_learnt, has_learnt_in_tuning=has_learnt_in_tuning
+    )
 
 
 def _make_contender(seeds: Mapping[int, summaries.RunSummary], has_outliers: bool) -> Contender:
@@ -333,17 +377,28 @@ def _measure_before_tune_until(contender: Contender) -> float:
 def _rank(contenders: list[Contender]) -> list[Contender]:
     """Sorts contenders best first. With tuning, each family's chosen step precedes all others."""
 
-    def tuning_measure(contender: Contender) -> float:
-        return contender.measure if contender.tuning is None else contender.tuning
+    def judge(contender: Contender) -> tuple[int, float]:
+        if not math.isfinite(contender.measure):
+            return 2, math.inf
+        if not contender.has_learnt:  # Among these, the worst window would favour the idlest.
+            return 1, contender.mean(without_outliers("mean_loss"))
+        return 0, contender.measure
+
+    def tuning_measure(contender: Contender) -> tuple[int, float]:
+        if contender.tuning is None:
+            return judge(contender)
+        if not math.isfinite(contender.tuning):
+            return 2, math.inf
+        return int(not contender.has_learnt_in_tuning), contender.tuning
 
     chosen = _first_by_family(sorted(contenders, key=tuning_measure))
 
-    def sort_key(contender: Contender) -> tuple[bool, float, float]:
-        passed_over = contender.tuning is not None and chosen[contender.family] is not contender
+    def sort_key(contender: Contender) -> tuple[bool, tuple[int, float], float]:
+        is_unchosen = contender.tuning is not None and chosen[contender.family] is not contender
         tie_break = math.inf
         if contender.status == "ok":
             tie_break = contender.mean(without_outliers("worst_loss"))
-        return passed_over, contender.measure, tie_break
+        return is_unchosen, judge(contender), tie_break
 
     return sorted(contenders, key=sort_key)
 
@@ -357,32 +412,6 @@ def _first_by_family(contenders: Iterable[Contender]) -> dict[str, Contender]:
 
 def _nan_to_infinity(value: float) -> float:
     return math.inf if math.isnan(value) else value
-
-
-def window_series(problems: Sequence[Comparison]) -> dict[str, list[Comparison]]:
-    """Finds the comparisons that pose one problem at several windows.
-
-    Each series is in order of window, under the name of the settings that it shares.
-    """
-    series: dict[str, list[Comparison]] = {}
-    for name, members in _group_problems(problems, ignoring=("window", *_TIED_KEYS)).items():
-        windows = {member.window for member in members}
-        if len(windows) == len(members):
-            series[name] = members
-        else:  # A window comes twice, so the other keys are not tied to it after all.
-            series.update(_group_problems(members, ignoring=("window",)))
-    return {
-        name: members for name, members in series.items() if members[0].window < members[-1].window
-    }
-
-
-def _group_problems(
-    problems: Sequence[Comparison], ignoring: Sequence[str]
-) -> dict[str, list[Comparison]]:
-    groups: dict[str, list[Comparison]] = {}
-    for problem in sorted(problems, key=lambda problem: problem.window):
-        groups.setdefault(problem.settings(without=ignoring), []).append(problem)
-    return groups
 
 
 def paired_differences(first: Contender, second: Contender) -> list[float]:
@@ -419,67 +448,3 @@ def _sets_problem(key: str, run: summaries.RunSummary) -> bool:
 
 def _format_settings(settings: Settings, show: Callable[[object], str] = str) -> str:
     return ", ".join(f"{key} = {show(value)}" for key, value in settings.items())
-
-
-def as_table(runs: Sequence[summaries.RunSummary]) -> "pa.Table":
-    """Returns the ranking as an Arrow table, with a row for each contender."""
-    import pyarrow as pa
-
-    rows = []
-    for comparison in compare_runs(runs):
-        for rank, contender in enumerate(comparison.contenders, 1):
-            rows.append({"problem": comparison.name, "rank": rank, **_table_row(contender)})
-
-    columns = {}
-    for name in dict.fromkeys(name for row in rows for name in row):
-        values = [row.get(name) for row in rows]
-        try:
-            column = pa.array(values, from_pandas=True)
-        except (pa.ArrowInvalid, pa.ArrowTypeError):  # A swept key may take values of any types.
-            column = pa.array([json.dumps(value) for value in values])
-        if pa.types.is_null(column.type):
-            column = column.cast(pa.float64())
-        columns[name] = column
-    return pa.table(columns)
-
-
-def _table_row(contender: Contender) -> dict[str, object]:
-    first = contender.runs[0]
-    row: dict[str, object] = {
-        "learner": contender.learner,
-        "step_size": contender.step_size,
-        "window": first.window,
-        **swept_settings(first),
-        "status": contender.status,
-        "seeds": len(contender.runs),
-        "diverged": len(contender.diverged_runs),
-    }
-    for name, measure in _table_measures(contender, taken={"problem", "rank", *row}).items():
-        values = contender.values(measure)
-        has_spread = len(values) > 1 and math.isfinite(sum(values))
-        row[name] = statistics.fmean(values)
-        row[f"{name}_std"] = statistics.stdev(values) if has_spread else None
-    if contender.expected_regret:
-        row["expected_regret_lower"] = contender.expected_regret.lower
-        row["expected_regret_upper"] = contender.expected_regret.upper
-    return row
-
-
-def _table_measures(contender: Contender, taken: set[str]) -> dict[str, Measure]:
-    """Returns the measures by column. A model's own metric gets a prefix if its name is taken."""
-    measures: dict[str, Measure] = {
-        "worst_loss": worst_loss,
-        "mean_loss": mean_loss,
-        "worst_regret_lower": regret_lower,
-        "worst_regret_upper": regret_upper,
-        "error": mean_error if contender.runs[0].predicts else lambda scores: math.nan,
-        "auc": auc,
-    }
-    if contender.ranks_without_outliers:
-        measures[f"{contender.rank_by}_without_outliers"] = without_outliers(contender.rank_by)
-    for name in contender.metric_names:
-        column = f"metric_{name}" if name in taken or name in measures else name
-        measures[column] = metric(name)
-        measures[f"{column}_lowest"] = metric(name, "lowest")
-        measures[f"{column}_highest"] = metric(name, "highest")
-    return measures

@@ -32,6 +32,14 @@ class EffectiveStep:
     values: list[Float]
 
 
+@dataclasses.dataclass(frozen=True)
+class GradientCheck:
+    """The bound on the gradients' norms that a learner was given, and the largest that it met."""
+
+    bound: Float
+    largest: Float
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Heading:
     """The part of a run's summary that is known in advance.
@@ -73,6 +81,8 @@ class Outcome:
         logged: Whether it is a deployed model's log, and no learner.
         mean_is: What its mean loss amounts to, if that has a usual name.
         diverged_on: The time of `diverged_at`.
+        loss_ratio: Its total loss over that of its initial weights, on the rows as learnt.
+        gradients: Only for a learner that takes a bound on them.
     """
 
     scores: Scores | None = None
@@ -91,6 +101,8 @@ class Outcome:
     logged: bool = False
     mean_is: MeanLoss | None = None
     diverged_on: str | None = None
+    loss_ratio: Float | None = None
+    gradients: GradientCheck | None = None
 
     @pydantic.model_validator(mode="before")
     @classmethod

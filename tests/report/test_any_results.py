@@ -12,7 +12,7 @@ import pytest
 from rolling_regret._core import errors
 from rolling_regret.pipeline import learners
 from rolling_regret.report import page, sections, style, terminal, window_length
-from rolling_regret.workdir import ranking
+from rolling_regret.workdir import ranking, window_series
 from tests.report import made_up
 
 MANY = [f"rule{letter}" for letter in "ABCDEFGHIJKLMNO"] + ["self_tuning"]
@@ -112,7 +112,7 @@ def test_across_windows_every_learner_is_drawn_or_named_at_every_window(seed, ca
         for run in made_runs(rng, window=n, overrides={"window": n, "stride": n}, **CASES[case])
     ]
     comparisons = ranking.compare_runs(runs)
-    ((name, series),) = ranking.window_series(comparisons).items()
+    ((name, series),) = window_series.find_series(comparisons).items()
     certified = [x for c in comparisons for x in c.contenders if x.status == "ok"]
     certified = [x for x in certified if x.runs[0].scores.worst_regret]
     with style.apply():

@@ -2,12 +2,13 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 
 from rolling_regret._core import codec
 from rolling_regret.data.readers import batching
 from rolling_regret.report import doubts
-from rolling_regret.workdir import ranking, summaries
+from rolling_regret.workdir import ranking, ranking_table, summaries
 from tests.report import made_up
 from tests.report.test_any_results import reported
 
@@ -52,7 +53,7 @@ def test_the_report_says_so_once_and_keeps_the_true_figures(rank_by, capsys):
 
 
 def test_the_table_has_both_figures():
-    best = ranking.as_table(grid()).to_pylist()[0]
+    best = ranking_table.as_table(grid()).to_pylist()[0]
     assert best["worst_loss"] == pytest.approx(HUGE)
     assert best["worst_loss_without_outliers"] == 4
 
@@ -81,3 +82,25 @@ def test_the_figures_without_outliers_are_stored_only_if_there_are_some():
     run = grid()[0]
     assert codec.from_json(summaries.RunSummary, codec.to_json(run)) == run
     assert "without_outliers" not in codec.to_json(made_up.run("ogd", 0.1))
+
+
+@pytest.mark.parametrize("is_learnable", [True, False])
+def test_the_baselines_are_compared_on_the_other_rows(is_learnable, command):
+    rng = np.random.default_rng(0)
+    x, noise = rng.normal(size=(2, 1000))
+    y = 3 * x + noise if is_learnable else noise
+    clean = y.copy()
+    y[500] = 1e9
+    np.savetxt("d.csv", np.column_stack([x, y]), delimiter=",", header="x,y", comments="")
+    settings = {"learners": "ogd", "step_sizes": 0.1, "window": 100, "regret__enabled": False}
+    (run,) = command(data__path="d.csv", data__target="y", **settings)["runs"]
+
+    clean[500] = clean[:500].max()
+    running_mean = np.cumsum(clean)[:-1] / np.arange(1, 1000)
+    guesses = {"last_label": clean[:-1], "running_guess": running_mean}
+    for name, guess in guesses.items():
+        expected = np.delete((guess - clean[1:]) ** 2, 499).mean()
+        assert run["without_outliers"][f"{name}_error"] == pytest.approx(expected, rel=0.02)
+        assert run["baselines"][name]["mean"] > 1e14
+    assert ("does not beat a naive baseline" in command.out) != is_learnable
+    assert "Without the outliers, its mean squared error was" in command.out

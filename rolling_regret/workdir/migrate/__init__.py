@@ -26,7 +26,8 @@ def read_summary(path: pathlib.Path) -> Json:
     """Reads a workdir's `summary.json`."""
     content = files.read_json(path)
     with files.reading(path):
-        return content | {"runs": list(map(format1.upgrade_outcome, content["runs"]))}
+        runs = map(format1.upgrade_outcome, content["runs"])
+        return content | {"runs": list(map(format2.upgrade_outcome, runs))}
 
 
 def read_defaults(workdir: pathlib.Path) -> keys.Settings:

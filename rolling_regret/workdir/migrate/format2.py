@@ -86,7 +86,8 @@ def upgrade_checkpoint(content: Json, arrays: Arrays) -> tuple[Json, Arrays]:
         if name in arrays:
             arrays |= _name_parts(name, ("nonzero", "exponents", "low", "high"), arrays.pop(name))
     schema = content["schema"] and format2_schema.upgrade(content["schema"])
-    return content | {"schema": schema}, upgrade_metrics(arrays)
+    runs = {index: upgrade_outcome(outcome) for index, outcome in content["runs"].items()}
+    return content | {"schema": schema, "runs": runs}, upgrade_metrics(arrays)
 
 
 def upgrade_metrics(arrays: Arrays) -> Arrays:
@@ -134,3 +135,11 @@ def _number_queue(arrays: Arrays) -> None:
 def _name_parts(folder: str, parts: Sequence[str], array: np.ndarray) -> Arrays:
     """Splits an array along its first axis."""
     return {f"{folder}/{name}": np.array(part) for name, part in zip(parts, array, strict=True)}
+
+
+def upgrade_outcome(outcome: Json) -> Json:
+    """Adds the `loss_ratio` where it is known: under the hinge, zero weights lose 1 a sample."""
+    is_hinge = outcome.get("loss", "").partition(" ")[0] == "hinge"
+    if not is_hinge or outcome.get("logged") or not outcome.get("mean_loss"):
+        return outcome
+    return {"loss_ratio": outcome["mean_loss"] / (outcome.get("mean_weight") or 1)} | outcome
