@@ -114,7 +114,8 @@ def triangular_factor(matrix: jax.Array) -> jax.Array:
 @lapack
 def svd(matrix: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Computes the reduced singular value decomposition."""
-    return jnp.linalg.svd(matrix, full_matrices=False)
+    left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
+    return left, values, right
 
 
 @lapack

@@ -153,7 +153,7 @@ def _check_grid_edges(comparison: ranking.Comparison) -> list[str]:
     for best in comparison.best_of_each:
         steps = comparison.steps_of(best.family)
         promising = _find_promising_step(best, steps)
-        if len(steps) > 1 and promising is steps[0]:
+        if len(steps) > 1 and promising is steps[0] and not _is_idle(promising):
             at_edge["smaller"].append(promising.name)
         if len(steps) > 1 and promising is steps[-1]:
             at_edge["larger"].append(promising.name)
@@ -164,6 +164,13 @@ def _check_grid_edges(comparison: ranking.Comparison) -> list[str]:
         for side, names in at_edge.items()
         if names
     ]
+
+
+def _is_idle(contender: ranking.Contender) -> bool:
+    """Tells whether it loses just what its initial weights do, so that no smaller step can help."""
+    ratio = contender.runs[0].loss_ratio or math.nan
+    share = learning.CLEAR_LOSS_SHARE
+    return not contender.has_learnt and share < ratio < 1 / share
 
 
 def _find_promising_step(

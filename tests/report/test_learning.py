@@ -75,6 +75,11 @@ def test_the_advice_is_for_larger_steps_where_all_are_too_small():
     assert rank([*idle, rival]) == [None, 1e-3, 1e-4]
 
 
+def test_no_smaller_step_is_advised_for_a_learner_that_learns_at_none():
+    runs = [hinged(0.001, 1.0, 1.001), hinged(1, 3, 1.4), hinged(None, 4, 0.3, learner="auto")]
+    assert rank(runs)[0] is None and "step_sizes" not in warn(runs)
+
+
 def test_tuning_seeds_pass_it_over_without_a_look_at_the_others():
     judged = [hinged(step, 1.0, 0.5, seed=1) for step in (0.001, 0.01, 0.1, 1)]
     assert rank(grid(tunes=True) + judged)[0] == 0.1

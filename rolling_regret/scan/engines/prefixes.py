@@ -96,7 +96,7 @@ def _scan(
         return step.learn_batch(optimizer, model, before, batch, evaluation)
 
     def take_step(
-        before: step.TrainState, task: tuple[jax.Array, jax.Array]
+        before: step.TrainState, task: tuple[dense.Array, dense.Array]
     ) -> tuple[step.TrainState, step.Outputs]:
         action, indices = task
         batch = jax.tree.map(lambda leaf: leaf[indices], samples)
