@@ -91,11 +91,9 @@ class Run(reader.StoredRun):
         """Computes what the loss is a function of, `(n, classes or outputs)`. See `predict`."""
         self._check_not_diverged()
         with _LOOKING_AHEAD if self._predictor.awaits_labels else contextlib.nullcontext():
-            scores, unknown = self._predictor.scores(rows, self._state)
-        if unknown:
-            warnings.warn(
-                f"{batching.UNKNOWN.capitalize()}, taken as none: {unknown:,}.", stacklevel=2
-            )
+            scores, doubts = self._predictor.scores(rows, self._state)
+        for doubt in doubts:
+            warnings.warn(doubt, stacklevel=2)
         return scores
 
     def _check_not_diverged(self) -> None:

@@ -14,7 +14,7 @@ from rolling_regret.metrics import base as metrics
 from rolling_regret.metrics import diagnostics, divergence, measures
 from rolling_regret.metrics.scores import Scores, with_config_keys
 from rolling_regret.optimizers import dynamic
-from rolling_regret.pipeline import learners, problems
+from rolling_regret.pipeline import learners, problems, scale
 from rolling_regret.pipeline.state import Learner, PipelineState
 from rolling_regret.regret import streaming
 from rolling_regret.scan.state import RunState
@@ -48,6 +48,7 @@ def describe_data(
     counts = {
         **source.counts,
         batching.MISSING: setup.pipeline.features.count_missing(state),
+        scale.OUT_OF_RANGE: state.scaler.count_clipped(),
         batching.CLIPPED: state.target.clipped,
         _DISORDERED: state.history.disordered,
     }

@@ -18,7 +18,7 @@ from rolling_regret._core import chunks
 from rolling_regret.config.keys import Config
 from rolling_regret.data.batch import Batch
 from rolling_regret.data.schema import Schema
-from rolling_regret.pipeline import lags, one_row, target
+from rolling_regret.pipeline import lags, one_row, peak, target
 from rolling_regret.pipeline.features import FeatureMaker, Prepared
 from rolling_regret.pipeline.label_queue import LabelQueue, WaitingRow
 from rolling_regret.pipeline.learner import Scorer, SingleLearner, Trainer
@@ -56,8 +56,8 @@ class RunOutputs(NamedTuple):
         comparator_rows: The rows on which regret against fixed weights is measured.
         raw_features: The features before scaling, of the rows whose weight is not 0.
         past: Each row's local time, and how many labels were outstanding.
-        clipped: Which rows' label or weight was clipped for learning, and `clipped_batch` the
-            rows after that, in the user's units.
+        clipped: Which rows were clipped or discounted for learning, and `clipped_batch` the rows
+            after clipping, in the user's units.
         learnt: The rows as the learners saw them, and `learner_outputs` their outputs on those.
             They show whether learning is sound, and are no measure of a prediction.
     """
@@ -169,6 +169,7 @@ class Pipeline:
                 clipped, label, weight = self.clipper.clip_row(
                     state.target, label.item(), weight, state.scaler.position
                 )
+            weight = state.scaler.discount(row.features, weight)
             due = state.queue.count_due(row.number)
             if due:
                 learner.learn_due(state.queue, due)
@@ -193,6 +194,10 @@ class Pipeline:
         after, prepared = self.features.prepare(state._replace(target=ranges), clipped)
         labels = np.asarray(self.transform.forward(prepared.units, clipped.labels))
         learnt = Batch(prepared.features, labels, clipped.weights)
+        discounted = state.scaler.find_discounted(prepared.features)
+        if discounted.any():
+            weights = learnt.weights_or_ones * np.where(discounted, peak.DISCOUNT, 1)
+            learnt = learnt._replace(weights=weights)
         outstanding = prepared.past.outstanding
         if not state.learner.models:  # Only logs are judged, and nobody waits for a label.
             outstanding = np.zeros_like(outstanding)
@@ -200,7 +205,7 @@ class Pipeline:
         learner, learner_outputs = state.learner.play(turn)
 
         true = batch._replace(features=prepared.features)
-        was_clipped = target.find_clipped(batch, clipped)
+        was_clipped = target.find_clipped(batch, clipped) | discounted
         rescoring = target.Rescoring(self.transform, prepared.units, learnt, true, was_clipped)
         outputs = RunOutputs(
             batch=true,
@@ -223,6 +228,7 @@ class Pipeline:
             state.target, label, weight, state.scaler.position
         )
         learnt = self.transform.forward(event.units, label)
+        weight = state.scaler.discount(event.features, weight)
         queue = state.queue
         if event.outstanding_after or queue.size:
             queue = queue.push(WaitingRow(event.features, learnt, weight, state.position))

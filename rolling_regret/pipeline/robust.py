@@ -104,6 +104,13 @@ def apply(statistics: Sequence[np.ndarray] | np.ndarray, values: np.ndarray) -> 
     return np.divide(bounded, spread, out=np.sign(moves), where=spread > 0)
 
 
+def find_clipped(statistics: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Tells which values `apply` clips."""
+    _, _, centre, spread = statistics
+    reach = np.where(spread > 0, _BOUND * spread, np.inf)
+    return (np.abs(values - centre) > reach) & (values != 0)
+
+
 def statistics_of(ranges: np.ndarray) -> np.ndarray:
     """Adds a centre and a spread to ranges. The centre glides from 0 to the middle of a far one."""
     low, high = ranges

@@ -21,6 +21,10 @@ from rolling_regret.pipeline import peak, robust
 _MAX_FLOAT64_WIDTH = 256
 _MAX_SQUARED_NORM = 1e70  # Of a row whose values all fit in float32.
 _ONE = np.ones(1)
+# Before so many rows, it is no news that a value is out of range. The ranges are measured there.
+_SETTLING_ROWS = 32
+
+OUT_OF_RANGE = "feature values beyond twice their range so far, each clipped"
 
 # A scale's statistics. Each broadcasts against the values.
 Statistics: TypeAlias = Sequence[np.ndarray] | np.ndarray
@@ -37,6 +41,7 @@ class Scale(NamedTuple):
         learn: `(running, statistics, values, present) -> statistics` as of each value.
         refresh: For a scale that learns from whole blocks of raw rows instead:
             `(statistics, block, position)`, which writes to the statistics.
+        find_clipped: For such a scale, `(statistics, values) -> which values it clips`.
         keeps_zeros: Whether 0 stays 0, as sparse rows need.
     """
 
@@ -44,6 +49,7 @@ class Scale(NamedTuple):
     apply: Callable[[Statistics, np.ndarray], np.ndarray]
     learn: Callable[[Running, Statistics, np.ndarray, Present], Statistics] | None = None
     refresh: Callable[[np.ndarray, chunks.Rows, int], None] | None = None
+    find_clipped: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
     keeps_zeros: bool = True
 
 
@@ -89,10 +95,10 @@ def moments(
 
 SCALES = {
     "none": Scale(0, lambda statistics, values: values),
-    "peak": Scale(1, peak.apply, refresh=peak.refresh),
+    "peak": Scale(1, peak.apply, refresh=peak.refresh, find_clipped=peak.find_clipped),
     "maxabs": Scale(1, _apply_maxabs, _learn_maxabs),
     "standard": Scale(4, _apply_standard, _learn_standard, keeps_zeros=False),
-    "robust": Scale(4, robust.apply, refresh=robust.refresh),
+    "robust": Scale(4, robust.apply, refresh=robust.refresh, find_clipped=robust.find_clipped),
 }
 
 
@@ -121,6 +127,7 @@ class Scaler:
         position: The number of rows so far.
         block: The values of the unfinished block, if the scale learns from blocks.
         singles: The rows of that block that have come singly since.
+        clipped: The number of values that were clipped, before the `singles`.
         is_fixed: Whether `preview` leaves a row's own values out of its statistics.
     """
 
@@ -132,6 +139,7 @@ class Scaler:
     position: int = 0
     block: chunks.Rows | None = None
     singles: tuple[chunks.Row, ...] = ()
+    clipped: int = 0
     is_fixed: bool = False
 
     def __post_init__(self) -> None:
@@ -199,17 +207,52 @@ class Scaler:
             self.position + 1,
             self.block,
             (*self.singles, row.raw) if scale.refresh else (),
+            self.clipped,
         )
         if scale.refresh and robust.is_refresh(after.position):
-            return after._refresh()
+            return after._with_own_statistics()._refresh_in_place()
         return after
+
+    def find_discounted(self, scaled: chunks.Rows) -> np.ndarray:
+        """Tells which scaled rows have a value so far out that they should hardly be learnt."""
+        is_discounted = np.zeros(scaled.shape[0], bool)
+        if self.scale != "peak":
+            return is_discounted
+        if not sparse.issparse(scaled):
+            return np.asarray(peak.is_absurd(scaled).any(axis=1))
+        entries = np.flatnonzero(peak.is_absurd(scaled.data))
+        is_discounted[np.searchsorted(scaled.indptr, entries, side="right") - 1] = True
+        return is_discounted
+
+    def discount(self, scaled: chunks.Row, weight: float) -> float:
+        """Returns the weight with which one scaled row is learnt."""
+        if self.scale == "peak" and np.count_nonzero(peak.is_absurd(scaled.values)):
+            return weight * peak.DISCOUNT
+        return weight
+
+    def count_clipped(self) -> int:
+        """Counts the values so far that were out of range, but for those of the first few rows."""
+        return self._merge_singles().clipped
+
+    def count_out_of_range(self, features: chunks.Rows) -> int:
+        """Counts the values that would now be clipped. The rows may lack the last features."""
+        find_clipped = SCALES[self.scale].find_clipped
+        if find_clipped is None:
+            return 0
+        if sparse.issparse(features):
+            is_clipped = find_clipped(self.statistics[:, features.indices], features.data)
+        else:
+            is_clipped = find_clipped(self.statistics[:, : features.shape[1]], features)
+        return int(np.count_nonzero(is_clipped))
 
     def to_arrays(self) -> serialise.Arrays:
         """Gives the state as named arrays, which hold nobody's row."""
         arrays = {"statistics": self.statistics, "counts": np.array([self.missing, self.position])}
-        block = self._whole_block()
-        if block is not None:
-            arrays |= chunks.to_arrays("block", _sort_columns(block))
+        merged = self._merge_singles()
+        if merged.block is not None:
+            arrays |= chunks.to_arrays("block", _sort_columns(merged.block))
+        if merged.clipped:
+            arrays["clipped"] = np.array(merged.clipped)
         if self.is_fixed:
             arrays["is_fixed"] = np.array(True)
         return arrays
@@ -224,44 +267,50 @@ class Scaler:
             missing=missing,
             position=position,
             block=serialise.from_arrays(arrays, None, "block"),
+            clipped=int(arrays.get("clipped", 0)),
             is_fixed="is_fixed" in arrays,
         )
 
-    def _whole_block(self) -> chunks.Rows | None:
+    def _merge_singles(self) -> "Scaler":
+        """Moves the single rows into the block. They are counted here, which spares each event."""
         if not self.singles:
-            return self.block
+            return self
         singles = chunks.stack_rows(self.singles, self.width)
-        return singles if self.block is None else chunks.concatenate([self.block, singles])
+        return dataclasses.replace(self._add_to_block(singles), singles=())
 
-    def _refresh(self) -> "Scaler":
+    def _add_to_block(self, raw: chunks.Rows) -> "Scaler":
+        """Keeps the latest rows, which were all scaled by the present statistics."""
+        block = raw.copy() if self.block is None else chunks.concatenate([self.block, raw])
+        clipped = self.clipped
+        if self.position > _SETTLING_ROWS:
+            clipped += self.count_out_of_range(raw)
+        return dataclasses.replace(self, block=block, clipped=clipped)
+
+    def _with_own_statistics(self) -> "Scaler":
+        """Returns a scaler that `_refresh_in_place` may change."""
+        return dataclasses.replace(self._merge_singles(), statistics=self.statistics.copy())
+
+    def _refresh_in_place(self) -> "Scaler":
         """Measures the block, which goes on filling if it is the first and not yet whole."""
         refresh = SCALES[self.scale].refresh
         assert refresh is not None
-        block = self._whole_block()
-        statistics = self.statistics.copy()
-        refresh(statistics, block, self.position)
+        refresh(self.statistics, self.block, self.position)
         if self.position % robust.BLOCK == 0:
-            block = None
-        return dataclasses.replace(self, statistics=statistics, block=block, singles=())
+            return dataclasses.replace(self, block=None)
+        return self
 
     def _update_by_blocks(self, features: chunks.Rows) -> tuple["Scaler", chunks.Rows]:
-        refresh = SCALES[self.scale].refresh
-        assert refresh is not None
-        # Wide statistics are copied once, and then refreshed in place.
-        scaler = dataclasses.replace(self, statistics=self.statistics.copy(), singles=())
-        block = self._whole_block()
+        scaler = self._with_own_statistics()  # Wide statistics are copied only once.
         parts = []
         while scaler.position < self.position + features.shape[0]:
             due = robust.next_refresh(scaler.position)
             raw = features[scaler.position - self.position : due - self.position]
             scaler, rows = scaler._scale_rows(raw, None)
             parts.append(rows)
-            block = raw.copy() if block is None else chunks.concatenate([block, raw])
+            scaler = scaler._add_to_block(raw)
             if scaler.position == due:
-                refresh(scaler.statistics, block, due)
-                if due % robust.BLOCK == 0:
-                    block = None
-        return dataclasses.replace(scaler, block=block), chunks.concatenate(parts)
+                scaler = scaler._refresh_in_place()
+        return scaler, chunks.concatenate(parts)
 
     def _scale_rows(
         self, features: chunks.Rows, running: Running | None

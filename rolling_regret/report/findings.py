@@ -52,7 +52,9 @@ def describe_outliers(comparison: ranking.Comparison, summary: summaries.Summary
     counts = {data.num_outliers for data in _descriptions(comparison, summary)}
     count = max(counts, default=0)
     rows = "1 outlying row" if count == 1 else f"{count:,} outlying rows"
-    if len(counts) > 1:  # The seeds have streams of their own.
+    if not count:  # Only labels and weights are counted.
+        rows = "the rows with an outlying feature"
+    elif len(counts) > 1:  # The seeds have streams of their own.
         rows = f"up to {rows}"
     sentence = f"The ranking leaves out {rows}"
     if winner.rank_by != winner.runs[0].rank_by:

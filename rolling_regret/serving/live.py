@@ -18,7 +18,7 @@ from rolling_regret.data.readers import batching
 from rolling_regret.data.schema import class_labels
 from rolling_regret.metrics import intervals
 from rolling_regret.models import base as models
-from rolling_regret.pipeline import learner, learners, links, one_row
+from rolling_regret.pipeline import learner, learners, links, one_row, scale
 from rolling_regret.pipeline import state as pipeline_state
 from rolling_regret.pipeline.pipeline import Pending, RunOutputs
 from rolling_regret.pipeline.spec import RunSpec
@@ -190,13 +190,14 @@ class Live:
 
     @property
     def counts(self) -> dict[str, int]:
-        """How many unknown categories, gaps, outliers and forgotten ids there have been."""
+        """How many unknown categories, gaps, outliers, forgotten ids and clipped values came."""
         with self._lock:
             return {
                 batching.UNKNOWN: self._unknown,
                 batching.MISSING: self._pipeline.features.count_missing(self._state),
                 batching.CLIPPED: self._state.target.clipped,
                 by_id.DROPPED: self._by_id.dropped,
+                scale.OUT_OF_RANGE: self._state.scaler.count_clipped(),
             }
 
     def save(self, path: Path) -> None:

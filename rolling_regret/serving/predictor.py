@@ -8,9 +8,10 @@ import numpy as np
 
 from rolling_regret._core import errors, serialise
 from rolling_regret._core.pytrees import PyTree
+from rolling_regret.data.readers import batching
 from rolling_regret.data.schema import Schema, class_labels
 from rolling_regret.models import base as models
-from rolling_regret.pipeline import lags, links
+from rolling_regret.pipeline import lags, links, scale
 from rolling_regret.pipeline import state as pipeline_state
 from rolling_regret.pipeline.label_queue import LabelQueue
 from rolling_regret.pipeline.learner import FixedWeights, Scorer
@@ -95,8 +96,8 @@ class Predictor:
             node[leaf] = values
         return tree.get("", tree)
 
-    def scores(self, rows: object, state: PipelineState[Scorer]) -> tuple[np.ndarray, int]:
-        """Computes the `(n, classes or outputs)` scores of raw rows, and counts unknown categories.
+    def scores(self, rows: object, state: PipelineState[Scorer]) -> tuple[np.ndarray, list[str]]:
+        """Computes the `(n, classes or outputs)` scores of raw rows, and warnings of their cells.
 
         Args:
             rows: The rows that come next.
@@ -109,7 +110,13 @@ class Predictor:
             )
         encoded = self._encoder.encode_batch(rows, joins_stream=False)
         _, _, scores = self.spec.pipeline.predict(state, encoded.batch)
-        return scores, encoded.unknown
+        doubts = []
+        if encoded.unknown:
+            doubts.append(f"{batching.UNKNOWN.capitalize()}, taken as none: {encoded.unknown:,}.")
+        clipped = state.scaler.count_out_of_range(encoded.batch.features)
+        if clipped:
+            doubts.append(f"{scale.OUT_OF_RANGE.capitalize()}: {clipped:,}.")
+        return scores, doubts
 
     @functools.cached_property
     def _encoder(self) -> RowEncoder:

@@ -47,6 +47,7 @@ def trained(command, path="d.csv", workdir="out", **keys):
 
 
 @pytest.mark.parametrize("seed", range(9))
+@pytest.mark.filterwarnings("ignore:Feature values beyond")  # Each table has its own unit.
 def test_the_command_predict_and_live_agree_on_random_tables(command, seed):
     frame, keys = random_problem(seed)
     frame.to_parquet("d") if seed % 2 else frame.to_csv("d", index=False)
@@ -130,7 +131,7 @@ def test_an_unseen_category_is_counted_and_none_is_missing(command, capsys):
         both = live.predict_one({"k": cell}), *live.predict({"k": [cell]})
         assert both == pytest.approx([live.params[0, -1]] * 2)
         live.learn_one({"k": cell}, 0.0)
-    assert list(live.counts.values()) == [1, 1, 0, 0] and capsys.readouterr() == ("", "")
+    assert list(live.counts.values()) == [1, 1, 0, 0, 0] and capsys.readouterr() == ("", "")
 
 
 @pytest.mark.parametrize("delay", [0, "3h"])
