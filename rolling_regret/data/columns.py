@@ -89,6 +89,7 @@ class Column:
         kind: What its cells are read as.
         categories: For a one-hot feature, the words that have an indicator, in order.
         id_type: What a hashed column must come as, if a number could have lost its spelling.
+        fill_values: For a numeric feature, the numbers that were found to stand for no value.
     """
 
     name: str
@@ -96,6 +97,7 @@ class Column:
     kind: Kind = Kind.NUMBER
     categories: tuple[str, ...] | None = None
     id_type: IdType | None = None
+    fill_values: tuple[float, ...] = ()
 
 
 def select_names(

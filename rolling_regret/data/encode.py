@@ -12,10 +12,10 @@ import numpy as np
 from scipy import sparse
 
 from rolling_regret._core import chunks
-from rolling_regret.data import hashing
+from rolling_regret.data import fill_values, hashing
 from rolling_regret.data.hashing import Codes
 from rolling_regret.data.schema import Schema
-from rolling_regret.data.words import Vocabulary, Words
+from rolling_regret.data.words import Vocabulary, Words, fold
 
 _DAY = 86_400
 
@@ -68,6 +68,7 @@ class Encoder:
     def __init__(self, schema: Schema) -> None:
         self.width = schema.num_features - len(schema.lags) * schema.lag_width
         self._schema = schema
+        self._fill_values = fill_values.list_fill_values(schema)
         # The factors that have features of their own, each after the index of its first.
         self._categories: list[tuple[int, Factor]] = []
         self._derived: list[tuple[int, Factor]] = []
@@ -90,6 +91,7 @@ class Encoder:
 
     def batch(self, cells: Cells) -> tuple[chunks.Rows, int]:
         """Returns `(n, width)` features, and how many cells had a category that is not known."""
+        cells = cells._replace(numbers=fill_values.blank(cells.numbers, self._fill_values))
         if self.width == self._schema.width:
             return cells.numbers, 0
         entries, unknown = self._compute_entries(cells)
@@ -228,11 +230,17 @@ def _zero_if_missing(values: Values) -> Values:
     return values
 
 
-def identify_series(words: Mapping[str, Words], names: Sequence[str]) -> np.ndarray:
-    """Returns for each row a number that stands for its values in these columns, or a lone 0."""
+def identify_series(
+    words: Mapping[str, Words], names: Sequence[str], exact: bool = False
+) -> np.ndarray:
+    """Returns for each row a number that stands for its values in these columns, or a lone 0.
+
+    Values that are equal under NFKC are one, unless `exact`.
+    """
     total = np.zeros((), np.uint64)
     for name in names:
         column = words[name]
-        hashes = np.array([*map(hashing.hash_series_name, column.values), 0], np.uint64)
+        spellings = column.values if exact else map(fold, column.values)
+        hashes = np.array([*map(hashing.hash_series_name, spellings), 0], np.uint64)
         total = total * np.full(1, hashing.ODD_NUMBER, np.uint64) + hashes[column.codes]
     return (total >> np.uint64(12)).astype(np.float64)  # A float holds 52 bits exactly.

@@ -9,6 +9,7 @@ import numpy as np
 from rolling_regret._core import errors
 from rolling_regret.data import encode, label_ranges, plausibility
 from rolling_regret.data.columns import IdType, Role
+from rolling_regret.data.fill_values import NumberSample
 from rolling_regret.data.logged import LoggedSurvey
 from rolling_regret.data.readers import parsed_rows
 from rolling_regret.data.time_survey import AwaitedLabels, TimeSurvey
@@ -41,6 +42,7 @@ class FirstPass:
         id_types: What each hashed column must come as, where that matters.
         notes: Warnings about the first block.
         leak: A sentence on the columns that give the first block's labels away.
+        sample: Rows of the numeric columns, in which to look for fill values.
         times: What was found of the times.
         awaited: The latest rows whose labels may still come.
         logs: The first logged predictions.
@@ -65,6 +67,7 @@ class FirstPass:
     id_types: dict[str, IdType] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
     leak: str | None = None
+    sample: NumberSample = dataclasses.field(default_factory=NumberSample)
     times: TimeSurvey = dataclasses.field(default_factory=TimeSurvey)
     awaited: AwaitedLabels = dataclasses.field(default_factory=AwaitedLabels)
     logs: LoggedSurvey = dataclasses.field(default_factory=LoggedSurvey)
@@ -77,6 +80,7 @@ class FirstPass:
         if not self.rows:
             self.notes = tuple(plausibility.warn_of_row_counters(block))
             self.leak = plausibility.find_leak(block)
+        self.sample.update(block, self.rows)
         self.times.update(block)
         self.awaited.update(block, self.labelled)
         self.logs.update(block)

@@ -3,11 +3,17 @@
 import contextlib
 import dataclasses
 import math
-import unicodedata
 from collections.abc import Iterable
 
 from rolling_regret._core import errors
-from rolling_regret.data import clock_inference, label_kinds, label_ranges, logged, plausibility
+from rolling_regret.data import (
+    clock_inference,
+    fill_values,
+    label_kinds,
+    label_ranges,
+    logged,
+    plausibility,
+)
 from rolling_regret.data.columns import Column, Kind, Role
 from rolling_regret.data.first_pass import FirstPass
 from rolling_regret.data.readers import parsed_rows
@@ -20,11 +26,12 @@ from rolling_regret.data.schema import (
     Label,
     Schema,
 )
-from rolling_regret.data.words import name_number, sort_words
+from rolling_regret.data.words import fold, merge_spellings, name_number, sort_words
 
 _MIN_IDENTIFIERS = 20  # Fewer distinct words are categories, even if none recurs.
 _MIN_DENSE_SHARE = 0.1
 _MAX_ONE_HOT_SERIES = 256
+_MAX_LOOKALIKES = 5
 # `Label` describes the first two, and the others are done with once the rows are parsed.
 _ROLES_NOT_STORED = (Role.TARGET, Role.WEIGHT, Role.ID, Role.CATEGORICAL)
 
@@ -41,6 +48,7 @@ def infer_schema(name: str, survey: FirstPass, options: ReadOptions, one_pass: b
     header = survey.header
     width, first_index = _infer_width(survey, options, one_pass)
     categories, category_notes = _infer_categories(survey)
+    fills, fill_notes = fill_values.infer(survey.sample, header, may_guess=not options.missing)
     label = _infer_label(name, survey, options, one_pass)
     doubts = plausibility.check_label_counts(
         name,
@@ -52,7 +60,7 @@ def infer_schema(name: str, survey: FirstPass, options: ReadOptions, one_pass: b
     )
     schema = Schema(
         width,
-        _list_columns(survey, categories),
+        _list_columns(survey, categories, fills),
         label,
         rows=None if one_pass else survey.labelled,
         missing_words=options.missing_words(has_nulls=header.has_nulls),
@@ -72,6 +80,7 @@ def infer_schema(name: str, survey: FirstPass, options: ReadOptions, one_pass: b
     notes = [*header.notes, *survey.notes]
     notes += _warn_of_lookalikes(header.target, label.classes or ())
     notes += category_notes
+    notes += fill_notes
     notes += [f"Features from {title}: {size:,}." for title, size in schema.derived_sizes.items()]
     notes += doubts
     if not (schema.num_features or options.logged):
@@ -123,17 +132,19 @@ def _infer_categories(survey: FirstPass) -> tuple[dict[str, tuple[str, ...]], li
     asked = header.names_of(Role.CATEGORICAL, Role.SERIES)
     categories = {}
     notes = []
-    for name, words in survey.words.items():
+    for name, spellings in survey.words.items():
+        words = merge_spellings(spellings)
         if name in header.names_of(Role.SERIES) and len(words) > _MAX_ONE_HOT_SERIES:
             notes.append(
                 f"{name!r} has over {_MAX_ONE_HOT_SERIES} series, so the model tells them apart "
                 "by their own lags. For a weight of its own for each, name it in data.hashed."
             )
+            notes += _warn_of_lookalikes(name, words)
             continue
         totals = [word for word in words if word.lower() in TOTAL_WORDS]
         if totals:
             notes.append(f"Warning: {name!r} has {min(totals)!r}. Remove any row of totals.")
-        too_many = len(words) > parsed_rows.MAX_CATEGORIES
+        too_many = len(spellings) > parsed_rows.MAX_CATEGORIES
         if too_many and name in asked:
             raise errors.InputError(
                 f"data.categorical: {name!r} has more than {parsed_rows.MAX_CATEGORIES:,} values, "
@@ -154,9 +165,9 @@ def _infer_categories(survey: FirstPass) -> tuple[dict[str, tuple[str, ...]], li
 
 
 def _list_columns(
-    survey: FirstPass, categories: dict[str, tuple[str, ...]]
+    survey: FirstPass, categories: dict[str, tuple[str, ...]], fills: dict[str, tuple[float, ...]]
 ) -> tuple[Column, ...] | None:
-    """Returns the columns to store, with their categories. Identifiers are left out."""
+    """Returns the columns to store, with what was found of each. Identifiers are left out."""
     if survey.header.columns is None:
         return None
     columns = []
@@ -165,6 +176,8 @@ def _list_columns(
         if is_word_feature and column.name in survey.words:
             if column.name in categories:
                 columns.append(dataclasses.replace(column, categories=categories[column.name]))
+        elif column.role == Role.FEATURE and column.name in fills:
+            columns.append(dataclasses.replace(column, fill_values=fills[column.name]))
         elif column.role == Role.HASHED:
             columns.append(dataclasses.replace(column, id_type=survey.id_types.get(column.name)))
         elif column.role not in _ROLES_NOT_STORED:
@@ -210,7 +223,7 @@ def _respell_classes(given: Iterable[str], word_labels: bool) -> tuple[str, ...]
     if not word_labels:
         with contextlib.suppress(ValueError, OverflowError):
             names = [name_number(float(name)) for name in names]
-    return sort_words(set(names))
+    return sort_words(merge_spellings(names))
 
 
 def _infer_classes(
@@ -237,7 +250,8 @@ def _infer_classes(
             f"{target!r} has more than {parsed_rows.MAX_CLASSES:,} classes, which is the limit. "
             "Check data.target, or use the squared loss for numbers."
         )
-    return sort_words(x if isinstance(x, str) else name_number(x) for x in survey.labels), note
+    names = [x if isinstance(x, str) else name_number(x) for x in survey.labels]
+    return sort_words(merge_spellings(names)), note
 
 
 def _infer_label_size(survey: FirstPass) -> float:
@@ -285,11 +299,15 @@ def _resolve_cross(schema: Schema, options: ReadOptions) -> tuple[tuple[str, ...
 
 
 def _warn_of_lookalikes(column: str, values: Iterable[str]) -> list[str]:
-    """Returns a warning if two values differ only in case, Unicode form or a final full stop."""
+    """Returns a warning that names the values which differ only in case or a final full stop."""
     first_spellings: dict[str, str] = {}
+    pairs = []
     for value in sorted(values):
-        plain = unicodedata.normalize("NFKC", value).casefold().rstrip(".")
-        other = first_spellings.setdefault(plain, value)
+        other = first_spellings.setdefault(fold(value).casefold().rstrip("."), value)
         if other != value:
-            return [f"Warning: {column!r} has both {other!r} and {value!r}, taken as different."]
-    return []
+            pairs.append(f"both {other!r} and {value!r}")
+    if not pairs:
+        return []
+    return [
+        f"Warning: {column!r} has {errors.listing(pairs, _MAX_LOOKALIKES)}, taken as different."
+    ]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from rolling_regret._core import errors
+from rolling_regret.data.readers import parsed_rows
 
 _MAX_CLASSES = 50
 _FEW_CLASSES = 10
@@ -13,31 +14,35 @@ _NOISE = 4  # Standard deviations.
 
 
 def are_classes(target: str, counts: Mapping[float, int]) -> tuple[bool, str | None]:
-    """Tells whether the labels are classes, with a sentence if that was not obvious.
+    """Tells whether the labels are classes, with a sentence if they could be either.
 
     Raises:
         InputError: If only the user can tell.
     """
     values = sorted(counts)
-    if len(values) > _MAX_CLASSES or not all(float(x).is_integer() for x in values):
+    if len(values) > parsed_rows.MAX_CLASSES or not all(float(x).is_integer() for x in values):
         return False, None
-    if len(values) <= 2:
+    if len(values) < 2 or values in ([0, 1], [-1, 1]):
         return True, None
+    what = f"{len(values):,} whole numbers from {values[0]:,.0f} to {values[-1]:,.0f} in {target!r}"
+    as_classes = (
+        f"The {what} were taken as classes. If they are quantities, set model.loss=squared."
+    )
+    as_quantities = (
+        f"The {what} were taken as quantities. If they are classes, set model.loss=logistic."
+    )
+    if len(values) == 2:
+        return True, as_classes
+    if len(values) > _MAX_CLASSES:
+        return False, as_quantities
     frequencies = np.array([counts[value] for value in values])
-    what = f"{len(values)} whole numbers from {values[0]:,.0f} to {values[-1]:,.0f} in {target!r}"
     few = len(values) <= _FEW_CLASSES
     mean = frequencies.mean()
     if (_has_thin_tail(frequencies) or _has_thin_tail(frequencies[::-1])) or (not few and mean < 3):
-        return (
-            False,
-            f"The {what} were taken as quantities. If they are classes, set model.loss=logistic.",
-        )
+        return False, as_quantities
     common = frequencies >= _RARE * mean
     if common.mean() >= 0.9 or (few and (common | (frequencies >= 5)).all()):
-        return (
-            True,
-            f"The {what} were taken as classes. If they are quantities, set model.loss=squared.",
-        )
+        return True, as_classes
     raise errors.InputError(
         f"The {what} could be classes or quantities: some are rare, but not only the extremes. Set "
         "model.loss=logistic for classes, or model.loss=squared for quantities."

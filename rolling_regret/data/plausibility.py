@@ -1,7 +1,10 @@
 """Holds a reading of the data against its result, since a wrong guess makes nonsense."""
 
+import math
+from typing import NamedTuple
+
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from rolling_regret._core import errors
 from rolling_regret.data import words as words_lib
@@ -12,6 +15,31 @@ _LEAK_ROWS = 2000
 _LEAK_COLUMNS = 200
 _NEARLY_ALL = 0.8
 _MANY_SKIPPED = 0.05
+_IMPERFECT_SHARE = 0.02  # Of the rows, which may break a leak's rule.
+_MAX_FITS = 4
+_EXACT = 1e-6  # Of the labels' spread.
+
+
+class _Leak(NamedTuple):
+    """The columns that give the label away, and in how many of the rows looked at they do not."""
+
+    names: list[str]
+    exceptions: int
+    rows: int
+
+
+class _Fit(NamedTuple):
+    """A least-squares fit to some rows, with each column in units of its deviation on those.
+
+    Attributes:
+        weights: Each column's.
+        errors: The size of each row's residual, whether it was fitted or not.
+        spread: The median distance of the fitted labels from their median.
+    """
+
+    weights: np.ndarray
+    errors: np.ndarray
+    spread: float
 
 
 def check_label_counts(
@@ -54,18 +82,20 @@ def warn_of_row_counters(block: parsed_rows.ParsedRows) -> list[str]:
 
 
 def find_leak(block: parsed_rows.ParsedRows) -> str | None:
-    """Returns a sentence on the columns from which the first rows' label follows exactly."""
+    """Returns a sentence on the columns from which the label follows in nearly all first rows."""
     columns = _take_first_columns(block)
     words = {
         name: np.where(x.codes < 0, np.nan, x.codes)[:_LEAK_ROWS] for name, x in block.words.items()
     }
     for target, labels in _take_first_labels(block).items():
-        guilty = _find_recodings(columns | words, labels) or _find_summands(columns, labels)
-        if guilty:
+        leak = _find_recodings(columns | words, labels) or _find_summands(columns, labels)
+        if leak:
+            source = errors.listing(map(repr, leak.names))
+            if leak.exceptions:
+                source += f" in all but {leak.exceptions:,} of the first {leak.rows:,} rows"
             return (
-                f"{target!r} follows exactly from {errors.listing(map(repr, guilty))}, so these "
-                "results are too good to be true unless that is known before the label is. Leave "
-                "it out with data.ignore."
+                f"{target!r} follows exactly from {source}, so these results are too good to be "
+                "true unless that is known before the label is. Leave it out with data.ignore."
             )
     return None
 
@@ -89,34 +119,91 @@ def _take_first_labels(block: parsed_rows.ParsedRows) -> dict[str, np.ndarray]:
     return dict(zip(names, labels[:_LEAK_ROWS].reshape(-1, len(names)).T, strict=True))
 
 
-def _find_recodings(columns: dict[str, np.ndarray], labels: np.ndarray) -> list[str]:
+def _find_recodings(columns: dict[str, np.ndarray], labels: np.ndarray) -> _Leak | None:
     """Finds the columns that are the label under other names, and not by chance."""
     known = ~np.isnan(labels)
-    _, first, codes, counts = np.unique_all(labels[known])
-    if len(codes) - counts.max(initial=0) < max(_MIN_ROWS, 2 * len(counts)):
-        return []
-    each = {name: np.nan_to_num(values[known], nan=np.inf) for name, values in columns.items()}
-    return [
-        name
-        for name, values in each.items()
-        if (values == values[first][codes]).all() and len(np.unique(values)) == len(counts)
-    ]
+    _, codes, counts = np.unique(labels[known], return_inverse=True, return_counts=True)
+    telling_rows = len(codes) - counts.max(initial=0)  # A constant gets the others right.
+    if telling_rows < max(_MIN_ROWS, 2 * len(counts)):
+        return None
+    allowed = math.ceil(_IMPERFECT_SHARE * telling_rows)
+    exceptions = {}
+    for name, column in columns.items():
+        values = column[known]
+        distinct = np.unique(values)
+        if abs(len(distinct) - len(counts)) <= allowed:
+            mismatches = _count_mismatches(codes, np.searchsorted(distinct, values))
+            if mismatches <= allowed:
+                exceptions[name] = mismatches
+    if not exceptions:
+        return None
+    return _Leak(list(exceptions), max(exceptions.values()), len(codes))
 
 
-def _find_summands(columns: dict[str, np.ndarray], labels: np.ndarray) -> list[str]:
-    """Finds the columns of which the label is a linear function."""
+def _count_mismatches(codes: np.ndarray, others: np.ndarray) -> int:
+    """Counts the rows in which one code does not tell the other, in the worse direction."""
+    together = sparse.coo_array((np.ones(len(codes), int), (codes, others))).tocsr()
+    return len(codes) - int(min(together.max(axis=0).sum(), together.max(axis=1).sum()))
+
+
+def _find_summands(columns: dict[str, np.ndarray], labels: np.ndarray) -> _Leak | None:
+    """Finds the columns of which the label is a linear function, in all but a few rows.
+
+    The fit is made again without its worst rows, for as long as that halves its error. The most
+    extreme rows go too, since a fit bends to pass through those.
+    """
     table = np.column_stack([*columns.values(), labels])
     table = table[(np.abs(table) < 1e100).all(axis=1)]
-    if not columns or len(table) < len(columns) + 10 or len(np.unique(table[:, -1])) < 3:
-        return []
-    table = (table - table.mean(axis=0)) / np.where(table.std(axis=0) > 0, table.std(axis=0), 1)
-    inputs = table[:, :-1]
-    target = table[:, -1]
-    weights, *_ = np.linalg.lstsq(inputs, target, rcond=None)
-    residuals = inputs @ weights - target
-    # The spread is a median, since one outlier would be fitted by any column in which it stands
-    # out, and hide the other rows' errors.
-    spread = np.median(np.abs(target - np.median(target)))
-    if not np.std(residuals) < 1e-6 * spread:
-        return []
-    return [name for name, weight in zip(columns, weights, strict=True) if abs(weight) > 1e-5]
+    allowed = math.ceil(_IMPERFECT_SHARE * len(table))
+    kept = np.arange(len(table))
+    last_error = np.inf
+    for _ in range(_MAX_FITS):
+        if not columns or len(kept) < len(columns) + 10 or len(np.unique(table[kept, -1])) < 3:
+            return None
+        fit = _fit_rows(table, kept)
+        # The spread is a median, since one outlier would be fitted by any column in which it stands
+        # out, and hide the other rows' errors.
+        if not fit.spread:
+            return None
+        error = np.sqrt(np.mean(fit.errors[kept] ** 2)) / fit.spread
+        if error < _EXACT:
+            is_exception = fit.errors > _EXACT * fit.spread
+            is_exception[kept] = False
+            if is_exception.sum() > allowed:
+                return None
+            names = [name for name, x in zip(columns, fit.weights, strict=True) if abs(x) > 1e-5]
+            return _Leak(names, int(is_exception.sum()), len(table))
+        if error > last_error / 2:
+            return None
+        last_error = error
+        worst = np.argsort(fit.errors[kept])[-allowed:]
+        most_extreme = np.argsort(_measure_extremes(table[kept]))[-allowed:]
+        kept = np.delete(kept, np.union1d(worst, most_extreme))
+    return None
+
+
+def _measure_extremes(table: np.ndarray) -> np.ndarray:
+    """Gives each row's furthest distance from a column's median, by that column's usual range."""
+    ordered = np.sort(table, axis=0)
+    tail = len(table) // 10
+    widths = ordered[-1 - tail] - ordered[tail]
+    distances = np.abs(table - ordered[len(table) // 2])
+    return (distances / np.where(widths > 0, widths, np.inf)).max(axis=1)
+
+
+def _fit_rows(table: np.ndarray, kept: np.ndarray) -> _Fit:
+    """Fits the last column to the others, on the kept rows, by the normal equations."""
+    table = table - table[kept].mean(axis=0)
+    fitted = table[kept]
+    products = fitted.T @ fitted
+    deviations = np.sqrt(np.diag(products) / len(kept))
+    deviations[deviations == 0] = 1
+    products /= np.outer(deviations, deviations)
+    table /= deviations
+    weights, *_ = linalg.lstsq(products[:-1, :-1], products[:-1, -1], 1e-13, lapack_driver="gelsy")
+    labels = table[kept, -1]
+    return _Fit(
+        weights,
+        errors=np.abs(table @ np.append(weights, -1)),
+        spread=float(np.median(np.abs(labels - np.median(labels)))),
+    )

@@ -146,6 +146,7 @@ class Schema:
         missing_words: What stands for no value in a column of words, in lower case.
         first_index: The first column's index in a sparse format.
         dense: Whether the features are narrow or full enough to be kept dense.
+        exact_series: Series are different even if their names are equal under Unicode's NFKC.
         leak: A sentence on the columns that give the label away, if any do.
         notes: What was decided or looks wrong, as sentences.
     """
@@ -160,6 +161,7 @@ class Schema:
     missing_words: tuple[str, ...] = MISSING_WORDS
     first_index: int = 0
     dense: bool = True
+    exact_series: bool = False
     leak: str | None = None
     notes: tuple[str, ...] = ()
 

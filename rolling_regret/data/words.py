@@ -1,6 +1,7 @@
 """Words as data: columns of them, the spellings of one word, and the names of classes."""
 
 import decimal
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -19,8 +20,11 @@ class Words(NamedTuple):
 
     def recode(self, known: Sequence[str]) -> np.ndarray:
         """Returns each cell's index in `known`, or else `MISSING_CODE` or `UNKNOWN_CODE`."""
-        indices = {word: index for index, word in enumerate(known)}
-        new_codes = [indices.get(word, UNKNOWN_CODE) for word in self.values]
+        indices = _index_spellings(known)
+        new_codes = [
+            indices[word] if word in indices else indices.get(fold(word), UNKNOWN_CODE)
+            for word in self.values
+        ]
         return np.array([*new_codes, MISSING_CODE])[self.codes]
 
 
@@ -28,15 +32,38 @@ class Vocabulary:
     """Known words, however they are spelt: a data frame makes 1.0 of 1, of 01 and of True."""
 
     def __init__(self, words: Sequence[str]) -> None:
-        self._by_spelling = {word: index for index, word in enumerate(words)}
+        self._by_spelling = _index_spellings(words)
         self._by_meaning = {normalise(word): index for word, index in self._by_spelling.items()}
 
     def find(self, word: str) -> int | None:
         """Returns the word's index, or None if it is not known in any spelling."""
         index = self._by_spelling.get(word)
         if index is None:
-            return self._by_meaning.get(normalise(word))
+            index = self._by_spelling.get(fold(word))
+        if index is None:
+            index = self._by_meaning.get(normalise(word))
         return index
+
+
+def fold(word: str) -> str:
+    """Returns the form that words share if they are equal under Unicode's NFKC."""
+    return unicodedata.normalize("NFKC", word).strip()
+
+
+def merge_spellings(words: Iterable[str]) -> set[str]:
+    """Keeps one of the words that fold alike: the folded form, if that is among them."""
+    spellings: dict[str, str] = {}
+    for word in sorted(words):
+        folded = fold(word)
+        if word == folded or folded not in spellings:
+            spellings[folded] = word
+    return set(spellings.values())
+
+
+def _index_spellings(words: Sequence[str]) -> dict[str, int]:
+    """Gives each word's index, also by its folded form. Listed words are always kept apart."""
+    folded = {fold(word): index for index, word in enumerate(words)}
+    return folded | {word: index for index, word in enumerate(words)}
 
 
 def normalise(word: str) -> str | decimal.Decimal:

@@ -56,7 +56,9 @@ class RowEncoder:
             offsets = np.broadcast_to(cells.offset, count)
             batch = batch._replace(time=cells.time - offsets, utc_offset=offsets)
         if self._schema.series:
-            batch = batch._replace(series=encode.identify_series(cells.words, self._schema.series))
+            names = self._schema.series
+            series = encode.identify_series(cells.words, names, self._schema.exact_series)
+            batch = batch._replace(series=series)
         return EncodedRows(batch, unknown)
 
     def encode_event(self, state: PipelineState[Learner], row: object) -> one_row.Event | None:

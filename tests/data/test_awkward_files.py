@@ -181,7 +181,7 @@ def test_a_bad_cell_on_row_900_000(read, cell):
 
 
 def test_values_that_look_alike_get_a_warning(read):
-    notes = read("city,y\nK\u00f6ln,yes\nKo\u0308ln,Yes.\nOslo,no\n")[2].notes
+    notes = read("city,y\nK\u00f6ln,yes\nko\u0308ln,Yes.\nOslo,no\n")[2].notes
     assert [note.split()[1] for note in notes if "taken as different" in note] == ["'y'", "'city'"]
 
 

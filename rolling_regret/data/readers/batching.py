@@ -154,7 +154,7 @@ def _require_label_times(block: ParsedRows) -> None:
 
 def _identify_series(schema: Schema, block: ParsedRows, names: dict[float, str]) -> np.ndarray:
     """Returns each row's series as a number, and adds the new ones to `names`."""
-    series = encode.identify_series(block.words, schema.series)
+    series = encode.identify_series(block.words, schema.series, schema.exact_series)
     numbers, first_rows = np.unique(series, return_index=True)
     columns = [block.words[name] for name in schema.series]
     for number, row in zip(numbers.tolist(), first_rows.tolist(), strict=True):

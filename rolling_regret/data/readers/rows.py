@@ -14,6 +14,7 @@ import pyarrow as pa
 from scipy import sparse
 
 from rolling_regret._core import chunks, errors
+from rolling_regret.data import fill_values
 from rolling_regret.data.columns import Kind, Role
 from rolling_regret.data.encode import Cells
 from rolling_regret.data.readers import (
@@ -47,6 +48,7 @@ class RowReader:
         self._schema = schema
         self._options = parsed_rows.ReadOptions(missing=tuple(missing))
         self._placeholders = self._options.placeholders
+        self._fill_values = fill_values.list_fill_values(schema)
         self._classes = Vocabulary(schema.classes or ())
         self._names = list(schema.names or ())
         self._words = [*schema.categories, *schema.hashed, *schema.text]
@@ -116,6 +118,8 @@ class RowReader:
             return None
         for placeholder in self._placeholders:
             numbers[numbers == placeholder] = np.nan
+        if self._fill_values:
+            numbers = fill_values.blank(numbers, self._fill_values)
         return Cells(numbers, words, time, offset)
 
     def as_batch(self, row: Any) -> object:

@@ -54,6 +54,7 @@ def upgrade(schema: Json) -> Json:
         "clock": clock,
         "derived": derived,
         "deployed": deployed,
+        "exact_series": bool(schema.get("series")),
     }
 
 
