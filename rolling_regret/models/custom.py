@@ -74,8 +74,10 @@ class Custom(base.Differentiated):
 
     def checked(self, chunk: object) -> chunks.Chunk:
         features, labels, weights = chunks.parts(chunk)
-        features = _to_host(features)
-        labels = _to_host(labels)
+        # A plain function takes a tuple for an array of rows, as it does a list.
+        array_types = (list, tuple) if isinstance(self.loss, _WithoutKey) else (list,)
+        features = _to_host(features, array_types)
+        labels = _to_host(labels, array_types)
         self.check_shapes(features, labels)
         count = pytrees.length((features, labels))
         return chunks.of(features, labels, chunks.validate_weights(weights, count))
@@ -134,12 +136,12 @@ def _ask_for_weights(key: jax.Array) -> PyTree:
     raise errors.InputError("A loss function has no initial weights: pass params=.")
 
 
-def _to_host(samples: PyTree) -> PyTree:
-    """Converts each leaf to host rows of numbers. A list is one array, and not a container."""
+def _to_host(samples: PyTree, array_types: tuple[type, ...]) -> PyTree:
+    """Converts each leaf to host rows of numbers. Each of `array_types` is one array."""
 
     def convert(leaf: object) -> chunks.Rows:
         if pytrees.is_key(leaf):
             raise errors.InputError("Samples cannot hold random keys. A Custom loss is given one.")
         return chunks.as_rows(leaf)
 
-    return jax.tree.map(convert, samples, is_leaf=lambda node: type(node) is list)
+    return jax.tree.map(convert, samples, is_leaf=lambda node: type(node) in array_types)

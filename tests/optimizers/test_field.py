@@ -113,7 +113,7 @@ def test_pynols_totals(real_data, tmp_path):
 def test_every_named_learner_goes_under_jit_and_vmap_chains_and_resumes(name):
     config = keys.Config.of({"window": 50, "domain.kind": "simplex" if name == "hedge" else "ball"})
     config = config.replace({"optimizer.gradient_bound": 2, "optimizer.smoothness": 1})
-    optimizer = learners.optimizer_of(name, 0.1, config, None)
+    optimizer = learners.build_optimizer(name, 0.1, config, None)
     model = rr.Linear("squared", 3)
     data = (ROWS[:40], LABELS[:40])
     first = rr.init_state(optimizer, model)
