@@ -24,7 +24,9 @@ def test_robust_scaling_cures_a_wild_value_resumes_exactly_and_predicts(command)
     command(data__scale="robust", data__limit=300, **settings)
     assert command(data__scale="robust", **settings)["runs"] == whole["runs"]
     assert "silences" not in command.out
-    assert np.mean((rr.load("out").best.predict(values[1:]) - labels[1:]) ** 2) < 0.02
+    with pytest.warns(UserWarning, match="beyond twice their range"):  # The normal's far tails.
+        predictions = rr.load("out").best.predict(values[1:])
+    assert np.mean((predictions - labels[1:]) ** 2) < 0.02
 
 
 @pytest.mark.parametrize(("unit", "words"), [(1e-20, "underflow"), (1e20, "overflow")])
