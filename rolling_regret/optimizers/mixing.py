@@ -5,7 +5,6 @@ The experts' shares of a mixture are called `mixture_weights`, to tell them from
 
 from collections.abc import Sequence
 
-import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -29,6 +28,8 @@ def reweight(
         Mixture weights in proportion to `prior * exp(-losses / temperature)`, and the mix loss,
         which is `-temperature` times the logarithm of those terms' sum.
     """
+    import chex  # It defines flags, which importing this package must not.
+
     chex.assert_equal_shape([prior, losses])
     losses = jnp.where(jnp.isfinite(losses) & (prior > 0), losses, jnp.inf).astype(prior.dtype)
     min_loss = losses.min()
