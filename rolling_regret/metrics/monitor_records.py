@@ -11,6 +11,8 @@ Verdict: TypeAlias = Literal["fine", "degraded", "miscalibrated", "undecided"]
 
 FALSE_ALARMS = 0.01  # The share of a right model's periods that an audit may call stale.
 PREDICTION = "the prediction"  # Stands for the logged prediction, as a finding's column.
+PART_OF_TIME = "the time's {}"  # Stands for its hour, say, likewise. Monday is weekday 0.
+MISSING = "(missing)"  # Stands for a blank, as a finding's value.
 TOO_NEW = "it looks wrong, but only for as long as a burst may last. Wait, or shorten the window"
 
 
@@ -62,6 +64,7 @@ class Finding(RowCondition):
         since: A sample's number, and `date` its time.
         measure: What is `predicted` and `observed` over the `rows` since then. Without a `course`,
             those are the challenger's mean loss and the model's.
+        is_limit: The finding is of the errors' size, and `predicted` is the most that is allowed.
     """
 
     kind: FindingKind
@@ -73,6 +76,7 @@ class Finding(RowCondition):
     predicted: Float
     observed: Float
     course: Course | None = None
+    is_limit: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

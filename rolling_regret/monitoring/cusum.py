@@ -105,6 +105,8 @@ class LastZero(NamedTuple):
     "evidence",
     "lasting",
     "last_zero",
+    "zero_times",
+    "stretch_times",
 )
 class CusumState(NamedTuple):
     """The sums after some periods. Arrays end in `(slices, events)`.
@@ -115,6 +117,8 @@ class CusumState(NamedTuple):
         cusums: `(shifts, slices, events)`: the limited gains since the sum's last zero.
         evidence: The same gains with no limits.
         lasting: The limited gains from the start, with no floor.
+        zero_times: The time of the first row after each sum's last zero. NaN without times.
+        stretch_times: The time of each stretch's first row.
     """
 
     num_periods: int
@@ -128,6 +132,8 @@ class CusumState(NamedTuple):
     evidence: np.ndarray
     lasting: np.ndarray
     last_zero: LastZero
+    zero_times: np.ndarray
+    stretch_times: np.ndarray
 
     @property
     def threshold(self) -> float:
@@ -187,6 +193,8 @@ def init(num_slices: int, num_events: int) -> CusumState:
         evidence=per_shift,
         lasting=per_shift,
         last_zero=LastZero(per_shift, fill_sums(per_shift), per_shift),
+        zero_times=per_shift,
+        stretch_times=np.zeros(0),
     )
 
 
@@ -197,6 +205,7 @@ def update(
     table: np.ndarray,
     predicted: np.ndarray,
     observed: np.ndarray,
+    time: float = math.nan,
 ) -> CusumState:
     """Adds one period.
 
@@ -207,6 +216,7 @@ def update(
         table: `(rows, columns)`: what the rows are sliced by.
         predicted: `(rows, events)`.
         observed: `(rows, events)`.
+        time: That of the period's first row.
     """
     if len(table):
         variances = np.vstack([state.variances, (observed - predicted).var(axis=0)])
@@ -238,6 +248,8 @@ def update(
         cusums=cusums,
         evidence=state.evidence + gains,
         lasting=state.lasting + limited_gains,
+        zero_times=np.where(state.last_zero.period == state.num_periods, time, state.zero_times),
+        stretch_times=_update_stretch_times(state, time),
     )
     return restart(state, cusums == 0)
 
@@ -283,7 +295,8 @@ def _row_terms(
 
 def _number_variance(state: CusumState, predicted: np.ndarray, observed: np.ndarray) -> np.ndarray:
     """Estimates each row's variance, which a predicted number does not imply."""
-    variance = state.deviation**2
+    # The mean of the latest periods lags behind noise that is rising.
+    variance = np.vstack([state.deviation**2, state.variances[-1:]]).max(axis=0)
     if not state.has_negative_labels:
         # Amounts vary more where they are expected to be large, long before rare ones show it.
         mean_square = np.sum(predicted**2, axis=0) / max(len(predicted), 1)
@@ -323,6 +336,15 @@ def _update_burstiness(before: Burstiness, sums: ResidualSums, noise: np.ndarray
 def _periods_per_stretch(num_periods: int) -> int:
     """Returns the least power of two with which `_MAX_STRETCHES` cover the periods."""
     return 1 << ((max(num_periods, 1) - 1) // _MAX_STRETCHES).bit_length()
+
+
+def _update_stretch_times(before: CusumState, time: float) -> np.ndarray:
+    """Drops the times of the stretches that a period merges, and adds that of one it begins."""
+    length = _periods_per_stretch(before.num_periods + 1)
+    times = before.stretch_times[:: length // before.periods_per_stretch]
+    if before.num_periods % length:
+        return times
+    return np.append(times, time)
 
 
 def _update_stretches(stretches: Stretches, earlier_periods: int, sums: ResidualSums) -> Stretches:

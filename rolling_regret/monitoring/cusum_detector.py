@@ -1,7 +1,7 @@
 """The cumulative sums along one logged model's stream, as functions from state to state.
 
-It gathers rows into periods, cuts the slices from the first, and keeps the dates that a finding
-needs. `cusum_findings` reads the findings off its state.
+It gathers rows into periods, cuts the slices from the first, and adds each period to the sums of
+the means and to those of the errors' sizes. `cusum_findings` reads the findings off its state.
 """
 
 import math
@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rolling_regret._core import chunks, durations, pytrees, serialise
+from rolling_regret._core import durations, pytrees, serialise
 from rolling_regret.metrics import base
-from rolling_regret.monitoring import cusum, cusum_changes, events, periods, slices
+from rolling_regret.monitoring import cusum, cusum_changes, cusum_errors, events, periods, slices
 
 _MIN_ROWS_IN_WEEK = 200  # A period that is cut to a week keeps at least so many rows.
 _MAX_EVENTS_WITH_PAIRS = 3  # With more, pairs of halves would make too many sums.
@@ -19,15 +19,16 @@ _MAX_SAMPLED_ROWS = 1024
 
 
 class DetectorSetup(NamedTuple):
-    """What stays fixed. `period` and `burn_in` are in rows."""
+    """What stays fixed. `period` and `burn_in` are in rows, and a row has `num_scores` scores."""
 
     columns: list[slices.WatchedColumn]
     events: events.Events
     period: int
     burn_in: int
+    num_scores: int
 
 
-@serialise.stored("counts", "time", "table", "predicted", "observed")
+@serialise.stored("counts", "time", "table", "predicted", "observed", "scores", "labels")
 class EventRows(NamedTuple):
     """What the sums need of each row.
 
@@ -37,6 +38,7 @@ class EventRows(NamedTuple):
         time: NaN in a stream without times.
         table: The watched columns before scaling, and last the prediction.
         predicted: The value of each event, and `observed` likewise.
+        scores: The logged ones. NaN, like the `(rows, outputs)` labels, where they were not kept.
     """
 
     counts: np.ndarray
@@ -44,27 +46,25 @@ class EventRows(NamedTuple):
     table: np.ndarray
     predicted: np.ndarray
     observed: np.ndarray
+    scores: np.ndarray
+    labels: np.ndarray
 
 
-@serialise.stored(
-    "buffer", "slices", "sums", "member_bits", "zero_times", "stretch_times", "degraded_periods"
-)
+@serialise.stored("buffer", "slices", "sums", "errors", "member_bits", "degraded_periods")
 class DetectorState(NamedTuple):
     """What is carried from one chunk to the next. There are no slices before the first period.
 
     Attributes:
+        sums: Those of the events' means.
         member_bits: Which of a sample of the last period's rows were in each slice, packed.
-        zero_times: The time of the first row after each sum's last zero.
-        stretch_times: The time of each stretch's first row.
         degraded_periods: The number of periods up to the last one that left the model degraded.
     """
 
     buffer: periods.PeriodBuffer[EventRows]
     slices: slices.Slices
     sums: cusum.CusumState
+    errors: cusum_errors.ErrorState
     member_bits: np.ndarray
-    zero_times: np.ndarray
-    stretch_times: np.ndarray
     degraded_periods: int
 
 
@@ -81,6 +81,7 @@ def setup_of(scope: base.Scope) -> DetectorSetup:
         events=events.choose(schema, scope.runs[0].model),
         period=period,
         burn_in=int(scope.config.burn_in),
+        num_scores=len(schema.classes or ()) or schema.outputs or 1,
     )
 
 
@@ -93,14 +94,15 @@ def init(setup: DetectorSetup, start: int = 0) -> DetectorState:
         table=np.zeros((0, len(setup.columns) + 1)),
         predicted=np.zeros((0, num_events)),
         observed=np.zeros((0, num_events)),
+        scores=np.zeros((0, setup.num_scores)),
+        labels=np.zeros((0, len(setup.events.error_names))),
     )
     return DetectorState(
         buffer=periods.PeriodBuffer(start, no_rows),
         slices=slices.Slices(),
         sums=cusum.init(0, num_events),
+        errors=cusum_errors.init(setup.events, slices.Slices(), np.zeros(0, bool)),
         member_bits=np.zeros((0, 0), np.uint8),
-        zero_times=np.zeros(0),
-        stretch_times=np.zeros(0),
         degraded_periods=0,
     )
 
@@ -119,18 +121,20 @@ def update(
 def _read_rows(setup: DetectorSetup, samples: base.Samples, scores: np.ndarray) -> EventRows:
     batch = samples.batch
     counts = batch.weights_or_ones > 0
-    features = np.zeros((batch.size, len(setup.columns)))
-    features[counts] = chunks.dense(samples.raw[:, [column.feature for column in setup.columns]])
-    values = events.measure(setup.events, scores, batch.labels)
     time = samples.clock
     if time is None:
         time = np.full(batch.size, np.nan)
+    features = np.zeros((batch.size, len(setup.columns)))
+    features[counts] = slices.tabulate(setup.columns, samples.raw, time[counts])
+    values = events.measure(setup.events, scores, batch.labels)
     return EventRows(
         counts=counts,
         time=time,
         table=np.column_stack([features, values.prediction]),
         predicted=values.predicted,
         observed=values.observed,
+        scores=scores,
+        labels=batch.labels.reshape(batch.size, -1),
     )
 
 
@@ -139,26 +143,35 @@ def _add_period(setup: DetectorSetup, state: DetectorState, period: EventRows) -
     if state.sums.num_periods == 0:
         state = _cut_slices(setup, state, rows.table)
     kind = setup.events.kind
-    before = state.sums
-    sums = cusum.update(before, kind, state.slices, rows.table, rows.predicted, rows.observed)
-
-    if sums.alarms.any():
-        sums = cusum_changes.restart_after_recovery(sums)
-        if (sums.alarms & cusum_changes.has_changed(sums, kind)).any():
-            state = state._replace(degraded_periods=sums.num_periods)
-
-    start_time = period.time[0]
-    was_at_zero = before.last_zero.period == before.num_periods
-    stretch_times = state.stretch_times[:: sums.periods_per_stretch // before.periods_per_stretch]
-    if len(stretch_times) < len(sums.stretches.rows):
-        stretch_times = np.append(stretch_times, start_time)
-    sampled_rows = rows.table[:: math.ceil(setup.period / _MAX_SAMPLED_ROWS)]
-    return state._replace(
-        sums=sums,
-        member_bits=np.packbits(state.slices.members(sampled_rows), axis=1),
-        zero_times=np.where(was_at_zero, start_time, state.zero_times),
-        stretch_times=stretch_times,
+    time = period.time[0]
+    sums = cusum.update(
+        state.sums, kind, state.slices, rows.table, rows.predicted, rows.observed, time
     )
+    errors = _add_errors(setup, state.errors, rows, time)
+
+    is_degraded = errors.is_degraded
+    if sums.alarms.any():
+        is_blank = state.slices.flag_blanks(setup.columns)
+        sums = cusum_changes.restart_after_recovery(sums)
+        sums = cusum_changes.restart_after_outage(state.sums, sums, is_blank)
+        is_new = cusum_changes.flag_new(sums, state.slices.flag_times(setup.columns))
+        has_changed = cusum_changes.has_changed(sums, kind, is_new)
+        is_degraded |= bool((sums.alarms & has_changed).any())
+    if is_degraded:
+        state = state._replace(degraded_periods=sums.num_periods)
+
+    sampled_rows = rows.table[:: math.ceil(setup.period / _MAX_SAMPLED_ROWS)]
+    member_bits = np.packbits(state.slices.members(sampled_rows), axis=1)
+    return state._replace(sums=sums, errors=errors, member_bits=member_bits)
+
+
+def _add_errors(
+    setup: DetectorSetup, state: cusum_errors.ErrorState, rows: EventRows, time: float
+) -> cusum_errors.ErrorState:
+    rows = pytrees.take(rows, ~np.isnan(rows.labels[:, 0]))
+    values = rows.predicted if setup.events.kind == "count" else rows.scores
+    predictions = cusum_errors.Predictions(values, rows.labels)
+    return cusum_errors.update(setup.events, state, rows.table, predictions, time)
 
 
 def _cut_slices(setup: DetectorSetup, state: DetectorState, table: np.ndarray) -> DetectorState:
@@ -166,4 +179,5 @@ def _cut_slices(setup: DetectorSetup, state: DetectorState, table: np.ndarray) -
     num_events = len(setup.events.names)
     chosen = slices.cut(table, setup.columns, with_pairs=num_events <= _MAX_EVENTS_WITH_PAIRS)
     sums = cusum.init(chosen.size, num_events)
-    return state._replace(slices=chosen, sums=sums, zero_times=np.zeros(sums.cusums.shape))
+    errors = cusum_errors.init(setup.events, chosen, chosen.flag_blanks(setup.columns))
+    return state._replace(slices=chosen, sums=sums, errors=errors)

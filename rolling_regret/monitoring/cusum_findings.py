@@ -4,6 +4,7 @@ One fault raises the sums of every slice that shares its rows. So the high sums 
 candidates, and those that stronger ones account for are dropped.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ from rolling_regret.monitoring.verdict import SliceReport
 _MIN_PERIODS = 4  # An alarm takes so many, since each period's gain is limited.
 _MIN_EXPECTED_EVENTS = 10
 _PREDICTION_WORTH = 0.6  # A band of the prediction says less about the cause than a column's does.
+_TIME_WORTH = 0.9  # A time's part yields to a column, or to all rows, that says about as much.
 _MAX_EXPLAINED_SHARE = 1 / 3  # Of a finding's residuals, that stronger ones may account for.
 _MAX_CANDIDATES = 400  # Of changes, and as many of lasting errors.
 _MAX_FINDINGS = 5
@@ -56,25 +58,63 @@ def report(setup: DetectorSetup, state: DetectorState) -> SliceReport:
         for candidate in candidates
         if candidate.is_change or is_lasting[candidate.slice_index, candidate.event]
     ]
+    outages = _find_large_errors(setup, state, state.errors.outages)
+    large_errors = _find_large_errors(setup, state, state.errors.sizes)
+    findings = _merge(outages, findings, large_errors[:1])
     return SliceReport(findings[:_MAX_FINDINGS], doubt, degraded_until)
+
+
+def _find_large_errors(
+    setup: DetectorSetup, state: DetectorState, sums: cusum.CusumState
+) -> list[Finding]:
+    """Describes each slice in which one set of the errors' sums is high, the strongest first."""
+    is_high = sums.alarms | (sums.evidence > sums.threshold)
+    # Evidence is shrunk where periods vary, as the onset itself makes them do most in all rows.
+    since_zero = sums.sum_since_zero()
+    strength = cusum.ratio(since_zero.residual**2, 2 * since_zero.variance)
+    order = np.lexsort((-strength[is_high], ~sums.alarms[is_high]))
+    strongest: dict[int, _Candidate] = {}
+    for shift, slice_index, event in np.argwhere(is_high)[order]:
+        candidate = _Candidate(True, shift, slice_index, event, strength[shift, slice_index, event])
+        strongest.setdefault(slice_index, candidate)
+
+    setup = setup._replace(events=setup.events._replace(names=setup.events.error_names))
+    state = state._replace(slices=state.errors.slices, sums=sums)
+    return [
+        dataclasses.replace(_describe(setup, state, candidate), is_limit=True)
+        for candidate in list(strongest.values())[:_MAX_FINDINGS]
+    ]
+
+
+def _merge(outages: list[Finding], means: list[Finding], sizes: list[Finding]) -> list[Finding]:
+    """Puts first what says most about the cause. A bias or an outage makes errors large too."""
+    named = {(finding.kind, finding.column, finding.value) for finding in outages}
+    causes = outages + [x for x in means if (x.kind, x.column, x.value) not in named]
+    kinds = {finding.kind for finding in causes}
+    if "degraded" in kinds:
+        return causes
+    return [finding for finding in sizes if finding.kind not in kinds] + causes
 
 
 def _list_candidates(setup: DetectorSetup, state: DetectorState) -> list[_Candidate]:
     """Lists the changes and then the errors from the start, each with the strongest first."""
     sums = state.sums
-    has_changed = cusum_changes.has_changed(sums, setup.events.kind)
+    is_time = state.slices.flag_times(setup.columns)
+    is_new = cusum_changes.flag_new(sums, is_time)
+    has_changed = cusum_changes.has_changed(sums, setup.events.kind, is_new)
+    is_biased = sums.lasting >= sums.lasting_threshold
     # But for the limit on each period, it would be an alarm: so far it may be a burst.
     is_young = sums.num_periods - sums.last_zero.period < _MIN_PERIODS
-    is_suspect = is_young & (sums.evidence > sums.threshold)
+    is_suspect = (is_young & (sums.evidence > sums.threshold)) | (is_new & is_biased)
     changes = (sums.alarms | is_suspect) & has_changed
 
-    biases = (sums.lasting >= sums.lasting_threshold) | (sums.alarms & ~has_changed)
+    biases = (is_biased | (sums.alarms & ~has_changed)) & ~is_new
     # Limited sums tie, so the strength is that of the residuals themselves.
     bias_strength = cusum.ratio(sums.totals.residual**2, 2 * sums.totals.variance)
     bias_strength = np.broadcast_to(bias_strength, biases.shape)
 
     is_of_prediction = state.slices.bands.column[state.slices.main] == len(setup.columns)
-    worth = np.where(is_of_prediction, _PREDICTION_WORTH, 1)[:, None]
+    worth = np.select([is_of_prediction, is_time], [_PREDICTION_WORTH, _TIME_WORTH], 1)[:, None]
 
     def rank(flags: np.ndarray, strength: np.ndarray, *, is_change: bool) -> list[_Candidate]:
         """Lists the strongest of the flagged sums, in order."""
@@ -129,12 +169,12 @@ def _describe(setup: DetectorSetup, state: DetectorState, candidate: _Candidate)
     """Puts a candidate in the user's terms."""
     kind: FindingKind = "miscalibrated"
     since = _first_row(setup, state)
-    time = state.stretch_times[0]
+    time = state.sums.stretch_times[0]
     if candidate.is_change:
         index = (candidate.shift, candidate.slice_index, candidate.event)
         kind = "degraded" if state.sums.alarms[index] else "suspected"
         since += int(state.sums.last_zero.period[index]) * setup.period
-        time = state.zero_times[index]
+        time = state.sums.zero_times[index]
 
     bands = state.slices.bands
     main = slices.describe_band(bands, state.slices.main[candidate.slice_index], setup.columns)
@@ -168,7 +208,7 @@ def _trace_course(setup: DetectorSetup, state: DetectorState, candidate: _Candid
     starts = _first_row(setup, state) + np.arange(len(rows)) * rows_per_stretch
     return Course(
         start=starts.tolist(),
-        time=state.stretch_times.tolist(),
+        time=state.sums.stretch_times.tolist(),
         predicted=(stretches.predicted / rows).tolist(),
         observed=((stretches.predicted + stretches.residual) / rows).tolist(),
     )

@@ -23,11 +23,13 @@ class Events(NamedTuple):
     Attributes:
         kind: How they vary about their predictions.
         names: What is predicted and observed, in words, for each event.
+        error_names: The same for the events of `error_sizes`.
         quantile: The one that the model predicts, if any.
     """
 
     kind: EventKind
     names: list[str]
+    error_names: list[str]
     classifies: bool = False
     quantile: float | None = None
 
@@ -44,23 +46,26 @@ def choose(schema: Schema, model: models.Model) -> Events:
     """Chooses the events that suit the labels and the loss."""
     if schema.classes:
         classes = schema.classes
+        errors = ["the share of wrongly ranked pairs"]
         if len(classes) > _MAX_CLASSES:
-            return Events("share", ["the share predicted rightly"], classifies=True)
+            return Events("share", ["the share predicted rightly"], errors, classifies=True)
         if len(classes) == 2:
             classes = classes[1:]  # The first says nothing more.
-        return Events("share", [f"the share of {name!r}" for name in classes], classifies=True)
+        names = [f"the share of {name!r}" for name in classes]
+        return Events("share", names, errors, classifies=True)
 
     targets = [schema.target]
     if schema.outputs:
         targets = schema.target.split(", ")
+    errors = [f"the share of unusually large errors in {target!r}" for target in targets]
     quantile = measures.measure_of(model).quantile
     if quantile:
         names = [f"the share of {target!r} at or below the prediction" for target in targets]
-        return Events("share", names, quantile=quantile)
+        return Events("share", names, errors, quantile=quantile)
     names = [f"the mean of {target!r}" for target in targets]
     if links.link_of(model) == "exp":
-        return Events("count", names)
-    return Events("number", names)
+        return Events("count", names, errors)
+    return Events("number", names, errors)
 
 
 def measure(events: Events, scores: np.ndarray, labels: np.ndarray) -> EventValues:

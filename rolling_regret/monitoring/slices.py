@@ -9,26 +9,35 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rolling_regret._core import serialise
+from rolling_regret._core import chunks, serialise
+from rolling_regret.data import encode
 from rolling_regret.data.schema import CALENDAR_SIZES, Schema
-from rolling_regret.metrics.monitor_records import PREDICTION, RowCondition
+from rolling_regret.metrics.monitor_records import MISSING, PART_OF_TIME, PREDICTION, RowCondition
 
 ALL_ROWS = 0  # The index of the condition, and of the slice, that every row is in.
 
 _MAX_NUMERIC_COLUMNS = 100
 _MAX_COLUMNS = 600  # With the categories.
 _MAX_PAIRED_COLUMNS = 24  # The number of pairs grows as its square.
+_ALWAYS_WATCHED = ("hour", "weekday")  # Of rows that have dates.
 _NUM_BINS = 16
 _BINS_PER_BAND = (1, 2, 4)
 _LARGEST = float(np.finfo(np.float64).max)  # A missing value is taken as infinite, so above this.
 
 
 class WatchedColumn(NamedTuple):
-    """A raw feature, by its index. If it indicates a category, `name` is that of its column."""
+    """A column of the table: a number, or 1 in the rows of a category.
 
-    feature: int
+    Attributes:
+        features: The raw features that it is read from. That is one, except that the category
+            `MISSING` is read from all those of its column, and a part of the time from none.
+        part: Which part of the time it is a category of, if any.
+    """
+
+    features: range
     name: str
     category: str | None = None
+    part: str | None = None
 
 
 class _Band(NamedTuple):
@@ -73,6 +82,23 @@ class Slices(NamedTuple):
         in_band = (values > self.bands.low[:, None]) & (values <= self.bands.high[:, None])
         return in_band[self.main] & in_band[self.within]
 
+    def select(self, flags: np.ndarray) -> "Slices":
+        """Returns the flagged slices."""
+        return self._replace(main=self.main[flags], within=self.within[flags])
+
+    def flag_blanks(self, columns: Sequence[WatchedColumn]) -> np.ndarray:
+        """Flags the slices of the rows in which a column is missing."""
+        of_category = self._flag_columns([column.category == MISSING for column in columns])
+        return of_category | (self.bands.low[self.main] == _LARGEST)
+
+    def flag_times(self, columns: Sequence[WatchedColumn]) -> np.ndarray:
+        """Flags the slices of a part of the time, such as an hour."""
+        return self._flag_columns([column.part is not None for column in columns])
+
+    def _flag_columns(self, flags: Sequence[bool]) -> np.ndarray:
+        with_prediction = np.array([*flags, False])
+        return with_prediction[self.bands.column[self.main]] & (self.main != ALL_ROWS)
+
 
 def choose_columns(schema: Schema) -> list[WatchedColumn]:
     """Lists the numeric columns, the categories and the calendar's parts, while there is room."""
@@ -80,14 +106,38 @@ def choose_columns(schema: Schema) -> list[WatchedColumn]:
     if not names:
         names = [f"feature {index}" for index in range(min(schema.width, _MAX_NUMERIC_COLUMNS))]
     columns = [
-        WatchedColumn(feature, name) for feature, name in enumerate(names[:_MAX_NUMERIC_COLUMNS])
+        WatchedColumn(range(feature, feature + 1), name)
+        for feature, name in enumerate(names[:_MAX_NUMERIC_COLUMNS])
     ]
-    indicators = [(name, value) for name, values in schema.categories.items() for value in values]
-    for part in schema.calendar:
-        indicators += [(f"the time's {part}", str(value)) for value in range(CALENDAR_SIZES[part])]
-    for feature, (name, category) in enumerate(indicators, start=schema.width):
-        columns.append(WatchedColumn(feature, name, category))
-    return columns[:_MAX_COLUMNS]
+    blanks = []
+    start = schema.width
+    for name, values in schema.categories.items():
+        for feature, value in enumerate(values, start):
+            columns.append(WatchedColumn(range(feature, feature + 1), name, value))
+        blanks.append(WatchedColumn(range(start, start + len(values)), name, MISSING))
+        start += len(values)
+    columns = (columns + _list_times(schema.calendar))[:_MAX_COLUMNS]
+    columns += blanks[:_MAX_NUMERIC_COLUMNS]
+    if schema.spacing:
+        columns += [column for column in _list_times(_ALWAYS_WATCHED) if column not in columns]
+    return columns
+
+
+def tabulate(columns: Sequence[WatchedColumn], raw: chunks.Rows, clock: np.ndarray) -> np.ndarray:
+    """Returns the watched columns of some rows, from their raw features and their local times."""
+    table = np.zeros((len(clock), len(columns)))
+    parts = {column.part for column in columns}
+    times = {part: encode.CALENDAR[part](clock) for part in parts if part}
+    plain = {}
+    for index, column in enumerate(columns):
+        if column.part:
+            table[:, index] = times[column.part] == int(str(column.category))
+        elif column.category == MISSING:
+            table[:, index] = raw[:, column.features.start : column.features.stop].sum(axis=1) == 0
+        else:
+            plain[index] = column.features.start
+    table[:, list(plain)] = chunks.dense(raw[:, list(plain.values())])
+    return table
 
 
 def cut(table: np.ndarray, columns: Sequence[WatchedColumn], *, with_pairs: bool) -> Slices:
@@ -139,10 +189,18 @@ def describe_band(
         name = column.name
         category = column.category
     if category is not None or bands.low[index] == _LARGEST:
-        return RowCondition(name, value=category or "(missing)")
+        return RowCondition(name, value=category or MISSING)
     low = _describe_end(bands.low[index])
     high = _describe_end(bands.high[index])
     return RowCondition(name, range=(low, high))
+
+
+def _list_times(parts: Sequence[str]) -> list[WatchedColumn]:
+    return [
+        WatchedColumn(range(0), PART_OF_TIME.format(part), str(value), part)
+        for part in parts
+        for value in range(CALENDAR_SIZES[part])
+    ]
 
 
 def _quantile_bands(column: int, quantiles: np.ndarray) -> list[_Band]:

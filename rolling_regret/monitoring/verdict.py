@@ -26,12 +26,13 @@ def decide(totals: AuditTotals, drift: Finding | None, slices: SliceReport) -> A
 
     Args:
         totals: Of the challenger's periods.
-        drift: The challenger's finding. It names no slice, so it counts only if none has changed.
+        drift: The challenger's finding. It names no slice, so it counts only if no slice's mean has
+            changed, and the errors' size says nothing of the same kind.
         slices: What the cumulative sums have found.
     """
     findings = list(slices.findings)
-    has_changed = any(finding.kind != "miscalibrated" for finding in findings)
-    if drift is not None and not has_changed:
+    changes = [finding for finding in findings if finding.kind != "miscalibrated"]
+    if drift is not None and all(x.is_limit and x.kind != drift.kind for x in changes):
         findings.insert(0, drift)
     findings.sort(key=lambda finding: finding.kind != "degraded")
     totals = dataclasses.replace(totals, findings=findings)

@@ -1,5 +1,7 @@
 """Tells the monitor's verdict on a logged model, its findings, and what to do about them."""
 
+import calendar
+
 import numpy as np
 
 from rolling_regret.metrics import monitor_records
@@ -17,9 +19,11 @@ def state_verdict(name: str, audit: AuditTotals) -> str:
     if audit.verdict == "undecided":
         return f"{name} is undecided: {audit.cause}."
     if not audit.findings:
-        return f"{name} is fine: no segment of the data shows it to be wrong now."
+        return f"{name} is fine: no slice of the data shows it to be wrong now."
     how = "has changed" if audit.verdict == "degraded" else "has been off in the same way"
     first = audit.findings[0]
+    if first.is_limit:
+        how = "has made larger errors"
     return f"{name} is {audit.verdict}: it {how} {_say_where(first)}, {_say_since(first)}."
 
 
@@ -48,6 +52,9 @@ def advise(run: summaries.RunSummary, audit: AuditTotals, data: summaries.DataDe
         return (
             "Nothing here calls for retraining yet, though other features or models may do better."
         )
+    blank = [x.column for x in audit.findings or () if x.value == monitor_records.MISSING]
+    if blank:
+        return f"Find out why {blank[0]!r} went blank around then, and restore it."
     text = "Look for a change in the data's source around then, and retrain on what came since."
     cadence = _choose_cadence(audit)
     if cadence is None:
@@ -83,7 +90,8 @@ def plot_finding(finding: Finding, number: int, data: summaries.DataDescription)
         x = style.use_date_axis(axes, np.array(course.time))
 
     blue, orange, *_ = style.choose_colours()
-    axes.plot(x, np.array(course.predicted, float), ".-", color=blue, label="predicted")
+    expected = "allowed" if finding.is_limit else "predicted"
+    axes.plot(x, np.array(course.predicted, float), ".-", color=blue, label=expected)
     axes.plot(x, np.array(course.observed, float), ".-", color=orange, label="observed")
     if finding.kind != "miscalibrated":
         since = np.interp(finding.since, course.start, x)
@@ -116,6 +124,12 @@ def _format_condition(condition: RowCondition) -> str:
     name = repr(condition.column)
     if condition.column == monitor_records.PREDICTION:
         name = monitor_records.PREDICTION
+    if condition.column == monitor_records.PART_OF_TIME.format("hour"):
+        return f"the hour is {condition.value:0>2}:00"
+    if condition.column == monitor_records.PART_OF_TIME.format("weekday"):
+        return f"the day is {calendar.day_name[int(str(condition.value))]}"
+    if condition.value == monitor_records.MISSING:
+        return f"{name} is blank"
     if condition.range is None:
         return f"{name} is {condition.value!r}"
     low, high = condition.range
@@ -143,6 +157,8 @@ def _say_how_much(finding: Finding) -> str:
         return wording.format_number(value)
 
     source = "predicted" if finding.course else "with last period's linear correction"
+    if finding.is_limit:
+        source = "allowed"
     return (
         f"{finding.measure} was {format_value(finding.observed)} in {finding.rows:,} rows, "
         f"against {format_value(finding.predicted)} {source}"

@@ -9,12 +9,13 @@ from rolling_regret._core import serialise
 from rolling_regret.monitoring import cusum, cusum_detector, cusum_findings, periods, slices
 
 
-def reports(model, predictions, chunk, window, delay=0, chunk_size=None):
+def reports(model, predictions, chunk, window, delay=0, spacing=None, chunk_size=None):
     """Returns what the sums show after each chunk, which is a window by default."""
-    setup = cusum_detector.setup_of(logs.make_scope(model, window, delay))
+    setup = cusum_detector.setup_of(logs.make_scope(model, window, delay, spacing))
     state = cusum_detector.init(setup)
     result = []
-    for samples, scores in logs.replay(model, predictions, chunk, chunk_size or window, delay):
+    size = chunk_size or window
+    for samples, scores in logs.replay(model, predictions, chunk, size, delay, spacing):
         state = cusum_detector.update(setup, state, samples, scores)
         state = serialise.from_arrays(serialise.to_arrays(state), cusum_detector.init(setup))
         result.append(cusum_findings.report(setup, state))
@@ -52,7 +53,7 @@ def test_a_clear_fault_is_suspected_while_it_is_too_new_for_an_alarm():
 
 def test_the_sums_are_a_cusum_of_likelihood_ratios_and_do_not_grow():
     rng = np.random.default_rng(0)
-    columns = [slices.WatchedColumn(0, "x")]
+    columns = [slices.WatchedColumn(range(1), "x")]
     parts = slices.cut(rng.normal(size=(500, 2)), columns, with_pairs=False)
     state = cusum.init(parts.size, 1)
     expected = np.zeros(len(cusum.SHIFTS))

@@ -82,10 +82,11 @@ def test_a_drift_in_the_product_of_two_columns():
     assert abs(first.since - 4000) <= WINDOW
 
 
-def test_more_noise_is_no_change():
+def test_three_times_the_noise_is_a_change():
     x, mean, noise, later = numbers()
     labels = mean + noise * (1 + 2 * later)
-    assert logs.monitor_log(SQUARED, mean, (x, labels), WINDOW)[-1].verdict == "fine"
+    audit = logs.monitor_log(SQUARED, mean, (x, labels), WINDOW)[-1]
+    assert (audit.verdict, audit.findings[0].since) == ("degraded", 4000)
 
 
 @EXHAUSTIVE
@@ -117,7 +118,7 @@ def test_a_workdir_without_the_sums_begins_them_where_it_stopped():
     first = fields["audit"].findings[0]
     assert (fields["audit"].verdict, first.column) == ("degraded", "x0")
     assert first.course.start[0] == 2 * WINDOW and abs(first.since - 4000) <= WINDOW
-    assert monitor.periods_of(base.merged(series)[0])[-1] == fields["audit"].latest
+    assert monitor.periods_of(base.merge_series(series)[0])[-1] == fields["audit"].latest
 
 
 @pytest.mark.parametrize(

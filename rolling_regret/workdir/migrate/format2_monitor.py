@@ -6,12 +6,13 @@ matrices. A workdir that was begun in format 1 has only the first.
 
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 
 from rolling_regret._core import migrate_audit, serialise
 from rolling_regret._core.serialise import Arrays
 from rolling_regret.metrics import base
-from rolling_regret.monitoring import challenger_totals, cusum_detector
+from rolling_regret.monitoring import challenger_totals, cusum, cusum_detector, cusum_errors, slices
 
 # The first columns of a period's row. The losses of the refits followed them.
 _PERIOD_COLUMNS = (
@@ -38,8 +39,8 @@ _DETECTOR_NAMES = {
     "sums/last_zero/period": "sums/since",
     "sums/last_zero/overall_effect": "sums/overall",
     "member_bits": "sampled",
-    "zero_times": "dates",
-    "stretch_times": "edges",
+    "sums/zero_times": "dates",
+    "sums/stretch_times": "edges",
     "degraded_periods": "recovered",
 }
 
@@ -105,7 +106,7 @@ def _upgrade_detector(old: Arrays, setup: cusum_detector.DetectorSetup) -> Array
     """Names the parts of the cumulative sums' state."""
     new = serialise.to_arrays(cusum_detector.init(setup, start=int(old["position"])))
     if "held" in old:
-        new |= _within("buffer/rows", _name_held_rows(old["held"], len(setup.events.names)))
+        new |= _within("buffer/rows", _name_held_rows(old["held"], setup))
     if old["sums/periods"] == 0:
         return new
 
@@ -118,16 +119,69 @@ def _upgrade_detector(old: Arrays, setup: cusum_detector.DetectorSetup) -> Array
     new |= _within("sums/last_zero/totals", _name_rows(_SUMS, old["sums/before"]))
     new |= _within("sums/burstiness", _name_rows(("squared_jumps", "num_jumps"), old["sums/jumps"]))
     stretches = old["sums/stretches"].swapaxes(0, 1)
-    return new | _within("sums/stretches", _name_rows(_STRETCH_SUMS, stretches))
+    new |= _within("sums/stretches", _name_rows(_STRETCH_SUMS, stretches))
+    state = serialise.from_arrays(new, cusum_detector.init(setup))
+    return serialise.to_arrays(_begin_new_sums(state, setup))
 
 
-def _name_held_rows(held: np.ndarray, num_events: int) -> Arrays:
+def _begin_new_sums(
+    state: cusum_detector.DetectorState, setup: cusum_detector.DetectorSetup
+) -> cusum_detector.DetectorState:
+    """Adds the slices of blank categories, hours and weekdays, and the sums of the errors' sizes.
+
+    Their columns come between the earlier ones and the prediction.
+    """
+    bands, main, within = state.slices
+    first_new = bands.column.max()
+    added = np.arange(first_new, len(setup.columns))
+    is_of_prediction = bands.column == first_new
+    every_slice = slices.Slices(
+        bands=slices.Bands(
+            column=np.append(np.where(is_of_prediction, len(setup.columns), bands.column), added),
+            low=np.append(bands.low, np.full(len(added), 0.5)),
+            high=np.append(bands.high, np.full(len(added), 1.5)),
+        ),
+        main=np.append(main, len(bands.column) + np.arange(len(added))),
+        within=np.append(within, np.full(len(added), slices.ALL_ROWS)),
+    )
+
+    # The means gain only the times, as blanks that were always there would pass for new.
+    is_blank = every_slice.flag_blanks(setup.columns)
+    is_old = np.arange(every_slice.size) < len(main)
+    of_means = every_slice.select(is_old | ~is_blank)
+
+    def extend(values: np.ndarray) -> np.ndarray:
+        """Gives an array that ends in `(slices, events)` zeros for the new slices."""
+        if np.ndim(values) < 2:
+            return values
+        return np.insert(values, np.full(of_means.size - len(main), len(main)), 0, axis=-2)
+
+    sums = jax.tree.map(extend, state.sums._replace(variances=np.zeros(0)))
+    sums.burstiness.latest[len(main) :] = np.nan
+    sums = cusum.restart(sums, np.arange(of_means.size)[:, None] >= len(main))
+    return state._replace(
+        slices=of_means,
+        sums=sums._replace(variances=state.sums.variances),
+        errors=cusum_errors.init(setup.events, every_slice, is_blank),
+        member_bits=extend(state.member_bits),
+    )
+
+
+def _name_held_rows(held: np.ndarray, setup: cusum_detector.DetectorSetup) -> Arrays:
+    """Splits the rows of the unfinished period. What was not kept of them is NaN."""
+    num_events = len(setup.events.names)
+    old_table = held[:, 2 : -2 * num_events]
+    table = np.full((len(held), len(setup.columns) + 1), np.nan)
+    table[:, : old_table.shape[1] - 1] = old_table[:, :-1]
+    table[:, -1] = old_table[:, -1]
     return {
         "counts": held[:, 0] > 0,
         "time": held[:, 1],
-        "table": held[:, 2 : -2 * num_events],
+        "table": table,
         "predicted": held[:, -2 * num_events : -num_events],
         "observed": held[:, -num_events:],
+        "scores": np.full((len(held), setup.num_scores), np.nan),
+        "labels": np.full((len(held), len(setup.events.error_names)), np.nan),
     }
 
 
