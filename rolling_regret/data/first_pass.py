@@ -28,6 +28,8 @@ class FirstPass:
     Attributes:
         header: The latest block's.
         rows: The number of rows, of which `labelled` have a label.
+        unpredicted: The rows that have a label but lack a logged prediction. They are skipped, and
+            are not among the `labelled`.
         entries: The number of stored feature cells.
         width: The largest number of numeric columns.
         uses_index_zero: A sparse format's row has had the index 0.
@@ -51,6 +53,7 @@ class FirstPass:
     header: parsed_rows.Header = dataclasses.field(default_factory=parsed_rows.Header)
     rows: int = 0
     labelled: int = 0
+    unpredicted: int = 0
     entries: int = 0
     width: int = 0
     uses_index_zero: bool = False
@@ -88,7 +91,8 @@ class FirstPass:
         numbers = block.numbers
         self.header = block.header
         self.rows += block.size
-        self.labelled += int(block.has_label.sum())
+        self.labelled += int((block.has_label & block.has_predictions).sum())
+        self.unpredicted += int((block.has_label & ~block.has_predictions).sum())
         self.entries += numbers.size + len(block.words) * block.size
         self.width = max(self.width, numbers.shape[1])
         if block.header.indexed and numbers.nnz and numbers.indices.min() == 0:

@@ -54,7 +54,7 @@ def infer_schema(name: str, survey: FirstPass, options: ReadOptions, one_pass: b
         name,
         header.target,
         survey.rows,
-        survey.labelled,
+        survey.labelled + survey.unpredicted,
         classes=() if options.classes else label.classes or (),
         is_guess=survey.word_labels and not options.classify,
     )
@@ -199,6 +199,8 @@ def _infer_label(name: str, survey: FirstPass, options: ReadOptions, one_pass: b
         classes = _respell_classes(options.classes, survey.word_labels)
     elif not header.outputs:
         classes, note = _infer_classes(survey, options.classify)
+        if classes:
+            classes = logged.complete_classes(survey.logs, header, classes, survey.word_labels)
     if classes is not None and len(classes) < 2:
         advice = "Check data.target."
         if one_pass:

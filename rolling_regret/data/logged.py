@@ -10,7 +10,7 @@ from rolling_regret._core import errors
 from rolling_regret.data.columns import Role
 from rolling_regret.data.readers import parsed_rows
 from rolling_regret.data.schema import LoggedModel
-from rolling_regret.data.words import Words, name_number
+from rolling_regret.data.words import Words, name_number, sort_words
 
 _FIRST_ROWS = 20_000
 _SUM_TOLERANCE = 0.02
@@ -19,6 +19,8 @@ _NO_MATCH = -1
 _WORD = re.compile(r"[^\W\d_]+|(?:(?<![^\W_])-)?\d+")
 _NUMBERED_PREDICTION = re.compile(r"(?i)p(rob\w*?|red\w*?)?[\W_]*\d")
 _YES = ("1", "true", "yes", "y", "t", "positive")
+_NO = ("0", "false", "no", "n", "f", "negative")  # In the same order.
+_NAMED_PROBABILITY = re.compile(r"(?i)(?:p|prob[a-z]*)[\W_]+(?!not?[\W_])([^\W\d_].*)")
 
 
 class LoggedSurvey:
@@ -39,6 +41,27 @@ class LoggedSurvey:
         else:
             numbers = labels.reshape(block.size, -1)[:, 0].tolist()
             self.labels += [None if math.isnan(x) else name_number(x) for x in numbers]
+
+
+def complete_classes(
+    survey: LoggedSurvey, header: parsed_rows.Header, seen: tuple[str, ...], are_words: bool
+) -> tuple[str, ...]:
+    """Adds the classes that a log's models predict, but that have not occurred yet."""
+    if not survey.values:
+        return seen
+    names = header.names_of(Role.LOGGED)
+    values = np.vstack(survey.values)
+    # The first model's columns are those that sum to 1.
+    is_whole = ~(abs(values.cumsum(axis=1) - 1) > _SUM_TOLERANCE).any(axis=0)
+    size = np.flatnonzero(is_whole).max(initial=0) + 1
+    if size > len(seen):
+        named = {_space_words(name): name for name in _strip_shared_words(names[:size])}
+        if all(_space_words(name) in named for name in seen) and len(named) == size:
+            return sort_words((named | {_space_words(name): name for name in seen}).values())
+    if len(seen) > 1:
+        return seen
+    other = _name_other_class(seen[0], names[0], are_words)
+    return sort_words([*seen, other]) if other else seen
 
 
 def infer_models(
@@ -79,6 +102,32 @@ def infer_models(
         parts = [f"{names[i]!r} is {relation} {outcomes[outcome_of[i]]!r}" for i in group]
         notes.append(f"Logged: {'; '.join(parts)}.")
     return tuple(models), notes
+
+
+def _strip_shared_words(names: Sequence[str]) -> list[str]:
+    """Returns the names without the whole words that all of them begin or end with."""
+    split = [re.split(r"([\W_])", name) for name in names]
+    for end in (0, -1):
+        while min(map(len, split)) > 1 and len({pieces[end] for pieces in split}) == 1:
+            for pieces in split:
+                del pieces[end]
+    return ["".join(pieces) for pieces in split]
+
+
+def _name_other_class(seen: str, column: str, is_word: bool) -> str | None:
+    """Names the second of two classes: as the first's opposite, or from a name like p_fraud."""
+    opposites = dict(zip(_NO + _YES, _YES + _NO, strict=True)) | {"-1": "1"}
+    if seen.casefold() in opposites:
+        other = opposites[seen.casefold()]
+        if seen.istitle():
+            return other.title()
+        return other.upper() if seen.isupper() else other
+    if not is_word:
+        return None
+    match = _NAMED_PROBABILITY.fullmatch(column)
+    if match and _space_words(match[1]) != _space_words(seen):
+        return match[1]
+    return f"not {seen}"
 
 
 def _space_words(name: str) -> str:

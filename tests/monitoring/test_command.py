@@ -148,7 +148,7 @@ def test_columns_are_matched_to_models_and_classes(command):
         (lambda x: x, {"data__shuffle": True}, "do not shuffle"),
         (lambda x: x, {"model__loss": "hinge"}, "logistic loss"),
         (lambda x: x, {"data__target": "p"}, "data.target and data.logged name 'p' twice"),
-        (lambda x: x.assign(p=x.p.where(x.index != 7)), {}, "Sample 7 (from 0) has logged nan"),
+        (lambda x: x.assign(p=x.p.where(x.index != 7, 2)), {}, "Sample 7 (from 0) has logged 2"),
     ],
 )
 def test_refusals(command, log, change, settings, cause):

@@ -21,6 +21,7 @@ UNKNOWN = "cells with a category not seen at the start"
 MISSING = "missing feature values, taken as 0"
 CLIPPED = "wild labels or weights, each taken as the nearest one before it"
 _UNLABELLED = "rows skipped for a missing label"
+_UNPREDICTED = "rows skipped for a blank logged prediction"
 
 _MAX_BATCH_NUMBERS = 2**22
 _MAX_BATCH_ROWS = 2**14
@@ -96,15 +97,17 @@ def encode_blocks(
         features, unknown = encoder.batch(cells)
         has_label = block.has_label
         counts.update({_UNLABELLED: int((~has_label).sum()), UNKNOWN: unknown})
+        counts[_UNPREDICTED] += int((has_label & ~block.has_predictions).sum())
+        is_kept = has_label & block.has_predictions
         labels = _encode_labels(schema, block)
         batch = Batch(features, labels, **_select_columns(schema, block))
         if schema.series:
             batch = batch._replace(series=_identify_series(schema, block, series_names))
         if schema.derived.counts_skipped:
-            skipped = _count_skipped(batch.series_or_zeros, has_label, unlabelled_by_series)
+            skipped = _count_skipped(batch.series_or_zeros, is_kept, unlabelled_by_series)
             batch = batch._replace(skipped=skipped)
-        if not has_label.all():
-            batch = batch.take(has_label)
+        if not is_kept.all():
+            batch = batch.take(is_kept)
         for start in range(0, batch.size, length):
             part = batch.take(slice(start, start + length))
             yield part._replace(features=to_layout(part.features))

@@ -183,6 +183,13 @@ class ParsedRows:
             return self.labels.codes >= 0
         return ~np.isnan(self.labels).any(axis=tuple(range(1, self.labels.ndim)))
 
+    @property
+    def has_predictions(self) -> np.ndarray:
+        """Which rows have all their logged predictions. Without `data.logged`, all do."""
+        if "logged" not in self.columns:
+            return np.ones(self.size, bool)
+        return ~np.isnan(self.columns["logged"]).any(axis=1)
+
 
 def _narrow(values: np.ndarray) -> np.ndarray:
     """Casts to float32 where that loses nothing, and otherwise to float64."""
