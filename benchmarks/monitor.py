@@ -15,9 +15,12 @@ import rolling_regret as rr
 from experiments import common, logs
 
 _LOGS = flags.DEFINE_integer("logs", 500, "The number of logs of a right model.")
+_FIRST_SEED = flags.DEFINE_integer("first_seed", 0, "That of the first log. From 10,000: tuning.")
 _NANNYML = flags.DEFINE_string("nannyml", None, "A Python that has NannyML, to run it as well.")
 _WINDOW = 1000
 _REFERENCE_ROWS = 16_000  # NannyML takes these as sound.
+_LOGS_PER_FAULT = 20
+_REFERENCE_PERIODS = 10  # The same, of a generated log. No fault begins before they end.
 # Each picks the rows of the census log in which one trial flips half of the positive labels.
 _FAULTS = (
     "38 <= AGEP <= 41",
@@ -31,18 +34,23 @@ _FAULTS = (
     "CIT == '4'",
     "CIT == '5'",
 )
-_NANNYML_PROGRAM = f"""
+_NANNYML_PROGRAM = """
 import json, os, sys, nannyml, pandas as pd
 os.environ["NML_DISABLE_USAGE_LOGGING"] = "1"  # Or it reports each call to its makers.
+window, reference = map(int, sys.argv[1:3])
 alarms = []
-for path in sys.argv[1:]:
+for path in sys.argv[3:]:
     log = pd.read_csv(path)
-    calculator = nannyml.PerformanceCalculator(
-        ["roc_auc"], y_true="employed", y_pred="prediction", y_pred_proba="predicted_probability",
-        problem_type="classification_binary", chunk_size={_WINDOW})
-    result = calculator.fit(log[:{_REFERENCE_ROWS}]).calculate(log[{_REFERENCE_ROWS}:])
-    alerts = result.filter(period="analysis").to_df()["roc_auc", "alert"]
-    alarms.append([{_REFERENCE_ROWS} + (i + 1) * {_WINDOW} for i, x in enumerate(alerts) if x])
+    if log.y.dtype.kind == "i":
+        metric = "roc_auc"
+        problem = dict(y_pred_proba="p", problem_type="classification_binary")
+    else:
+        metric = "rmse"
+        problem = dict(y_pred="p", problem_type="regression")
+    calculator = nannyml.PerformanceCalculator([metric], y_true="y", chunk_size=window, **problem)
+    result = calculator.fit(log[:reference]).calculate(log[reference:])
+    alerts = result.filter(period="analysis").to_df()[metric, "alert"]
+    alarms.append([reference + (i + 1) * window for i, x in enumerate(alerts) if x])
 print(json.dumps(alarms))
 """
 
@@ -57,11 +65,49 @@ class _Trial(NamedTuple):
 
 
 def _right_model_rows() -> Iterator[common.Row]:
-    degraded = 0
-    for seed in range(_LOGS.value):
-        if any(audit.verdict == "degraded" for audit in logs.monitor_log(**logs.right_log(seed))):
-            degraded += 1
-    yield _LOGS.value, degraded
+    degraded = []
+    miscalibrated = 0
+    for seed in range(_FIRST_SEED.value, _FIRST_SEED.value + _LOGS.value):
+        verdicts = {audit.verdict for audit in logs.monitor_log(**logs.right_log(seed))}
+        if "degraded" in verdicts:
+            degraded.append(seed)
+        miscalibrated += "miscalibrated" in verdicts
+    yield _LOGS.value, len(degraded), miscalibrated, " ".join(map(str, degraded))
+
+
+def _fault_rows() -> Iterator[common.Row]:
+    seeds = range(_FIRST_SEED.value, _FIRST_SEED.value + _LOGS_PER_FAULT)
+    window = logs.FAULT_WINDOW
+    faulty = {fault: [logs.faulty_log(seed, fault) for seed in seeds] for fault in logs.FAULTS}
+    frames = [log.frame for of_fault in faulty.values() for log in of_fault]
+    nannyml = iter(_nannyml_alarms(frames, window, _REFERENCE_PERIODS * window))
+    for fault, of_fault in faulty.items():
+        ours = []
+        named = 0
+        for log in of_fault:
+            audits = logs.monitor_frame(log.frame)
+            ours.append([x.periods * window for x in audits if x.verdict == "degraded"])
+            last = audits[-1]
+            if last.verdict == "degraded" and last.findings:
+                named += last.findings[0].column == log.column
+        theirs = [next(nannyml) for _ in of_fault]
+        yield fault, _summarise_delays(ours, of_fault), named, _summarise_delays(theirs, of_fault)
+
+
+def _summarise_delays(alarms: Sequence[list[int] | None], faulty: Sequence[logs.FaultyLog]) -> str:
+    """Counts the logs with an alarm after the fault, with the median delay and the early alarms."""
+    delays = []
+    early = 0
+    for rows, log in zip(alarms, faulty, strict=True):
+        if rows is None:
+            return ""
+        later = [row for row in rows if row > log.start]
+        early += len(later) < len(rows)
+        if later:
+            delays.append((later[0] - log.start) / logs.FAULT_WINDOW)
+    if not delays:
+        return f"0 ({early})"
+    return f"{len(delays)}, {np.median(delays):.1f} ({early})"
 
 
 def _make_trials(clean: pd.DataFrame) -> Iterator[_Trial]:
@@ -89,11 +135,18 @@ def _river_alarms(
     return alarms
 
 
-def _nannyml_alarms(trials: Sequence[_Trial], python: str, folder: pathlib.Path) -> list[list[int]]:
-    paths = [str(folder / f"{index}.csv") for index in range(len(trials))]
-    for trial, path in zip(trials, paths, strict=True):
-        trial.log.to_csv(path)
-    return json.loads(subprocess.check_output([python, "-c", _NANNYML_PROGRAM, *paths]))
+def _nannyml_alarms(
+    frames: Sequence[pd.DataFrame], window: int, reference: int
+) -> list[list[int] | None]:
+    """Gives the rows of its alarms in each log of "p" and "y", or None if it is not at hand."""
+    if not _NANNYML.value:
+        return [None] * len(frames)
+    with common.scratch() as folder:
+        paths = [str(folder / f"{index}.csv") for index in range(len(frames))]
+        for frame, path in zip(frames, paths, strict=True):
+            frame[["p", "y"]].to_csv(path)
+        program = [_NANNYML.value, "-c", _NANNYML_PROGRAM, str(window), str(reference)]
+        return json.loads(subprocess.check_output([*program, *paths]))
 
 
 def _our_alarms(log: pd.DataFrame) -> list[int]:
@@ -136,10 +189,10 @@ def _describe_alarms(alarms: Sequence[int] | None, start: int) -> str:
 
 def _census_rows() -> Iterator[common.Row]:
     trials = list(_make_trials(pd.read_parquet(common.data_file("census_log.parquet"))))
+    names = {"predicted_probability": "p", "employed": "y"}
+    frames = [trial.log.rename(columns=names) for trial in trials]
+    nannyml = _nannyml_alarms(frames, _WINDOW, _REFERENCE_ROWS)
     with common.scratch() as folder:
-        nannyml: Sequence[list[int] | None] = [None] * len(trials)
-        if _NANNYML.value:
-            nannyml = _nannyml_alarms(trials, _NANNYML.value, folder)
         for index, trial in enumerate(trials):
             alarms = (
                 _our_alarms(trial.log),
@@ -168,7 +221,19 @@ def _speed_rows() -> Iterator[common.Row]:
 
 _DETECTORS = ("ours: periods to the alarm (false alarms)", "NannyML", "ADWIN", "DDM")
 _TABLES = {
-    "right": common.PrintedTable(("logs of a right model", "ever degraded"), _right_model_rows),
+    "right": common.PrintedTable(
+        ("logs of a right model", "ever degraded", "ever miscalibrated", "degraded seeds"),
+        _right_model_rows,
+    ),
+    "faults": common.PrintedTable(
+        (
+            f"fault, in {_LOGS_PER_FAULT} logs",
+            "ours: found, median periods to the alarm (logs with a false alarm)",
+            "degraded at the end, and rightly placed",
+            "NannyML",
+        ),
+        _fault_rows,
+    ),
     "census": common.PrintedTable(
         ("fault", "of the positives", "first finding, periods off", *_DETECTORS), _census_rows
     ),
