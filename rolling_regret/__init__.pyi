@@ -3,6 +3,7 @@ from ._core.errors import InputError
 from .config.keys import default_config
 from .domains import Ball, Box, Domain, L1Ball, Simplex
 from .experiment.launcher import run_config
+from .experiment.monitor_report import MonitorReport, monitor
 from .experiment.results import load
 from .losses import Loss
 from .metrics.conformal import conformal
@@ -51,6 +52,7 @@ __all__ = [
     "Linear",
     "Live",
     "Loss",
+    "MonitorReport",
     "Network",
     "OGDState",
     "Regret",
@@ -82,6 +84,7 @@ __all__ = [
     "kalman",
     "load",
     "losses",
+    "monitor",
     "ogd",
     "ons",
     "run",
