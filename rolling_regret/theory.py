@@ -193,6 +193,10 @@ def best_step_size(bound: Callable[[Setting, float], float], setting: Setting) -
     Args:
         bound: `ogd_bound`, `convg_adam_paper_bound` or `convg_adam_bound`.
         setting: What the bound is for.
+
+    >>> setting = rr.theory.Setting(window=100, num_weights=3, diameter=2.0, gradient_bound=1.0)
+    >>> round(rr.theory.best_step_size(rr.theory.ogd_bound, setting), 4)
+    0.2
     """
     from scipy import optimize
 

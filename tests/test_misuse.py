@@ -17,7 +17,7 @@ DATA = (X := np.random.default_rng(0).normal(size=(600, 3))), X @ [1.0, -2.0, 0.
 
 def in_the_command(make):
     settings = keys.Config.of({"optimizer.clip": 50.0, "domain.kind": "ball", "domain.radius": 9})
-    return learners.optimizer_of("own", 0.1, settings, make)
+    return learners.build_optimizer("own", 0.1, settings, make)
 
 
 @pytest.mark.parametrize(

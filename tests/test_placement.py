@@ -11,7 +11,7 @@ import logging, jax, numpy as np, rolling_regret as rr
 from rolling_regret._core import placement
 from rolling_regret.regret import anchors
 logging.basicConfig(level=logging.INFO)
-placement.accelerator = lambda: placement.Place("cpu", 1)
+placement.accelerator = lambda: placement.DeviceAddress("cpu", 1)
 """
 
 RUNS = """

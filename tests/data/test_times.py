@@ -6,6 +6,7 @@ import pytest
 
 import rolling_regret as rr
 from rolling_regret.data import schema
+from rolling_regret.data.batch import Batch
 from rolling_regret.data.readers import time_parser
 from rolling_regret.pipeline import lags
 
@@ -57,7 +58,7 @@ def test_the_past_is_what_a_patient_observer_would_have_known(delay):
     state, parts = lags.History(), []
     for rows in np.split(np.arange(300), [1, 2, 50, 51, 200]):
         state, past = lags.Lookback(schema.Schema(0), delay, [2, "20s"]).update(
-            state, labels[rows], lags.Times(clock[rows])
+            state, Batch(np.zeros((len(rows), 0)), labels[rows], time=clock[rows])
         )
         parts.append([past.outstanding[:-1], *past.labels.T])
     outstanding, by_rows, by_clock = np.hstack(parts)

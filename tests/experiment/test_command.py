@@ -24,7 +24,7 @@ def test_the_summary_and_curves_match_a_float64_loop(command, table, delay):
     features, labels = table
     features = np.column_stack([features / np.maximum.accumulate(abs(features)), np.ones(5000)])
     curves = pq.read_table("out/curves.parquet").to_pydict()
-    assert (summary["format"], summary["resumed_at"], summary["complete"]) == (2, None, True)
+    assert (summary["format"], summary["resumed_at"], summary["complete"]) == (3, None, True)
     for index, rule in enumerate([reference.OGD(0.1), reference.ConvgAdam(0.1)]):
         run, rows = summary["runs"][index], np.equal(curves["run"], index)
         losses, _ = reference.run(rule, "logistic", (3, 4), features, labels, 0.01, delay)

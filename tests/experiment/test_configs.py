@@ -31,7 +31,7 @@ def planned(name, **overrides):
 def test_no_setting_of_a_config_is_idle_or_makes_nonsense(name):
     made = planned(name)
     assert made.runs and not plan.warnings(made)
-    assert not [line for run in made.runs for line in problems.warnings(run.config)]
+    assert not [line for run in made.runs for line in problems.list_warnings(run.config)]
 
 
 @pytest.mark.parametrize("name", SECTION_6)

@@ -45,9 +45,10 @@ def test_a_cgroups_limit_counts_less_what_is_in_use(tmp_path, cgroup, limits):
 )
 def test_a_ulimit_counts(tmp_path, monkeypatch, kind, pages):
     limits = {kind: (10**10, 10**10)}
+    unlimited = (resource.RLIM_INFINITY, resource.RLIM_INFINITY)
     monkeypatch.setattr(os, "sysconf", lambda name: PAGE if name == "SC_PAGE_SIZE" else 10**9)
     monkeypatch.setattr(machine, "usable_cores", lambda: 2)
-    monkeypatch.setattr(resource, "getrlimit", lambda x: limits.get(x, [resource.RLIM_INFINITY]))
+    monkeypatch.setattr(resource, "getrlimit", lambda x: limits.get(x, unlimited))
     used = 10**10 - machine.available_bytes(system(tmp_path, {})) - pages * PAGE
     assert used == 0 if kind == resource.RLIMIT_DATA else 10**8 < used < 10**10 / 2  # For threads.
 

@@ -237,6 +237,7 @@ def test_a_stored_workdir_of_format_1_opens_and_resumes(command):
     fresh = command(*flags, data__limit=0, workdir="fresh")
     assert resumed["resumed_at"] == 300
     for ours, theirs in zip(resumed["runs"], fresh["runs"], strict=True):
+        assert ours.get("auc") is None and theirs["auc"] > 0.5  # Its first rows were not counted.
         assert ours["mean_loss"] == pytest.approx(theirs["mean_loss"], rel=1e-4)
         assert ours["worst_regret"]["upper"] == pytest.approx(
             theirs["worst_regret"]["upper"], rel=0.02

@@ -69,7 +69,7 @@ def test_ctrl_c_saves_then_raises_and_the_same_call_goes_on(reports, monkeypatch
     handlers = [signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM)]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
-            console.ConsoleObserver, "advanced", lambda *_: signal.raise_signal(signal.SIGINT)
+            console.ConsoleObserver, "on_progress", lambda *_: signal.raise_signal(signal.SIGINT)
         )
         rr.run_config(config, "out")
     assert [signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM)] == handlers

@@ -103,10 +103,11 @@ def complete_checkpoint(
     if original["format"] < 2:
         metadata, arrays = format1_resume.complete(saved, original, source, scopes)
         arrays = format2.upgrade_metrics(arrays)
-    metric_states = {
-        str(number): format2_monitor.upgrade(serialise.under(f"metrics/{number}", arrays), scope)
-        for number, scope in enumerate(scopes)
-    }
+    metric_states = {}
+    for number, scope in enumerate(scopes):
+        states = serialise.under(f"metrics/{number}", arrays)
+        states = format1_resume.add_missing_metrics(states, scope)
+        metric_states[str(number)] = format2_monitor.upgrade(states, scope)
     others = {
         name: values
         for name, values in arrays.items()
