@@ -52,9 +52,9 @@ def advise(run: summaries.RunSummary, audit: AuditTotals, data: summaries.DataDe
         return (
             "Nothing here calls for retraining yet, though other features or models may do better."
         )
-    blank = [x.column for x in audit.findings or () if x.value == monitor_records.MISSING]
-    if blank:
-        return f"Find out why {blank[0]!r} went blank around then, and restore it."
+    for finding in audit.findings or ():
+        if finding.kind == "degraded" and finding.value == monitor_records.MISSING:
+            return f"Find out why {finding.column!r} went blank around then, and restore it."
     text = "Look for a change in the data's source around then, and retrain on what came since."
     cadence = _choose_cadence(audit)
     if cadence is None:
