@@ -1,10 +1,9 @@
 """The `rolling-regret` command. JAX is loaded only once the flags are known to be right."""
 
-import functools
 import os
 import pathlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from logging import INFO, getLogger
 from typing import TYPE_CHECKING
 
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from rolling_regret.workdir import reader
 
 _EXIT_DEGRADED = 3
+_EXIT_UNCHECKED = 4
 _WORKDIR = flags.DEFINE_string("workdir", None, "The folder for results and checkpoints. Required.")
 _SCHEDULER = flags.DEFINE_string("scheduler", None, "A Dask scheduler to send the sweep to.")
 _APPEND = flags.DEFINE_bool(
@@ -28,7 +28,11 @@ _OVERWRITE = flags.DEFINE_bool(
     False,
     "If the data or config has changed, start again. The old results stay until the new are whole.",
 )
-_ALERT = flags.DEFINE_bool("alert", False, "Exit with status 3 if a logged model is degraded now.")
+_ALERT = flags.DEFINE_bool(
+    "alert",
+    False,
+    "Exit with status 3 if a logged model is degraded now, or 4 if its latest rows are unchecked.",
+)
 _REPORT_ONLY = flags.DEFINE_bool("report_only", False, "Redraw the report from stored results.")
 _SAVE_SECONDS = flags.DEFINE_float(
     "save_seconds", keys.SAVE_SECONDS, "The least time between checkpoints.", lower_bound=0
@@ -60,7 +64,7 @@ def _run_command(given: config_flags.ConfigFlags) -> None:
     results = _redraw_report(workdir) if _REPORT_ONLY.value else _run_sweep(given, workdir)
     print(f"Report: {errors.printable(str(workdir / files.REPORT))}")
     if _ALERT.value:
-        _exit_on_degradation(results)
+        _exit_on_alert(results)
 
 
 def _redraw_report(workdir: pathlib.Path) -> "reader.StoredResults":
@@ -78,18 +82,17 @@ def _redraw_report(workdir: pathlib.Path) -> "reader.StoredResults":
 def _run_sweep(given: config_flags.ConfigFlags, workdir: pathlib.Path) -> "reader.StoredResults":
     """Starts or resumes the config's runs, and reports them."""
     from rolling_regret.cli import compile_cache
-    from rolling_regret.experiment import launcher, overwriting, plan
+    from rolling_regret.experiment import launcher, plan
     from rolling_regret.report import terminal
     from rolling_regret.workdir import migrate
 
     compile_cache.enable()
-    launch: Callable = launcher.launch
-    if _OVERWRITE.value:
-        launch = functools.partial(overwriting.launch, plan.make(given.file, given.overrides))
+    fresh = plan.make(given.file, given.overrides) if _OVERWRITE.value else None
     with machine.one_blas_thread():
-        results, _ = launch(
+        results, _ = launcher.launch(
             plan.make(given.file, given.overrides, migrate.read_defaults(workdir)),
             workdir,
+            overwrite_with=fresh,
             scheduler=_SCHEDULER.value,
             append=_APPEND.value,
             save_seconds=_SAVE_SECONDS.value,
@@ -98,10 +101,12 @@ def _run_sweep(given: config_flags.ConfigFlags, workdir: pathlib.Path) -> "reade
     return results
 
 
-def _exit_on_degradation(results: "reader.StoredResults") -> None:
-    """Exits with the status of `--alert` if a logged model is degraded now."""
+def _exit_on_alert(results: "reader.StoredResults") -> None:
+    """Exits with the status of `--alert` if a logged model is degraded, or cannot be checked."""
     audits = [run.audit for run in results.record.runs if run.audit]
     if not audits:
         raise errors.InputError("--alert needs a deployed model's predictions, in data.logged.")
     if any(audit.verdict == "degraded" for audit in audits):
         sys.exit(_EXIT_DEGRADED)
+    if any(audit.unchecked for audit in audits):
+        sys.exit(_EXIT_UNCHECKED)

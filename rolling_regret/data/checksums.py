@@ -62,10 +62,7 @@ def compute_marks(counts: Iterable[int], batch: Batch, start: int = 0, before: i
 
     The batch follows `start` rows, whose checksum is `before`.
     """
-    columns = batch.columns()
-    del columns["features"]
-    bits = (column.astype(np.float64).view(np.uint64) for column in columns.values())
-    table = np.column_stack([_hash_rows(batch.features), *bits])
+    table = _tabulate(batch)
     marks = {}
     checksum = before
     done = 0
@@ -74,6 +71,16 @@ def compute_marks(counts: Iterable[int], batch: Batch, start: int = 0, before: i
         marks[start + end] = checksum
         done = end
     return marks
+
+
+def hash_each_row(batch: Batch) -> np.ndarray:
+    """Computes a hash of each row that does not depend on the rows before it."""
+    table = _tabulate(batch._replace(skipped=None))
+    hashes = np.zeros(batch.size, np.uint64)
+    for column in table.T:
+        hashes = (hashes ^ column) * np.uint64(ODD_NUMBER)
+        hashes ^= hashes >> 32
+    return hashes
 
 
 def verify_and_skip(marks: Marks, stream: Iterable[Batch]) -> Iterator[Batch]:
@@ -145,6 +152,14 @@ def _extend_delivery(marks: Marks, batch: Batch) -> Marks:
     counts = (min(end, _FIRST_CHECK), end)
     marks = marks | compute_marks(counts, batch, start, marks.get(start, 0))
     return {rows: marks[rows] for rows in counts}
+
+
+def _tabulate(batch: Batch) -> np.ndarray:
+    """Returns for each row the hash of its features, and the bits of its other columns."""
+    columns = batch.columns()
+    del columns["features"]
+    bits = (column.astype(np.float64).view(np.uint64) for column in columns.values())
+    return np.column_stack([_hash_rows(batch.features), *bits])
 
 
 def _hash_rows(rows: chunks.Rows) -> np.ndarray:

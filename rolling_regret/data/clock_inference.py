@@ -60,11 +60,19 @@ def add_clock(
     return dataclasses.replace(schema, derived=derived), notes
 
 
+def _round_count(count: int) -> int:
+    """Rounds down to a power of two. What so many first rows decide stays until a file doubles."""
+    return 2 ** (count.bit_length() - 1)
+
+
 def _find_gaps_within_series(times: TimeSurvey) -> tuple[np.ndarray, bool]:
     """Returns the gaps between each series' distinct times, and whether many rows repeat a time."""
-    order = np.lexsort([times.first_times, times.first_series])
-    same_series = np.diff(times.first_series[order]) == 0
-    gaps = np.diff(times.first_times[order])[same_series]
+    count = _round_count(len(times.first_times))
+    first_times = times.first_times[:count]
+    first_series = times.first_series[:count]
+    order = np.lexsort([first_times, first_series])
+    same_series = np.diff(first_series[order]) == 0
+    gaps = np.diff(first_times[order])[same_series]
     times_repeat = bool(np.sum(gaps == 0) > _MAX_REPEATED_SHARE * len(gaps))
     if not gaps.any():
         return np.diff(times.distinct), times_repeat
@@ -88,8 +96,9 @@ def _infer_clock(times: TimeSurvey, gaps: np.ndarray, header: parsed_rows.Header
 
 def _infer_spacing(times: TimeSurvey) -> float:
     """Returns the mean seconds per row, outages aside; or the exact one, if few rows are absent."""
-    gaps = np.diff(times.distinct)
-    counts = times.counts[:-1]
+    count = _round_count(len(times.distinct) - 1)
+    gaps = np.diff(times.distinct)[:count]
+    counts = times.counts[:count]
     longest_recurring = np.sort(gaps)[-min(_RECURRING, math.ceil(len(gaps) / 2))]
     is_ordinary = gaps <= 10 * longest_recurring
     mean = gaps[is_ordinary].sum() / counts[is_ordinary].sum()

@@ -9,10 +9,12 @@ import numpy as np
 from rolling_regret._core import errors
 from rolling_regret.data import encode, label_ranges, plausibility
 from rolling_regret.data.columns import IdType, Role
+from rolling_regret.data.feeds import Feeds
 from rolling_regret.data.fill_values import NumberSample
+from rolling_regret.data.late_labels import AwaitedLabels
 from rolling_regret.data.logged import LoggedSurvey
 from rolling_regret.data.readers import parsed_rows
-from rolling_regret.data.time_survey import AwaitedLabels, TimeSurvey
+from rolling_regret.data.time_survey import TimeSurvey
 from rolling_regret.data.words import Words
 
 # Identifiers that a number, or a float, cannot stand for.
@@ -46,7 +48,8 @@ class FirstPass:
         leak: A sentence on the columns that give the first block's labels away.
         sample: Rows of the numeric columns, in which to look for fill values.
         times: What was found of the times.
-        awaited: The latest rows whose labels may still come.
+        awaited: How long the labels took to come.
+        feeds: Which of a log's rows have labels and predictions.
         logs: The first logged predictions.
     """
 
@@ -73,6 +76,7 @@ class FirstPass:
     sample: NumberSample = dataclasses.field(default_factory=NumberSample)
     times: TimeSurvey = dataclasses.field(default_factory=TimeSurvey)
     awaited: AwaitedLabels = dataclasses.field(default_factory=AwaitedLabels)
+    feeds: Feeds = dataclasses.field(default_factory=Feeds)
     logs: LoggedSurvey = dataclasses.field(default_factory=LoggedSurvey)
 
     def update(self, block: parsed_rows.ParsedRows) -> None:
@@ -85,7 +89,8 @@ class FirstPass:
             self.leak = plausibility.find_leak(block)
         self.sample.update(block, self.rows)
         self.times.update(block)
-        self.awaited.update(block, self.labelled)
+        self.awaited.update(block)
+        self.feeds.update(block)
         self.logs.update(block)
 
         numbers = block.numbers

@@ -143,6 +143,8 @@ class Schema:
         derived: The calendar, the products, the lags and the hashing.
         deployed: The models whose predictions were logged.
         rows: How many labelled rows there were, if that is known.
+        ready: How many of those could be learnt, as their labels were neither late nor held back.
+        patience: How long a label is waited for, if the labels have times and are in a file.
         missing_words: What stands for no value in a column of words, in lower case.
         first_index: The first column's index in a sparse format.
         dense: Whether the features are narrow or full enough to be kept dense.
@@ -158,6 +160,8 @@ class Schema:
     derived: DerivedFeatures = DerivedFeatures()
     deployed: tuple[LoggedModel, ...] = ()
     rows: int | None = None
+    ready: int | None = None
+    patience: float | None = None
     missing_words: tuple[str, ...] = MISSING_WORDS
     first_index: int = 0
     dense: bool = True

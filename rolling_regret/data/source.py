@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from rolling_regret.data.batch import Batch, limit_rows
+from rolling_regret.data.digests import Digests
+from rolling_regret.data.feeds import Feeds
 from rolling_regret.data.schema import Schema
 from rolling_regret.models.packing import Packing
 
@@ -26,6 +28,11 @@ class Source:
         counts: Rows and cells that were passed over. They grow as the stream is read.
         piped: Whether it can be read only once.
         files: The size of each file that it is read from, by its path.
+        digests: The checksums of those files and of the labels' file.
+        labelled: The number of rows with a label, before any limit, if a first pass saw them all.
+        new_categories: The words that it found, and that the schema has no category for.
+        feeds: What it found of a log's labels and predictions, unless a limit leaves the end out.
+        reopen: Opens the same data with another schema, or with None an inferred one, by that pass.
         series_names: The name of each series read so far, by the number that identifies it.
         truth: Gives the linear weights behind the labels of these rows, if a generator knows them.
         first_row: The first row of a config file's stream, by which it is recognised again.
@@ -43,6 +50,11 @@ class Source:
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     piped: bool = False
     files: dict[str, int] = dataclasses.field(default_factory=dict)
+    digests: Digests = dataclasses.field(default_factory=dict)
+    labelled: int | None = None
+    new_categories: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    feeds: Feeds | None = None
+    reopen: Callable[[Schema | None], "Source"] | None = dataclasses.field(default=None, repr=False)
     series_names: dict[float, str] = dataclasses.field(default_factory=dict)
     truth: Callable[[np.ndarray], np.ndarray] | None = None
     first_row: Batch | None = None
@@ -60,5 +72,6 @@ class Source:
             if start < count:
                 yield from limit_rows(self.batches_from(start), count - start)
 
-        length = min(count, self.length or count)
-        return dataclasses.replace(self, length=length, batches_from=batches_from)
+        if self.length is not None and self.length <= count:
+            return dataclasses.replace(self, batches_from=batches_from)
+        return dataclasses.replace(self, length=count, batches_from=batches_from, feeds=None)

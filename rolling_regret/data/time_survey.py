@@ -1,4 +1,4 @@
-"""What a first pass finds of a stream's times, and of the labels that are still to come."""
+"""What a first pass finds of a stream's times."""
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from rolling_regret.data.words import Words
 _FIRST_ROWS = 20_000
 _MAX_SAMPLE = 2**14
 _SAMPLE_STRIDE = 64
-_PATIENCE = 1.5  # A label is awaited for so many times the longest that any has taken.
 
 
 class TimeSurvey:
@@ -90,36 +89,6 @@ class TimeSurvey:
         self.largest_drop = max(self.largest_drop, (previous - times).max())
         self.clock = clock[-1]
         self.last = times[-1]
-
-
-class AwaitedLabels:
-    """The latest rows without a label, in a stream that says when each label became known."""
-
-    def __init__(self) -> None:
-        self._longest_wait = 0.0
-        self._times = np.zeros(0)
-        self._labelled_before = np.zeros(0, int)
-
-    def update(self, block: parsed_rows.ParsedRows, labelled_before: int) -> None:
-        """Adds the next block, which follows so many labelled rows."""
-        if "label_time" not in block.columns:
-            return
-        times = block.columns["time"]
-        waits = block.columns["label_time"] - times
-        self._longest_wait = np.fmax.reduce(waits, initial=self._longest_wait)
-        has_label = block.has_label
-        counts = labelled_before + np.cumsum(has_label)
-        all_times = np.append(self._times, times[~has_label])
-        is_recent = all_times > np.median(times) - 4 * self._longest_wait
-        self._times = all_times[is_recent]
-        self._labelled_before = np.append(self._labelled_before, counts[~has_label])[is_recent]
-
-    def count_ready(self, now: float) -> int | None:
-        """Counts the labelled rows before the first whose label may still come, if there is one."""
-        may_come = self._times > now - _PATIENCE * self._longest_wait
-        if not may_come.any():
-            return None
-        return int(self._labelled_before[may_come.argmax()])
 
 
 def _guess_series_column(times: np.ndarray, words: dict[str, Words]) -> str | None:

@@ -89,12 +89,6 @@ class Store:
         metadata = dataclasses.replace(snapshot.checkpoint.metadata, identity=self._identity)
         path = files.checkpoint_path(self._workdir, metadata.group)
         self._write_config()
-        has_started_again = not snapshot.since and metadata.group in self._saved
-        if has_started_again:
-            path.unlink()
-            if self._resumed_at:
-                self._resumed_at = None
-
         for rows in snapshot.series:
             curves.write(self._workdir, rows, self._max_mode)
         files.write_arrays(

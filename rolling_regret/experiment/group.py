@@ -9,9 +9,8 @@ import jax
 
 from rolling_regret._core import serialise
 from rolling_regret._core.pytrees import PyTree
-from rolling_regret.data import checksums
 from rolling_regret.data.batch import Batch
-from rolling_regret.experiment import capacity, logged_models, summarising, training
+from rolling_regret.experiment import capacity, logged_models, sources, summarising, training
 from rolling_regret.experiment.setup import GroupSetup
 from rolling_regret.metrics import base as metrics
 from rolling_regret.metrics import diagnostics, divergence
@@ -177,9 +176,7 @@ class RunningGroup:
         state = self._state
         return summarising.describe_data(self._setup, state.pipeline, state.measured.diagnostics)
 
-    def snapshot(
-        self, effort: metrics.Effort, seen: checksums.Checksums, *, complete: bool
-    ) -> Snapshot:
+    def snapshot(self, effort: metrics.Effort, seen: sources.Seen, *, complete: bool) -> Snapshot:
         """Gives the state and the results so far. If it is `Abandoned`, nothing has changed."""
         setup = self._setup
         state = self._state
@@ -210,9 +207,11 @@ class RunningGroup:
             schema=setup.source.schema,
             samples=self.position,
             complete=complete,
-            checksums=seen.marks,
-            batches=seen.batches,
+            checksums=seen.checksums.marks,
+            batches=seen.checksums.batches,
             files=setup.source.files,
+            digests=setup.source.digests,
+            ends=seen.ends,
         )
         arrays = pipeline_state.to_arrays(state.pipeline) | serialise.to_arrays(state.measured)
         arrays |= serialise.to_arrays({"learners": run_states, "probes": trainer.probes})

@@ -1,5 +1,6 @@
 """Runs a config in a workdir, for the command and for the library alike."""
 
+import functools
 import os
 import pathlib
 from collections.abc import Callable, Iterator, Mapping
@@ -9,7 +10,15 @@ from rolling_regret._core import errors
 from rolling_regret.config import config_file, keys
 from rolling_regret.data.schema import Schema
 from rolling_regret.data.source import Source
-from rolling_regret.experiment import checkpointing, cluster, group, plan, runner
+from rolling_regret.experiment import (
+    checkpointing,
+    cluster,
+    group,
+    growth,
+    overwriting,
+    plan,
+    runner,
+)
 from rolling_regret.experiment import results as results_lib
 from rolling_regret.workdir import files, migrate, reader, summaries
 
@@ -74,16 +83,56 @@ def launch(
     planned: plan.Plan,
     workdir: pathlib.Path,
     *,
+    overwrite_with: plan.Plan | None = None,
     scheduler: str | None = None,
     append: bool = False,
     save_seconds: float = keys.SAVE_SECONDS,
     show: Callable[[reader.StoredResults], None] = lambda results: None,
 ) -> Launch:
-    """Locks the workdir, starts or resumes every group, and writes the report.
+    """Starts or resumes a workdir's runs, or starts them again if its data has outgrown them.
 
-    `show` gets the results before the report is drawn, which takes a while. A signal that comes
-    before anything is saved raises `KeyboardInterrupt`.
+    A signal that comes before anything is saved raises `KeyboardInterrupt`.
+
+    Args:
+        planned: The plan, with the defaults that the workdir was begun with.
+        workdir: The folder for results and checkpoints.
+        overwrite_with: The plan with today's defaults, to run if the workdir refuses to go on.
+        scheduler: The address of a Dask scheduler.
+        append: The piped data follows on from what was learnt.
+        save_seconds: The least time between checkpoints.
+        show: Gets the results before the report is drawn, which takes a while.
     """
+    if overwrite_with and any(run.config.data.path == "-" for run in planned.runs):
+        raise errors.InputError("--overwrite may read the data twice, which a pipe does not allow.")
+    run = functools.partial(
+        _run_plan, scheduler=scheduler, append=append, save_seconds=save_seconds, show=show
+    )
+    note = None
+    try:
+        return run(planned, workdir)
+    except growth.StartAgain as cause:
+        note = f"{cause}, so the runs start again."
+    except errors.InputError:
+        if not (overwrite_with and (workdir / files.SUMMARY).exists()):
+            raise
+        planned = overwrite_with
+    with overwriting.stage(workdir) as staging:
+        if run(planned, staging, note=note).interrupted:
+            raise KeyboardInterrupt
+    return Launch(results_lib.load(workdir), interrupted=False)
+
+
+def _run_plan(
+    planned: plan.Plan,
+    workdir: pathlib.Path,
+    *,
+    scheduler: str | None,
+    append: bool,
+    save_seconds: float,
+    show: Callable[[reader.StoredResults], None],
+    note: str | None = None,
+) -> Launch:
+    """Locks the workdir, says the note, starts or resumes every group, and writes the report."""
     # Imported late, as importing the package must not load rich.
     from rolling_regret.experiment import console
     from rolling_regret.report import page
@@ -109,6 +158,8 @@ def launch(
 
     with files.lock(workdir):
         observer = console.ConsoleObserver()
+        if note:
+            observer.say(note)
         for line in plan.warnings(planned):
             observer.say(summaries.WARNING + line)
         with observer.watching():

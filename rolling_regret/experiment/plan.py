@@ -22,6 +22,7 @@ READS_CONFIG = "config()"
 DEFAULT_GENERATED = 50_000
 _DEFAULT_DIGITS = 10_000
 _DIGITS_L2 = 0.01
+_ROUND_LENGTH = 100  # A short file counts as this times a power of two, so its window seldom moves.
 _PER_RUN = ("learners", "step_sizes")
 # These may change between launches. The content of the data is checked instead of its path.
 _FREE_KEYS = ("data.limit", "data.cache", "data.path", "rank_by", "tune_seeds")
@@ -37,6 +38,7 @@ class PlannedRun:
         logged: Which of the data's logged models it is, if it is no learner.
         asked: The durations that some of its settings were given as.
         reads_config: Its learner or its model is given the config, and may depend on any key.
+        is_shortened: Its window was left unset, and has shrunk to fit a short file.
     """
 
     index: int
@@ -47,6 +49,7 @@ class PlannedRun:
     logged: int | None = None
     asked: dict[str, str] = dataclasses.field(default_factory=dict)
     reads_config: bool = False
+    is_shortened: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -290,15 +293,28 @@ def _find_ignored_keys(
 
 def has_default_window(run: PlannedRun) -> bool:
     """Whether a run's window was left unset, and so shrinks to fit a short file."""
-    return run.config.window == Config().window and "window" not in run.asked
+    return run.is_shortened or (run.config.window == Config().window and "window" not in run.asked)
+
+
+def choose_window(run: PlannedRun, schema: Schema) -> int:
+    """Gives a run's window in rows: its own, or a quarter of a file too short for the default."""
+    if not has_default_window(run):
+        return int(run.config.window)
+    window = int(Config().window)
+    rows = schema.ready or schema.rows
+    if not rows or rows >= window + int(run.config.burn_in):
+        return window
+    if schema.ready:  # A schema from an earlier release has none, and keeps the window that it had.
+        rows = int(_ROUND_LENGTH * 2.0 ** math.floor(math.log2(rows / _ROUND_LENGTH)))
+    return max(rows // 4, 2)
 
 
 def _fit_run(run: PlannedRun, schema: Schema) -> Iterator[PlannedRun]:
     run = _count_durations(run, schema) if schema.time else run
-    needed = int(run.config.window) + int(run.config.burn_in)
-    if schema.rows and has_default_window(run) and schema.rows < needed:
-        shorter = {"window": max(schema.rows // 4, 2), "stride": max(schema.rows // 40, 1)}
-        run = dataclasses.replace(run, config=run.config.replace(shorter))
+    window = choose_window(run, schema)
+    if window != run.config.window:
+        config = run.config.replace({"window": window, "stride": max(window // 10, 1)})
+        run = dataclasses.replace(run, config=config, is_shortened=True)
     if run.logged is None:
         yield run
         return

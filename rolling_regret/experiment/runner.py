@@ -1,6 +1,8 @@
 """Takes one group through its stream, and says when to save."""
 
 import contextlib
+import dataclasses
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +14,7 @@ from rolling_regret.data.batch import concatenate
 from rolling_regret.data.schema import Schema
 from rolling_regret.data.source import Source
 from rolling_regret.experiment import group as group_lib
-from rolling_regret.experiment import plan, sources
+from rolling_regret.experiment import growth, plan, sources
 from rolling_regret.experiment import setup as setup_lib
 from rolling_regret.metrics import base, monitor_records
 from rolling_regret.monitoring import monitor
@@ -80,7 +82,7 @@ class GroupJob(NamedTuple):
 class _Started(NamedTuple):
     source: Source
     running: group_lib.RunningGroup
-    seen: checksums.Checksums
+    seen: sources.Seen
     rest: Iterator[sources.CheckedBatch]
 
 
@@ -90,6 +92,9 @@ def snapshots(
     """Yields snapshots to save, the last at the stream's end or when the observer stops it.
 
     If the data turns out to be bad, the work up to there is yielded before the error is raised.
+
+    Raises:
+        growth.StartAgain: If the checkpoint would not lead to the results of a fresh run.
     """
     try:
         started = _start(job, observer)
@@ -169,30 +174,59 @@ def _start(job: GroupJob, observer: Observer) -> _Started | None:
     if job.append and not source.piped:
         raise errors.InputError("--append is for data that comes through a pipe.")
     learnt = saved.metadata.samples if saved else 0
-    _check_length(group, source.length, learnt)
+    if saved and job.schema:
+        choose = functools.partial(growth.choose_again, group, source, saved.metadata)
+        source = _call_until_stop(choose, observer)
+    # A file that is too short may be what is left of a longer one, so only its limit is checked.
+    _check_length(group, (group.limit or None) if learnt else source.length, learnt)
     setup = setup_lib.make(group, source)
 
-    def find_place() -> tuple[summaries.Checkpoint | None, sources.Remaining]:
-        whole = saved and migrate.complete_checkpoint(saved, source, setup.scopes)
-        return whole, sources.find_remaining(group, source, whole and whole.metadata, job.append)
+    def find_place() -> tuple[summaries.Checkpoint | None, Source, sources.Remaining]:
+        whole = None
+        try:
+            whole = saved and migrate.complete_checkpoint(saved, source, setup.scopes)
+            metadata = whole and whole.metadata
+            return whole, source, sources.find_remaining(group, source, metadata, job.append)
+        except checksums.ChangedError as error:
+            return whole, *_follow_change(job, source, error)
 
-    try:
-        whole, remaining = _call_until_stop(find_place, observer)
-    except checksums.ChangedError as error:
-        if source.piped:
-            raise errors.InputError(_NOT_FROM_THE_START) from None
-        if error.same == learnt - 1:  # The last line was half written. It cannot be unlearnt.
-            observer.say("The last row that was learnt has changed, so the runs start again.")
-            return _start(GroupJob(group), observer)
+    whole, source, remaining = _call_until_stop(find_place, observer)
+    _check_length(group, source.length, learnt)
+    is_done = saved and saved.metadata.complete and saved.metadata.files == source.files
+    if job.only_if_new and is_done and learnt == source.length:
+        return None
+    running = group_lib.RunningGroup(setup._replace(source=source), whole)
+    return _Started(source, running, remaining.seen, remaining.batches)
+
+
+def _follow_change(
+    job: GroupJob, source: Source, error: checksums.ChangedError
+) -> tuple[Source, sources.Remaining]:
+    """Goes on in a rotated log. Other data whose first rows are not those learnt raises."""
+    if source.piped:
+        raise errors.InputError(_NOT_FROM_THE_START) from None
+    assert job.saved
+    saved = job.saved.metadata
+    if error.same == saved.samples - 1:  # The last line was half written. It cannot be unlearnt.
+        raise growth.StartAgain("The last row that was learnt has changed") from None
+    if growth.has_only_gained(source, saved):
+        raise growth.StartAgain("New rows or labels fall among those that were learnt") from None
+    rotated = sources.find_after_rotation(job.group, source, saved)
+    if rotated is None:
         raise errors.InputError(
             f"{source.name} is not the data that this workdir was started with: it has "
             "changed, other than by more rows at its end, or is another file."
-            f"{_describe_changed_file(saved.metadata.files if saved else {}, source.files)} "
+            f"{_describe_changed_file(saved.files, source.files)} "
             "Nothing was changed. Add --overwrite to start again."
         ) from None
-    if job.only_if_new and saved and saved.metadata.complete and learnt == source.length:
-        return None
-    return _Started(source, group_lib.RunningGroup(setup, whole), remaining.seen, remaining.batches)
+    if job.only_if_new:
+        raise errors.InputError(
+            f"{source.name} has lost its first rows, so new runs cannot see what the others have. "
+            "Nothing was changed. Use the same config to go on, or add --overwrite to start again."
+        ) from None
+    source, remaining = rotated
+    notes = (*source.notes, *growth.describe_rotation(source))
+    return dataclasses.replace(source, notes=notes), remaining
 
 
 def _gather_batches(

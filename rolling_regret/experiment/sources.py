@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterator
@@ -9,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from rolling_regret._core import chunks, errors
 from rolling_regret.config import keys
-from rolling_regret.data import checksums, generators
+from rolling_regret.data import checksums, generators, rotation
 from rolling_regret.data.batch import Batch, concatenate, limit_rows
 from rolling_regret.data.columns import COLUMN_KEYS
 from rolling_regret.data.readers import parsed_rows
@@ -31,17 +32,24 @@ _KEYS_OF_FILES = (
 Item = TypeVar("Item")
 
 
+class Seen(NamedTuple):
+    """What recognises the rows so far. Only files have `ends`."""
+
+    checksums: checksums.Checksums
+    ends: rotation.Ends | None = None
+
+
 class CheckedBatch(NamedTuple):
     """A batch, with the checksums of all the rows up to its end."""
 
     batch: Batch
-    seen: checksums.Checksums
+    seen: Seen
 
 
 class Remaining(NamedTuple):
     """The checksums of the rows that were learnt, and the batches that follow them."""
 
-    seen: checksums.Checksums
+    seen: Seen
     batches: Iterator[CheckedBatch]
 
 
@@ -94,27 +102,51 @@ def find_remaining(
             checksums.verify_and_skip(learnt, [source.first_row])
             seen = checksums.Checksums(checksums.compute_marks([1], source.first_row))
         batches = align_batches(source.batches_from(position), position)
-        return Remaining(seen, (CheckedBatch(batch, seen) for batch in batches))
+        return Remaining(Seen(seen), (CheckedBatch(batch, Seen(seen)) for batch in batches))
     if not source.piped:
+        ends = saved.ends if saved else None
+        if position and ends is None:  # An earlier release stored none.
+            ends = functools.reduce(rotation.extend, source.take(position), ends)
         batches = align_batches(checksums.verify_and_skip(learnt, source), position)
-        return _attach_checksums(batches, checksums.Checksums(learnt))
+        return _attach_checksums(batches, Seen(checksums.Checksums(learnt), ends))
 
     earlier_pipes = [each for each in (saved and saved.batches) or () if each]
     earlier_pipes = earlier_pipes[-checksums.MAX_DELIVERIES :]
     seen = checksums.Checksums(learnt, [*earlier_pipes, {}])
     if not append:
-        return _attach_checksums(checksums.verify_and_skip(learnt, source), seen)
+        return _attach_checksums(checksums.verify_and_skip(learnt, source), Seen(seen))
     batches = checksums.refuse_repeats(iter(source), earlier_pipes)
     if group.limit:
         batches = limit_rows(batches, group.limit - position)
-    return _attach_checksums(batches, seen)
+    return _attach_checksums(batches, Seen(seen))
 
 
-def _attach_checksums(batches: Iterator[Batch], before: checksums.Checksums) -> Remaining:
+def find_after_rotation(
+    group: plan.Group, source: Source, saved: summaries.CheckpointMetadata
+) -> tuple[Source, Remaining] | None:
+    """Finds the new rows of a log that has lost its first ones. None if it is no such log.
+
+    The source that it returns counts the rows from the true start.
+    """
+    if saved.ends is None or group.config.data.shuffle:
+        return None
+    whole = rotation.restore_numbering(source, saved.ends, saved.samples)
+    if whole is None:
+        return None
+    if group.limit:
+        whole = whole.take(group.limit)
+    batches = align_batches(whole.batches_from(saved.samples), saved.samples)
+    return whole, _attach_checksums(batches, Seen(checksums.Checksums(saved.checksums), saved.ends))
+
+
+def _attach_checksums(batches: Iterator[Batch], before: Seen) -> Remaining:
+    is_piped = before.checksums.batches is not None
+
     def check_batches() -> Iterator[CheckedBatch]:
         seen = before
         for batch in batches:
-            seen = seen.update(batch)
+            ends = None if is_piped else rotation.extend(seen.ends, batch)
+            seen = Seen(seen.checksums.update(batch), ends)
             yield CheckedBatch(batch, seen)
 
     return Remaining(before, check_batches())

@@ -13,6 +13,7 @@ from rolling_regret.experiment.setup import Entry, GroupSetup
 from rolling_regret.metrics import base as metrics
 from rolling_regret.metrics import diagnostics, divergence, measures
 from rolling_regret.metrics.scores import Scores, with_config_keys
+from rolling_regret.monitoring import verdict
 from rolling_regret.optimizers import dynamic
 from rolling_regret.pipeline import learners, problems, scale
 from rolling_regret.pipeline.state import Learner, PipelineState
@@ -97,7 +98,7 @@ def describe_run(
         mean_is=measures.mean_loss_name(model),
     )
     if entry.run.logged is not None:
-        return dataclasses.replace(outcome, scores=scores, logged=True)
+        return dataclasses.replace(outcome, scores=_note_stop(setup, entry, scores), logged=True)
 
     diverged_at = int(progress.health.divergence.diverged_at[entry.learner])
     if diverged_at != divergence.NEVER:
@@ -143,6 +144,21 @@ def _check_gradients(entry: Entry, progress: Progress) -> summaries.GradientChec
     if entry.rule is None or bound is None or largest is None:
         return None
     return summaries.GradientCheck(bound, largest)
+
+
+def _note_stop(setup: GroupSetup, entry: Entry, scores: Scores | None) -> Scores | None:
+    """Tells a logged model's audit if the latest rows could not be checked."""
+    feeds = setup.source.feeds
+    if not (feeds and scores and scores.audit):
+        return scores
+    config = entry.run.config
+    schema = setup.source.schema
+    cause = feeds.explain_stop(
+        int(config.window), config.data.label_delay, schema.patience, dated=bool(schema.spacing)
+    )
+    if cause is None:
+        return scores
+    return dataclasses.replace(scores, audit=verdict.with_unchecked(scores.audit, cause))
 
 
 def _learning_dtype() -> np.dtype:

@@ -11,7 +11,9 @@ import pydantic
 
 from rolling_regret._core import codec
 from rolling_regret._core.codec import Float
+from rolling_regret.data.digests import Digests
 from rolling_regret.data.readers import batching, parsed_rows
+from rolling_regret.data.rotation import Ends
 from rolling_regret.data.schema import Schema
 from rolling_regret.metrics.monitor_records import AuditTotals
 from rolling_regret.metrics.scores import ErrorKind, MeanLoss, Scores
@@ -219,6 +221,8 @@ class CheckpointMetadata:
         checksums: Of the samples so far; of only the first, for a config file's stream.
         batches: The checksums of each batch that was piped. None for other data.
         files: The size of each of the data's files, by its path.
+        digests: The checksums of the files' bytes, if the files hold the whole stream.
+        ends: What finds the last sample again in a log that has lost its first rows.
         identity: Each run's settings in the whole plan, which must be the same to resume.
     """
 
@@ -232,6 +236,8 @@ class CheckpointMetadata:
     checksums: dict[int, int]
     batches: list[dict[int, int]] | None
     files: dict[str, int] = dataclasses.field(default_factory=dict)
+    digests: Digests = dataclasses.field(default_factory=dict)
+    ends: Ends | None = None
     identity: list[codec.Json] = dataclasses.field(default_factory=list)
 
 

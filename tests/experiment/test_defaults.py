@@ -142,12 +142,10 @@ def test_empty_rows_and_json_lines_give_the_clean_result(command):
         assert command(workdir=f"out{name}", **keys | {"data__path": name})["runs"] == clean
 
 
-def test_the_advice_for_a_new_class_works(command):
+def test_a_new_class_needs_no_flag(command):
     frame = linear().assign(y=["u", "v"] * 750 + ["w"] * 100)
     summary(command, frame[:1500], **ONE)
-    message = summary(command, frame, **ONE, status=2)
-    assert "--overwrite" in message and "data.classes" in message
-    assert command("--overwrite", **ONE, data__classes="u,v,w")["complete"]
+    assert summary(command, frame, **ONE)["groups"][0]["classes"] == ["u", "v", "w"]
 
 
 def test_a_rotated_log_is_named(command):

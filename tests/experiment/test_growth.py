@@ -73,26 +73,67 @@ def test_rows_that_a_logger_appends_during_a_run_are_learnt_once(command, frame,
     assert [run] == command(**SETTINGS, data__path="d.csv", workdir="fresh")["runs"]
 
 
-def test_a_run_that_is_added_after_a_new_category_gets_the_workdirs_columns(command, frame):
+def test_a_run_that_is_added_after_a_new_category_gets_the_same_columns(command, frame):
     write(frame[:1000], "d.csv")
     command(**SETTINGS, data__path="d.csv")
     write(pd.concat([frame[:1000], frame[1000:].assign(k="new")]), "d.csv")
     found = command(**SETTINGS | {"step_sizes": "0.1,0.100001"}, data__path="d.csv")
-    assert [group["features"] for group in found["groups"]] == [3, 3]
+    assert {group["features"] for group in found["groups"]} == {4}
     first, added = (run["mean_loss"] for run in found["runs"])
     assert added == pytest.approx(first, rel=1e-4)
 
 
-def test_new_rows_keep_the_layout_and_their_line_numbers(command, frame):
-    write(frame.assign(y=frame.a > 0), "d.csv")
-    command(**SETTINGS, data__path="d.csv")
-    with open("d.csv", "a") as file:
-        file.write("1,w,True\n")
-    assert command(**SETTINGS, data__path="d.csv")["groups"][0]["features"] == 3
-    assert "1 cells with a category not seen at the start" in command.out
-    with open("d.csv", "a") as file:
-        file.write("1,u,Maybe\n")
-    assert "line 3,003 has the class 'Maybe'" in command(**SETTINGS, data__path="d.csv", status=2)
+@pytest.mark.parametrize("name", ["d.csv", "d.parquet"])
+@pytest.mark.parametrize(("column", "said"), [("k", "categories of 'k'"), ("y", "classes of 'y'")])
+def test_a_new_category_or_class_starts_the_runs_again(command, frame, name, column, said):
+    frame["y"] = np.where(frame.a > 0, "yes", "no")
+    frame.loc[2500::7, column] = "a new one"
+    write(frame[:2000], name)
+    before = command(**SETTINGS, data__path=name)
+
+    assert "seed was" in command(**SETTINGS, data__path=name, seed=1, status=2)
+    write(frame.assign(a=frame.a.mask(frame.index == 1500, 0)), name)
+    command(**SETTINGS, data__path=name, status=2)
+    write(frame, name)
+    assert "seed was" in command(**SETTINGS, data__path=name, seed=1, status=2)
+    assert rr.load("out").summary == before
+
+    found = command(**SETTINGS, data__path=name)
+    assert said in command.err and "start again" in command.err
+    assert found == command(**SETTINGS, data__path=name, workdir="fresh")
+
+
+def test_a_short_files_window_moves_in_a_few_steps(command, frame):
+    settings = SETTINGS | {"data__path": "d.csv"}
+    del settings["window"]
+    nights = []
+    for rows in (210, 300, 390, 450, 1100):
+        write(frame[:rows], "d.csv")
+        found = command(**settings)
+        nights.append((found["runs"][0]["window"], bool(found["resumed_at"])))
+    assert nights == [(50, False), (50, True), (50, True), (100, False), (1000, False)]
+    assert found == command(**settings, workdir="fresh")
+
+
+def test_events_at_random_times_go_on_and_equal_a_fresh_run(command, frame):
+    gaps = np.random.default_rng(1).exponential(3600, len(frame)).round()
+    frame.insert(0, "t", pd.to_datetime(1.7e9 + gaps.cumsum(), unit="s"))
+    settings = SETTINGS | {"data__path": "d.csv", "data__time": "t", "window": "7d"}
+    for rows in (2100, 2500, 3000):
+        write(frame[:rows], "d.csv")
+        found = command(**settings)
+    assert found["resumed_at"] == frame.y[:2500].count()
+    assert found["runs"] == command(**settings, workdir="fresh")["runs"]
+
+
+def test_a_shuffled_file_that_only_gained_rows_starts_again(command, frame):
+    settings = SETTINGS | {"data__path": "d.csv", "data__shuffle": True}
+    for rows in (2000, 2500):
+        write(frame[:rows], "d.csv")
+        found = command(**settings)
+    assert found == command(**settings, workdir="fresh")
+    write(frame.assign(a=frame.a.mask(frame.index == 1500, 0)), "d.csv")
+    assert "it has changed" in command(**settings, status=2)
 
 
 def test_a_config_may_hold_a_frame_that_grows(command, frame, monkeypatch):

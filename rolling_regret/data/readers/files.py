@@ -6,11 +6,12 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from rolling_regret._core import errors
-from rolling_regret.data import formats, infer
+from rolling_regret.data import digests, formats, infer, late_labels
 from rolling_regret.data.batch import Batch, skip_rows
 from rolling_regret.data.columns import Role
 from rolling_regret.data.first_pass import FirstPass
@@ -26,6 +27,19 @@ _LABEL_FILE_OPTIONS = (
 )
 
 BlockReader = Callable[[], Iterator[parsed_rows.ParsedRows]]
+
+
+class _Surveyed(NamedTuple):
+    """Files after their first pass, which covered only the first rows if `one_pass`."""
+
+    name: str
+    format_name: str
+    files: list[inputs.Input]
+    options: parsed_rows.ReadOptions
+    one_pass: bool
+    survey: FirstPass
+    read_blocks: BlockReader
+    digests: digests.Digests
 
 
 def open_files(
@@ -45,7 +59,7 @@ def open_files(
     name = files[0].name if len(files) == 1 else options.path
     piped = any(file.once for file in files)
     _check_options(options, piped)
-    options = options.model_copy(update={"by_position": schema is not None})
+    options = options.model_copy(update={"is_resumed": schema is not None})
     format_name = options.format or formats.detect(files[0], options).names[0]
     format = formats.BY_NAME[format_name]
     is_declared = bool(options.num_features and (options.classes or options.classify is False))
@@ -54,24 +68,31 @@ def open_files(
     survey, read_blocks = _run_first_pass(format, files, options, one_pass, progress)
     if not survey.rows:
         raise errors.InputError(f"{name} has no rows of data.")
-    if not survey.labelled:
-        raise errors.InputError(f"{name} has no row with a label in {survey.header.target!r}.")
+    on_disk = {}
+    every_file = [*files, *_find_label_files(format, options)]
+    if not (one_pass or any(file.is_frame for file in every_file)):
+        on_disk = {file.path: file.size for file in every_file}
+    surveyed = _Surveyed(
+        name, format_name, files, options, one_pass, survey, read_blocks, digests.compute(on_disk)
+    )
+    if not survey.labelled and not (schema and schema.time and not one_pass):
+        raise _make_unlabelled_error(surveyed)
     if schema:
         infer.check_same_columns(name, survey, schema)
-    else:
-        schema = infer.infer_schema(name, survey, options, one_pass)
-        if schema.target in files[0].partition and not options.shuffle:
-            note = (
-                f"Warning: the label {schema.target!r} names the folders, so the rows come sorted "
-                "by it. Set data.shuffle, or check data.target."
-            )
-            schema = dataclasses.replace(schema, notes=(*schema.notes, note))
     if options.label_time and not survey.header.names_of(Role.LABEL_TIME):
         raise errors.InputError(
             f"data.label_time: neither file has a column {options.label_time!r}."
         )
-    needs_sorting = bool(schema.series) and survey.times.descends
-    if needs_sorting and one_pass:
+    return _make_source(surveyed, schema)
+
+
+def _make_source(surveyed: _Surveyed, stored: Schema | None) -> Source:
+    """Makes the source of surveyed files, with an inferred schema unless one is given."""
+    schema = stored or _infer_schema(surveyed)
+    survey = surveyed.survey
+    options = surveyed.options
+    needs_sorting = _needs_sorting(survey, schema)
+    if needs_sorting and surveyed.one_pass:
         raise errors.InputError(
             f"Series that come through a pipe must be in order of time. {survey.times.disorder}."
         )
@@ -80,7 +101,10 @@ def open_files(
     feature_bytes = 8 * survey.rows * schema.num_features if schema.dense else 12 * survey.entries
 
     def batches_from(start: int) -> Iterator[Batch]:
-        stream = batching.encode_blocks(schema, read_blocks(), counts, series_names)
+        blocks = surveyed.read_blocks()
+        if schema.patience and options.label_time:
+            blocks = late_labels.blank_stragglers(blocks, schema.patience, counts)
+        stream = batching.encode_blocks(schema, blocks, counts, series_names)
         if options.shuffle:
             stream = shuffle.shuffle(stream, feature_bytes + 24 * survey.rows, options.seed or 0)
         if needs_sorting:
@@ -89,23 +113,74 @@ def open_files(
         return skip_rows(stream, start)
 
     source = Source(
-        name=name,
+        name=surveyed.name,
         schema=schema,
-        length=None if one_pass else survey.labelled,
+        length=None,
         batches_from=batches_from,
         notes=schema.notes,
-        format=format_name,
+        format=surveyed.format_name,
         counts=counts,
-        piped=piped,
-        files={file.name: file.size for file in files},
+        piped=any(file.once for file in surveyed.files),
+        files={file.name: file.size for file in surveyed.files},
         series_names=series_names,
     )
-    # Rows are learnt in order, so those after a label that is still to come wait for the next run.
-    ready = survey.awaited.count_ready(survey.times.clock)
-    if ready and not (one_pass or needs_sorting):
-        note = f"The last {survey.labelled - ready:,} labelled rows wait for earlier ones' labels."
-        source = dataclasses.replace(source.take(ready), notes=(*source.notes, note))
-    return source
+    if surveyed.one_pass:
+        return source
+    labels = _count_labels(surveyed, schema)
+    if labels.waiting:
+        note = f"The last {labels.waiting:,} labelled rows wait for earlier ones' labels."
+        source = dataclasses.replace(source.take(labels.ready), notes=(*source.notes, note))
+    return dataclasses.replace(
+        source,
+        length=labels.ready,
+        digests=surveyed.digests,
+        labelled=survey.labelled,
+        new_categories=_find_new_categories(survey, schema),
+        feeds=survey.feeds,
+        reopen=functools.partial(_make_source, surveyed),
+    )
+
+
+def _infer_schema(surveyed: _Surveyed) -> Schema:
+    """Infers the schema, with what only whole files can tell."""
+    survey = surveyed.survey
+    if not survey.labelled:
+        raise _make_unlabelled_error(surveyed)
+    schema = infer.infer_schema(surveyed.name, survey, surveyed.options, surveyed.one_pass)
+    if schema.target in surveyed.files[0].partition and not surveyed.options.shuffle:
+        note = (
+            f"Warning: the label {schema.target!r} names the folders, so the rows come sorted "
+            "by it. Set data.shuffle, or check data.target."
+        )
+        schema = dataclasses.replace(schema, notes=(*schema.notes, note))
+    if surveyed.one_pass:
+        return schema
+    schema = dataclasses.replace(schema, patience=survey.awaited.choose_patience(schema.dated))
+    return dataclasses.replace(schema, ready=_count_labels(surveyed, schema).ready)
+
+
+def _needs_sorting(survey: FirstPass, schema: Schema) -> bool:
+    return bool(schema.series) and survey.times.descends
+
+
+def _count_labels(surveyed: _Surveyed, schema: Schema) -> late_labels.LabelCounts:
+    survey = surveyed.survey
+    if not (schema.patience and surveyed.options.label_time):
+        return late_labels.LabelCounts(survey.labelled, waiting=0)
+    return survey.awaited.count(schema.patience, survey.times.clock, _needs_sorting(survey, schema))
+
+
+def _find_new_categories(survey: FirstPass, schema: Schema) -> dict[str, list[str]]:
+    new = {
+        name: sorted(survey.words.get(name, set()).difference(known))
+        for name, known in schema.categories.items()
+    }
+    return {name: words for name, words in new.items() if words}
+
+
+def _make_unlabelled_error(surveyed: _Surveyed) -> errors.InputError:
+    target = surveyed.survey.header.target
+    return errors.InputError(f"{surveyed.name} has no row with a label in {target!r}.")
 
 
 def _run_first_pass(

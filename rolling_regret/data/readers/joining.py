@@ -35,7 +35,7 @@ def join_by_position(
                 break
             latest = more
             held = _concatenate([held, _tabulate(more)]) if _count_rows(held) else _tabulate(more)
-        if latest and not options.by_position:
+        if latest and not options.is_resumed:
             _refuse_shared_columns(block.header, latest.header, options)
         if latest is None or _count_rows(held) < block.size:
             total = joined + _count_rows(held)
@@ -80,7 +80,7 @@ def join_by_id(
         is_known = (known[indices] == wanted) & (wanted != "")
         matches += is_known.sum()
         yield _attach_labels(block, latest, _take(table, np.where(is_known, order[indices], -1)))
-    if not matches:
+    if not (matches or options.is_resumed):  # A log that is resumed may have lost its labels.
         raise errors.InputError(f"data.id: no row's {options.id!r} is among those in {path}.")
 
 

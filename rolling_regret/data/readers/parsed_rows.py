@@ -34,7 +34,7 @@ class ReadOptions(keys.DataConfig):
         unlabelled: The rows need no label, so no column is taken for one.
         is_label_file: The file is the one that `labels` names.
         automatic: A regular series gets lags and a calendar, unless the keys give any.
-        by_position: The file of labels is known to be in the rows' order.
+        is_resumed: An earlier run has shown that the file of labels belongs to the rows.
         late_kinds: What the columns that begin empty turned out to hold, by position.
     """
 
@@ -42,7 +42,7 @@ class ReadOptions(keys.DataConfig):
     unlabelled: bool = False
     is_label_file: bool = False
     automatic: bool = False
-    by_position: bool = False
+    is_resumed: bool = False
     late_kinds: tuple[tuple[int, str], ...] = ()
 
     @property
