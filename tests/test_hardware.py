@@ -21,7 +21,7 @@ from tests.scan.test_run import DATA, MODEL, uneven_rows
 pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 
 
-@pytest.mark.parametrize("rows", ["dense", "sparse"])
+@pytest.mark.parametrize("rows", ["dense", pytest.param("sparse", marks=pytest.mark.exhaustive)])
 def test_the_accelerators_scan_alone_and_stacked(rows, monkeypatch):
     monkeypatch.setattr(hardware, "current", lambda: hardware.ACCELERATOR)
     wide = rr.Linear("logistic", 1500, 3), uneven_rows(40)
@@ -48,7 +48,7 @@ def test_the_accelerators_scan_alone_and_stacked(rows, monkeypatch):
         pytest.param("ACCELERATOR", "logistic", 520, 0.05, marks=pytest.mark.exhaustive),
         pytest.param("CPU", "hinge", 3, 0.05, marks=pytest.mark.exhaustive),
         ("CPU", "squared", 3, 0.0),
-        ("CPU", "logistic", 520, 0.05),
+        pytest.param("CPU", "logistic", 520, 0.05, marks=pytest.mark.exhaustive),
     ],
 )
 def test_certificates_hold(device, loss, width, l2, monkeypatch):

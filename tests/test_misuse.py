@@ -9,6 +9,7 @@ import rolling_regret as rr
 from rolling_regret.config import keys
 from rolling_regret.pipeline import learners
 from tests import reference
+from tests.cases import exhaustive
 from tests.scan.test_run import cut, uneven_rows
 
 MODEL = rr.Linear("squared", 3)
@@ -55,6 +56,7 @@ def test_a_beta_that_rounds_to_one_is_refused_with_its_cure():
     assert np.float32(rr.run(cured, MODEL, DATA, params=params).losses[-100:]).mean() < 0.02
 
 
+@pytest.mark.exhaustive
 def test_a_subclass_learns_its_own_loss_and_gets_no_certificate_for_another():
     class Absolute(rr.Linear):
         def __call__(self, params, features, label):
@@ -71,7 +73,9 @@ def test_a_subclass_learns_its_own_loss_and_gets_no_certificate_for_another():
     assert regret.worst.upper == pytest.approx(losses.sum())
 
 
-@pytest.mark.parametrize(("l2", "domain", "regret"), [(0, rr.Box(1.0), 1), (1, None, 1 / 6)])
+@pytest.mark.parametrize(
+    ("l2", "domain", "regret"), [exhaustive(0, rr.Box(1.0), 1), (1, None, 1 / 6)]
+)
 def test_linear_losses_that_cancel(l2, domain, regret):
     model, ones = rr.Linear("linear", 1, l2=l2), np.ones((4, 1))
     with pytest.warns(RuntimeWarning, match="valid but wider"):

@@ -20,6 +20,7 @@ import pytest
 
 import rolling_regret as rr
 from rolling_regret.config import keys
+from tests.cases import exhaustive_except
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -28,9 +29,30 @@ COMMANDS = [
     for page in PAGES
     for line in re.findall(r"(?m)^rolling-regret .*", page.read_text().replace("\\\n", ""))
 ]
-# `make test` runs these pages' examples, and the first command that holds each of these texts: a
-# plain file, a table with times, and a config file. `make test-all` runs the rest.
-MAIN_PAGES = ("README.md", "library.md", "serving.md")
+MODULES_WITH_EXAMPLES = [
+    ".".join(path.relative_to(ROOT / "rolling_regret").with_suffix("").parts)
+    for path in sorted(ROOT.glob("rolling_regret/**/*.py"))
+    if ">>> " in path.read_text()
+]
+# `make test` runs the examples of these modules and pages, and the first command that holds each of
+# these texts: a plain file, a table with times, and a config file. `make test-all` runs the rest.
+MAIN_MODULES = (
+    "config.keys",
+    "domains.sets",
+    "experiment.launcher",
+    "experiment.results",
+    "losses.regression",
+    "metrics.baselines",
+    "metrics.divergence",
+    "models.linear",
+    "optimizers.ogd",
+    "regret.windows",
+    "scan.learner",
+    "serving.live",
+    "streams",
+    "theory",
+)
+MAIN_PAGES = ("README.md",)
 MAIN_COMMANDS = [
     next(line for line in COMMANDS if text in line)
     for text in ("prices.csv", "sales.csv", "configs/quantile.py")
@@ -67,17 +89,22 @@ LAYERS = [
 ]
 
 
-def test_docstring_examples(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = (x.name for x in pkgutil.walk_packages(rr.__path__, "rolling_regret."))
-    modules = [importlib.import_module(name) for name in names if "__main__" not in name]
-    known = {"rr": rr, "np": np, "jnp": jnp, "optax": optax}
-    results = [doctest.testmod(module, extraglobs=known) for module in modules]
-    assert sum(x.attempted for x in results) > 40 and not sum(x.failed for x in results)
-
-
 def exhaustive_unless(is_main, value):
     return pytest.param(value, marks=[] if is_main else [pytest.mark.exhaustive])
+
+
+@pytest.mark.parametrize("name", exhaustive_except(MODULES_WITH_EXAMPLES, MAIN_MODULES))
+def test_docstring_examples(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    module = importlib.import_module(f"rolling_regret.{name}")
+    result = doctest.testmod(module, extraglobs={"rr": rr, "np": np, "jnp": jnp, "optax": optax})
+    assert result.attempted and not result.failed
+
+
+def test_every_module_can_be_imported():
+    for module in pkgutil.walk_packages(rr.__path__, "rolling_regret."):
+        if "__main__" not in module.name:
+            importlib.import_module(module.name)
 
 
 def python_examples(page):

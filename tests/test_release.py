@@ -1,4 +1,7 @@
-"""What was written against a release, or stored by it, keeps working."""
+"""What was written against a release, or stored by it, keeps working.
+
+`make test` opens every stored file, and resumes some of each format and kind. `.ci/run` runs all.
+"""
 
 import json
 import pathlib
@@ -11,6 +14,7 @@ import pandas as pd
 import pytest
 
 import rolling_regret as rr
+from tests.cases import exhaustive_except
 
 RELEASE = pathlib.Path(__file__).parent / "fixtures/release_0_1"
 PROGRAM = runpy.run_path(str(RELEASE / "program.py"))
@@ -19,6 +23,8 @@ CASES = runpy.run_path(str(RELEASE / "config.py"))["CASES"]
 MISREAD = RELEASE.with_name("release_0_1_misread")
 KINDS = RELEASE.with_name("release_0_2_kinds")
 KIND_NAMES = list(json.loads((KINDS / "results.json").read_text()))[:-1]
+
+FIXTURES = RELEASE.parent
 
 
 # None still means no delay. An axis is needed only where the changelog says so.
@@ -70,13 +76,37 @@ def test_config_keys_keep_their_defaults(release):
     assert_holds(now, recorded("interface.json", release)["config"], rel=0)
 
 
+def list_folders_with(name):
+    return sorted(str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.rglob(name))
+
+
+@pytest.mark.parametrize("folder", list_folders_with("summary.json"))
+def test_every_stored_workdir_opens(folder, tmp_path):
+    shutil.copytree(FIXTURES / folder, tmp_path / "out")
+    stored = recorded("summary.json", FIXTURES / folder)["runs"]
+    runs = rr.load(tmp_path / "out").runs
+    assert [run.summary["mean_loss"] for run in runs] == [run["mean_loss"] for run in stored]
+    begun = [run for run in runs if run.summary["status"] != "pending"]
+    for run in begun:
+        assert len(run.curve()["start"])
+        assert run.summary.get("logged") or run.params is not None
+
+
+@pytest.mark.parametrize("folder", list_folders_with("live.safetensors"))
+def test_every_stored_live_file_opens(folder):
+    assert rr.Live.load(FIXTURES / folder / "live.safetensors").params is not None
+
+
+@pytest.mark.exhaustive
 def test_a_program_keeps_its_results():
     now = PROGRAM["results"]()
     for name, expected in recorded("results.json").items():
         np.testing.assert_allclose(now[name], expected, rtol=2e-3, atol=1e-5, err_msg=name)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", exhaustive_except(CASES, ["late_labels", "network", "own_optimizer"])
+)
 def test_a_half_finished_workdir_goes_on_to_the_releases_own_result(command, case):
     shutil.copytree(RELEASE / case, "out")
     assert len(rr.load("out").best.curve()["start"]) == 66
@@ -87,6 +117,7 @@ def test_a_half_finished_workdir_goes_on_to_the_releases_own_result(command, cas
     assert len(rr.load("out").best.curve()["start"]) == 121
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", ["audit", "features"])
 def test_a_workdir_and_a_live_learner_of_the_second_release_go_on(command, case):
     shutil.copytree(SECOND / case, "out")
@@ -166,6 +197,7 @@ def test_stored_arrays_go_on(name):
     np.testing.assert_allclose(found, recorded("results.json", KINDS)["states"][name], 1e-3, 1e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_workdir_that_took_numbers_for_classes_goes_on_with_them(command):
     shutil.copytree(MISREAD, ".", dirs_exist_ok=True)
     config, data, run = recorded("results.json", MISREAD)["sales"].values()
@@ -187,7 +219,7 @@ def test_a_workdir_that_learnt_other_rows_than_are_read_now_opens_but_does_not_g
     assert rr.load(case).summary == before.summary and len(before.best.curve()["start"])
 
 
-@pytest.mark.parametrize("case", ["series", "log", "field"])
+@pytest.mark.parametrize("case", exhaustive_except(["series", "log", "field"], ["log"]))
 def test_the_files_of_format_2_open_and_go_on(command, case):
     shutil.copytree(folder := RELEASE.with_name("format2"), ".", dirs_exist_ok=True)
     made, expected = runpy.run_path("make.py"), recorded("results.json", folder)

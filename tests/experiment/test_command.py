@@ -11,11 +11,12 @@ from rolling_regret._core import machine
 from rolling_regret.config import keys
 from rolling_regret.pipeline import learners
 from tests import reference
+from tests.cases import exhaustive
 
 QUICK = {"data__path": "data.csv", "window": 200, "step_sizes": 0.1, "regret__enabled": False}
 
 
-@pytest.mark.parametrize("delay", [0, 3, 700])
+@pytest.mark.parametrize("delay", [0, 3, exhaustive(700)])
 def test_the_summary_and_curves_match_a_float64_loop(command, table, delay):
     settings = QUICK | {"regret__enabled": not delay, "model__loss": "logistic", "model__l2": 0.01}
     summary = command(
@@ -93,6 +94,7 @@ def test_a_broken_config_names_its_line(command):
     assert "c.py, line 3: There is no config key 'sed'" in command("--config=c.py", status=2)
 
 
+@pytest.mark.exhaustive
 def test_every_named_learner_learns_within_a_box(command):
     names = [x for x in learners.LEARNERS if x not in ("ensemble", "hedge")]  # These take no box.
     settings = {

@@ -10,6 +10,7 @@ from rolling_regret.config import config_file
 from rolling_regret.experiment import plan
 from rolling_regret.pipeline import problems
 from rolling_regret.report import page
+from tests.cases import exhaustive
 
 NAMES = sorted(x.relative_to(common.CONFIGS).as_posix() for x in common.CONFIGS.rglob("[!_]*.py"))
 # Section 6 gives these: each data set's size, and the best step of OGD and of ConvgAdam.
@@ -59,7 +60,7 @@ def test_a_limit_takes_the_longer_windows_out_of_a_figure():
 # tests/test_theory.py runs those of the theorems, and tests/test_project.py those in the docs.
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("digits.py", 3), ("own_optimizer.py", 15), ("targeting.py", 2)],
+    [exhaustive("digits.py", 3), ("own_optimizer.py", 15), ("targeting.py", 2)],
 )
 def test_a_config_runs(name, count, tmp_path, monkeypatch):
     monkeypatch.setattr(page, "write", lambda *arguments: None)

@@ -98,6 +98,7 @@ def test_blas_has_one_thread_during_the_command_only(command, monkeypatch):
         assert 2 in before and (during, threads()) == ([{1}], before)
 
 
+@pytest.mark.exhaustive
 def test_an_optimizer_with_a_random_key_runs_and_resumes_on_two_devices():
     program = """
 import jax, numpy as np, optax, rolling_regret as rr

@@ -102,6 +102,7 @@ def test_a_quantile_is_judged_by_its_coverage(command):
     assert "running mean" not in command.out and not run["baselines"]
 
 
+@pytest.mark.exhaustive
 def test_a_comparators_ball_that_is_too_small_is_named(command):
     command(model__loss="huber", regret__radius=1e-3, **SINGLE | {"regret__enabled": True})
     assert "Raise regret.radius" in command.out
@@ -139,6 +140,7 @@ def test_a_config_file_may_mean_something_else_by_losses(source):
     assert plan.make(config_file.ConfigFile("c.py", source), {}).runs
 
 
+@pytest.mark.exhaustive
 def test_a_portfolio_needs_no_label_and_every_learner_starts_on_the_simplex(command, tmp_path):
     np.savetxt("r.csv", X[:WINDOW], delimiter=",", header="p,q", comments="")
     (tmp_path / "c.py").write_text("import optax\ndef learners(): return {'own': optax.sgd}")

@@ -88,6 +88,7 @@ def write_wide_file(path, features):
     path.write_text("".join(rows))
 
 
+@pytest.mark.exhaustive
 def test_the_estimate_covers_the_arrays_that_a_group_holds_as_it_saves(
     command, tmp_path, monkeypatch
 ):

@@ -12,6 +12,7 @@ import rolling_regret as rr
 from tests.experiment.test_command import QUICK
 
 
+@pytest.mark.exhaustive
 def test_predict_takes_raw_rows_in_another_process(command):
     rng = np.random.default_rng(0)
     rows = zip(1000 + 50 * rng.normal(size=3000), rng.choice(["red", "blue"], 3000), strict=True)
@@ -55,6 +56,7 @@ def test_categories_and_truth_values_match_in_any_type(command):
         best.predict({"store": [1, 2], "open": [True]})
 
 
+@pytest.mark.exhaustive
 def test_the_networks_learn_labels_of_any_size_alike(command):
     features, labels = rr.streams.generate("teacher").take(4000).arrays()
     errors = []

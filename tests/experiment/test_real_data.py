@@ -5,8 +5,10 @@ import pytest
 
 import rolling_regret as rr
 from experiments import common
+from tests.cases import exhaustive
 
 
+@pytest.mark.exhaustive
 def test_two_whole_runs_on_elec2(command, real_data):
     settings = {"model__loss": "logistic", "model__l2": 1e-3, "data__scale": "none"}
     runs = command(
@@ -28,14 +30,14 @@ def test_two_whole_runs_on_elec2(command, real_data):
 @pytest.mark.parametrize(
     ("name", "loss", "l2", "domain", "optima"),
     [
-        ("Elec2", "hinge", 1e-3, None, {0: 589.2695, 30_000: 716.9129}),
-        ("Elec2", "hinge", 0, None, {0: 466.8853, 30_000: 508.5370}),
-        ("Elec2", "hinge", 0, rr.Box(1.0), {0: 747.2690, 30_000: 717.7162}),
-        ("Elec2", "logistic", 1e-3, None, {0: 552.6972, 30_000: 592.0814}),
-        ("Elec2", "logistic", 0, None, {0: 444.9856, 30_000: 475.9530}),
+        exhaustive("Elec2", "hinge", 1e-3, None, {0: 589.2695, 30_000: 716.9129}),
+        exhaustive("Elec2", "hinge", 0, None, {0: 466.8853, 30_000: 508.5370}),
+        exhaustive("Elec2", "hinge", 0, rr.Box(1.0), {0: 747.2690, 30_000: 717.7162}),
+        exhaustive("Elec2", "logistic", 1e-3, None, {0: 552.6972, 30_000: 592.0814}),
+        exhaustive("Elec2", "logistic", 0, None, {0: 444.9856, 30_000: 475.9530}),
         ("bike", "squared", 0, None, {0: 987_113.29, 10_000: 13_015_949.58}),
-        ("MNIST", "hinge", 1e-2, None, {0: 111.785}),
-        ("MNIST", "hinge", 1e-3, None, {0: 11.975}),
+        exhaustive("MNIST", "hinge", 1e-2, None, {0: 111.785}),
+        exhaustive("MNIST", "hinge", 1e-3, None, {0: 11.975}),
     ],
 )
 def test_known_optima_lie_inside_their_intervals(real_data, name, loss, l2, domain, optima):

@@ -127,6 +127,7 @@ def test_a_flax_sweep_is_killed_and_resumed(command):
     assert "Window accuracy" in pathlib.Path("out/report.html").read_text()
 
 
+@pytest.mark.exhaustive
 def test_learners_of_every_signature(command):
     config = """
 import optax, rolling_regret as rr

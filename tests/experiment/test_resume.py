@@ -167,9 +167,8 @@ def test_a_change_to_what_learners_depends_on_is_refused(command, table):
     assert "what it imports" in launch(0.5, 500, "adam", status=2)
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_a_live_stream_with_a_report(command, table, number):
     flags = [*BASE, NO_REGRET, "--config.learners=ogd"]
     command(*flags, data__path="data.csv", workdir="whole")
@@ -216,6 +215,7 @@ def test_a_pipe_keeps_its_work_and_resumes_or_appends(command, pipe, table, monk
     assert content("out") == content("whole")
 
 
+@pytest.mark.exhaustive
 def test_an_appended_batch_may_lack_a_class_and_a_category(pipe):
     first, second = "1,a,x\n2,b,y\n3,c,z\n" * 100, "2,b,y\n" * 100
 

@@ -10,6 +10,7 @@ import pytest
 from rolling_regret.config import config_file, keys
 from rolling_regret.experiment import checkpointing, console, plan, runner
 from rolling_regret.regret import search
+from tests.cases import exhaustive
 from tests.experiment.test_resume import content
 
 SETTINGS = {"data.path": "data.csv", "window": 200, "step_sizes": 0.1, "regret.max_solves": 8}
@@ -37,7 +38,9 @@ def planned(**changes):
     return plan.make(config_file.ConfigFile(), keys.parse_settings(SETTINGS | changes))
 
 
-@pytest.mark.parametrize(("after", "kept"), [(4096, 4096), (5000, 5000)], ids=["update", "look"])
+@pytest.mark.parametrize(
+    ("after", "kept"), [exhaustive(4096, 4096), (5000, 5000)], ids=["update", "look"]
+)
 def test_abandoned_solves_resume_to_the_unbroken_run(
     command, table, tmp_path, monkeypatch, after, kept
 ):

@@ -17,6 +17,7 @@ def crossed(count=1500):
     return rows, rows[:, 0] * rows[:, 1]
 
 
+@pytest.mark.exhaustive
 def test_on_every_window_it_is_within_its_bound_of_each_member():
     (rows, product), window = crossed(3000), 100
     labels = np.where(np.arange(3000) // 500 % 2, rows[:, 0] > 0, product > 0).astype(np.int32)

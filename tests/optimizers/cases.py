@@ -2,20 +2,7 @@
 
 import functools
 
-import pytest
-
 import rolling_regret as rr
-
-
-def exhaustive(*values):
-    """Marks one case of a parametrised test as being for `make test-all` only."""
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
-
-
-def exhaustive_except(names, representatives):
-    """Returns a case for each name, of which `make test` runs only the representatives."""
-    assert set(representatives) <= set(names)
-    return [name if name in representatives else exhaustive(name) for name in names]
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import pytest
 
 import rolling_regret as rr
 from benchmarks import field
-from tests.optimizers.cases import exhaustive, exhaustive_except
+from tests.cases import exhaustive, exhaustive_except
 
 # Where an optimizer has no step size, its window takes the number that is injected or batched.
 FACTORIES = {
@@ -37,7 +37,7 @@ WITHOUT_SCHEDULES = ("adabound", "self_tuning", "auto")
 
 every_optimizer = pytest.mark.parametrize("name", FACTORIES)
 one_of_each_kind = pytest.mark.parametrize(
-    "name", exhaustive_except(FACTORIES, ["ogd", "convg_adam", "dnn_gd", "fixed_share"])
+    "name", exhaustive_except(FACTORIES, ["ogd", "convg_adam", "dnn_gd"])
 )
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import rolling_regret as rr
 from tests import reference
-from tests.optimizers.cases import exhaustive
+from tests.cases import exhaustive
 
 
 def random_layers(rng, scale=1.0):

@@ -16,7 +16,7 @@ from experiments import common
 from rolling_regret.config import keys
 from rolling_regret.pipeline import learners
 from tests import reference
-from tests.optimizers.cases import exhaustive_except
+from tests.cases import exhaustive_except
 
 ROWS, LABELS, PATH = field.stream(field.HORIZON)
 LINEAR_LEARNERS = [x for x in learners.LEARNERS if not x.startswith(("dnn", "ensemble"))]

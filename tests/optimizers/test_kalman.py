@@ -7,7 +7,7 @@ from scipy import special
 
 import rolling_regret as rr
 from tests import reference
-from tests.optimizers.cases import exhaustive
+from tests.cases import exhaustive
 
 
 @pytest.mark.parametrize("classes", [None, exhaustive(2), 3])

@@ -10,7 +10,8 @@ from scipy import sparse
 import rolling_regret as rr
 from experiments import common
 from tests import reference
-from tests.optimizers.cases import exhaustive, exhaustive_except, generate
+from tests.cases import exhaustive, exhaustive_except
+from tests.optimizers.cases import generate
 
 WINDOW = 2000
 LINEAR = rr.Linear("linear", 4)
@@ -136,8 +137,8 @@ def test_auto_learns_every_loss(loss, domain):
 @pytest.mark.parametrize(
     "optimizer",
     [
-        pytest.param(rr.auto(100), id="auto"),
-        pytest.param(rr.kalman(0.01), id="kalman", marks=pytest.mark.exhaustive),
+        pytest.param(rr.auto(100), id="auto", marks=pytest.mark.exhaustive),
+        pytest.param(rr.kalman(0.01), id="kalman"),
         pytest.param(
             rr.fixed_share([rr.ogd(0.1), rr.convg_adam(0.3)], 100),
             id="fixed_share",

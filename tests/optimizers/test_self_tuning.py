@@ -5,7 +5,8 @@ import pytest
 
 import rolling_regret as rr
 from experiments import common
-from tests.optimizers.cases import exhaustive, generate
+from tests.cases import exhaustive
+from tests.optimizers.cases import generate
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from scipy import sparse
 
 import rolling_regret as rr
 from tests import reference
-from tests.regret.cases import exhaustive, product
+from tests.cases import exhaustive, product
 
 # XLA's optimisations stay on here, as they could undo an allowance for rounding.
 pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
@@ -36,7 +36,7 @@ def assert_certified(regret, losses, optima, window, rtol=None, starts=slice(Non
     product(
         ["hinge", "logistic", "squared"],
         COMPARATORS,
-        usual=[("hinge", "penalty"), ("logistic", "default ball"), ("squared", "box")],
+        usual=[("logistic", "default ball"), ("squared", "box")],
     ),
 )
 def test_no_interval_misses(loss, comparator):
@@ -60,9 +60,8 @@ def test_no_interval_misses(loss, comparator):
     assert negative
 
 
-@pytest.mark.parametrize(
-    ("loss", "window"), [("hinge", 1), exhaustive("logistic", 1), exhaustive("hinge", 30)]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("loss", "window"), [("hinge", 1), ("logistic", 1), ("hinge", 30)])
 def test_the_shortest_and_the_longest_window(loss, window):
     data, model = reference.random_data(3, 30, 3, 2), rr.Linear(loss, 3, 2, 0.1)
     losses = rr.run(rr.ogd(0.1), model, data).losses

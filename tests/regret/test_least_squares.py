@@ -5,7 +5,7 @@ import pytest
 
 import rolling_regret as rr
 from tests import reference
-from tests.regret.cases import product
+from tests.cases import exhaustive, product
 
 
 def exact_optimum(features, labels, ridge):
@@ -101,7 +101,9 @@ def test_a_fill_value_widens_its_own_windows_and_none_misses(fill, converges, l2
         assert "remove huge outliers" in regret.message
 
 
-@pytest.mark.parametrize(("count", "window"), [(9, 1), (9, 9), (110_000, 100_000)])
+@pytest.mark.parametrize(
+    ("count", "window"), [(9, 1), exhaustive(9, 9), exhaustive(110_000, 100_000)]
+)
 def test_extreme_windows(count, window):
     features, labels = data = reference.random_data(1, count, 2)
     regret = rr.window_regret(np.zeros(count), rr.Linear("squared", 2), data, window)

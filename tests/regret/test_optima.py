@@ -8,6 +8,7 @@ from tests.regret.test_least_squares import awkward, exact_optimum
 from tests.scan.test_run import cut
 
 
+@pytest.mark.exhaustive
 def test_the_squared_loss_under_jit_with_traced_data():
     optima = jax.jit(lambda data: rr.window_optima(rr.Linear("squared", 5), data, 24))
     for kind in ("plain", "dependent", "timestamp", "outliers", "fill value"):

@@ -14,7 +14,7 @@ from rolling_regret.data.batch import Batch
 from rolling_regret.losses import classification
 from rolling_regret.regret import anchors, bounds, comparators, segments
 from tests import reference
-from tests.regret.cases import exhaustive, product
+from tests.cases import exhaustive, product
 
 pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 LOSSES = {"two": ("logistic", 2), "three": ("logistic", 3), "poisson": ("poisson", None)}
@@ -145,7 +145,7 @@ DOMAINS = {
 
 @pytest.mark.parametrize(
     ("name", "domain_name"),
-    product(LOSSES, DOMAINS, usual=[("two", "wide ball"), ("huber", "l1 ball")]),
+    product(LOSSES, DOMAINS, usual=[("huber", "l1 ball")]),
 )
 def test_in_a_domain_windows_hold_cvxpys_optimum(name, domain_name):
     loss, classes = LOSSES[name]
@@ -159,6 +159,7 @@ def test_in_a_domain_windows_hold_cvxpys_optimum(name, domain_name):
         assert tight > 0.9 or kind != "plain"
 
 
+@pytest.mark.exhaustive
 def test_by_default_every_window_of_a_narrow_smooth_problem_is_tight():
     data, model = stream("drift", "logistic", 2, 1000), rr.Linear("logistic", WIDTH, 2)
     regret = rr.window_regret(rr.run(rr.ogd(0.1), model, data).losses, model, data, WINDOW)
@@ -256,6 +257,7 @@ def test_a_loss_of_ones_own_joins_by_its_curvature():
     assert tight == 1 and found.lower[50] <= best.fun <= found.upper[50] + 1e-7
 
 
+@pytest.mark.exhaustive
 def test_the_curvature_of_ones_own_loss_is_checked():
     data = stream("plain", "huber", None, WINDOW + 99)
     with pytest.raises(rr.InputError, match="curvature_range"):

@@ -10,7 +10,7 @@ from scipy import sparse
 
 import rolling_regret as rr
 from tests import reference
-from tests.regret.cases import exhaustive, product
+from tests.cases import exhaustive, product
 from tests.regret.test_certificates import assert_certified
 from tests.scan.test_run import cut
 
@@ -93,7 +93,6 @@ PAIRS = product(
         ("hinge, of two classes", "box"),
         ("squared", "penalty"),
         ("linear", "simplex"),
-        ("pinball", "box"),
         ("log_wealth", "simplex"),
         ("own, of classes", "penalty"),
     ],
@@ -113,12 +112,13 @@ def test_every_window_is_tight_and_none_misses(name, comparator):
         assert_attained(regret, losses, model, data, 16, domain)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "domain"),
     [
-        exhaustive("hinge", rr.Ball(3.0)),
-        exhaustive("logistic", rr.L1Ball(2.0)),
-        exhaustive("pinball", rr.Simplex()),
+        ("hinge", rr.Ball(3.0)),
+        ("logistic", rr.L1Ball(2.0)),
+        ("pinball", rr.Simplex()),
         ("poisson", rr.Box(0.3)),
     ],
 )
@@ -142,7 +142,7 @@ def test_long_windows_share_their_anchors_also_under_jit(name, domain):
     [
         ("huber", Positive(0.5), 3, 1),
         exhaustive("own", Positive(0.5), 3, 1),
-        ("pinball", rr.L1Ball(1.0), 300, 0.02),
+        exhaustive("pinball", rr.L1Ball(1.0), 300, 0.02),
         exhaustive("poisson", rr.Ball(0.5), 300, 0.02),
         exhaustive("squared", rr.Simplex(), 300, 0.02),
         exhaustive("log_wealth", rr.Simplex(), 300, 1),
@@ -184,7 +184,8 @@ def test_a_column_of_unix_seconds():
     assert worst.converged and worst.lower - 1e-3 <= truth <= worst.upper + 1e-3
 
 
-@pytest.mark.parametrize("name", [exhaustive("squared"), "logistic"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["squared", "logistic"])
 def test_many_lengths_share_one_compilation(name, compilations):
     model, data = make_problem(name, 0.05, 4, count=60)
     losses = np.linspace(0.5, 2, 60)

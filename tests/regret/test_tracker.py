@@ -8,7 +8,6 @@ import pytest
 import rolling_regret as rr
 from rolling_regret.regret import streaming
 from tests import reference
-from tests.regret.cases import exhaustive
 from tests.scan.test_run import cut
 
 MODEL = rr.Linear("hinge", 3, 2, l2=0.01)
@@ -48,6 +47,7 @@ def test_a_state_of_the_first_format_is_restored_unless_its_window_cannot_be_the
         rr.RegretTracker(model, 5000).restore(arrays)
 
 
+@pytest.mark.exhaustive
 def test_runs_share_their_solves(losses):
     together = rr.window_regret(losses, MODEL, DATA, 200)
     alone = [rr.window_regret(row, MODEL, DATA, 200) for row in losses]
@@ -73,7 +73,8 @@ def test_a_bad_loss_touches_only_its_run_and_windows(losses, bad):
     assert regret.worst.converged.tolist() == [True, False, True] and regret.worst.start[1] == 501
 
 
-@pytest.mark.parametrize("chunks", [32, exhaustive(64)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("chunks", [32, 64])
 def test_memory_does_not_grow_with_the_stream(chunks):
     model = rr.Linear("squared", 10)
     learner, tracker, sizes = rr.Learner(rr.ogd(0.01), model), rr.RegretTracker(model, 100), []

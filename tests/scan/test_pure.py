@@ -36,6 +36,7 @@ def test_matches_a_float64_loop_in_one_trace_for_all_chunks():
     np.testing.assert_allclose(state.params, weights, atol=1e-10)
 
 
+@pytest.mark.exhaustive
 def test_64_seeds_by_8_step_sizes_of_ones_own_optimizer_in_one_jit():
     def own(step_size):
         return optax.stateless(lambda gradient, _: -step_size * jnp.tanh(gradient))

@@ -65,6 +65,7 @@ def test_a_custom_loss_without_its_key():
         rr.Custom(lambda key: 0.0, lambda params, features, label: 0.0)
 
 
+@pytest.mark.exhaustive
 def test_kinks_that_cancel_are_named():
     def loss(scores, label):
         return jnp.maximum(scores[0], 0) - scores[0] * label + jnp.log1p(jnp.exp(-abs(scores[0])))

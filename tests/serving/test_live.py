@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import rolling_regret as rr
+from tests.cases import exhaustive_except
 from tests.test_release import CASES, RELEASE
 
 BASE = {"data.target": "y", "window": 50, "regret.enabled": False, "step_sizes": 0.1}
@@ -55,7 +56,12 @@ def launched(command, workdir, settings, **more):
     return rr.load(workdir).best
 
 
-@pytest.mark.parametrize("case", SETTINGS)
+@pytest.mark.parametrize(
+    "case",
+    exhaustive_except(
+        SETTINGS, ["plain", "standard and weighted", "robust and late", "by the clock", "hashed"]
+    ),
+)
 def test_learning_the_next_rows_equals_the_command_on_the_longer_file(command, frame, case):
     settings = BASE | SETTINGS[case] | {"data.path": "all.csv"}
     whole, head = (launched(command, f"to{x}", settings, data__limit=x) for x in (330, 240))
@@ -128,7 +134,7 @@ def test_threads_lose_no_update(command, frame):
     np.testing.assert_array_equal(shared.params, alone.params)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", exhaustive_except(CASES, ["own_optimizer"]))
 def test_the_first_releases_workdirs_go_live(command, case):
     shutil.copytree(RELEASE / case, "out")
     config, runs = f"{RELEASE}/config.py:{case}", rr.load("out").runs

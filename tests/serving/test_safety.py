@@ -48,9 +48,15 @@ def test_an_estimator_that_diverges_raises():
     features = np.random.default_rng(0).random((2000, 100))
     with pytest.raises(rr.InputError, match="smaller step size"):
         OnlineRegressor("ogd", step_size=1).fit(features, features.sum(axis=1))
+
+
+@pytest.mark.exhaustive
+def test_the_default_estimator_learns_where_a_large_step_diverges():
+    features = np.random.default_rng(0).random((2000, 100))
     assert OnlineRegressor().fit(features, features.sum(1)).score(features, features.sum(1)) > 0.9
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("load", [datasets.load_iris, datasets.load_wine, datasets.load_digits])
 def test_the_classifier_cross_validates_as_scikit_learns_does(load):
     scaled = preprocessing.StandardScaler(), linear_model.SGDClassifier(random_state=0)
@@ -105,6 +111,7 @@ def test_parsing_leaves_nothing_behind(command, frame, monkeypatch, tmp_path_fac
     assert len(rr.streams.read("d.csv").arrays()[1]) == 400 and not list(folder.iterdir())
 
 
+@pytest.mark.exhaustive
 def test_the_docs_server_saves_when_it_is_told_to_end(tmp_path):
     page = (pathlib.Path(__file__).parents[2] / "docs/serving.md").read_text()
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -7,13 +7,16 @@ from sklearn.utils import estimator_checks
 import rolling_regret as rr
 from rolling_regret import sklearn
 from tests import reference
+from tests.cases import product
 
 ESTIMATORS = sklearn.OnlineClassifier, sklearn.OnlineRegressor
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
-@pytest.mark.parametrize("learner", ["ogd", pytest.param("auto", marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize("kind", ESTIMATORS)
+@pytest.mark.parametrize(
+    ("kind", "learner"),
+    product(ESTIMATORS, ["ogd", "auto"], usual=[(sklearn.OnlineRegressor, "ogd")]),
+)
 def test_estimator_checks(kind, learner):
     estimator_checks.check_estimator(
         kind(learner), expected_failed_checks=sklearn.EXPECTED_FAILED_CHECKS
@@ -37,6 +40,7 @@ def test_partial_fits_take_the_librarys_steps_also_in_a_pipeline():
     assert (chain.predict(features) == names[(features @ expected.T).argmax(axis=1)]).all()
 
 
+@pytest.mark.exhaustive
 def test_river_can_evaluate_them():
     model = compat.convert_sklearn_to_river(
         sklearn.OnlineClassifier("kalman", step_size=1e-4), [False, True]

@@ -10,6 +10,12 @@ def exhaustive(*values):
     return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
+def exhaustive_except(names, representatives):
+    """Returns a case for each name, of which `make test` runs only the representatives."""
+    assert set(representatives) <= set(names)
+    return [name if name in representatives else exhaustive(name) for name in names]
+
+
 def product(*axes, usual):
     """Lists every combination. All but the `usual` ones are exhaustive."""
     cases = list(itertools.product(*axes))
