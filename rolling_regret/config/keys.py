@@ -140,7 +140,7 @@ class DataConfig(Section):
     """Scaling, from the samples so far. Unset: peak for files; none for generators, a simplex or
     log_wealth."""
     clip_labels: bool | None = None
-    """Learn an outlying label or weight as the nearest one so far. Unset: for files, but no logs."""
+    """Learn an outlying label or weight as the nearest one so far. Unset: for files, not logs."""
     num_features: Size | None = None
     """A sparse format's largest index, or a generator's width. Unset: from a first pass."""
     classes: List[Word] = ()
