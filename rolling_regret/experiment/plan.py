@@ -22,7 +22,7 @@ READS_CONFIG = "config()"
 DEFAULT_GENERATED = 50_000
 _DEFAULT_DIGITS = 10_000
 _DIGITS_L2 = 0.01
-_ROUND_LENGTH = 100  # A short file counts as this times a power of two, so its window seldom moves.
+_ROUND_LENGTH = 300  # A short file counts as this times a power of two, so its window seldom moves.
 _PER_RUN = ("learners", "step_sizes")
 # These may change between launches. The content of the data is checked instead of its path.
 _FREE_KEYS = ("data.limit", "data.cache", "data.path", "rank_by", "tune_seeds")

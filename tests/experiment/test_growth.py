@@ -107,11 +107,11 @@ def test_a_short_files_window_moves_in_a_few_steps(command, frame):
     settings = SETTINGS | {"data__path": "d.csv"}
     del settings["window"]
     nights = []
-    for rows in (210, 300, 390, 450, 1100):
+    for rows in (320, 400, 590, 650, 1100):
         write(frame[:rows], "d.csv")
         found = command(**settings)
         nights.append((found["runs"][0]["window"], bool(found["resumed_at"])))
-    assert nights == [(50, False), (50, True), (50, True), (100, False), (1000, False)]
+    assert nights == [(75, False), (75, True), (75, True), (150, False), (1000, False)]
     assert found == command(**settings, workdir="fresh")
 
 
