@@ -10,7 +10,6 @@ from sklearn.utils import metaestimators, multiclass, validation
 
 from rolling_regret._core import chunks, errors
 from rolling_regret.config.keys import Config
-from rolling_regret.data import label_ranges
 from rolling_regret.data.batch import Batch
 from rolling_regret.data.schema import Schema
 from rolling_regret.pipeline import learners
@@ -68,7 +67,7 @@ class _Online(base.BaseEstimator):
         validation.check_is_fitted(self)
         return validation.validate_data(self, features, reset=False, **_ACCEPTED)
 
-    def _make_live(self, first: Batch, num_classes: int | None) -> Live:
+    def _make_live(self, num_classes: int | None) -> Live:
         errors.check_choice("learner", self.learner, learners.LEARNERS)
         errors.check_choice("scale", self.scale, SCALES)
         errors.check_count("window", self.window)
@@ -80,11 +79,8 @@ class _Online(base.BaseEstimator):
             "data.clip_labels": True,
             "window": self.window,
         }
-        ranges: tuple[tuple[float, float], ...] = ()
-        if first.weights_or_ones.any():
-            ranges = label_ranges.first_ranges(None if num_classes else first.labels, first.weights)
         classes = tuple(map(str, range(num_classes))) if num_classes else None
-        schema = Schema.of_array(self.n_features_in_, classes=classes, first_ranges=ranges)
+        schema = Schema.of_array(self.n_features_in_, classes=classes)
         step = self.step_size if learners.LEARNERS[self.learner].has_step_size else None
         return Live(RunSpec(schema, Config.of(settings), self.learner, step))
 
@@ -116,7 +112,7 @@ class _Online(base.BaseEstimator):
         passes = passes if repeats else 1
         for _ in range(passes):
             rows = batch.take(shuffle(batch.size)) if repeats else batch
-            live = live or self._make_live(rows, num_classes)
+            live = live or self._make_live(num_classes)
             live.learn(rows.features, rows.labels, rows.weights)
         assert live
         self.live_ = live

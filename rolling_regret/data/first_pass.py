@@ -7,7 +7,7 @@ import re
 import numpy as np
 
 from rolling_regret._core import errors
-from rolling_regret.data import encode, label_ranges, plausibility
+from rolling_regret.data import plausibility
 from rolling_regret.data.columns import IdType, Role
 from rolling_regret.data.feeds import Feeds
 from rolling_regret.data.fill_values import NumberSample
@@ -37,10 +37,7 @@ class FirstPass:
         uses_index_zero: A sparse format's row has had the index 0.
         word_labels: The labels are words.
         weighted: Some row has had a weight.
-        label_norm: The Euclidean norm of the numeric labels.
         labels: How often each label came. It stops growing once it is past the limit.
-        first: The first rows that are learnt, each as its labels and then its weight.
-        openings: The first labels of each series, each as its series and its label.
         words: Each word column's distinct values. They stop growing once past the limit.
         filled: The number of each word column's cells that are not missing.
         id_types: What each hashed column must come as, where that matters.
@@ -62,12 +59,9 @@ class FirstPass:
     uses_index_zero: bool = False
     word_labels: bool = False
     weighted: bool = False
-    label_norm: float = 0.0
     labels: collections.Counter[str | float] = dataclasses.field(
         default_factory=collections.Counter
     )
-    first: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
-    openings: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 2)))
     words: dict[str, set[str]] = dataclasses.field(default_factory=dict)
     filled: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     id_types: dict[str, IdType] = dataclasses.field(default_factory=dict)
@@ -83,7 +77,6 @@ class FirstPass:
         """Adds the next block to the totals."""
         self._add_words(block)
         self._add_labels(block)
-        self._add_first_labels(block)
         if not self.rows:
             self.notes = tuple(plausibility.warn_of_row_counters(block))
             self.leak = plausibility.find_leak(block)
@@ -136,23 +129,6 @@ class FirstPass:
             if has_room:
                 self.labels.update(labels.values)
             return
-        present = np.nan_to_num(labels).ravel()
-        self.label_norm = float(np.hypot.reduce(present, initial=self.label_norm))
         if has_room:
             values, counts = np.unique(labels[~np.isnan(labels)], return_counts=True)
             self.labels.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
-
-    def _add_first_labels(self, block: parsed_rows.ParsedRows) -> None:
-        series_columns = block.header.names_of(Role.SERIES)
-        has_room = len(self.first) < label_ranges.FIRST_ROWS
-        if not (has_room or series_columns):
-            return
-        weights = block.columns.get("weights", np.ones(block.size))
-        is_learnt = block.has_label & (weights > 0)
-        labels = block.labels.codes if isinstance(block.labels, Words) else block.labels
-        if has_room:
-            rows = np.column_stack([labels, weights])[is_learnt]
-            self.first = np.vstack([*self.first, rows[: label_ranges.FIRST_ROWS]])
-        if series_columns and not self.word_labels and labels.ndim == 1:
-            rows = np.column_stack([encode.identify_series(block.words, series_columns), labels])
-            self.openings = label_ranges.openings(np.vstack([self.openings, rows[is_learnt]]))

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Iterable
 
 from rolling_regret._core import errors
@@ -10,7 +9,6 @@ from rolling_regret.data import (
     clock_inference,
     fill_values,
     label_kinds,
-    label_ranges,
     logged,
     plausibility,
 )
@@ -213,8 +211,7 @@ def _infer_label(name: str, survey: FirstPass, options: ReadOptions, one_pass: b
         classes=classes,
         outputs=len(header.outputs) or None,
         weighted=survey.weighted,
-        size=_infer_label_size(survey),
-        first_ranges=_infer_first_ranges(survey, bool(classes)),
+        size=None,
         note=note,
     )
 
@@ -254,24 +251,6 @@ def _infer_classes(
         )
     names = [x if isinstance(x, str) else name_number(x) for x in survey.labels]
     return sort_words(merge_spellings(names)), note
-
-
-def _infer_label_size(survey: FirstPass) -> float:
-    """Returns the power of two nearest to the numeric labels' root mean square."""
-    size = survey.label_norm / math.sqrt(survey.labelled)
-    if 0 < size < 1e300:
-        return 2.0 ** round(math.log2(size))
-    return 1.0
-
-
-def _infer_first_ranges(survey: FirstPass, classifies: bool) -> tuple[tuple[float, float], ...]:
-    if not len(survey.first):
-        return ()
-    weights = survey.first[:, -1]
-    if classifies:
-        return label_ranges.first_ranges(None, weights)
-    first, *rest = label_ranges.first_ranges(survey.first[:, :-1], weights)
-    return label_ranges.widened(first, survey.openings), *rest
 
 
 def _resolve_cross(schema: Schema, options: ReadOptions) -> tuple[tuple[str, ...], ...]:

@@ -32,8 +32,7 @@ class Label:
         classes: The sorted class names. None if the labels are numbers.
         outputs: The number of labels of each row, if it has several.
         weighted: Whether the rows have weights.
-        size: About how large numeric labels are.
-        first_ranges: The ranges of the first numeric labels, and of the first weights.
+        size: What a network multiplies its output by. None if that follows the labels so far.
         note: Why whole numbers were taken as classes, or were not.
     """
 
@@ -41,8 +40,7 @@ class Label:
     classes: tuple[str, ...] | None = None
     outputs: int | None = None
     weighted: bool = False
-    size: float = 1.0
-    first_ranges: tuple[tuple[float, float], ...] = ()
+    size: float | None = 1.0
     note: str | None = None
 
 
@@ -99,6 +97,8 @@ class DerivedFeatures:
         lags: How long ago each past label is, in rows or as a duration.
         counts_skipped: Rows without a label count towards a lag, by `Batch.skipped`.
         automatic: The lags and the calendar were chosen from the clock's step.
+        mixes_forecasts: Numbers are learnt as differences from a mixture of trivial forecasts,
+            and not from the last value. It applies only with `automatic`.
         hash_bits: The hashed table has 2 to this power features.
         tokenizer: How a column of text is cut into the tokens that are hashed.
     """
@@ -108,6 +108,7 @@ class DerivedFeatures:
     lags: tuple[int | str, ...] = ()
     counts_skipped: bool = False
     automatic: bool = False
+    mixes_forecasts: bool = False
     hash_bits: int = 0
     tokenizer: Tokenizer = Tokenizer.WORDS_AND_BIGRAMS
 
@@ -178,13 +179,12 @@ class Schema:
         lags: Sequence[int | str] = (),
         target: str = "label",
         names: Sequence[str] | None = None,
-        first_ranges: tuple[tuple[float, float], ...] = (),
     ) -> "Schema":
         """Describes rows of `width` numbers, with no words and no times. A lag of 0 is dropped."""
         return Schema(
             width,
             columns=None if names is None else tuple(map(Column, names)),
-            label=Label(target, classes, outputs, weighted, first_ranges=first_ranges),
+            label=Label(target, classes, outputs, weighted),
             derived=DerivedFeatures(lags=tuple(filter(None, lags))),
             dense=width <= WIDEST_ALWAYS_DENSE,
         )
@@ -276,16 +276,6 @@ class Schema:
     def weighted(self) -> bool:
         """Whether the rows have weights."""
         return self.label.weighted
-
-    @property
-    def label_size(self) -> float:
-        """About how large numeric labels are."""
-        return self.label.size
-
-    @property
-    def first_ranges(self) -> tuple[tuple[float, float], ...]:
-        """The ranges of the first numeric labels, and of the first weights."""
-        return self.label.first_ranges
 
     @property
     def label_note(self) -> str | None:

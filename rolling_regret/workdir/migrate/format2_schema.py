@@ -14,7 +14,6 @@ _LABEL_KEYS = {
     "outputs": "outputs",
     "weighted": "weighted",
     "size": "label_size",
-    "first_ranges": "first_ranges",
     "note": "label_note",
 }
 _CLOCK_KEYS = {"forms": "time_forms"} | {
