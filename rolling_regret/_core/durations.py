@@ -129,3 +129,13 @@ def format_times(*times: float) -> list[str]:
 def to_datetime(time: float) -> datetime.datetime:
     """Converts Unix seconds to a date and a time of day, without a zone."""
     return _EPOCH + datetime.timedelta(seconds=time)
+
+
+def extend(length: str, count: int, steps: int, step: float) -> str:
+    """Writes the duration of `count` times a length, and so many steps of these seconds more."""
+    if months(length):
+        return f"{count * months(length) + steps * round(step / MONTH)}M"
+    total = count * seconds(length) + steps * step
+    units = {"d": DAY, "h": HOUR, "min": 60}
+    unit = next((unit for unit, size in units.items() if total % size == 0), "s")
+    return f"{total / units.get(unit, 1):.10g}{unit}"

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from rolling_regret._core import durations, errors
-from rolling_regret._core.durations import DAY, HOUR, MONTH
+from rolling_regret._core.durations import HOUR
 from rolling_regret.data.columns import Role
 from rolling_regret.data.readers import parsed_rows, time_parser
 from rolling_regret.data.schema import Clock, DerivedFeatures, Schema
@@ -16,10 +16,8 @@ _MAX_DISORDERED_SHARE = 0.25
 _MAX_REPEATED_SHARE = 0.1
 _RECURRING = 4  # A gap that comes so often, as a night does, is no outage.
 _MAX_OFFSETS = 4  # With more, the times have no one zone.
-_MIN_SEASONS = 3  # A season gets lags only if the data spans so many.
 _MAX_LAGGED_CLASSES = 10
-_PIPE_SPAN = 360 * DAY  # How long a pipe is taken to go on.
-_UNITS = {"d": DAY, "h": HOUR, "min": 60, "s": 1}
+_STEP_TOLERANCE = 0.12  # Months differ in length by about so much.
 _CALENDAR_OF_SEASON = {"1d": "hour", "7d": "weekday"}
 
 
@@ -47,11 +45,11 @@ def add_clock(
         raise errors.InputError(schema.no_dates)
 
     derived = schema.derived
-    if _wants_automatic_features(schema, options, times_repeat):
-        span: float = _PIPE_SPAN
-        if schema.rows:
-            span = np.ptp(np.quantile(times.sample, [0.02, 0.98]))
-        derived = _choose_features(derived, clock, options.label_delay, span)
+    is_automatic = _wants_automatic_features(schema, options)
+    if is_automatic and times_repeat:
+        notes.append(_explain_repeated_times(schema, times))
+    elif is_automatic:
+        derived = _choose_features(derived, clock, options.label_delay)
         given = f"the labels of {errors.listing(map(str, derived.lags))} before"
         if derived.calendar:
             given += f", and the time's {errors.listing(derived.calendar)}"
@@ -80,15 +78,20 @@ def _find_gaps_within_series(times: TimeSurvey) -> tuple[np.ndarray, bool]:
 
 
 def _infer_clock(times: TimeSurvey, gaps: np.ndarray, header: parsed_rows.Header) -> Clock:
-    step = float(np.median(gaps))
+    # Nights, weekends and missing rows make gaps of several steps, however many they are.
+    step = float(np.median(gaps[gaps < 1.5 * np.quantile(gaps, 0.1)]))
+    is_on_grid = abs(gaps / step - np.maximum(np.round(gaps / step), 1)) < _STEP_TOLERANCE
+    regular = bool(is_on_grid.mean() > 0.6)
+    if not regular:
+        step = float(np.median(gaps))
     dated = time_parser.STEPS not in header.time_forms
     return Clock(
         forms=tuple(header.time_forms),
         dated=dated,
         spacing=_infer_spacing(times) if dated else None,
         step=step,
-        regular=bool(np.mean(abs(gaps / step - 1) < 0.12) > 0.6),
-        start=float(times.first_times[:2].min() - 2 * step),
+        regular=regular,
+        start=float(times.first_times[:6].min() - 2 * step),
         offsets=tuple(sorted(times.offsets)) if len(times.offsets) <= _MAX_OFFSETS else (),
         together=bool(header.names_of(Role.SERIES, Role.LOGGED, Role.LABEL_TIME)),
     )
@@ -115,7 +118,8 @@ def _describe_clock(schema: Schema) -> str:
             "dates."
         )
     what = "a series" if schema.series else "the samples"
-    gap = schema.step if schema.series else schema.spacing
+    is_one_at_a_time = schema.regular and (schema.step or 0) <= (schema.spacing or 0)
+    gap = schema.step if schema.series or is_one_at_a_time else schema.spacing
     assert gap is not None
     return f"The time is {name}. The usual spacing of {what} is {durations.describe(gap)}."
 
@@ -124,7 +128,8 @@ def _check_order(schema: Schema, times: TimeSurvey, times_repeat: bool) -> list[
     """Refuses rows whose order would make nonsense, and returns notes on lesser disorder."""
     rows = schema.rows or len(times.first_times)
     column = times.likely_series or "shop"
-    advice = f"If they belong to several series, name that column, as in data.series={column}."
+    columns = ",".join([*schema.series, column])
+    advice = f"If they belong to several series, name that column, as in data.series={columns}."
     if times.behind > _MAX_DISORDERED_SHARE * rows and not schema.series:
         raise errors.InputError(
             f"data.time: {times.behind:,} of {rows:,} rows are out of order. {times.disorder}. "
@@ -148,43 +153,50 @@ def _check_order(schema: Schema, times: TimeSurvey, times_repeat: bool) -> list[
     ]
 
 
-def _wants_automatic_features(
-    schema: Schema, options: parsed_rows.ReadOptions, times_repeat: bool
-) -> bool:
-    """Tells whether the keys leave the choice open, and this is a series or has no features."""
+def _wants_automatic_features(schema: Schema, options: parsed_rows.ReadOptions) -> bool:
+    """Tells whether the keys leave the choice open, and past labels can be of use."""
     is_chosen = options.lags or options.calendar or options.cross or schema.logged
-    if is_chosen or not options.automatic or times_repeat:
+    if is_chosen or not options.automatic:
         return False
-    has_few_classes = len(schema.classes or ()) <= _MAX_LAGGED_CLASSES
-    return (schema.regular and has_few_classes) or not schema.num_features
+    if not schema.num_features:
+        return True
+    return len(schema.classes or ()) <= _MAX_LAGGED_CLASSES
 
 
-def _choose_features(
-    derived: DerivedFeatures, clock: Clock, delay: int | str, span: float
-) -> DerivedFeatures:
-    """Chooses the newest labels that have arrived, and each season's with the one a step before."""
+def _explain_repeated_times(schema: Schema, times: TimeSurvey) -> str:
+    """Says why rows that share their times get no lags, or refuses series that lack a column."""
+    columns = ",".join([*schema.series, times.likely_series or "COLUMN"])
+    if schema.series and times.likely_series:
+        raise errors.InputError(
+            f"data.series: several rows of one series share each time, and {times.likely_series!r} "
+            f"tells them apart. Set data.series={columns}; or data.lags=0, for no past labels."
+        )
+    prefix = "Warning: several" if times.likely_series else "Several"
+    return (
+        f"{prefix} rows share each time, so past labels are no features. If they belong to "
+        f"several series, set data.series={columns}."
+    )
+
+
+def _choose_features(derived: DerivedFeatures, clock: Clock, delay: int | str) -> DerivedFeatures:
+    """Chooses the newest labels that have arrived, and each season's with the one a step before.
+
+    The length of the data has no part in it, so the choice stays the same as the data grows.
+    """
     step = clock.step or 1
     soonest = durations.delay_in_rows(delay, step) + 1
     lags: list[int | str] = [soonest, soonest + 1, soonest + 2]
     calendar = []
-    for season in clock.seasons:
-        length = durations.seconds(season)
-        if span < _MIN_SEASONS * length or (season == "52w" and step < DAY / 2):
-            continue
-        if length / step > soonest + 2:
-            lags += [season, _add_step(season, step)]
+    for season in clock.seasons if clock.regular else ():
+        if durations.seconds(season) / step > soonest + 2:
+            lags += [season, durations.extend(season, 1, 1, step)]
         if season in _CALENDAR_OF_SEASON:
             calendar.append(_CALENDAR_OF_SEASON[season])
-    cross = (("@hour", "@weekend"),) if calendar == ["hour", "weekday"] else ()
     return dataclasses.replace(
-        derived, lags=tuple(lags), calendar=tuple(calendar), cross=cross, automatic=True
+        derived,
+        lags=tuple(lags),
+        calendar=tuple(calendar),
+        cross=(("@hour", "@weekend"),) if calendar == ["hour", "weekday"] else (),
+        automatic=True,
+        mixes_forecasts=True,
     )
-
-
-def _add_step(season: str, step: float) -> str:
-    """Writes the duration of a season and one step, in the largest unit that divides the step."""
-    months = durations.months(season)
-    if months:
-        return f"{months + round(step / MONTH)}M"
-    unit = next((unit for unit, seconds in _UNITS.items() if step % seconds == 0), "s")
-    return f"{(durations.seconds(season) + step) / _UNITS[unit]:.10g}{unit}"

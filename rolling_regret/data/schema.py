@@ -76,7 +76,9 @@ class Clock:
         if not (self.step and self.dated):
             return []
         is_monthly = self.step > 0.9 * durations.MONTH
-        lengths = ["12M"] if is_monthly else ["1d", "7d", "52w"]
+        lengths = ["12M"] if is_monthly else ["1d", "7d"]
+        if self.step >= durations.DAY / 2 and not is_monthly:  # A year of finer steps is too long.
+            lengths.append("52w")
         return [length for length in lengths if durations.seconds(length) > 1.5 * self.step]
 
 
@@ -372,6 +374,11 @@ class Schema:
     def automatic(self) -> bool:
         """Whether the lags and the calendar were chosen from the clock's step."""
         return self.derived.automatic
+
+    @cached_property
+    def is_series(self) -> bool:
+        """Whether the rows are one regular series with default lags, or several named ones."""
+        return bool(self.series) or (self.automatic and self.regular)
 
     @cached_property
     def lag_width(self) -> int:

@@ -6,7 +6,6 @@ from rolling_regret._core import durations
 from rolling_regret.data import encode
 from rolling_regret.data.columns import Role
 from rolling_regret.data.readers import parsed_rows, time_parser
-from rolling_regret.data.words import Words
 
 _FIRST_ROWS = 20_000
 _MAX_SAMPLE = 2**14
@@ -69,7 +68,7 @@ class TimeSurvey:
             self.sample = np.append(self.sample[:-1:2], self.sample[-1])
 
         self._follow_order(block, times)
-        self.likely_series = self.likely_series or _guess_series_column(times, block.words)
+        self.likely_series = self.likely_series or _guess_series_column(block)
         self.offsets.update(np.unique(block.columns["utc_offset"]).tolist())
 
     def rank(self, times: np.ndarray) -> np.ndarray:
@@ -91,12 +90,15 @@ class TimeSurvey:
         self.last = times[-1]
 
 
-def _guess_series_column(times: np.ndarray, words: dict[str, Words]) -> str | None:
-    """Returns the column with the fewest values in which the rows of one time all differ."""
+def _guess_series_column(block: parsed_rows.ParsedRows) -> str | None:
+    """Returns the column with the fewest values that tells a series' rows of one time apart."""
+    named = block.header.names_of(Role.SERIES)
+    keys = block.columns["time"] + 1j * encode.identify_series(block.words, named)
+    _, moments = np.unique(keys, return_inverse=True)
     sizes = {}
-    for name, column in words.items():
-        recurs = 1 < len(column.values) < len(times) / 2
-        if recurs and len(np.unique(times + 1j * column.codes)) == len(times):
+    for name, column in block.words.items():
+        recurs = name not in named and 1 < len(column.values) < block.size / 2
+        if recurs and len(np.unique(moments + 1j * column.codes)) == block.size:
             sizes[name] = len(column.values)
     return min(sizes, key=sizes.__getitem__, default=None)
 

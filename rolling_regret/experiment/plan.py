@@ -39,6 +39,7 @@ class PlannedRun:
         asked: The durations that some of its settings were given as.
         reads_config: Its learner or its model is given the config, and may depend on any key.
         is_shortened: Its window was left unset, and has shrunk to fit a short file.
+        needs_unit_labels: It is a network for a file's numbers, and `model.unit` is unset.
     """
 
     index: int
@@ -50,6 +51,7 @@ class PlannedRun:
     asked: dict[str, str] = dataclasses.field(default_factory=dict)
     reads_config: bool = False
     is_shortened: bool = False
+    needs_unit_labels: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,14 +157,15 @@ def make(
             "tune_seeds must be some of the sweep's seeds, "
             f"{errors.listing(map(str, sorted(seeds)))}, and not all."
         )
-    grouped: dict[str, list[PlannedRun]] = {}
+    grouped: dict[tuple[str, bool], list[PlannedRun]] = {}
     for run in runs:
-        grouped.setdefault(_data_key(run.config, file), []).append(run)
+        grouped.setdefault((_data_key(run.config, file), run.needs_unit_labels), []).append(run)
     groups = [Group(index, members, file) for index, members in enumerate(grouped.values())]
     if len(groups) > 1 and any(map(_never_ends_or_repeats, groups)):
         raise errors.InputError(
             f"This sweep needs {len(groups)} passes over the data, one after the other, which "
-            "standard input or an endless stream does not allow. Use a file, or set data.limit."
+            "standard input or an endless stream does not allow. Use a file, or set data.limit. "
+            "Networks share a pass with linear learners only if model.unit is set."
         )
     return Plan(file.config(overrides), runs, groups, defaults or {})
 
@@ -269,13 +272,36 @@ def _expand_runs(
                 ignored = _find_ignored_keys(name, shared, varied, points)
             own = shared.replace(ignored)
             heeded = {key: value for key, value in varied.items() if key not in ignored}
-            run = PlannedRun(len(runs), name, step, own, heeded, reads_config=reads)
+            run = PlannedRun(
+                len(runs),
+                name,
+                step,
+                own,
+                heeded,
+                reads_config=reads,
+                needs_unit_labels=_needs_unit_labels(name, step, own, file),
+            )
             runs.setdefault(repr((name, step, own)), run)
         if config.data.logged:
             runs.setdefault(
                 repr(shared), PlannedRun(len(runs), "logged", None, shared, varied, logged=0)
             )
     return list(runs.values())
+
+
+def _needs_unit_labels(
+    name: str, step: float | None, config: Config, file: config_file.ConfigFile
+) -> bool:
+    """Whether a run is a network that learns a file's numbers, in a unit that nobody has given."""
+    if not config.data.path or config.model.unit or config.model.loss not in (None, "squared"):
+        return False
+    if config.model.name:
+        return config.model.name == problems.NETWORK
+    if name not in file.learners():
+        return name in learners.NETWORK_LEARNERS
+    with file.explain_errors():
+        optimizer = custom_learners.build_optimizer(name, file.learners()[name], step, config, None)
+    return custom_learners.find_network_algorithm(optimizer) is not None
 
 
 def _find_ignored_keys(

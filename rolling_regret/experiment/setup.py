@@ -129,7 +129,7 @@ def make(group: plan.Group, source: Source) -> GroupSetup:
 def _make_spec(run: plan.PlannedRun, file: ConfigFile, schema: Schema) -> RunSpec:
     custom = tuple(hook for hook in plan.hooks_of(run, file) if hook != "streams")
     learner = run.learner if run.logged is None else None
-    return RunSpec(schema, run.config, learner, run.step_size, custom)
+    return RunSpec(schema, run.config, learner, run.step_size, custom, run.needs_unit_labels)
 
 
 def _number_distinct(keys: Sequence[Hashable]) -> list[int]:

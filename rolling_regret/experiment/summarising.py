@@ -50,7 +50,7 @@ def describe_data(
         **source.counts,
         batching.MISSING: setup.pipeline.features.count_missing(state),
         scale.OUT_OF_RANGE: state.scaler.count_clipped(),
-        batching.CLIPPED: state.target.clipped,
+        batching.CLIPPED: state.target.clipping.clipped,
         _DISORDERED: state.history.disordered,
     }
     keys_read = source.reads & set(setup.group.config.settings()) - _NOT_OF_THE_DATA

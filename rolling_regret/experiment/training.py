@@ -70,6 +70,14 @@ class SweepTrainer(NamedTuple):
             outputs = pytrees.take(outputs, turn.scored)
         return trainer, outputs
 
+    def restart(self) -> "SweepTrainer":
+        """Returns the same learners in their initial states."""
+        members = [
+            learners.start_member(each.optimizer, each.model, self.setup.entry_of(index).run.config)
+            for index, each in enumerate(self.setup.members)
+        ]
+        return self._replace(sweep=Sweep(members))
+
     def probe(self) -> "SweepTrainer":
         """Records the learners' effective step sizes as of now."""
         steps = []

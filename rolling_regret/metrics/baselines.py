@@ -126,7 +126,9 @@ def metric(scope: Scope) -> Metric | None:
 
     def values(carry: _Carry, samples: Samples) -> tuple[_Carry, ArrayLike]:
         batch = samples.batch
-        state, guesses = update(carry.state, batch.labels, batch.weights, samples.outstanding)
+        # A row that is not judged, as a series' first is not, has weight 0 but a label to go by.
+        weights = batch.weights if schema.weighted else None
+        state, guesses = update(carry.state, batch.labels, weights, samples.outstanding)
         history = carry.history
         predictions = guesses._asdict()
         if scope.period or schema.series:

@@ -60,12 +60,17 @@ class FeatureMaker:
     @functools.cached_property
     def lookback(self) -> lags.Lookback:
         """What finds the lags."""
-        return lags.Lookback(self.schema, self.delay, self.schema.lags)
+        return lags.Lookback(self.schema, self.delay, self.all_lags)
+
+    @functools.cached_property
+    def all_lags(self) -> tuple[lags.Length, ...]:
+        """The features' lags, and then the transform's."""
+        return *self.schema.lags, *self.transform.lags
 
     @functools.cached_property
     def looks_back(self) -> bool:
         """Whether a row's features, or the labels that have arrived, depend on the history."""
-        return bool(self.schema.lags) or isinstance(self.delay, str) or self.schema.together
+        return bool(self.all_lags) or isinstance(self.delay, str) or self.schema.together
 
     @functools.cached_property
     def is_dense(self) -> bool:
@@ -94,19 +99,17 @@ class FeatureMaker:
         """
         history, past = self._look_back(state.history, batch)
         arrived = state.position + np.arange(batch.size) - past.outstanding[:-1]
+        learnt, units = self.transform.find_units(state.target, past, in_sequence=in_sequence)
+        raw = self._add_lags(batch.features, past, units)
         if in_sequence:
-            scales, units = self.transform.update(state.target, batch.series_or_zeros, past)
-            raw = self._add_lags(batch.features, past, units)
             scaler, raw, scaled = _scale_weighted_rows(state.scaler, raw, batch.weights)
             position = state.position + batch.size
-            state = state._replace(position=position, scaler=scaler, history=history, target=scales)
+            state = state._replace(position=position, scaler=scaler, history=history, target=learnt)
         else:
             arrived = np.minimum(arrived, state.position - self.lookback.delay_rows)
-            units = self.transform.units(state.target, batch.series_or_zeros, past)
-            raw = self._add_lags(batch.features, past, units)
             scaled = state.scaler.preview(raw)
-        if isinstance(units.has_past, np.ndarray):
-            scaled = chunks.scale_rows(scaled, units.has_past)
+        if isinstance(units.is_learnt, np.ndarray):
+            scaled = chunks.scale_rows(scaled, units.is_learnt)
         return state, Prepared(raw, scaled, units, past, arrived)
 
     def order_by_time(self, history: lags.History, batch: Batch) -> np.ndarray:
@@ -120,7 +123,7 @@ class FeatureMaker:
     def count_missing(self, state: PipelineState[Learner]) -> int:
         """Counts the gaps in the data so far. A series' first row has no past, which is no gap."""
         missing = state.scaler.missing
-        if self.schema.automatic:
+        if self.schema.automatic and not self.transform.lags:
             lag_features = len(self.schema.lags) * self.schema.lag_width
             missing -= lag_features * lags.count_series(state.history)
         return max(missing, 0)
@@ -129,16 +132,20 @@ class FeatureMaker:
         """Returns the labels of rows that are yet to be predicted."""
         return np.full((count, self.schema.outputs) if self.schema.outputs else count, np.nan)
 
-    def lag_features(self, units: target.Units, lagged: np.ndarray) -> np.ndarray:
+    def lag_features(
+        self, units: target.Units, lagged: np.ndarray, numbers: np.ndarray
+    ) -> np.ndarray:
         """Makes features of the lagged labels of one row or many. Classes are one-hot."""
         if self.schema.classes:
             lagged = lagged[..., None] == np.arange(self.schema.lag_width)
         elif not self.schema.outputs:
-            return self.transform.lag_features(units, lagged)
+            return self.transform.lag_features(units, lagged, numbers)
         return lagged.reshape(*lagged.shape[:-2], -1)
 
     def _look_back(self, history: lags.History, batch: Batch) -> tuple[lags.History, lags.Past]:
-        if batch.time is not None or self.schema.lags:
+        if self.transform.lags and batch.weights is not None:  # A row of weight 0 teaches nothing.
+            batch = batch._replace(labels=np.where(batch.weights > 0, batch.labels.T, np.nan).T)
+        if batch.time is not None or self.all_lags:
             return self.lookback.update(history, batch)
         delay = 0 if isinstance(self.delay, str) else self.delay
         past = lags.Past(
@@ -147,13 +154,18 @@ class FeatureMaker:
             labels=np.zeros((batch.size, 0)),
             leaps=np.zeros(batch.size, bool),
             numbers=np.zeros(batch.size),
+            series=batch.series_or_zeros,
+            times=np.zeros(batch.size),
+            lag_numbers=np.zeros((batch.size, 0)),
         )
         return history, past
 
     def _add_lags(self, rows: chunks.Rows, past: lags.Past, units: target.Units) -> chunks.Rows:
         if not self.schema.lags:
             return rows
-        lagged = self.lag_features(units, past.labels).astype(np.float64)
+        own = slice(len(self.schema.lags))
+        lagged = self.lag_features(units, past.labels[:, own], past.lag_numbers[:, own])
+        lagged = lagged.astype(np.float64)
         if sparse.issparse(rows):
             return sparse.hstack([rows, lagged], format="csr")
         return np.hstack([rows, lagged])

@@ -35,11 +35,20 @@ class Turn(NamedTuple):
         rows: A row whose label is late stands twice: to be scored, and later to be learnt.
         learn: Which of them to learn from.
         scored: The indices of those whose outputs count, one for each new row.
+        numbers: The stream's numbers of those that are learnt.
     """
 
     rows: Batch
     learn: np.ndarray
     scored: np.ndarray
+    numbers: np.ndarray
+
+    def take(self, begin: int, end: int) -> "Turn":
+        """Selects the rows from `begin` up to `end`."""
+        rows = slice(begin, end)
+        scored = self.scored[(self.scored >= begin) & (self.scored < end)] - begin
+        learnt = slice(self.learn[:begin].sum(), self.learn[:end].sum())
+        return Turn(self.rows.take(rows), self.learn[rows], scored, self.numbers[learnt])
 
 
 class LabelQueue(NamedTuple):
@@ -116,7 +125,8 @@ class LabelQueue(NamedTuple):
                 and after the last.
         """
         if not self.size and not outstanding.any():
-            return self, Turn(batch, np.ones(batch.size, bool), np.arange(batch.size))
+            every = np.arange(batch.size)
+            return self, Turn(batch, np.ones(batch.size, bool), every, first + every)
         queue = self.stack()
         ends = first + np.arange(batch.size + 1)
         numbers = np.append(queue.numbers, ends[:-1])
@@ -127,7 +137,7 @@ class LabelQueue(NamedTuple):
             waiting, batch = _align_weights([waiting, batch])
         waiting, rows, learn = late_labels.interleave(waiting, batch, delays)
         after = LabelQueue(self.width, waiting, numbers[len(numbers) - delays[-1] :])
-        return after, Turn(rows, learn, np.flatnonzero(~learn))
+        return after, Turn(rows, learn, np.flatnonzero(~learn), numbers[: learn.sum()])
 
     def to_arrays(self) -> serialise.Arrays:
         """Gives the waiting rows as named arrays."""

@@ -26,10 +26,11 @@ SERIES = 4
 _CALENDAR_SLACK = 0.4  # Of a step of a day or more, since months and local days differ in length.
 _LEAP_STEPS = 100
 _MIN_LEAP = 7 * durations.DAY
+_LEAP_WITNESSES = 6  # A leap counts once so many different times in a row confirm it.
 _MOMENT = 1e-3  # Seconds.
 
 
-@serialise.stored("labels", "disordered", "previous", timestamps="marks")
+@serialise.stored("labels", "disordered", "previous", "leaps", timestamps="marks")
 class History(NamedTuple):
     """The rows that a lag may still ask for, sorted by series and then in order.
 
@@ -38,12 +39,14 @@ class History(NamedTuple):
         timestamps: `(rows, 5)`, with the columns `CLOCK` to `SERIES`.
         disordered: How many times were out of order, and have been moved to the clock's.
         previous: The last row's time, as it was given.
+        leaps: How many times in a row have been far ahead of the clock, and are not believed yet.
     """
 
     labels: np.ndarray | None = None
     timestamps: np.ndarray | None = None
     disordered: int = 0
     previous: float | None = None
+    leaps: int | None = None
 
 
 class Past(NamedTuple):
@@ -56,7 +59,8 @@ class Past(NamedTuple):
         labels: `(n, lags[, outputs])`: the label of so long before, or the newest that had arrived
             if that one had not. NaN if the series was not yet so old.
         leaps: `(n,)`: whether the time is so far ahead that it may be mistyped.
-        numbers: `(n,)`: each row's number in its series.
+        numbers: `(n,)`: each row's number in its series; and likewise `series` and `times`.
+        lag_numbers: `(n, lags)`: the number of each lag's row, or -1 if the series was not so old.
     """
 
     clock: np.ndarray | None
@@ -64,14 +68,33 @@ class Past(NamedTuple):
     labels: np.ndarray
     leaps: np.ndarray
     numbers: np.ndarray
+    series: np.ndarray
+    times: np.ndarray
+    lag_numbers: np.ndarray
+
+    def split(self, count: int) -> list["RowPast"]:
+        """Gives each row's own past, with only the last `count` lags."""
+        labels = self.labels[:, -count:].tolist()
+        numbers = self.lag_numbers[:, -count:].tolist()
+        return list(map(RowPast, self.series.tolist(), self.times.tolist(), labels, numbers))
+
+
+class RowPast(NamedTuple):
+    """One row's series and time, and its lags' labels and row numbers, as in `Past`."""
+
+    series: float
+    time: float
+    labels: list[float]
+    numbers: list[float]
 
 
 class Recalled(NamedTuple):
-    """Where a history has the newest label that had arrived, and each lag; and their labels."""
+    """Where a history has the newest label that had arrived, and each lag; and those rows."""
 
     newest: np.ndarray
     indices: np.ndarray
     labels: np.ndarray
+    numbers: np.ndarray
 
 
 class RowKey(NamedTuple):
@@ -127,7 +150,7 @@ class Lookback:
 
     def update(self, history: History, batch: Batch) -> tuple[History, Past]:
         """Adds at least one row to the history, and says what was known at each."""
-        new, ahead = self._stamp(history, batch)
+        new, ahead, leaps = self._stamp(history, batch)
         labels = _append(history.labels, batch.labels.astype(np.float64))
         timestamps = _append(history.timestamps, new)
 
@@ -152,10 +175,21 @@ class Lookback:
             timestamps[needed],
             history.disordered + int(np.count_nonzero(ahead)),
             history.previous if batch.time is None else batch.time[-1],
+            leaps or None,
         )
         is_dated = batch.time is not None and self._schema.dated
         clock = new[:, LOCAL] if is_dated else None
-        return after, Past(clock, ends - arrived, recalled.labels, ahead > 0, new[:, NUMBER])
+        past = Past(
+            clock=clock,
+            outstanding=ends - arrived,
+            labels=recalled.labels,
+            leaps=ahead > 0,
+            numbers=new[:, NUMBER],
+            series=new[:, SERIES],
+            times=new[:, CLOCK],
+            lag_numbers=recalled.numbers,
+        )
+        return after, past
 
     def recall(
         self,
@@ -206,11 +240,12 @@ class Lookback:
             taken = np.where(indices < first, indices.max(-1, keepdims=True, initial=-1), indices)
         lagged = labels.take(taken, axis=0, mode="clip")
         lagged[taken < first] = np.nan
-        return Recalled(newest, indices, lagged)
+        numbers = np.where(indices < first, -1, timestamps[:, NUMBER].take(indices, mode="clip"))
+        return Recalled(newest, indices, lagged, numbers)
 
     def check_is_next(self, history: History, times: np.ndarray) -> None:
         """Refuses rows of a series' past, whose lags are forgotten."""
-        if history.timestamps is None or not (self._schema.automatic or self._has_series):
+        if history.timestamps is None or not self._schema.is_series:
             return
         latest = history.timestamps[:, CLOCK].max()
         if times.min() < latest - (self._schema.step or 0):
@@ -227,14 +262,14 @@ class Lookback:
         if time is None:
             time = last[CLOCK] + _MOMENT
             offset = last[LOCAL] - last[CLOCK]
-        elif time > min(last[CLOCK], history.previous or last[CLOCK]) + self._leap:
+        elif history.leaps or time > last[CLOCK] + self._leap:
             return None
         clock = max(last[CLOCK], time)
         local = max(last[LOCAL], clock + offset)
         return [clock, local, max(last[DUE], clock), last[NUMBER] + 1, 0.0]
 
-    def _stamp(self, history: History, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        """Gives the rows' timestamps, and how far each given time is ahead of the clock."""
+    def _stamp(self, history: History, batch: Batch) -> tuple[np.ndarray, np.ndarray, int]:
+        """Gives the rows' timestamps, how far each time is ahead of the clock, and the `leaps`."""
         is_first = history.timestamps is None
         if history.timestamps is None:
             latest = np.full(SERIES, -np.inf)
@@ -244,14 +279,10 @@ class Lookback:
         if given is None:
             given = (0 if is_first else latest[CLOCK]) + _MOMENT * np.arange(1, batch.size + 1)
 
-        previous = history.previous
-        if previous is None:
-            previous = self._schema.start if is_first and self._schema.start else given[0]
-        # A leap counts only once a second row confirms it, so one mistyped date harms nothing.
-        earlier = np.append(previous, given[:-1])
-        is_stepped = self._schema.regular and not self._has_series
-        step = (self._schema.step or 0) if is_stepped else 0
-        likely = np.where(given - earlier > self._leap, earlier + step, given)
+        now = latest[CLOCK]
+        if is_first:
+            now = given[0] if self._schema.start is None else self._schema.start
+        likely, leaps = self._doubt_leaps(given, now, history)
 
         def never_decrease(column: int, values: np.ndarray) -> np.ndarray:
             return np.maximum(np.maximum.accumulate(values), latest[column])
@@ -270,7 +301,29 @@ class Lookback:
             _number_rows(history.timestamps, series, rows),
             series,
         ]
-        return np.column_stack(columns), given - clock
+        return np.column_stack(columns), given - clock, leaps
+
+    def _doubt_leaps(
+        self, given: np.ndarray, now: float, history: History
+    ) -> tuple[np.ndarray, int]:
+        """Takes times far ahead as the next step, so that a few mistyped dates do no harm."""
+        leaps = history.leaps or 0
+        if not leaps and not (np.diff(given, prepend=now) > self._leap).any():
+            return given, 0
+        is_stepped = self._schema.regular and not self._has_series
+        step = (self._schema.step or 0) if is_stepped else 0
+        previous = history.previous
+        likely = given.copy()
+        for row, time in enumerate(given.tolist()):
+            if time > now + self._leap:
+                leaps += time != previous
+                if leaps < _LEAP_WITNESSES:
+                    likely[row] = now + step
+            if likely[row] == time:
+                leaps = 0
+            now = max(now, likely[row])
+            previous = time
+        return likely, leaps
 
     def _find_needed(self, labels: np.ndarray, timestamps: np.ndarray) -> np.ndarray:
         """Flags the rows that each series' next row may still ask for."""

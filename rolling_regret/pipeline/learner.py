@@ -4,7 +4,7 @@ The third kind is the command's, which drives a whole sweep (`experiment/trainin
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, Self
 
 import jax
@@ -41,6 +41,9 @@ class Trainer(Protocol):
 
         As with a buffer that JAX was donated, the old trainer may not be used again.
         """
+
+    def restart(self) -> Self:
+        """Returns the same learners in their initial states."""
 
 
 class Scorer(Protocol):
@@ -81,11 +84,13 @@ class SingleLearner:
     def __init__(
         self,
         setup: driver.ScanSetup,
+        initial: Callable[[], RunState],
         state: RunState,
         label_shape: tuple[int, ...],
         sparse_rows: bool,
     ) -> None:
         self._setup = setup
+        self._initial = initial
         self._label_shape = label_shape
         self._sparse_rows = sparse_rows
         self._stepper = single.stepper(setup, state, label_shape, sparse_rows)
@@ -131,6 +136,12 @@ class SingleLearner:
         else:
             self._stepper = self._learn_waiting(self._stepper, queue, 0, due)
         self._preview = None
+
+    def restart(self) -> "SingleLearner":
+        """Returns the same learner in its initial state."""
+        return SingleLearner(
+            self._setup, self._initial, self._initial(), self._label_shape, self._sparse_rows
+        )
 
     def fork(self) -> "SingleLearner":
         """Returns a learner to try steps on. If one is refused, this learner is unharmed."""

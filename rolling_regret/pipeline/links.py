@@ -52,7 +52,7 @@ def prediction_losses(
 def losses_at(loss: losses.Loss, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Computes `(n,)` losses in float64, from scores of the shape `(n,)` or `(n, outputs)`."""
     length = max(chunks.next_power_of_two(len(labels)), _MIN_PADDING)
-    scores = chunks.pad_rows(scores.reshape(len(scores), -1), length)
+    scores = chunks.pad_rows(scores if scores.ndim > 1 else scores[:, None], length)
     with jax.enable_x64(True):
         value = jax.tree_util.Partial(loss.value)
         values = _evaluate(value, scores.T, chunks.pad_rows(labels, length).T)

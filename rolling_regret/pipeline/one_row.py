@@ -10,12 +10,14 @@ import numpy as np
 
 from rolling_regret._core import chunks
 from rolling_regret.data.encode import Cells
-from rolling_regret.pipeline import lags, target
+from rolling_regret.pipeline import lags
 from rolling_regret.pipeline.features import FeatureMaker
 from rolling_regret.pipeline.scale import ScaledRow, Scaler
 from rolling_regret.pipeline.state import Learner, PipelineState
+from rolling_regret.pipeline.target import TargetState, Units
 
 _NO_LAGS = np.zeros(0)
+_NO_PAST = lags.RowPast(0.0, 0.0, [], [])
 
 
 class Event(NamedTuple):
@@ -24,7 +26,7 @@ class Event(NamedTuple):
     Attributes:
         features: Its scaled features, with any intercept.
         scaled: What the scaler needs to add it.
-        units: What its label is to be expressed in.
+        units: What its label is to be expressed in, and `target` the transform's state after it.
         outstanding: How many earlier labels have not arrived as it is scored.
         outstanding_after: How many have not once it has been, with its own.
         unknown: The number of its categories that the schema lacks.
@@ -35,7 +37,8 @@ class Event(NamedTuple):
 
     features: chunks.Row
     scaled: ScaledRow
-    units: target.Units
+    units: Units
+    target: TargetState
     outstanding: int
     outstanding_after: int
     unknown: int
@@ -46,7 +49,8 @@ class Event(NamedTuple):
 
 def prepare_event(maker: FeatureMaker, state: PipelineState[Learner], cells: Cells) -> Event | None:
     """Makes one row's features, or returns None if that takes a batch."""
-    lagged = _NO_LAGS
+    lagged = numbers = _NO_LAGS
+    past = _NO_PAST
     timestamps = time = None
     oldest = 0
     outstanding = outstanding_after = 0 if isinstance(maker.delay, str) else maker.delay
@@ -59,20 +63,26 @@ def prepare_event(maker: FeatureMaker, state: PipelineState[Learner], cells: Cel
             return None
         count = len(history.labels)
         recalled = maker.lookback.recall(history.labels, history.timestamps, count, timestamps)
-        lagged = recalled.labels
+        own = len(maker.schema.lags)
+        lagged = recalled.labels[:own]
+        numbers = recalled.numbers[:own]
+        needed = slice(-len(maker.transform.lags), None)  # All of them, if it has none of its own.
+        labels = recalled.labels[needed].tolist()
+        past = lags.RowPast(0.0, timestamps[lags.CLOCK], labels, recalled.numbers[needed].tolist())
         oldest = min(recalled.indices.tolist(), default=int(recalled.newest))
         outstanding = count - 1 - int(recalled.newest)
         if isinstance(maker.delay, str):
             outstanding_after = outstanding + 1
 
-    units = maker.transform.row_units(lagged)
-    if units is None:
+    found = maker.transform.find_row_units(state.target, past)
+    if found is None:
         return None
+    target, units = found
     raw = chunks.Row(None, cells.numbers)
     unknown = 0
     if not maker.takes_numbers_as_they_are:
         encoded, unknown = maker.encoder.row(cells)
-        lag_features = maker.lag_features(units, lagged) if len(lagged) else _NO_LAGS
+        lag_features = maker.lag_features(units, lagged, numbers) if len(lagged) else _NO_LAGS
         raw = _assemble(maker, cells.numbers, encoded, lag_features)
     scaled = state.scaler.scale_row(raw)
     if scaled is None:
@@ -81,6 +91,7 @@ def prepare_event(maker: FeatureMaker, state: PipelineState[Learner], cells: Cel
         scaled.features,
         scaled,
         units,
+        target,
         outstanding,
         outstanding_after,
         unknown,

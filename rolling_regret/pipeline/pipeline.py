@@ -18,11 +18,12 @@ from rolling_regret._core import chunks
 from rolling_regret.config.keys import Config
 from rolling_regret.data.batch import Batch
 from rolling_regret.data.schema import Schema
-from rolling_regret.pipeline import lags, one_row, peak, target
+from rolling_regret.pipeline import lags, one_row, outliers, peak, target
 from rolling_regret.pipeline.features import FeatureMaker, Prepared
-from rolling_regret.pipeline.label_queue import LabelQueue, WaitingRow
+from rolling_regret.pipeline.label_queue import LabelQueue, Turn, WaitingRow
 from rolling_regret.pipeline.learner import Scorer, SingleLearner, Trainer
 from rolling_regret.pipeline.state import Learner, Other, PipelineState
+from rolling_regret.scan import driver
 from rolling_regret.scan.step import Outputs
 
 AnyScorer = TypeVar("AnyScorer", bound=Scorer)
@@ -73,18 +74,27 @@ class RunOutputs(NamedTuple):
     learner_outputs: list[Outputs]
 
 
+class _Transformed(NamedTuple):
+    """The state after one label; that label once clipped, and as it is learnt; and its weight."""
+
+    state: target.TargetState
+    label: float
+    learnt: target.Values
+    weight: float
+
+
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
     """The fixed part of the step. All that changes is in a `PipelineState`."""
 
     features: FeatureMaker
-    clipper: target.Clipper
+    clipper: outliers.Clipper
     transform: target.Transform
 
     @staticmethod
-    def of(schema: Schema, config: Config) -> "Pipeline":
+    def of(schema: Schema, config: Config, needs_unit_labels: bool = False) -> "Pipeline":
         """Makes the pipeline that a config asks for, on data with this schema."""
-        transform = target.choose_transform(schema, config)
+        transform = target.choose_transform(schema, config, needs_unit_labels)
         maker = FeatureMaker(
             schema,
             transform,
@@ -92,7 +102,10 @@ class Pipeline:
             intercept=config.model.intercept,
             delay=config.data.label_delay,
         )
-        return Pipeline(maker, target.Clipper.of(schema, config), transform)
+        clips = bool(config.data.clip_labels)
+        clips_labels = clips and not schema.classes and target.can_clip_labels(config)
+        clipper = outliers.Clipper(clips_labels, clips, transform.limits_series)
+        return Pipeline(maker, clipper, transform)
 
     def init(self, learner: Other) -> PipelineState[Other]:
         """Returns the state before any row."""
@@ -101,7 +114,7 @@ class Pipeline:
             position=0,
             scaler=scaler,
             history=lags.History(),
-            target=self.transform.init()._replace(ranges=self.clipper.first_ranges),
+            target=self.transform.init(),
             queue=LabelQueue(scaler.width + scaler.intercept),
             learner=learner,
         )
@@ -164,19 +177,21 @@ class Pipeline:
         """
         learner = state.learner.fork()
         for row, label, weight in zip(pending, labels, weights.tolist(), strict=True):
-            clipped = state.target
-            if weight and labels.ndim == 1:
-                clipped, label, weight = self.clipper.clip_row(
-                    state.target, label.item(), weight, state.scaler.position
+            seen = state.target
+            if labels.ndim == 1:
+                seen, label, learnt, weight = self._transform_label(
+                    seen, row.key.series, row.units, label.item(), weight
                 )
+            else:
+                learnt = self.transform.forward(row.units, label)
             weight = state.scaler.discount(row.features, weight)
             due = state.queue.count_due(row.number)
             if due:
                 learner.learn_due(state.queue, due)
-            learner.learn_row(row.features, self.transform.forward(row.units, label), weight)
+            learner.learn_row(row.features, learnt, weight)
             history = lags.set_label(state.history, row.key, label)
             queue = state.queue.drop(due)
-            state = PipelineState(state.position, state.scaler, history, clipped, queue, learner)
+            state = PipelineState(state.position, state.scaler, history, seen, queue, learner)
         return state
 
     def forget(self, state: PipelineState[Learner], pending: Pending) -> PipelineState[Learner]:
@@ -190,10 +205,14 @@ class Pipeline:
 
         The old state may not be used again, unless its learner raises an `InputError`.
         """
-        ranges, clipped = self.clipper.clip(state.target, batch, state.scaler.position)
-        after, prepared = self.features.prepare(state._replace(target=ranges), clipped)
-        labels = np.asarray(self.transform.forward(prepared.units, clipped.labels))
-        learnt = Batch(prepared.features, labels, clipped.weights)
+        clipped = self.clipper.clip(state.target.clipping, batch, state.position)
+        seen = state.target._replace(clipping=clipped.state)
+        after, prepared = self.features.prepare(state._replace(target=seen), clipped.batch)
+        labels = self.transform.forward(prepared.units, clipped.batch.labels)
+        if clipped.batch.weights is not None and not self.transform.keeps_losses:
+            labels = np.where(clipped.batch.weights > 0, np.transpose(labels), 0).T
+        seen, labels = self.transform.limit(after.target, labels)
+        learnt = Batch(prepared.features, np.asarray(labels), clipped.batch.weights)
         discounted = state.scaler.find_discounted(prepared.features)
         if discounted.any():
             weights = learnt.weights_or_ones * np.where(discounted, peak.DISCOUNT, 1)
@@ -202,10 +221,12 @@ class Pipeline:
         if not state.learner.models:  # Only logs are judged, and nobody waits for a label.
             outstanding = np.zeros_like(outstanding)
         queue, turn = state.queue.interleave(learnt, state.position, outstanding)
-        learner, learner_outputs = state.learner.play(turn)
+        learner, learner_outputs = _play(state.learner, turn, clipped.state.restart_at)
 
         true = batch._replace(features=prepared.features)
-        was_clipped = target.find_clipped(batch, clipped) | discounted
+        if isinstance(prepared.units.is_judged, np.ndarray):
+            true = true._replace(weights=true.weights_or_ones * prepared.units.is_judged)
+        was_clipped = clipped.outliers | discounted
         rescoring = target.Rescoring(self.transform, prepared.units, learnt, true, was_clipped)
         outputs = RunOutputs(
             batch=true,
@@ -214,20 +235,19 @@ class Pipeline:
             raw_features=prepared.raw_features,
             past=prepared.past,
             clipped=was_clipped,
-            clipped_batch=clipped,
+            clipped_batch=clipped.batch._replace(weights=true.weights),
             learnt=learnt,
             learner_outputs=learner_outputs,
         )
-        return after._replace(queue=queue, learner=learner), outputs
+        return after._replace(target=seen, queue=queue, learner=learner), outputs
 
     def run_event(
         self, state: PipelineState[SingleLearner], event: one_row.Event, label: float, weight: float
     ) -> PipelineState[SingleLearner]:
         """Does what `run` does for one event with a positive weight, and gives no outputs."""
-        clipped, label, weight = self.clipper.clip_row(
-            state.target, label, weight, state.scaler.position
+        seen, label, learnt, weight = self._transform_label(
+            event.target, 0.0, event.units, label, weight
         )
-        learnt = self.transform.forward(event.units, label)
         weight = state.scaler.discount(event.features, weight)
         queue = state.queue
         if event.outstanding_after or queue.size:
@@ -239,7 +259,24 @@ class Pipeline:
         else:
             state.learner.learn_row(event.features, learnt, weight)
         scaler, history = one_row.add_event(state, event, label)
-        return PipelineState(state.position + 1, scaler, history, clipped, queue, state.learner)
+        return PipelineState(state.position + 1, scaler, history, seen, queue, state.learner)
+
+    def _transform_label(
+        self,
+        seen: target.TargetState,
+        series: float,
+        units: target.Units,
+        label: float,
+        weight: float,
+    ) -> _Transformed:
+        """Clips and transforms one label, unless its weight is 0."""
+        if not weight:
+            return _Transformed(seen, label, 0.0, weight)
+        clipping, label, weight = self.clipper.clip_row(seen.clipping, series, label, weight)
+        if clipping is not seen.clipping:
+            seen = seen._replace(clipping=clipping)
+        seen, learnt = self.transform.limit(seen, self.transform.forward(units, label))
+        return _Transformed(seen, label, learnt, weight)
 
     def _predict_event(
         self, state: PipelineState[AnyScorer], event: one_row.Event, keep: bool
@@ -252,7 +289,9 @@ class Pipeline:
         if not keep:
             return state, [], scores
         scaler, history = one_row.add_event(state, event, self.features.unknown_labels(1)[0])
-        after = state._replace(position=state.position + 1, scaler=scaler, history=history)
+        after = state._replace(
+            position=state.position + 1, scaler=scaler, history=history, target=event.target
+        )
         key = lags.RowKey(0.0, event.timestamps[lags.NUMBER] if event.timestamps else 0.0)
         return after, [Pending(event.features, event.units, key, state.position, arrived)], scores
 
@@ -267,3 +306,22 @@ class Pipeline:
                 for rows in stretches
             ]
         )
+
+
+def _play(trainer: AnyTrainer, turn: Turn, restart_at: int) -> tuple[AnyTrainer, list[Outputs]]:
+    """Plays a turn. The learners start again once the label of the row `restart_at` has arrived."""
+    if restart_at < 0 or restart_at not in turn.numbers:
+        return trainer.play(turn)
+    arrival = np.flatnonzero(turn.learn)[turn.numbers.searchsorted(restart_at)]
+    cut = int(np.min(turn.scored[turn.scored > arrival], initial=turn.rows.size))
+    before = turn.take(0, cut)
+    after = turn.take(cut, turn.rows.size)
+    parts = []
+    if len(before.scored):
+        trainer, outputs = trainer.play(before)
+        parts.append(outputs)
+    trainer = trainer.restart()
+    if len(after.scored):
+        trainer, outputs = trainer.play(after)
+        parts.append(outputs)
+    return trainer, [driver.concatenate_outputs(own) for own in zip(*parts, strict=True)]

@@ -25,6 +25,7 @@ class RunSpec:
         learner: The optimizer's name. None for a logged model, which has none.
         step_size: The optimizer's step size, if it has one.
         custom: The config file's functions that the run needs, whose code is never stored.
+        needs_unit_labels: Whether its model needs labels of about 1, as the paper's networks do.
     """
 
     schema: Schema
@@ -32,6 +33,7 @@ class RunSpec:
     learner: str | None
     step_size: float | None
     custom: tuple[str, ...] = ()
+    needs_unit_labels: bool = False
 
     def to_json(self) -> codec.Json:
         """Gives every key's value, so that no default matters, but no path."""
@@ -41,6 +43,7 @@ class RunSpec:
             "learner": self.learner,
             "step_size": self.step_size,
             "custom": self.custom,
+            "needs_unit_labels": self.needs_unit_labels,
         }
 
     @staticmethod
@@ -52,18 +55,21 @@ class RunSpec:
             content["learner"],
             content["step_size"],
             tuple(content["custom"]),
+            content["needs_unit_labels"],
         )
 
     @functools.cached_property
     def pipeline(self) -> Pipeline:
         """The step from a row to a prediction."""
-        return Pipeline.of(self.schema, self.config)
+        return Pipeline.of(self.schema, self.config, self.needs_unit_labels)
 
     @property
     def task(self) -> problems.Task:
         """What a model must know of the data."""
         schema = self.schema
-        label_size = schema.label_size if self.pipeline.transform.keeps_losses else 1.0
+        label_size = 1.0
+        if schema.label.size and self.pipeline.transform.keeps_losses:
+            label_size = schema.label.size
         return problems.Task(schema.num_features, schema.classes, schema.outputs, label_size)
 
     def build_optimizer(self, file: ConfigFile) -> optax.GradientTransformation | None:

@@ -1,10 +1,12 @@
 """The target's transform: from the user's labels to what a learner sees, and back.
 
-No other file applies or undoes it. Outliers are clipped first, and a `Transform` then expresses
-each label in its row's `Units`. Both serve learning alone: `Rescoring` scores the true labels.
+No other file applies or undoes it. A `Transform` expresses each label, once outliers have been
+clipped, in its row's `Units`. Those come only from labels that had arrived. All of this serves
+learning alone: `Rescoring` scores the true labels.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,10 +17,12 @@ from rolling_regret.data.batch import Batch
 from rolling_regret.data.schema import Schema
 from rolling_regret.models import base as models
 from rolling_regret.models import linear
-from rolling_regret.pipeline import lags, links, outliers, series_scale
+from rolling_regret.pipeline import label_size, links, outliers, series_scale
+from rolling_regret.pipeline.forecasts import Forecaster, ForecastState
+from rolling_regret.pipeline.lags import Length, Past, RowPast
 from rolling_regret.scan.step import Outputs
 
-Values: TypeAlias = float | np.ndarray  # One row's label, or the labels of many.
+Values: TypeAlias = float | np.ndarray  # Of one row, or of many on the first axis.
 
 _RESIDUAL_LOSSES = (None, "squared", "huber", "pinball")  # They depend on the residual alone.
 _MAX_SCALED_CHANGE = 30  # A series that has been still may wake.
@@ -27,52 +31,34 @@ _MAX_SCALED_CHANGE = 30  # A series that has been still may wake.
 class Units(NamedTuple):
     """A learner counts a label from `offset`, in multiples of `scale`.
 
-    Each is one number, or `(n,)` with one for each row.
+    Each field is one value, or `(n,)` with one for each row.
 
     Attributes:
-        has_past: False for a row that has nothing to be compared with. Its features are zeroed.
+        is_learnt: False for a row that has nothing to be compared with. Its features are zeroed.
+        is_judged: False for a row that nothing could have predicted. No metric counts it.
+        oldest: The row number of the oldest label that is to be used as a lag.
     """
 
-    offset: float | np.ndarray = 0.0
-    scale: float | np.ndarray = 1.0
-    has_past: bool | np.ndarray = True
+    offset: Values = 0.0
+    scale: Values = 1.0
+    is_learnt: bool | np.ndarray = True
+    is_judged: bool | np.ndarray = True
+    oldest: Values = 0.0
 
     def take(self, row: int) -> "Units":
         """Selects one row's units."""
-        return Units._make(
-            part[row].item() if isinstance(part, np.ndarray) else part for part in self
-        )
+        return Units._make(x[row].item() if isinstance(x, np.ndarray) else x for x in self)
 
 
+@serialise.stored("clipping", "scales", "forecasts", "limits", "size")
 class TargetState(NamedTuple):
-    """What the transform has learnt from the rows so far.
+    """What the clipping has seen, and what the transform has learnt, in the fields that it uses."""
 
-    Attributes:
-        ranges: The range of each column of labels, and last that of the weights. Empty if nothing
-            is clipped.
-        scales: The series' scales, for a transform that has them.
-    """
-
-    ranges: tuple[outliers.Range, ...] = ()
+    clipping: outliers.ClipState = outliers.ClipState()
     scales: series_scale.SeriesScales | None = None
-
-    @property
-    def clipped(self) -> int:
-        """The number of labels and weights that have been clipped."""
-        return int(sum(each.clipped for each in self.ranges))
-
-    def to_arrays(self) -> serialise.Arrays:
-        """Gives the state as named arrays, with the ranges as the rows of one."""
-        ranges = np.array(self.ranges, np.float64) if self.ranges else None
-        return serialise.to_arrays({"ranges": ranges, "scales": self.scales})
-
-    @staticmethod
-    def from_arrays(arrays: serialise.Arrays, like: "TargetState") -> "TargetState":
-        """Inverts `to_arrays`. Ranges that were not stored stay as in `like`."""
-        ranges = like.ranges
-        if "ranges" in arrays:
-            ranges = tuple(outliers.Range(*row) for row in arrays["ranges"].tolist())
-        return TargetState(ranges, serialise.from_arrays(arrays, like.scales, "scales"))
+    forecasts: ForecastState | None = None
+    limits: outliers.ClipState | None = None
+    size: label_size.LabelSize | None = None
 
 
 class Transform:
@@ -80,39 +66,53 @@ class Transform:
 
     Attributes:
         keeps_losses: Whether a learner's loss on the transformed label is its loss on the true one.
+        limits_series: Whether `limit` keeps any one series from spoiling a learner.
     """
 
     keeps_losses: ClassVar[bool] = True
+    limits_series: ClassVar[bool] = False
+
+    @property
+    def lags(self) -> Sequence[Length]:
+        """The lags that it needs, which follow those of the features."""
+        return ()
 
     def init(self) -> TargetState:
         """Returns the state before any row."""
         return TargetState()
 
-    def units(self, state: TargetState, series: np.ndarray, past: lags.Past) -> Units:
-        """Gives the units of each row, were it the next."""
-        return Units()
-
-    def update(
-        self, state: TargetState, series: np.ndarray, past: lags.Past
+    def find_units(
+        self, state: TargetState, past: Past, *, in_sequence: bool
     ) -> tuple[TargetState, Units]:
-        """Takes the next rows, and gives their units. It never sees their own labels."""
-        return state, self.units(state, series, past)
+        """Gives the units of the next rows, whose own labels it never sees.
 
-    def row_units(self, lagged: np.ndarray) -> Units | None:
-        """Gives one row's units from its lagged labels, or None if that takes a batch."""
-        return _SAME_UNITS
+        Args:
+            state: The state before them.
+            past: What was known at each.
+            in_sequence: Whether each follows the one before, and the state moves on. Otherwise each
+                is taken as the next.
+        """
+        return state, _SAME_UNITS
+
+    def find_row_units(self, state: TargetState, past: RowPast) -> tuple[TargetState, Units] | None:
+        """Does what `find_units` does for one row, or returns None if that takes a batch."""
+        return state, _SAME_UNITS
 
     def forward(self, units: Units, labels: Values) -> Values:
         """Expresses labels as a learner is to see them."""
         return labels
 
+    def limit(self, state: TargetState, labels: Values) -> tuple[TargetState, Values]:
+        """Clips the labels of `forward` that would spoil a learner."""
+        return state, labels
+
     def inverse(self, units: Units, scores: np.ndarray) -> np.ndarray:
         """Expresses a learner's scores, with the rows on the first axis, in the labels' units."""
         return scores
 
-    def lag_features(self, units: Units, lagged: np.ndarray) -> np.ndarray:
-        """Makes features of the lagged labels, which are on the last axis with the newest first."""
-        return lagged
+    def lag_features(self, units: Units, labels: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """Makes features of the lags' labels and row numbers, which are on the last axis."""
+        return labels
 
     def comparator_rows(self, units: Units, batch: Batch) -> Batch:
         """Gives the rows on which fixed weights predict as a learner could, in the user's units."""
@@ -122,83 +122,182 @@ class Transform:
 _SAME_UNITS = Units()
 
 
-class Differences(Transform):
-    """Counts labels and older lags from the newest label that has arrived.
+class _Affine(Transform):
+    """Counts labels from an offset, in multiples of a scale. With a scale of 0 they are 0."""
 
-    Zero weights then repeat the last value, which is hard to beat and slow to learn.
-    """
-
-    def units(self, state: TargetState, series: np.ndarray, past: lags.Past) -> Units:
-        newest = past.labels[:, 0]
-        # A row with no past, or one long after it, has no change to learn from.
-        return Units(np.nan_to_num(newest), has_past=~(np.isnan(newest) | past.leaps))
-
-    def row_units(self, lagged: np.ndarray) -> Units | None:
-        newest = lagged.item(0)
-        return None if newest != newest else Units(newest)
+    keeps_losses = False
 
     def forward(self, units: Units, labels: Values) -> Values:
-        return labels - units.offset
+        if isinstance(units.scale, float):
+            return (labels - units.offset) / (units.scale or np.inf)
+        divisor = np.where(units.scale > 0, units.scale, np.inf)
+        return np.transpose((np.transpose(labels) - units.offset) / divisor)
 
     def inverse(self, units: Units, scores: np.ndarray) -> np.ndarray:
         return (units.offset + units.scale * scores.T).T
 
-    def lag_features(self, units: Units, lagged: np.ndarray) -> np.ndarray:
-        features = lagged - lagged[..., :1]
-        features[..., 0] = lagged[..., 0]
-        return features
-
     def comparator_rows(self, units: Units, batch: Batch) -> Batch:
-        return batch._replace(labels=batch.labels - units.offset)
+        batch = batch._replace(labels=(batch.labels.T - units.offset).T)
+        if self.keeps_losses:
+            return batch
+        return batch._replace(features=chunks.scale_rows(batch.features, np.asarray(units.scale)))
+
+
+class Rescaled(_Affine):
+    """Divides labels by about their size so far, as the paper's networks need."""
+
+    @property
+    def lags(self) -> Sequence[Length]:
+        return (1,)
+
+    def init(self) -> TargetState:
+        return TargetState(size=label_size.LabelSize())
+
+    def find_units(
+        self, state: TargetState, past: Past, *, in_sequence: bool
+    ) -> tuple[TargetState, Units]:
+        assert state.size is not None
+        # The largest of several outputs stands for them all.
+        labels = np.abs(past.labels).reshape(*past.lag_numbers.shape, -1).max(axis=-1)
+        rows = past._replace(labels=labels).split(len(self.lags))
+        size, sizes = label_size.follow(state.size, rows, state.clipping, in_sequence=in_sequence)
+        scales = np.array(sizes)
+        return state._replace(size=size), Units(0.0, scales, scales > 0)
+
+    def find_row_units(self, state: TargetState, past: RowPast) -> tuple[TargetState, Units] | None:
+        assert state.size is not None
+        if isinstance(past.labels[0], list):
+            return None
+        size, (scale,) = label_size.follow(state.size, [past], state.clipping, in_sequence=True)
+        return (state._replace(size=size), Units(0.0, scale)) if scale else None
+
+
+@dataclasses.dataclass(frozen=True)
+class ForecastErrors(_Affine):
+    """Counts a series' labels and lags from a mixture of trivial forecasts, in its usual moves.
+
+    Zero weights then give the best of those forecasts, and one model suits large and small series.
+    """
+
+    forecaster: Forecaster
+
+    limits_series = True
+
+    @property
+    def lags(self) -> Sequence[Length]:
+        return self.forecaster.lags
+
+    def init(self) -> TargetState:
+        typical = _MAX_SCALED_CHANGE / outliers.LABEL_FACTOR
+        opened = outliers.Range(-typical, typical, opened=outliers.OPENING)
+        limits = outliers.ClipState({(0, 0.0): opened})
+        return TargetState(forecasts=self.forecaster.init(), limits=limits)
+
+    def find_units(
+        self, state: TargetState, past: Past, *, in_sequence: bool
+    ) -> tuple[TargetState, Units]:
+        assert state.forecasts is not None
+        after, found = self.forecaster.forecast(
+            state.forecasts, past.split(len(self.lags)), state.clipping, in_sequence=in_sequence
+        )
+        offsets, scales, oldest = np.array(found).T
+        has_past = past.lag_numbers[:, -len(self.lags)] >= 0
+        units = Units(offsets, scales, (scales > 0) & ~past.leaps, has_past, oldest)
+        return state._replace(forecasts=after), units
+
+    def find_row_units(self, state: TargetState, past: RowPast) -> tuple[TargetState, Units] | None:
+        assert state.forecasts is not None
+        after, (found,) = self.forecaster.forecast(
+            state.forecasts, [past], state.clipping, in_sequence=True
+        )
+        if not found.scale:
+            return None
+        return state._replace(forecasts=after), Units(found.value, found.scale, oldest=found.oldest)
+
+    def limit(self, state: TargetState, labels: Values) -> tuple[TargetState, Values]:
+        assert state.limits is not None
+        if isinstance(labels, np.ndarray):
+            clipped = _LIMITER.clip(state.limits, Batch(None, labels), 0)
+            return state._replace(limits=clipped.state), clipped.batch.labels
+        limits, label, _ = _LIMITER.clip_row(state.limits, 0.0, labels, 1.0)
+        return state._replace(limits=limits), label
+
+    def lag_features(self, units: Units, labels: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        changes = np.transpose(self.forward(units, labels))
+        return np.where(np.greater_equal(numbers.T, units.oldest), changes, 0).T
+
+
+_LIMITER = outliers.Clipper(clips_labels=True, clips_weights=False, limits_series=True)
+
+
+class Differences(_Affine):
+    """Counts labels and older lags from the newest label that has arrived."""
+
+    keeps_losses = True
+
+    def find_units(
+        self, state: TargetState, past: Past, *, in_sequence: bool
+    ) -> tuple[TargetState, Units]:
+        newest = past.labels[:, 0]
+        # A row with no past, or one long after it, has no change to learn from.
+        return state, Units(np.nan_to_num(newest), is_learnt=~(np.isnan(newest) | past.leaps))
+
+    def find_row_units(self, state: TargetState, past: RowPast) -> tuple[TargetState, Units] | None:
+        newest = past.labels[0]
+        if self.keeps_losses and newest == newest:
+            return state, Units(newest)
+        return None
+
+    def lag_features(self, units: Units, labels: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        features = labels - labels[..., :1]
+        features[..., 0] = labels[..., 0]
+        return features
 
 
 class ScaledDifferences(Differences):
     """Also measures those differences in each series' own scale."""
 
     keeps_losses = False
+    limits_series = True
 
     def init(self) -> TargetState:
         return TargetState(scales=series_scale.SeriesScales())
 
-    def units(self, state: TargetState, series: np.ndarray, past: lags.Past) -> Units:
-        assert state.scales is not None
-        scales = series_scale.current(state.scales, series)
-        return self._with_scales(super().units(state, series, past), scales)
-
-    def update(
-        self, state: TargetState, series: np.ndarray, past: lags.Past
+    def find_units(
+        self, state: TargetState, past: Past, *, in_sequence: bool
     ) -> tuple[TargetState, Units]:
         assert state.scales is not None
-        after, scales = series_scale.update(state.scales, series, past.labels)
-        units = self._with_scales(super().units(state, series, past), scales)
-        return state._replace(scales=after), units
-
-    def row_units(self, lagged: np.ndarray) -> Units | None:
-        return None
+        _, units = super().find_units(state, past, in_sequence=in_sequence)
+        scales = series_scale.current(state.scales, past.series)
+        if in_sequence:
+            after, scales = series_scale.update(state.scales, past.series, past.labels)
+            state = state._replace(scales=after)
+        return state, Units(units.offset, scales, units.is_learnt & (scales > 0))
 
     def forward(self, units: Units, labels: Values) -> Values:
-        divisor = np.where(units.scale > 0, units.scale, np.inf)
-        return np.clip((labels - units.offset) / divisor, -_MAX_SCALED_CHANGE, _MAX_SCALED_CHANGE)
+        return np.clip(super().forward(units, labels), -_MAX_SCALED_CHANGE, _MAX_SCALED_CHANGE)
 
-    def lag_features(self, units: Units, lagged: np.ndarray) -> np.ndarray:
-        return np.transpose(self.forward(units, lagged.T))
-
-    def comparator_rows(self, units: Units, batch: Batch) -> Batch:
-        features = chunks.scale_rows(batch.features, np.asarray(units.scale))
-        return super().comparator_rows(units, batch._replace(features=features))
-
-    def _with_scales(self, units: Units, scales: np.ndarray) -> Units:
-        return Units(units.offset, scales, units.has_past & (scales > 0))
+    def lag_features(self, units: Units, labels: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        return np.asarray(self.forward(units, labels))
 
 
-def choose_transform(schema: Schema, config: Config) -> Transform:
-    """Chooses the transform that suits the data and the loss."""
+def choose_transform(schema: Schema, config: Config, needs_unit_labels: bool = False) -> Transform:
+    """Chooses the transform that suits the data and the loss.
+
+    Args:
+        schema: The data's schema.
+        config: The run's settings.
+        needs_unit_labels: Whether the model needs labels of about 1, as the paper's networks do.
+    """
     is_one_number = not (schema.classes or schema.outputs)
-    if not (schema.automatic and is_one_number):
-        return Transform()
-    if config.model.name or config.model.loss not in _RESIDUAL_LOSSES:
-        return Transform()
-    return ScaledDifferences() if schema.series else Differences()
+    is_ours = not config.model.name and config.model.loss in _RESIDUAL_LOSSES
+    if schema.automatic and is_one_number and is_ours:
+        if schema.derived.mixes_forecasts:
+            return ForecastErrors(Forecaster.of(schema, config.data.label_delay))
+        return ScaledDifferences() if schema.series else Differences()
+    if needs_unit_labels and schema.label.size is None and not schema.classes:
+        return Rescaled()
+    return Transform()
 
 
 def can_clip_labels(config: Config) -> bool:
@@ -207,75 +306,14 @@ def can_clip_labels(config: Config) -> bool:
     return is_ours and config.model.loss in (*_RESIDUAL_LOSSES, "poisson")
 
 
-@dataclasses.dataclass(frozen=True)
-class Clipper:
-    """Clips outlying labels and weights for learning. Rows of weight 0 are passed over.
-
-    Attributes:
-        first_ranges: The ranges to start from, as in `TargetState`.
-        clips_labels: Whether labels are clipped as well as weights.
-    """
-
-    first_ranges: tuple[outliers.Range, ...]
-    clips_labels: bool
-
-    @staticmethod
-    def of(schema: Schema, config: Config) -> "Clipper":
-        """Makes the clipper that a config asks for."""
-        ends = schema.first_ranges if config.data.clip_labels else ()
-        ranges = tuple(outliers.Range(low, high) for low, high in ends)
-        return Clipper(ranges, can_clip_labels(config) and len(ranges) > 1)
-
-    def clip(self, state: TargetState, batch: Batch, first: int) -> tuple[TargetState, Batch]:
-        """Clips a batch, which follows `first` rows of positive weight."""
-        if not state.ranges:
-            return state, batch
-        ranges = list(state.ranges)
-        rows = slice(None) if batch.weights is None else batch.weights > 0
-        labels = batch.labels
-        if self.clips_labels:
-            labels = labels.copy()
-            for index, column in enumerate(labels.reshape(batch.size, -1).T):
-                ranges[index], column[rows] = outliers.clip_column(
-                    ranges[index], column[rows], first, outliers.LABEL_FACTOR
-                )
-        weights = batch.weights
-        if weights is not None:
-            weights = weights.copy()
-            ranges[-1], weights[rows] = outliers.clip_column(
-                ranges[-1], weights[rows], first, outliers.WEIGHT_FACTOR
-            )
-        return state._replace(ranges=tuple(ranges)), batch._replace(labels=labels, weights=weights)
-
-    def clip_row(
-        self, state: TargetState, label: float, weight: float, position: int
-    ) -> tuple[TargetState, float, float]:
-        """Clips one label and its positive weight."""
-        if not state.ranges:
-            return state, label, weight
-        seen = state.ranges[-1]
-        of_weights, weight = outliers.clip_value(seen, weight, position, outliers.WEIGHT_FACTOR)
-        if not self.clips_labels:
-            return TargetState((*state.ranges[:-1], of_weights), state.scales), label, weight
-        seen = state.ranges[0]
-        of_labels, label = outliers.clip_value(seen, label, position, outliers.LABEL_FACTOR)
-        return TargetState((of_labels, of_weights), state.scales), label, weight
-
-
-def find_clipped(true: Batch, clipped: Batch) -> np.ndarray:
-    """Flags the rows whose label or weight was clipped."""
-    flags = (true.labels != clipped.labels).reshape(true.size, -1).any(axis=1)
-    return flags if true.weights is None else flags | (true.weights != clipped.weights)
-
-
 class Rescoring(NamedTuple):
     """Scores a batch's true labels, from what learners made of the transformed ones.
 
     Attributes:
         transform: The transform, and `units` the rows' units.
         learnt: The rows after clipping and the transform.
-        true: The rows with their labels and weights as they were given.
-        clipped: Which rows were clipped.
+        true: The rows with their given labels and weights; or weight 0, if they are not judged.
+        clipped: Which rows may have been clipped.
     """
 
     transform: Transform
@@ -290,8 +328,9 @@ class Rescoring(NamedTuple):
         if predictions is not None:
             predictions = self.transform.inverse(self.units, predictions)
         keeps_losses = self.transform.keeps_losses
-        rows = np.flatnonzero(self.clipped if keeps_losses else self.true.weights_or_ones)
-        if outputs.losses is None or not len(rows):
+        weights = self.true.weights_or_ones
+        rows = np.flatnonzero(self.clipped * weights if keeps_losses else weights)
+        if outputs.losses is None or (keeps_losses and not len(rows)):
             return outputs._replace(predictions=predictions)
 
         losses = outputs.losses.astype(np.float64)
@@ -304,5 +343,5 @@ class Rescoring(NamedTuple):
                 fit = links.prediction_losses(model, outputs.predictions[rows], learnt_labels)
                 penalty = unweighted - fit
             unweighted = penalty + links.prediction_losses(model, predictions[rows], true_labels)
-        losses[rows] = unweighted * self.true.weights_or_ones[rows]
-        return Outputs(losses, predictions, outputs.aux)
+        losses[rows] = unweighted * weights[rows]
+        return Outputs(np.where(weights > 0, losses, 0), predictions, outputs.aux)

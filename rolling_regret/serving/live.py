@@ -23,6 +23,7 @@ from rolling_regret.pipeline import state as pipeline_state
 from rolling_regret.pipeline.pipeline import Pending, RunOutputs
 from rolling_regret.pipeline.spec import RunSpec
 from rolling_regret.scan import driver
+from rolling_regret.scan.state import RunState
 from rolling_regret.serving import by_id, predictor
 from rolling_regret.serving.row_encoder import RowEncoder
 from rolling_regret.serving.widths import IntervalWidths
@@ -169,13 +170,18 @@ class Live:
                 self.learn(self._encoder.reader.as_batch(row), [label], [weight])
 
     def learn(self, rows: object, labels: object, weights: ArrayLike | None = None) -> None:
-        """Replays a batch of rows and their labels, as `learn_one` would in turn."""
+        """Replays a batch of rows and their labels, as `learn_one` would in turn.
+
+        The rows of a series are taken in order of time, however they are sorted.
+        """
         with self._lock:
             encoded = self._encoder.encode_batch(rows, joins_stream=True)
             labels, weights = self._read_labels(labels, weights, encoded.batch.size)
             if not len(labels):
                 return
             batch = encoded.batch._replace(labels=labels, weights=weights)
+            if batch.time is not None and self._spec.schema.is_series:
+                batch = batch.take(np.argsort(batch.time, kind="stable"))
             first = self._state.position
             self._state, outputs = self._pipeline.run(self._state, batch)
             self._unknown += encoded.unknown
@@ -195,7 +201,7 @@ class Live:
             return {
                 batching.UNKNOWN: self._unknown,
                 batching.MISSING: self._pipeline.features.count_missing(self._state),
-                batching.CLIPPED: self._state.target.clipped,
+                batching.CLIPPED: self._state.target.clipping.clipped,
                 by_id.DROPPED: self._by_id.dropped,
                 scale.OUT_OF_RANGE: self._state.scaler.count_clipped(),
             }
@@ -329,14 +335,20 @@ def restore_state(
     optimizer = spec.build_optimizer(file)
     assert optimizer is not None
     model = spec.build_model(file, optimizer)
-    run_state = learners.start_member(optimizer, model, spec.config).state
+
+    def make_initial_state() -> RunState:
+        return learners.start_member(optimizer, model, spec.config).state
+
+    run_state = make_initial_state()
     if arrays:
         run_state = serialise.from_arrays(arrays, run_state, "learner")
 
     setup = driver.make_setup(optimizer, model, run_state.params, batch_size=spec.config.batch_size)
     label_shape = (spec.schema.outputs,) if spec.schema.outputs else ()
     is_sparse = not spec.pipeline.features.is_dense
-    state = spec.pipeline.init(learner.SingleLearner(setup, run_state, label_shape, is_sparse))
+    state = spec.pipeline.init(
+        learner.SingleLearner(setup, make_initial_state, run_state, label_shape, is_sparse)
+    )
     return pipeline_state.from_arrays(arrays, state) if arrays else state
 
 

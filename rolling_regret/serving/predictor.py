@@ -47,8 +47,8 @@ class Predictor:
         fixed = PipelineState(
             position=state.position,
             scaler=dataclasses.replace(state.scaler, block=None),
-            history=state.history if spec.schema.lags else lags.History(),
-            target=state.target._replace(ranges=()),
+            history=state.history if spec.pipeline.features.all_lags else lags.History(),
+            target=state.target,
             queue=LabelQueue(state.queue.width),
             learner=FixedWeights(*model.export(params)),
         )

@@ -11,12 +11,12 @@ import numpy as np
 from rolling_regret._core import serialise
 from rolling_regret._core.codec import Json
 from rolling_regret._core.serialise import Arrays
+from rolling_regret.pipeline import outliers
 from rolling_regret.workdir.migrate import format2_schema, names
 
 _FEATURE_NAMES = {
     "features/scaler": "pipeline/scaler",
     "features/history": "pipeline/history",
-    "features/ranges": "pipeline/target/ranges",
     "features/sizes": "pipeline/target/scales",
 }
 _TRAINING_NAMES = {
@@ -44,13 +44,13 @@ def upgrade_model(content: Json, arrays: Arrays) -> tuple[Json, Arrays]:
     is_logistic = spec["settings"].get("model.loss") in (None, "logistic")
     has_scores = content.get("link") != "no scores"
     classifies = bool(spec["schema"]["label"].get("classes"))
+    arrays = _upgrade_features(arrays, content["pipeline"]["schema"])
     content = {"link": None} | content
     content |= {
         "pipeline": spec,
         "has_probabilities": classifies and is_logistic and has_scores,
         "awaits_labels": False,
     }
-    arrays = names.rename(arrays, _FEATURE_NAMES)
     arrays["pipeline/position"] = np.array(0)
     arrays["pipeline/scaler/is_fixed"] = np.array(True)
     return content, arrays
@@ -58,7 +58,8 @@ def upgrade_model(content: Json, arrays: Arrays) -> tuple[Json, Arrays]:
 
 def upgrade_live(content: Json, arrays: Arrays) -> tuple[Json, Arrays]:
     """Upgrades what `Live.save` wrote."""
-    arrays = names.rename(arrays, _FEATURE_NAMES | {"waiting": "pipeline/queue"})
+    arrays = _upgrade_features(arrays, content["live"]["schema"])
+    arrays = names.rename(arrays, {"waiting": "pipeline/queue"})
     waiting_errors = len(arrays.get("intervals/1", ()))
     position = max(len(arrays.get("pipeline/queue/labels", ())), waiting_errors)
     arrays["pipeline/position"] = np.array(position)
@@ -77,7 +78,7 @@ def upgrade_live(content: Json, arrays: Arrays) -> tuple[Json, Arrays]:
 
 def upgrade_checkpoint(content: Json, arrays: Arrays) -> tuple[Json, Arrays]:
     """Upgrades a checkpoint, but for its monitor, which needs the runs' models."""
-    arrays = names.rename(arrays, _FEATURE_NAMES | _TRAINING_NAMES)
+    arrays = names.rename(_upgrade_features(arrays, content["schema"] or {}), _TRAINING_NAMES)
     _number_queue(arrays)
     probes = arrays.pop("training/probes")
     arrays["probes/positions"] = probes[:, 0].astype(np.int64)
@@ -111,6 +112,20 @@ def upgrade_metrics(arrays: Arrays) -> Arrays:
     return arrays
 
 
+def _upgrade_features(arrays: Arrays, schema: Json) -> Arrays:
+    """Moves the features' state. The labels had one range for all series, so theirs open anew."""
+    arrays = names.rename(arrays, _FEATURE_NAMES)
+    if "features/ranges" not in arrays:
+        return arrays
+    table = arrays.pop("features/ranges").tolist()
+    seen = [outliers.Range(low, high, opened=outliers.OPENING) for low, high, *_ in table]
+    ranges = {(outliers.WEIGHTS, 0.0): seen.pop()}
+    if not schema.get("series"):
+        ranges |= {(column, 0.0): each for column, each in enumerate(seen)}
+    clipping = outliers.ClipState(ranges, clipped=int(sum(clipped for *_, clipped in table)))
+    return arrays | serialise.to_arrays(clipping, "pipeline/target/clipping")
+
+
 def _name_series_totals(folder: str, totals: np.ndarray) -> Arrays:
     """After three shared rows came each run's losses and squared errors, in turn."""
     shared = _name_parts(folder, ("series", "weight", "last_value_squares"), totals[:3])
@@ -122,7 +137,7 @@ def _name_series_totals(folder: str, totals: np.ndarray) -> Arrays:
 
 
 def _upgrade_spec(spec: Json) -> Json:
-    return spec | {"schema": format2_schema.upgrade(spec["schema"])}
+    return spec | {"schema": format2_schema.upgrade(spec["schema"]), "needs_unit_labels": False}
 
 
 def _number_queue(arrays: Arrays) -> None:
