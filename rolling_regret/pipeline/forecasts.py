@@ -157,7 +157,7 @@ class Forecaster:
         lengths: list[Length] = [1, 2 * horizon]
         for season in schema.seasons if schema.regular else ():
             # The latest season whose label has arrived.
-            count = math.ceil(horizon * step / durations.seconds(season) - 0.1)
+            count = math.ceil((horizon - 1 / 2) * step / durations.seconds(season))
             lengths.append(durations.extend(season, count, 0, step))
             lengths.append(durations.extend(season, count, horizon, step))
         return Forecaster(tuple(lengths), bool(schema.series))
