@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from rolling_regret._core import durations, errors
+from rolling_regret._core import chunks, durations, errors
 from rolling_regret._core.durations import HOUR
 from rolling_regret.data.columns import Role
 from rolling_regret.data.readers import parsed_rows, time_parser
@@ -90,6 +90,7 @@ def _infer_clock(times: TimeSurvey, gaps: np.ndarray, header: parsed_rows.Header
         dated=dated,
         spacing=_infer_spacing(times) if dated else None,
         step=step,
+        rows_per_step=chunks.next_power_of_two(np.median(times.counts)),
         regular=regular,
         start=float(times.first_times[:6].min() - 2 * step),
         offsets=tuple(sorted(times.offsets)) if len(times.offsets) <= _MAX_OFFSETS else (),

@@ -53,6 +53,7 @@ class Clock:
         dated: The times are dates, and not plain numbers.
         spacing: The usual seconds from one row to the next, if the times are dates.
         step: The usual seconds between the times of one series, if that is known.
+        rows_per_step: About how many rows all series together have in a step, as a power of two.
         regular: Most of a series' times are about `step` apart.
         start: About the first time.
         keeps_zone: The calendar follows the local time, and not UTC.
@@ -64,6 +65,7 @@ class Clock:
     dated: bool = True
     spacing: float | None = None
     step: float | None = None
+    rows_per_step: int = 1
     regular: bool = False
     start: float | None = None
     keeps_zone: bool = True
@@ -299,6 +301,11 @@ class Schema:
     def step(self) -> float | None:
         """The usual seconds between the times of one series, if that is known."""
         return self._clock.step
+
+    @property
+    def rows_per_step(self) -> int:
+        """About how many rows all series together have in a step."""
+        return self._clock.rows_per_step
 
     @cached_property
     def regular(self) -> bool:

@@ -11,6 +11,7 @@ series learn from each other counts only from the next time on, so their order d
 
 import dataclasses
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -25,7 +26,6 @@ from rolling_regret.pipeline.lags import Length, RowPast
 _MEAN_MEMORY = 1024
 _LEVEL_MEMORY = 10
 _ERROR_MEMORY = 200
-_SCALE_MEMORY = 64
 _POOL_MEMORY = 1024  # Rows of all series.
 
 _POOL_ROWS = 10  # All series together count as so many of a series' own rows.
@@ -37,12 +37,20 @@ _MIN_MOVES = 3  # Until then a series has no scale.
 
 
 class Evidence(NamedTuple):
-    """An expert's rows in one series, and its and the last value's fading mean squared errors."""
+    """How one expert has done in one series.
+
+    Attributes:
+        rows: How often it has been judged, up to the memory.
+        error: Its fading mean squared error, and `reference` the last value's on the same rows.
+        log_ratio: The logarithm of the one over the other.
+        miss: The usual size of its errors.
+    """
 
     rows: float = 0
     error: float = 0.0
     reference: float = 0.0
     log_ratio: float = 0.0
+    miss: float = 0.0
 
 
 class SeriesState(NamedTuple):
@@ -123,13 +131,13 @@ class ForecastState(NamedTuple):
 
 
 _SERIES_FIELDS = ("newest", "oldest", "labels", "mean", "level", "moves", "scale")
-_EVIDENCE_FIELDS = ("rows", "error", "reference", "log_ratio")
+_EVIDENCE_FIELDS = ("rows", "error", "reference", "log_ratio", "miss")
 _POOL_FIELDS = ("labels", "mean", "variance", "rows", "log_ratios")
 _NUM_MEANS = 3  # The series' mean, its level, and the mean of all series.
 
 
 class Forecast(NamedTuple):
-    """One row's forecast, its series' scale or 0, and the number of the oldest label to use."""
+    """One row's forecast, its usual error or 0 if unknown, and the oldest label's number."""
 
     value: float
     scale: float
@@ -231,8 +239,7 @@ class Forecaster:
             move = abs(label - last_value)
             if move or scale:
                 moves += 1
-                move = min(move, outliers.LABEL_FACTOR * scale or move)
-                scale += (move - scale) / min(moves, _SCALE_MEMORY)
+                scale = _follow_size(scale, move, min(moves, _ERROR_MEMORY))
         labels = own.labels + 1
         mean = own.mean + (label - own.mean) / min(labels, _MEAN_MEMORY)
         level = own.level + (label - own.level) / min(labels, _LEVEL_MEMORY)
@@ -242,6 +249,7 @@ class Forecaster:
         if not own.labels:
             return Forecast(pool.mean, 0.0, own.oldest)
         values = [row.labels[0]]
+        misses = [own.scale]
         log_weights = [0.0]
         sharpness = 1.0
         experts = self._list_experts(own, pool, row, first_season=2)
@@ -252,6 +260,7 @@ class Forecaster:
                 continue
             borrowed = min(rows, _POOL_ROWS)
             values.append(expert)
+            misses.append(seen.miss if seen.rows >= _MIN_MOVES and seen.miss else own.scale)
             log_weights.append(
                 -(seen.rows * seen.log_ratio + borrowed * pooled) / (seen.rows + borrowed)
             )
@@ -259,17 +268,28 @@ class Forecaster:
         sharpness = min(sharpness, _MAX_SHARPNESS)
         best = max(log_weights)
         weights = [math.exp(sharpness * (each - best)) for each in log_weights]
-        value = sum(map(float.__mul__, weights, values)) / sum(weights)
-        return Forecast(value, own.scale if own.moves >= _MIN_MOVES else 0.0, own.oldest)
+        total = sum(weights)
+        value = sum(map(operator.mul, weights, values)) / total
+        if own.moves < _MIN_MOVES:
+            return Forecast(value, 0.0, own.oldest)
+        return Forecast(value, sum(map(operator.mul, weights, misses)) / total, own.oldest)
 
 
-def _judge(seen: Evidence, error: float, reference: float) -> Evidence:
+def _judge(seen: Evidence, squared_error: float, squared_reference: float) -> Evidence:
     rows = min(seen.rows + 1, _ERROR_MEMORY)
-    error = seen.error + (error - seen.error) / rows
-    reference = seen.reference + (reference - seen.reference) / rows
+    error = seen.error + (squared_error - seen.error) / rows
+    reference = seen.reference + (squared_reference - seen.reference) / rows
     if error > 0 and reference > 0:
-        return Evidence(rows, error, reference, math.log(error) - math.log(reference))
-    return Evidence(rows, error, reference, _MAX_OWN_RATIO * ((error > 0) - (reference > 0)))
+        log_ratio = math.log(error) - math.log(reference)
+    else:
+        log_ratio = _MAX_OWN_RATIO * ((error > 0) - (reference > 0))
+    miss = _follow_size(seen.miss, math.sqrt(squared_error), rows)
+    return Evidence(rows, error, reference, log_ratio, miss)
+
+
+def _follow_size(usual: float, size: float, rows: float) -> float:
+    """Moves a fading mean towards a size, which counts for no more than an outlier would."""
+    return usual + (min(size, outliers.LABEL_FACTOR * usual or size) - usual) / rows
 
 
 def _restart_if_spoilt(own: SeriesState, row: RowPast, clipping: outliers.ClipState) -> SeriesState:

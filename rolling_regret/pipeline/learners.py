@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from rolling_regret import domains
-from rolling_regret._core import durations, errors
+from rolling_regret._core import errors
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.config.keys import Config
 from rolling_regret.domains import Domain
@@ -219,7 +219,7 @@ def build_optimizer(
     step: float | None,
     config: Config,
     custom: Callable[..., Optimizer] | None,
-    spacing: float | None = None,
+    delay: int = 0,
 ) -> Optimizer:
     """Builds a named optimizer, or a config file's own.
 
@@ -228,11 +228,10 @@ def build_optimizer(
         step: Its step size, if it has one.
         config: The run's settings.
         custom: The config file's function of that name, if it has one.
-        spacing: The usual seconds between rows, for a delay that is given as a duration.
+        delay: How many rows usually come between a row and its label.
     """
     domain = domain_of(config)
     if custom is None:
-        delay = durations.delay_in_rows(config.data.label_delay, spacing)
         in_rows = {"window": int(config.window), "data.label_delay": delay}
         in_updates = {key: math.ceil(rows / config.batch_size) for key, rows in in_rows.items()}
         optimizer = LEARNERS[name].make(step, domain, config.replace(in_updates))

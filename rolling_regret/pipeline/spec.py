@@ -6,7 +6,7 @@ import functools
 
 import optax
 
-from rolling_regret._core import codec, errors
+from rolling_regret._core import codec, durations, errors
 from rolling_regret.config.config_file import ConfigFile
 from rolling_regret.config.keys import Config
 from rolling_regret.data.schema import Schema
@@ -64,6 +64,16 @@ class RunSpec:
         return Pipeline.of(self.schema, self.config, self.needs_unit_labels)
 
     @property
+    def delay_in_rows(self) -> int:
+        """How many rows usually come between a row and its label, those of other series too."""
+        schema = self.schema
+        delay = self.config.data.label_delay
+        if not (schema.series and schema.derived.mixes_forecasts):
+            return durations.delay_in_rows(delay, schema.spacing)
+        own_rows = durations.delay_in_rows(delay, schema.step) + 1
+        return max(round(own_rows * schema.rows_per_step) - 1, 0)
+
+    @property
     def task(self) -> problems.Task:
         """What a model must know of the data."""
         schema = self.schema
@@ -80,7 +90,7 @@ class RunSpec:
         custom = file.learners().get(self.learner)
         with file.explain_errors() if custom else contextlib.nullcontext():
             return learners.build_optimizer(
-                self.learner, self.step_size, self.config, custom, self.schema.spacing
+                self.learner, self.step_size, self.config, custom, self.delay_in_rows
             )
 
     def build_model(

@@ -174,7 +174,7 @@ class Rescaled(_Affine):
 
 @dataclasses.dataclass(frozen=True)
 class ForecastErrors(_Affine):
-    """Counts a series' labels and lags from a mixture of trivial forecasts, in its usual moves.
+    """Counts a series' labels and lags from a mixture of trivial forecasts, in its usual errors.
 
     Zero weights then give the best of those forecasts, and one model suits large and small series.
     """
