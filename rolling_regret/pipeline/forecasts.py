@@ -25,7 +25,7 @@ from rolling_regret.pipeline.lags import Length, RowPast
 # How many rows of one series each fading mean remembers.
 _MEAN_MEMORY = 1024
 _LEVEL_MEMORY = 10
-_ERROR_MEMORY = 200
+_ERROR_MEMORY = 1024
 _POOL_MEMORY = 1024  # Rows of all series.
 
 _POOL_ROWS = 10  # All series together count as so many of a series' own rows.
@@ -33,6 +33,7 @@ _MAX_SHARPNESS = 20.0
 _MAX_POOLED_RATIO = 4.0  # Of one series' logarithm, so that no one series decides for all.
 _MAX_OWN_RATIO = 40.0  # An error of exactly 0 has no logarithm.
 _POOL_DEVIATIONS = 4  # A series that lies further from all series' mean does not use that mean.
+_EPISODE = 4  # Labels. A large move that follows another so soon is part of the same event.
 _MIN_MOVES = 3  # Until then a series has no scale.
 
 
@@ -43,14 +44,12 @@ class Evidence(NamedTuple):
         rows: How often it has been judged, up to the memory.
         error: Its fading mean squared error, and `reference` the last value's on the same rows.
         log_ratio: The logarithm of the one over the other.
-        miss: The usual size of its errors.
     """
 
     rows: float = 0
     error: float = 0.0
     reference: float = 0.0
     log_ratio: float = 0.0
-    miss: float = 0.0
 
 
 class SeriesState(NamedTuple):
@@ -62,6 +61,7 @@ class SeriesState(NamedTuple):
         labels: How many labels it has learnt from.
         mean: Their fading mean, and `level` one that fades fast.
         moves: How many moves from one label to the next it has seen, and `scale` their usual size.
+        peak: The largest move that may recur, and `new_peak` the largest that is not that old yet.
         evidence: For each expert but the last value.
     """
 
@@ -72,6 +72,9 @@ class SeriesState(NamedTuple):
     level: float = 0.0
     moves: float = 0
     scale: float = 0.0
+    peak: float = 0.0
+    new_peak: float = 0.0
+    new_peak_age: float = 0
     evidence: tuple[Evidence, ...] = ()
 
 
@@ -130,17 +133,29 @@ class ForecastState(NamedTuple):
         return ForecastState(series, read_pool("pool"), read_pool("newer"), float(arrays["clock"]))
 
 
-_SERIES_FIELDS = ("newest", "oldest", "labels", "mean", "level", "moves", "scale")
-_EVIDENCE_FIELDS = ("rows", "error", "reference", "log_ratio", "miss")
+_SERIES_FIELDS = (
+    "newest",
+    "oldest",
+    "labels",
+    "mean",
+    "level",
+    "moves",
+    "scale",
+    "peak",
+    "new_peak",
+    "new_peak_age",
+)
+_EVIDENCE_FIELDS = ("rows", "error", "reference", "log_ratio")
 _POOL_FIELDS = ("labels", "mean", "variance", "rows", "log_ratios")
 _NUM_MEANS = 3  # The series' mean, its level, and the mean of all series.
 
 
 class Forecast(NamedTuple):
-    """One row's forecast, its usual error or 0 if unknown, and the oldest label's number."""
+    """One row's forecast, and its series' `scale` or 0, `peak` and `oldest`."""
 
     value: float
     scale: float
+    peak: float
     oldest: float
 
 
@@ -229,6 +244,12 @@ class Forecaster:
         evidence = own.evidence
         moves = own.moves
         scale = own.scale
+        peak = own.peak
+        new_peak = own.new_peak
+        age = own.new_peak_age + 1 if new_peak else 0
+        if age >= _EPISODE:
+            peak = new_peak
+            new_peak = age = 0
         if own.labels and row.numbers[1] >= own.oldest:
             reference = (label - last_value) ** 2
             experts = self._list_experts(own, pool, row, first_season=3)
@@ -237,42 +258,50 @@ class Forecaster:
                 for seen, expert in zip(evidence, experts, strict=True)
             )
             move = abs(label - last_value)
+            if move > peak:
+                new_peak = max(new_peak, move)
             if move or scale:
                 moves += 1
-                scale = _follow_size(scale, move, min(moves, _ERROR_MEMORY))
+                move = min(move, outliers.LABEL_FACTOR * scale or move)
+                scale += (move - scale) / min(moves, _ERROR_MEMORY)
         labels = own.labels + 1
         mean = own.mean + (label - own.mean) / min(labels, _MEAN_MEMORY)
         level = own.level + (label - own.level) / min(labels, _LEVEL_MEMORY)
-        return SeriesState(row.numbers[0], own.oldest, labels, mean, level, moves, scale, evidence)
+        return SeriesState(
+            row.numbers[0],
+            own.oldest,
+            labels,
+            mean,
+            level,
+            moves,
+            scale,
+            peak,
+            new_peak,
+            age,
+            evidence,
+        )
 
     def _mix(self, own: SeriesState, pool: Pool, row: RowPast) -> Forecast:
         if not own.labels:
-            return Forecast(pool.mean, 0.0, own.oldest)
+            return Forecast(pool.mean, 0.0, own.peak, own.oldest)
         values = [row.labels[0]]
-        misses = [own.scale]
         log_weights = [0.0]
         sharpness = 1.0
         experts = self._list_experts(own, pool, row, first_season=2)
-        for expert, seen, rows, pooled in zip(
-            experts, own.evidence, pool.rows, pool.log_ratios, strict=True
-        ):
+        for index, (expert, seen) in enumerate(zip(experts, own.evidence, strict=True)):
+            rows = pool.rows[index]
             if expert is None or not (seen.rows or rows):
                 continue
             borrowed = min(rows, _POOL_ROWS)
+            total = seen.rows * seen.log_ratio + borrowed * pool.log_ratios[index]
             values.append(expert)
-            misses.append(seen.miss if seen.rows >= _MIN_MOVES and seen.miss else own.scale)
-            log_weights.append(
-                -(seen.rows * seen.log_ratio + borrowed * pooled) / (seen.rows + borrowed)
-            )
+            log_weights.append(-total / (seen.rows + borrowed))
             sharpness = max(sharpness, (seen.rows + rows) / 2)
         sharpness = min(sharpness, _MAX_SHARPNESS)
         best = max(log_weights)
         weights = [math.exp(sharpness * (each - best)) for each in log_weights]
-        total = sum(weights)
-        value = sum(map(operator.mul, weights, values)) / total
-        if own.moves < _MIN_MOVES:
-            return Forecast(value, 0.0, own.oldest)
-        return Forecast(value, sum(map(operator.mul, weights, misses)) / total, own.oldest)
+        value = sum(map(operator.mul, weights, values)) / sum(weights)
+        return Forecast(value, own.scale if own.moves >= _MIN_MOVES else 0.0, own.peak, own.oldest)
 
 
 def _judge(seen: Evidence, squared_error: float, squared_reference: float) -> Evidence:
@@ -283,13 +312,7 @@ def _judge(seen: Evidence, squared_error: float, squared_reference: float) -> Ev
         log_ratio = math.log(error) - math.log(reference)
     else:
         log_ratio = _MAX_OWN_RATIO * ((error > 0) - (reference > 0))
-    miss = _follow_size(seen.miss, math.sqrt(squared_error), rows)
-    return Evidence(rows, error, reference, log_ratio, miss)
-
-
-def _follow_size(usual: float, size: float, rows: float) -> float:
-    """Moves a fading mean towards a size, which counts for no more than an outlier would."""
-    return usual + (min(size, outliers.LABEL_FACTOR * usual or size) - usual) / rows
+    return Evidence(rows, error, reference, log_ratio)
 
 
 def _restart_if_spoilt(own: SeriesState, row: RowPast, clipping: outliers.ClipState) -> SeriesState:

@@ -211,7 +211,6 @@ class Pipeline:
         labels = self.transform.forward(prepared.units, clipped.batch.labels)
         if clipped.batch.weights is not None and not self.transform.keeps_losses:
             labels = np.where(clipped.batch.weights > 0, np.transpose(labels), 0).T
-        seen, labels = self.transform.limit(after.target, labels)
         learnt = Batch(prepared.features, np.asarray(labels), clipped.batch.weights)
         discounted = state.scaler.find_discounted(prepared.features)
         if discounted.any():
@@ -239,7 +238,7 @@ class Pipeline:
             learnt=learnt,
             learner_outputs=learner_outputs,
         )
-        return after._replace(target=seen, queue=queue, learner=learner), outputs
+        return after._replace(queue=queue, learner=learner), outputs
 
     def run_event(
         self, state: PipelineState[SingleLearner], event: one_row.Event, label: float, weight: float
@@ -275,8 +274,7 @@ class Pipeline:
         clipping, label, weight = self.clipper.clip_row(seen.clipping, series, label, weight)
         if clipping is not seen.clipping:
             seen = seen._replace(clipping=clipping)
-        seen, learnt = self.transform.limit(seen, self.transform.forward(units, label))
-        return _Transformed(seen, label, learnt, weight)
+        return _Transformed(seen, label, self.transform.forward(units, label), weight)
 
     def _predict_event(
         self, state: PipelineState[AnyScorer], event: one_row.Event, keep: bool

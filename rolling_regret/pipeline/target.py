@@ -25,7 +25,12 @@ from rolling_regret.scan.step import Outputs
 Values: TypeAlias = float | np.ndarray  # Of one row, or of many on the first axis.
 
 _RESIDUAL_LOSSES = (None, "squared", "huber", "pinball")  # They depend on the residual alone.
-_MAX_SCALED_CHANGE = 30  # A series that has been still may wake.
+# In multiples of a series' scale. A shock is learnt as at most twice the largest before it, so that
+# one event does not sway the weights, and one that recurs is learnt.
+_MIN_LIMIT = 3.0
+_MAX_LIMIT = 1000.0
+_DIFFERENCES_LIMIT = 30.0
+_LEVEL_FEATURE = 2  # A lone series has its last label itself in place of its third default lag.
 
 
 class Units(NamedTuple):
@@ -36,6 +41,7 @@ class Units(NamedTuple):
     Attributes:
         is_learnt: False for a row that has nothing to be compared with. Its features are zeroed.
         is_judged: False for a row that nothing could have predicted. No metric counts it.
+        limit: The most multiples of the scale that a label is learnt as.
         oldest: The row number of the oldest label that is to be used as a lag.
     """
 
@@ -43,6 +49,7 @@ class Units(NamedTuple):
     scale: Values = 1.0
     is_learnt: bool | np.ndarray = True
     is_judged: bool | np.ndarray = True
+    limit: Values = np.inf
     oldest: Values = 0.0
 
     def take(self, row: int) -> "Units":
@@ -50,14 +57,13 @@ class Units(NamedTuple):
         return Units._make(x[row].item() if isinstance(x, np.ndarray) else x for x in self)
 
 
-@serialise.stored("clipping", "scales", "forecasts", "limits", "size")
+@serialise.stored("clipping", "scales", "forecasts", "size")
 class TargetState(NamedTuple):
     """What the clipping has seen, and what the transform has learnt, in the fields that it uses."""
 
     clipping: outliers.ClipState = outliers.ClipState()
     scales: series_scale.SeriesScales | None = None
     forecasts: ForecastState | None = None
-    limits: outliers.ClipState | None = None
     size: label_size.LabelSize | None = None
 
 
@@ -66,7 +72,7 @@ class Transform:
 
     Attributes:
         keeps_losses: Whether a learner's loss on the transformed label is its loss on the true one.
-        limits_series: Whether `limit` keeps any one series from spoiling a learner.
+        limits_series: Whether `forward` keeps any one series from spoiling a learner.
     """
 
     keeps_losses: ClassVar[bool] = True
@@ -102,10 +108,6 @@ class Transform:
         """Expresses labels as a learner is to see them."""
         return labels
 
-    def limit(self, state: TargetState, labels: Values) -> tuple[TargetState, Values]:
-        """Clips the labels of `forward` that would spoil a learner."""
-        return state, labels
-
     def inverse(self, units: Units, scores: np.ndarray) -> np.ndarray:
         """Expresses a learner's scores, with the rows on the first axis, in the labels' units."""
         return scores
@@ -129,9 +131,14 @@ class _Affine(Transform):
 
     def forward(self, units: Units, labels: Values) -> Values:
         if isinstance(units.scale, float):
-            return (labels - units.offset) / (units.scale or np.inf)
-        divisor = np.where(units.scale > 0, units.scale, np.inf)
-        return np.transpose((np.transpose(labels) - units.offset) / divisor)
+            scaled = (labels - units.offset) / (units.scale or np.inf)
+        else:
+            scaled = (np.transpose(labels) - units.offset) / np.where(
+                units.scale, units.scale, np.inf
+            )
+        if isinstance(scaled, float):
+            return min(max(scaled, -units.limit), units.limit)
+        return np.minimum(np.maximum(scaled, -units.limit), units.limit).T
 
     def inverse(self, units: Units, scores: np.ndarray) -> np.ndarray:
         return (units.offset + units.scale * scores.T).T
@@ -174,7 +181,7 @@ class Rescaled(_Affine):
 
 @dataclasses.dataclass(frozen=True)
 class ForecastErrors(_Affine):
-    """Counts a series' labels and lags from a mixture of trivial forecasts, in its usual errors.
+    """Counts a series' labels and lags from a mixture of trivial forecasts, in its usual moves.
 
     Zero weights then give the best of those forecasts, and one model suits large and small series.
     """
@@ -188,10 +195,7 @@ class ForecastErrors(_Affine):
         return self.forecaster.lags
 
     def init(self) -> TargetState:
-        typical = _MAX_SCALED_CHANGE / outliers.LABEL_FACTOR
-        opened = outliers.Range(-typical, typical, opened=outliers.OPENING)
-        limits = outliers.ClipState({(0, 0.0): opened})
-        return TargetState(forecasts=self.forecaster.init(), limits=limits)
+        return TargetState(forecasts=self.forecaster.init())
 
     def find_units(
         self, state: TargetState, past: Past, *, in_sequence: bool
@@ -200,9 +204,10 @@ class ForecastErrors(_Affine):
         after, found = self.forecaster.forecast(
             state.forecasts, past.split(len(self.lags)), state.clipping, in_sequence=in_sequence
         )
-        offsets, scales, oldest = np.array(found).T
+        offsets, scales, peaks, oldest = np.array(found).T
         has_past = past.lag_numbers[:, -len(self.lags)] >= 0
-        units = Units(offsets, scales, (scales > 0) & ~past.leaps, has_past, oldest)
+        limits = np.clip(2 * peaks / np.where(scales > 0, scales, np.inf), _MIN_LIMIT, _MAX_LIMIT)
+        units = Units(offsets, scales, (scales > 0) & ~past.leaps, has_past, limits, oldest)
         return state._replace(forecasts=after), units
 
     def find_row_units(self, state: TargetState, past: RowPast) -> tuple[TargetState, Units] | None:
@@ -212,22 +217,16 @@ class ForecastErrors(_Affine):
         )
         if not found.scale:
             return None
-        return state._replace(forecasts=after), Units(found.value, found.scale, oldest=found.oldest)
-
-    def limit(self, state: TargetState, labels: Values) -> tuple[TargetState, Values]:
-        assert state.limits is not None
-        if isinstance(labels, np.ndarray):
-            clipped = _LIMITER.clip(state.limits, Batch(None, labels), 0)
-            return state._replace(limits=clipped.state), clipped.batch.labels
-        limits, label, _ = _LIMITER.clip_row(state.limits, 0.0, labels, 1.0)
-        return state._replace(limits=limits), label
+        limit = min(max(2 * found.peak / found.scale, _MIN_LIMIT), _MAX_LIMIT)
+        units = Units(found.value, found.scale, limit=limit, oldest=found.oldest)
+        return state._replace(forecasts=after), units
 
     def lag_features(self, units: Units, labels: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         changes = np.transpose(self.forward(units, labels))
+        if not self.forecaster.has_series:
+            # Changes cannot say how far the series lies from its calendar's usual value.
+            changes[_LEVEL_FEATURE] = labels.T[0]
         return np.where(np.greater_equal(numbers.T, units.oldest), changes, 0).T
-
-
-_LIMITER = outliers.Clipper(clips_labels=True, clips_weights=False, limits_series=True)
 
 
 class Differences(_Affine):
@@ -272,10 +271,8 @@ class ScaledDifferences(Differences):
         if in_sequence:
             after, scales = series_scale.update(state.scales, past.series, past.labels)
             state = state._replace(scales=after)
-        return state, Units(units.offset, scales, units.is_learnt & (scales > 0))
-
-    def forward(self, units: Units, labels: Values) -> Values:
-        return np.clip(super().forward(units, labels), -_MAX_SCALED_CHANGE, _MAX_SCALED_CHANGE)
+        is_learnt = units.is_learnt & (scales > 0)
+        return state, Units(units.offset, scales, is_learnt, limit=_DIFFERENCES_LIMIT)
 
     def lag_features(self, units: Units, labels: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         return np.asarray(self.forward(units, labels))

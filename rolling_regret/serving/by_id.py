@@ -73,6 +73,7 @@ class PredictionsById:
             "features": chunks.stack_rows([row.features for row in rows], self._width),
             "offset": np.array([row.units.offset for row in rows], float),
             "scale": np.array([row.units.scale for row in rows], float),
+            "limit": np.array([row.units.limit for row in rows], float),
             "series": np.array([row.key.series for row in rows], float),
             "number_in_series": np.array([row.key.number for row in rows], float),
             "number": np.array([row.number for row in rows]),
@@ -91,7 +92,11 @@ class PredictionsById:
             number = arrays["number"].item(row)
             pending = Pending(
                 features=chunks.row_of(features, row),
-                units=target.Units(arrays["offset"].item(row), arrays["scale"].item(row)),
+                units=target.Units(
+                    arrays["offset"].item(row),
+                    arrays["scale"].item(row),
+                    limit=arrays["limit"].item(row),
+                ),
                 key=lags.RowKey(arrays["series"].item(row), arrays["number_in_series"].item(row)),
                 number=number,
                 arrived=number,

@@ -32,6 +32,7 @@ _METRIC_NAMES = {
     "intervals/carry/misses": "intervals/carry/waiting/misses",
     "intervals/carry/given": "intervals/carry/waiting/given",
 }
+_SCALED_LIMIT = 30.0  # Of a label in a series' own scale.
 _PENDING_COLUMNS = ("series", "number_in_series", "middle", "half_width", "offset", "scale")
 
 
@@ -66,6 +67,8 @@ def upgrade_live(content: Json, arrays: Arrays) -> tuple[Json, Arrays]:
     _number_queue(arrays)
     if "pending/numbers" in arrays:
         arrays |= _name_parts("pending", _PENDING_COLUMNS, arrays.pop("pending/numbers").T)
+        limit = _SCALED_LIMIT if "pipeline/target/scales/series" in arrays else np.inf
+        arrays["pending/limit"] = np.full(len(arrays["pending/series"]), limit)
         arrays["pending/number"] = np.zeros(len(arrays["pending/series"]), np.int64)
     if "intervals/0" in arrays:
         columns = ("series", "level", "least", "labels")
