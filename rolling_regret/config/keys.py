@@ -178,8 +178,8 @@ class ModelConfig(Section):
     rho: Positive = 0.5
     """The probability that it passes."""
     unit: Positive | None = None
-    """The networks' output is multiplied by this. Unset: about the size of a file's labels, or 1
-    for a generator."""
+    """The networks' output is multiplied by this. Unset: about the size of a file's labels so far,
+    or 1 for a generator."""
 
 
 class DomainConfig(Section):
