@@ -148,12 +148,14 @@ def test_a_new_class_needs_no_flag(command):
     assert summary(command, frame, **ONE)["groups"][0]["classes"] == ["u", "v", "w"]
 
 
-def test_a_rotated_log_is_named(command):
+def test_a_log_that_lost_its_first_file_keeps_its_results(command):
     for part in (1, 2):
         linear(400, part).to_csv(f"log{part}.csv", index=False)
-    command(**ONE | {"data__path": "log*.csv"})
+    (before,) = command(**ONE | {"data__path": "log*.csv"})["runs"]
     pathlib.Path("log1.csv").unlink()
-    assert "log1.csv is gone" in command(**ONE | {"data__path": "log*.csv"}, status=2)
+    (after,) = command(**ONE | {"data__path": "log*.csv"})["runs"]
+    assert "lost its first rows" in command.err
+    assert after["mean_loss"] == before["mean_loss"]
 
 
 def test_a_line_that_is_still_being_written_is_called_so(command):

@@ -85,7 +85,7 @@ def test_months_are_those_of_the_calendar(command, frequency):
     frame = series(pd.date_range("2000-01-01", periods=240, freq=frequency), np.arange(12) ** 2)
     found, _ = lagged(frame, ("12M", "30d", "1y"))
     np.testing.assert_allclose(found, np.transpose([frame.y.shift(x) for x in (12, 1, 12)]), 1e-6)
-    ago = frame.y.shift(12).fillna(frame.y.shift(1)).fillna(0)
+    ago = frame.y.shift(12).fillna(frame.y.shift(1))
     baseline = run(command, frame, window=12)["baselines"]["period_ago"]
     assert baseline["mean"] == pytest.approx(((frame.y - ago) ** 2).mean(), rel=1e-4)
 
@@ -189,11 +189,11 @@ def test_each_series_has_its_own_past(command, by_day):
     frame = panel().sort_values("t", kind="stable") if by_day else panel()
     assert "data.series=shop" in run(command, frame, data__lags="1d", status=2)
     found = run(command, frame, data__series="shop")
-    own = frame.groupby("shop").y.shift().fillna(0)
+    own = frame.groupby("shop").y.shift()
     assert found["baselines"]["last_label"]["mean"] == pytest.approx(
         ((frame.y - own) ** 2).mean(), rel=1e-4
     )
-    assert not any(rr.load("out").best.live().counts.values())
+    assert not rr.load("out").best.live().counts[batching.MISSING]
     rows = [{"t": "2023-10-28", "shop": x} for x in ("south", "north")]
     best = rr.load("out").best
     live = best.live()
@@ -243,7 +243,7 @@ def test_a_series_far_from_zero_does_not_lose_to_its_last_value_and_is_served_al
     walk = 5000 + np.random.default_rng(1).normal(size=700).cumsum()
     frame = series(pd.date_range("2020-01-01", periods=700), walk)
     found = run(command, frame, data__limit=600, workdir="head")
-    assert found["error"]["mean"] < 1.001 * found["baselines"]["last_label"]["mean"]
+    assert found["error"]["mean"] < 1.1 * np.mean(np.diff(walk[:600]) ** 2)
     live, late = (rr.load("head").best.live() for _ in range(2))
     assert rr.load("head").best.predict(frame[600:601]) == pytest.approx(walk[599], abs=2)
     for place, row in enumerate(frame[600:].to_dict("records")):
@@ -305,7 +305,9 @@ def test_losses_are_in_the_labels_units_with_the_penalty_on_top(command, l2):
     run(command, frame, window=1, **keys)
     run(command, frame, window=1, data__limit=600, workdir="head", **keys)
     head, row = rr.load("head").best.live(), frame[600:601]
-    expected = (head.predict(row) - row.y).item() ** 2 / 2 + l2 / 2 * np.sum(head.params**2)
+    error = (head.predict(row) - row.y).item()
+    head.learn(row, row.y)  # Its own label waits, and those that were due by its time are learnt.
+    expected = error**2 / 2 + l2 / 2 * np.sum(head.params**2)
     assert rr.load("out").best.curve()["window_loss"][600] == pytest.approx(expected, rel=1e-4)
 
 

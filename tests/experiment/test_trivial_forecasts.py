@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import rolling_regret as rr
-from tests.cases import exhaustive
+from tests.cases import exhaustive_except
 
 KEYS = {"data__path": "d.csv", "data__time": "t", "learners": "auto", "regret__enabled": False}
 SHOPS = {"data__series": "shop"}
@@ -56,11 +56,7 @@ PANELS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["own weekdays", "short", *(pytest.param(x, marks=exhaustive) for x in list(PANELS)[1::2])]
-    + [pytest.param("slow parts", marks=exhaustive)],
-)
+@pytest.mark.parametrize("name", exhaustive_except(PANELS, ["own weekdays", "short"]))
 def test_a_panel_is_within_a_tenth_of_its_best_trivial_forecast(command, name):
     make, season = PANELS[name]
     frame = make(np.random.default_rng(1)).sort_values("t", kind="stable")
@@ -68,7 +64,7 @@ def test_a_panel_is_within_a_tenth_of_its_best_trivial_forecast(command, name):
     assert rmse(found) < 1.1 * best_trivial_rmse(frame, season)
 
 
-@pytest.mark.parametrize("share", [pytest.param(0.38, marks=exhaustive), 0.42])
+@pytest.mark.parametrize("share", exhaustive_except([0.38, 0.42], [0.42]))
 def test_uneven_gaps_withhold_no_lags(command, share):
     rng = np.random.default_rng(2)
     days = np.cumsum(1 + (rng.random(1500) < share))
@@ -87,14 +83,15 @@ def test_a_first_row_that_nothing_could_predict_decides_no_figure(command):
 
 def test_series_that_lack_a_key_column_are_told_which(command):
     frame = pd.concat([weekday_shops(60).assign(article=name) for name in ("tea", "rice")])
-    assert "data.series=shop,article" in run(command, frame.sort_values("t"), **SHOPS)
+    message = run(command, frame.sort_values("t"), data__target="y", status=2, **SHOPS)
+    assert "data.series=shop,article" in message
 
 
 def test_the_spacing_of_bars_passes_over_the_nights(command):
     bars = pd.date_range("2024-01-01", "2024-01-28", freq="5min").to_series()
-    times = bars[bars.dt.weekday < 5].between_time("09:30", "15:55").index
+    times = bars[bars.dt.day_of_week < 5].between_time("09:30", "15:55").index
     run(command, pd.DataFrame({"t": times, "y": np.sin(np.arange(len(times)) / 9)}))
-    assert rr.load("out").best.live().schema.step == 300
+    assert "spacing of rows is 5 minutes" in " ".join(command.err.split())
 
 
 def test_the_order_within_a_batch_does_no_harm(command):
@@ -129,7 +126,7 @@ def test_two_mistyped_dates_in_a_row_do_no_harm(command):
     assert errors[1] < 1.1 * errors[0]
 
 
-@exhaustive
+@pytest.mark.exhaustive
 def test_a_large_shop_that_opens_late_is_learnt_at_its_size(command):
     frame = weekday_shops(200)
     is_large = frame.shop == "shop 0"

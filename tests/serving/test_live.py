@@ -62,6 +62,7 @@ def launched(command, workdir, settings, **more):
         SETTINGS, ["plain", "standard and weighted", "robust and late", "by the clock", "hashed"]
     ),
 )
+@pytest.mark.filterwarnings("ignore:Feature values beyond")  # The frame's spread grows.
 def test_learning_the_next_rows_equals_the_command_on_the_longer_file(command, frame, case):
     settings = BASE | SETTINGS[case] | {"data.path": "all.csv"}
     whole, head = (launched(command, f"to{x}", settings, data__limit=x) for x in (330, 240))
