@@ -91,7 +91,7 @@ def test_the_spacing_of_bars_passes_over_the_nights(command):
     bars = pd.date_range("2024-01-01", "2024-01-28", freq="5min").to_series()
     times = bars[bars.dt.day_of_week < 5].between_time("09:30", "15:55").index
     run(command, pd.DataFrame({"t": times, "y": np.sin(np.arange(len(times)) / 9)}))
-    assert "spacing of rows is 5 minutes" in " ".join(command.err.split())
+    assert "spacing of the samples is 5 minutes" in " ".join(command.err.split())
 
 
 def test_the_order_within_a_batch_does_no_harm(command):
