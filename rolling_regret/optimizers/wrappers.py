@@ -28,10 +28,19 @@ class Projected:
         if domain is None:
             return optimizer
 
+        inner = base.with_extras(optimizer)
+
+        def update(
+            updates: PyTree, state: PyTree, params: PyTree | None = None, **extras: object
+        ) -> tuple[PyTree, PyTree]:
+            # A chain would pass on every extra argument, also those that the optimizer refuses.
+            return base.call_update(inner, updates, state, params, extras)
+
         def project(steps: PyTree, params: PyTree) -> PyTree:
             return base.descend(steps, -1, params, domain)  # The steps already point downhill.
 
-        return optax.chain(base.with_extras(optimizer), optax.stateless(project))
+        selective = optax.GradientTransformationExtraArgs(inner.init, update)
+        return optax.chain(selective, optax.stateless(project))
 
 
 @dataclasses.dataclass(frozen=True)
