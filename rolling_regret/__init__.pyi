@@ -1,5 +1,6 @@
 from . import evaluation, losses, streams, theory
 from ._core.errors import InputError
+from .adversary.worst_case import WorstCase, worst_case
 from .config.keys import default_config
 from .domains import Ball, Box, Domain, L1Ball, Simplex
 from .experiment.launcher import run_config
@@ -62,6 +63,7 @@ __all__ = [
     "SelfTuningState",
     "Simplex",
     "Stateful",
+    "WorstCase",
     "adabound",
     "adaptive_regret",
     "ader",
@@ -99,4 +101,5 @@ __all__ = [
     "window_optima",
     "window_regret",
     "window_sums",
+    "worst_case",
 ]

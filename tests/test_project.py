@@ -77,7 +77,7 @@ LAYERS = [
     ["scan"],
     ["data"],
     ["regret"],
-    ["pipeline"],
+    ["adversary", "pipeline"],
     ["streams"],
     ["metrics"],
     ["monitoring", "evaluation"],

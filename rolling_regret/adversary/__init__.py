@@ -1,0 +1,1 @@
+"""The search for the stream on which an optimizer does worst."""
