@@ -26,6 +26,8 @@ from .optimizers.kalman import KalmanState, kalman
 from .optimizers.newton import discounted_vaw, ons
 from .optimizers.ogd import OGDState, ogd
 from .optimizers.self_tuning import SelfTuningState, self_tuning
+from .regret.curve.certify import regret_curve
+from .regret.curve.results import RegretCurve
 from .regret.dynamic import dynamic_regret
 from .regret.optima import window_optima
 from .regret.results import Regret
@@ -57,6 +59,7 @@ __all__ = [
     "Network",
     "OGDState",
     "Regret",
+    "RegretCurve",
     "RegretTracker",
     "RunResult",
     "RunState",
@@ -89,6 +92,7 @@ __all__ = [
     "monitor",
     "ogd",
     "ons",
+    "regret_curve",
     "run",
     "run_config",
     "saol",

@@ -57,11 +57,11 @@ def balanced_factor(matrix: jax.Array, ridge: float) -> tuple[jax.Array, jax.Arr
 
 
 def _minimise_freely(hessians: jax.Array, gradients: jax.Array, centres: jax.Array) -> jax.Array:
-    return centres[:, None] - jax.vmap(_solve)(hessians, gradients)
+    return centres[:, None] - jax.vmap(solve)(hessians, gradients)
 
 
 @numerics.lapack
-def _solve(hessian: jax.Array, gradients: jax.Array) -> jax.Array:
+def solve(hessian: jax.Array, gradients: jax.Array) -> jax.Array:
     """Multiplies each row of `gradients` by the Hessian's inverse."""
     scales, factor = balanced_factor(hessian, _RIDGE * float(jnp.finfo(hessian.dtype).eps))
     solutions = jax.scipy.linalg.cho_solve((factor, True), (gradients * scales[None]).T)

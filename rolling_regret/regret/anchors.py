@@ -280,12 +280,15 @@ def _bound_groups(
     shared: SharedRows, groups: WindowGroup, expansion: Expansion, trials: jax.Array
 ) -> neighbours.WindowBounds:
     """Computes the windows' bounds and weights, each `(groups, max_width, ...)`."""
-    per_group = functools.partial(jax.vmap, in_axes=(None, 0, 0, 0))
-    envelope = per_group(parabolas.enclose)(shared, groups, expansion, trials)
-    weights = _minimise_quadratics(shared, expansion, envelope.hessians[:, parabolas.LOWER])
+    envelope = jax.vmap(parabolas.enclose, (None, 0, 0, 0))(shared, groups, expansion, trials)
+    weights = _minimise_quadratics(shared, expansion, envelope.lower.hessian)
     make_feasible = functools.partial(certificates.feasible_weights, shared.whole)
     weights = jax.vmap(jax.vmap(make_feasible))(weights)
-    lower, upper = per_group(parabolas.bound)(shared, expansion, envelope, weights)
+    per_group = functools.partial(jax.vmap, in_axes=(None, 0, 0, 0, None))
+    whole = shared.whole
+    count = len(shared.row_sizes)
+    lower = per_group(parabolas.bound_below)(whole, expansion, envelope.lower, weights, count)
+    upper = per_group(parabolas.bound_above)(whole, expansion, envelope.upper, weights, count)
     return neighbours.WindowBounds(lower, upper, weights)
 
 

@@ -146,14 +146,21 @@ def at_zero(
 @hardware.certifying_jit()
 def at_weights(segment: problem.SegmentData, weights: jax.Array) -> Bounds:
     """Computes the bounds that one set of weights gives, in a pass over the samples."""
+    loss = segment.model.score_loss
+    losses = bound_sample_losses(segment, weights)
+    with_sizes = jnp.column_stack([losses, jnp.abs(losses)])
+    upper, size = windows.sliding_sums(with_sizes, segment.window).T
+    lower = jnp.full_like(upper, 0 if loss.nonnegative else -jnp.inf)
+    return init(lower, upper, loss.negligible * size)
+
+
+@hardware.certifying_jit()
+def bound_sample_losses(segment: problem.SegmentData, weights: jax.Array) -> jax.Array:
+    """Bounds each sample's loss at these weights from above, with its share of the penalty."""
     whole, row_sizes = segment.cut(0, segment.capacity)
     weights = certificates.feasible_weights(whole, weights)
     losses = certificates.sample_losses(whole, weights, row_sizes)
-    losses += certificates.penalty(segment.model.l2, weights, len(losses))
-    with_sizes = jnp.column_stack([losses, jnp.abs(losses)])
-    upper, size = windows.sliding_sums(with_sizes, segment.window).T
-    lower = jnp.full_like(upper, 0 if whole.loss.nonnegative else -jnp.inf)
-    return init(lower, upper, whole.loss.negligible * size)
+    return losses + certificates.penalty(segment.model.l2, weights, len(losses))
 
 
 @hardware.certifying_jit()

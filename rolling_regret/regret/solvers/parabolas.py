@@ -19,12 +19,9 @@ from rolling_regret._core import numerics
 from rolling_regret.domains import quadratic
 from rolling_regret.losses import base
 from rolling_regret.regret.solvers import certificates, design
-from rolling_regret.regret.solvers.arrays import Index
+from rolling_regret.regret.solvers.arrays import Index, Scalar
 from rolling_regret.regret.solvers.problem import Problem
 
-# The two parabolas, along the first axis of an `Envelope`'s Hessians.
-LOWER = 0
-UPPER = 1
 _ROOM = 1.3  # The lower parabolas are flatter than the loss, so their steps are longer.
 
 
@@ -73,16 +70,42 @@ class Expansion(NamedTuple):
     gradient_size: jax.Array
 
 
-class Envelope(NamedTuple):
-    """Hessians below and above every window's, for steps of at most `radius` in the `metric`.
+class Metric(NamedTuple):
+    """A norm for steps. A step's row times `factor` has its length in that norm.
 
-    `sizes` are the roots of their diagonals, which their rounding is relative to.
+    So a feature row times the transpose of `inverse` has the length by which its score can move.
     """
 
-    hessians: jax.Array
-    sizes: jax.Array
-    metric: jax.Array
+    factor: jax.Array
+    inverse: jax.Array
+
+    def measure(self, steps: jax.Array) -> jax.Array:
+        """Returns the length of each flat step's longest row."""
+        rows = numerics.product(steps.reshape(len(steps), -1, len(self.factor)), self.factor)
+        return jnp.sqrt(jnp.sum(rows * rows, axis=-1).max(axis=-1))
+
+
+class Parabola(NamedTuple):
+    """A Hessian below or above every window's, for steps of at most `radius` in the `metric`."""
+
+    hessian: jax.Array
+    metric: Metric
     radius: jax.Array
+
+    @property
+    def sizes(self) -> jax.Array:
+        """What the Hessian's rounding is relative to.
+
+        No entry of a sum of such matrices, nor of its terms' magnitudes, exceeds what these give.
+        """
+        return jnp.sqrt(jnp.diag(self.hessian))
+
+
+class Envelope(NamedTuple):
+    """The two parabolas that every window's loss lies between."""
+
+    lower: Parabola
+    upper: Parabola
 
 
 def expand(shared: SharedRows, group: WindowGroup, anchor: jax.Array, max_width: int) -> Expansion:
@@ -95,10 +118,7 @@ def expand(shared: SharedRows, group: WindowGroup, anchor: jax.Array, max_width:
     holders = _count_holders(shared, group)
     values = loss.value(scores, labels)
     slopes = loss.gradient(scores, labels)
-    value_sizes = jnp.abs(values) + loss.value_size(scores, labels)
-    slope_sizes = base.row_sum(jnp.abs(slopes))
-    slope_sizes += loss.slope_size(loss.dual_at(scores, labels), labels)
-    sizes = jnp.stack([value_sizes, slope_sizes * shared.row_sizes])
+    sizes = measure_terms(whole, scores, shared.row_sizes)
 
     # The losses and the gradients are summed together: the loss comes first, and then the rest.
     terms = whole.weigh(jnp.concatenate([values[None], slopes]))
@@ -135,83 +155,123 @@ def expand(shared: SharedRows, group: WindowGroup, anchor: jax.Array, max_width:
     )
 
 
+def measure_terms(problem: Problem, scores: jax.Array, row_sizes: jax.Array) -> jax.Array:
+    """Gives what each sample's loss, and its gradient, are rounded relative to: `(2, samples)`."""
+    loss = problem.loss
+    labels = problem.labels
+    value_sizes = jnp.abs(loss.value(scores, labels)) + loss.value_size(scores, labels)
+    slope_sizes = base.row_sum(jnp.abs(loss.gradient(scores, labels)))
+    slope_sizes += loss.slope_size(loss.dual_at(scores, labels), labels)
+    return jnp.stack([value_sizes, slope_sizes * row_sizes])
+
+
+def choose_metric(hessian: jax.Array, l2: jax.Array, shape: tuple[int, ...]) -> Metric:
+    """Chooses the norm of a Hessian, summed over the rows of weights of this shape."""
+    rows, width = shape
+    summed = jnp.einsum("kikj->ij", hessian.reshape(rows, width, rows, width))
+    summed += l2 * jnp.eye(width, dtype=hessian.dtype)
+    # The ridge bounds the condition number, and with it the rounding of both norms.
+    scales, factor = quadratic.balanced_factor(summed, math.sqrt(_eps(hessian)))
+    return Metric(factor / scales[:, None], _invert(factor) * scales[None])
+
+
+def widen_radius(metric: Metric, anchor: jax.Array, radius: jax.Array) -> jax.Array:
+    """Adds room for the steps that only rounding makes."""
+    (length,) = metric.measure(anchor.reshape(1, -1))
+    return radius + math.sqrt(_eps(anchor)) * (1 + length)
+
+
+def bound_curvatures(
+    problem: Problem, anchor: jax.Array, scores: jax.Array, moves: jax.Array, row_sizes: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Gives each sample's least and greatest weighted curvature, if its scores move so far."""
+    assert isinstance(problem.loss, base.Curved)
+    width = anchor.shape[1]
+    eps = _eps(anchor)
+    distances = moves * (1 + 8 * width**2 * math.sqrt(eps))
+    distances += eps * (width + 2) * jnp.abs(anchor).max() * row_sizes
+    ranges = jax.vmap(problem.loss.curvature_range, -1, -1)(scores, problem.labels, distances)
+    least, greatest = (problem.weigh(x if x.ndim == 3 else base.diagonal(x)) for x in ranges)
+    return least, greatest
+
+
 def enclose(
     shared: SharedRows, group: WindowGroup, expansion: Expansion, trials: jax.Array
 ) -> Envelope:
     """Sums the parabolas, for steps a little longer than those to the `trials`."""
     whole = shared.whole
-    loss = whole.loss
-    assert isinstance(loss, base.Curved)
     anchor = expansion.anchor
-    rows, width = anchor.shape
-    eps = _eps(trials)
-    identity = jnp.eye(width, dtype=trials.dtype)
-    # The ridge bounds the condition number, and with it the rounding of both norms.
-    metric = jnp.einsum("kikj->ij", expansion.hessian.reshape(rows, width, rows, width))
-    scales, factor = quadratic.balanced_factor(metric + whole.l2 * identity, math.sqrt(eps))
-    metric = factor / scales[:, None]
-    root = _inverse(factor) * scales[None]
-    leverages = shared.squares.quadratic_forms(numerics.product(root.T, root))
-
-    # How far each sample's scores can move within the radius.
-    radius = _ROOM * _lengths(metric, trials - anchor.ravel()[None]).max()
-    radius += math.sqrt(eps) * (1 + _lengths(metric, anchor.reshape(1, -1))[0])
-    distances = radius * jnp.sqrt(leverages) * (1 + 8 * width**2 * math.sqrt(eps))
-    distances += eps * (width + 2) * jnp.abs(anchor).max() * shared.row_sizes
-
-    ranges = jax.vmap(loss.curvature_range, -1, -1)(expansion.scores, whole.labels, distances)
-    min_curvature, max_curvature = (x if x.ndim == 3 else base.diagonal(x) for x in ranges)
+    metric = choose_metric(expansion.hessian, whole.l2, anchor.shape)
+    leverages = shared.squares.quadratic_forms(numerics.product(metric.inverse.T, metric.inverse))
+    radius = _ROOM * metric.measure(trials - anchor.ravel()[None]).max()
+    radius = widen_radius(metric, anchor, radius)
+    moves = radius * jnp.sqrt(leverages)
+    least, greatest = bound_curvatures(whole, anchor, expansion.scores, moves, shared.row_sizes)
     holders = _count_holders(shared, group)
-    lower = shared.squares.hessian(_mask(holders == group.width, whole.weigh(min_curvature)))
-    upper = shared.squares.hessian(_mask(holders > 0, whole.weigh(max_curvature)))
-    hessians = jnp.stack([lower, upper])
-    # No entry of a sum of such matrices, nor of its terms' magnitudes, exceeds what these give.
-    sizes = jnp.sqrt(jnp.diagonal(hessians, axis1=1, axis2=2))
-    return Envelope(hessians, sizes, metric, radius)
+    lower = shared.squares.hessian(_mask(holders == group.width, least))
+    upper = shared.squares.hessian(_mask(holders > 0, greatest))
+    return Envelope(Parabola(lower, metric, radius), Parabola(upper, metric, radius))
 
 
-def bound(
-    shared: SharedRows, expansion: Expansion, envelope: Envelope, weights: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Bounds each window's optimum from below, and its objective at the `weights` from above.
+def bound_below(
+    problem: Problem, expansion: Expansion, parabola: Parabola, weights: jax.Array, count: Index
+) -> jax.Array:
+    """Bounds each window's optimum from below. One whose step leaves the radius gets no bound.
 
-    They are `(windows, size)` and feasible. The nearer they are to the minimum of the lower
-    parabolas, the tighter the bounds. A window whose step leaves the envelope gets none.
+    Args:
+        problem: What gives the penalty and the domain.
+        expansion: The sums at the anchor.
+        parabola: The lower parabola.
+        weights: `(windows, size)`. The nearer they are to its minimum, the tighter the bounds.
+        count: The most samples in any of the sums.
     """
-    whole = shared.whole
     anchor = expansion.anchor.ravel()[None]
     steps = weights - anchor
-    pulls = numerics.product(steps[None], envelope.hessians)
-    rises = jnp.sum(pulls * steps[None], axis=-1) / 2
-    slopes = expansion.gradients + pulls[LOWER]
+    pulls = numerics.product(steps, parabola.hessian)
+    slopes = expansion.gradients + pulls
 
     def respond(slope: jax.Array) -> jax.Array:
         """Returns the flat weights that do best against a flat slope."""
         slope = slope.reshape(expansion.anchor.shape)
-        return domains.best_response(whole.domain, slope, whole.l2).ravel()
+        return domains.best_response(problem.domain, slope, problem.l2).ravel()
 
     best = jax.vmap(respond)(slopes)
-    lower = expansion.losses - rises[LOWER]
-    lower += jnp.sum(slopes * (best - anchor) + whole.l2 / 2 * best**2, -1)
-    upper = expansion.losses + rises[UPPER]
-    upper += jnp.sum(expansion.gradients * steps + whole.l2 / 2 * weights**2, -1)
+    lower = expansion.losses - jnp.sum(pulls * steps, axis=-1) / 2
+    lower += jnp.sum(slopes * (best - anchor) + problem.l2 / 2 * best**2, -1)
 
-    # The allowance for rounding.
-    share = _eps(steps) * (len(shared.row_sizes) + 4 * anchor.size + 32)
-    pull_sizes = numerics.product(envelope.sizes, jnp.abs(steps).T)
-    slope_size = expansion.gradient_size + pull_sizes[LOWER] * envelope.sizes[LOWER].sum()
-    reach = certificates.reach(whole, jnp.abs(slopes).max(axis=-1) + share * slope_size)
+    share = _rounding_share(anchor, count)
+    pull_sizes = numerics.product(jnp.abs(steps), parabola.sizes)
+    slope_size = expansion.gradient_size + pull_sizes * parabola.sizes.sum()
+    reach = certificates.reach(problem, jnp.abs(slopes).max(axis=-1) + share * slope_size)
     distance = 2 * jnp.abs(anchor).max() + jnp.abs(steps).max(axis=-1)
     lower -= share * (expansion.loss_size + slope_size * (reach + distance) + jnp.abs(lower))
-    upper_size = expansion.loss_size + expansion.gradient_size * distance + pull_sizes[UPPER] ** 2
-    upper += share * (upper_size + jnp.abs(upper))
+    within = parabola.metric.measure(steps) <= parabola.radius
+    return jnp.where(within & jnp.isfinite(lower), lower, -jnp.inf)
+
+
+def bound_above(
+    problem: Problem, expansion: Expansion, parabola: Parabola, weights: jax.Array, count: Index
+) -> jax.Array:
+    """Bounds each window's objective at its feasible `weights` from above, as `bound_below`."""
+    anchor = expansion.anchor.ravel()[None]
+    steps = weights - anchor
+    rises = jnp.sum(numerics.product(steps, parabola.hessian) * steps, axis=-1) / 2
+    upper = expansion.losses + rises
+    upper += jnp.sum(expansion.gradients * steps + problem.l2 / 2 * weights**2, -1)
+
+    share = _rounding_share(anchor, count)
+    pull_sizes = numerics.product(jnp.abs(steps), parabola.sizes)
+    distance = 2 * jnp.abs(anchor).max() + jnp.abs(steps).max(axis=-1)
+    size = expansion.loss_size + expansion.gradient_size * distance + pull_sizes**2
+    upper += share * (size + jnp.abs(upper))
     # The scores at the anchor are rounded too, by less than this step would move them.
-    upper += share * pull_sizes[UPPER] * envelope.sizes[UPPER].sum() * distance
-    within = _lengths(envelope.metric, steps) <= envelope.radius
-    return (
-        jnp.where(within & jnp.isfinite(lower), lower, -jnp.inf),
-        jnp.where(within & jnp.isfinite(upper), upper, jnp.inf),
-    )
+    upper += share * pull_sizes * parabola.sizes.sum() * distance
+    within = parabola.metric.measure(steps) <= parabola.radius
+    return jnp.where(within & jnp.isfinite(upper), upper, jnp.inf)
+
+
+def _rounding_share(anchor: jax.Array, count: Index) -> Scalar:
+    return _eps(anchor) * (count + 4 * anchor.size + 32)
 
 
 def _count_holders(shared: SharedRows, group: WindowGroup) -> jax.Array:
@@ -226,14 +286,8 @@ def _mask(keep: jax.Array, values: jax.Array) -> jax.Array:
     return jnp.where(jax.lax.broadcast_to_rank(keep, values.ndim), values, 0)
 
 
-def _lengths(metric: jax.Array, steps: jax.Array) -> jax.Array:
-    """Returns the length of each step's longest row."""
-    rows = numerics.product(steps.reshape(len(steps), -1, len(metric)), metric)
-    return jnp.sqrt(jnp.sum(rows * rows, axis=-1).max(axis=-1))
-
-
 @numerics.lapack
-def _inverse(factor: jax.Array) -> jax.Array:
+def _invert(factor: jax.Array) -> jax.Array:
     identity = jnp.eye(len(factor), dtype=factor.dtype)
     return jax.scipy.linalg.solve_triangular(factor, identity, lower=True)
 

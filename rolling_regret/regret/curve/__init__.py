@@ -1,0 +1,1 @@
+"""The worst regret of every window length at once. docs/regret.md has the proof."""
