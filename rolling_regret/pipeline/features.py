@@ -82,9 +82,15 @@ class FeatureMaker:
         """Whether the features are just the numeric columns, in a dense row."""
         return self.is_dense and not self.schema.blocks
 
+    @property
+    def num_lag_features(self) -> int:
+        """How many of the last features are past labels."""
+        return len(self.schema.lags) * self.schema.lag_width
+
     def init_scaler(self) -> Scaler:
         """Returns the scaler before any row."""
-        return Scaler(self.scale, self.schema.num_features, self.intercept)
+        width = self.schema.num_features
+        return Scaler(self.scale, width, self.intercept, lag_features=self.num_lag_features)
 
     def prepare(
         self, state: PipelineState[Learner], batch: Batch, *, in_sequence: bool = True
@@ -124,8 +130,7 @@ class FeatureMaker:
         """Counts the gaps in the data so far. A series' first row has no past, which is no gap."""
         missing = state.scaler.missing
         if self.schema.automatic and not self.transform.lags:
-            lag_features = len(self.schema.lags) * self.schema.lag_width
-            missing -= lag_features * lags.count_series(state.history)
+            missing -= self.num_lag_features * lags.count_series(state.history)
         return max(missing, 0)
 
     def unknown_labels(self, count: int) -> np.ndarray:

@@ -129,6 +129,8 @@ class Scaler:
         singles: The rows of that block that have come singly since.
         clipped: The number of values that were clipped, before the `singles`.
         is_fixed: Whether `preview` leaves a row's own values out of its statistics.
+        lag_features: How many of the last features are past labels. The user did not give those
+            values, so `clipped` leaves them out.
     """
 
     scale: str
@@ -141,6 +143,7 @@ class Scaler:
     singles: tuple[chunks.Row, ...] = ()
     clipped: int = 0
     is_fixed: bool = False
+    lag_features: int = 0
 
     def __post_init__(self) -> None:
         if self.statistics is None:
@@ -208,6 +211,7 @@ class Scaler:
             self.block,
             (*self.singles, row.raw) if scale.refresh else (),
             self.clipped,
+            lag_features=self.lag_features,
         )
         if scale.refresh and robust.is_refresh(after.position):
             return after._with_own_statistics()._refresh_in_place()
@@ -235,14 +239,16 @@ class Scaler:
         return self._merge_singles().clipped
 
     def count_out_of_range(self, features: chunks.Rows) -> int:
-        """Counts the values that would now be clipped. The rows may lack the last features."""
+        """Counts the values that would now be clipped, but for lags, which the rows may lack."""
         find_clipped = SCALES[self.scale].find_clipped
         if find_clipped is None:
             return 0
+        width = min(features.shape[1], self.width - self.lag_features)
         if sparse.issparse(features):
             is_clipped = find_clipped(self.statistics[:, features.indices], features.data)
+            is_clipped &= features.indices < width
         else:
-            is_clipped = find_clipped(self.statistics[:, : features.shape[1]], features)
+            is_clipped = find_clipped(self.statistics[:, :width], features[:, :width])
         return int(np.count_nonzero(is_clipped))
 
     def to_arrays(self) -> serialise.Arrays:

@@ -102,3 +102,24 @@ def test_a_huge_amount_is_fraud_with_a_warning_and_a_count(command):
     live = run.live()
     assert live.predict_one({"amount": 2e6}, id=1) == "fraud"
     assert live.counts[scaling.OUT_OF_RANGE] == 2
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_a_clipped_lag_is_not_counted(form):
+    values = np.tile(amounts(300), 2)
+    values[200] = 500
+    scaler, scaled = scaling.Scaler("peak", 2, False, lag_features=1).update(form(values))
+    assert scaled[200, 0] == scaled[200, 1] == 2
+    assert scaler.count_clipped() == 1
+
+
+def test_a_file_without_features_has_no_clipped_feature_values(command):
+    labels = amounts(600)[:, 0]
+    labels[400:] *= 5
+    pd.DataFrame({"t": np.arange(600), "y": labels}).to_csv("d.csv", index=False)
+    summary = command(data__path="d.csv", data__time="t", **ONE | {"step_sizes": 0.001})
+    assert scaling.OUT_OF_RANGE not in summary["groups"][0]["counts"]
+    live = rr.load("out").best.live()
+    for time in range(600, 605):
+        live.learn_one({"t": time}, 3000.0)
+    assert not live.counts.get(scaling.OUT_OF_RANGE)
