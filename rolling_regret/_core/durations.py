@@ -95,6 +95,8 @@ def describe(length: float) -> str:
     """Writes so many seconds in the largest unit that suits them: "7 days" or "1.5 hours"."""
     if length > 27 * DAY:
         whole_months = round(length / MONTH)
+        if whole_months % 12 == 0 and abs(length / MONTH / whole_months - 1) < 0.003:  # Leap days.
+            return _with_unit(f"{whole_months // 12:,}", "year")
         if abs(length / MONTH - whole_months) < 0.01:
             return _with_unit(f"{whole_months:,}", "month")
     for unit, size in (("day", DAY), ("hour", HOUR), ("minute", MINUTE)):

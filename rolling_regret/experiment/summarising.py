@@ -183,7 +183,10 @@ def _list_notes(setup: GroupSetup) -> list[str]:
         notes += entry.model.notes() + learners.list_notes(entry.rule, entry.model)
     for entry in setup.entries:
         notes += [summaries.WARNING + doubt for doubt in problems.list_warnings(entry.run.config)]
-    notes += [f"For the baselines, one period is {x.period}." for x in setup.scopes if x.period]
+    for scope in setup.scopes:
+        if scope.period:
+            length = durations.describe(durations.seconds(scope.period))
+            notes.append(f"For the baselines, one period is {length}.")
     for scope in setup.scopes:
         warning = scope.regret and streaming.describe_long_work(scope.regret, setup.source.length)
         if warning:

@@ -136,3 +136,11 @@ def test_a_large_shop_that_opens_late_is_learnt_at_its_size(command):
     week = frame[-28:]
     predicted = rr.load("out").best.predict(week[:4].drop(columns="y"))
     np.testing.assert_allclose(predicted, week.y[:4], rtol=0.35)
+
+
+def test_yearly_data_is_described_in_years(command):
+    times = pd.date_range("1900-01-01", periods=120, freq="YS")
+    frame = pd.DataFrame({"t": times, "y": np.random.default_rng(4).normal(size=120)})
+    run(command, frame, window=30)
+    assert "spacing of the samples is 1 year." in command.err
+    assert "one period is 30 years." in command.err
