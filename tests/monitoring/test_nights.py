@@ -155,6 +155,11 @@ def test_predictions_that_have_gone_blank_are_named(command):
     assert "predictions have stopped: of the last 500 rows" in cause
 
 
+def test_a_log_without_any_prediction_is_refused_for_that(command):
+    write(make_log(20).assign(p=np.nan))
+    assert "lacks a prediction in 'p'" in command(**DATED, status=2)
+
+
 @pytest.mark.parametrize("keys", [DATED, LOG | {"data__ignore": "t"}], ids=["times", "no times"])
 def test_a_rotated_log_keeps_its_history(command, keys):
     frame = make_log(wrong_from=100)

@@ -180,6 +180,11 @@ def _find_new_categories(survey: FirstPass, schema: Schema) -> dict[str, list[st
 
 def _make_unlabelled_error(surveyed: _Surveyed) -> errors.InputError:
     target = surveyed.survey.header.target
+    if surveyed.survey.unpredicted:
+        columns = errors.listing(map(repr, surveyed.options.logged))
+        return errors.InputError(
+            f"data.logged: every labelled row of {surveyed.name} lacks a prediction in {columns}."
+        )
     return errors.InputError(f"{surveyed.name} has no row with a label in {target!r}.")
 
 
