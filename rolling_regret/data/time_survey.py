@@ -3,7 +3,7 @@
 import numpy as np
 
 from rolling_regret._core import durations
-from rolling_regret.data import encode
+from rolling_regret.data import encode, leaps
 from rolling_regret.data.columns import Role
 from rolling_regret.data.readers import parsed_rows, time_parser
 
@@ -19,7 +19,7 @@ class TimeSurvey:
         first_times: The first rows' times, and `first_series` their series.
         distinct: The earliest distinct times, and `counts` how many rows have each.
         sample: Some times from all over the stream, with the minimum and the maximum.
-        clock: The latest time that two rows in a row have reached.
+        clock: The latest time that two rows in a row have reached, leaps in doubt aside.
         last: The last row's time.
         behind: The number of rows whose time was before the clock.
         largest_drop: The most by which a row's time was before the previous row's.
@@ -41,6 +41,8 @@ class TimeSurvey:
         self.disorder = ""
         self.likely_series: str | None = None
         self.offsets: set[float] = set()
+        self._last_likely = -np.inf
+        self._leaps = 0
 
     @property
     def descends(self) -> bool:
@@ -77,7 +79,9 @@ class TimeSurvey:
 
     def _follow_order(self, block: parsed_rows.ParsedRows, times: np.ndarray) -> None:
         previous = np.append(self.last, times[:-1])
-        clock = np.maximum(np.maximum.accumulate(np.minimum(times, previous)), self.clock)
+        likely = self._doubt_leaps(times)
+        reached = np.minimum(likely, np.append(self._last_likely, likely[:-1]))
+        clock = np.maximum(np.maximum.accumulate(reached), self.clock)
         drops = times < previous
         if drops.any() and not self.disorder:
             row = int(drops.argmax())
@@ -88,6 +92,17 @@ class TimeSurvey:
         self.largest_drop = max(self.largest_drop, (previous - times).max())
         self.clock = clock[-1]
         self.last = times[-1]
+        self._last_likely = likely[-1]
+
+    def _doubt_leaps(self, times: np.ndarray) -> np.ndarray:
+        """Holds back times far ahead, or a few mistyped ones would put all later rows behind."""
+        gaps = np.diff(self.distinct)
+        limit = leaps.choose_limit(float(np.median(gaps)) if len(gaps) else 0)
+        now = max(self.clock, self._last_likely, self.first_times[:6].min())
+        likely, self._leaps = leaps.doubt(
+            times, now=now, previous=self.last, count=self._leaps, limit=limit, step=0
+        )
+        return likely
 
 
 def _guess_series_column(block: parsed_rows.ParsedRows) -> str | None:

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from rolling_regret._core import durations, errors, serialise
+from rolling_regret.data import leaps as leaps_lib
 from rolling_regret.data.batch import Batch
 from rolling_regret.data.schema import Schema
 
@@ -24,9 +25,6 @@ NUMBER = 3  # Its number among its series' rows.
 SERIES = 4
 
 _CALENDAR_SLACK = 0.4  # Of a step of a day or more, since months and local days differ in length.
-_LEAP_STEPS = 100
-_MIN_LEAP = 7 * durations.DAY
-_LEAP_WITNESSES = 6  # A leap counts once so many different times in a row confirm it.
 _MOMENT = 1e-3  # Seconds.
 
 
@@ -128,7 +126,7 @@ class Lookback:
         self._slack = 0.0
         if schema.regular and schema.dated and step > 0.9 * durations.DAY:
             self._slack = _CALENDAR_SLACK * step
-        self._leap = max(_LEAP_STEPS * step, _MIN_LEAP) if step else np.inf
+        self._leap = leaps_lib.choose_limit(step)
 
         self.delay_rows = 0
         self._delay_seconds = 0.0
@@ -307,23 +305,15 @@ class Lookback:
         self, given: np.ndarray, now: float, history: History
     ) -> tuple[np.ndarray, int]:
         """Takes times far ahead as the next step, so that a few mistyped dates do no harm."""
-        leaps = history.leaps or 0
-        if not leaps and not (np.diff(given, prepend=now) > self._leap).any():
-            return given, 0
         is_stepped = self._schema.regular and not self._has_series
-        step = (self._schema.step or 0) if is_stepped else 0
-        previous = history.previous
-        likely = given.copy()
-        for row, time in enumerate(given.tolist()):
-            if time > now + self._leap:
-                leaps += time != previous
-                if leaps < _LEAP_WITNESSES:
-                    likely[row] = now + step
-            if likely[row] == time:
-                leaps = 0
-            now = max(now, likely[row])
-            previous = time
-        return likely, leaps
+        return leaps_lib.doubt(
+            given,
+            now=now,
+            previous=history.previous,
+            count=history.leaps or 0,
+            limit=self._leap,
+            step=(self._schema.step or 0) if is_stepped else 0,
+        )
 
     def _find_needed(self, labels: np.ndarray, timestamps: np.ndarray) -> np.ndarray:
         """Flags the rows that each series' next row may still ask for."""

@@ -144,3 +144,12 @@ def test_yearly_data_is_described_in_years(command):
     run(command, frame, window=30)
     assert "spacing of the samples is 1 year." in command.err
     assert "one period is 30 years." in command.err
+
+
+def test_a_few_mistyped_dates_in_a_file_do_no_harm(command):
+    frame = weekday_shops(400).query("shop == 'shop 0'")[["t", "y"]].reset_index(drop=True)
+    clean = rmse(run(command, frame, workdir="clean"))
+    frame.loc[100:102, "t"] += pd.DateOffset(years=8)
+    assert rmse(run(command, frame)) < 1.1 * clean
+    frame.loc[103:120, "t"] += pd.DateOffset(years=8)  # So many are believed.
+    assert "279 of 400 rows are out of order" in run(command, frame, workdir="many", status=2)
