@@ -48,6 +48,8 @@ def advise(run: summaries.RunSummary, audit: AuditTotals, data: summaries.DataDe
         )
     if any(finding.kind == "suspected" for finding in audit.findings or ()):
         return "Look for a change in the data's source around that date."
+    if audit.verdict != "degraded" and audit.unchecked:
+        return "Restore that feed: until then, nothing shows whether the model is still right."
     if audit.verdict != "degraded":
         return (
             "Nothing here calls for retraining yet, though other features or models may do better."
