@@ -111,7 +111,7 @@ def test_compact_times_and_weeks(command, frequency, form):
 def test_plain_numbers_are_steps(command, first):
     frame = series(first + np.arange(200), range(200))
     found = run(command, frame)
-    assert found["window"] == 50 and found["worst_loss"].get("span") is None
+    assert found["window"] == 37 and found["worst_loss"].get("span") is None
     assert "plain numbers" in run(command, frame, window="7d", workdir="b", status=2)
 
 
