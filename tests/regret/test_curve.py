@@ -108,11 +108,12 @@ def least_squares_optima(features, labels):
 
 @pytest.fixture(scope="module")
 def drifting():
-    """A stream with a rare feature, the losses of two runs, and every window's optimum."""
-    features, labels = reference.random_data(0, 320, 3)
+    """A stream with a rare feature and a stepped one, the losses of two runs, and every window's optimum."""
+    features, labels = reference.random_data(0, 320, 4)
     features[:, 0] = 1
     features[:, 2] *= (np.arange(320) % 110) < 9
-    model = rr.Linear("squared", 3)
+    features[:, 3] = 0.3 * (np.arange(320) // 100)
+    model = rr.Linear("squared", 4)
     losses = [rr.run(rr.ogd(step), model, (features, labels)).losses for step in (0.01, 0.2)]
     return (
         model,
@@ -134,7 +135,7 @@ def select_run(curve, run):
 
 def test_boxes_settle_several_runs_with_far_fewer_solves_than_windows(drifting, boxes_alone):
     model, (features, labels), losses, optima = drifting
-    shifted = features + np.array([0, 1.7e9, 0]), labels + 1e5  # The intercept takes these up.
+    shifted = features + np.array([0, 1.7e9, 0, 0]), labels + 1e5  # The intercept takes these up.
     curve = rr.regret_curve(losses, model, shifted, shortest=8)
     assert curve.window.tolist() == list(range(8, 321))
     assert curve.solves < np.isfinite(optima).sum() / 5

@@ -290,10 +290,9 @@ def _bound_least_squares(expansion: Expansion, count: Index) -> jax.Array:
     """
     hessian = expansion.hessian
     gradients = expansion.gradients
-    inverse = quadratic.solve(hessian, jnp.eye(len(hessian)))
-    steps = -numerics.product(gradients, inverse)
+    steps = -quadratic.solve(hessian, gradients)
     # A second step takes out what the solver's ridge left.
-    steps -= numerics.product(gradients + numerics.product(steps, hessian), inverse)
+    steps -= quadratic.solve(hessian, gradients + numerics.product(steps, hessian))
     slopes = gradients + numerics.product(steps, hessian)
     sizes = jnp.sqrt(jnp.diag(hessian))
     leftover = jnp.where(slopes == 0, 0, slopes / sizes[None] / RANK_TOLERANCE)
