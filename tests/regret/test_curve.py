@@ -108,7 +108,7 @@ def least_squares_optima(features, labels):
 
 @pytest.fixture(scope="module")
 def drifting():
-    """A stream with a rare feature and a stepped one, the losses of two runs, and every window's optimum."""
+    """A stream with a rare feature and a stepped one, two runs, and all the optima."""
     features, labels = reference.random_data(0, 320, 4)
     features[:, 0] = 1
     features[:, 2] *= (np.arange(320) % 110) < 9

@@ -46,7 +46,7 @@ class _Slab(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Search:
+class BoxSearch:
     """The search through one stream's windows.
 
     Attributes:

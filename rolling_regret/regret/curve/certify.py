@@ -147,7 +147,7 @@ def _certify(
         problems = halves.pose_problems(options.comparator, batch)
         solves = 0
         if problems:
-            solves = branching.Search(problems, bounds, report).run(budget)
+            solves = branching.BoxSearch(problems, bounds, report).run(budget)
         solves += lengths.climb(bounds, budget - solves, max_lengths, report)
 
     loose = int(np.sum(~bounds.converged()[:, options.window :].all(axis=0)))

@@ -18,7 +18,7 @@ from rolling_regret.domains import quadratic
 from rolling_regret.losses import base
 from rolling_regret.regret.solvers import certificates, design, parabolas
 from rolling_regret.regret.solvers.arrays import Array, Index
-from rolling_regret.regret.solvers.parabolas import Expansion, Metric, Parabola
+from rolling_regret.regret.solvers.parabolas import Expansion, Parabola, StepNorm
 from rolling_regret.regret.solvers.problem import Problem, SegmentData
 
 _Sums = TypeVar("_Sums")
@@ -137,7 +137,7 @@ def flatten_parabolas(
     radii = jax.vmap(parabolas.widen_radius)(parabola.metric, anchors, parabola.radius)
 
     def sum_tile(
-        problem: Problem, sizes: jax.Array, anchor: jax.Array, metric: Metric, radius: jax.Array
+        problem: Problem, sizes: jax.Array, anchor: jax.Array, metric: StepNorm, radius: jax.Array
     ) -> jax.Array:
         rows = design.as_dense(problem.rows)
         moves = radius * jnp.sqrt(_find_leverages(rows, metric))
@@ -224,7 +224,7 @@ def _take_rows(
 
 
 def _list_terms(
-    segment: SegmentData, keep: jax.Array, indices: jax.Array, anchor: jax.Array, metric: Metric
+    segment: SegmentData, keep: jax.Array, indices: jax.Array, anchor: jax.Array, metric: StepNorm
 ) -> Terms:
     """Gives each of these samples' terms, with its share of the penalty."""
     problem, row_sizes = _take_rows(segment, indices, keep)
@@ -318,7 +318,7 @@ def _weigh_slopes(problem: Problem, scores: jax.Array) -> jax.Array:
     return problem.weigh(problem.loss.gradient(scores, problem.labels))
 
 
-def _find_leverages(rows: design.DenseRows, metric: Metric) -> jax.Array:
+def _find_leverages(rows: design.DenseRows, metric: StepNorm) -> jax.Array:
     """Returns the square of how far each row's score can move with a step of length one."""
     return jnp.sum(numerics.product(rows.matrix, metric.inverse.T) ** 2, axis=1)
 

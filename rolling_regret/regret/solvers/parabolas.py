@@ -70,7 +70,7 @@ class Expansion(NamedTuple):
     gradient_size: jax.Array
 
 
-class Metric(NamedTuple):
+class StepNorm(NamedTuple):
     """A norm for steps. A step's row times `factor` has its length in that norm.
 
     So a feature row times the transpose of `inverse` has the length by which its score can move.
@@ -89,7 +89,7 @@ class Parabola(NamedTuple):
     """A Hessian below or above every window's, for steps of at most `radius` in the `metric`."""
 
     hessian: jax.Array
-    metric: Metric
+    metric: StepNorm
     radius: jax.Array
 
     @property
@@ -165,17 +165,17 @@ def measure_terms(problem: Problem, scores: jax.Array, row_sizes: jax.Array) -> 
     return jnp.stack([value_sizes, slope_sizes * row_sizes])
 
 
-def choose_metric(hessian: jax.Array, l2: jax.Array, shape: tuple[int, ...]) -> Metric:
+def choose_metric(hessian: jax.Array, l2: jax.Array, shape: tuple[int, ...]) -> StepNorm:
     """Chooses the norm of a Hessian, summed over the rows of weights of this shape."""
     rows, width = shape
     summed = jnp.einsum("kikj->ij", hessian.reshape(rows, width, rows, width))
     summed += l2 * jnp.eye(width, dtype=hessian.dtype)
     # The ridge bounds the condition number, and with it the rounding of both norms.
     scales, factor = quadratic.balanced_factor(summed, math.sqrt(_eps(hessian)))
-    return Metric(factor / scales[:, None], _invert(factor) * scales[None])
+    return StepNorm(factor / scales[:, None], _invert(factor) * scales[None])
 
 
-def widen_radius(metric: Metric, anchor: jax.Array, radius: jax.Array) -> jax.Array:
+def widen_radius(metric: StepNorm, anchor: jax.Array, radius: jax.Array) -> jax.Array:
     """Adds room for the steps that only rounding makes."""
     (length,) = metric.measure(anchor.reshape(1, -1))
     return radius + math.sqrt(_eps(anchor)) * (1 + length)
