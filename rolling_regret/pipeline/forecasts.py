@@ -287,10 +287,15 @@ class Forecaster:
         values = [row.labels[0]]
         log_weights = [0.0]
         sharpness = 1.0
+        untried_seasons = []
         experts = self._list_experts(own, pool, row, first_season=2)
         for index, (expert, seen) in enumerate(zip(experts, own.evidence, strict=True)):
             rows = pool.rows[index]
-            if expert is None or not (seen.rows or rows):
+            if expert is None:
+                continue
+            if not (seen.rows or rows):
+                if index >= _NUM_MEANS:
+                    untried_seasons.append(expert)
                 continue
             borrowed = min(rows, _POOL_ROWS)
             total = seen.rows * seen.log_ratio + borrowed * pool.log_ratios[index]
@@ -301,6 +306,10 @@ class Forecaster:
         best = max(log_weights)
         weights = [math.exp(sharpness * (each - best)) for each in log_weights]
         value = sum(map(operator.mul, weights, values)) / sum(weights)
+        # A season that nothing has judged yet is met halfway, if the series has moved about as far.
+        for expert in untried_seasons:
+            if abs(expert - value) <= 2 * max(own.peak, own.new_peak):
+                value = (value + expert) / 2
         return Forecast(value, own.scale if own.moves >= _MIN_MOVES else 0.0, own.peak, own.oldest)
 
 

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import rolling_regret as rr
+from rolling_regret.pipeline import forecasts, lags, outliers
 from tests.cases import exhaustive_except
 
 KEYS = {"data__path": "d.csv", "data__time": "t", "learners": "auto", "regret__enabled": False}
@@ -43,8 +44,8 @@ def best_trivial_rmse(frame, season):
     labels = frame.groupby("shop").y
     last = labels.shift()
     mean = labels.transform(lambda own: own.expanding().mean().shift())
-    forecasts = [last, mean, labels.shift(season).fillna(last)]
-    return min(((forecast - frame.y) ** 2).mean() ** 0.5 for forecast in forecasts)
+    guesses = [last, mean, labels.shift(season).fillna(last)]
+    return min(((forecast - frame.y) ** 2).mean() ** 0.5 for forecast in guesses)
 
 
 PANELS = {
@@ -98,13 +99,13 @@ def test_the_order_within_a_batch_does_no_harm(command):
     frame = weekday_shops(134)
     run(command, frame[:400], **SHOPS)
     batch = frame[400:-4]
-    forecasts = []
+    predictions = []
     for order in ("t", "shop"):
         live = rr.load("out").best.live()
         rows = batch.sort_values(order, kind="stable")
         live.learn(rows.drop(columns="y"), rows.y)
-        forecasts.append(live.predict(frame[-4:].drop(columns="y")))
-    np.testing.assert_allclose(forecasts[1], forecasts[0], rtol=1e-4)
+        predictions.append(live.predict(frame[-4:].drop(columns="y")))
+    np.testing.assert_allclose(predictions[1], predictions[0], rtol=1e-4)
 
 
 def test_two_mistyped_dates_in_a_row_do_no_harm(command):
@@ -153,3 +154,13 @@ def test_a_few_mistyped_dates_in_a_file_do_no_harm(command):
     assert rmse(run(command, frame)) < 1.1 * clean
     frame.loc[103:120, "t"] += pd.DateOffset(years=8)  # So many are believed.
     assert "279 of 400 rows are out of order" in run(command, frame, workdir="many", status=2)
+
+
+@pytest.mark.parametrize(("a_week_ago", "expected"), [(4.0, 7.0), (100.0, 10.0)])
+def test_an_untried_season_is_met_halfway_if_the_series_has_moved_that_far(a_week_ago, expected):
+    forecaster = forecasts.Forecaster(lags=(1, 2, "7d", "8d"), has_series=False)
+    own = forecasts.SeriesState(9, labels=1, peak=5.0, evidence=(forecasts.Evidence(),) * 4)
+    state = forecaster.init()._replace(series={0.0: own})
+    row = lags.RowPast(0.0, 0.0, [10.0, 10.0, a_week_ago, np.nan], [9, 8, 3, -1])
+    _, (found,) = forecaster.forecast(state, [row], outliers.ClipState(), in_sequence=False)
+    assert found.value == expected
