@@ -9,6 +9,7 @@ from typing import NamedTuple
 from absl import app, flags
 
 from rolling_regret._core import errors, machine
+from rolling_regret.cli import choices
 from rolling_regret.config import config_file, keys, values
 
 USAGE = """\
@@ -158,21 +159,14 @@ def help_text(module: str) -> str:
 
 def describe_keys() -> dict[str, str]:
     """Writes each config key's help, with its choices and its default."""
-    from rolling_regret.data import formats
-    from rolling_regret.experiment import plan
-
-    choices = plan.choices(config_file.ConfigFile()) | {
-        "data.format": list(formats.BY_NAME),
-        "model.name": [],
-    }
-    return {key: _describe_key(key, choices.get(key, ())) for key in keys.KEYS}
+    return {key: _describe_key(key, choices.BY_KEY.get(key, ())) for key in keys.KEYS}
 
 
-def _describe_key(key: str, choices: Collection[str]) -> str:
+def _describe_key(key: str, names: Collection[str]) -> str:
     field = keys.KEYS[key]
     words = str(field.description).split()
-    if choices:
-        words.append(f"From: {', '.join(choices)}.")
+    if names:
+        words.append(f"From: {', '.join(names)}.")
     default = field.default
     if keys.is_list(key):
         default = ",".join(map(str, default))

@@ -7,8 +7,10 @@ import sys
 
 import pytest
 
-from rolling_regret.cli import compile_cache, main
-from rolling_regret.config import keys
+from rolling_regret.cli import choices, compile_cache, main
+from rolling_regret.config import config_file, keys
+from rolling_regret.data import formats
+from rolling_regret.experiment import plan
 from rolling_regret.pipeline import learners, scale
 from tests import test_release
 
@@ -20,10 +22,17 @@ def test_help_lists_every_key_with_its_choices(capsys):
     assert all(name in shown for name in (*learners.LEARNERS, *scale.SCALES, "parquet"))
 
 
+def test_the_help_lists_the_names_that_the_tables_define():
+    defined = plan.choices(config_file.ConfigFile()) | {"data.format": list(formats.BY_NAME)}
+    del defined["model.name"]  # Its own help names the one that is built in.
+    assert defined == choices.BY_KEY
+
+
 @pytest.mark.parametrize(
     ("arguments", "answer"),
     [
         (["--config=own.py", "--config.windwo=5"], "Did you mean 'window'?"),
+        (["--help"], "From: ogd, convg_adam"),
         (["--wrokdir=out"], "Did you mean 'workdir'?"),
         (["--config.window=-1"], "window must be"),
     ],
