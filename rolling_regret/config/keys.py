@@ -240,6 +240,9 @@ class RegretConfig(Section):
     every_window."""
     every_window: bool = False
     """Bring all windows to rtol, not only the worst."""
+    every_length: bool = False
+    """Also find and draw the worst regret of every window length. It keeps the whole stream, which
+    must end within 200,000 samples, and 20 million features, labels and losses."""
     curve: bool = True
     """Spend some solves along the stream, for the report's curve."""
 

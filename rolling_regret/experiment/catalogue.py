@@ -2,7 +2,15 @@
 
 from collections.abc import Callable
 
-from rolling_regret.metrics import auc, baselines, by_series, intervals, per_row, regret
+from rolling_regret.metrics import (
+    auc,
+    baselines,
+    by_series,
+    every_length,
+    intervals,
+    per_row,
+    regret,
+)
 from rolling_regret.metrics.base import Metric, Scope
 from rolling_regret.monitoring import monitor
 
@@ -14,6 +22,7 @@ METRICS: dict[str, Callable[[Scope], Metric | None]] = {
     "custom": per_row.custom_metric,
     "regret": regret.certified_metric,
     "bound": regret.bound_metric,
+    "every_length": every_length.metric,
     "auc": auc.metric,
     "monitor": monitor.metric,
     "intervals": intervals.metric,

@@ -14,7 +14,8 @@ from rolling_regret._core import codec, errors
 from rolling_regret.data.schema import Schema
 from rolling_regret.experiment import group as group_lib
 from rolling_regret.experiment import plan, runner
-from rolling_regret.workdir import access, curves, files, migrate, summaries
+from rolling_regret.metrics import every_length
+from rolling_regret.workdir import access, curves, files, migrate, regret_curves, summaries
 
 _LIBRARIES = ("rolling_regret", "jax", "jaxlib", "optax", "numpy", "scipy", "pyarrow")
 # These parts of an identity also change when another does, such as the window or the loss.
@@ -75,7 +76,9 @@ class Store:
         """
         if group.index in self._saved:
             checkpoint = migrate.read_checkpoint(files.checkpoint_path(self._workdir, group.index))
-            return runner.GroupJob(group, checkpoint, self._saved[group.index].schema)
+            schema = self._saved[group.index].schema
+            stored = regret_curves.find_stored(self._workdir, checkpoint.metadata)
+            return runner.GroupJob(group, checkpoint, schema, regret_curves=stored)
         for saved in self._saved.values():
             if self.groups[saved.group].schema_key == group.schema_key:
                 return runner.GroupJob(group, schema=saved.schema)
@@ -90,7 +93,8 @@ class Store:
         path = files.checkpoint_path(self._workdir, metadata.group)
         self._write_config()
         for rows in snapshot.series:
-            curves.write(self._workdir, rows, self._max_mode)
+            write = regret_curves.write if rows.table == every_length.TABLE else curves.write
+            write(self._workdir, rows, self._max_mode)
         files.write_arrays(
             path, codec.to_json(metadata), snapshot.checkpoint.arrays, self._max_mode
         )

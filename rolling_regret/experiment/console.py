@@ -99,6 +99,9 @@ class ConsoleObserver(runner.Observer):
     def on_solves(self, solves: int) -> None:
         self._show_progress(f"Certifying regret: {solves:,} solves", self._position, self._total)
 
+    def on_lengths(self, share: float) -> None:
+        self._show_progress(f"Certifying every length: {share:.0%}", round(100 * share), 100)
+
     def _handle_signal(self, number: int, frame: object) -> None:
         if self.stopping():
             raise KeyboardInterrupt

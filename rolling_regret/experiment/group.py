@@ -3,6 +3,8 @@
 It writes no file.
 """
 
+import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -14,7 +16,7 @@ from rolling_regret.experiment import capacity, logged_models, sources, summaris
 from rolling_regret.experiment.setup import GroupSetup
 from rolling_regret.metrics import base as metrics
 from rolling_regret.metrics import diagnostics, divergence
-from rolling_regret.metrics.scores import Scores
+from rolling_regret.metrics.scores import CurveSummary, Scores
 from rolling_regret.pipeline import problems
 from rolling_regret.pipeline import state as pipeline_state
 from rolling_regret.regret import windows
@@ -117,7 +119,13 @@ class RunningGroup:
         saved_at: The position of the last snapshot.
     """
 
-    def __init__(self, setup: GroupSetup, saved: summaries.Checkpoint | None) -> None:
+    def __init__(
+        self,
+        setup: GroupSetup,
+        saved: summaries.Checkpoint | None,
+        regret_curves: Mapping[int, CurveSummary] | None = None,
+    ) -> None:
+        """Takes, by run, any regret curves that were stored with the checkpoint."""
         run_states = [member.state for member in setup.members]
         probes = training.init_probes(len(setup.members))
         pipeline = setup.pipeline.init(None)
@@ -139,6 +147,13 @@ class RunningGroup:
         self._state = GroupState(pipeline_state.with_learner(pipeline, trainer), measured)
         self._unsaved: list[metrics.Series] = []
         self._started_at = self.saved_at = self.position
+        self._regret_curves = dict(regret_curves or {})  # They hold until there are more rows.
+
+    @property
+    def lacks_regret_curves(self) -> bool:
+        """Whether regret curves are wanted, and those of the rows so far are yet to be found."""
+        is_wanted = any(scope.config.regret.every_length for scope in self._setup.scopes)
+        return is_wanted and not self._regret_curves
 
     @property
     def position(self) -> int:
@@ -169,6 +184,7 @@ class RunningGroup:
             self._state = self._state._replace(pipeline=pipeline)
             raise
         self._unsaved += series
+        self._regret_curves = {}
         return series
 
     def describe(self) -> summaries.DataDescription:
@@ -182,6 +198,8 @@ class RunningGroup:
         state = self._state
         trainer = state.pipeline.learner
         scores, unfinished = compute_scores(setup, state, effort)
+        for run, curve in self._regret_curves.items():
+            scores[run] = dataclasses.replace(scores[run], regret_curve=curve)
         # This probe is only for the summary, so that stored ones do not depend on when saves were.
         shown = trainer
         if self.position and self.position not in trainer.probes.positions:

@@ -428,6 +428,8 @@ def _check(config: Config, file: config_file.ConfigFile) -> None:
         errors.check_choice("rank_by", config.rank_by, ranking.RANKINGS)
     if config.rank_by == "worst_regret" and not config.regret.enabled:
         raise errors.InputError("rank_by=worst_regret needs regret.enabled.")
+    if config.regret.every_length and not config.regret.enabled:
+        raise errors.InputError("regret.every_length needs regret.enabled.")
     if 0 < config.tune_until < (0 if isinstance(config.window, str) else config.window):
         raise errors.InputError(f"tune_until must hold a window, of {config.window:,} samples.")
     for key in ("data.lags", "data.label_delay", "window", "burn_in"):

@@ -16,7 +16,7 @@ from rolling_regret.data.source import Source
 from rolling_regret.experiment import group as group_lib
 from rolling_regret.experiment import growth, plan, sources
 from rolling_regret.experiment import setup as setup_lib
-from rolling_regret.metrics import base, monitor_records
+from rolling_regret.metrics import base, monitor_records, scores
 from rolling_regret.monitoring import monitor
 from rolling_regret.regret import search, windows
 from rolling_regret.workdir import migrate, summaries
@@ -60,6 +60,9 @@ class Observer:
     def on_solves(self, solves: int) -> None:
         """The search in one segment has made so many solves."""
 
+    def on_lengths(self, share: float) -> None:
+        """This share of a stage is done, in the search for the regret of every length."""
+
 
 class GroupJob(NamedTuple):
     """A group, with what its workdir has of it.
@@ -69,6 +72,7 @@ class GroupJob(NamedTuple):
         source: The group's, if it is already open.
         append: The piped data follows on from what was learnt.
         only_if_new: A finished group is passed over unless its data has grown.
+        regret_curves: Those that were stored with the checkpoint, by run.
     """
 
     group: plan.Group
@@ -77,6 +81,7 @@ class GroupJob(NamedTuple):
     source: Source | None = None
     append: bool = False
     only_if_new: bool = False
+    regret_curves: dict[int, scores.CurveSummary] | None = None
 
 
 class _Started(NamedTuple):
@@ -146,6 +151,11 @@ def snapshots(
         complete = not observer.stopping()
         if complete:
             _check_length(group, running.position, 0)
+        if complete and running.lacks_regret_curves:
+            if running.position > running.saved_at:  # The curves may take long, and be abandoned.
+                yield snapshot("full")
+            yield snapshot("final", complete)
+            return
         if not observer.out_of_time():
             yield snapshot("full", complete)
             return
@@ -179,7 +189,13 @@ def _start(job: GroupJob, observer: Observer) -> _Started | None:
         source = _call_until_stop(choose, observer)
     # A file that is too short may be what is left of a longer one, so only its limit is checked.
     _check_length(group, (group.limit or None) if learnt else source.length, learnt)
-    setup = setup_lib.make(group, source)
+
+    def on_lengths(share: float) -> None:
+        if observer.stopping():
+            raise group_lib.Abandoned
+        observer.on_lengths(share)
+
+    setup = setup_lib.make(group, source, on_lengths)
 
     def find_place() -> tuple[summaries.Checkpoint | None, Source, sources.Remaining]:
         whole = None
@@ -195,7 +211,7 @@ def _start(job: GroupJob, observer: Observer) -> _Started | None:
     is_done = saved and saved.metadata.complete and saved.metadata.files == source.files
     if job.only_if_new and is_done and learnt == source.length:
         return None
-    running = group_lib.RunningGroup(setup._replace(source=source), whole)
+    running = group_lib.RunningGroup(setup._replace(source=source), whole, job.regret_curves)
     return _Started(source, running, remaining.seen, remaining.batches)
 
 

@@ -4,7 +4,7 @@ Runs that differ only in how they are scored share a learner. Runs with one wind
 comparator and one measure of error share a scope, and so each metric's state.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -83,8 +83,13 @@ class _Learner(NamedTuple):
     aux: tuple[str, ...]
 
 
-def make(group: plan.Group, source: Source) -> GroupSetup:
-    """Builds the learners and the metrics, or refuses a group that cannot fit in memory."""
+def make(
+    group: plan.Group, source: Source, on_progress: Callable[[float], None] = lambda share: None
+) -> GroupSetup:
+    """Builds the learners and the metrics, or refuses a group that cannot fit in memory.
+
+    `on_progress` hears which share of a metric's long result is done.
+    """
     runs = group.runs
     specs = [_make_spec(run, group.file, source.schema) for run in runs]
     learner_of = _number_learners(runs)
@@ -103,7 +108,8 @@ def make(group: plan.Group, source: Source) -> GroupSetup:
     scopes = []
     for index in range(max(scope_of) + 1):
         own = [entry for entry in entries if entry.scope == index]
-        scopes.append(_make_scope(own, built[own[0].learner].aux, has_scores, source))
+        scope = _make_scope(own, built[own[0].learner].aux, has_scores, source)
+        scopes.append(scope._replace(length=source.length, on_progress=on_progress))
 
     trained = [
         (each.optimizer, each.model.with_scores() if has_scores else each.model)
@@ -188,7 +194,7 @@ def _make_scope(
             int(config.window),
             learners.domain_of(config),
             int(config.burn_in),
-            **config.regret.model_dump(exclude={"enabled"}),
+            **config.regret.model_dump(exclude={"enabled", "every_length"}),
             keeps_weights=False,
         )
     runs = [

@@ -20,7 +20,8 @@ from rolling_regret.regret import streaming
 from rolling_regret.scan import step
 
 Fields: TypeAlias = dict[str, object]  # Some of those of `scores.Scores`.
-Effort: TypeAlias = Literal["full", "quick", "none"]  # The solves to spend on the latest windows.
+# The solves to spend on the latest windows. "final" is "full", and what needs the whole stream.
+Effort: TypeAlias = Literal["final", "full", "quick", "none"]
 
 
 class ScoredRun(NamedTuple):
@@ -50,6 +51,8 @@ class Scope(NamedTuple):
         has_scores: Their outputs' `aux` are their scores instead.
         period: How long ago the seasonal baseline looks, if the samples have dates.
         series_names: By the numbers that stand for them.
+        length: The stream's, if it is known to end.
+        on_progress: Hears which share of a long result is done. It may raise, to abandon that.
     """
 
     runs: Sequence[ScoredRun]
@@ -59,6 +62,8 @@ class Scope(NamedTuple):
     has_scores: bool = False
     period: str | None = None
     series_names: Mapping[float, str] = {}
+    length: int | None = None
+    on_progress: Callable[[float], None] = lambda share: None
 
     @property
     def config(self) -> Config:
@@ -112,7 +117,7 @@ class Samples(NamedTuple):
 
 
 class Series(NamedTuple):
-    """Named columns of `(runs, starts)`, for the "curves" or for an audit's "periods"."""
+    """Named columns of `(runs, starts)`, for the "curves", an audit's "periods" or "lengths"."""
 
     runs: tuple[int, ...]
     stride: int

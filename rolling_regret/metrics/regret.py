@@ -18,7 +18,7 @@ from rolling_regret.models import linear
 from rolling_regret.pipeline import target
 from rolling_regret.regret import results, streaming, windows
 
-_BOUNDS = {"ogd": theory.ogd_bound, "convg_adam": theory.convg_adam_bound}
+BOUNDS = {"ogd": theory.ogd_bound, "convg_adam": theory.convg_adam_bound}
 _UNSOLVED = (
     "The regret's interval is valid but wide, as the run was stopped before its latest windows "
     "were solved. Run the same command to go on."
@@ -187,9 +187,17 @@ def _measure_rows(batch: Batch) -> Magnitudes:
 
 def _compute_bound(run: ScoredRun, seen: Magnitudes) -> float | None:
     """Computes the bound on every window's regret, if a theorem covers the run."""
+    setting = find_setting(run, seen)
+    if not (setting and run.rule and run.step_size):
+        return None
+    return BOUNDS[run.rule](setting, run.step_size)
+
+
+def find_setting(run: ScoredRun, seen: Magnitudes) -> theory.Setting | None:
+    """Finds the constants of the run's bound in `BOUNDS`, if that theorem covers it."""
     config = run.config
     is_plain = not (config.optimizer.clip or config.data.label_delay) and config.batch_size == 1
-    if not (is_plain and config.domain.kind == "box" and run.rule in _BOUNDS and run.step_size):
+    if not (is_plain and config.domain.kind == "box" and run.rule in BOUNDS and run.step_size):
         return None
     convex = run.model.comparator()
     if convex is None or math.isinf(seen.feature):
@@ -200,7 +208,7 @@ def _compute_bound(run: ScoredRun, seen: Magnitudes) -> float | None:
     constant, per_score, per_label = model.score_loss.slope_growth
     radius = config.domain.radius
     slope = constant * seen.feature + per_score * radius * seen.score + per_label * seen.label
-    setting = theory.Setting(
+    return theory.Setting(
         int(config.window),
         math.prod(model.shape),
         2 * radius,
@@ -210,4 +218,3 @@ def _compute_bound(run: ScoredRun, seen: Magnitudes) -> float | None:
         config.optimizer.b2,
         config.optimizer.memory,
     )
-    return _BOUNDS[run.rule](setting, run.step_size)

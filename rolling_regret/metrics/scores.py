@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from rolling_regret import theory
 from rolling_regret._core.codec import Float
 from rolling_regret.metrics.monitor_records import AuditTotals
 from rolling_regret.metrics.span import Span as Span
@@ -62,6 +63,38 @@ class WorstRegret:
     converged: bool
     span: Span | None = None
     noise: Float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class CurvePeak:
+    """Bounds on the largest regret over the root of its length, and a window that has `lower`."""
+
+    lower: Float
+    upper: Float
+    window: int
+    start: int
+
+
+@dataclasses.dataclass(frozen=True)
+class CurveSummary:
+    """A run's regret curve, from the `shortest` length to the `longest`, without its arrays.
+
+    Attributes:
+        converged: Whether every length's bounds are as close as was asked. Else `message` says why.
+        solves: Those of all the runs that share its comparator.
+        domain: The kind of set that the comparator ranged over, of this `radius`. None is all.
+        setting: The constants of the theorem's bound, if one covers the run.
+    """
+
+    peak: CurvePeak
+    shortest: int
+    longest: int
+    converged: bool
+    solves: int
+    message: str | None = None
+    domain: str | None = None
+    radius: float | None = None
+    setting: theory.Setting | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,6 +171,7 @@ class Scores:
             weight were not clipped for learning, and each baseline's, as "last_label_error".
             None if none was clipped.
         worst_series: The worst beside their own last value; or else those of the largest loss.
+        regret_curve: With `regret.every_length`, once the stream has ended.
     """
 
     mean_loss: Float
@@ -157,6 +191,7 @@ class Scores:
     intervals: Intervals | None = None
     worst_series: list[SeriesLoss] | None = None
     without_outliers: dict[str, Float] | None = None
+    regret_curve: CurveSummary | None = None
 
     @staticmethod
     def of(found: Sequence[Mapping[str, object]]) -> "Scores":

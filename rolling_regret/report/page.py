@@ -61,7 +61,11 @@ def all_figures(results: reader.StoredResults) -> dict[str, matplotlib.figure.Fi
 def _render_results(results: reader.StoredResults, save: SaveImage) -> str:
     summary = results.record
     periods = {run.index: run.periods() for run in results.runs if summary.runs[run.index].audit}
-    details = sections.Details(thinning.thin_curves(results), periods)
+    details = sections.Details(
+        thinning.thin_curves(results),
+        periods,
+        read_regret_curve=lambda run: results.runs[run].regret_curve(),
+    )
     return render_html(summary, results.config, details, save)
 
 

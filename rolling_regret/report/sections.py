@@ -6,6 +6,7 @@ from typing import NamedTuple
 from rolling_regret.report import (
     audits,
     doubts,
+    every_length,
     figures,
     findings,
     intervals,
@@ -16,6 +17,7 @@ from rolling_regret.report import (
     window_length,
 )
 from rolling_regret.report.blocks import Line, ReportSection, Table
+from rolling_regret.report.lineup import Lineup
 from rolling_regret.workdir import ranking, summaries, window_series
 
 _CADENCES_CAPTION = (
@@ -34,6 +36,7 @@ class Details(NamedTuple):
     curves: dict[int, thinning.Curve]
     periods: dict[int, thinning.Curve]
     suffix: str = ""
+    read_regret_curve: every_length.ReadCurve | None = None
 
 
 def make_problem_sections(
@@ -55,6 +58,8 @@ def make_problem_sections(
         yield ReportSection("The worst window, and its certified regret", lines)
     if data and details:
         yield from _make_figure_sections(comparison, data, details)
+    if data:
+        yield from _make_length_sections(comparison, data, details)
     yield _make_ranking_section(comparison, classifies=bool(data and data.classes))
     if data and details:
         facts = [[heading, fact] for heading, fact in tables.list_facts(data).items()]
@@ -146,6 +151,19 @@ def _make_figure_sections(
     shown = next(audited, comparison.winner)
     if shown.status == "ok" and shown.runs[0].scored.intervals:
         yield intervals.plot(shown, details.curves[shown.index], data).to_section(details.suffix)
+
+
+def _make_length_sections(
+    comparison: ranking.Comparison, data: summaries.DataDescription, details: Details | None
+) -> Iterator[ReportSection]:
+    lines = every_length.describe(comparison)
+    if not lines:
+        return
+    section = ReportSection(every_length.HEADING, [])
+    if details and details.read_regret_curve:
+        lineup = Lineup(comparison, data, details.curves)
+        section = every_length.plot(lineup, details.read_regret_curve).to_section(details.suffix)
+    yield section._replace(blocks=[*lines, *section.blocks])
 
 
 def _make_ranking_section(comparison: ranking.Comparison, classifies: bool) -> ReportSection:

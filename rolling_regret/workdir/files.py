@@ -23,15 +23,16 @@ SUMMARY = "summary.json"
 REPORT = "report.html"
 CURVES = "curves.parquet"
 PERIODS = "periods.parquet"
+REGRET_CURVES = "regret_curves"
 FIGURES = "figures"
 MODELS = "models"
 CHECKPOINT = "checkpoint"
-_FOLDERS = (CURVES, PERIODS, FIGURES, MODELS, CHECKPOINT)
+_FOLDERS = (CURVES, PERIODS, REGRET_CURVES, FIGURES, MODELS, CHECKPOINT)
 
 # The figures that a report draws. Any other file among them is the user's.
 FIGURE_FILE = re.compile(
     r"(regret|step_size|error|running_max|effective_step|window_length|audit|intervals"
-    r"|finding_\d|metric_\w*)"
+    r"|every_length|finding_\d|metric_\w*)"
     r"(-\d+)*\.(png|pdf)"
 )
 
@@ -43,6 +44,11 @@ _CONFIG_KEYS = {"format", "config", "versions", "runs"}
 def model_path(workdir: pathlib.Path, run: int) -> pathlib.Path:
     """Returns the path of a run's final weights."""
     return workdir / MODELS / f"run-{run:03}.safetensors"
+
+
+def regret_curve_path(workdir: pathlib.Path, run: int) -> pathlib.Path:
+    """Returns the path of a run's worst regret at every window length."""
+    return workdir / REGRET_CURVES / f"run-{run:03}.safetensors"
 
 
 def checkpoint_path(workdir: pathlib.Path, group: int) -> pathlib.Path:
@@ -240,7 +246,8 @@ def take_over(workdir: pathlib.Path, staged: pathlib.Path) -> None:
 
 def _move_in_results(workdir: pathlib.Path) -> None:
     """Moves any incoming results into place, the summary last. It is safe to repeat."""
-    for name in (CHECKPOINT, CURVES, PERIODS, MODELS, FIGURES, CONFIG, REPORT, SUMMARY):
+    folders = (CHECKPOINT, CURVES, PERIODS, REGRET_CURVES, MODELS, FIGURES)
+    for name in (*folders, CONFIG, REPORT, SUMMARY):
         old = workdir / name
         new = workdir / _INCOMING / name
         if new.is_dir():

@@ -10,7 +10,8 @@ import numpy as np
 
 from rolling_regret._core import codec, errors
 from rolling_regret.metrics import scores
-from rolling_regret.workdir import curves, files, migrate, summaries
+from rolling_regret.regret.curve.results import RegretCurve
+from rolling_regret.workdir import curves, files, migrate, regret_curves, summaries
 
 _PERIOD_COLUMNS = ("loss", "recoverable", "standard_error", "stale")
 
@@ -39,6 +40,17 @@ class StoredRun:
         columns = self._read_columns(files.PERIODS, due, _PERIOD_COLUMNS)
         columns["stale"] = columns["stale"] > 0
         return columns
+
+    def regret_curve(self) -> RegretCurve:
+        """Reads the worst regret of every window length, which `regret.every_length` stored."""
+        content = self.summary.get("regret_curve")
+        if content is None:
+            cause = "That needs regret.every_length, and a run that has reached its stream's end."
+            if self.summary["status"] == "diverged":
+                cause = "It diverged."
+            raise errors.InputError(f"Run {self.index} has no regret curve. {cause}")
+        summary = files.parse_record(scores.CurveSummary, content, self.workdir / files.SUMMARY)
+        return regret_curves.read(self.workdir, self.index, summary)
 
     def _read_columns(
         self, folder: str, due: range, names_if_empty: Sequence[str]

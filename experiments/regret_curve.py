@@ -1,0 +1,35 @@
+"""The README's figure: three learners' worst regret at every window length, on a drifting stream.
+
+docs/regret_curve.png is a copy of the figure that this saves.
+"""
+
+import rolling_regret as rr
+from experiments import common
+from rolling_regret.report import style, wording
+
+CONFIG = {
+    "data.generator": "abrupt_regression",
+    "data.limit": 10_000,
+    "data.period": 5000,
+    "learners": ("ogd", "convg_adam", "adam"),
+    "step_sizes": (0.01, 0.03, 0.1),
+    "regret.every_length": True,
+}
+
+
+def main(config: str | None, overrides: dict[str, object]) -> None:
+    """Runs the config, prints each run's peak, and saves the report's figure of the curves."""
+    results = rr.run_config(config or CONFIG, common.workdir("regret_curve"), overrides=overrides)
+    rows = []
+    for run in results.runs:
+        if run.summary["status"] == "ok":
+            peak = run.regret_curve().peak()
+            bounds = wording.format_interval(peak.lower, peak.upper)
+            rows.append((run.learner, run.step_size, bounds, f"{peak.window:,}"))
+    common.print_table(("learner", "step", "largest regret over root N", "N"), rows)
+    with style.apply():
+        common.save(results.figures()["every_length"], "regret_curve")
+
+
+if __name__ == "__main__":
+    common.run_program(main)
