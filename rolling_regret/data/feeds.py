@@ -47,14 +47,14 @@ class Feeds:
         self._points = kept[kept["rows"] % self._stride == 0]
 
     def explain_stop(
-        self, period: int, label_delay: int | str, patience: float | None, dated: bool
+        self, period: int, label_delay: int | str, usual_wait: float | None, dated: bool
     ) -> str | None:
         """Says which feed has stopped and when, or returns None if the latest rows can be checked.
 
         Args:
             period: The number of rows in one of the monitor's periods.
             label_delay: The config's.
-            patience: How long a label is waited for, if labels have times.
+            usual_wait: The time within which nearly all labels came, if they have times.
             dated: Whether the rows have dates.
         """
         if not len(self._points):
@@ -64,15 +64,15 @@ class Feeds:
         now = np.median(points["time"][-4:])  # One mistyped date does not move it.
         rows_behind = end["rows"] - points["rows"]
         is_due = np.ones(len(points), bool)
-        if patience:
-            is_due &= points["time"] <= now - patience
+        if usual_wait:
+            is_due &= points["time"] <= now - usual_wait
         if isinstance(label_delay, str):
             is_due &= points["time"] <= now - _DELAY_MARGIN * durations.seconds(label_delay)
         else:
             is_due &= rows_behind >= _DELAY_MARGIN * label_delay
         due = max(int(is_due.sum()) - 1, 0)
 
-        periods = 1 if patience or label_delay else _PERIODS_WITHOUT_DELAY
+        periods = 1 if usual_wait is not None or label_delay else _PERIODS_WITHOUT_DELAY
         feeds = (("predictions", len(points) - 1, 1), ("labels", due, periods))
         for name, last, grace in feeds:
             is_long = points["rows"][last] - points["rows"] >= grace * period

@@ -47,11 +47,18 @@ class AwaitedLabels:
         self._times.append(block.columns["time"][is_kept])
         self._waits.append(waits[is_kept])
 
+    def find_usual_wait(self) -> float | None:
+        """Finds the time within which nearly all labels came, if any came with a time."""
+        waits = np.concatenate(self._waits or [np.zeros(0)])
+        if np.isnan(waits).all():
+            return None
+        return float(np.nanquantile(waits, _QUANTILE, method="lower"))
+
     def choose_patience(self, dated: bool) -> float | None:
         """Chooses how long to wait for a label: a power of two, of days or of plain steps."""
-        if not self._waits:
+        usual = self.find_usual_wait()
+        if usual is None:
             return None
-        usual = np.nanquantile(np.concatenate(self._waits), _QUANTILE, method="lower")
         unit = durations.DAY if dated else 1
         return unit * 2.0 ** math.ceil(math.log2(max(_MARGIN * usual, 1) / unit))
 

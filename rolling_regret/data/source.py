@@ -32,6 +32,8 @@ class Source:
         labelled: The number of rows with a label, before any limit, if a first pass saw them all.
         new_categories: The words that it found, and that the schema has no category for.
         feeds: What it found of a log's labels and predictions, unless a limit leaves the end out.
+        usual_wait: The time within which nearly all labels came, if they have times.
+        waiting: The labelled rows past its end, which wait for earlier rows' labels.
         reopen: Opens the same data with another schema, or with None an inferred one, by that pass.
         series_names: The name of each series read so far, by the number that identifies it.
         truth: Gives the linear weights behind the labels of these rows, if a generator knows them.
@@ -54,6 +56,8 @@ class Source:
     labelled: int | None = None
     new_categories: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     feeds: Feeds | None = None
+    usual_wait: float | None = None
+    waiting: int = 0
     reopen: Callable[[Schema | None], "Source"] | None = dataclasses.field(default=None, repr=False)
     series_names: dict[float, str] = dataclasses.field(default_factory=dict)
     truth: Callable[[np.ndarray], np.ndarray] | None = None

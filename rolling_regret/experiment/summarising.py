@@ -148,17 +148,20 @@ def _check_gradients(entry: Entry, progress: Progress) -> summaries.GradientChec
 
 def _note_stop(setup: GroupSetup, entry: Entry, scores: Scores | None) -> Scores | None:
     """Tells a logged model's audit if the latest rows could not be checked."""
-    feeds = setup.source.feeds
-    if not (feeds and scores and scores.audit):
+    source = setup.source
+    if not (source.feeds and scores and scores.audit):
         return scores
     config = entry.run.config
-    schema = setup.source.schema
-    cause = feeds.explain_stop(
-        int(config.window), config.data.label_delay, schema.patience, dated=bool(schema.spacing)
+    audit = verdict.with_backlog(scores.audit, checked=source.length or 0, waiting=source.waiting)
+    cause = source.feeds.explain_stop(
+        int(config.window),
+        config.data.label_delay,
+        source.usual_wait,
+        dated=bool(source.schema.spacing),
     )
-    if cause is None:
-        return scores
-    return dataclasses.replace(scores, audit=verdict.with_unchecked(scores.audit, cause))
+    if cause:
+        audit = verdict.with_unchecked(audit, cause)
+    return dataclasses.replace(scores, audit=audit)
 
 
 def _learning_dtype() -> np.dtype:

@@ -13,6 +13,7 @@ FALSE_ALARMS = 0.01  # The share of a right model's periods that an audit may ca
 PREDICTION = "the prediction"  # Stands for the logged prediction, as a finding's column.
 PART_OF_TIME = "the time's {}"  # Stands for its hour, say, likewise. Monday is weekday 0.
 MISSING = "(missing)"  # Stands for a blank, as a finding's value.
+MOSTLY_WAITING = "most of its labelled rows still wait for earlier rows' labels"
 TOO_NEW = "it looks wrong, but only for as long as a burst may last. Wait, or shorten the window"
 
 
@@ -92,6 +93,7 @@ class AuditTotals:
         cause: Why the verdict is "undecided".
         degraded_until: If the model has recovered, about the sample by which it had.
         unchecked: Why the latest rows could not be checked, if so, whatever the verdict.
+        waiting: The labelled rows that are not checked yet, as they wait for earlier rows' labels.
     """
 
     periods: int
@@ -108,3 +110,4 @@ class AuditTotals:
     cause: str | None = None
     degraded_until: int | None = None
     unchecked: str | None = None
+    waiting: int = 0

@@ -53,3 +53,11 @@ def with_unchecked(audit: AuditTotals, cause: str) -> AuditTotals:
     if audit.verdict == "degraded":
         return audit
     return dataclasses.replace(audit, verdict="undecided", cause=cause, degraded_until=None)
+
+
+def with_backlog(audit: AuditTotals, checked: int, waiting: int) -> AuditTotals:
+    """Notes the labelled rows that wait. A verdict on fewer rows than those is not of the latest."""
+    audit = dataclasses.replace(audit, waiting=waiting)
+    if waiting <= checked:
+        return audit
+    return with_unchecked(audit, monitor_records.MOSTLY_WAITING)

@@ -18,6 +18,11 @@ def state_verdict(name: str, audit: AuditTotals) -> str:
     """Gives the verdict on the named model in one sentence."""
     if audit.verdict == "undecided":
         return f"{name} is undecided: {audit.cause}."
+    if not audit.findings and audit.waiting and audit.latest.span:
+        return (
+            f"{name} is fine up to {audit.latest.span.last}: no slice of the data shows it to be "
+            f"wrong. {audit.waiting:,} later rows wait for late labels."
+        )
     if not audit.findings:
         return f"{name} is fine: no slice of the data shows it to be wrong now."
     how = "has changed" if audit.verdict == "degraded" else "has been off in the same way"
@@ -48,6 +53,8 @@ def advise(run: summaries.RunSummary, audit: AuditTotals, data: summaries.DataDe
         )
     if any(finding.kind == "suspected" for finding in audit.findings or ()):
         return "Look for a change in the data's source around that date."
+    if audit.verdict != "degraded" and audit.unchecked == monitor_records.MOSTLY_WAITING:
+        return "Run it again once the log has grown, or more labels have come."
     if audit.verdict != "degraded" and audit.unchecked:
         return "Restore that feed: until then, nothing shows whether the model is still right."
     if audit.verdict != "degraded":

@@ -58,6 +58,33 @@ def test_a_model_whose_labels_have_stopped_is_undecided(command, has_classes, se
     assert "label" in audit["cause"]
 
 
+def slow_log(days, wait):
+    """A right model's log, 100 rows a day, whose labels take up to `wait` days."""
+    rng = np.random.default_rng(0)
+    times = pd.date_range("2024-01-01", periods=100 * days, freq="864s")
+    log = pd.DataFrame({"t": times, "p": rng.normal(size=len(times))})
+    log["y"] = log.p + rng.normal(size=len(log))
+    log["known"] = log.t + pd.to_timedelta(rng.integers(0, 24 * wait, len(log)), "h")
+    return tables.blank_labels(log, log.known > log.t.max())
+
+
+def monitor_slow_log(log):
+    return rr.monitor(log, logged="p", target="y", time="t", label_time="known", window=WINDOW)
+
+
+def test_fine_says_up_to_when_and_needs_most_of_the_labelled_rows():
+    # Rows of the last 20 days may lack a label, and all that follow the first such row wait.
+    assert "is fine up to 2024-02-" in str(monitor_slow_log(slow_log(days=70, wait=20)))
+    young = monitor_slow_log(slow_log(days=28, wait=20))
+    assert young.verdict == "undecided" and "still wait" in young.cause
+
+
+def test_a_dead_feed_is_noticed_one_period_after_the_usual_wait():
+    log = slow_log(days=70, wait=7)
+    log = tables.blank_labels(log, log.known > days_before_end(log, 10))
+    assert "labels have stopped" in monitor_slow_log(log).cause
+
+
 @on_numbers_and_classes
 def test_one_very_late_label_hides_no_fault(command, has_classes, seed):
     log = tables.make_log("bias", seed, has_classes)

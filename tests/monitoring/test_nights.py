@@ -145,14 +145,14 @@ def test_a_stop_is_judged_by_the_usual_share_and_the_delay(
     frame = make_log()
     shares = np.where(frame.index < len(frame) - days * PER_DAY, usual, lately)
     frame["y"] = frame.y.where(np.random.default_rng(1).random(len(frame)) < shares)
-    cause = open_log(frame).feeds.explain_stop(200, delay, patience=None, dated=True)
+    cause = open_log(frame).feeds.explain_stop(200, delay, usual_wait=None, dated=True)
     assert bool(cause) == has_stopped
 
 
 def test_predictions_that_have_gone_blank_are_named(command):
     frame = make_log()
     frame.loc[len(frame) - 500 :, "p"] = np.nan
-    cause = open_log(frame).feeds.explain_stop(200, 0, patience=None, dated=True)
+    cause = open_log(frame).feeds.explain_stop(200, 0, usual_wait=None, dated=True)
     assert "predictions have stopped: of the last 500 rows" in cause
 
 

@@ -137,6 +137,8 @@ def _make_source(surveyed: _Surveyed, stored: Schema | None) -> Source:
         labelled=survey.labelled,
         new_categories=_find_new_categories(survey, schema),
         feeds=survey.feeds,
+        usual_wait=survey.awaited.find_usual_wait(),
+        waiting=labels.waiting,
         reopen=functools.partial(_make_source, surveyed),
     )
 
