@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 from unittest import mock
 
+import jax
 import numpy as np
 from absl import app, flags
 
@@ -27,6 +28,7 @@ _SAMPLES = 16_384
 _WINDOW = 1000
 _FEATURES = 10
 _CLASSES = 3
+_WIDTHS = (2**9, 2**11, 2**13, 2**15)  # Around the size from which `placement` picks a GPU.
 
 
 class _Timing(NamedTuple):
@@ -54,12 +56,27 @@ def _prepare_worst_window(data: common.Data) -> Callable[[], float]:
     return lambda: float(rr.window_regret(losses, model, data, _WINDOW).worst.lower)
 
 
+def _prepare_one_run(data: common.Data, width: int) -> Callable[[], float]:
+    """Widens the first rows by repeating their features. Such runs show where to place one."""
+    features, labels = (part[:_WINDOW] for part in data)
+    wide = np.resize(features.T, (width, _WINDOW)).T * _FEATURES / width
+    model = rr.Linear("logistic", width, _CLASSES)
+
+    def run() -> float:
+        with jax.default_device(jax.devices()[0]):  # Or a small run would go to the CPU.
+            return float(rr.run(rr.convg_adam(0.01), model, (wide, labels)).losses.mean())
+
+    return run
+
+
 def _time_jobs(data: common.Data) -> dict[str, _Timing]:
     jobs = {
         f"{_RUNS:,} runs of ConvgAdam": _prepare_stacked_runs(data),
         "every window's optimum, logistic": _prepare_all_optima(data),
         "the worst window, hinge": _prepare_worst_window(data),
     }
+    for width in _WIDTHS:
+        jobs[f"one run of {_CLASSES * width:,} weights"] = _prepare_one_run(data, width)
     return {name: _Timing(job(), common.seconds(job, repeats=2)) for name, job in jobs.items()}
 
 

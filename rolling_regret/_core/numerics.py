@@ -60,6 +60,11 @@ def product(left: ArrayLike, right: ArrayLike) -> jax.Array:
     return jnp.matmul(left, right, precision=precision())
 
 
+def quadratic_form(matrix: jax.Array, vector: jax.Array) -> jax.Array:
+    """Computes `vector^T matrix vector` at full precision."""
+    return product(product(vector, matrix), vector)
+
+
 def lapack(function: Callable[..., Result]) -> Callable[..., Result]:
     """Makes a factorisation or a solve take one matrix at a time on a CPU, even under `vmap`.
 

@@ -74,7 +74,12 @@ def merge_groups(groups: PyTree) -> PyTree:
 
 def copy(tree: PyTree) -> PyTree:
     """Copies a pytree onto the device. Weak types become strong, as a step would make them."""
-    return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), tree)
+    return _copy_leaves(tree)
+
+
+@jax.jit  # One program for the whole tree, and not one for each shape of leaf.
+def _copy_leaves(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.array(leaf, leaf.dtype), tree)
 
 
 def size_in_bytes(tree: PyTree) -> int:

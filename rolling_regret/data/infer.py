@@ -52,7 +52,8 @@ def infer_schema(name: str, survey: FirstPass, options: ReadOptions, one_pass: b
         name,
         header.target,
         survey.rows,
-        survey.labelled + survey.unpredicted,
+        # Where labels have times, the rows without one are only waiting.
+        survey.rows if options.label_time else survey.labelled + survey.unpredicted,
         classes=() if options.classes else label.classes or (),
         is_guess=survey.word_labels and not options.classify,
     )
@@ -200,7 +201,7 @@ def _infer_label(name: str, survey: FirstPass, options: ReadOptions, one_pass: b
         if classes:
             classes = logged.complete_classes(survey.logs, header, classes, survey.word_labels)
     if classes is not None and len(classes) < 2:
-        advice = "Check data.target."
+        advice = "Check data.target; or if the others are yet to come, list all in data.classes."
         if one_pass:
             advice = "List them all in data.classes."
         raise errors.InputError(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rolling_regret._core import numerics
+from rolling_regret._core import loops, numerics
 from rolling_regret.domains import base
 
 _RIDGE = 4096  # In roundings of the diagonal. Columns may be constant or collinear.
@@ -41,7 +41,7 @@ def minimise_all(
         return minimise_in_domain()
     free = _minimise_freely(hessians, gradients, centres)
     is_outside = jax.vmap(jax.vmap(domain.norm))(free) > domain.radius
-    return jax.lax.cond(is_outside.any(), minimise_in_domain, lambda: free)
+    return loops.choose(is_outside.any(), minimise_in_domain, lambda: free)
 
 
 def balanced_factor(matrix: jax.Array, ridge: float) -> tuple[jax.Array, jax.Array]:
@@ -120,4 +120,4 @@ def _minimise_by_splitting(
 
     points = centre[None] - gradients / stiffness
     state = _Splitting(points, project(points), jnp.full_like(stiffness, jnp.inf), jnp.int32(0))
-    return jax.lax.while_loop(should_continue, step, state).projections
+    return loops.repeat_while(should_continue, step, state, _MAX_SPLITTING_STEPS).projections

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import optax
 from jax import flatten_util
 
-from rolling_regret._core import numerics
+from rolling_regret._core import hardware, loops, numerics
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.domains import base
 
 _MAX_NEWTON_STEPS = 60
+# Norms with weights from 1e-12 to 1 have needed 11. With too few, the point is still in the ball.
+_ENOUGH_NEWTON_STEPS = 12
 
 
 class Box(base.NormBall):
@@ -129,7 +131,7 @@ def _find_multiplier(point: PyTree, weights: PyTree, radius: float) -> jax.Array
 
     norm = numerics.scaled_norm(point)
     search = _MultiplierSearch(jnp.zeros_like(norm), norm, jnp.int32(0))
-    return jax.lax.while_loop(should_continue, improve, search).multiplier
+    return loops.repeat_while(should_continue, improve, search, _ENOUGH_NEWTON_STEPS).multiplier
 
 
 @_find_multiplier.defjvp
@@ -225,24 +227,41 @@ def _project_onto_simplex(
 ) -> jax.Array:
     """Computes `max(values - threshold * rates, 0)`, with the threshold that makes the sum `total`.
 
-    Michelot's method finds which entries stay positive: set the threshold as if all that are left
-    did, drop those that do not, and repeat. The result is then a smooth function of those.
+    Once it is known which entries stay positive, the result is a smooth function of those.
     """
     fixed_values, fixed_rates, fixed_total = jax.lax.stop_gradient((values, rates, total))
+    find_support = _drop_until_positive if hardware.current().sequential else _keep_largest
+    kept = find_support(fixed_values, fixed_rates, fixed_total)
+    # A far point's result is lost in its rounding, so a second pass mends the sum.
+    for _ in range(2):
+        values = jnp.where(kept, jnp.maximum(_shift_to_total(kept, values, rates, total), 0), 0)
+    return jnp.where(jnp.isnan(fixed_values).any(), jnp.nan, values * (total / values.sum()))
+
+
+def _drop_until_positive(values: jax.Array, rates: jax.Array, total: jax.Array) -> jax.Array:
+    """Finds the entries that stay positive by Michelot's method, which needs no sort.
+
+    It sets the threshold as if all that are left did, drops those that do not, and repeats.
+    """
 
     def drop_negative(search: _SupportSearch) -> _SupportSearch:
-        moved = _shift_to_total(search.kept, fixed_values, fixed_rates, fixed_total)
+        moved = _shift_to_total(search.kept, values, rates, total)
         is_positive = moved > 0
         is_largest = moved == moved.max(where=search.kept, initial=-jnp.inf)
         kept = search.kept & (is_positive | is_largest)
         return _SupportSearch(kept, has_changed=(kept != search.kept).any())
 
     search = _SupportSearch(jnp.ones(values.shape, bool), has_changed=jnp.array(True))
-    kept = jax.lax.while_loop(lambda search: search.has_changed, drop_negative, search).kept
-    # A far point's result is lost in its rounding, so a second pass mends the sum.
-    for _ in range(2):
-        values = jnp.where(kept, jnp.maximum(_shift_to_total(kept, values, rates, total), 0), 0)
-    return jnp.where(jnp.isnan(fixed_values).any(), jnp.nan, values * (total / values.sum()))
+    return jax.lax.while_loop(lambda search: search.has_changed, drop_negative, search).kept
+
+
+def _keep_largest(values: jax.Array, rates: jax.Array, total: jax.Array) -> jax.Array:
+    """Finds the entries that stay positive by sorting, which needs no loop."""
+    limits = values / rates  # An entry reaches 0 at this threshold.
+    order = jnp.argsort(limits, descending=True)
+    thresholds = (jnp.cumsum(values[order]) - total) / jnp.cumsum(rates[order])
+    count = jnp.maximum(jnp.sum(limits[order] > thresholds), 1)
+    return limits >= limits[order[count - 1]]
 
 
 def _shift_to_total(

@@ -21,6 +21,7 @@ from rolling_regret.monitoring import monitor
 from rolling_regret.regret import search, windows
 from rolling_regret.workdir import migrate, summaries
 
+_MIN_ROWS = 2  # No window is shorter.
 _SAVING_SHARE = 0.05  # Saves are spaced so that they take no more of the time.
 _MAX_UNSAVED_VALUES = 2_000_000
 _NOT_FROM_THE_START = (
@@ -284,6 +285,10 @@ def _announce(group: plan.Group, series: list[base.Series], observer: Observer) 
 def _check_length(group: plan.Group, length: int | None, learnt: int) -> None:
     if length is None:
         return
+    if length < _MIN_ROWS:
+        raise errors.InputError(
+            f"Too few rows have a label so far: {length:,}. Run this again when there are more."
+        )
     for run in group.runs:
         windows.check_candidates(length, int(run.config.window), int(run.config.burn_in))
     if group.limit and learnt > group.limit:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from rolling_regret._core import loops
 from rolling_regret.losses import base
 
 # A class is likely to stay in a dual point's support if it has this fraction of a uniform weight.
@@ -242,7 +243,9 @@ def _project_onto_simplex(points: jax.Array, likely: jax.Array) -> jax.Array:
         )
 
     search = _ThresholdSearch(threshold_for(likely), is_rising=jnp.array(True))
-    search = jax.lax.while_loop(lambda search: search.is_rising, raise_threshold, search)
+    search = loops.repeat_while(
+        lambda search: search.is_rising, raise_threshold, search, len(points)
+    )
     return jnp.maximum(points - search.threshold[None], 0)
 
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rolling_regret._core import chunks, durations, errors, pytrees, serialise
+from rolling_regret._core import placement, chunks, durations, errors, pytrees, serialise
 from rolling_regret.config.keys import Config
 from rolling_regret.data.schema import Schema
 from rolling_regret.metrics import conformal, measures, scores
@@ -157,7 +157,8 @@ def _advance(
         return table
 
     length = max(chunks.next_power_of_two(count + 1), _MIN_PADDING)
-    with jax.enable_x64(True):
+    # One row after another, with a few numbers each, is work for a CPU.
+    with jax.enable_x64(True), placement.on(placement.DeviceAddress("cpu")):
         width, given = jax.device_get(
             conformal.half_widths(
                 rule,

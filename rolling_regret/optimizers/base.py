@@ -231,6 +231,18 @@ class _ConstantFactory:
         return self.optimizer
 
 
+def init(optimizer: optax.GradientTransformation, params: PyTree) -> PyTree:
+    """Calls `optimizer.init`. A rule's is one program, which all its step sizes share."""
+    if isinstance(optimizer, Rule) and optimizer.recipe is not None:
+        return _init_by_recipe(optimizer.recipe, params)
+    return optimizer.init(params)
+
+
+@jax.jit
+def _init_by_recipe(recipe: Recipe, params: PyTree) -> PyTree:
+    return recipe.build().init(params)
+
+
 def new_counter() -> jax.Array:
     """Returns a count of zero updates."""
     return jnp.zeros([], jnp.int32)

@@ -59,7 +59,7 @@ class Shared(Form):
     def multiply(self, covariance: jax.Array, table: jax.Array) -> jax.Array:
         if len(table) < 3:
             return jnp.stack([numerics.product(covariance, row) for row in table])
-        return table @ covariance
+        return numerics.product(table, covariance)
 
     def diagonal_bound(self, covariance: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return jnp.broadcast_to(jnp.abs(covariance).sum(axis=0), shape)
@@ -155,7 +155,7 @@ def choose_form(shape: tuple[int, ...]) -> Form:
 
 def _summarise_curvature(curvature: jax.Array, direction: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the curvature along the direction, and the one number that stands for all rows."""
-    directional = direction @ curvature @ direction
+    directional = numerics.quadratic_form(curvature, direction)
     if len(curvature) < 3:
         return directional, directional
     # With many classes, a sample tells of only a few directions among them.

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rolling_regret._core import errors, pytrees, serialise
+from rolling_regret._core import errors, loops, pytrees, serialise
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.optimizers import base, mixing
 
@@ -273,7 +273,7 @@ def _restart_diverged_experts(
         weights, states = zip(*results, strict=True)
         return weights, states
 
-    return jax.lax.cond(needed, restart, keep)
+    return loops.choose(needed, restart, keep)
 
 
 def _restart_group(group: _ExpertGroup, step: _GroupStep, params: PyTree) -> tuple[PyTree, PyTree]:

@@ -244,10 +244,10 @@ def _decay_over_zeros(count: jax.Array, num_zeros: jax.Array) -> jax.Array:
 def _evidence_from_gradient(gradient: jax.Array) -> _Evidence:
     """Takes the gradient's outer product, or that of its best approximation of rank one."""
     squared_row_norms = jnp.sum(gradient * gradient, axis=1)
-    slope = gradient @ gradient[squared_row_norms.argmax()]
+    slope = numerics.product(gradient, gradient[squared_row_norms.argmax()])
     direction = slope / numerics.above_zero(numerics.scaled_norm(slope))
     return _Evidence(
-        features=direction @ gradient,
+        features=numerics.product(direction, gradient),
         curvature=jnp.outer(direction, direction),
         direction=direction,
         units=jnp.ones_like(gradient[0]),
@@ -283,7 +283,7 @@ def _evidence_from_sample(
         # A parabola that is any flatter would promise a loss below zero.
         height = jnp.maximum(loss, _MIN_LOSS_FRACTION * typical_loss)
         min_curvature = squared_slope / numerics.above_zero(2 * height)
-        missing = jnp.maximum(min_curvature - direction @ curvature @ direction, 0)
+        missing = jnp.maximum(min_curvature - numerics.quadratic_form(curvature, direction), 0)
         curvature += missing * jnp.outer(direction, direction)
 
     mean_squares = state.sizes[0]

@@ -8,7 +8,7 @@ import optax
 from jax import flatten_util
 
 from rolling_regret import domains
-from rolling_regret._core import errors, numerics, serialise
+from rolling_regret._core import errors, loops, numerics, serialise
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.domains import quadratic
 from rolling_regret.optimizers import averages, base
@@ -188,4 +188,4 @@ def _project(domain: domains.Domain, root: jax.Array, point: jax.Array) -> jax.A
         return domain.project(nearest[0, 0])
 
     is_inside = (euclidean == point).all()
-    return jax.lax.cond(is_inside, lambda: point, minimise_distance)
+    return loops.choose(is_inside, lambda: point, minimise_distance)

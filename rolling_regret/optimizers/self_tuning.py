@@ -144,7 +144,7 @@ def self_tuning(
 def effective_step(state: SelfTuningState) -> float:
     """Returns the geometric mean of the experts' step sizes, weighted as they are mixed."""
     step_sizes = jnp.concatenate(_step_size_grids(state))
-    return float(jnp.exp(state.shares @ jnp.log(step_sizes)))
+    return float(jnp.exp(numerics.product(state.shares, jnp.log(step_sizes))))
 
 
 def _step_size_grids(state: SelfTuningState) -> tuple[jax.Array, jax.Array]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rolling_regret._core import hardware
+from rolling_regret._core import hardware, loops
 from rolling_regret.domains import quadratic
 from rolling_regret.losses import base
 from rolling_regret.regret import bounds as bounds_lib
@@ -261,7 +261,7 @@ def _place_anchors(
         converged=False,
         steps=0,
     )
-    state = jax.lax.while_loop(should_continue, step, state)
+    state = loops.iterate_while(should_continue, step, state)
     return state.expansion, state.trials
 
 

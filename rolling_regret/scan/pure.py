@@ -44,7 +44,7 @@ def init_state(
     if params is None:
         params = _init_params(optimizer, model, init_key)
     params = pytrees.copy(_cast_to_float(model.weights_of(params)))
-    opt_state = optimizer.init(models.trainable_part(params))
+    opt_state = optimizers.init(optimizer, models.trainable_part(params))
     optimizers.check_state(opt_state)
     return RunState(params, opt_state, key=jax.random.key_data(draw_key), position=jnp.uint32(0))
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rolling_regret._core import hardware, pytrees
+from rolling_regret._core import hardware, loops, pytrees
 from rolling_regret.losses.base import PiecewiseLinear
 from rolling_regret.regret.solvers import (
     certificates,
@@ -272,7 +272,7 @@ def _certify(
         offset = jnp.clip(centred, 0, segment.capacity - shape.span)
         nearby, row_sizes = segment.cut(offset, shape.span, lazily=not exact_sums)
         weights = certificates.feasible_weights(nearby, jnp.asarray(proposal.end.weights))
-        losses = jax.lax.cond(
+        losses = loops.choose(
             proposal.has_weights,
             lambda: certificates.sample_losses(nearby, weights, row_sizes, exact_sums=exact_sums),
             lambda: jnp.full_like(row_sizes, jnp.inf),

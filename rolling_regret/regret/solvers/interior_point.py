@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from rolling_regret import domains
-from rolling_regret._core import numerics
+from rolling_regret._core import hardware, loops, numerics
 from rolling_regret.losses import base as losses
 from rolling_regret.losses.base import PiecewiseLinear
 from rolling_regret.regret.solvers import design
@@ -26,6 +26,7 @@ _MIN_FIRST_SLACK = 0.1
 # Of the goal's gap. Any less only spoils the linear system, and then the gradient in a huge column
 # never gets small enough for the dual bound.
 _MIN_GAP = 0.01
+_MAX_HALVINGS = 50
 _MIN_GAIN = 0.1  # Of the fall that a step's slope predicts.
 
 
@@ -80,7 +81,7 @@ def iterate(
 
     first = _first_point(problem, start)
     unknown = Best(start, jnp.array(jnp.inf), _dual(problem, first), jnp.array(-jnp.inf))
-    state = jax.lax.while_loop(should_continue, advance, _State(first, unknown, steps=0))
+    state = loops.iterate_while(should_continue, advance, _State(first, unknown, steps=0))
     return state.best, state.point
 
 
@@ -311,6 +312,11 @@ def _backtrack(
     def overshoots(length: jax.Array) -> jax.Array:
         """Says whether a step of this length gains too little."""
         limit = loss + 1e-12 * (jnp.abs(loss) + 1) + length * (slope + (1 - _MIN_GAIN) * fall)
-        return ~(problem.total_loss(scores + length * change) <= limit) & (length > 1e-15)
+        return ~(problem.total_loss(scores + length * change) <= limit) & (
+            length > 0.5**_MAX_HALVINGS
+        )
 
-    return jax.lax.while_loop(overshoots, lambda length: length / 2, length)
+    if hardware.current().sequential:
+        return jax.lax.while_loop(overshoots, lambda length: length / 2, length)
+    lengths = length * 0.5 ** jnp.arange(_MAX_HALVINGS + 1)
+    return lengths[jax.vmap(overshoots)(lengths).argmin()]

@@ -20,7 +20,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from rolling_regret._core import hardware, numerics, pytrees
+from rolling_regret._core import hardware, loops, numerics, pytrees
 from rolling_regret.losses import base
 from rolling_regret.losses.base import PiecewiseLinear
 from rolling_regret.regret.solvers import certificates, design, interior_point, problem
@@ -204,7 +204,7 @@ def _improve_by_newton(
 
         def advance(state: _NewtonState) -> _NewtonState:
             """Steps all the windows once."""
-            dual, gradient = jax.lax.cond(
+            dual, gradient = loops.choose(
                 state.steps == 0,
                 lambda: (repeat(first_dual), derivatives.gradient[indices]),
                 lambda: dual_and_gradient(indices, state.variables),
@@ -221,7 +221,7 @@ def _improve_by_newton(
         state = _NewtonState(
             repeat(point.variables), known, gaps=known.upper, steps=0, should_continue=True
         )
-        return jax.lax.while_loop(lambda state: state.should_continue, advance, state).intervals
+        return loops.iterate_while(lambda state: state.should_continue, advance, state).intervals
 
     return improve
 

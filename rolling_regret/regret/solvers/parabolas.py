@@ -168,7 +168,7 @@ def measure_terms(problem: Problem, scores: jax.Array, row_sizes: jax.Array) -> 
 def choose_metric(hessian: jax.Array, l2: jax.Array, shape: tuple[int, ...]) -> StepNorm:
     """Chooses the norm of a Hessian, summed over the rows of weights of this shape."""
     rows, width = shape
-    summed = jnp.einsum("kikj->ij", hessian.reshape(rows, width, rows, width))
+    summed = jnp.trace(hessian.reshape(rows, width, rows, width), axis1=0, axis2=2)
     summed += l2 * jnp.eye(width, dtype=hessian.dtype)
     # The ridge bounds the condition number, and with it the rounding of both norms.
     scales, factor = quadratic.balanced_factor(summed, math.sqrt(_eps(hessian)))

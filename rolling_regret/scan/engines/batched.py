@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rolling_regret._core import chunks, pytrees
+from rolling_regret._core import loops, chunks, pytrees
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
@@ -109,7 +109,7 @@ def scan_batches(
             )
         else:
             evaluation = model.evaluate_batch(train_state.params, batch)
-        train_state = jax.lax.cond(
+        train_state = loops.choose(
             action == dense.LEARN,
             lambda before: step.learn_batch(optimizer, model, before, batch, evaluation),
             lambda before: before,

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rolling_regret._core import pytrees
+from rolling_regret._core import loops, pytrees
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
@@ -100,8 +100,8 @@ def _scan(
     ) -> tuple[step.TrainState, step.Outputs]:
         action, indices = task
         batch = jax.tree.map(lambda leaf: leaf[indices], samples)
-        outputs = jax.lax.cond(action == dense.PAD, zero_outputs, score, before.params, batch)
-        after = jax.lax.cond(action == dense.LEARN, learn, lambda same, _: same, before, batch)
+        outputs = loops.choose(action == dense.PAD, zero_outputs, score, before.params, batch)
+        after = loops.choose(action == dense.LEARN, learn, lambda same, _: same, before, batch)
         return after, outputs
 
     samples = jax.tree.map(jnp.asarray, samples)
