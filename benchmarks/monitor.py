@@ -206,7 +206,7 @@ def _census_rows() -> Iterator[common.Row]:
 
 
 def _speed_rows() -> Iterator[common.Row]:
-    for count, regret in ((250_000, False), (1_000_000, False), (1_000_000, True)):
+    for count in (250_000, 1_000_000):
         rng = np.random.default_rng(0)
         log = pd.DataFrame(rng.normal(size=(count, 20)).astype(np.float32)).add_prefix("x")
         log["p"] = 1 / (1 + np.exp(-log.x0 - log.x1))
@@ -214,9 +214,9 @@ def _speed_rows() -> Iterator[common.Row]:
         with common.scratch() as folder:
             path = folder / "log.parquet"
             log.to_parquet(path, row_group_size=2**16)
-            keys = {"data.path": path, "data.logged": "p", "learners": "", "regret.enabled": regret}
+            keys = {"data.path": path, "data.logged": "p", "learners": ""}
             cost = common.measure_command(folder / "out", keys)
-        yield f"{count:,}", regret, f"{cost.seconds:.0f}", f"{cost.megabytes:.0f}"
+        yield f"{count:,}", f"{cost.seconds:.0f}", f"{cost.megabytes:.0f}"
 
 
 _DETECTORS = ("ours: periods to the alarm (false alarms)", "NannyML", "ADWIN", "DDM")
@@ -238,7 +238,7 @@ _TABLES = {
         ("fault", "of the positives", "first finding, periods off", *_DETECTORS), _census_rows
     ),
     "speed": common.PrintedTable(
-        ("rows of 20 columns", "with regret", "seconds", "peak MB"), _speed_rows
+        ("rows of 20 columns", "seconds", "peak MB"), _speed_rows
     ),
 }
 _PARTS = common.define_choices("parts", _TABLES, "The tables to print.")

@@ -20,7 +20,8 @@ from experiments import common
 
 _USERS = 15_000
 _CLICKS = 200_000
-_EVENTS = 5000
+_EVENTS = 2000
+_ROUNDS = 5
 _DAY = np.timedelta64(24, "h")
 _RIVER_RATES = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
 _VOWPAL_RATES = (0.05, 0.15, 0.5, 1.5, 5, 15, 50, 150)
@@ -222,7 +223,7 @@ def _time_events(frame: pd.DataFrame, hashed: bool) -> list[str]:
     with common.scratch() as folder:
         for run in rr.run_config(config, folder / "out").runs:
             plays[run.learner] = functools.partial(_play, run.live(), rows, labels)
-        times = common.race(plays, rounds=7)
+        times = common.race(plays, _ROUNDS)
     return [f"{1e6 * seconds / _EVENTS:.0f} µs" for seconds in times.values()]
 
 
@@ -240,6 +241,49 @@ def _event_rows() -> Iterator[common.Row]:
     yield "2^20 hashed, 30 per row", *_time_events(wide, hashed=True)
 
 
+def _series_event_rows() -> Iterator[common.Row]:
+    """Times an event of 50 daily series, with default lags and intervals, beside a plain one."""
+    rng = np.random.default_rng(0)
+    shops = 50
+    days = np.repeat(pd.date_range("2020", periods=(_ROUNDS + 4) * _EVENTS // shops), shops)
+    frame = pd.DataFrame({"day": days, "shop": np.resize(np.arange(shops), len(days)).astype(str)})
+    frame["price"] = rng.random(len(frame))
+    frame["y"] = rng.gamma(20, size=len(frame))
+    config = {"learners": "ogd", "step_sizes": 0.01, "regret.enabled": False}
+    panel = {"data.time": "day", "data.series": "shop", "coverage": 0.9}
+    past = frame[: 4 * _EVENTS]
+
+    def prepare(live: rr.Live, predict: str, by_id: bool) -> Callable[[], None]:
+        rows = iter(frame[len(past) :].to_dict("records"))
+
+        def play() -> None:
+            for row in itertools.islice(rows, _EVENTS):
+                getattr(live, predict)(row, 0 if by_id else None)
+                if by_id:
+                    live.label(0, row["y"])
+                else:
+                    live.learn_one(row, row["y"])
+
+        return play
+
+    with common.scratch() as folder:
+        run = common.run_without_report(config | panel | {"data.path": past}, folder / "panel").best
+        # The plain model has as many weights: a shop's and a weekday's indicators, and the lags.
+        _, width = run.params.shape
+        numbers = pd.DataFrame(rng.normal(size=(_EVENTS, width - 1))).add_prefix("x")
+        plain = config | {"data.path": numbers.assign(y=rng.normal(size=_EVENTS))}
+        plain_live = common.run_without_report(plain, folder / "plain").best.live()
+        labels = past.y[:_EVENTS].tolist()
+        plays = {
+            "plain": functools.partial(_play, plain_live, numbers.to_dict("records"), labels),
+            "series, lags and an interval": prepare(run.live(), "predict_interval_one", False),
+            "the same, by id": prepare(run.live(), "predict_interval_one", by_id=True),
+        }
+        times = common.race(plays, _ROUNDS)
+    for name, seconds in times.items():
+        yield name, f"{1e6 * seconds / _EVENTS:.0f}", f"{seconds / times['plain']:.1f}"
+
+
 _TABLES = {
     "accuracy": common.PrintedTable(
         ("task", "measure", "auto", "default sweep", "River", "Vowpal Wabbit"), _accuracy_rows
@@ -247,6 +291,7 @@ _TABLES = {
     "events": common.PrintedTable(
         ("features", "River", "its pipeline", "ogd", "convg_adam", "auto"), _event_rows
     ),
+    "series": common.PrintedTable(("event", "µs", "over a plain one"), _series_event_rows),
 }
 _PARTS = common.define_choices("parts", _TABLES, "The tables to print.")
 

@@ -244,3 +244,15 @@ def identify_series(
         hashes = np.array([*map(hashing.hash_series_name, spellings), 0], np.uint64)
         total = total * np.full(1, hashing.ODD_NUMBER, np.uint64) + hashes[column.codes]
     return (total >> np.uint64(12)).astype(np.float64)  # A float holds 52 bits exactly.
+
+
+def identify_one_series(
+    words: Mapping[str, str | None], names: Sequence[str], exact: bool
+) -> float:
+    """Does what `identify_series` does, for one row."""
+    total = 0
+    for name in names:
+        word = words[name]
+        own = 0 if word is None else hashing.hash_series_name(word if exact else fold(word))
+        total = (total * hashing.ODD_NUMBER + own) % 2**64
+    return float(total >> 12)

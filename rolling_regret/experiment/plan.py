@@ -40,6 +40,7 @@ class PlannedRun:
         reads_config: Its learner or its model is given the config, and may depend on any key.
         is_shortened: Its window was left unset, and has shrunk to fit a short file.
         needs_unit_labels: It is a network for a file's numbers, and `model.unit` is unset.
+        is_only_monitored: It is a logged model with no learner to be compared with.
     """
 
     index: int
@@ -52,6 +53,15 @@ class PlannedRun:
     reads_config: bool = False
     is_shortened: bool = False
     needs_unit_labels: bool = False
+    is_only_monitored: bool = False
+
+    @property
+    def certifies(self) -> bool:
+        """Whether its regret is wanted. No verdict needs it, so a lone log's must be asked for."""
+        regret = self.config.regret
+        is_ranked_by_it = self.config.rank_by == "worst_regret"
+        is_asked = regret.every_window or regret.every_length or is_ranked_by_it
+        return regret.enabled and (is_asked or not self.is_only_monitored)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -283,9 +293,9 @@ def _expand_runs(
             )
             runs.setdefault(repr((name, step, own)), run)
         if config.data.logged:
-            runs.setdefault(
-                repr(shared), PlannedRun(len(runs), "logged", None, shared, varied, logged=0)
-            )
+            alone = not config.learners
+            log = PlannedRun(len(runs), "logged", None, shared, varied, 0, is_only_monitored=alone)
+            runs.setdefault(repr(shared), log)
     return list(runs.values())
 
 

@@ -230,7 +230,7 @@ def _choose_season(run: plan.PlannedRun, schema: Schema) -> str | None:
 
 
 def _has_regret(run: plan.PlannedRun, model: models.Model) -> bool:
-    return run.config.regret.enabled and model.comparator() is not None
+    return run.certifies and model.comparator() is not None
 
 
 def _learning_key(run: plan.PlannedRun) -> str:

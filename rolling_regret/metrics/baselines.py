@@ -10,6 +10,7 @@ from rolling_regret.metrics import measures, scores, without_outliers
 from rolling_regret.metrics.base import Fields, Metric, Samples, Scope
 from rolling_regret.metrics.windows import Statistics, WindowMeans
 from rolling_regret.pipeline import lags
+from rolling_regret.pipeline.history import History
 from rolling_regret.scan import late_labels
 
 
@@ -49,7 +50,7 @@ class _Carry(NamedTuple):
     """The metric's state: the baselines', and what finds the labels of a series and a season."""
 
     state: BaselineState
-    history: lags.History
+    history: History
 
 
 def baselines(labels: ArrayLike, num_classes: int | None = None, label_delay: int = 0) -> Guesses:
@@ -158,7 +159,7 @@ def metric(scope: Scope) -> Metric | None:
     def other_fields(statistics: dict[str, Statistics]) -> Fields:
         return {column: each.mean for column, each in statistics.items()}
 
-    first = _Carry(init(len(schema.classes or ()) or None, schema.outputs), lags.History())
+    first = _Carry(init(len(schema.classes or ()) or None, schema.outputs), History())
     columns = [f"{name}_error" for name in names]
     all_rows = WindowMeans(scope, columns, values, fields, carry=first, shared=True)
     other_rows = WindowMeans(scope, columns, other_values, other_fields, carry=first, shared=True)

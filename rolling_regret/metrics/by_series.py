@@ -8,6 +8,7 @@ from rolling_regret._core import serialise
 from rolling_regret.metrics import scores
 from rolling_regret.metrics.base import Effort, Fields, Metric, Samples, Scope, Series
 from rolling_regret.pipeline import lags
+from rolling_regret.pipeline.history import History
 
 _MAX_NAMED = 3
 
@@ -29,7 +30,7 @@ class SeriesTotals(NamedTuple):
     last_value_squares: np.ndarray
     losses: np.ndarray
     squares: np.ndarray
-    history: lags.History = lags.History()
+    history: History = History()
 
 
 def metric(scope: Scope) -> Metric | None:

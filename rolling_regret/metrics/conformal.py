@@ -1,7 +1,7 @@
 """Prediction intervals whose width follows the paper's constant-step OGD, on a pinball loss."""
 
 import math
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import NamedTuple
 
 import jax
@@ -36,11 +36,15 @@ class Width(NamedTuple):
 
 
 def update_width(
-    rule: WidthRule, state: Width, error: ArrayLike, given: ArrayLike, xp: ModuleType = jnp
+    rule: WidthRule,
+    state: Width,
+    error: ArrayLike,
+    given: ArrayLike,
+    xp: ModuleType | SimpleNamespace = jnp,
 ) -> Width:
     """Takes one step, after a prediction was off by `error` and had been `given` that half-width.
 
-    `xp` is `jax.numpy` or NumPy. An error of NaN teaches nothing.
+    `xp` is `jax.numpy`, or has its functions. An error of NaN teaches nothing.
     """
     is_off = xp.greater(error, 0)
     log_error = xp.where(is_off, xp.log(xp.where(is_off, error, 1)), xp.inf)

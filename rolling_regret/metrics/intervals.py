@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rolling_regret._core import placement, chunks, durations, errors, pytrees, serialise
+from rolling_regret._core import chunks, durations, errors, placement, pytrees, serialise
 from rolling_regret.config.keys import Config
 from rolling_regret.data.schema import Schema
 from rolling_regret.metrics import conformal, measures, scores

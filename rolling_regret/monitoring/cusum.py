@@ -14,7 +14,7 @@ import numpy as np
 
 from rolling_regret._core import pytrees, serialise
 from rolling_regret.monitoring.events import EventKind
-from rolling_regret.monitoring.slices import ALL_ROWS, Slices
+from rolling_regret.monitoring.slices import ALL_ROWS
 
 # In log odds, in the logarithm of a count, or in halves of a number's standard deviation.
 SHIFTS = np.array([0.25, 0.5, 1, 2, -0.25, -0.5, -1, -2])
@@ -201,8 +201,7 @@ def init(num_slices: int, num_events: int) -> CusumState:
 def update(
     state: CusumState,
     kind: EventKind,
-    slices: Slices,
-    table: np.ndarray,
+    members: np.ndarray,
     predicted: np.ndarray,
     observed: np.ndarray,
     time: float = math.nan,
@@ -212,19 +211,18 @@ def update(
     Args:
         state: After the periods before it.
         kind: Of the events.
-        slices: Those that the state has sums for.
-        table: `(rows, columns)`: what the rows are sliced by.
+        members: `(slices, rows)`: which rows are in each slice.
         predicted: `(rows, events)`.
         observed: `(rows, events)`.
         time: That of the period's first row.
     """
-    if len(table):
+    if len(observed):
         variances = np.vstack([state.variances, (observed - predicted).var(axis=0)])
         state = state._replace(
             variances=variances[-_VARIANCE_PERIODS:],
             has_negative_labels=bool(state.has_negative_labels or (observed < 0).any()),
         )
-    sums, gains = _sum_by_slice(slices, table, *_row_terms(state, kind, predicted, observed))
+    sums, gains = _sum_by_slice(members, *_row_terms(state, kind, predicted, observed))
     totals = jax.tree.map(np.add, state.totals, sums)
 
     # Counts and numbers may be noisier in a slice than the model's own variance says.
@@ -306,15 +304,15 @@ def _number_variance(state: CusumState, predicted: np.ndarray, observed: np.ndar
 
 
 def _sum_by_slice(
-    slices: Slices, table: np.ndarray, terms: ResidualSums, gains: np.ndarray
+    members: np.ndarray, terms: ResidualSums, gains: np.ndarray
 ) -> tuple[ResidualSums, np.ndarray]:
     """Sums the rows' terms and gains over each slice."""
     stacked = np.array([*terms, *gains])  # So that one matrix product serves for all.
-    result = np.zeros((len(stacked), slices.size, gains.shape[-1]))
-    for first in range(0, len(table), _ROWS_AT_ONCE):
+    result = np.zeros((len(stacked), len(members), gains.shape[-1]))
+    for first in range(0, members.shape[1], _ROWS_AT_ONCE):
         rows = slice(first, first + _ROWS_AT_ONCE)
-        members = slices.members(table[rows]).astype(np.float64)
-        result += np.tensordot(members, stacked[:, rows], (1, 1)).swapaxes(0, 1)
+        flags = members[:, rows].astype(np.float64)
+        result += np.tensordot(flags, stacked[:, rows], (1, 1)).swapaxes(0, 1)
     term_sums, gain_sums = np.split(result, [len(terms)])
     sums = ResidualSums._make(term_sums)
     squares_about_mean = sums.squares - sums.residual**2 / np.maximum(sums.rows, 1)

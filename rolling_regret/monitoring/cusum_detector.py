@@ -144,10 +144,10 @@ def _add_period(setup: DetectorSetup, state: DetectorState, period: EventRows) -
         state = _cut_slices(setup, state, rows.table)
     kind = setup.events.kind
     time = period.time[0]
-    sums = cusum.update(
-        state.sums, kind, state.slices, rows.table, rows.predicted, rows.observed, time
-    )
-    errors = _add_errors(setup, state.errors, rows, time)
+    in_band = state.slices.bands.flag(rows.table)
+    members = state.slices.members(in_band)
+    sums = cusum.update(state.sums, kind, members, rows.predicted, rows.observed, time)
+    errors = _add_errors(setup, state.errors, rows, in_band, time)
 
     is_degraded = errors.is_degraded
     if sums.alarms.any():
@@ -160,18 +160,24 @@ def _add_period(setup: DetectorSetup, state: DetectorState, period: EventRows) -
     if is_degraded:
         state = state._replace(degraded_periods=sums.num_periods)
 
-    sampled_rows = rows.table[:: math.ceil(setup.period / _MAX_SAMPLED_ROWS)]
-    member_bits = np.packbits(state.slices.members(sampled_rows), axis=1)
+    member_bits = np.packbits(members[:, :: math.ceil(setup.period / _MAX_SAMPLED_ROWS)], axis=1)
     return state._replace(sums=sums, errors=errors, member_bits=member_bits)
 
 
 def _add_errors(
-    setup: DetectorSetup, state: cusum_errors.ErrorState, rows: EventRows, time: float
+    setup: DetectorSetup,
+    state: cusum_errors.ErrorState,
+    rows: EventRows,
+    in_band: np.ndarray,
+    time: float,
 ) -> cusum_errors.ErrorState:
-    rows = pytrees.take(rows, ~np.isnan(rows.labels[:, 0]))
+    has_label = ~np.isnan(rows.labels[:, 0])
+    rows = pytrees.take(rows, has_label)
     values = rows.predicted if setup.events.kind == "count" else rows.scores
     predictions = cusum_errors.Predictions(values, rows.labels)
-    return cusum_errors.update(setup.events, state, rows.table, predictions, time)
+    return cusum_errors.update(
+        setup.events, state, in_band.compress(has_label, axis=1), predictions, time
+    )
 
 
 def _cut_slices(setup: DetectorSetup, state: DetectorState, table: np.ndarray) -> DetectorState:

@@ -62,10 +62,10 @@ def init(events: Events, slices: Slices, is_blank: np.ndarray) -> ErrorState:
 
 
 def update(
-    events: Events, state: ErrorState, table: np.ndarray, rows: Predictions, time: float
+    events: Events, state: ErrorState, in_band: np.ndarray, rows: Predictions, time: float
 ) -> ErrorState:
-    """Adds one period, which begins at `time`. `table` is what its rows are sliced by."""
-    members = state.slices.members(table)
+    """Adds one period, which begins at `time`. `in_band` says which rows each band has."""
+    members = state.slices.members(in_band)
     is_out = _flag_outages(state, members)
     # Rows are held to the usual errors of their other slices, if this one is new or in question.
     is_reference = ~(is_out | (state.is_blank & ~error_sizes.has_size(state.reference)))
@@ -82,13 +82,11 @@ def update(
         else:
             known = members[:, chosen] & is_reference[:, None]
             trials = error_sizes.judge_numbers(state.reference, tolerance, known, values, labels)
-        judged = table[chosen[trials.is_judged]]
-        after = cusum.update(
-            sums, "share", state.slices, judged, trials.limit, trials.observed, time
-        )
+        judged = members[:, chosen[trials.is_judged]]
+        after = cusum.update(sums, "share", judged, trials.limit, trials.observed, time)
         return _restart_within_limits(sums, after)
 
-    sizes = add_period(state.sizes, error_sizes.ORDINARY, np.ones(len(table), bool))
+    sizes = add_period(state.sizes, error_sizes.ORDINARY, members[ALL_ROWS])
     outages = add_period(state.outages, error_sizes.IN_OUTAGE, members[is_out].any(axis=0))
     state = state._replace(
         sizes=cusum.restart(sizes, state.is_blank[:, None]),

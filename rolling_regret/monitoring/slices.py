@@ -56,6 +56,12 @@ class Bands(NamedTuple):
     low: np.ndarray = np.zeros(0)
     high: np.ndarray = np.zeros(0)
 
+    def flag(self, table: np.ndarray) -> np.ndarray:
+        """Returns `(bands, rows)` flags that say which rows are in each band."""
+        by_column = np.where(np.isnan(table), np.inf, table).T.copy()
+        values = by_column[self.column]
+        return (values > self.low[:, None]) & (values <= self.high[:, None])
+
 
 @serialise.stored("bands", "main", "within")
 class Slices(NamedTuple):
@@ -75,11 +81,8 @@ class Slices(NamedTuple):
         """The number of slices."""
         return len(self.main)
 
-    def members(self, table: np.ndarray) -> np.ndarray:
-        """Returns `(slices, rows)` flags that say which rows are in each slice."""
-        by_column = np.where(np.isnan(table), np.inf, table).T.copy()
-        values = by_column[self.bands.column]
-        in_band = (values > self.bands.low[:, None]) & (values <= self.bands.high[:, None])
+    def members(self, in_band: np.ndarray) -> np.ndarray:
+        """Returns `(slices, rows)` flags of the rows in each slice, from those of `Bands.flag`."""
         return in_band[self.main] & in_band[self.within]
 
     def select(self, flags: np.ndarray) -> "Slices":

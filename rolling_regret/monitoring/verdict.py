@@ -56,7 +56,7 @@ def with_unchecked(audit: AuditTotals, cause: str) -> AuditTotals:
 
 
 def with_backlog(audit: AuditTotals, checked: int, waiting: int) -> AuditTotals:
-    """Notes the labelled rows that wait. A verdict on fewer rows than those is not of the latest."""
+    """Notes the labelled rows that wait. If they outnumber the rest, little is known."""
     audit = dataclasses.replace(audit, waiting=waiting)
     if waiting <= checked:
         return audit

@@ -12,6 +12,7 @@ from rolling_regret.data import encode
 from rolling_regret.data.batch import Batch
 from rolling_regret.data.schema import Schema
 from rolling_regret.pipeline import lags, target
+from rolling_regret.pipeline.history import History, count_series
 from rolling_regret.pipeline.scale import SCALES, Scaler
 from rolling_regret.pipeline.state import Learner, PipelineState
 
@@ -118,7 +119,7 @@ class FeatureMaker:
             scaled = chunks.scale_rows(scaled, units.is_learnt)
         return state, Prepared(raw, scaled, units, past, arrived)
 
-    def order_by_time(self, history: lags.History, batch: Batch) -> np.ndarray:
+    def order_by_time(self, history: History, batch: Batch) -> np.ndarray:
         """Gives the order in which rows to predict would come, or refuses rows of the past."""
         if batch.time is None or not self.looks_back:
             return np.arange(batch.size)
@@ -130,7 +131,7 @@ class FeatureMaker:
         """Counts the gaps in the data so far. A series' first row has no past, which is no gap."""
         missing = state.scaler.missing
         if self.schema.automatic and not self.transform.lags:
-            missing -= self.num_lag_features * lags.count_series(state.history)
+            missing -= self.num_lag_features * count_series(state.history)
         return max(missing, 0)
 
     def unknown_labels(self, count: int) -> np.ndarray:
@@ -147,7 +148,7 @@ class FeatureMaker:
             return self.transform.lag_features(units, lagged, numbers)
         return lagged.reshape(*lagged.shape[:-2], -1)
 
-    def _look_back(self, history: lags.History, batch: Batch) -> tuple[lags.History, lags.Past]:
+    def _look_back(self, history: History, batch: Batch) -> tuple[History, lags.Past]:
         if self.transform.lags and batch.weights is not None:  # A row of weight 0 teaches nothing.
             batch = batch._replace(labels=np.where(batch.weights > 0, batch.labels.T, np.nan).T)
         if batch.time is not None or self.all_lags:

@@ -9,42 +9,26 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from rolling_regret._core import durations, errors, serialise
+from rolling_regret._core import durations, errors
 from rolling_regret.data import leaps as leaps_lib
 from rolling_regret.data.batch import Batch
 from rolling_regret.data.schema import Schema
+from rolling_regret.pipeline import history as histories
+from rolling_regret.pipeline.history import (
+    CLOCK,
+    DUE,
+    LOCAL,
+    NUMBER,
+    SERIES,
+    History,
+    NewRow,
+    SeriesRows,
+)
 
 Length: TypeAlias = int | str
 
-# The columns of a history's timestamps. They share one matrix so that an event appends to one
-# array. Within a series, none of them ever decreases.
-CLOCK = 0  # The row's time.
-LOCAL = 1  # Its time on the local clock.
-DUE = 2  # The time from which its label's delay counts.
-NUMBER = 3  # Its number among its series' rows.
-SERIES = 4
-
 _CALENDAR_SLACK = 0.4  # Of a step of a day or more, since months and local days differ in length.
 _MOMENT = 1e-3  # Seconds.
-
-
-@serialise.stored("labels", "disordered", "previous", "leaps", timestamps="marks")
-class History(NamedTuple):
-    """The rows that a lag may still ask for, sorted by series and then in order.
-
-    Attributes:
-        labels: Their labels, with NaN for one that is not known yet. None before the first row.
-        timestamps: `(rows, 5)`, with the columns `CLOCK` to `SERIES`.
-        disordered: How many times were out of order, and have been moved to the clock's.
-        previous: The last row's time, as it was given.
-        leaps: How many times in a row have been far ahead of the clock, and are not believed yet.
-    """
-
-    labels: np.ndarray | None = None
-    timestamps: np.ndarray | None = None
-    disordered: int = 0
-    previous: float | None = None
-    leaps: int | None = None
 
 
 class Past(NamedTuple):
@@ -95,11 +79,20 @@ class Recalled(NamedTuple):
     numbers: np.ndarray
 
 
-class RowKey(NamedTuple):
-    """What identifies a row in the history."""
+class Placed(NamedTuple):
+    """A single row's place in the stream.
 
-    series: float
-    number: float
+    Attributes:
+        row: What adds it to the history.
+        recalled: Its lags.
+        outstanding: How many earlier labels have not arrived as it is scored.
+        outstanding_after: How many have not once it has been, with its own.
+    """
+
+    row: NewRow
+    recalled: Recalled
+    outstanding: int
+    outstanding_after: int
 
 
 class _Search(NamedTuple):
@@ -148,6 +141,7 @@ class Lookback:
 
     def update(self, history: History, batch: Batch) -> tuple[History, Past]:
         """Adds at least one row to the history, and says what was known at each."""
+        history = histories.merge(history)
         new, ahead, leaps = self._stamp(history, batch)
         labels = _append(history.labels, batch.labels.astype(np.float64))
         timestamps = _append(history.timestamps, new)
@@ -199,14 +193,15 @@ class Lookback:
         """Looks up the lags of one row or of many.
 
         Args:
-            labels: A history's labels.
+            labels: A history's labels; for one row, only those of its own series.
             timestamps: Its timestamps.
             index: Where the row is in the history, or would be. `(n, 1)` for many rows.
             own: The row's timestamps. `(5, n, 1)` for many rows.
         """
+        among_series = self._has_series and not isinstance(index, int)
 
         def find_latest(column: int, limit: float | np.ndarray) -> np.ndarray:
-            if not self._has_series:
+            if not among_series:
                 return timestamps[:, column].searchsorted(limit, "right") - 1
             # Complex numbers sort by their real part first.
             keys = timestamps[:, SERIES] + 1j * timestamps[:, column]
@@ -232,7 +227,7 @@ class Lookback:
             latest_known = np.maximum.accumulate(np.where(is_known, np.arange(len(labels)), -1))
             indices = np.where(indices < 0, -1, latest_known.take(indices, mode="clip"))
 
-        first = timestamps[:, SERIES].searchsorted(own[SERIES]) if self._has_series else 0
+        first = timestamps[:, SERIES].searchsorted(own[SERIES]) if among_series else 0
         taken = indices
         if self._fills_young_lags:  # Lags that nobody asked for must not be missing for a season.
             taken = np.where(indices < first, indices.max(-1, keepdims=True, initial=-1), indices)
@@ -246,25 +241,52 @@ class Lookback:
         if history.timestamps is None or not self._schema.is_series:
             return
         latest = history.timestamps[:, CLOCK].max()
+        if history.singles:
+            latest = history.singles.latest[CLOCK]
         if times.min() < latest - (self._schema.step or 0):
             raise errors.InputError(
                 "Some rows are from before the last that was learnt, and the labels that their "
                 "lags need are no longer kept. Predict only later rows."
             )
 
-    def stamp_row(self, history: History, time: float | None, offset: float) -> list[float] | None:
-        """Gives the timestamps of one next row, or None if it needs the care of `update`."""
-        if history.timestamps is None or self._schema.together:
+    def place_row(
+        self, history: History, series: float, time: float | None, offset: float
+    ) -> Placed | None:
+        """Does what `update` does for one row, or returns None if that row needs more care."""
+        if not history.singles:
             return None
-        last = history.timestamps[-1].tolist()
+        rows = histories.get_rows(history, series)
+        stamps = self._stamp_row(history, time, offset)
+        if stamps is None or not len(rows.labels):
+            return None
+        own = [*stamps, rows.timestamps.item(-1, NUMBER) + 1, series]
+        recalled = self.recall(rows.labels, rows.timestamps, len(rows.labels), own)
+
+        due = history.singles.due
+        outstanding = outstanding_after = self.delay_rows
+        if self._delay_seconds:
+            limit = own[CLOCK] - self._delay_seconds
+            due = due[due.searchsorted(limit, "right") :]
+            outstanding = max(self.delay_rows, len(due))
+            outstanding_after = max(self.delay_rows, len(due) + (own[DUE] > limit))
+            due = np.concatenate((due, (own[DUE],)))
+        oldest = max(min(recalled.indices.tolist(), default=int(recalled.newest)), 0)
+        earlier = SeriesRows(rows.labels[oldest:], rows.timestamps[oldest:])
+        return Placed(NewRow(own, time, earlier, due), recalled, outstanding, outstanding_after)
+
+    def _stamp_row(self, history: History, time: float | None, offset: float) -> list[float] | None:
+        """Gives a row's `CLOCK`, `LOCAL` and `DUE`, or None if its time is doubtful."""
+        assert history.singles
+        latest = history.singles.latest
         if time is None:
-            time = last[CLOCK] + _MOMENT
-            offset = last[LOCAL] - last[CLOCK]
-        elif history.leaps or time > last[CLOCK] + self._leap:
+            time = latest[CLOCK] + _MOMENT
+            offset = latest[LOCAL] - latest[CLOCK]
+        elif history.leaps or time > latest[CLOCK] + self._leap:
             return None
-        clock = max(last[CLOCK], time)
-        local = max(last[LOCAL], clock + offset)
-        return [clock, local, max(last[DUE], clock), last[NUMBER] + 1, 0.0]
+        if self._has_series and time < latest[CLOCK]:  # A batch may have to refuse it.
+            return None
+        clock = max(latest[CLOCK], time)
+        return [clock, max(latest[LOCAL], clock + offset), max(latest[DUE], clock)]
 
     def _stamp(self, history: History, batch: Batch) -> tuple[np.ndarray, np.ndarray, int]:
         """Gives the rows' timestamps, how far each time is ahead of the clock, and the `leaps`."""
@@ -323,49 +345,6 @@ class Lookback:
         recalled = self.recall(labels, timestamps, lasts[:, None] + 1, following.T[..., None])
         oldest = np.hstack([recalled.newest, recalled.indices]).min(axis=1)
         return np.arange(len(timestamps)) >= np.repeat(oldest, np.diff(lasts, prepend=-1))
-
-
-def append_row(
-    history: History, oldest: int, label: float | np.ndarray, own: list[float], time: float | None
-) -> History:
-    """Adds one row with the timestamps `own`, and drops the rows before the index `oldest`."""
-    assert history.labels is not None and history.timestamps is not None
-    kept = slice(max(oldest, 0), None)
-    labels = np.concatenate((history.labels[kept], np.asarray((label,))))
-    timestamps = np.concatenate((history.timestamps[kept], (own,)))
-    if time is None:
-        return History(labels, timestamps, history.disordered, history.previous)
-    return History(labels, timestamps, history.disordered + (time < own[CLOCK]), time)
-
-
-def set_label(history: History, key: RowKey, label: float | np.ndarray) -> History:
-    """Fills in the label of a row that was added without one."""
-    if history.labels is None or history.timestamps is None:
-        return history
-    labels = history.labels.copy()
-    labels[_matches(history.timestamps, key)] = label
-    return history._replace(labels=labels)
-
-
-def forget_row(history: History, key: RowKey) -> History:
-    """Drops a row whose label will never come."""
-    if history.labels is None or history.timestamps is None:
-        return history
-    others = ~_matches(history.timestamps, key)
-    if not others.any():  # The clock is read from the last row.
-        return history
-    return history._replace(labels=history.labels[others], timestamps=history.timestamps[others])
-
-
-def count_series(history: History) -> int:
-    """Counts the series that have had a row."""
-    if history.timestamps is None:
-        return 0
-    return len(np.unique(history.timestamps[:, SERIES]))
-
-
-def _matches(timestamps: np.ndarray, key: RowKey) -> np.ndarray:
-    return (timestamps[:, SERIES] == key.series) & (timestamps[:, NUMBER] == key.number)
 
 
 def _number_rows(timestamps: np.ndarray | None, series: np.ndarray, rows: np.ndarray) -> np.ndarray:

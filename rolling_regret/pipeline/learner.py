@@ -22,7 +22,7 @@ from rolling_regret.scan.state import RunState
 from rolling_regret.scan.step import Outputs
 
 MAX_VALUE = 1e19  # Its square still fits in float32.
-_MAX_SINGLE_STEPS = 16  # For more rows, the scan's blocks are quicker.
+_MAX_SINGLE_STEPS = 64  # For more rows, the scan's blocks are quicker.
 _OVERFLOW = (
     "Learning this would make the weights overflow, so nothing was changed. If the data is right, "
     "use a smaller step size, or the learner auto."

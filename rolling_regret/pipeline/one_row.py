@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from rolling_regret._core import chunks
+from rolling_regret.data import encode
 from rolling_regret.data.encode import Cells
-from rolling_regret.pipeline import lags
+from rolling_regret.pipeline import history, lags
 from rolling_regret.pipeline.features import FeatureMaker
 from rolling_regret.pipeline.scale import ScaledRow, Scaler
 from rolling_regret.pipeline.state import Learner, PipelineState
@@ -30,9 +31,8 @@ class Event(NamedTuple):
         outstanding: How many earlier labels have not arrived as it is scored.
         outstanding_after: How many have not once it has been, with its own.
         unknown: The number of its categories that the schema lacks.
-        timestamps: Its row in the history, if there is one.
-        time: Its time as given, which is behind that of its timestamps if it came late.
-        oldest: The index of the oldest row of the history that is still needed.
+        series: The number that stands for its series.
+        row: What adds it to the history, if the pipeline looks back.
     """
 
     features: chunks.Row
@@ -42,37 +42,43 @@ class Event(NamedTuple):
     outstanding: int
     outstanding_after: int
     unknown: int
-    timestamps: list[float] | None
-    time: float | None
-    oldest: int
+    series: float
+    row: history.NewRow | None
+
+
+def prepare_state(maker: FeatureMaker, state: PipelineState[Learner]) -> PipelineState[Learner]:
+    """Returns an equal state, in the form that `prepare_event` needs."""
+    if state.history.singles or not maker.looks_back:
+        return state
+    return state._replace(history=history.open_for_singles(state.history))
 
 
 def prepare_event(maker: FeatureMaker, state: PipelineState[Learner], cells: Cells) -> Event | None:
     """Makes one row's features, or returns None if that takes a batch."""
     lagged = numbers = _NO_LAGS
     past = _NO_PAST
-    timestamps = time = None
-    oldest = 0
+    series = 0.0
+    row = None
     outstanding = outstanding_after = 0 if isinstance(maker.delay, str) else maker.delay
     if maker.looks_back:
-        history = state.history
-        if cells.time is not None:
-            time = cells.time - cells.offset
-        timestamps = maker.lookback.stamp_row(history, time, cells.offset)
-        if timestamps is None or history.labels is None or history.timestamps is None:
+        schema = maker.schema
+        if schema.series:
+            series = encode.identify_one_series(cells.words, schema.series, schema.exact_series)
+        time = None if cells.time is None else cells.time - cells.offset
+        placed = maker.lookback.place_row(state.history, series, time, cells.offset)
+        if placed is None:
             return None
-        count = len(history.labels)
-        recalled = maker.lookback.recall(history.labels, history.timestamps, count, timestamps)
-        own = len(maker.schema.lags)
+        row, recalled, outstanding, outstanding_after = placed
+        own = len(schema.lags)
         lagged = recalled.labels[:own]
         numbers = recalled.numbers[:own]
         needed = slice(-len(maker.transform.lags), None)  # All of them, if it has none of its own.
-        labels = recalled.labels[needed].tolist()
-        past = lags.RowPast(0.0, timestamps[lags.CLOCK], labels, recalled.numbers[needed].tolist())
-        oldest = min(recalled.indices.tolist(), default=int(recalled.newest))
-        outstanding = count - 1 - int(recalled.newest)
-        if isinstance(maker.delay, str):
-            outstanding_after = outstanding + 1
+        past = lags.RowPast(
+            series,
+            row.timestamps[history.CLOCK],
+            recalled.labels[needed].tolist(),
+            recalled.numbers[needed].tolist(),
+        )
 
     found = maker.transform.find_row_units(state.target, past)
     if found is None:
@@ -95,20 +101,19 @@ def prepare_event(maker: FeatureMaker, state: PipelineState[Learner], cells: Cel
         outstanding,
         outstanding_after,
         unknown,
-        timestamps,
-        time,
-        oldest,
+        series,
+        row,
     )
 
 
 def add_event(
     state: PipelineState[Learner], event: Event, label: float | np.ndarray
-) -> tuple[Scaler, lags.History]:
+) -> tuple[Scaler, history.History]:
     """Returns the scaler and the history once the event has joined the stream."""
-    history = state.history
-    if event.timestamps:
-        history = lags.append_row(history, event.oldest, label, event.timestamps, event.time)
-    return state.scaler.add_row(event.scaled), history
+    scaler = state.scaler.add_row(event.scaled)
+    if event.row is None:
+        return scaler, state.history
+    return scaler, history.append_row(state.history, event.row, label)
 
 
 def _assemble(

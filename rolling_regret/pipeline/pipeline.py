@@ -18,6 +18,7 @@ from rolling_regret._core import chunks
 from rolling_regret.config.keys import Config
 from rolling_regret.data.batch import Batch
 from rolling_regret.data.schema import Schema
+from rolling_regret.pipeline import history as histories
 from rolling_regret.pipeline import lags, one_row, outliers, peak, target
 from rolling_regret.pipeline.features import FeatureMaker, Prepared
 from rolling_regret.pipeline.label_queue import LabelQueue, Turn, WaitingRow
@@ -43,7 +44,7 @@ class Pending(NamedTuple):
 
     features: chunks.Row
     units: target.Units
-    key: lags.RowKey
+    key: histories.RowKey
     number: int
     arrived: int
 
@@ -113,7 +114,7 @@ class Pipeline:
         return PipelineState(
             position=0,
             scaler=scaler,
-            history=lags.History(),
+            history=histories.History(),
             target=self.transform.init(),
             queue=LabelQueue(scaler.width + scaler.intercept),
             learner=learner,
@@ -155,7 +156,7 @@ class Pipeline:
             Pending(
                 chunks.row_of(prepared.features, index),
                 prepared.units.take(index),
-                lags.RowKey(rows.series_or_zeros[index], prepared.past.numbers[index]),
+                histories.RowKey(rows.series_or_zeros[index], prepared.past.numbers[index]),
                 int(numbers[index]),
                 int(prepared.arrived[index]),
             )
@@ -189,14 +190,14 @@ class Pipeline:
             if due:
                 learner.learn_due(state.queue, due)
             learner.learn_row(row.features, learnt, weight)
-            history = lags.set_label(state.history, row.key, label)
+            history = histories.set_label(state.history, row.key, label)
             queue = state.queue.drop(due)
             state = PipelineState(state.position, state.scaler, history, seen, queue, learner)
         return state
 
     def forget(self, state: PipelineState[Learner], pending: Pending) -> PipelineState[Learner]:
         """Gives up on a kept row whose label will never come."""
-        return state._replace(history=lags.forget_row(state.history, pending.key))
+        return state._replace(history=histories.forget_row(state.history, pending.key))
 
     def run(
         self, state: PipelineState[AnyTrainer], batch: Batch
@@ -245,7 +246,7 @@ class Pipeline:
     ) -> PipelineState[SingleLearner]:
         """Does what `run` does for one event with a positive weight, and gives no outputs."""
         seen, label, learnt, weight = self._transform_label(
-            event.target, 0.0, event.units, label, weight
+            event.target, event.series, event.units, label, weight
         )
         weight = state.scaler.discount(event.features, weight)
         queue = state.queue
@@ -290,7 +291,9 @@ class Pipeline:
         after = state._replace(
             position=state.position + 1, scaler=scaler, history=history, target=event.target
         )
-        key = lags.RowKey(0.0, event.timestamps[lags.NUMBER] if event.timestamps else 0.0)
+        key = histories.RowKey(
+            event.series, event.row.timestamps[histories.NUMBER] if event.row else 0.0
+        )
         return after, [Pending(event.features, event.units, key, state.position, arrived)], scores
 
     def _score_batch(self, state: PipelineState[AnyScorer], prepared: Prepared) -> np.ndarray:

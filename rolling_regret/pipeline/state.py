@@ -3,8 +3,8 @@
 from typing import Generic, NamedTuple, TypeVar
 
 from rolling_regret._core import serialise
+from rolling_regret.pipeline.history import History, merge
 from rolling_regret.pipeline.label_queue import LabelQueue
-from rolling_regret.pipeline.lags import History
 from rolling_regret.pipeline.scale import Scaler
 from rolling_regret.pipeline.target import TargetState
 
@@ -42,6 +42,7 @@ def with_learner(state: PipelineState[Learner], learner: Other) -> PipelineState
 
 def to_arrays(state: PipelineState[Learner]) -> serialise.Arrays:
     """Gives all but the learner as named arrays, in the folder "pipeline"."""
+    state = state._replace(history=merge(state.history))
     return serialise.to_arrays(with_learner(state, None), "pipeline")
 
 

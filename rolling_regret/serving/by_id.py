@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rolling_regret._core import chunks, errors, serialise
-from rolling_regret.pipeline import lags, target
+from rolling_regret.pipeline import history, target
 from rolling_regret.pipeline.pipeline import Pending
 
 MAX_PENDING = 100_000
@@ -97,7 +97,9 @@ class PredictionsById:
                     arrays["scale"].item(row),
                     limit=arrays["limit"].item(row),
                 ),
-                key=lags.RowKey(arrays["series"].item(row), arrays["number_in_series"].item(row)),
+                key=history.RowKey(
+                    arrays["series"].item(row), arrays["number_in_series"].item(row)
+                ),
                 number=number,
                 arrived=number,
             )

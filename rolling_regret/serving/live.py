@@ -114,7 +114,7 @@ class Live:
             if id is not None:
                 scores, _ = self._predict_kept(row, id)
                 return scores
-            event = self._encoder.encode_event(self._state, row)
+            event = self._encode_event(row)
             if event is None:
                 return self.scores(self._encoder.reader.as_batch(row))[0]
             _, _, scores = self._pipeline.predict(self._state, event)
@@ -140,8 +140,13 @@ class Live:
         with self._lock:
             prediction = self._by_id[id]
             pending = prediction.pending
-            labels, weights = self._read_labels([label], [weight], 1)
-            if self._link == "exp" and np.any(labels < 0):
+            number = self._read_plain_label(label, weight)
+            if number is None:
+                labels, weights = self._read_labels([label], [weight], 1)
+            else:
+                labels = np.array([number])
+                weights = np.array([weight], float)
+            if self._link == "exp" and (labels < 0).any():
                 raise errors.InputError(f"A count cannot be negative, as {label} is.")
             self._state = self._pipeline.update(self._state, [pending], labels, weights)
             del self._by_id[id]
@@ -156,15 +161,9 @@ class Live:
         For labels that really come later, use `predict_one(row, id)` and `label`.
         """
         with self._lock:
-            number = self._encoder.reader.label(label)
-            event = self._encoder.encode_event(self._state, row)
-            is_plain = (
-                isinstance(weight, int | float)
-                and 0 < weight < learner.MAX_VALUE
-                and number is not None
-                and self._min_label < number < learner.MAX_VALUE
-            )
-            if event and is_plain and number is not None:
+            number = self._read_plain_label(label, weight)
+            event = self._encode_event(row)
+            if event and number is not None:
                 self._learn_event(event, number, weight)
             else:
                 self.learn(self._encoder.reader.as_batch(row), [label], [weight])
@@ -249,6 +248,21 @@ class Live:
             }
             return pipeline_state.to_arrays(self._state) | serialise.to_arrays(rest)
 
+    def _encode_event(self, row: object) -> one_row.Event | None:
+        self._state = one_row.prepare_state(self._pipeline.features, self._state)
+        return self._encoder.encode_event(self._state, row)
+
+    def _read_plain_label(self, label: Label, weight: float) -> float | None:
+        """Reads a label quickly, or returns None unless it and its weight are plain numbers."""
+        number = self._encoder.reader.label(label)
+        is_plain = (
+            isinstance(weight, int | float)
+            and 0 < weight < learner.MAX_VALUE
+            and number is not None
+            and self._min_label < number < learner.MAX_VALUE
+        )
+        return number if is_plain else None
+
     def _predict_from(self, scores: np.ndarray) -> Label:
         if self._classes:
             return self._classes[scores.argmax()]
@@ -262,7 +276,7 @@ class Live:
         """Predicts a row as one that joins the stream, which it really does if it has an id."""
         if id is not None:
             self._by_id.check_new(id)
-        rows: one_row.Event | Batch | None = self._encoder.encode_event(self._state, row)
+        rows: one_row.Event | Batch | None = self._encode_event(row)
         if isinstance(rows, one_row.Event):
             unknown = rows.unknown
         else:
@@ -293,7 +307,7 @@ class Live:
         self._unknown += event.unknown
         if self._widths:
             arrived = before.position - event.outstanding
-            self._widths.add_row(0.0, before.position, arrived, error)
+            self._widths.add_row(event.series, before.position, arrived, error)
 
     def _read_labels(
         self, labels: object, weights: ArrayLike | None, count: int

@@ -11,8 +11,9 @@ from rolling_regret._core.pytrees import PyTree
 from rolling_regret.data.readers import batching
 from rolling_regret.data.schema import Schema, class_labels
 from rolling_regret.models import base as models
-from rolling_regret.pipeline import lags, links, scale
+from rolling_regret.pipeline import links, scale
 from rolling_regret.pipeline import state as pipeline_state
+from rolling_regret.pipeline.history import History
 from rolling_regret.pipeline.label_queue import LabelQueue
 from rolling_regret.pipeline.learner import FixedWeights, Scorer
 from rolling_regret.pipeline.spec import RunSpec
@@ -47,7 +48,7 @@ class Predictor:
         fixed = PipelineState(
             position=state.position,
             scaler=dataclasses.replace(state.scaler, block=None),
-            history=state.history if spec.pipeline.features.all_lags else lags.History(),
+            history=state.history if spec.pipeline.features.all_lags else History(),
             target=state.target,
             queue=LabelQueue(state.queue.width),
             learner=FixedWeights(*model.export(params)),

@@ -1,12 +1,28 @@
 """The widths of a `Live`'s prediction intervals: `conformal`'s rule, a row at a time."""
 
 import collections
+import math
+import operator
+import types
 from typing import NamedTuple
 
 import numpy as np
 
 from rolling_regret._core import serialise
 from rolling_regret.metrics import conformal
+
+# What the rule needs of NumPy, for plain floats, on which NumPy itself takes ten times as long.
+_FLOATS = types.SimpleNamespace(
+    greater=operator.gt,
+    where=lambda condition, if_true, if_false: if_true if condition else if_false,
+    minimum=min,
+    maximum=max,
+    log=math.log,
+    sqrt=math.sqrt,
+    isfinite=math.isfinite,
+    isinf=math.isinf,
+    inf=math.inf,
+)
 
 
 class _Miss(NamedTuple):
@@ -78,4 +94,4 @@ class IntervalWidths:
             self._widths[series] = self._step(width, miss.error, miss.half_width)
 
     def _step(self, width: conformal.Width, error: float, half_width: float) -> conformal.Width:
-        return conformal.update_width(self._rule, width, np.float64(error), half_width, np)
+        return conformal.update_width(self._rule, width, error, half_width, _FLOATS)

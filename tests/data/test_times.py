@@ -9,6 +9,7 @@ from rolling_regret.data import schema
 from rolling_regret.data.batch import Batch
 from rolling_regret.data.readers import time_parser
 from rolling_regret.pipeline import lags
+from rolling_regret.pipeline.history import History
 
 MOMENT = datetime.datetime(2024, 3, 25, 14, 30, tzinfo=datetime.UTC)
 NOW = MOMENT.timestamp()
@@ -55,7 +56,7 @@ def test_what_is_no_time_is_refused_with_its_row(wrong):
 def test_the_past_is_what_a_patient_observer_would_have_known(delay):
     rng = np.random.default_rng(0)
     clock, labels = np.cumsum(rng.integers(0, 6, 300)).astype(float), rng.normal(size=300)
-    state, parts = lags.History(), []
+    state, parts = History(), []
     for rows in np.split(np.arange(300), [1, 2, 50, 51, 200]):
         state, past = lags.Lookback(schema.Schema(0), delay, [2, "20s"]).update(
             state, Batch(np.zeros((len(rows), 0)), labels[rows], time=clock[rows])

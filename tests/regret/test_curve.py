@@ -60,7 +60,10 @@ def solve_every_window(model, data, domain):
         l2.value = (end - start) * model.l2
         try:
             problem.solve(cp.CLARABEL, canon_backend=cp.SCIPY_CANON_BACKEND)
+            is_solved = problem.status == cp.OPTIMAL
         except cp.SolverError:
+            is_solved = False
+        if not is_solved:
             problem.solve(cp.SCS, canon_backend=cp.SCIPY_CANON_BACKEND, eps=1e-9)
         optima[start, end] = problem.value
     return optima

@@ -66,6 +66,38 @@ def test_the_command_predict_and_live_agree_on_random_tables(command, seed):
         np.testing.assert_allclose(live.predict(later), whole.predict(later), rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize("delay", [0, pytest.param("2d", marks=pytest.mark.exhaustive)])
+def test_a_panels_events_need_no_batch_and_agree_with_one(command, monkeypatch, tmp_path, delay):
+    rng = np.random.default_rng(0)
+    days = np.repeat(pd.date_range("2024", periods=70), 4)
+    frame = pd.DataFrame({"day": days, "shop": list("abcd") * 70, "price": rng.random(280)})
+    frame["y"] = rng.gamma(9, size=280) * np.tile([1, 5, 30, 200], 70)
+    frame = frame.drop(index=[205, 230, 231])
+    frame.to_csv("d.csv", index=False)
+    keys = {"data__time": "day", "data__series": "shop", "data__target": "y", "coverage": 0.8}
+    keys |= {"data__label_delay": delay, "step_sizes": 0.01}
+    head = trained(command, data__limit=200, **keys)
+    quick, by_id, slow = head.live(), head.live(), head.live()
+    monkeypatch.setattr(slow._encoder, "encode_event", lambda state, row: None)
+    for live in (quick, by_id):
+        monkeypatch.setattr(live._encoder, "encode_batch", None)
+    for _, day in frame[200:].groupby("day"):
+        rows = day.to_dict("records")
+        kept = [by_id.predict_interval_one(row, id=row["shop"]) for row in rows]
+        for row, interval in zip(rows, kept, strict=True):
+            expected = slow.predict_interval_one(row)
+            np.testing.assert_allclose(quick.predict_interval_one(row), expected, rtol=1e-4)
+            if not delay:
+                np.testing.assert_allclose(interval, expected, rtol=1e-4)
+            quick.learn_one(row, row["y"])
+            slow.learn_one(row, row["y"])
+            by_id.label(row["shop"], row["y"])
+    quick.save(tmp_path / "live")
+    following = frame[-4:].assign(day=days[-1] + pd.Timedelta("1D"))
+    reopened = rr.Live.load(tmp_path / "live")
+    np.testing.assert_allclose(reopened.predict(following), slow.predict(following), rtol=1e-4)
+
+
 def test_a_placeholder_is_missing_everywhere(command):
     rng = np.random.default_rng(0)
     a = rng.normal(size=300)

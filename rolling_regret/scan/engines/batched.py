@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rolling_regret._core import loops, chunks, pytrees
+from rolling_regret._core import chunks, loops, pytrees
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
