@@ -51,7 +51,9 @@ gpu_device_info {
 """
 _HEADING = re.compile(r"(ENTRY )?%(?P<name>\S+) \(.*\{$")
 _KERNEL = re.compile(r" (fusion|copy|custom-call|sort)\(")
-_CALLED = re.compile(r"body=%([\w.-]+)|branch_computations=\{(.*?)\}")
+_CALLED = re.compile(
+    r"(?:body|true_computation|false_computation)=%\S+|branch_computations=\{.*?\}"
+)
 _TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 
 
@@ -88,10 +90,9 @@ def _count(computations: dict[str, list[str]], name: str = "entry") -> Cost:
     reads = 0
     for line in computations[name]:
         kernels += bool(_KERNEL.search(line))
-        called = _CALLED.search(line)
-        if not called:
+        names = re.findall(r"%([\w.-]+)", " ".join(_CALLED.findall(line)))
+        if not names:
             continue
-        names = re.findall(r"[\w.-]+", called[1] or called[2])
         inner = min(_count(computations, each) for each in names)
         trips = _TRIPS.search(line)
         times = int(trips[1]) if trips else 1

@@ -237,9 +237,7 @@ _TABLES = {
     "census": common.PrintedTable(
         ("fault", "of the positives", "first finding, periods off", *_DETECTORS), _census_rows
     ),
-    "speed": common.PrintedTable(
-        ("rows of 20 columns", "seconds", "peak MB"), _speed_rows
-    ),
+    "speed": common.PrintedTable(("rows of 20 columns", "seconds", "peak MB"), _speed_rows),
 }
 _PARTS = common.define_choices("parts", _TABLES, "The tables to print.")
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax import flatten_util
 
-from rolling_regret._core import hardware, loops, numerics
+from rolling_regret._core import hardware, numerics
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.domains import base
 
@@ -119,6 +119,8 @@ class _MultiplierSearch(NamedTuple):
 @jax.jit
 def _find_multiplier(point: PyTree, weights: PyTree, radius: float) -> jax.Array:
     """Finds the smallest Lagrange multiplier, from 0, that shrinks the point into the ball."""
+    if not hardware.current().sequential:
+        return _take_fixed_newton_steps(point, weights, radius)
 
     def should_continue(search: _MultiplierSearch) -> jax.Array:
         is_outside = search.norm > radius * (1 + 4 * jnp.finfo(search.norm.dtype).eps)
@@ -131,7 +133,21 @@ def _find_multiplier(point: PyTree, weights: PyTree, radius: float) -> jax.Array
 
     norm = numerics.scaled_norm(point)
     search = _MultiplierSearch(jnp.zeros_like(norm), norm, jnp.int32(0))
-    return loops.repeat_while(should_continue, improve, search, _ENOUGH_NEWTON_STEPS).multiplier
+    return jax.lax.while_loop(should_continue, improve, search).multiplier
+
+
+def _take_fixed_newton_steps(point: PyTree, weights: PyTree, radius: float) -> jax.Array:
+    """Finds that multiplier with no condition for a host to read, and one sum for each step."""
+    flat = _flatten(point, weights)
+    sizes = jnp.abs(flat.values) / radius
+    # With less, one entry alone would be outside. From here on, no square can overflow.
+    multiplier = jnp.max((sizes - 1) / flat.rates, initial=0)
+    for _ in range(_ENOUGH_NEWTON_STEPS):
+        shrinkage = 1 / (1 + multiplier * flat.rates)
+        squares = jnp.square(sizes * shrinkage)
+        total, slope = jnp.stack([squares, squares * shrinkage * flat.rates]).sum(axis=1)
+        multiplier += jnp.maximum(jnp.sqrt(total) - 1, 0) * total / numerics.above_zero(slope)
+    return multiplier
 
 
 @_find_multiplier.defjvp

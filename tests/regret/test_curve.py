@@ -1,5 +1,7 @@
 """The worst regret of every length, against solving every window independently."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from scipy import sparse
@@ -39,6 +41,19 @@ def make_stream(name, l2, kind, seed, count=18):
     return model, (features, labels, weights)
 
 
+def solve_accurately(problem):
+    """Tries ever more cautious solvers, until one does not call its own answer inaccurate."""
+    import cvxpy as cp
+
+    attempts = [{"solver": cp.CLARABEL, "max_step_fraction": x} for x in (0.99, 0.9, 0.7, 0.5)]
+    for options in [*attempts, {"solver": cp.SCS, "eps": 1e-9}]:
+        with contextlib.suppress(cp.SolverError):
+            problem.solve(canon_backend=cp.SCIPY_CANON_BACKEND, **options)
+            if problem.status == cp.OPTIMAL:
+                break
+    return problem.value
+
+
 def solve_every_window(model, data, domain):
     """Gives the optimum of each (start, end), by CVXPY. Its variables are of the features' size."""
     import cvxpy as cp
@@ -58,14 +73,7 @@ def solve_every_window(model, data, domain):
     for start, end in zip(*np.triu_indices(count + 1, 1), strict=True):
         counts.value = weights * np.isin(np.arange(count), range(start, end))
         l2.value = (end - start) * model.l2
-        try:
-            problem.solve(cp.CLARABEL, canon_backend=cp.SCIPY_CANON_BACKEND)
-            is_solved = problem.status == cp.OPTIMAL
-        except cp.SolverError:
-            is_solved = False
-        if not is_solved:
-            problem.solve(cp.SCS, canon_backend=cp.SCIPY_CANON_BACKEND, eps=1e-9)
-        optima[start, end] = problem.value
+        optima[start, end] = solve_accurately(problem)
     return optima
 
 
