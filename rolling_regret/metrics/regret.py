@@ -44,6 +44,8 @@ def certified_metric(scope: Scope) -> Metric | None:
         return None
     count = len(scope.runs)
     seed_sets = _find_seed_sets(scope)
+    if not seed_sets:
+        options = dataclasses.replace(options, families=_number_families(scope))
 
     def init() -> RegretState:
         span = np.full((count + len(seed_sets), 2), np.nan)
@@ -81,10 +83,13 @@ def certified_metric(scope: Scope) -> Metric | None:
             for run in runs
         }
         message = _UNSOLVED if unsolved and found.message else found.message
+        spared = [] if unsolved else _find_spared(options, worst)
         fields: list[Fields] = []
         for run, own in enumerate(worst[:count]):
             # The message concerns the runs whose worst window is loose or, if there are none, all.
             is_concerned = not own.converged or found.worst.converged.all()
+            if run in spared:
+                is_concerned = False
             fields.append(
                 {
                     "worst_regret": own,
@@ -106,6 +111,28 @@ def _find_seed_sets(scope: Scope) -> list[list[int]]:
             key = repr((run.learner, run.step_size, run.config.model_copy(update={"seed": 0})))
             sets.setdefault(key, []).append(index)
     return [runs for runs in sets.values() if len(runs) > 1]
+
+
+def _number_families(scope: Scope) -> tuple[int, ...]:
+    """Numbers the runs by learner and settings, if the worst loss alone picks the steps to show."""
+    config = scope.config
+    is_tuned_apart = config.tune_until or config.tune_seeds
+    if config.rank_by != "worst_loss" or config.regret.every_window or is_tuned_apart:
+        return ()
+    keys = [repr((run.learner, run.config)) for run in scope.runs]
+    return tuple(map(keys.index, keys))
+
+
+def _find_spared(options: streaming.Options, worst: list[scores.WorstRegret]) -> list[int]:
+    """Finds the runs that are loose by design: within `LOOSE_RTOL`, beside a step that is tight."""
+    runs = list(zip(options.families, worst, strict=False))
+    tight = {family for family, regret in runs if regret.converged}
+    return [
+        index
+        for index, (family, regret) in enumerate(runs)
+        if family in tight
+        and regret.upper - regret.lower <= streaming.LOOSE_RTOL * abs(regret.lower)
+    ]
 
 
 def _describe_worst(

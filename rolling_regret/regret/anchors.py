@@ -20,6 +20,9 @@ from rolling_regret.regret.solvers.parabolas import Expansion, SharedRows, Windo
 
 _GROUPS = 8  # Per round.
 _WINDOWS_PER_GROUP = 16  # A group's windows may differ in one sample out of so many.
+# The tolerance grows with the window, and its optimum moves less. From this length, the first
+# round tries to cover the whole segment, which has as many windows as a window has samples.
+_LONG_WINDOW = 2**14
 _MAX_WEIGHTS = 256
 _MAX_SQUARES = 2**25  # The entries of all `z z^T` in a window.
 _MAX_NEWTON_STEPS = 12
@@ -102,7 +105,8 @@ def walk(
     total = len(bounds.lower)
     dtype = bounds.lower.dtype
     squares = design.squares(design.as_dense(segment.rows).matrix.astype(dtype))
-    max_width = max(segment.longest // _WINDOWS_PER_GROUP, 2)
+    is_long = segment.longest >= _LONG_WINDOW
+    max_width = max(segment.longest // (_GROUPS if is_long else _WINDOWS_PER_GROUP), 2)
     round_windows = min(_GROUPS * max_width, total)
     round_samples = min(segment.longest + round_windows - 1, total)
     max_new_width = jnp.clip(segment.window // 4, 1, max_width)
@@ -174,7 +178,7 @@ def walk(
     state = state._replace(max_width=jnp.where(loose, max_width + 1, state.max_width))
     progress = _Progress(
         first=_first_true(loose),
-        width=jnp.maximum(max_new_width / 2, 1),
+        width=jnp.maximum(max_new_width / (1 if is_long else 2), 1),
         anchor=start,
         rounds=0,
         settled=0,

@@ -13,7 +13,7 @@ from rolling_regret.data.batch import Batch
 from rolling_regret.losses.base import Conjugate, Curved, PiecewiseLinear
 from rolling_regret.models import linear
 from rolling_regret.regret import anchors, bounds, comparators, windows
-from rolling_regret.regret.solvers import design, neighbours, problem
+from rolling_regret.regret.solvers import batches, design, neighbours, problem
 
 _MIN_GROUP_SIZE = 8
 _MAX_WEIGHTS_NEAR_KINKS = 64
@@ -78,6 +78,11 @@ class SegmentProblems:
             max_weights = _MAX_WEIGHTS_NEAR_KINKS
         fits = segment.suits_newton and segment.size <= max_weights
         return fits and neighbours.group_size(segment) >= _MIN_GROUP_SIZE
+
+    @property
+    def solves_cheaply(self) -> bool:
+        """Whether a solve takes about a millisecond."""
+        return batches.is_cheap(self.segment)
 
     @property
     def walks_cheaply(self) -> bool:

@@ -34,6 +34,8 @@ from rolling_regret.regret.tightening import Method
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
+LOOSE_RTOL = 0.25
+_FAR_BEHIND = 1.1  # Times the worst window loss of its learner's best step.
 _SOLVES_PER_SEGMENT = 4096
 _SOLVES_PER_WINDOW = 4  # In addition, with `every_window`.
 _QUICK_LOOK_WEIGHTS = 8192  # A quick look's solves, times the number of weights.
@@ -54,6 +56,8 @@ class Options:
     Attributes:
         padded_window: All windows up to this length share their compilations.
         keeps_weights: The state has the comparator of each run's worst window.
+        families: For each run, a number that it shares with its learner's other step sizes. If
+            given, and solves are costly, a step that is far behind gets `LOOSE_RTOL`.
     """
 
     model: models.Model
@@ -67,6 +71,7 @@ class Options:
     curve: bool = False
     padded_window: int | None = None
     keeps_weights: bool = True
+    families: tuple[int, ...] = ()
     comparator: comparators.ComparatorClass = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
@@ -287,7 +292,8 @@ def _settle_segment(
     work = work._replace(witnesses=head_start.witnesses, solves=head_start.solves)
     with placement.on(choose_device(options)):
         # The worst window comes first, so that it is settled even if the budget runs out.
-        work = tightening.settle_worst(work, state.worst.lower, options.rtol)
+        rtol = _choose_rtols(options, problems, candidates)
+        work = tightening.settle_worst(work, state.worst.lower, rtol)
         if options.every_window:
             work = tightening.tighten(work, tolerance, Method.SINGLE_SOLVES)
         elif _has_curve(options, segment) and alive.any() and work.budget and not quick:
@@ -303,6 +309,22 @@ def _settle_segment(
         worst = worst._replace(weights=_update_comparators(work, worst, segment.first))
     tally = _update_tally(options, state.tally, work, tolerance)
     return state._replace(worst=worst, tally=tally), settled
+
+
+def _choose_rtols(
+    options: Options, problems: segments.SegmentProblems, candidates: np.ndarray
+) -> float | np.ndarray:
+    """Spares the solves of steps that can hardly win. The smallest steps need by far the most."""
+    if not options.families or options.comparator.closed_form or problems.solves_cheaply:
+        return options.rtol
+    # The first windows may only show which step starts fastest, so the later half must agree.
+    is_behind = np.ones(len(candidates), bool)
+    for losses in (candidates, candidates[:, candidates.shape[1] // 2 :]):
+        worst = losses.max(axis=1)
+        worst = np.where(worst > 0, worst, np.inf)
+        is_sibling = np.equal.outer(options.families, options.families)
+        is_behind &= worst > _FAR_BEHIND * np.where(is_sibling, worst, np.inf).min(axis=1)
+    return np.where(is_behind, max(options.rtol, LOOSE_RTOL), options.rtol)
 
 
 def _update_tally(

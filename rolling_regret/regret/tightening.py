@@ -14,7 +14,7 @@ from rolling_regret.regret.solvers import batches, neighbours
 _CURVE_BAND = 0.1  # As a share of the window's loss.
 # How many solves the curve may take per segment.
 _CHEAP_CURVE_SOLVES = 512
-_COSTLY_CURVE_SOLVES = 128
+_COSTLY_CURVE_SOLVES = 48
 
 
 class Method(enum.Flag):
@@ -119,15 +119,16 @@ def _solve_singly(search: Search, tolerance: bounds.Tolerance) -> Search:
     return schedule.meet_needs(search, find_needs)
 
 
-def settle_worst(search: Search, known: np.ndarray, rtol: float) -> Search:
+def settle_worst(search: Search, known: np.ndarray, rtol: float | np.ndarray) -> Search:
     """Works until no window's regret can exceed a run's worst by more than the tolerance.
 
-    `known` is each run's best lower bound from earlier segments.
+    `known` is each run's best lower bound from earlier segments. `rtol` may be one for each run.
     """
     has_candidates = np.isfinite(search.candidates).any(axis=1)
     if not has_candidates.any():
         return search
     losses = search.candidates[has_candidates]
+    rtol = np.broadcast_to(rtol, known.shape)[has_candidates, None]
     known = known[has_candidates, None]
     # Half the share, as the window that ends up worst may have a smaller loss than this one.
     floors = np.where(np.isfinite(losses), rtol * results.LOSS_SHARE / 2 * abs(losses), 0)

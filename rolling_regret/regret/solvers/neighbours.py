@@ -28,7 +28,7 @@ from rolling_regret.regret.solvers.arrays import Array, Flag, Index
 from rolling_regret.regret.solvers.problem import Best, Goal, Problem
 
 MAX_WEIGHTS = 256
-MAX_WINDOWS = 128  # In a group. A piecewise linear loss takes a quarter as many.
+MAX_WINDOWS = 128  # In a group. A piecewise linear loss takes half as many.
 _MAX_NEWTON_STEPS = 8
 # How many samples count as near a kink, and the steps for the small problem on those.
 _MIN_NEAR_KINK = 96
@@ -105,7 +105,7 @@ def group_size(segment: problem.SegmentData) -> int:
     """Returns how many windows to take at once: a power of two."""
     max_windows = MAX_WINDOWS
     if isinstance(segment.model.score_loss, PiecewiseLinear):
-        max_windows //= 4
+        max_windows //= 2
     numbers_per_window = max(segment.shape[0] * segment.longest // _BATCH, segment.size**2)
     size = max(min(max_windows, _GROUP_NUMBERS // numbers_per_window), 1)
     return 2 ** (size.bit_length() - 1)
@@ -297,7 +297,7 @@ def _improve_near_kinks(group: _Neighbours, anchor: Best, goal: Goal, start: jax
             linear_term=far.dual_gradient(dual),
             offset=far.total(loss.dual_value(dual, whole.labels)),
         )
-        best, _ = interior_point.iterate(small, goal, start, _MAX_SMALL_STEPS)
+        best, _ = interior_point.iterate(small, goal, anchor.weights, _MAX_SMALL_STEPS)
         return group.certify(index, best.weights, dual.at[:, near].set(best.dual))
 
     return lambda known, indices: known.merge(solve(indices))
