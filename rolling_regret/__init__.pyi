@@ -3,11 +3,13 @@ from ._core.errors import InputError
 from .adversary.worst_case import WorstCase, worst_case
 from .config.keys import default_config
 from .domains import Ball, Box, Domain, L1Ball, Simplex
+from .experiment.benchmark import benchmark
 from .experiment.launcher import run_config
 from .experiment.monitor_report import MonitorReport, monitor
 from .experiment.results import load
 from .losses import Loss
 from .metrics.conformal import conformal
+from .metrics.scores import Explanation
 from .models.custom import Custom
 from .models.linear import Linear
 from .models.network import Network
@@ -47,6 +49,7 @@ __all__ = [
     "DnnAdamState",
     "DnnGDState",
     "Domain",
+    "Explanation",
     "FixedShareState",
     "InputError",
     "KalmanState",
@@ -72,6 +75,7 @@ __all__ = [
     "ader",
     "audit",
     "auto",
+    "benchmark",
     "comparator_regret",
     "conformal",
     "continual_backprop",

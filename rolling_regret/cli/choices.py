@@ -6,7 +6,7 @@ A test holds each list equal to the table that defines its names.
 _NAMES = {
     "data.generator": """digits teacher heavy_tails prices targeting abrupt_regression
         abrupt_classes gradual_regression gradual_classes recurring_regression recurring_classes
-        alternating flip cycle""",
+        stationary_regression alternating flip cycle""",
     "data.format": "npz parquet idx jsonl arff yahoo libsvm svmlight csv tsv",
     "data.calendar": "hour weekday weekend day month",
     "data.scale": "none peak maxabs standard robust",

@@ -219,18 +219,18 @@ class OptimizerConfig(Section):
     gamma2: Share = 0.99
     """The same for b12."""
     gradient_bound: Positive | None = None
-    """The largest norm of a gradient, which ader, sword and saol need."""
+    """The largest norm of a gradient, for ader, sword and saol. Unset: the largest so far."""
     horizon: Size | None = None
     """The samples that those three are tuned for. Unset: window."""
     smoothness: Positive | None = None
-    """The Lipschitz constant of the gradients, which sword needs."""
+    """The Lipschitz constant of the gradients, for sword. Unset: the largest curvature so far."""
 
 
 class RegretConfig(Section):
     """The `regret` keys: how tightly regret is certified, and at what cost."""
 
     enabled: bool = True
-    """False gives window loss alone."""
+    """False gives window loss alone, and does not explain the worst window."""
     rtol: Share = 0.01
     """Relative width of the worst window's interval."""
     radius: Positive = 100.0

@@ -29,7 +29,7 @@ def make_drift(seed: int, width: int, period: int, *, kind: str, classes: bool) 
     """Samples Gaussian features, labelled by a noisy linear concept that changes each `period`.
 
     "abrupt" jumps to a new concept, "gradual" turns smoothly towards it, and "recurring" cycles
-    through three.
+    through three. "stationary" keeps its first.
     """
 
     def sample(rng: np.random.Generator, times: np.ndarray) -> chunks.Chunk:
@@ -60,6 +60,8 @@ def _mix_concepts(
     """Yields each concept after a mask of the times that it applies to, and its share in them."""
     shape = (DRIFT_CLASSES if classes else 1, width)
     epochs, positions = np.divmod(times, period)
+    if kind == "stationary":
+        epochs = np.zeros_like(epochs)
     angles = np.zeros((len(times), 1))
     if kind == "gradual":
         angles = positions[:, None] / period * np.pi / 2
@@ -198,6 +200,9 @@ GENERATORS = {
 for _kind in ("abrupt", "gradual", "recurring"):
     GENERATORS[f"{_kind}_regression"] = _describe_drift(_kind, classes=False)
     GENERATORS[f"{_kind}_classes"] = _describe_drift(_kind, classes=True)
+GENERATORS["stationary_regression"] = _describe_drift("stationary", classes=False)._replace(
+    title="generated stationary regression"
+)
 for _kind in ("alternating", "flip", "cycle"):
     _slopes = partial(make_adversary, kind=_kind)
     GENERATORS[_kind] = Generator(f"generated {_kind} slopes", _slopes, 1, loss="linear")

@@ -422,6 +422,20 @@ class Schema:
         lags = [(f"the label of {lag} before", self.lag_width) for lag in self.lags]
         return [*categories, *self.derived_sizes.items(), *lags]
 
+    def name_feature(self, index: int) -> str:
+        """Names a feature: by its column, its category, or its place in a block such as a lag's."""
+        if index < self.width:
+            return self.names[index] if self.names else f"feature {index}"
+        names = [*self.categories, *(title for title, _ in self.blocks[len(self.categories) :])]
+        place = index - self.width
+        for name, (_, size) in zip(names, self.blocks, strict=True):
+            if place < size and name in self.categories:
+                return f"{name} = {self.categories[name][place]}"
+            if place < size:
+                return name if size == 1 else f"{name} [{place}]"
+            place -= size
+        raise IndexError(index)
+
     @cached_property
     def num_features(self) -> int:
         """The number of features, the lags included."""

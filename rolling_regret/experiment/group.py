@@ -80,6 +80,7 @@ def update(
             comparator_rows=step.comparator_rows,
             clipped=step.clipped,
             clipped_batch=step.clipped_batch,
+            learnt=step.learnt,
         )
         after = {}
         for name, metric in own.items():
@@ -112,6 +113,20 @@ def compute_scores(
     return scores, series
 
 
+def _find_stored_metrics(
+    setup: GroupSetup, saved: summaries.Checkpoint
+) -> list[dict[str, metrics.Metric]]:
+    """Leaves out the metrics that a checkpoint has nothing of, as they missed its rows."""
+    return [
+        {
+            name: metric
+            for name, metric in own.items()
+            if serialise.under(f"metrics/{scope}/{name}", saved.arrays)
+        }
+        for scope, own in enumerate(setup.metrics)
+    ]
+
+
 class RunningGroup:
     """A shell around a group's state, from the start or from a checkpoint.
 
@@ -126,6 +141,8 @@ class RunningGroup:
         regret_curves: Mapping[int, CurveSummary] | None = None,
     ) -> None:
         """Takes, by run, any regret curves that were stored with the checkpoint."""
+        if saved:
+            setup = setup._replace(metrics=_find_stored_metrics(setup, saved))
         run_states = [member.state for member in setup.members]
         probes = training.init_probes(len(setup.members))
         pipeline = setup.pipeline.init(None)

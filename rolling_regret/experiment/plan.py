@@ -434,6 +434,7 @@ def _check(config: Config, file: config_file.ConfigFile) -> None:
     for key, names in choices(file).items():
         for name in filter(None, items(key)):
             errors.check_choice(key, name, names)
+    learners.check_settings([x for x in config.learners if x not in file.learners()], config)
     if config.model.name not in file.models():  # Its own metrics are known only once it is built.
         errors.check_choice("rank_by", config.rank_by, ranking.RANKINGS)
     if config.rank_by == "worst_regret" and not config.regret.enabled:

@@ -98,6 +98,7 @@ class Samples(NamedTuple):
         comparator_rows: The rows on which regret is measured, if they are not the batch's.
         clipped: Which rows' label or weight was clipped for learning, if any may have been.
         clipped_batch: The rows after that clipping, to learn from. No score is of them.
+        learnt: The rows as the learners saw them. No score is of them either.
     """
 
     batch: Batch
@@ -109,6 +110,7 @@ class Samples(NamedTuple):
     comparator_rows: Batch | None = None
     clipped: np.ndarray | None = None
     clipped_batch: Batch | None = None
+    learnt: Batch | None = None
 
     @property
     def has_outliers(self) -> bool:

@@ -18,7 +18,10 @@ def loss_metric(scope: Scope) -> Metric:
 
     def select(fields: Fields) -> Fields:
         assert isinstance(fields["worst_loss"], scores.WorstLoss)
-        return {"worst_loss": fields["worst_loss"].value, "mean_loss": fields["mean_loss"]}
+        kept = {"worst_loss": fields["worst_loss"].value, "mean_loss": fields["mean_loss"]}
+        if isinstance(fields["after_start"], scores.WorstLoss):
+            kept["after_start"] = fields["after_start"].value
+        return kept
 
     return _also_without_outliers(_losses(scope), select)
 
@@ -89,8 +92,12 @@ def _losses(scope: Scope) -> Metric:
 
     def fields(statistics: dict[str, Statistics]) -> Fields:
         loss = statistics["window_loss"]
-        worst = scores.WorstLoss(loss.highest.value, loss.highest.start, loss.highest.span)
-        return {"mean_loss": loss.mean, "worst_loss": worst, "mean_weight": loss.mean_weight}
+        return {
+            "mean_loss": loss.mean,
+            "worst_loss": scores.WorstLoss(*loss.highest),
+            "after_start": loss.after_start and scores.WorstLoss(*loss.after_start),
+            "mean_weight": loss.mean_weight,
+        }
 
     return WindowMeans(scope, ["window_loss"], values, fields, sums=True).metric()
 
@@ -143,7 +150,7 @@ def _zero_outliers(samples: Samples) -> Samples:
 def _list_measures(found: scores.Scores) -> dict[str, float]:
     own = {name: summary.mean for name, summary in (found.metrics or {}).items()}
     return own | {
-        "worst_loss": found.worst_loss.value,
+        "worst_loss": (found.after_start or found.worst_loss).value,
         "mean_loss": found.mean_loss,
         "error": found.error.mean,
     }

@@ -11,6 +11,7 @@ from rolling_regret.metrics.monitor_records import AuditTotals
 from rolling_regret.metrics.span import Span as Span
 
 ErrorKind = Literal["coverage", "loss"]
+Cause = Literal["start", "drift", "noise", "outlier", "none"]
 MeanLoss = Literal["half the squared error", "log loss"]
 CURVE_COLUMNS = (
     "window_loss",
@@ -48,6 +49,26 @@ class WorstLoss:
     value: Float
     start: int
     span: Span | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """Why a run's worst window was bad. A stored run's `explain` gives it.
+
+    Attributes:
+        start: The window's first sample.
+        cause: "start" if the learner had not learnt yet; "drift" if the best weights moved; "noise"
+            if fixed weights did badly there too; "outlier" if a few rows make most of the excess
+            loss; and "none" if the numbers show none of those.
+        weights: For drift, the features whose best weights moved, largest first. Each change is
+            times the feature's standard deviation.
+        text: All this in words.
+    """
+
+    start: int
+    cause: Cause
+    weights: dict[str, Float]
+    text: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,6 +193,9 @@ class Scores:
             None if none was clipped.
         worst_series: The worst beside their own last value; or else those of the largest loss.
         regret_curve: With `regret.every_length`, once the stream has ended.
+        after_start: The worst of the windows that begin after the first has ended, if the burn-in
+            is shorter than that and the stream is long enough. `without_outliers` has it too.
+        explanation: Of the worst window.
     """
 
     mean_loss: Float
@@ -192,6 +216,8 @@ class Scores:
     worst_series: list[SeriesLoss] | None = None
     without_outliers: dict[str, Float] | None = None
     regret_curve: CurveSummary | None = None
+    after_start: WorstLoss | None = None
+    explanation: Explanation | None = None
 
     @staticmethod
     def of(found: Sequence[Mapping[str, object]]) -> "Scores":

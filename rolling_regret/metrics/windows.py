@@ -15,6 +15,7 @@ from rolling_regret.regret import windows
 
 Carry = TypeVar("Carry")
 
+_MIN_WINDOWS = 4  # A shorter stream is mostly start, so nothing is set apart.
 _SIGNS = np.array([1.0, -1.0])[:, None, None]  # The lowest is the highest of the negated.
 
 
@@ -27,15 +28,19 @@ class Extreme(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """Of one value: its mean, its extreme windows after the burn-in, and the rows' mean weight."""
+    """Of one value: its mean, its extreme windows after the burn-in, and the rows' mean weight.
+
+    For sums, `after_start` is the highest window that begins after the first has ended.
+    """
 
     mean: float
     highest: Extreme
     lowest: Extreme
     mean_weight: float
+    after_start: Extreme | None = None
 
 
-@serialise.stored("buffer", "total", "weight", "extreme", "start", "span", "carry")
+@serialise.stored("buffer", "total", "weight", "extreme", "start", "span", "carry", "later")
 class WindowState(NamedTuple):
     """The rows of an unfinished segment, and the totals of those before.
 
@@ -45,6 +50,7 @@ class WindowState(NamedTuple):
         extreme: `(2, names, runs)`: the highest window's value, and the lowest's.
         start: Where those windows start, and `span` their first and last times on one more axis.
         carry: The state of the function that makes the values.
+        later: For sums, `(runs, 4)`: the value, the start and the span of `after_start`.
     """
 
     buffer: windows.Buffer
@@ -54,6 +60,7 @@ class WindowState(NamedTuple):
     start: np.ndarray
     span: np.ndarray
     carry: PyTree
+    later: np.ndarray | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,6 +126,12 @@ class WindowMeans(Generic[Carry]):
             span = Span.of(*state.span[cell].tolist())
             return Extreme(state.extreme.item(cell), state.start.item(cell), span)
 
+        def find_after_start(run: int) -> Extreme | None:
+            if state.later is None or state.buffer.samples < _MIN_WINDOWS * self.scope.window:
+                return None
+            value, start, *span = state.later[run].tolist()
+            return Extreme(value, int(start), Span.of(*span))
+
         def summarise(run: int) -> dict[str, Statistics]:
             return {
                 name: Statistics(
@@ -126,6 +139,7 @@ class WindowMeans(Generic[Carry]):
                     highest=find_extreme(0, value, run),
                     lowest=find_extreme(1, value, run),
                     mean_weight=state.weight / count,
+                    after_start=find_after_start(run),
                 )
                 for value, name in enumerate(self.names)
             }
@@ -168,10 +182,29 @@ class WindowMeans(Generic[Carry]):
             if weights is not None:
                 columns[name] = columns[name] / np.where(weights > 0, weights, np.nan)[:count]
         if self.sums:
+            state = state._replace(
+                later=self._update_later(before.later, segment, per_window[:, 0])
+            )
             columns["running_max"] = np.maximum.accumulate(candidates[:, 0, 0])[1:].T
         if "times" in segment.columns:
             columns["time"] = segment.columns["times"][:count]
         return state, [self.scope.series(segment.first, columns)]
+
+    def _update_later(
+        self, before: np.ndarray | None, segment: windows.Segment, sums: np.ndarray
+    ) -> np.ndarray | None:
+        """Follows the highest of the windows after the start, unless the burn-in covers that."""
+        window = self.scope.window
+        if not segment.first and int(self.scope.config.burn_in) < window:
+            before = np.tile([-np.inf, -1, np.nan, np.nan], (sums.shape[1], 1))
+        if before is None:
+            return None
+        is_later = segment.first + np.arange(len(sums)) >= window
+        candidates = np.vstack([before[:, 0], np.where(is_later[:, None], sums, -np.inf)])
+        best = candidates.argmax(axis=0)
+        start = np.where(best == 0, before[:, 1], segment.first + best - 1).astype(int)
+        span = update_spans(before[:, 2:], segment, start, window)
+        return np.column_stack([candidates.max(axis=0), start, span])
 
     def _reduce_windows(
         self, values: np.ndarray, weights: np.ndarray | None

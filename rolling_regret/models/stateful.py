@@ -41,6 +41,8 @@ class Stateful(custom.Custom):
             as in a network's evaluation mode. It gets each sample alone, as a batch of one. Without
             it, a sample's loss is that of `loss` on its batch so far, which is repeated to fill
             the batch. That costs a forward pass of a whole batch for each sample.
+        num_classes: If given, each sample's `aux` has its "accuracy": 1 if no other label would have
+            had a smaller reported loss, shared among any ties. The command sets it by itself.
 
     >>> def loss(weight, last, features, labels, key):
     ...     return (weight * last - labels) ** 2 / 2, labels[-1], None
@@ -51,12 +53,14 @@ class Stateful(custom.Custom):
     """
 
     score: Callable[..., jax.Array] | None = None
+    num_classes: int | None = None
 
     def __init__(
         self,
         init: Callable[[jax.Array], PyTree],
         loss: Callable[..., PyTree],
         score: Callable[..., jax.Array] | None = None,
+        num_classes: int | None = None,
     ) -> None:
         if not (callable(init) and callable(loss)):
             raise errors.InputError("Stateful needs two functions, init and loss.")
@@ -66,7 +70,9 @@ class Stateful(custom.Custom):
             if not callable(score):
                 raise errors.InputError("A Stateful model's score must be a function, or None.")
             custom.check_arguments("A Stateful score", score, *arguments)
-        vars(self).update(_init=init, loss=loss, score=score)
+        if num_classes is not None:
+            errors.check_count("num_classes", num_classes, least=2)
+        vars(self).update(_init=init, loss=loss, score=score, num_classes=num_classes)
 
     @property
     def mixes_samples(self) -> bool:
@@ -104,7 +110,7 @@ class Stateful(custom.Custom):
         weight: ArrayLike | None = None,
     ) -> base.Evaluation:
         result = self.evaluate_batch(params, _as_batch(base.Sample(features, label, noise, weight)))
-        return result._replace(loss=result.loss[0])
+        return result._replace(loss=result.loss[0], aux=pytrees.take(result.aux, 0))
 
     def evaluate_batch(self, params: PyTree, batch: base.Sample) -> base.Evaluation:
         trained, state = params
@@ -112,9 +118,33 @@ class Stateful(custom.Custom):
         losses = result.losses
         if self.score is not None:
             losses = jax.vmap(functools.partial(self._score_alone, trained, state))(batch)
-        return base.Evaluation(
-            losses, prediction=None, gradient=gradient, carried=(result.state, result.aux)
+        metrics = None
+        if self.num_classes:
+            metrics = {"accuracy": self._judge_classes(trained, state, batch._replace(weight=None))}
+        return base.Evaluation(losses, None, gradient, metrics, carried=(result.state, result.aux))
+
+    def _judge_classes(self, params: PyTree, state: PyTree, batch: base.Sample) -> jax.Array:
+        """Takes the label of least loss as each sample's prediction, and says if that is right.
+
+        Only the labels vary under `vmap`, so a network that does not read them runs once.
+        """
+        assert self.num_classes
+        labels = batch.label
+
+        def loss_if(index: jax.Array, label: jax.Array) -> jax.Array:
+            if self.score is not None:
+                sample = pytrees.take(batch, index)
+                return self._score_alone(params, state, sample._replace(label=label))
+            relabelled = batch._replace(label=labels.at[index].set(label))
+            return self._mean_loss(params, state, relabelled)[1].losses[index]
+
+        classes = jnp.arange(self.num_classes, dtype=labels.dtype)
+        by_class = jax.vmap(jax.vmap(loss_if, (None, 0)), (0, None))(
+            jnp.arange(len(labels)), classes
         )
+        is_best = by_class == by_class.min(axis=1, keepdims=True)
+        is_right = (is_best & (classes[None] == labels[:, None])).any(axis=1)
+        return is_right / jnp.maximum(is_best.sum(axis=1), 1)
 
     def _score_alone(self, params: PyTree, state: PyTree, sample: base.Sample) -> jax.Array:
         """Calls the user's `score` on a batch of this one sample."""

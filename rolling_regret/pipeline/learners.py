@@ -1,7 +1,7 @@
 """The table of named learners, and how a config becomes an optimizer."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -12,6 +12,7 @@ from rolling_regret import domains
 from rolling_regret._core import errors
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.config.keys import Config
+from rolling_regret.data import generators
 from rolling_regret.domains import Domain
 from rolling_regret.models import base as models
 from rolling_regret.models import linear
@@ -27,6 +28,7 @@ from rolling_regret.optimizers import (
     kalman,
     newton,
     ogd,
+    self_bounding,
     self_tuning,
     wrappers,
 )
@@ -51,6 +53,7 @@ class NamedLearner(NamedTuple):
         steps_by_gradient: Whether its step is a multiple of the gradient, perhaps over a root of
             second moments, so that it has an effective step size.
         diminishes: Whether its step size falls as one over the root of the number of updates.
+        suggested_domain: The kind of domain to ask for, if it cannot run without one.
     """
 
     make: Callable[..., Optimizer]
@@ -59,6 +62,7 @@ class NamedLearner(NamedTuple):
     for_network: bool = False
     steps_by_gradient: bool = True
     diminishes: bool = False
+    suggested_domain: str | None = None
 
 
 def _from_optax(factory: base.Factory, *, takes_betas: bool = True) -> Callable[..., Optimizer]:
@@ -126,9 +130,7 @@ def layer_betas(config: Config) -> dict[str, float]:
     }
 
 
-def _hedge(step: float, domain: Domain | None, config: Config) -> Optimizer:
-    if domain is None:
-        raise errors.InputError("hedge needs a domain. Set domain.kind=simplex.")
+def _hedge(step: float, domain: Domain, config: Config) -> Optimizer:
     return hedge.hedge(step, domain)
 
 
@@ -144,16 +146,14 @@ def _discounted_vaw(step: float, domain: Domain | None, config: Config) -> Optim
 def _with_horizon(factory: base.Factory, *more_keys: str) -> NamedLearner:
     """Names a learner that takes its steps from a horizon, a gradient bound and any more keys."""
 
-    def make(step: None, domain: Domain | None, config: Config) -> Optimizer:
-        settings = {key: getattr(config.optimizer, key) for key in ("gradient_bound", *more_keys)}
-        for key, value in settings.items():
-            if value is None:
-                raise errors.InputError(
-                    f"{factory.__name__} takes its steps from optimizer.{key}. Set it."
-                )
-        return factory(domain, config.optimizer.horizon or config.window, **settings)
+    def make(step: None, domain: Domain, config: Config) -> Optimizer:
+        bounds = {key: getattr(config.optimizer, key) for key in ("gradient_bound", *more_keys)}
+        horizon = config.optimizer.horizon or int(config.window)
+        if None not in bounds.values():
+            return factory(domain, horizon, **bounds)
+        return self_bounding.self_bounding(jax.tree_util.Partial(factory), domain, horizon, bounds)
 
-    return NamedLearner(make, has_step_size=False)
+    return NamedLearner(make, has_step_size=False, suggested_domain="ball")
 
 
 LEARNERS = {
@@ -167,7 +167,7 @@ LEARNERS = {
     "dnn_adam": NamedLearner(_dnn_adam, for_network=True),
     "ogd_diminishing": NamedLearner(_ogd_diminishing, diminishes=True),
     "convg_adam_diminishing": NamedLearner(_convg_adam_diminishing, diminishes=True),
-    "hedge": NamedLearner(_hedge),
+    "hedge": NamedLearner(_hedge, suggested_domain="simplex"),
     "ons": NamedLearner(_ons, steps_by_gradient=False),
     "discounted_vaw": NamedLearner(_discounted_vaw, steps_by_gradient=False),
     "ader": _with_horizon(dynamic.ader),
@@ -182,6 +182,24 @@ LEARNERS = {
     "adabound": NamedLearner(_from_optax(adabound.adabound), steps_by_gradient=False),
 }
 NETWORK_LEARNERS = tuple(name for name, named in LEARNERS.items() if named.for_network)
+
+
+def check_settings(names: Sequence[str], config: Config) -> None:
+    """Asks, in one message, for all that these learners need and the problem cannot tell."""
+    wants = []
+    kinds = {name: LEARNERS[name].suggested_domain for name in names}
+    bounded = [name for name, kind in kinds.items() if kind]
+    if bounded and config.domain.kind == "none":
+        kind = "simplex" if "simplex" in kinds.values() else "ball"
+        wants.append(f"domain.kind={kind} and domain.radius, for {errors.listing(bounded)}")
+    is_plain = config.batch_size == 1 and not config.model.name
+    generator = None if config.data.path else generators.GENERATORS.get(config.data.generator)
+    loss = config.model.loss or (generator and generator.loss)
+    shows_curvature = is_plain and loss not in ("hinge", "pinball")
+    if "sword" in names and not (config.optimizer.smoothness or shows_curvature):
+        wants.append("optimizer.smoothness, for sword: this problem does not show its curvature")
+    if wants:
+        raise errors.InputError(f"Some learners need more settings. Set {'; and '.join(wants)}.")
 
 
 def list_notes(name: str | None, model: models.Model) -> list[str]:

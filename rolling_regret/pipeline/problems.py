@@ -264,10 +264,12 @@ def _adapt_custom(name: str, model: object, task: Task) -> models.Model:
         return model
     layout = task.packing
     if isinstance(model, stateful.Stateful):
-        if layout is None or layout.is_plain:
-            return model
-        score = packing.BatchUnpacking(model.score, layout) if model.score else None
-        return stateful.Stateful(model.init, packing.BatchUnpacking(model.loss, layout), score)
+        loss = model.loss
+        score = model.score
+        if layout and not layout.is_plain:
+            loss = packing.BatchUnpacking(loss, layout)
+            score = score and packing.BatchUnpacking(score, layout)
+        return stateful.Stateful(model.init, loss, score, len(task.classes or ()) or None)
     if layout is None or layout.is_plain:
         return _NamedCustom(model.init, model.loss, name)
     return _NamedCustom(model.init, packing.Unpacking(model.loss, layout), name)

@@ -52,6 +52,19 @@ class StoredRun:
         summary = files.parse_record(scores.CurveSummary, content, self.workdir / files.SUMMARY)
         return regret_curves.read(self.workdir, self.index, summary)
 
+    def explain(self) -> scores.Explanation:
+        """Says why the worst window was bad: the start, drift, noise, outliers, or nothing.
+
+        If the worst window is only the start, and a later one has a cause, it explains that one.
+        """
+        content = self.summary.get("explanation")
+        if content is None:
+            raise errors.InputError(
+                f"Run {self.index} has no explanation. That needs a learner that predicts the "
+                "label and has not diverged, regret.enabled, and a workdir begun with 0.4 or later."
+            )
+        return files.parse_record(scores.Explanation, content, self.workdir / files.SUMMARY)
+
     def _read_columns(
         self, folder: str, due: range, names_if_empty: Sequence[str]
     ) -> dict[str, np.ndarray]:

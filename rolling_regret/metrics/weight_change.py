@@ -1,0 +1,186 @@
+"""Tests whether the best linear weights changed within a stretch of rows, whatever the learner.
+
+One robust fit serves the whole stretch. If nothing changed, each row's pull on each weight has the
+same mean before any row as after it. So the test compares those means at every cut, as in the score
+tests of Nyblom (1989), with variances that allow for noise that changes or comes in runs.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from rolling_regret._core import chunks
+
+_MAX_FEATURES = 256  # Of more, those with the most values that are not 0 are kept.
+_NUM_BLOCKS = 96
+_MIN_BLOCK_ROWS = 3
+_MIN_BLOCKS_PER_SIDE = 3
+_FIT_STEPS = 12
+_RIDGE = 0.02  # It makes correlated features share a change.
+_MAX_DEVIATIONS = 6  # Of a feature.
+_HUBER_WIDTH = 4  # Times the median residual.
+
+
+class Rows(NamedTuple):
+    """Rows that are ready for a fit.
+
+    Attributes:
+        design: The features in standard deviations from their means, and last a constant.
+        targets: `(rows, outputs)` numbers, or an indicator for each class.
+        classifies: Whether the targets are classes.
+        columns: The index of each of the design's features among the stream's.
+    """
+
+    design: np.ndarray
+    targets: np.ndarray
+    classifies: bool
+    columns: np.ndarray
+
+    def take(self, rows: slice) -> "Rows":
+        """Selects some of the rows."""
+        return self._replace(design=self.design[rows], targets=self.targets[rows])
+
+
+class Scan(NamedTuple):
+    """The fit of a whole stretch, and the evidence of a change at each cut.
+
+    Attributes:
+        weights: `(design's columns, outputs)`.
+        losses: Each row's loss under them.
+        cuts: The number of rows before each cut.
+        scores: `(cuts, design's columns, outputs)`: each weight's change in standard errors.
+    """
+
+    weights: np.ndarray
+    losses: np.ndarray
+    cuts: np.ndarray
+    scores: np.ndarray
+
+
+class Move(NamedTuple):
+    """How the weights changed at a cut, and by what factor the old ones then lose more."""
+
+    change: np.ndarray
+    staleness: float
+
+
+def prepare(features: chunks.Rows, labels: np.ndarray, num_classes: int) -> Rows:
+    """Standardises raw features, in which NaN is a missing value. Numbers have no classes."""
+    columns = np.arange(features.shape[1])
+    if len(columns) > _MAX_FEATURES:
+        if sparse.issparse(features):
+            filled = np.bincount(features.indices, minlength=len(columns))
+        else:
+            filled = np.count_nonzero(features, axis=0)
+        columns = np.sort(np.argsort(-filled, kind="stable")[:_MAX_FEATURES])
+        features = features[:, columns]
+    values = chunks.dense(features).astype(np.float64)
+    is_present = ~np.isnan(values)
+    values = np.where(is_present, values, 0)
+    values = (values - values.sum(axis=0) / np.maximum(is_present.sum(axis=0), 1)) * is_present
+    spread = values.std(axis=0)
+    varies = spread > 1e-9 * np.abs(values).max(axis=0, initial=0)
+    values = np.clip(values[:, varies] / spread[varies], -_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+    design = np.column_stack([values, np.ones(len(values))])
+    if num_classes:
+        return Rows(design, np.eye(num_classes)[labels.astype(int)], True, columns[varies])
+    return Rows(design, labels.reshape(len(labels), -1).astype(np.float64), False, columns[varies])
+
+
+def scan(rows: Rows) -> Scan:
+    """Fits the rows, and scores a change in each weight at each of up to 90 cuts."""
+    count = len(rows.design)
+    start = np.zeros((rows.design.shape[1], rows.targets.shape[1]))
+    if not rows.classifies:
+        start[-1] = np.median(rows.targets, axis=0)
+    weights = _fit(rows, start)
+    leverages = rows.design @ _invert_gram(rows.design)
+    residuals = _compute_residuals(rows, weights)
+
+    num_blocks = min(_NUM_BLOCKS, count // _MIN_BLOCK_ROWS)
+    edges = np.linspace(0, count, num_blocks + 1).astype(int)
+    blocks = list(itertools.starmap(slice, itertools.pairwise(edges)))
+    pulls = np.array([leverages[block].T @ residuals[block] for block in blocks])
+    squares = np.array([(leverages[block] ** 2).T @ residuals[block] ** 2 for block in blocks])
+    inner = np.arange(_MIN_BLOCKS_PER_SIDE, num_blocks - _MIN_BLOCKS_PER_SIDE + 1)
+    scores = np.zeros((0, *weights.shape))
+    if len(inner):
+        scores = _compare_sides(pulls, squares, edges, inner)
+    return Scan(weights, _compute_losses(rows, weights), edges[inner], scores)
+
+
+def measure_move(rows: Rows, weights: np.ndarray, cut: int, reach: int) -> Move:
+    """Fits up to `reach` rows on each side of a cut, from the weights of the whole stretch."""
+    later = rows.take(slice(cut, cut + reach))
+    old = _fit(rows.take(slice(max(cut - reach, 0), cut)), weights)
+    new = _fit(later, weights)
+    stale, fresh = (_trim_mean(_compute_losses(later, each)) for each in (old, new))
+    return Move(new - old, stale / fresh if fresh else np.inf)
+
+
+def _compare_sides(
+    pulls: np.ndarray, squares: np.ndarray, edges: np.ndarray, cuts: np.ndarray
+) -> np.ndarray:
+    """Divides the difference of the mean pulls, after and before each cut, by its standard error.
+
+    The variance is the largest of three estimates: from all rows, from each side's own rows, and
+    from each side's blocks.
+    """
+
+    def split(values: np.ndarray) -> np.ndarray:
+        """Gives the sums before and after each cut, on a new first axis."""
+        before = values.cumsum(axis=0)[cuts - 1]
+        return np.stack([before, values.sum(axis=0) - before])
+
+    rows = split(np.diff(edges))[..., None, None]
+    blocks = split(np.ones(len(pulls)))[..., None, None]
+    totals = split(pulls)
+    pooled = squares.sum(axis=0) / edges[-1] / rows
+    by_rows = (split(squares) - totals**2 / rows) / rows**2
+    by_blocks = (split(pulls**2) - totals**2 / blocks) / rows**2 * blocks / (blocks - 1)
+    variance = np.max([each.sum(axis=0) for each in (pooled, by_rows, by_blocks)], axis=0)
+    before, after = totals / rows
+    return (after - before) / np.sqrt(np.where(variance > 0, variance, np.inf))
+
+
+def _fit(rows: Rows, weights: np.ndarray) -> np.ndarray:
+    """Takes steps of Huber's or of logistic regression, with one bound on the Hessian for all."""
+    max_curvature = 0.5 if rows.classifies else 1.0
+    inverse = _invert_gram(rows.design) / (max_curvature * len(rows.design))
+    for _ in range(_FIT_STEPS):
+        weights = weights + inverse @ (rows.design.T @ _compute_residuals(rows, weights))
+    return weights
+
+
+def _invert_gram(design: np.ndarray) -> np.ndarray:
+    return np.linalg.inv(design.T @ design / len(design) + _RIDGE * np.eye(design.shape[1]))
+
+
+def _compute_residuals(rows: Rows, weights: np.ndarray) -> np.ndarray:
+    """Gives residuals that are bounded, so that no outlier looks like a change."""
+    scores = rows.design @ weights
+    if rows.classifies:
+        return rows.targets - np.exp(_log_softmax(scores))
+    residuals = rows.targets - scores
+    sizes = np.abs(residuals)
+    typical = np.median(sizes, axis=0)
+    limit = _HUBER_WIDTH * np.where(typical > 0, typical, sizes.mean(axis=0))
+    return np.clip(residuals, -limit, limit)
+
+
+def _compute_losses(rows: Rows, weights: np.ndarray) -> np.ndarray:
+    scores = rows.design @ weights
+    if rows.classifies:
+        return -np.sum(rows.targets * _log_softmax(scores), axis=1)
+    return np.sum((rows.targets - scores) ** 2, axis=1) / 2
+
+
+def _log_softmax(scores: np.ndarray) -> np.ndarray:
+    shifted = scores - scores.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def _trim_mean(losses: np.ndarray) -> float:
+    return float(np.minimum(losses, np.quantile(losses, 0.99)).mean())
