@@ -18,7 +18,7 @@ setuptools.setup(
     packages=setuptools.find_packages(include=["rolling_regret", "rolling_regret.*"]),
     package_data={
         "rolling_regret": ["py.typed", "__init__.pyi"],
-        "rolling_regret.report": ["*.jinja"],
+        "rolling_regret.report": ["*.jinja", "*.js"],
         "rolling_regret.data": ["mnist/*"],
     },
     install_requires=(HERE / "requirements.txt").read_text("utf-8").split(),
@@ -39,6 +39,7 @@ setuptools.setup(
             "pytest-xdist",
             "river",
             "ruff",
+            "selenium",
         ],
     },
     entry_points={"console_scripts": ["rolling-regret = rolling_regret.cli.main:main"]},

@@ -92,9 +92,9 @@ def test_no_learners_step_waits_for_the_host(name):
     if name in ("hedge", "discounted_vaw"):
         model = rr.Linear("squared", WIDTH)
     if name in learners.NETWORK_LEARNERS:
-        model = rr.Network(WIDTH, 8)
+        model = rr.Network(WIDTH, name)
     if name == "ensemble":
-        model = ensemble.Ensemble(model)
+        model = ensemble.Ensemble(WIDTH, 4)
         settings["domain.kind"] = "none"
     optimizer = learners.build_optimizer(name, 0.1, Config.of(settings), custom=None)
     labels = np.zeros(8, int if model.classifies else float)

@@ -47,8 +47,8 @@ class Benchmark(NamedTuple):
 def benchmark(**own: Learner) -> Benchmark:
     """Makes a config file's functions, which compare your optimizers with 14 others.
 
-    The streams are generated: three drift, one is stationary, and one is adversarial. Each step size
-    is chosen on one seed, and reported on five others. A whole config file is::
+    The streams are generated: three drift, one is stationary, and one is adversarial. Each step
+    size is chosen on one seed, and reported on five others. A whole config file is::
 
         import optax
         import rolling_regret as rr

@@ -170,7 +170,7 @@ class Store:
         for group, saved in zip(self.groups, saved_groups, strict=True):
             for run in group.runs:
                 outcome = saved.runs[run.index] if saved else summaries.NOT_STARTED
-                runs[run.index] = _summarise_run(run, group.index, outcome, stream_keys)
+                runs[run.index] = _summarise_run(run, group, outcome, stream_keys)
         return summaries.Summary(
             resumed_at=self._resumed_at,
             complete=all(saved and saved.complete for saved in saved_groups),
@@ -222,7 +222,7 @@ def _explain_mismatch(stored: codec.Json, num_stored: int, planned: list[codec.J
 
 
 def _summarise_run(
-    run: plan.PlannedRun, group: int, outcome: summaries.Outcome, stream_keys: set[str]
+    run: plan.PlannedRun, group: plan.Group, outcome: summaries.Outcome, stream_keys: set[str]
 ) -> summaries.RunSummary:
     """Joins a run's settings and outcome. `stream_keys` are what a config file's stream read."""
     return summaries.RunSummary(
@@ -232,7 +232,8 @@ def _summarise_run(
         burn_in=int(run.config.burn_in),
         seed=run.config.seed,
         overrides=run.overrides,
-        group=group,
+        group=group.index,
+        is_own=run.learner in group.file.learners(),
         data_keys=sorted(stream_keys & set(run.overrides)) or None,
         rank_by=run.config.rank_by,
         tune_until=run.config.tune_until,

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from rolling_regret._core import errors
 from rolling_regret.config import config_file, keys
 from rolling_regret.experiment import plan, runner
-from rolling_regret.metrics.monitor_records import AuditTotals, Finding, Verdict
+from rolling_regret.metrics.monitor_records import GRAVEST_FIRST, AuditTotals, Finding, Verdict
 
-_GRAVEST_FIRST = ("degraded", "undecided", "miscalibrated", "fine")
 _OTHER_KEYS = {
     "window": "window",
     "burn_in": "burn_in",
@@ -92,7 +91,7 @@ def monitor(data: object, *, logged: str | Sequence[str], **settings: object) ->
         reports[name] = MonitorReport(
             name, audit.verdict, audit.findings or [], audit.cause, audit, notes
         )
-    gravest = min(reports.values(), key=lambda report: _GRAVEST_FIRST.index(report.verdict))
+    gravest = min(reports.values(), key=lambda report: GRAVEST_FIRST.index(report.verdict))
     if len(reports) == 1:
         return gravest
     return dataclasses.replace(gravest, models=reports)

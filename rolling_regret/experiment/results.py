@@ -148,8 +148,9 @@ class Results(reader.StoredResults):
 
     @property
     def best(self) -> Run:
-        """The run with the least worst window loss.
+        """The run that the report ranks first: by default, that with the least worst window loss.
 
+        Where the worst window is only the start, the windows after it decide.
         Seeds are ranked by their mean, and the first is returned. If the sweep varies the problem
         (data, loss, window or burn-in), this is the best on the first that has a result.
         """
@@ -166,6 +167,17 @@ class Results(reader.StoredResults):
         them. Each swept key has a column.
         """
         return ranking_table.as_table(self.record.runs)
+
+    def to_latex(self) -> str:
+        """Gives the comparison as a LaTeX table, like the workdir's `tables/comparison.tex`.
+
+        It has a row for each learner at its chosen step and a column for each stream, with the
+        mean and its 95% interval over the seeds, and the mean rank.
+        """
+        from rolling_regret.report import comparison, table_files
+
+        tables = comparison.make_tables(ranking.compare_runs(self.record.runs))
+        return table_files.to_latex(next(tables))
 
     def figures(self) -> dict[str, "matplotlib.figure.Figure"]:
         """Draws the report's figures anew, by their names in the workdir's `figures`.

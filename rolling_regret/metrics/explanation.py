@@ -150,7 +150,7 @@ def _make_stretches(scope: Scope, segment: windows.Segment) -> Callable[[int], e
 def _explain(
     scope: Scope, state: ExplanationState, run: int, samples: int
 ) -> scores.Explanation | None:
-    """Explains the worst window. If that is only the start, a later one with a cause comes first."""
+    """Explains the worst window. A later one with a cause comes before a mere start."""
     if not np.isfinite(state.sampled[:, run]).all():
         return None
     typical = evidence.find_typical(state.sampled[:, run])

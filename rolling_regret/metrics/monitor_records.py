@@ -9,6 +9,7 @@ from rolling_regret.metrics.span import Span
 FindingKind: TypeAlias = Literal["degraded", "suspected", "miscalibrated"]
 Verdict: TypeAlias = Literal["fine", "degraded", "miscalibrated", "undecided"]
 
+GRAVEST_FIRST = ("degraded", "undecided", "miscalibrated", "fine")
 FALSE_ALARMS = 0.01  # The share of a right model's periods that an audit may call stale.
 PREDICTION = "the prediction"  # Stands for the logged prediction, as a finding's column.
 PART_OF_TIME = "the time's {}"  # Stands for its hour, say, likewise. Monday is weekday 0.

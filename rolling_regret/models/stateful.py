@@ -41,8 +41,8 @@ class Stateful(custom.Custom):
             as in a network's evaluation mode. It gets each sample alone, as a batch of one. Without
             it, a sample's loss is that of `loss` on its batch so far, which is repeated to fill
             the batch. That costs a forward pass of a whole batch for each sample.
-        num_classes: If given, each sample's `aux` has its "accuracy": 1 if no other label would have
-            had a smaller reported loss, shared among any ties. The command sets it by itself.
+        num_classes: If given, each sample's `aux` has its "accuracy": 1 if no other label would
+            have had a smaller reported loss, shared among any ties. The command sets it itself.
 
     >>> def loss(weight, last, features, labels, key):
     ...     return (weight * last - labels) ** 2 / 2, labels[-1], None

@@ -29,7 +29,7 @@ def self_bounding(
     horizon: int,
     given: dict[str, float | None],
 ) -> optax.GradientTransformationExtraArgs:
-    """Runs `factory(domain, horizon, **given)`, with the largest value so far in place of each None.
+    """Runs `factory(domain, horizon, **given)`, with the largest value so far for each None.
 
     The learner's guarantee assumes fixed bounds, and so does not strictly cover this.
 

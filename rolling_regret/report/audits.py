@@ -102,7 +102,7 @@ def plot_periods(
     corrected = to_staircase(sum_by_step("loss") - sum_by_step("recoverable"))
     is_stale = np.repeat(sum_by_step("stale") > 0, 2)
 
-    figure, (axes,) = style.new_figure(f"{data.name} · {contender.family}")
+    figure, (axes,) = style.new_column_figure(f"{data.label} · {contender.family}")
     if data.spacing:
         times = np.append(periods["time"][firsts], periods["end_time"][-1] + data.spacing)
         edges = style.use_date_axis(axes, times)
@@ -113,7 +113,7 @@ def plot_periods(
 
     blue, orange, *_ = style.choose_colours()
     axes.plot(x, logged, color=orange, label="as logged", zorder=3)
-    axes.plot(x, corrected, color=blue, label="with the challenger's correction")
+    axes.plot(x, corrected, "--", color=blue, label="with the challenger's correction")
     floor = np.where(is_stale, corrected, logged)
     label = "recovered, in stale periods" if is_stale.any() else ""
     axes.fill_between(x, floor, logged, color=orange, alpha=0.2, lw=0, label=label)

@@ -14,11 +14,15 @@ class Line(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Rows of formatted cells. In one that is "ranked", the first row stands out."""
+    """Rows of formatted cells. In one that is "ranked", the first row stands out.
+
+    So does each cell whose row and column are in `bold`.
+    """
 
     headings: list[str]
     rows: list[list[str]]
     style: Literal["ranked", "narrow", "wide", "facts"] = "wide"
+    bold: frozenset[tuple[int, int]] = frozenset()
 
 
 class Image(NamedTuple):

@@ -9,6 +9,7 @@ from rolling_regret.workdir import learning, ranking, summaries
 _PERFECT_FIT_SHARE = 1e-3
 _PERFECT_FIT_SHARE_IF_NO_LOSS_IS_PROVEN = 0.01
 _NEAR_TIE = 0.05  # Of a baseline's error. Its first few guesses alone can cost that much.
+_USEFUL_AUC = 0.6
 _BOUND_ROUNDING = 1e-5  # A gradient's norm may exceed a true bound by this share, in float32.
 _FAR_COVERAGE = 0.5  # Of the share of labels on the quantile's rarer side.
 
@@ -26,7 +27,7 @@ def find_caveats(
     if data.leak:
         lines.append(data.leak)
 
-    names = wording.baseline_names(run, classifies)
+    names = _name_fair_baselines(winner, classifies)
     best = min(names, key=lambda key: winner.fair_error(key).mean, default=None)
     if best and winner.fair_error(best).mean <= winner.fair_error().mean:
         subject = "It" if run.logged else "The winner"
@@ -78,7 +79,7 @@ def _check_baselines(winner: ranking.Contender, classifies: bool) -> list[str]:
         )
 
     lines = []
-    for key, name in wording.baseline_names(run, classifies).items():
+    for key, name in _name_fair_baselines(winner, classifies).items():
         baseline = winner.fair_error(key)
         if (1 - _NEAR_TIE) * baseline.mean <= error.mean < baseline.mean:
             lines.append(
@@ -91,6 +92,14 @@ def _check_baselines(winner: ranking.Contender, classifies: bool) -> list[str]:
                 f"{contrast(baseline.worst, error.worst)}."
             )
     return lines
+
+
+def _name_fair_baselines(winner: ranking.Contender, classifies: bool) -> dict[str, str]:
+    """Leaves out the majority if the winner ranks well, as it may never predict a rare class."""
+    names = wording.baseline_names(winner.runs[0], classifies)
+    if winner.mean(ranking.auc) >= _USEFUL_AUC:
+        names.pop("running_guess", None)
+    return names
 
 
 def _name_error(winner: ranking.Contender, classifies: bool) -> str:
@@ -202,12 +211,6 @@ def _check_neighbouring_steps(
 def _check_worst_window(run: summaries.RunSummary) -> list[str]:
     """Warns if the winner's worst window, or its regret, says little."""
     lines = []
-    is_cold_start = run.scored.worst_loss.start < run.window / 2 < run.samples / 4
-    if is_cold_start and not run.burn_in and not run.logged:
-        lines.append(
-            "The worst window is only the cold start. To judge the stream after it, set burn_in, "
-            f"such as --config.burn_in={run.window}."
-        )
     if run.scored.beats_ball:
         lines.append(
             "The regret is negative in every window, perhaps only because the comparator's "

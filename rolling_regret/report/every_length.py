@@ -13,7 +13,7 @@ from rolling_regret.metrics import regret, scores
 from rolling_regret.regret.curve.results import RegretCurve
 from rolling_regret.report import style, wording
 from rolling_regret.report.blocks import Line, Plot
-from rolling_regret.report.lineup import Lineup
+from rolling_regret.report.lineup import Lineup, Look
 from rolling_regret.workdir import ranking
 
 HEADING = "Every window length"
@@ -60,7 +60,7 @@ def plot(lineup: Lineup, read_curve: ReadCurve) -> Plot:
     """Draws the curves of each learner's best step, beside root N and the theorems' bounds."""
     shown = list(filter(_has_curve, lineup.best))
     curves = [_choose_points(contender, read_curve(contender.index)) for contender in shown]
-    figure, (axes,) = style.new_figure(lineup.title)
+    figure, (axes,) = style.new_column_figure(lineup.title)
     axes.set(xscale="log", yscale="log", xlabel="window length N", ylabel="worst regret")
     caption = (
         "The largest regret of any window of each length, for each learner at its best step. A "
@@ -103,19 +103,21 @@ def _draw_curves(axes: Axes, lineup: Lineup, curves: list[_Points]) -> str:
     axes.set_ylim(bottom, top)
 
     for points in curves:
-        _draw_curve(axes, points, lineup.colour_of(points.contender))
+        _draw_curve(
+            axes, points, lineup.look_of(points.contender), lineup.label_of(points.contender)
+        )
     axes.plot(lengths, roots, "--", color=style.GREY, lw=1, label=f"{factor:.3g} √N")
     for points, bound in zip(curves, bounds, strict=True):
         if np.isfinite(bound).any():
             label = errors.printable(f"bound for {points.contender.family}")
-            colour = lineup.colour_of(points.contender)
-            axes.plot(points.window, bound, ":", color=colour, label=label)
+            paint = lineup.look_of(points.contender).paint
+            axes.plot(points.window, bound, ":", lw=0.8, label=label, **paint)
     if any(np.isfinite(bound).any() for bound in bounds):
-        caption += " Dotted lines are the theorems' bounds at those steps."
+        caption += " Thin dotted lines are the theorems' bounds at those steps."
 
     with_none = [points for points in curves if (points.upper <= 0).any()]
     for number, points in enumerate(with_none):
-        _mark_no_regret(axes, points, lineup.colour_of(points.contender), number)
+        _mark_no_regret(axes, points, lineup.look_of(points.contender), number)
     if any((points.lower <= 0).any() for points in curves):
         caption += (
             " These axes cannot show 0: a line is left out where the lower bound is 0 or less, "
@@ -144,21 +146,21 @@ def _choose_limits(curves: list[_Points], guides: list[np.ndarray]) -> tuple[flo
     return bottom / _MARGIN, max(line.max() for line in visible) * _MARGIN
 
 
-def _draw_curve(axes: Axes, points: _Points, colour: str) -> None:
+def _draw_curve(axes: Axes, points: _Points, look: Look, label: str) -> None:
     bottom, top = axes.get_ylim()
     low = np.clip(points.lower, bottom, top)
     high = np.clip(points.upper, bottom, top)
-    axes.fill_between(points.window, low, high, color=colour, alpha=0.2, lw=0)
+    axes.fill_between(points.window, low, high, alpha=0.2, lw=0, **look.paint)
     line = np.where(points.lower > 0, points.lower, np.nan)
-    axes.plot(points.window, line, color=colour, label=errors.printable(points.contender.name))
+    axes.plot(points.window, line, label=label, **look.line)
     at_peak = points.window == _summary_of(points.contender).peak.window
-    axes.plot(points.window[at_peak], line[at_peak], "v", color=colour, markeredgecolor="black")
+    axes.plot(points.window[at_peak], line[at_peak], "v", markeredgecolor="black", **look.paint)
 
 
-def _mark_no_regret(axes: Axes, points: _Points, colour: str, number: int) -> None:
+def _mark_no_regret(axes: Axes, points: _Points, look: Look, number: int) -> None:
     """Marks, in the `number`-th strip from the bottom, where the regret is proven not positive."""
     lengths = points.window[points.upper <= 0]
     heights = np.full(len(lengths), (number + 1) * _STRIP_HEIGHT)
     label = errors.printable(f"{points.contender.family}: 0 or less")
     transform = axes.get_xaxis_transform()
-    axes.plot(lengths, heights, "s", ms=2.5, color=colour, transform=transform, label=label)
+    axes.plot(lengths, heights, "s", ms=2.5, transform=transform, label=label, **look.paint)

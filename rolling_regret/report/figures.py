@@ -53,20 +53,21 @@ def _finish(lineup: Lineup, plot: Plot, shown: list[ranking.Contender]) -> Plot:
 def _plot_loss_and_regret(lineup: Lineup) -> Plot:
     """Draws the winner's loss above everyone's regret; or, with no regret, everyone's loss."""
     if lineup.run.scored.worst_regret:
-        figure, (top, bottom) = style.new_figure(lineup.title, rows=2, sharex=True)
+        figure, (top, bottom) = style.new_column_figure(lineup.title, rows=2, sharex=True)
         shown = [best for best in lineup.best if best.runs[0].scored.worst_regret]
-        _draw_winner_loss(top, lineup, label="window loss")
+        _draw_winner_loss(top, lineup)
         _draw_optimum(top, lineup)
-        top.set(title=style.shorten(errors.printable(lineup.winner.name)))
+        top.set(title=style.shorten(lineup.label_of(lineup.winner), 45))
         _draw_regrets(bottom, lineup, shown)
         caption = (
             "The winner's loss in each window. The dark band holds the least loss that any fixed "
             "weights had there, and the rest is regret. Those weights are chosen in hindsight and "
             "fit the noise too, so more noise also raises regret, and a stale model may still "
-            "beat them. Below is the certified regret of each learner at its best step."
+            "beat them. Below is the certified regret of each learner at its best step: a line is "
+            "the lower bound, and its band reaches the upper."
         )
     else:
-        figure, (top,) = style.new_figure(lineup.title, sharex=True)
+        figure, (top,) = style.new_column_figure(lineup.title, sharex=True)
         shown = lineup.best
         _draw_winner_loss(top, lineup)
         for rival in lineup.best[1:]:
@@ -76,16 +77,17 @@ def _plot_loss_and_regret(lineup: Lineup) -> Plot:
     return _finish(lineup, Plot("regret", "Window loss and regret", caption, figure), shown)
 
 
-def _draw_winner_loss(axes: Axes, lineup: Lineup, label: str = "") -> None:
+def _draw_winner_loss(axes: Axes, lineup: Lineup) -> None:
     curve = lineup.curve_of(lineup.winner)
     if (curve["count"] > 1).any():  # Thinning has merged some windows.
         x = lineup.locate(axes, curve["start"])
-        colour = lineup.colour_of(lineup.winner)
+        colour = lineup.look_of(lineup.winner).colour
         axes.plot(x, curve["peak"], color=colour, lw=0.5, alpha=0.6, label="nearby peak")
-    lineup.draw_column(axes, lineup.winner, "window_loss", label)
-    worst = lineup.run.scored.worst_loss
+    lineup.draw_column(axes, lineup.winner, "window_loss")
+    worst = lineup.winner.worst_window(lineup.run)
+    marked = "worst after the start" if lineup.winner.skips_start else "worst window"
     x = lineup.locate(axes, worst.start)
-    axes.plot(x, worst.value, "v", color="black", label="worst window")
+    axes.plot(x, worst.value, "v", color="black", label=marked)
 
 
 class _Band(NamedTuple):
@@ -118,10 +120,10 @@ def _draw_optimum(axes: Axes, lineup: Lineup) -> None:
         high = np.minimum(high, loss.max() + 0.2 * np.abs(loss).max())
 
     if band.has_gaps:
-        label = "best fixed weights in hindsight (dots: solved windows)"
+        label = "best fixed, where solved"
     else:
-        label = "best fixed weights in hindsight (certified)"
-        colour = lineup.colour_of(lineup.winner)
+        label = "best fixed weights"
+        colour = lineup.look_of(lineup.winner).colour
         floor = np.minimum(high, loss)
         axes.fill_between(x, floor, loss, color=colour, alpha=0.12, lw=0, label="regret")
     axes.fill_between(x, band.low, high, color="#444444", alpha=0.55, lw=1, label=label)
@@ -137,15 +139,16 @@ def _draw_regrets(axes: Axes, lineup: Lineup, contenders: list[ranking.Contender
         worst = contender.runs[0].scored.worst_regret
         assert worst
         curve = lineup.curve_of(contender)
-        colour = lineup.colour_of(contender)
+        look = lineup.look_of(contender)
         x = lineup.locate(axes, curve["start"])
         band = _make_band(curve["regret_lower"], curve["regret_upper"], curve["window_loss"])
-        if band.has_gaps:
-            axes.plot(x, (band.low + band.high) / 2, ".", color=colour, ms=3)
-        label = errors.printable(contender.name)
-        axes.fill_between(x, band.low, band.high, color=colour, alpha=0.5, lw=1, label=label)
+        known = np.isfinite(band.low)
+        label = lineup.label_of(contender)
+        marker = "." if band.has_gaps or len(x) == 1 else ""
+        axes.plot(x[known], band.low[known], marker=marker, ms=3, label=label, **look.line)
+        axes.fill_between(x, band.low, band.high, alpha=0.25, lw=0, **look.paint)
         worst_x = lineup.locate(axes, worst.start)
-        axes.plot(worst_x, worst.lower, "v", color=colour, markeredgecolor="black")
+        axes.plot(worst_x, worst.lower, "v", markeredgecolor="black", **look.paint)
     axes.axhline(0, color=style.GREY, lw=0.6)
     axes.set(title="Certified regret; triangles mark the worst", ylabel="regret per window")
 
@@ -155,7 +158,7 @@ def _plot_metrics(lineup: Lineup) -> Iterator[Plot]:
     names = list(dict.fromkeys(name for best in lineup.best for name in best.metric_names))
     stems = [re.sub(r"\W", "_", name.lower(), flags=re.ASCII)[:_MAX_STEM_LENGTH] for name in names]
     for index, name in enumerate(names[:_MAX_METRICS]):
-        figure, (axes,) = style.new_figure(lineup.title)
+        figure, (axes,) = style.new_column_figure(lineup.title)
         shown = [best for best in lineup.best if name in best.metric_names]
         for contender in shown:
             lineup.draw_column(axes, contender, scores.metric_column(name))
@@ -172,13 +175,13 @@ def _plot_metrics(lineup: Lineup) -> Iterator[Plot]:
 
 def _plot_error(lineup: Lineup) -> Plot:
     """Draws each learner's error per window, beside the baselines' or the aim of a coverage."""
-    figure, (axes,) = style.new_figure(lineup.title)
+    figure, (axes,) = style.new_column_figure(lineup.title)
     classifies = bool(lineup.data.classes)
     curve = lineup.curve_of(lineup.winner)
     baselines = wording.baseline_names(lineup.run, classifies)
     for (key, label), dashes in zip(baselines.items(), ("--", ":", "-."), strict=False):
         x = lineup.locate(axes, curve["start"])
-        axes.plot(x, curve[f"{key}_error"], dashes, color=style.GREY, lw=1, label=label)
+        axes.plot(x, curve[f"{key}_error"], dashes, color=style.GREY, lw=0.7, label=label)
     for contender in lineup.best:
         lineup.draw_column(axes, contender, "error")
     name = wording.error_name(lineup.run, classifies)
@@ -200,22 +203,20 @@ def _plot_error(lineup: Lineup) -> Plot:
 
 def _plot_running_max(lineup: Lineup) -> Plot:
     """Draws the worst window loss so far, with thin lines for the other step sizes."""
-    figure, (axes,) = style.new_figure(lineup.title)
+    figure, (axes,) = style.new_column_figure(lineup.title)
     max_loss = abs(_MAX_LOSS_RATIO * lineup.winner.worst_loss)
     for contender in lineup.comparison.contenders:
-        is_close = lineup.has_colour(contender.family) and contender.worst_loss <= max_loss
-        if is_close and contender not in lineup.best:
+        if contender.worst_loss <= max_loss and contender not in lineup.best:
             curve = lineup.curve_of(contender)
             x = lineup.locate(axes, curve["start"])
-            axes.plot(
-                x, curve["running_max"], color=lineup.colour_of(contender), lw=0.6, alpha=0.35
-            )
+            paint = lineup.look_of(contender).paint
+            axes.plot(x, curve["running_max"], lw=0.6, alpha=0.35, **paint)
     for contender in lineup.best:
         lineup.draw_column(axes, contender, "running_max")
         # The stored windows may end before the worst one, or even within the burn-in.
         run = contender.runs[0]
         last_x = lineup.locate(axes, run.samples - run.window)
-        axes.plot(last_x, run.scored.worst_loss.value, ".", color=lineup.colour_of(contender))
+        axes.plot(last_x, run.scored.worst_loss.value, ".", **lineup.look_of(contender).paint)
     is_positive = 0 < axes.dataLim.y0 < math.inf
     axes.set(ylabel="worst window loss so far", yscale="log" if is_positive else "linear")
 
@@ -228,12 +229,12 @@ def _plot_running_max(lineup: Lineup) -> Plot:
 
 
 def _plot_effective_step(lineup: Lineup, shown: list[ranking.Contender]) -> Plot:
-    figure, (axes,) = style.new_figure(lineup.title)
+    figure, (axes,) = style.new_column_figure(lineup.title)
     for contender in shown:
         steps = _effective_steps(contender)
         x = lineup.locate(axes, steps.samples)
-        label = errors.printable(contender.name)
-        axes.plot(x, steps.values, ".-", color=lineup.colour_of(contender), label=label)
+        label = lineup.label_of(contender)
+        axes.plot(x, steps.values, marker=".", label=label, **lineup.look_of(contender).line)
     axes.set(yscale="log", ylabel="effective step size")
     if lineup.data.spacing:
         axes.set(xlabel="date")

@@ -1,12 +1,11 @@
 """Puts a comparison's answer into sentences: who won, where it did worst, and by how much."""
 
 import math
-import statistics
 
 from rolling_regret.metrics import scores
 from rolling_regret.report import wording
 from rolling_regret.report.wording import format_number
-from rolling_regret.workdir import ranking, summaries
+from rolling_regret.workdir import across_streams, ranking, summaries
 
 _MAX_ENSEMBLE_FEATURES = 256  # The ensemble is not suggested for wider data.
 _POOR_ERROR_RATIO = 0.75  # An error above this share of a naive baseline's is poor.
@@ -88,6 +87,12 @@ def describe_answer(
     run = winner.runs[0]
 
     lines = [_announce_winner(winner, len(comparison.contenders) > 1, data)]
+    if winner.skips_start:
+        overall = wording.format_spread(winner.values(ranking.worst_loss))
+        lines.append(
+            f"The windows that begin in the first {run.window:,} samples mostly show who starts "
+            f"fastest, so they are not ranked. With them, its worst window lost {overall}."
+        )
     if winner.ranks_without_outliers:
         name = winner.rank_by.replace("_", " ")
         lines.append(f"Without the outliers, its {name} was {format_number(winner.measure)}.")
@@ -101,7 +106,7 @@ def describe_answer(
         lines.append(_describe_coverage(winner, run.quantile))
     lines += _compare_with_baselines(winner, classifies=bool(data and data.classes))
     if data:
-        lines += _suggest_next_run(comparison, data)
+        lines += suggest_next_run(comparison, data)
     return lines
 
 
@@ -136,8 +141,8 @@ def _announce_winner(
 ) -> str:
     """Names the winner, what it won by, and its worst window. The figures are of all rows."""
     run = winner.runs[0]
-    worst = run.scored.worst_loss
-    loss = wording.format_spread(winner.values(ranking.worst_loss))
+    worst = winner.worst_window(run)
+    loss = wording.format_spread([winner.worst_window(each).value for each in winner.runs])
     where = wording.format_window(worst.start, run.window, worst.span)
     where += wording.format_duration(run.window, worst.span, data)
     if len(winner.runs) > 1:
@@ -157,7 +162,8 @@ def _announce_winner(
         loss = wording.format_spread(winner.values(ranking.worst_loss))
         return f"Its worst window, wherever that may start, had a loss of {loss}, {where}."
     subject = f"The {winner.name}" if run.logged else winner.name
-    return f"{subject} had the best worst window: a loss of {loss}, {where}."
+    which = "worst window after the start" if winner.skips_start else "worst window"
+    return f"{subject} had the best {which}: a loss of {loss}, {where}."
 
 
 def _describe_margin(winner: ranking.Contender, rival: ranking.Contender) -> str:
@@ -177,7 +183,9 @@ def _describe_margin(winner: ranking.Contender, rival: ranking.Contender) -> str
     differences = ranking.paired_differences(winner, rival)
     if len(differences) < 2:
         return text
-    low, high = _confidence_interval(differences)
+    mean, half_width = across_streams.estimate(differences)
+    low = mean - half_width
+    high = mean + half_width
     wins = sum(difference > 0 for difference in differences)
     text += (
         f" Paired by seed: {wording.format_spread(differences)}, lower in {wins} of "
@@ -186,16 +194,6 @@ def _describe_margin(winner: ranking.Contender, rival: ranking.Contender) -> str
     if low <= 0:
         text += ", so it may be chance"
     return f"{text}."
-
-
-def _confidence_interval(values: list[float]) -> tuple[float, float]:
-    """Returns Student's 95% interval for the values' mean."""
-    from scipy import special  # Slow to load, and most reports have one seed.
-
-    quantile = special.stdtrit(len(values) - 1, 0.975)
-    half_width = quantile * statistics.stdev(values) / math.sqrt(len(values))
-    mean = statistics.fmean(values)
-    return mean - half_width, mean + half_width
 
 
 def _describe_regret(
@@ -303,7 +301,7 @@ def _compare_with_baselines(winner: ranking.Contender, classifies: bool) -> list
     return [f"{subject} {name} was {error}, against {wording.join_with_and(baselines)}."]
 
 
-def _suggest_next_run(comparison: ranking.Comparison, data: summaries.DataDescription) -> list[str]:
+def suggest_next_run(comparison: ranking.Comparison, data: summaries.DataDescription) -> list[str]:
     """Suggests a shuffle, or the ensemble, if the linear models did badly.
 
     The ensemble is too slow to be a default.
@@ -313,7 +311,7 @@ def _suggest_next_run(comparison: ranking.Comparison, data: summaries.DataDescri
     if data.format == "generated" or data.outputs or data.features > _MAX_ENSEMBLE_FEATURES:
         return []
     has_ensemble = any(contender.learner == "ensemble" for contender in comparison.contenders)
-    if run.logged or not run.mean_is or has_ensemble:
+    if run.logged or not run.mean_is or has_ensemble or not math.isfinite(winner.error().mean):
         return []
 
     naive = {

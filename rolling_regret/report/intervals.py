@@ -22,7 +22,9 @@ def plot(
     """Draws some intervals with their labels, above the coverage of each window."""
     intervals = contender.runs[0].scored.intervals
     assert intervals
-    figure, (top, bottom) = style.new_figure(f"{data.name} · {contender.name}", rows=2, sharex=True)
+    figure, (top, bottom) = style.new_column_figure(
+        f"{data.label} · {contender.name}", rows=2, sharex=True
+    )
     if data.spacing:
         x = style.use_date_axis(bottom, curve["time"])
     else:
@@ -34,7 +36,7 @@ def plot(
     outside = (labels < curve["lower"]) | (labels > curve["upper"])
     top.vlines(x, curve["lower"], curve["upper"], color=blue, alpha=0.4, lw=1.5, label="interval")
     top.plot(x[~outside], labels[~outside], ".", ms=2, color="black", label="label")
-    top.plot(x[outside], labels[outside], ".", ms=5, color=orange, label="label outside")
+    top.plot(x[outside], labels[outside], "x", ms=4, color=orange, label="label outside")
     top.set_ylabel(style.shorten(data.target))
 
     bottom.plot(x, curve["covered"], color=blue)

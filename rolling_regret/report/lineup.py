@@ -1,4 +1,6 @@
-"""What all the figures of one comparison share: who is shown, in which colour, on which axis."""
+"""What all the figures of one comparison share: who is shown, how, and on which axis."""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -6,18 +8,50 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from rolling_regret._core import errors
-from rolling_regret.report import style, thinning
+from rolling_regret.report import style, thinning, wording
 from rolling_regret.workdir import ranking, summaries
 
-_MAX_FAMILIES = len(style.COLOURS)
+_OWN_WIDTH = 2.4
+
+
+class Look(NamedTuple):
+    """How a learner is drawn: so that it can be told from its neighbours without colour too."""
+
+    name: str
+    colour: str
+    dashes: str
+    marker: str
+    width: float | None
+
+    @staticmethod
+    def of(name: str, number: int, is_own: bool) -> "Look":
+        """Chooses the look of a figure's `number`-th learner. The user's own is bold and black."""
+        colours = style.choose_colours()
+        return Look(
+            name=errors.printable(wording.mark_own(name, is_own)),
+            colour=style.OWN_COLOUR if is_own else colours[number % len(colours)],
+            dashes=list(style.DASHES)[number % len(style.DASHES)],
+            marker=style.MARKERS[number % len(style.MARKERS)],
+            width=_OWN_WIDTH if is_own else None,
+        )
+
+    @property
+    def paint(self) -> dict[str, Any]:
+        """Matplotlib's arguments for anything that belongs to the learner."""
+        return {"color": self.colour, "gid": self.name}
+
+    @property
+    def line(self) -> dict[str, Any]:
+        """Those for its main line."""
+        return self.paint | {"linestyle": self.dashes, "linewidth": self.width}
 
 
 class Lineup:
     """The contenders to draw, of a comparison that has a winner.
 
     Attributes:
-        best: The best step size of each family that is shown and has a result, the winner first.
-        families: One contender of each family that has a colour: `best`, then those that diverged.
+        best: The best step size of each family that has a result, the winner first.
+        families: One contender of each family: `best`, then those that diverged.
         run: The winner's first run.
         title: That of every figure.
     """
@@ -31,28 +65,31 @@ class Lineup:
         self.comparison = comparison
         self.data = data
         self._curves = curves
-        self.best = comparison.best_of_each[:_MAX_FAMILIES]
+        self.best = comparison.best_of_each
         self.winner = self.best[0]
         self.run = self.winner.runs[0]
 
         leaders = {contender.family: contender for contender in reversed(comparison.contenders)}
         diverged = [leader for leader in leaders.values() if leader.status == "diverged"]
-        self.families = [*self.best, *diverged][:_MAX_FAMILIES]
-        # Colours follow the sweep's order, so a learner keeps its own whoever wins.
-        names = sorted((contender.family for contender in self.families), key=self._first_index)
-        self._colours = dict(zip(names, style.choose_colours(), strict=False))
+        self.families = [*self.best, *diverged]
+        # Looks follow the sweep's order, so a learner keeps its own whoever wins.
+        in_order = sorted(self.families, key=lambda each: self._first_index(each.family))
+        self._looks = {
+            each.family: Look.of(each.family, number, each.is_own)
+            for number, each in enumerate(in_order)
+        }
 
         # A window that the sweep varies is in the comparison's name already.
         window = "" if "window" in self.run.overrides else f"window {self.run.window:,}"
-        self.title = " · ".join(filter(None, (data.name, self.run.loss, window, comparison.name)))
+        self.title = " · ".join(filter(None, (data.label, self.run.loss, window, comparison.label)))
 
-    def has_colour(self, family: str) -> bool:
-        """Tells whether a family is among those that are drawn."""
-        return family in self._colours
+    def look_of(self, contender: ranking.Contender) -> Look:
+        """Returns the look of a contender's family."""
+        return self._looks[contender.family]
 
-    def colour_of(self, contender: ranking.Contender) -> str:
-        """Returns the colour of a contender's family."""
-        return self._colours[contender.family]
+    def label_of(self, contender: ranking.Contender) -> str:
+        """Returns a contender's entry in a legend."""
+        return errors.printable(wording.mark_own(contender.name, contender.is_own))
 
     def curve_of(self, contender: ranking.Contender) -> thinning.Curve:
         """Returns the curve of a contender's first seed."""
@@ -70,17 +107,15 @@ class Lineup:
         samples_beyond = np.maximum(np.subtract(samples, curve["start"][-1]), 0)
         return style.use_date_axis(axes, times + samples_beyond * self.data.spacing)
 
-    def draw_column(
-        self, axes: Axes, contender: ranking.Contender, column: str, label: str = ""
-    ) -> None:
-        """Draws a column of a contender's curve, by default under the contender's name."""
+    def draw_column(self, axes: Axes, contender: ranking.Contender, column: str) -> None:
+        """Draws a column of a contender's curve."""
         curve = self.curve_of(contender)
         axes.plot(
             self.locate(axes, curve["start"]),
             curve[column],
-            color=self.colour_of(contender),
             marker="o" if len(curve["start"]) == 1 else "",
-            label=label or errors.printable(contender.name),
+            label=self.label_of(contender),
+            **self.look_of(contender).line,
         )
 
     def finish(self, figure: Figure) -> None:
@@ -106,9 +141,7 @@ class Lineup:
         statuses = {contender.status for contender in self.comparison.steps_of(family)}
         if "ok" not in statuses:
             return "with no result yet" if "pending" in statuses else "having diverged"
-        if self.has_colour(family):
-            return "having no such measure"
-        return f"ranking below the best {_MAX_FAMILIES}"
+        return "having no such measure"
 
     def _first_index(self, family: str) -> int:
         return min(contender.index for contender in self.comparison.steps_of(family))

@@ -52,8 +52,10 @@ def _introduce_winner(
         virtue = "safest" if winner.rank_by.startswith("worst") else "best"
         subject = f"The {virtue} run, {winner.name},"
 
-    worst = run.scored.worst_loss
+    worst = winner.worst_window(run)
     where = wording.format_window(worst.start, run.window, worst.span)
+    if winner.skips_start:
+        where = f"after the start {where}"
     if run.mean_is and not run.weighted:
         loss = wording.loss_unit(run, data).describe(worst.value, run.window)
     else:
@@ -69,6 +71,7 @@ def _introduce_winner(
         )
     return [
         _summarise(subject, winner, data, worst=f"was at its worst {where}, with {loss}"),
+        *([run.scored.explanation.text] if run.scored.explanation else []),
         *_describe_intervals_and_series(run, data),
         f"{advice}.",
     ]

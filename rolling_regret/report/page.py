@@ -1,20 +1,32 @@
-"""Writes `report.html`, which needs no other file, and its figures as PNG and PDF."""
+"""Writes `report.html`, which needs no other file; its figures as PDF and PNG; and its tables."""
 
-import base64
 import importlib.resources
 import json
+import pathlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jinja2
 import matplotlib.figure
+import plotly.offline
 
 from rolling_regret._core import codec, errors
-from rolling_regret.report import blocks, doubts, findings, sections, style, thinning
-from rolling_regret.workdir import files, ranking, reader, summaries
+from rolling_regret.report import (
+    blocks,
+    charts,
+    doubts,
+    findings,
+    interactive,
+    panels,
+    sections,
+    style,
+    table_files,
+    thinning,
+)
+from rolling_regret.report import comparison as comparison_lib
+from rolling_regret.workdir import across_streams, files, ranking, reader, summaries
 
-# Takes an image as soon as it is drawn, and returns the PNG that the page is to embed.
-SaveImage = Callable[[blocks.Image], bytes]
+SaveImage = Callable[[blocks.Image], None]  # It gets each image as soon as that is drawn.
 
 
 class _Problem(NamedTuple):
@@ -27,21 +39,26 @@ class _Problem(NamedTuple):
 
 def write(results: reader.StoredResults) -> None:
     """Draws the report into the workdir."""
-    folder = results.workdir / files.FIGURES
-    mode = files.mode_of(results.workdir / files.SUMMARY)
-    saved_names = set()
+    workdir = results.workdir
+    mode = files.mode_of(workdir / files.SUMMARY)
+    written: set[pathlib.Path] = set()
 
-    def save(image: blocks.Image) -> bytes:
-        saved_names.add(image.name)
-        png = style.render(image.figure, "png")
-        files.write(folder / f"{image.name}.png", png, mode)
-        files.write(folder / f"{image.name}.pdf", style.render(image.figure, "pdf"), mode)
-        return png
+    def save(folder: str, name: str, content: bytes) -> None:
+        written.add(workdir / folder / name)
+        files.write(workdir / folder / name, content, mode)
 
-    files.write(results.workdir / files.REPORT, _render_results(results, save).encode(), mode)
+    def save_image(image: blocks.Image) -> None:
+        figure = panels.for_print(image.figure)
+        for kind in ("png", "pdf"):
+            save(files.FIGURES, f"{image.name}.{kind}", style.render(figure, kind))
+
+    for table in comparison_lib.make_tables(ranking.compare_runs(results.record.runs)):
+        save(files.TABLES, f"{table.name}.tex", table_files.to_latex(table).encode())
+        save(files.TABLES, f"{table.name}.csv", table_files.to_csv(table).encode())
+    files.write(workdir / files.REPORT, _render_results(results, save_image).encode(), mode)
     # The figures of an earlier report may show a winner that has since diverged.
-    for path in folder.glob("*"):
-        if files.FIGURE_FILE.fullmatch(path.name) and path.stem not in saved_names:
+    for path in (*(workdir / files.FIGURES).glob("*"), *(workdir / files.TABLES).glob("*")):
+        if files.REPORT_FILE.fullmatch(path.name) and path not in written:
             path.unlink()
 
 
@@ -49,10 +66,9 @@ def all_figures(results: reader.StoredResults) -> dict[str, matplotlib.figure.Fi
     """Draws the report's figures without saving them, under their names in the workdir."""
     figures = {}
 
-    def keep(image: blocks.Image) -> bytes:
-        style.format_ticks(image.figure)
-        figures[image.name] = image.figure
-        return b""
+    def keep(image: blocks.Image) -> None:
+        figures[image.name] = panels.for_print(image.figure)
+        style.format_ticks(figures[image.name])
 
     _render_results(results, keep)
     return figures
@@ -80,13 +96,20 @@ def render_html(
         problems.append(_make_problem(comparison, summary, details._replace(suffix=suffix)))
     versions = [f"{name} {version}" for name, version in config["versions"].items() if version]
 
+    def to_chart(image: blocks.Image) -> codec.Json:
+        described = interactive.describe(charts.read(image.figure))
+        save(image)
+        return described
+
     with style.apply():
         return _load_template().render(
             title=next((data.name for data in summary.groups if data), ""),
             problems=problems,
             sweep_sections=sections.make_sweep_sections(comparisons, summary),
             status=findings.describe_status(summary),
-            to_base64=lambda image: base64.b64encode(save(image)).decode(),
+            verdict=comparison_lib.state_verdict(across_streams.tabulate(comparisons)),
+            to_chart=to_chart,
+            scripts=[plotly.offline.get_plotlyjs(), _read_resource("charts.js")],
             config=json.dumps(config["config"], indent=2, ensure_ascii=False).split("\n"),
             versions=", ".join(versions),
         )
@@ -98,21 +121,24 @@ def _make_problem(
     data = findings.data_of(comparison, summary)
     headline, *_ = findings.describe_answer(comparison, data)
     return _Problem(
-        name=comparison.name or "The base config",
+        name=comparison.label or "The base config",
         answer=" ".join([*doubts.find_caveats(comparison, data), headline]),
         sections=sections.make_problem_sections(comparison, summary, details),
     )
 
 
 def _load_template() -> jinja2.Template:
-    source = importlib.resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=_make_printable,
         trim_blocks=True,
     )
-    return environment.from_string(source)
+    return environment.from_string(_read_resource("report.html.jinja"))
+
+
+def _read_resource(name: str) -> str:
+    return importlib.resources.files(__package__).joinpath(name).read_text("utf-8")
 
 
 @jinja2.pass_context  # This keeps Jinja from applying it to the template's own text.

@@ -1,4 +1,4 @@
-"""Arranges the report as one list of sections, which `page.py` and `terminal.py` each render."""
+"""Arranges the report as one list of sections, which `page.py` renders."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,10 +15,12 @@ from rolling_regret.report import (
     thinning,
     verdicts,
     window_length,
+    wording,
 )
+from rolling_regret.report import comparison as comparison_lib
 from rolling_regret.report.blocks import Line, ReportSection, Table
 from rolling_regret.report.lineup import Lineup
-from rolling_regret.workdir import ranking, summaries, window_series
+from rolling_regret.workdir import across_streams, ranking, summaries, window_series
 
 _CADENCES_CAPTION = (
     "What the same periods would have cost with a linear correction on top of the logged "
@@ -48,7 +50,7 @@ def make_problem_sections(
     paragraphs = opening.write_paragraphs(comparison, data) if data else []
 
     lines = _arrange_opening(comparison, summary, paragraphs or [answer[:1]])
-    if data and details:  # On a terminal, these were printed as the run began.
+    if data:
         lines += [Line(text, "warning") for text in data.warnings]
     yield ReportSection("", lines)
     if data:
@@ -61,7 +63,7 @@ def make_problem_sections(
     if data:
         yield from _make_length_sections(comparison, data, details)
     yield _make_ranking_section(comparison, classifies=bool(data and data.classes))
-    if data and details:
+    if data:
         facts = [[heading, fact] for heading, fact in tables.list_facts(data).items()]
         remarks = [Line(remark, "small") for remark in data.remarks]
         yield ReportSection("The data", [Table([], facts, "facts"), *remarks])
@@ -70,7 +72,12 @@ def make_problem_sections(
 def make_sweep_sections(
     comparisons: list[ranking.Comparison], summary: summaries.Summary
 ) -> Iterator[ReportSection]:
-    """Yields the figures that span several problems."""
+    """Yields the tables and the figures that span several problems or seeds."""
+    if len(comparisons) > 1 or len(comparisons[0].contenders[0].runs) > 1:
+        yield from (table.to_section() for table in comparison_lib.make_tables(comparisons))
+    standings = across_streams.tabulate(comparisons)
+    if len(comparisons) > 1 and len(standings.rows) > 1:
+        yield comparison_lib.plot_ranks(standings).to_section("")
     series = window_series.find_series(comparisons)
     for number, (name, members) in enumerate(series.items(), 1):
         plot = window_length.plot(name, members, summary)
@@ -168,24 +175,13 @@ def _make_length_sections(
 
 def _make_ranking_section(comparison: ranking.Comparison, classifies: bool) -> ReportSection:
     first = comparison.contenders[0]
-    measure = first.rank_by.replace("worst_loss", "worst window loss")
-    if first.ranks_without_outliers:
-        measure += " without outliers"
     caption = (
-        f"Ranked by {measure}. “From” is the window's first sample, by its time or counted from 0."
+        f"Ranked by the {wording.name_ranking(first)}. “From” is the window's first sample, by its "
+        "time or counted from 0."
     )
-    heading = "All runs"
-    has_several_steps = len(comparison.contenders) > len(comparison.families)
-    if has_several_steps:
-        heading += f" ({_explain_choice_of_steps(first)})"
+    if len(comparison.contenders) > len(comparison.families):
+        caption += f" {wording.explain_choice_of_steps(first)}"
+    if first.tuning is not None:
+        caption += " The chosen steps come first."
     table = tables.make_ranking_table(comparison, classifies)
-    return ReportSection(heading, [Line(caption, "small"), table])
-
-
-def _explain_choice_of_steps(contender: ranking.Contender) -> str:
-    if contender.tuning is None:
-        return "steps are chosen on the data that they are judged on"
-    tune_until = contender.runs[0].tune_until
-    if tune_until:
-        return f"the chosen steps first, chosen on the first {tune_until:,} samples"
-    return "the chosen steps first, chosen on other seeds"
+    return ReportSection("All runs", [Line(caption, "small"), table])

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
-from rolling_regret._core import errors
 from rolling_regret.report import blocks, style
 from rolling_regret.report.lineup import Lineup
 from rolling_regret.workdir import ranking
@@ -28,21 +27,24 @@ class _Panel(NamedTuple):
 def plot(lineup: Lineup) -> blocks.Plot:
     """Draws a panel for the worst window's loss, and one for its regret if that is certified."""
     title = "Worst window loss"
+    if lineup.winner.skips_start:
+        title += " after the start"
     if lineup.winner.has_outliers:
-        title += ", without outliers"
-    loss = ranking.without_outliers("worst_loss")
+        title += ", no outliers"
+    loss = lineup.winner.worst_measure
     panels = [_Panel(title, loss, loss)]
     if lineup.run.scored.worst_regret:
         panels.append(_Panel("Worst window regret", ranking.regret_lower, ranking.regret_upper))
 
-    figure, grid = style.new_figure(lineup.title, columns=len(panels))
+    figure, grid = style.new_column_figure(lineup.title, rows=len(panels), sharex=True)
     has_steps = any(contender.step_size is not None for contender in lineup.families)
     for axes, panel in zip(grid, panels, strict=True):
         values = [_draw_family(axes, lineup, best, panel) for best in lineup.families]
-        axes.set(xscale="log", xlabel="step size", title=panel.title)
+        axes.set(xscale="log", title=panel.title)
         _zoom(axes, lineup, values)
         if not has_steps:
-            axes.set(xscale="linear", xticks=[], xlabel="no step size to choose")
+            axes.set(xscale="linear", xticks=[])
+    grid[-1].set(xlabel="step size" if has_steps else "no step size to choose")
     lineup.finish(figure)
     caption = _CAPTION + lineup.name_left_out(lineup.families)
     return blocks.Plot("step_size", "Worst window against step size", caption, figure)
@@ -51,24 +53,24 @@ def plot(lineup: Lineup) -> blocks.Plot:
 def _draw_family(axes: Axes, lineup: Lineup, best: ranking.Contender, panel: _Panel) -> np.ndarray:
     """Draws a family, and returns the middle of each member's interval."""
     members = lineup.comparison.steps_of(best.family)
-    colour = lineup.colour_of(best)
-    label = errors.printable(best.family)
+    look = lineup.look_of(best)
+    label = look.name
     values = np.array(
         [(member.mean(panel.lower) + member.mean(panel.upper)) / 2 for member in members]
     )
     if best.step_size is None:
         if np.isfinite(values[0]):
-            axes.axhline(values[0], color=colour, ls="--", label=label)
+            axes.axhline(values[0], label=label, **look.line)
             axes.update_datalim([(1, values[0])], updatex=False)
         elif best.status == "diverged":
-            axes.plot([], [], "x", color=colour, label=f"{label} diverged")
+            axes.plot([], [], "x", label=f"{label} diverged", **look.paint)
         return values
 
     steps = np.array([member.step_size for member in members])
-    axes.plot(steps, values, "o-", color=colour, ms=4, label=label)
+    axes.plot(steps, values, marker=look.marker, ms=4, label=label, **look.line)
     low = [np.min(member.values(panel.lower)) for member in members]
     high = [np.max(member.values(panel.upper)) for member in members]
-    axes.vlines(steps, low, high, color=colour)
+    axes.vlines(steps, low, high, **look.paint)
     diverged = steps[[member.status == "diverged" for member in members]]
     _mark_top(axes, lineup, best, diverged, "x", f"{label} diverged")
     return values
@@ -101,14 +103,14 @@ def _mark_top(
     """Marks some of a family's step sizes along the top of the axes."""
     if not len(steps):
         return
-    height = 0.97 - 0.05 * lineup.families.index(best)  # So that no mark hides another.
+    height = 0.97 - 0.05 * (lineup.families.index(best) % 4)  # So that no mark hides another.
     axes.plot(
         steps,
         np.full(len(steps), height),
         marker,
         transform=axes.get_xaxis_transform(),
-        color=lineup.colour_of(best),
         label=label,
+        **lineup.look_of(best).paint,
     )
     # Marks in these coordinates do not widen the axes by themselves.
     axes.update_datalim([(step, 1) for step in steps], updatey=False)

@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import logging
+import textwrap
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +21,11 @@ from matplotlib.figure import Figure
 from rolling_regret._core import errors
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999933")
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#999933")
+OWN_COLOUR = "#000000"  # Of the user's own learners.
+# Matplotlib's and Plotly's names. With markers, they tell lines apart without colour.
+DASHES = {"-": "solid", "--": "dash", "-.": "dashdot", ":": "dot"}
+MARKERS = "osDP"
 GREY = "#777777"
 
 # Matplotlib types these keys as literals, for which not every version has a name.
@@ -37,10 +42,14 @@ _DEFAULT_SETTINGS: dict[Any, object] = {
     "legend.frameon": False,
     "legend.fontsize": "small",
     "lines.linewidth": 1.5,
-    "savefig.dpi": 120,
+    "savefig.dpi": 150,
 }
 _DEFAULT_INCHES = (9, 3.6)
+# Shrunk to a column of 3.3 inches, such a figure's smallest text is still over 6 points.
+_COLUMN_INCHES = (4.2, 2.9)
 _MAX_TEXT_LENGTH = 110
+_TITLE_LETTERS_PER_INCH = 12.5
+_NAMED = "names"
 _SECONDS_PER_DAY = 86_400
 # To lay out a legend: the letters of a 1-point font in an inch, the width of an entry's symbol in
 # letters, and a row's height in inches.
@@ -84,20 +93,35 @@ class _StyledFigure(Figure):
             super().savefig(*args, **kwargs)
 
 
-def new_figure(
+def new_column_figure(
     title: str, rows: int = 1, columns: int = 1, *, sharex: bool = False, sharey: bool = False
 ) -> tuple[Figure, list[Axes]]:
-    """Makes a figure, and returns it with its axes, row by row."""
-    width, height = _DEFAULT_INCHES
+    """Does what `new_figure` does, for one column of a paper."""
+    return new_figure(title, rows, columns, sharex=sharex, sharey=sharey, inches=_COLUMN_INCHES)
+
+
+def new_figure(
+    title: str,
+    rows: int = 1,
+    columns: int = 1,
+    *,
+    sharex: bool = False,
+    sharey: bool = False,
+    inches: tuple[float, float] = _DEFAULT_INCHES,
+) -> tuple[Figure, list[Axes]]:
+    """Makes a figure as wide as a page, and returns it with its axes, row by row."""
+    width, height = inches
     if _user_has_set("figure.figsize"):
         width, height = matplotlib.rcParams["figure.figsize"]
     # A quarter of the height is for the title and the legend, and each row takes the rest again.
     figure = _StyledFigure((width, height / 4 * (1 + 3 * rows)), layout="constrained")
-    title = shorten(errors.printable(title))
+    lines = [shorten(errors.printable(line)) for line in title.split("\n")]
+    letters = int(_TITLE_LETTERS_PER_INCH * width)
+    title = "\n".join(textwrap.fill(line, letters) for line in lines)
     figure.suptitle(title, x=0.01, ha="left", fontsize="medium", color=GREY)
     grid = list(figure.subplots(rows, columns, squeeze=False, sharex=sharex, sharey=sharey).flat)
     for axes in grid:  # Few enough ticks that positions in the millions do not touch.
-        axes.locator_params(axis="x", nbins=8 // columns)
+        axes.locator_params(axis="x", nbins=max(int(width) // columns, 2))
     return figure, grid
 
 
@@ -119,21 +143,33 @@ def add_legend(figure: Figure) -> None:
     # The legend gets room of its own, so that a long one cannot squeeze the axes away.
     extra_rows = (len(entries) - 1) // columns
     figure.set_figheight(figure.get_figheight() + _LEGEND_ROW_INCHES * extra_rows)
-    labels = [f" {shorten(label)}" for label in entries]
+    labels = [f" {shorten(label, letters_per_row - _SYMBOL_LETTERS)}" for label in entries]
     figure.legend(entries.values(), labels, loc="outside lower left", ncols=columns)
 
 
-def shorten(text: str) -> str:
-    """Cuts out the middle of a text that would be wider than a figure."""
-    if len(text) <= _MAX_TEXT_LENGTH:
+def shorten(text: str, length: int = _MAX_TEXT_LENGTH) -> str:
+    """Cuts out the middle of a text that has more than so many letters."""
+    if len(text) <= length:
         return text
-    half = _MAX_TEXT_LENGTH // 2
-    return f"{text[:half]}…{text[-half:]}"
+    half = length // 2
+    return f"{text[: half - 1]}…{text[-half:]}"
+
+
+def has_names(axis: Axis) -> bool:
+    """Tells whether an axis has been given names in place of numbers."""
+    return axis.get_gid() == _NAMED
+
+
+def name_rows(axes: Axes, names: list[str]) -> None:
+    """Puts names in place of the numbers 0, 1, 2... on the vertical axis, from the top down."""
+    axes.set_yticks(range(len(names)), names)
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.yaxis.set_gid(_NAMED)
 
 
 def use_date_axis(axes: Axes, seconds: np.ndarray) -> np.ndarray:
     """Gives the axes dates along the bottom, and returns where these Unix times are on it."""
-    locator = dates.AutoDateLocator(minticks=3, maxticks=8)
+    locator = dates.AutoDateLocator(minticks=2, maxticks=6)
     axes.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
     axes.set_xlabel("")
     return dates.date2num(np.datetime64(0, "s")) + seconds / _SECONDS_PER_DAY
@@ -144,22 +180,23 @@ def format_ticks(figure: Figure) -> None:
     for axes in figure.axes:
         if not isinstance(axes.xaxis.get_major_formatter(), dates.ConciseDateFormatter):
             _use_plain_numbers(axes.xaxis)
-        _use_plain_numbers(axes.yaxis)
+        if not has_names(axes.yaxis):
+            _use_plain_numbers(axes.yaxis)
 
 
 def _use_plain_numbers(axis: Axis) -> None:
     """Labels ticks in plain text, also on a logarithmic axis, whose default is mathematics."""
     axis.set_major_formatter(ticker.FuncFormatter(_format_tick))
-    if axis.get_scale() != "log":
+    if axis.get_scale() != "log" or isinstance(axis.get_major_locator(), ticker.FixedLocator):
         return
     low, high = axis.get_view_interval()
-    if high > 300 * low:
-        axis.set_major_locator(ticker.LogLocator(subs=(1,)))
+    axis.set_minor_locator(ticker.NullLocator())  # They are most of what drawing costs.
+    if high > 100 * low:
+        axis.set_major_locator(ticker.LogLocator(subs=(1,), numticks=7))
     elif high > 6 * low:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
     else:
-        axis.set_major_locator(ticker.MaxNLocator(6))
-    axis.set_minor_formatter(ticker.NullFormatter())
+        axis.set_major_locator(ticker.MaxNLocator(5))
 
 
 def _format_tick(value: float, position: int | None = None) -> str:

@@ -25,7 +25,7 @@ def make_ranking_table(comparison: ranking.Comparison, classifies: bool) -> bloc
 
 def _format_row(contender: ranking.Contender, classifies: bool) -> dict[str, str]:
     """Returns a contender's cells by heading. Spaces around a heading tell it from a namesake."""
-    cells = {"learner": contender.family, "step size": ""}
+    cells = {"learner": wording.mark_own(contender.family, contender.is_own), "step size": ""}
     if contender.step_size is not None:
         cells["step size"] = f"{contender.step_size:.3g}"
     if contender.status != "ok":
@@ -33,8 +33,9 @@ def _format_row(contender: ranking.Contender, classifies: bool) -> dict[str, str
         return cells
 
     if contender.ranks_without_outliers:
-        values = contender.values(ranking.without_outliers(contender.rank_by))
-        cells["without outliers"] = wording.format_spread(values)
+        cells["without outliers"] = wording.format_spread(contender.values(contender.ranked))
+    if contender.skips_start:
+        cells["after the start"] = wording.format_spread(contender.values(ranking.after_start))
     cells |= _format_worst_windows(contender)
     cells |= _format_means(contender, classifies)
     for name in contender.metric_names:

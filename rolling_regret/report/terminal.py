@@ -1,34 +1,33 @@
-"""Prints the report on a terminal. Text from the data is never taken as markup or control codes."""
+"""Prints the answer at a glance: the verdict, one table and the next step. The page has the rest.
 
-import rich.box
+Text from the data is never taken as markup or control codes.
+"""
+
+import itertools
+import textwrap
+
+import rich.cells
 import rich.console
-import rich.table
 import rich.text
 
 from rolling_regret._core import errors
-from rolling_regret.report import blocks, findings, sections, tables
-from rolling_regret.workdir import ranking, summaries
+from rolling_regret.report import blocks, glance, tables
+from rolling_regret.workdir import summaries
 
-_WIDTH_IN_A_FILE = 200
-# Lines of any other style, such as captions, are only for the page.
-_RICH_STYLES = {"answer": "bold", "advice": "bold", "body": "", "warning": "yellow"}
+WIDTH = 100
+MAX_LINES = 19  # The command adds one, with the page's path.
+_MIN_TABLE_ROWS = 3
+_MAX_LINES_EACH = 3
+_MAX_CELL_WIDTH = 34
+_RICH_STYLES = {"answer": "bold", "warning": "yellow", "small": "dim"}
 
 
 def show(summary: summaries.Summary) -> None:
-    """Prints the report. Each problem's tables come first, so that its answer stays on screen."""
+    """Prints the answer."""
     console = rich.console.Console()
-    if not console.is_terminal:
-        console = rich.console.Console(width=_WIDTH_IN_A_FILE)
-    for comparison in ranking.compare_runs(summary.runs):
-        if comparison.name:
-            console.print("", escape(comparison.name, "bold"), sep="\n")
-        problem_sections = list(sections.make_problem_sections(comparison, summary))
-        for section in reversed(problem_sections):
-            _print_tables(console, section)
-        for section in problem_sections:
-            _print_lines(console, section)
-    for line in findings.describe_status(summary):
-        console.print(escape(line, "yellow"), soft_wrap=True)
+    width = min(console.width, WIDTH) if console.is_terminal else WIDTH
+    for line in _lay_out(glance.summarise(summary), width):
+        console.print(escape(line.text, _RICH_STYLES.get(line.style, "")), soft_wrap=True)
 
 
 def escape(line: str, style: str = "") -> rich.text.Text:
@@ -42,34 +41,73 @@ def describe_data(data: summaries.DataDescription) -> list[str]:
     return facts + data.notes
 
 
-def _print_tables(console: rich.console.Console, section: blocks.ReportSection) -> None:
-    for block in section.blocks:
-        if isinstance(block, blocks.Table):
-            console.print("", escape(f"{section.heading}:"), _to_rich_table(block), sep="\n")
+def _lay_out(answer: glance.Glance, width: int) -> list[blocks.Line]:
+    """Fits the answer into `MAX_LINES`. Warnings come before the table's later rows."""
+    table = _format_table(answer.table, width) if answer.table else []
+    ending = _wrap(blocks.Line(answer.next_step), width)
+    room = MAX_LINES - len(ending) - min(len(table), 1 + _MIN_TABLE_ROWS) - 4
+
+    opening: list[blocks.Line] = []
+    remarks: list[blocks.Line] = []
+    left_out = 0
+    for lines, place in ((answer.verdict, opening), (answer.remarks, remarks)):
+        for line in lines:
+            wrapped = _wrap(line, width)
+            if left_out or len(opening) + len(remarks) + len(wrapped) > room:
+                left_out += 1
+            else:
+                place += wrapped
+    if left_out:
+        notes = "1 more note is" if left_out == 1 else f"{left_out} more notes are"
+        remarks.append(blocks.Line(f"{notes} on the page.", "warning"))
+
+    rows_left = MAX_LINES - len(opening) - len(remarks) - len(ending) - 2
+    if len(table) > rows_left:
+        table = _cut_table(table, answer.kept_row, rows_left)
+    gap = [blocks.Line("")]
+    return opening + gap + (table + gap if table else []) + remarks + ending
 
 
-def _print_lines(console: rich.console.Console, section: blocks.ReportSection) -> None:
-    lines = [
-        block
-        for block in section.blocks
-        if isinstance(block, blocks.Line) and block.style in _RICH_STYLES
-    ]
-    if lines:
-        console.print()
-    for line in lines:
-        prefix = summaries.WARNING if line.style == "warning" else ""
-        console.print(escape(prefix + line.text, _RICH_STYLES[line.style]), soft_wrap=True)
+def _cut_table(table: list[blocks.Line], kept_row: int, room: int) -> list[blocks.Line]:
+    """Keeps the heading, the first rows, and the row that must be seen."""
+    heading, *rows = table
+    kept = rows[: room - 2]
+    if kept_row >= len(kept):
+        kept[-1] = rows[kept_row]
+    return [heading, *kept, blocks.Line(f"and {len(rows) - len(kept)} more", "small")]
 
 
-def _to_rich_table(table: blocks.Table) -> rich.table.Table:
-    result = rich.table.Table(
-        box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
+def _wrap(line: blocks.Line, width: int) -> list[blocks.Line]:
+    prefix = summaries.WARNING if line.style == "warning" else ""
+    text = errors.printable(prefix + line.text)
+    width = width * len(text) // max(rich.cells.cell_len(text), 1) or width  # For wide letters.
+    parts = textwrap.wrap(
+        text, width, max_lines=_MAX_LINES_EACH, placeholder=" …", break_on_hyphens=False
     )
-    for index, heading in enumerate(table.headings):
-        result.add_column(
-            escape(heading.strip()), justify="left" if index == 0 else "right", overflow="fold"
-        )
-    for index, row in enumerate(table.rows):
-        is_winner = table.style == "ranked" and index == 0
-        result.add_row(*map(escape, row), style="bold" if is_winner else None)
-    return result
+    return [line._replace(text=part) for part in parts]
+
+
+def _format_table(table: blocks.Table, width: int) -> list[blocks.Line]:
+    """Aligns as many columns as fit, from the left."""
+    columns = [
+        [_shorten(errors.printable(cell)) for cell in column]
+        for column in zip(table.headings, *table.rows, strict=True)
+    ]
+    widths = [max(map(rich.cells.cell_len, column)) for column in columns]
+    count = sum(end <= width + 2 for end in itertools.accumulate(each + 2 for each in widths))
+    lines = []
+    for number, cells in enumerate(zip(*columns[: max(count, 1)], strict=True)):
+        gaps = [
+            " " * (each - rich.cells.cell_len(x)) for x, each in zip(cells, widths, strict=False)
+        ]
+        rest = (gap + cell for gap, cell in zip(gaps[1:], cells[1:], strict=True))
+        text = "  ".join([cells[0] + gaps[0], *rest]).rstrip()
+        lines.append(blocks.Line(text, "body" if number else "small"))
+    return lines
+
+
+def _shorten(cell: str) -> str:
+    if len(cell) <= _MAX_CELL_WIDTH:
+        return cell
+    half = _MAX_CELL_WIDTH // 2 - 1
+    return f"{cell[:half]}…{cell[-half:]}"

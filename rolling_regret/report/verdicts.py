@@ -32,6 +32,12 @@ def state_verdict(name: str, audit: AuditTotals) -> str:
     return f"{name} is {audit.verdict}: it {how} {_say_where(first)}, {_say_since(first)}."
 
 
+def gravity(audit: AuditTotals | None) -> int:
+    """Orders audits, from 0 for the gravest verdict."""
+    order = monitor_records.GRAVEST_FIRST
+    return order.index(audit.verdict) if audit and audit.verdict else len(order)
+
+
 def describe_findings(audit: AuditTotals) -> list[str]:
     """Gives a sentence for each finding, and one on any recovery."""
     lines = [
@@ -92,7 +98,7 @@ def plot_finding(finding: Finding, number: int, data: summaries.DataDescription)
     """Draws what was predicted and observed in a finding's rows. It must have a `course`."""
     course = finding.course
     assert course
-    figure, (axes,) = style.new_figure(f"{data.name} · {_say_where(finding)}")
+    figure, (axes,) = style.new_column_figure(f"{data.label} · {_say_where(finding)}")
     axes.set(xlabel="sample", ylabel=style.shorten(finding.measure))
     x = np.array(course.start, float)
     if data.spacing:
@@ -100,11 +106,11 @@ def plot_finding(finding: Finding, number: int, data: summaries.DataDescription)
 
     blue, orange, *_ = style.choose_colours()
     expected = "allowed" if finding.is_limit else "predicted"
-    axes.plot(x, np.array(course.predicted, float), ".-", color=blue, label=expected)
+    axes.plot(x, np.array(course.predicted, float), ".--", color=blue, label=expected)
     axes.plot(x, np.array(course.observed, float), ".-", color=orange, label="observed")
     if finding.kind != "miscalibrated":
         since = np.interp(finding.since, course.start, x)
-        axes.axvline(since, ls="--", color=style.GREY, lw=1, label=_say_since(finding))
+        axes.axvline(since, ls=":", color=style.GREY, lw=1, label=_say_since(finding))
     style.add_legend(figure)
 
     caption = (

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
-from rolling_regret._core import errors
 from rolling_regret.report import blocks, findings, style, wording
+from rolling_regret.report.lineup import Look
 from rolling_regret.workdir import ranking, summaries
 
 _CAPTION = (
@@ -52,29 +52,25 @@ def plot(
             certified[method] = points
     if not certified:
         return None
-    colours = dict(zip(certified, style.choose_colours(), strict=False))
-    shown = {method: certified[method] for method in colours}
+    own = {contender.method for contender in contenders if contender.is_own}
 
     data = next(filter(None, (findings.data_of(comparison, summary) for comparison in series)))
     loss = next(filter(None, (contender.runs[0].loss for contender in contenders)), "")
-    figure, (axes,) = style.new_figure(" · ".join(filter(None, (data.name, loss, name))))
+    figure, (axes,) = style.new_column_figure(" · ".join(filter(None, (data.label, loss, name))))
     axes.set(xscale="log", yscale="log", xlabel="window length N", ylabel="worst regret")
-    for index, (method, points) in enumerate(shown.items()):
-        _draw_method(axes, errors.printable(method), points, colours[method], index)
+    for index, (method, points) in enumerate(certified.items()):
+        _draw_method(axes, points, Look.of(method, index, method in own), index)
     windows = np.array([comparison.window for comparison in series])
-    _draw_root_slope(axes, windows, [point for points in shown.values() for point in points])
+    _draw_root_slope(axes, windows, [point for points in certified.values() for point in points])
     axes.set_xlim(windows[0] / _MARGIN, windows[-1] * _MARGIN)
     style.add_legend(figure)
 
-    caption = _CAPTION + _describe_hidden_points(shown)
+    caption = _CAPTION + _describe_hidden_points(certified)
     if len({comparison.settings(without=["window"]) for comparison in series}) > 1:
         caption += " Other settings change with the window: see the list above."
-    left_out = [method for method in methods if method not in shown]
+    left_out = [method for method in methods if method not in certified]
     if left_out:
-        cause = "having no certified regret"
-        if len(certified) > len(shown):
-            cause += " or no colour left"
-        caption += f" Left out, {cause}: {'; '.join(left_out)}."
+        caption += f" Left out, having no certified regret: {'; '.join(left_out)}."
     return blocks.Plot("window_length", "Worst regret against window length", caption, figure)
 
 
@@ -94,21 +90,23 @@ def _find_best_point(comparison: ranking.Comparison, method: str) -> _Point:
     return min(points, key=lambda point: (point.upper, point.lower), default=no_result)
 
 
-def _draw_method(axes: Axes, label: str, points: list[_Point], colour: str, index: int) -> None:
+def _draw_method(axes: Axes, points: list[_Point], look: Look, index: int) -> None:
     windows = np.array([point.window for point in points], float)
     lower = np.array([point.lower for point in points])
     upper = np.array([point.upper for point in points])
     heights = np.array([point.height for point in points])
-    axes.plot(windows, heights, "o-", color=colour, ms=4, label=label)
+    axes.plot(windows, heights, marker=look.marker, ms=4, label=look.name, **look.line)
 
     has_upper = np.isfinite(upper)
     has_bar = (lower > 0) & has_upper
-    axes.vlines(windows[has_bar], lower[has_bar], upper[has_bar], color=colour)
-    axes.plot(windows[~has_upper], heights[~has_upper], "^", color=colour)
+    axes.vlines(windows[has_bar], lower[has_bar], upper[has_bar], **look.paint)
+    axes.plot(windows[~has_upper], heights[~has_upper], "^", **look.paint)
     below_axis = windows[lower <= 0]
     if below_axis.size:
-        floor = np.full(len(below_axis), 0.03 + 0.05 * index)  # So that no mark hides another.
-        axes.plot(below_axis, floor, "v", color=colour, transform=axes.get_xaxis_transform())
+        floor = np.full(
+            len(below_axis), 0.03 + 0.05 * (index % 4)
+        )  # So that no mark hides another.
+        axes.plot(below_axis, floor, "v", transform=axes.get_xaxis_transform(), **look.paint)
 
 
 def _draw_root_slope(axes: Axes, windows: np.ndarray, points: list[_Point]) -> None:

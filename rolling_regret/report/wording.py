@@ -13,6 +13,7 @@ from rolling_regret.workdir import ranking, summaries
 _MIN_PLAIN = 1e-3
 _MAX_PLAIN = 1e9
 _EXACT_WIDTH = 1e-6  # An interval this narrow, relative to its ends, is shown as one number.
+OWN_SUFFIX = " (yours)"
 _ERROR_NAMES = {"coverage": "coverage", "loss": "mean loss of prediction"}
 
 
@@ -152,6 +153,31 @@ def loss_unit(run: summaries.RunSummary, data: summaries.DataDescription) -> Los
     if run.mean_is == "half the squared error":
         return LossUnit("an", "RMSE", data.outputs or 1)
     return LossUnit("a", run.mean_is or "mean loss")
+
+
+def name_ranking(contender: ranking.Contender) -> str:
+    """Names the measure that a contender is ranked by."""
+    name = contender.rank_by.removeprefix("-")
+    if name in ranking.RANKINGS:
+        name = name.replace("worst_loss", "worst window's loss").replace("_", " ")
+    if contender.skips_start:
+        name += " after the start"
+    return f"{name} without outliers" if contender.ranks_without_outliers else name
+
+
+def explain_choice_of_steps(contender: ranking.Contender) -> str:
+    """Says in a sentence on which data the step sizes of a contender's problem were chosen."""
+    if contender.tuning is None:
+        return "Step sizes were chosen on the data that they are judged on."
+    tune_until = contender.runs[0].tune_until
+    if tune_until:
+        return f"Step sizes were chosen on the first {tune_until:,} samples, which are left out."
+    return "Step sizes were chosen on other seeds."
+
+
+def mark_own(name: str, is_own: bool) -> str:
+    """Adds to the name of the user's own learner that it is theirs."""
+    return name + OWN_SUFFIX if is_own else name
 
 
 def join_with_and(parts: Sequence[str]) -> str:

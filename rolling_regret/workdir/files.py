@@ -25,15 +25,17 @@ CURVES = "curves.parquet"
 PERIODS = "periods.parquet"
 REGRET_CURVES = "regret_curves"
 FIGURES = "figures"
+TABLES = "tables"
 MODELS = "models"
 CHECKPOINT = "checkpoint"
-_FOLDERS = (CURVES, PERIODS, REGRET_CURVES, FIGURES, MODELS, CHECKPOINT)
+_FOLDERS = (CURVES, PERIODS, REGRET_CURVES, FIGURES, TABLES, MODELS, CHECKPOINT)
 
-# The figures that a report draws. Any other file among them is the user's.
-FIGURE_FILE = re.compile(
+# The figures and tables that a report writes. Any other file among them is the user's.
+REPORT_FILE = re.compile(
     r"(regret|step_size|error|running_max|effective_step|window_length|audit|intervals"
-    r"|every_length|finding_\d|metric_\w*)"
+    r"|ranks|every_length|finding_\d|metric_\w*)"
     r"(-\d+)*\.(png|pdf)"
+    r"|(comparison|regret|differences)\.(tex|csv)"
 )
 
 _TEMPORARY_SUFFIX = ".rr-partial"  # Of the folder in which a file is written.
@@ -246,21 +248,21 @@ def take_over(workdir: pathlib.Path, staged: pathlib.Path) -> None:
 
 def _move_in_results(workdir: pathlib.Path) -> None:
     """Moves any incoming results into place, the summary last. It is safe to repeat."""
-    folders = (CHECKPOINT, CURVES, PERIODS, REGRET_CURVES, MODELS, FIGURES)
+    folders = (CHECKPOINT, CURVES, PERIODS, REGRET_CURVES, MODELS, FIGURES, TABLES)
     for name in (*folders, CONFIG, REPORT, SUMMARY):
         old = workdir / name
         new = workdir / _INCOMING / name
         if new.is_dir():
-            if name == FIGURES:
-                _keep_user_figures(old, new)
+            if name in (FIGURES, TABLES):
+                _keep_user_files(old, new)
             shutil.rmtree(old, ignore_errors=True)
         if new.is_file() or any(new.glob("*")):
             new.replace(old)
     shutil.rmtree(workdir / _INCOMING, ignore_errors=True)
 
 
-def _keep_user_figures(old_folder: pathlib.Path, new_folder: pathlib.Path) -> None:
+def _keep_user_files(old_folder: pathlib.Path, new_folder: pathlib.Path) -> None:
     for path in old_folder.glob("*"):
         destination = new_folder / path.name
-        if not destination.exists() and not FIGURE_FILE.fullmatch(path.name):
+        if not destination.exists() and not REPORT_FILE.fullmatch(path.name):
             path.rename(destination)

@@ -6,10 +6,12 @@ are a family. Those that solve one problem (the same data, loss and window) make
 One outlying label can make every learner's worst window about the same, so that noise would pick
 the winner. Where the data has outliers, contenders are therefore ranked by the other rows.
 A ranking by the worst window puts those that have not learnt (`learning.py`) after the others.
+Where that window is only the learners' start, they are ranked by the windows that follow it.
 """
 
 import dataclasses
 import math
+import pathlib
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -20,6 +22,7 @@ from rolling_regret.workdir import learning, summaries
 
 Measure = Callable[[Scores], float]
 Settings = dict[str, object]
+Seeds = tuple[int, object]  # A run's own, and its data's.
 
 # Runs that differ in any key that begins so solve different problems.
 _PROBLEM_KEYS = (
@@ -33,12 +36,18 @@ _PROBLEM_KEYS = (
 )
 # These only say how a run is scored.
 _SCORING_KEYS = ("stride", "regret.")
+_PATH_KEYS = ("data.path", "data.labels")
 _SEED_KEYS = ("seed", "data.seed")
 
 
 def worst_loss(scores: Scores) -> float:
     """Returns the total loss of the worst window."""
     return scores.worst_loss.value
+
+
+def after_start(scores: Scores) -> float:
+    """Returns the total loss of the worst window after the start, or NaN if there is none."""
+    return scores.after_start.value if scores.after_start else math.nan
 
 
 def mean_loss(scores: Scores) -> float:
@@ -83,6 +92,7 @@ RANKINGS: dict[str, Measure] = {
     "error": mean_error,
     "worst_regret": regret_upper,
 }
+_OUR_MEASURES = RANKINGS | {"after_start": after_start}
 
 
 def ranked_by(name: str) -> Measure:
@@ -90,7 +100,7 @@ def ranked_by(name: str) -> Measure:
     if name.startswith("-"):
         measure = metric(name.removeprefix("-"))
         return lambda scores: -measure(scores)
-    return RANKINGS.get(name) or metric(name)
+    return _OUR_MEASURES.get(name) or metric(name)
 
 
 def without_outliers(name: str) -> Measure:
@@ -98,8 +108,9 @@ def without_outliers(name: str) -> Measure:
     over_all_rows = ranked_by(name)
 
     def measure(scores: Scores) -> float:
-        if name in RANKINGS and scores.without_outliers and name in scores.without_outliers:
-            return scores.without_outliers[name]
+        others = scores.without_outliers or {}
+        if name in _OUR_MEASURES and name in others:
+            return others[name]
         return over_all_rows(scores)
 
     return measure
@@ -115,6 +126,8 @@ class Contender:
         has_outliers: Whether any run on its problem, its own or a rival's, met outliers.
         has_learnt: False if it is passed over, as it did more like a trivial predictor than like
             the best of its rivals. `has_learnt_in_tuning` is the same on the data of `tuning`.
+        skips_start: Whether its problem is ranked by the worst window after the start.
+        shared_keys: The swept keys in which none of its rivals differs, and which its name omits.
     """
 
     learner: str
@@ -125,6 +138,13 @@ class Contender:
     has_outliers: bool = False
     has_learnt: bool = True
     has_learnt_in_tuning: bool = True
+    skips_start: bool = False
+    shared_keys: frozenset[str] = frozenset()
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it is a config file's own learner."""
+        return self.runs[0].is_own
 
     @property
     def family(self) -> str:
@@ -174,11 +194,29 @@ class Contender:
         return self.has_outliers and self.rank_by in RANKINGS
 
     @property
+    def worst_measure(self) -> Measure:
+        """The measure of its worst window as a ranking sees it: without outliers, or the start."""
+        return without_outliers("after_start" if self.skips_start else "worst_loss")
+
+    @property
+    def ranked(self) -> Measure:
+        """The measure that it is ranked by."""
+        return (
+            self.worst_measure if self.rank_by == "worst_loss" else without_outliers(self.rank_by)
+        )
+
+    def worst_window(self, run: summaries.RunSummary) -> scores_lib.WorstLoss:
+        """Returns one of its runs' worst window over all rows, after the start if it skips that."""
+        if self.skips_start and run.scored.after_start:
+            return run.scored.after_start
+        return run.scored.worst_loss
+
+    @property
     def measure(self) -> float:
         """The value that it is ranked by: the less, the better. Infinite if it has none."""
         if self.status != "ok":
             return math.inf
-        return _nan_to_infinity(self.mean(without_outliers(self.rank_by)))
+        return _nan_to_infinity(self.mean(self.ranked))
 
     @property
     def worst_loss(self) -> float:
@@ -245,6 +283,7 @@ class Contender:
         )
 
     def _name_with(self, settings: Settings) -> str:
+        settings = {key: value for key, value in settings.items() if key not in self.shared_keys}
         if not settings:
             return self.learner
         return f"{self.learner} ({_format_settings(settings)})"
@@ -274,9 +313,29 @@ class Comparison:
         return first if first.status == "ok" else None
 
     @property
+    def label(self) -> str:
+        """Its name with each file's own name in place of its path, for figures and tables."""
+        return _format_settings(self._show_settings())
+
+    def label_by(self, keys: Sequence[str]) -> str:
+        """Returns just the values that the sweep gives these keys, likewise without paths."""
+        return ", ".join(str(value) for key, value in self._show_settings().items() if key in keys)
+
+    def _show_settings(self) -> Settings:
+        return {
+            key: pathlib.PurePath(str(value)).name if key in _PATH_KEYS else value
+            for key, value in _problem_settings(self.contenders[0].runs[0]).items()
+        }
+
+    @property
+    def first_of_each(self) -> list[Contender]:
+        """The chosen step size of each family, best first, whether or not it has a result."""
+        return list(_first_by_family(self.contenders).values())
+
+    @property
     def best_of_each(self) -> list[Contender]:
         """The best step size of each family that has one that did not diverge, best first."""
-        return [best for best in _first_by_family(self.contenders).values() if best.status == "ok"]
+        return [best for best in self.first_of_each if best.status == "ok"]
 
     @property
     def passed_over(self) -> list[Contender]:
@@ -292,8 +351,8 @@ class Comparison:
         return list(_first_by_family(self.contenders))
 
     def settings(self, without: Sequence[str]) -> str:
-        """Returns its name without these keys."""
-        settings = _problem_settings(self.contenders[0].runs[0])
+        """Returns its label without these keys."""
+        settings = self._show_settings()
         return _format_settings({key: settings[key] for key in settings if key not in without})
 
     def steps_of(self, family: str) -> list[Contender]:
@@ -316,21 +375,43 @@ def compare_runs(runs: Sequence[summaries.RunSummary]) -> list[Comparison]:
     for index, run in enumerate(runs):
         name = _format_settings(_problem_settings(run))
         problems.setdefault(name, {})[index] = run
-    return [Comparison(name, _rank(_group_seeds(members))) for name, members in problems.items()]
+    return [_compare(name, members, len(problems) > 1) for name, members in problems.items()]
 
 
-def _group_seeds(runs: Mapping[int, summaries.RunSummary]) -> list[Contender]:
+def _compare(name: str, runs: Mapping[int, summaries.RunSummary], has_others: bool) -> Comparison:
+    """Ranks one problem's runs, after the start if that is some learner's worst window."""
+    # A learner must have one name on all problems, even if each has its own domain, say.
+    shared = _find_shared_keys(list(runs.values())) if has_others else frozenset()
+    scored = [run for run in runs.values() if run.scores]
+    if scored and all(run.scored.after_start and run.rank_by == "worst_loss" for run in scored):
+        later = Comparison(name, _rank(_group_seeds(runs, shared, skips_start=True)))
+        learners = [best for best in later.best_of_each if not best.runs[0].logged]
+        if any(best.mean(without_outliers("worst_loss")) > best.measure for best in learners):
+            return later
+    return Comparison(name, _rank(_group_seeds(runs, shared, skips_start=False)))
+
+
+def _find_shared_keys(runs: Sequence[summaries.RunSummary]) -> frozenset[str]:
+    first, *others = map(_method_settings, runs)
+    return frozenset(key for key in first if all(x.get(key, ...) == first[key] for x in others))
+
+
+def _group_seeds(
+    runs: Mapping[int, summaries.RunSummary], shared_keys: frozenset[str], skips_start: bool
+) -> list[Contender]:
     """Makes the contenders of one problem's runs, which are given by their indices."""
     groups: dict[_ContenderKey, dict[int, summaries.RunSummary]] = {}
     for index, run in runs.items():
         settings = _format_settings(swept_settings(run), show=repr)
         groups.setdefault(_ContenderKey(run.learner, run.step_size, settings), {})[index] = run
     has_outliers = any(run.scores and run.scores.without_outliers for run in runs.values())
-    contenders = [_make_contender(seeds, has_outliers) for seeds in groups.values()]
-    seeds_of = [list(seeds.values()) for seeds in groups.values()]
+    contenders = [
+        _make_contender(seeds, has_outliers, shared_keys, skips_start) for seeds in groups.values()
+    ]
+    all_runs = [list(seeds.values()) for seeds in groups.values()]
     learnt = learning.find_learnt([contender.runs for contender in contenders])
     # A step is chosen without a look at the data that it is judged on.
-    tuning_runs = [[run for run in seeds if run.tunes] or seeds for seeds in seeds_of]
+    tuning_runs = [[run for run in seeds if run.tunes] or seeds for seeds in all_runs]
     learnt_in_tuning = learning.find_learnt(tuning_runs, for_tuning=True)
     return list(map(_mark_learnt, contenders, learnt, learnt_in_tuning))
 
@@ -344,7 +425,12 @@ def _mark_learnt(contender: Contender, has_learnt: bool, has_learnt_in_tuning: b
     )
 
 
-def _make_contender(seeds: Mapping[int, summaries.RunSummary], has_outliers: bool) -> Contender:
+def _make_contender(
+    seeds: Mapping[int, summaries.RunSummary],
+    has_outliers: bool,
+    shared_keys: frozenset[str],
+    skips_start: bool,
+) -> Contender:
     """Makes a contender of the seeds that are judged. Any others give its `tuning`."""
     judged = [index for index, run in seeds.items() if not run.tunes] or list(seeds)
     first = seeds[judged[0]]
@@ -354,6 +440,8 @@ def _make_contender(seeds: Mapping[int, summaries.RunSummary], has_outliers: boo
         runs=[seeds[index] for index in judged],
         index=judged[0],
         has_outliers=has_outliers,
+        skips_start=skips_start,
+        shared_keys=shared_keys,
     )
     tuning_runs = [run for index, run in seeds.items() if index not in judged]
     if tuning_runs:
@@ -397,7 +485,7 @@ def _rank(contenders: list[Contender]) -> list[Contender]:
         is_unchosen = contender.tuning is not None and chosen[contender.family] is not contender
         tie_break = math.inf
         if contender.status == "ok":
-            tie_break = contender.mean(without_outliers("worst_loss"))
+            tie_break = contender.mean(contender.worst_measure)
         return is_unchosen, judge(contender), tie_break
 
     return sorted(contenders, key=sort_key)
@@ -416,16 +504,17 @@ def _nan_to_infinity(value: float) -> float:
 
 def paired_differences(first: Contender, second: Contender) -> list[float]:
     """Returns the second's ranking measure less the first's, for each seed that both have."""
-    measure = without_outliers(first.rank_by)
-    second_by_seed = {_seeds(run): measure(run.scored) for run in second.runs}
+    measure = first.ranked
+    second_by_seed = {seeds_of(run): measure(run.scored) for run in second.runs}
     return [
-        second_by_seed[_seeds(run)] - measure(run.scored)
+        second_by_seed[seeds_of(run)] - measure(run.scored)
         for run in first.runs
-        if _seeds(run) in second_by_seed
+        if seeds_of(run) in second_by_seed
     ]
 
 
-def _seeds(run: summaries.RunSummary) -> tuple[int, object]:
+def seeds_of(run: summaries.RunSummary) -> Seeds:
+    """Returns what pairs a run with its rivals' runs."""
     return run.seed, run.overrides.get("data.seed")
 
 

@@ -66,10 +66,10 @@ def _table_measures(contender: ranking.Contender, taken: set[str]) -> dict[str, 
         "error": ranking.mean_error if contender.runs[0].predicts else lambda scores: math.nan,
         "auc": ranking.auc,
     }
+    if contender.skips_start:
+        measures["worst_loss_after_start"] = ranking.after_start
     if contender.ranks_without_outliers:
-        measures[f"{contender.rank_by}_without_outliers"] = ranking.without_outliers(
-            contender.rank_by
-        )
+        measures[f"{contender.rank_by}_without_outliers"] = contender.ranked
     for name in contender.metric_names:
         column = f"metric_{name}" if name in taken or name in measures else name
         measures[column] = ranking.metric(name)

@@ -4,6 +4,7 @@ Each field's name is its key in `summary.json` or in a checkpoint's metadata.
 """
 
 import dataclasses
+import pathlib
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -51,6 +52,7 @@ class Heading:
         group: The number of the group of runs that read the data together with it.
         data_keys: Those of the `overrides` that a config file's stream depends on.
         tunes: Whether its seed is one of the `tune_seeds`.
+        is_own: Whether its learner is the config file's own.
     """
 
     learner: str
@@ -64,6 +66,7 @@ class Heading:
     rank_by: str = "worst_loss"
     tune_until: int = 0
     tunes: bool = False
+    is_own: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -183,6 +186,11 @@ class DataDescription:
     def short_name(self) -> str:
         """The name without what the format already says."""
         return self.name.removeprefix("generated ") if self.format == "generated" else self.name
+
+    @property
+    def label(self) -> str:
+        """The name without a file's folders, for a figure that may be published."""
+        return pathlib.PurePath(self.name).name
 
     @property
     def num_outliers(self) -> int:
