@@ -8,8 +8,10 @@ import jax
 import pytest
 from absl.testing import flagsaver
 
+import rolling_regret as rr
 from rolling_regret.cli import compile_cache, main
-from rolling_regret.report import page
+from rolling_regret.report import blocks, findings, page, sections
+from rolling_regret.workdir import ranking
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -69,6 +71,19 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
+def read_page(workdir):
+    """The page's headings, sentences and tables, without drawing its figures."""
+    summary = rr.load(workdir).record
+    texts = findings.describe_status(summary)
+    for comparison in ranking.compare_runs(summary.runs):
+        for section in sections.make_problem_sections(comparison, summary):
+            texts.append(section.heading)
+            for block in section.blocks:
+                is_line = isinstance(block, blocks.Line)
+                texts += [block.text] if is_line else map(" ".join, [block.headings, *block.rows])
+    return "\n".join(texts)
+
+
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
     """Runs the command in this process, and gives the summary. Figures only on request."""
@@ -86,6 +101,8 @@ def command(tmp_path, monkeypatch, capsys):
             main.main(["rolling-regret", f"--workdir={workdir}", *keys, *arguments])
         command.out, command.err = capsys.readouterr()
         assert (end.value.code or 0) == status, command.err
+        command.said = " ".join(command.out.split())
+        command.read_page = lambda: read_page(tmp_path / workdir)
         if status:
             return command.err.splitlines()[-1]
         return json.loads(

@@ -20,6 +20,14 @@ _MAX_WEIGHTS_NEAR_KINKS = 64
 _MAX_WEIGHTS_CHEAP_WALK = 64
 
 
+def make_overflow_error(model: linear.Linear) -> errors.InputError:
+    """Words the refusal of data on which the solvers have nowhere to start."""
+    return errors.InputError(
+        f"The {model.score_loss.name} loss must be finite at the initial weights, but on some "
+        "samples it is not. Check the data, and the domain."
+    )
+
+
 class _CompactRows(NamedTuple):
     """A segment's rows as the solvers take them, and which of the model's features they have."""
 
@@ -110,10 +118,7 @@ class SegmentProblems:
         if self.is_traced:
             return initial
         if not np.isfinite(bounds.to_host(initial, self.num_windows).upper).all():
-            raise errors.InputError(
-                f"The {model.score_loss.name} loss must be finite at the initial weights, but on "
-                "some samples it is not. Check the data, and the domain."
-            )
+            raise make_overflow_error(model)
         return initial
 
     def comparator_at(self, start: int, witness: np.ndarray | None) -> np.ndarray:

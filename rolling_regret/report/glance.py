@@ -68,7 +68,9 @@ def _summarise_learners(comparison: ranking.Comparison, summary: summaries.Summa
     verdict = [Line(_state_winner(comparison, winner), "answer")]
     if run.scored.explanation:
         verdict.append(Line(run.scored.explanation.text))
-    remarks = every_length.describe(comparison)
+    passed_over = findings.describe_passed_over(comparison)
+    remarks = [Line(passed_over)] if passed_over else []
+    remarks += every_length.describe(comparison)
     if run.scored.intervals:
         remarks.append(Line(intervals.describe(run.scored.intervals, run.window)))
     suggestions = findings.suggest_next_run(comparison, data)
@@ -90,7 +92,8 @@ def _state_winner(comparison: ranking.Comparison, winner: ranking.Contender) -> 
         text += ". It"
     worst = winner.worst_window(run)
     seed = f" on seed {run.seed}" if len(winner.runs) > 1 else ""
-    return f"{text} was at its worst{seed} {wording.format_window(worst.start, run.window, worst.span)}."
+    where = wording.format_window(worst.start, run.window, worst.span)
+    return f"{text} was at its worst{seed} {where}."
 
 
 def _tabulate(

@@ -40,6 +40,8 @@ _DEFAULT_SETTINGS: dict[Any, object] = {
     "axes.grid": True,
     "grid.alpha": 0.25,
     "legend.frameon": False,
+    "legend.columnspacing": 1.0,
+    "legend.handletextpad": 0.2,
     "legend.fontsize": "small",
     "lines.linewidth": 1.5,
     "savefig.dpi": 150,
@@ -53,8 +55,8 @@ _NAMED = "names"
 _SECONDS_PER_DAY = 86_400
 # To lay out a legend: the letters of a 1-point font in an inch, the width of an entry's symbol in
 # letters, and a row's height in inches.
-_LETTERS_PER_INCH = 127
-_SYMBOL_LETTERS = 8
+_LETTERS_PER_INCH = 140
+_SYMBOL_LETTERS = 6
 _LEGEND_ROW_INCHES = 0.2
 
 logging.getLogger("fontTools.subset").setLevel(logging.WARNING)  # absl would show each glyph.

@@ -115,7 +115,7 @@ def test_a_model_learns_past_a_fill_value_and_serves_it_as_a_gap(command):
     columns = {"x": np.where(TENTH, -9999, NORMAL), "y": 3 * NORMAL * ~TENTH + NORMAL[::-1]}
     pd.DataFrame(columns).to_csv("d.csv", index=False)
     command(data__path="d.csv", **ONE)
-    assert "-9999" in command.out + command.err
+    assert "-9999" in command.said + command.err
     run = rr.load("out").best
     assert run.curve()["error"][-1] < 1.3  # The noise has a variance of 1, and the labels of 9.
     found = [*run.predict({"x": [-9999, None]}), run.live().predict_one({"x": -9999})]

@@ -111,7 +111,7 @@ def test_every_named_learner_learns_within_a_box(command):
         assert run["error"]["mean"] < run["baselines"]["running_guess"]["mean"] / 3
         assert run["worst_regret"]["converged"]
     assert all(run["worst_regret"]["upper"] < run["bound"] for run in runs[:2])
-    assert " bound " in command.out
+    assert " bound " in command.read_page()
 
 
 def test_a_sweep_shares_work_and_takes_ones_own_optimizers(command, table, compilations):
@@ -131,7 +131,7 @@ def test_a_sweep_shares_work_and_takes_ones_own_optimizers(command, table, compi
     np.testing.assert_allclose(
         [run["mean_loss"] for run in summary["runs"]], summary["runs"][0]["mean_loss"], rtol=1e-5
     )
-    assert "Paired by seed" in command.out and summary["runs"][3]["overrides"]["seed"] == 1
+    assert "Paired by seed" in command.read_page() and summary["runs"][3]["overrides"]["seed"] == 1
     compilations.clear()
     many = settings | {"step_sizes": ",".join(map(str, range(1, 11)))}
     command("--config=c.py", workdir="many", learners="ogd,mine", **many)
@@ -142,7 +142,7 @@ def test_a_diverging_run_is_marked_and_harms_no_other(command):
     settings = {"data__generator": "abrupt_regression", "data__limit": 5000, "learners": "ogd"}
     (alone,) = command(step_sizes=0.03, workdir="alone", **settings)["runs"]
     good, bad = command(step_sizes="0.03,3", **settings)["runs"]
-    assert good == alone and "3, diverged" in command.out
+    assert good == alone and "3, diverged" in command.read_page()
     data = rr.streams.generate("abrupt_regression").take(30).scaled("none").arrays()
     totals = reference.run(reference.OGD(3), "squared", (1, 11), *data)[0].cumsum()
     assert (bad["status"], bad["worst_loss"]) == ("diverged", None)
@@ -163,7 +163,7 @@ def test_every_format_gives_the_same_losses_and_reports_missing_values(command, 
         command(workdir=x, **settings | {"data__path": f"data.{x}"}) for x in ("npz", "svm")
     )
     assert first["runs"] == second["runs"]
-    assert "1 missing feature values" in command.out and "1 rows skipped" in command.out
+    assert "1 missing feature values" in command.said and "1 rows skipped" in command.said
 
 
 def test_a_run_that_cannot_fit_is_refused(command, monkeypatch):

@@ -29,18 +29,20 @@ def losses(step, seed=0):
 
 def test_another_ranking_needs_no_new_run(command):
     command(burn_in=1900, **KEYS)
-    assert "steps are chosen on the data that they are judged on" in command.out
+    assert "Step sizes were chosen on the data that they are judged on" in command.read_page()
     late = min(STEPS, key=lambda x: reference.sums(losses(x)[1900:], 200).max())
     whole = min(STEPS, key=lambda x: losses(x).mean())
     assert rr.load("out").best.step_size == late
     command(burn_in=1900, rank_by="mean_loss", **KEYS)
-    assert rr.load("out").best.step_size == whole and "had the best mean loss" in command.out
+    assert (
+        rr.load("out").best.step_size == whole and "had the best mean loss" in command.read_page()
+    )
 
 
 def test_a_step_is_chosen_before_tune_until_and_judged_after(command):
     command(tune_until=1000, rank_by="mean_loss", **KEYS)
     best, chosen = rr.load("out").best, min(STEPS, key=lambda x: losses(x)[:1000].mean())
-    assert best.step_size == chosen and "chosen on the first 1,000 samples" in command.out
+    assert best.step_size == chosen and "chosen on the first 1,000 samples" in command.read_page()
     assert best.summary["tuning"]["mean_loss"] == pytest.approx(
         losses(chosen)[:1000].mean(), rel=1e-4
     )
@@ -60,7 +62,7 @@ def test_tuning_seeds_are_left_out_and_differences_have_intervals(command):
         3,
         pytest.approx(worst, rel=1e-4),
     )
-    assert "The 95% interval is" in command.out
+    assert "The 95% interval is" in command.read_page()
 
 
 def test_a_swept_key_that_a_learner_ignores_gives_it_one_run(command):

@@ -80,7 +80,7 @@ def test_counts_are_numbers_and_codes_are_classes(command, kind):
     labels, classes = KINDS[kind]
     found = summary(command, linear().assign(y=labels), **ONE)["groups"][0]
     assert len(found.get("classes") or ()) == (classes or 0)
-    assert classes == 2 or f"taken as {'classes' if classes else 'quantities'}" in command.out
+    assert classes == 2 or f"taken as {'classes' if classes else 'quantities'}" in command.said
 
 
 def test_labels_that_fit_neither_get_a_question(command):
@@ -101,18 +101,18 @@ def test_rows_of_weight_zero_have_no_effect(command, scale):
 
 def test_the_answer_opens_with_a_leak_or_a_baseline_that_wins(command):
     summary(command, linear().assign(y=lambda x: x.a + x.b), **ONE)
-    assert "follows exactly from 'a', 'b'" in " ".join(command.out.split())[:200]
+    assert "follows exactly from 'a', 'b'" in command.said[:200]
     walk = linear().assign(y=np.random.default_rng(0).normal(size=1600).cumsum())
     summary(command, walk, "walk", **ONE | {"step_sizes": 0.01})
-    assert "last label" in " ".join(command.out.split()).split(". ")[0]
+    assert "last label" in command.said.split(". ")[0]
 
 
 def test_a_file_that_is_sorted_by_class_is_told_to_shuffle(command):
     frame = linear().assign(y=lambda x: np.where(x.y > x.y.median(), "high", "low"))
     summary(command, frame, **ONE)
-    assert "data.shuffle" not in command.out
+    assert "data.shuffle" not in command.said
     summary(command, frame.sort_values("y"), "sorted", **ONE)
-    assert "data.shuffle" in command.out and "may not be linear" not in command.out
+    assert "data.shuffle" in command.said and "may not be linear" not in command.said
 
 
 def test_sentences_without_spaces_are_learnt(command):

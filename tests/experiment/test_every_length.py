@@ -95,7 +95,7 @@ def test_one_call_gives_the_curves_of_brute_force(command, calls, rows, window, 
         peak = run.summary["regret_curve"]["peak"]
         assert peak == curve.peak()._asdict()
         assert peak["lower"] - 1e-3 <= max(exact / np.sqrt(lengths)) <= peak["upper"] + 1e-3
-    assert f"(N = {rr.load('out').best.regret_curve().peak().window})" in command.out
+    assert f"(N = {rr.load('out').best.regret_curve().peak().window})" in command.said
 
 
 class Stopper(runner.Observer):
@@ -173,7 +173,7 @@ def test_a_small_budget_is_told_in_the_configs_words(command):
     write_table(120)
     summary = command(*FLAGS, regret__max_solves=0)
     assert not summary["runs"][0]["regret_curve"]["converged"]
-    assert "Raise regret.max_solves" in command.out
+    assert "Raise regret.max_solves" in command.said
 
 
 def test_a_diverged_run_has_no_curve_and_spoils_no_other(command):

@@ -63,7 +63,7 @@ def test_weights_and_two_outputs_with_late_labels_and_a_resume(command):
     means = [np.average(Y[: t - 3], 0, W[: t - 3]) if t > 3 else [0, 0] for t in range(120)]
     baseline = np.average(np.square(means - Y).mean(axis=1), weights=W)
     assert run["baselines"]["running_guess"]["mean"] == pytest.approx(baseline)
-    assert "weighted mean squared error" in command.out and "a, b, 2 numbers" in command.err
+    assert "weighted mean squared error" in command.read_page() and "a, b, 2 numbers" in command.err
     np.testing.assert_allclose(rr.load("out").best.predict(X), X @ params.T, rtol=1e-4)
 
 
@@ -98,14 +98,14 @@ def test_a_quantile_is_judged_by_its_coverage(command):
     assert run["error"]["mean"] == pytest.approx(covered.mean())
     assert run["error"]["worst"] == pytest.approx(shares[run["error"]["start"]])
     assert abs(run["error"]["worst"] - 0.3) == pytest.approx(abs(shares[20:] - 0.3).max())
-    assert f"{covered.mean():.1%}, for an aim of 30%" in command.out
-    assert "running mean" not in command.out and not run["baselines"]
+    assert f"{covered.mean():.1%}, for an aim of 30%" in command.read_page()
+    assert "running mean" not in command.read_page() and not run["baselines"]
 
 
 @pytest.mark.exhaustive
 def test_a_comparators_ball_that_is_too_small_is_named(command):
     command(model__loss="huber", regret__radius=1e-3, **SINGLE | {"regret__enabled": True})
-    assert "Raise regret.radius" in command.out
+    assert "Raise regret.radius" in command.said
 
 
 def test_huber_judges_the_baselines_by_its_own_loss(command):
@@ -153,7 +153,7 @@ def test_a_portfolio_needs_no_label_and_every_learner_starts_on_the_simplex(comm
         assert run["worst_loss"]["value"] == pytest.approx(-np.log(wealth[5000]), abs=1e-4)
         lead = np.exp(run["worst_regret"]["upper"])
         assert lead == pytest.approx(wealth.max() / wealth[5000], rel=1e-3)
-    assert f"ended with {lead:.3f}"[:-1] in command.out and "Warning" not in command.err
+    assert f"ended with {lead:.3f}"[:-1] in command.read_page() and "Warning" not in command.err
 
 
 def test_a_simplex_starts_inside_and_warns_of_the_intercept(command):

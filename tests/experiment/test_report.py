@@ -21,7 +21,8 @@ class Page(html.parser.HTMLParser):
         self.links += [value for name, value in attributes if name in ("src", "href")]
 
     def handle_data(self, data):
-        self.text += data
+        if self.lasttag != "script":
+            self.text += data
 
 
 def test_the_page_is_whole_redrawable_and_shows_names_as_typed(command):
@@ -32,15 +33,14 @@ def test_the_page_is_whole_redrawable_and_shows_names_as_typed(command):
     command(regret__max_solves=0, draw=True, learners="ogd,convg_adam", **settings)
     page = Page("out/report.html")
     assert all(text in page.text and text in command.err for text in (*NAMES, name))
-    assert not {"script", "b"} & page.tags and "\x1b" not in command.err
-    assert len(page.links) == 6 and all(link.startswith("data:") for link in page.links)
+    assert "b" not in page.tags and "\x1b" not in command.err and page.links == ["data:,"]
     for warning in (
         "does not beat a naive baseline",
         "edge of the grid",
         "regret.max_solves",
     ):
-        assert warning in page.text and warning in command.out
-    assert "(not tight)" in command.out
+        assert warning in page.text and warning in command.said
+    assert "(not tight)" in page.text
     before = {path: path.read_bytes() for path in pathlib.Path("out/figures").iterdir()}
     assert sorted(path.suffix for path in before) == [".pdf"] * 5 + [".png"] * 5
     for path in (*before, pathlib.Path(name)):
@@ -49,16 +49,19 @@ def test_the_page_is_whole_redrawable_and_shows_names_as_typed(command):
     assert all(path.read_bytes() == image for path, image in before.items())
 
 
-def test_the_answer_names_the_winner_and_warns_of_a_cold_start(command):
-    settings = {"data__generator": "teacher", "data__limit": 4000, "step_sizes": "0.001,0.01,0.1"}
-    settings |= {"learners": "ogd,convg_adam"}
+def test_where_the_start_decides_the_windows_after_it_are_ranked(command):
+    settings = {"data__generator": "stationary_regression", "data__limit": 4000, "window": 200}
+    settings |= {"learners": "ogd", "step_sizes": "0.01,0.05", "stride": 1}
     runs = command(**settings)["runs"]
-    best = min(runs, key=lambda run: run["worst_loss"]["value"])
-    assert f"{best['learner']} at step {best['step_size']} had the best worst window" in command.out
-    assert "only the cold start" in command.out and "regret equals window loss" in command.out
-    assert rr.load("out").best.summary == best
-    command(workdir="later", burn_in=1000, **settings)
-    assert "cold start" not in command.out
+    results = rr.load("out")
+    losses = np.array([run.curve()["window_loss"] for run in results.runs])
+    # The larger step starts faster, and the smaller is steadier.
+    assert losses.max(axis=1).argmin() == 1 and losses[:, 200:].max(axis=1).argmin() == 0
+    assert [run["after_start"]["value"] for run in runs] == losses[:, 200:].max(axis=1).tolist()
+    assert results.best.step_size == 0.01 and "ogd at step 0.01 wins" in command.said
+    assert "with the start" in command.said and "Warning: The worst window" not in command.said
+    command(workdir="later", burn_in=200, **settings)
+    assert rr.load("later").best.step_size == 0.01 and "the start" not in command.said
 
 
 @pytest.mark.exhaustive

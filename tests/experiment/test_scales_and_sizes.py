@@ -19,11 +19,11 @@ def test_robust_scaling_cures_a_wild_value_resumes_exactly_and_predicts(command)
     settings = SETTINGS | {"regret__enabled": False}
     command(workdir="maxabs", data__scale="maxabs", data__limit=300, **settings)
     command(workdir="maxabs", data__scale="maxabs", **settings)
-    assert "silences 'a'" in command.out
+    assert "silences 'a'" in command.said
     whole = command(workdir="whole", data__scale="robust", **settings)
     command(data__scale="robust", data__limit=300, **settings)
     assert command(data__scale="robust", **settings)["runs"] == whole["runs"]
-    assert "silences" not in command.out
+    assert "silences" not in command.said
     with pytest.warns(UserWarning, match="beyond twice their range"):  # The normal's far tails.
         predictions = rr.load("out").best.predict(values[1:])
     assert np.mean((predictions - labels[1:]) ** 2) < 0.02
@@ -33,6 +33,6 @@ def test_robust_scaling_cures_a_wild_value_resumes_exactly_and_predicts(command)
 def test_losses_out_of_range_are_put_down_to_the_labels(command, unit, words):
     write(unit)
     (run,) = command(data__scale="robust", **SETTINGS)["runs"]
-    assert command.out.count(f"in size, so losses can {words}") == 1
-    assert "Try" not in command.out
+    assert command.said.count(f"in size, so losses can {words}") == 1
+    assert "Try" not in command.said
     assert run["status"] == "diverged" or not run["worst_regret"]["converged"]

@@ -293,7 +293,7 @@ def test_a_series_is_judged_beside_its_own_last_value(command):
     ratios = np.sqrt(means.ours / means["last"]).sort_values(ascending=False)
     worst = {x["name"]: x["over_last_value"] for x in found["worst_series"]}
     assert list(worst) == list(ratios.index) and worst == pytest.approx(ratios.to_dict(), rel=0.02)
-    assert f"fared worst: {ratios.index[0]!r} (" in " ".join(command.out.split())
+    assert f"fared worst: {ratios.index[0]!r} (" in command.read_page()
     found = run(command, frame[["t", "shop", "y"]], data__series="shop", data__lags=1, workdir="by")
     assert found["worst_series"][0]["name"] == "north"
 

@@ -49,7 +49,7 @@ def test_the_command_a_resume_and_live_give_the_librarys_intervals(command, dela
     lower, upper = rr.conformal(middle, frame.y[:801].to_numpy(), 0.8, 100, delay)
     np.testing.assert_allclose(curve["upper"][delay + 1 :], upper[delay + 1 :], atol=1e-3)
     assert (
-        found["worst"] == pytest.approx(curve["covered"].min()) and "80% intervals" in command.out
+        found["worst"] == pytest.approx(curve["covered"].min()) and "80% intervals" in command.said
     )
     for row in range(600, 620):
         interval = live.predict_interval_one({"x": frame.x[row]})

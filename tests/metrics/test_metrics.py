@@ -85,6 +85,6 @@ def test_the_architectures_new_metric_is_stored_resumed_and_reported(command, mo
     features, labels = data = rr.streams.generate("teacher").take(200).arrays()
     made = rr.run(rr.ogd(0.1), rr.Linear("squared", features.shape[1]), data).predictions
     assert run["metrics"]["absolute_error"]["mean"] == pytest.approx(np.abs(made - labels).mean())
-    assert "Its absolute_error was" in command.out
+    assert "Its absolute_error was" in command.read_page()
     curve = rr.load("out").best.curve()["absolute_error"]
     np.testing.assert_allclose(curve, sums(np.abs(made - labels))[::5] / 50, rtol=1e-5)

@@ -71,7 +71,7 @@ def test_the_report_offers_it_and_it_serves(command):
     frame.to_csv("d.csv", index=False)
     keys = {"data__path": "d.csv", "window": 200, "burn_in": 500}
     command(learners="auto", workdir="linear", **keys)
-    assert "learners=auto,ensemble" in command.out
+    assert "learners=auto,ensemble" in command.said
     command(learners="auto,ensemble", draw=True, **keys)
     best = rr.load("out").best
     assert best.learner == "ensemble" and np.mean(best.predict(frame) == frame.y) > 0.9

@@ -203,3 +203,21 @@ def test_continual_backprop_takes_equinoxs_layers():
     updates, _ = rule.update(optax.tree.zeros_like(params), rule.init(params), params, aux=active)
     assert updates[0].weight.any(axis=1).tolist() == [False, True, False, False, False]
     assert not optax.apply_updates(params, updates)[1].weight[:, 1].any()
+
+
+@pytest.mark.parametrize("has_score", [False, True])
+def test_the_accuracy_is_that_of_the_largest_logit(has_score):
+    features, labels = reference.random_data(0, 24, 4, classes=3)
+    weights = np.random.default_rng(0).normal(size=(4, 3))
+
+    def score(params, state, rows, labels, key):
+        return optax.softmax_cross_entropy_with_integer_labels(rows @ params, labels)
+
+    def loss(params, state, *batch):
+        return score(params, state, *batch), state, None
+
+    model = rr.Stateful(
+        lambda key: (weights, ()), loss, score if has_score else None, num_classes=3
+    )
+    result = rr.run(rr.ogd(0.0), model, (features, labels), batch_size=4)
+    np.testing.assert_array_equal(result.aux["accuracy"], (features @ weights).argmax(1) == labels)

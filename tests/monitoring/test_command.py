@@ -160,7 +160,7 @@ def test_a_few_rows_out_of_order_get_a_warning(command, log):
     log[0].iloc[np.r_[0:5, 6, 5, 7:300]].to_csv("log.csv", index=False)
     command(**LOG, data__time="when", window=100, regret__enabled=False)
     assert "line 8 has 2024-01-01 05:00, after a row of 2024-01-01 06:00" in command.err
-    assert "1 rows out of order" in command.out
+    assert "1 rows out of order" in command.said
 
 
 @pytest.mark.exhaustive

@@ -101,7 +101,7 @@ def test_a_change_is_found_dated_alerted_resumed_and_over(command):
     rows = frame[found["since"] : 9000].query("kind == 'c'")
     assert abs(found["since"] - 5000) <= 500 and found["rows"] == len(rows)
     assert (found["observed"], found["predicted"]) == pytest.approx((rows.y.mean(), rows.p.mean()))
-    assert "is degraded: it has changed where 'kind' is 'c'" in command.out
+    assert "is degraded: it has changed where 'kind' is 'c'" in command.said
     assert pathlib.Path("out/figures/finding_1.png").exists()
     resumed = audited(command, frame, "--alert", window=500)["audit"]
     assert resumed["verdict"] == "fine" and 10_000 <= resumed["degraded_until"] <= 12_500
@@ -114,7 +114,7 @@ def test_a_constant_bias_is_corrected_once(command, periods):
     frame = log(200 * periods).assign(p=lambda x: 3 * x.p / (1 + 2 * x.p))
     audit = audited(command, frame)["audit"]
     assert audit["verdict"] == "miscalibrated" and audit["findings"][0]["since"] == 0
-    assert "Correct it once" in command.out
+    assert "Correct it once" in command.said
 
 
 def test_too_short_a_log_is_undecided(command):

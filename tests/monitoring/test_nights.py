@@ -110,7 +110,7 @@ def test_a_dead_feed_is_undecided_until_the_labels_come_back(command):
     for workdir in ("fresh", "out"):
         command("--alert", **DATED, workdir=workdir, status=4)
     assert read_audit()["verdict"] == "undecided"
-    assert "Restore that feed" in command.out and "calls for retraining" not in command.out
+    assert "Restore that feed" in command.said and "calls for retraining" not in command.said
     assert "2,160 rows, from 2025-04-11" in read_audit()["cause"]
     write(frame)
     command("--alert", **DATED)

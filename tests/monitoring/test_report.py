@@ -31,7 +31,7 @@ def test_it_gives_the_commands_verdict_and_leaves_no_trace(command, capsys):
     summary = command(data__path="log.parquet", learners="", regret__enabled=False, **keys)
     (stored,) = summary["runs"][0]["audit"]["findings"]
     assert (stored["since"], stored["observed"]) == (1600, report.findings[0].observed)
-    said = " ".join(command.out.split())
+    said = command.said
     assert all(line in said for line in str(report).splitlines())
     assert "why 'x' went blank" in said
 

@@ -31,10 +31,25 @@ def test_the_command_gives_a_figure_that_settles_it(command):
     settings |= {"learners": "sword", "domain__kind": "ball", "optimizer__smoothness": 1}
     settings |= {"regret__enabled": False}
     command(optimizer__gradient_bound=0.1, **settings)
-    (figure,) = re.findall(r"Set --config.optimizer.gradient_bound=([\d.]+)\.", command.out)
+    (figure,) = re.findall(r"Set --config.optimizer.gradient_bound=([\d.]+)\.", command.said)
     # A hinge gradient has a row's features in two classes.
     rows, _ = rr.streams.generate("abrupt_classes").take(300).arrays()
     largest = 2**0.5 * np.linalg.norm(rows, axis=1).max()
     assert largest / 2 < float(figure) < 1.1 * largest
     command(optimizer__gradient_bound=1.1 * largest, workdir="again", **settings)
-    assert "gradient_bound" not in command.out
+    assert "gradient_bound" not in command.said
+
+
+def test_without_bounds_the_fields_learners_measure_them(command):
+    keys = {"data__generator": "stationary_regression", "data__limit": 2000, "burn_in": 1000}
+    keys |= {"domain__kind": "ball", "domain__radius": 3, "regret__enabled": False}
+    _, targets = rr.streams.generate("stationary_regression").take(2000).arrays()
+    for run in command(learners="ader,sword,saol", **keys)["runs"]:
+        loss_of_zero_weights = 0.5 * np.sum(targets[-run["window"] :] ** 2)
+        assert run["worst_loss"]["value"] < loss_of_zero_weights / 10
+
+
+def test_all_that_cannot_be_derived_is_asked_for_at_once(command):
+    message = command(learners="ogd,ader,sword", data__generator="abrupt_classes", status=2)
+    assert "domain.kind=ball" in message and "ader, sword" in message
+    assert "optimizer.smoothness" in message

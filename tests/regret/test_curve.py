@@ -63,17 +63,23 @@ def solve_every_window(model, data, domain):
     sizes = np.maximum(np.abs(features).max(axis=0) / 10, 1)
     scaled = cp.Variable(model.shape)
     true = cp.multiply(scaled, np.tile(1 / sizes, (model.shape[0], 1)))
-    counts = cp.Parameter(count, nonneg=True)
+    # Rows outside the window get scores of 1. Weighting them by 0 would still let them overflow.
+    inside = cp.Parameter((count, model.shape[0]))
+    scores = cp.multiply(inside, (features / sizes) @ scaled.T) + (1 - inside)
+    losses_outside = (
+        weights * reference._losses(cp, model, cp.Constant(np.ones(inside.shape)), labels).value
+    )
     l2 = cp.Parameter(nonneg=True)
-    total = counts @ reference._losses(cp, model, (features / sizes) @ scaled.T, labels)
+    total = weights @ reference._losses(cp, model, scores, labels)
     if model.l2:
         total += l2 / 2 * cp.sum_squares(true)
     problem = cp.Problem(cp.Minimize(total), reference._constraints(cp, domain, true))
     optima = np.full((count + 1, count + 1), np.nan)
     for start, end in zip(*np.triu_indices(count + 1, 1), strict=True):
-        counts.value = weights * np.isin(np.arange(count), range(start, end))
+        is_inside = np.isin(np.arange(count), range(start, end)) & (weights > 0)
+        inside.value = np.tile(1.0 * is_inside[:, None], model.shape[0])
         l2.value = (end - start) * model.l2
-        optima[start, end] = solve_accurately(problem)
+        optima[start, end] = solve_accurately(problem) - losses_outside[~is_inside].sum()
     return optima
 
 
@@ -102,6 +108,10 @@ def test_no_length_misses_and_all_are_tight(name, comparator, seed):
     for kind in KINDS:
         model, data = make_stream(name, l2, kind, seed)
         losses = np.random.default_rng(seed).exponential(size=len(data[1]))
+        if (name, comparator, kind) == ("poisson", "simplex", "huge"):  # exp(1e5) overflows.
+            with pytest.raises(rr.InputError, match="finite at the initial weights"):
+                rr.regret_curve(losses, model, data, shortest=1, domain=domain)
+            continue
         curve = rr.regret_curve(losses, model, data, shortest=1, domain=domain)
         assert_holds(curve, losses, solve_every_window(model, data, curve.domain), 1e-5)
         assert_tight(curve, losses)
@@ -162,7 +172,8 @@ def test_boxes_settle_a_longer_stream_of_a_curved_loss(name, boxes_alone):
         {"two": "logistic, of two classes", "three": "logistic"}.get(name, name), 0.05, 3, 400
     )
     data = test_problems.weighted(data, 3)
-    losses = rr.run(rr.ogd(0.03), model, data).losses.astype(float)
+    step = 0.001 if name == "poisson" else 0.03  # A larger one diverges on its exponential.
+    losses = rr.run(rr.ogd(step), model, data).losses.astype(float)
     curve = rr.regret_curve(losses, model, data)
     assert_tight(curve, losses)
     for length in (32, 77, 190, 333, 400):

@@ -11,7 +11,7 @@ import pytest
 
 from rolling_regret._core import errors
 from rolling_regret.pipeline import learners
-from rolling_regret.report import page, sections, style, terminal, window_length
+from rolling_regret.report import page, panels, sections, style, terminal, window_length
 from rolling_regret.workdir import ranking, window_series
 from tests.report import made_up
 
@@ -35,7 +35,7 @@ CASES = {
     "a quantile": {"measure": "coverage", "quantile": 0.9, "weighted": True},
     "a portfolio": {"is_portfolio": True, "predicts": False, "sizes": [-2.0, 1e4]},
 }
-RASTERISED = ("self_tuning", "zero losses", "one window")
+RASTERISED = ("self_tuning", "zero losses", "one window", "16 learners")
 # To the report, any other learner differs from these only by its name.
 SIMILAR = set(learners.LEARNERS) - {"ogd", "adabound", "self_tuning"}
 SEEDS_AND_CASES = [
@@ -75,13 +75,14 @@ def reported(summary, capsys, rasterise=False):
             assert np.isfinite([axes.get_xlim(), axes.get_ylim()]).all()
         texts = [*drawn.texts, *drawn.legends[0].texts]
         drawn_texts.append("\n".join(text.get_text() for text in texts))
-        return style.render(drawn, "png") if rasterise else b""
+        if rasterise:
+            assert style.render(panels.for_print(drawn), "png")
 
     terminal.show(summary)
     config = {"config": {"data.path": summary.groups[0].name}, "versions": {}}
     return (
         capsys.readouterr().out,
-        page.render_html(summary, config, sections.Details(curves, {}), save),
+        page.render_html(summary, config, sections.Details(curves, {}), save).split("<script>")[0],
         drawn_texts,
     )
 
@@ -92,10 +93,13 @@ def test_every_contender_is_shown_or_named_as_left_out(seed, case, capsys):
     shown, source, figures = reported(made_up.summary(runs), capsys, case in RASTERISED)
     for run in runs:
         step = "" if run.step_size is None else f"{run.step_size:g}"
-        assert re.search(rf"^{run.learner} +{step} *\S", shown, re.MULTILINE)
         assert f"<td>{run.learner}</td>" + (step and f"<td>{step}</td>") in source
-    assert not re.search(r"\b(nan|inf|None)\b|was \.", shown + html.unescape(source))
-    captions = re.findall(r'<p class="small">(.*)</p>\n<img', source)
+    lines = shown.splitlines()
+    assert len(lines) < 20 and max(map(len, lines)) <= 100
+    assert re.search(rf"^{ranking.compare_runs(runs)[0].contenders[0].learner} ", shown, re.M)
+    words = html.unescape(re.sub("<script.*", "", source))
+    assert not re.search(r"\b(nan|inf|None)\b|was \.", shown + words) and "NaN" not in source
+    captions = re.findall(r'<p class="small">(.*)</p>\n<div class="chart"', source)
     assert bool(figures) == bool(ranking.compare_runs(runs)[0].winner)
     for caption, drawn in zip(captions, figures, strict=True):
         left_out = caption.partition("Left out")[2]

@@ -105,5 +105,5 @@ def test_the_command_passes_over_a_step_that_is_too_small(command):
     idle, good, _ = summary["runs"]
     assert idle["worst_loss"]["value"] < good["worst_loss"]["value"]
     assert good["loss_ratio"] == pytest.approx(good["mean_loss"], rel=1e-3)
-    assert "The safest run, ogd at step 0.1," in command.out
-    assert "passed over" in command.out and "Try smaller" not in command.out
+    assert "The safest run, ogd at step 0.1," in command.read_page()
+    assert "passed over" in command.read_page() and "Try smaller" not in command.read_page()

@@ -47,9 +47,10 @@ def test_the_report_says_so_once_and_keeps_the_true_figures(rank_by, capsys):
     for text in (terminal, page):
         assert text.count("The ranking leaves out 2 outlying rows") == 1
         assert ("in place of regret" in text) == (rank_by == "worst_regret")
-        assert "ogd at step 0.1 had the best worst window: a loss of 5.000e+17" in text
-        assert "Without the outliers, its worst loss was 4.000" in text
-        assert "That is 1.000 (20.0%) less than auto" in text
+    assert "ogd at step 0.1 wins" in terminal and "20.0% below auto" in terminal
+    assert "ogd at step 0.1 had the best worst window: a loss of 5.000e+17" in page
+    assert "Without the outliers, its worst loss was 4.000" in page
+    assert "That is 1.000 (20.0%) less than auto" in page
 
 
 def test_the_table_has_both_figures():
@@ -102,5 +103,5 @@ def test_the_baselines_are_compared_on_the_other_rows(is_learnable, command):
         expected = np.delete((guess - clean[1:]) ** 2, 499).mean()
         assert run["without_outliers"][f"{name}_error"] == pytest.approx(expected, rel=0.02)
         assert run["baselines"][name]["mean"] > 1e14
-    assert ("does not beat a naive baseline" in command.out) != is_learnable
-    assert "Without the outliers, its mean squared error was" in command.out
+    assert ("does not beat a naive baseline" in command.said) != is_learnable
+    assert "Without the outliers, its mean squared error was" in command.read_page()

@@ -13,7 +13,7 @@ import numpy as np
 
 from rolling_regret._core import chunks
 from rolling_regret.data.batch import Batch
-from rolling_regret.regret import bounds, streaming, windows
+from rolling_regret.regret import bounds, segments, streaming, windows
 from rolling_regret.regret.curve.results import CurveBounds
 from rolling_regret.regret.solvers import problem
 
@@ -37,7 +37,10 @@ class Ladder:
     @functools.cached_property
     def initial_losses(self) -> np.ndarray:
         """Each sample's loss at the initial weights."""
-        return self._bound_losses(np.asarray(self._segment.initial_weights()))
+        losses = self._bound_losses(np.asarray(self._segment.initial_weights()))
+        if not np.isfinite(losses).all():
+            raise segments.make_overflow_error(self.options.comparator.model)
+        return losses
 
     def begin(self, curve: CurveBounds) -> None:
         """Takes the bounds that need no solve. Needs x64."""
