@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all lint gpu
+.PHONY: demo test test-all lint docs gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/rolling-regret --workdir=out/demo
@@ -17,6 +17,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . out/site
+	@echo "The manual: out/site/index.html"
 
 gpu:
 	@PYTHON=$(PYTHON) benchmarks/gpu.sh

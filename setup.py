@@ -7,6 +7,7 @@ import setuptools
 HERE = pathlib.Path(__file__).parent
 CLUSTER = ["distributed>=2025.1"]
 SKLEARN = ["scikit-learn>=1.6"]
+DOCS = ["furo", "latex2mathml", "myst-parser", "sphinx>=8", "sphinx-external-toc"]
 
 setuptools.setup(
     name="rolling_regret",
@@ -28,6 +29,7 @@ setuptools.setup(
         "bench": ["osqp", "pandas", "river", "scikit-learn", "statsmodels", "vowpalwabbit"],
         "dev": [
             *CLUSTER,
+            *DOCS,
             *SKLEARN,
             "cvxpy",
             "equinox",

@@ -17,7 +17,7 @@ _SETTINGS = {
         *("adam", "amsgrad", "adagrad", "adabound", "ons", "ader", "sword", "saol"),
         *("self_tuning", "auto"),
     ),
-    "step_sizes": (0.001, 0.004, 0.016, 0.064, 0.25, 1.0, 4.0),
+    "step_sizes": (0.00025, 0.001, 0.004, 0.016, 0.064, 0.25, 1.0, 4.0, 16.0),
     "data.limit": 4000,
     "data.period": 1500,
     "domain.kind": "ball",

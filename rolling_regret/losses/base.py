@@ -45,6 +45,9 @@ class Loss(abc.ABC):
     promise: it is checked at the points that the solvers visit, and a violation is refused. Make it
     a frozen dataclass, so that equal losses share a compilation.
 
+    It may also define `curvature_range(scores, label, distance)`, which gives the least and the
+    greatest curvature within that distance of the scores. All windows then need only sums.
+
     Attributes:
         nonnegative: Set this if the loss is never negative. The search then needs far fewer solves.
 

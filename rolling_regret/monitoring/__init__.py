@@ -1,4 +1,4 @@
-"""Whether a deployed model has gone wrong, where, and since when. docs/audit.md has the method.
+"""Whether a deployed model has gone wrong, where, and since when: see docs/monitor_method.md.
 
 `monitor` is the metric. It gives each logged model's rows to two detectors, which cut them into
 `periods`, and `verdict` decides between their findings:

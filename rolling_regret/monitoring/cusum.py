@@ -2,8 +2,8 @@
 
 If a prediction is right given the past, the exponential of a row's gain has a mean of at most one.
 So a sum that stays high says that the model is wrong there, and its last zero says since when.
-These are pure functions from state to state, whose size does not grow. docs/audit.md has the
-method.
+These are pure functions from state to state, whose size does not grow. The method is in
+docs/monitor_method.md.
 """
 
 import math

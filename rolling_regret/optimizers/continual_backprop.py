@@ -89,7 +89,7 @@ def continual_backprop(
         decay: Decay of the utility's average.
         layers: `layers(params)` lists each dense layer's `(kernel, bias)`, from the first to the
             last. Kernels are `(inputs, outputs)`, or the reverse if their biases show that. By
-            default they are Flax's dicts with a "kernel", by their names, or Equinox's `Linear`s.
+            default they are Flax's dicts with a "kernel", by their names, or Equinox's `Linear`.
         key: The random key of the fresh weights.
 
     Returns:

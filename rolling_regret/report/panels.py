@@ -13,7 +13,7 @@ from rolling_regret.report.charts import Chart, Trace
 MAX_TOGETHER = 4  # So many learners can be told apart by their dashes alone.
 _COLUMNS = 3
 _INCHES_PER_ROW = 0.85
-_MAX_TITLE_LENGTH = 20
+_MAX_TITLE_LENGTH = 17
 _SHADE = "#e8e8e8"
 _PALE = (0.75, 0.75, 0.75, 1.0)
 

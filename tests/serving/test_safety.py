@@ -3,12 +3,12 @@
 import os
 import pathlib
 import re
+import shlex
 import signal
 import socket
 import subprocess
 import sys
 import time
-import urllib.request
 
 import numpy as np
 import pandas as pd
@@ -118,14 +118,11 @@ def test_the_docs_server_saves_when_it_is_told_to_end(tmp_path):
         port = free.getsockname()[1]
     code = "\n".join([*re.findall(r"```python\n(.*?)```", page, re.S)[:4], f"serve({port})"])
     with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) as server:
-        event = b'{"row": {"user": 7, "price": 0.4}, "label": "yes"}'
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        while server.poll() is None:
-            try:
-                opener.open(f"http://127.0.0.1:{port}", event).close()
-                break
-            except OSError:
-                time.sleep(0.2)
+        (line,) = re.findall(r"(?m)^curl .*", page)
+        curl = [*shlex.split(line.replace("8000", str(port))), "--fail", "--noproxy", "*"]
+        while subprocess.run(curl, capture_output=True).returncode:
+            assert server.poll() is None
+            time.sleep(0.2)
         before = rr.Live.load(tmp_path / "clicks.safetensors").params
         server.send_signal(signal.SIGTERM)
     assert (rr.Live.load(tmp_path / "clicks.safetensors").params != before).any()
