@@ -274,7 +274,7 @@ def _series_event_rows() -> Iterator[common.Row]:
         plain = config | {"data.path": numbers.assign(y=rng.normal(size=_EVENTS))}
         plain_live = common.run_without_report(plain, folder / "plain").best.live()
         labels = past.y[:_EVENTS].tolist()
-        plays = {
+        plays: dict[str, Callable[[], object]] = {
             "plain": functools.partial(_play, plain_live, numbers.to_dict("records"), labels),
             "series, lags and an interval": prepare(run.live(), "predict_interval_one", False),
             "the same, by id": prepare(run.live(), "predict_interval_one", by_id=True),

@@ -185,7 +185,9 @@ class OnlineClassifier(base.ClassifierMixin, _Online):
         """Computes each class's score; for two, the second's less the first's."""
         features = self._read_features(X)
         scores = self.live_.scores(features)
-        return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
+        if len(self.classes_) == 2:
+            return scores[:, 1] - scores[:, 0]
+        return scores
 
     def predict(self, X: Features) -> np.ndarray:
         """Predicts each row's class."""

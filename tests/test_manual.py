@@ -23,15 +23,8 @@ INDEXES = [ROOT / "experiments/README.md", ROOT / "benchmarks/README.md"]
 MAIN_PAGES = ("README.md", "docs/tutorial_production.md")
 # These run elsewhere: `make` in `.ci/run`, and `curl` in tests/serving/test_safety.py.
 RUN_ELSEWHERE = ("make ", "curl ")
-PROGRAMS = sorted(
-    {
-        line
-        for page in PAGES + INDEXES
-        for line in re.findall(
-            r"python -m (?:experiments|benchmarks)\.[a-z][^`\n]*", page.read_text()
-        )
-    }
-)
+PROGRAM = re.compile(r"python -m (?:experiments|benchmarks)\.[a-z][^`\n]*")
+PROGRAMS = sorted({line for page in PAGES + INDEXES for line in PROGRAM.findall(page.read_text())})
 
 
 def name(page):

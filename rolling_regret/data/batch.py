@@ -55,12 +55,16 @@ class Batch(NamedTuple):
     @property
     def weights_or_ones(self) -> np.ndarray:
         """Each row's weight, which is 1 if the batch has none."""
-        return np.ones(self.size) if self.weights is None else self.weights
+        if self.weights is None:
+            return np.ones(self.size)
+        return self.weights
 
     @property
     def series_or_zeros(self) -> np.ndarray:
         """Each row's series, which is 0 if the batch has only one."""
-        return np.zeros(self.size) if self.series is None else self.series
+        if self.series is None:
+            return np.zeros(self.size)
+        return self.series
 
     def columns(self) -> dict[str, chunks.Rows]:
         """Returns the columns that are present, by name and in order."""

@@ -11,7 +11,9 @@ _WITNESSES = 6  # A leap counts once so many different times in a row confirm it
 
 def choose_limit(step: float) -> float:
     """Says how far ahead a time is believed at once, if times are usually `step` apart."""
-    return max(_LEAP_STEPS * step, _MIN_LEAP) if step else np.inf
+    if step:
+        return max(_LEAP_STEPS * step, _MIN_LEAP)
+    return np.inf
 
 
 def doubt(

@@ -61,7 +61,9 @@ def complete_classes(
     if len(seen) > 1:
         return seen
     other = _name_other_class(seen[0], names[0], are_words)
-    return sort_words([*seen, other]) if other else seen
+    if other:
+        return sort_words([*seen, other])
+    return seen
 
 
 def infer_models(

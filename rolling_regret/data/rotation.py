@@ -93,7 +93,9 @@ def _count_known_rows(source: Source, ends: Ends, learnt: int) -> int | None:
         return earlier + min(ends.ties, int(np.sum(times == ends.last_time)))
     # The cut may have fallen among the rows of the last time, or after them.
     (matches,) = np.nonzero(hashes[: ends.ties] == ends.last_hashes[-1])
-    return int(matches[-1]) + 1 if len(matches) else 0
+    if len(matches):
+        return int(matches[-1]) + 1
+    return 0
 
 
 def _find_last_rows(hashes: np.ndarray, last_hashes: tuple[int, ...]) -> int | None:

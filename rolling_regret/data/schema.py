@@ -425,7 +425,9 @@ class Schema:
     def name_feature(self, index: int) -> str:
         """Names a feature: by its column, its category, or its place in a block such as a lag's."""
         if index < self.width:
-            return self.names[index] if self.names else f"feature {index}"
+            if self.names:
+                return self.names[index]
+            return f"feature {index}"
         names = [*self.categories, *(title for title, _ in self.blocks[len(self.categories) :])]
         place = index - self.width
         for name, (_, size) in zip(names, self.blocks, strict=True):

@@ -245,7 +245,9 @@ def _project_onto_simplex(
 
     Once it is known which entries stay positive, the result is a smooth function of those.
     """
-    fixed_values, fixed_rates, fixed_total = jax.lax.stop_gradient((values, rates, total))
+    fixed_values, fixed_rates, fixed_total = jax.lax.stop_gradient(
+        (values, rates, jnp.asarray(total))
+    )
     find_support = _drop_until_positive if hardware.current().sequential else _keep_largest
     kept = find_support(fixed_values, fixed_rates, fixed_total)
     # A far point's result is lost in its rounding, so a second pass mends the sum.

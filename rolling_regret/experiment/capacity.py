@@ -172,7 +172,10 @@ def _check_accelerator(budget: Budget, needs: MemoryNeeds) -> None:
     total = learning + needs.regret
     if total <= budget.on_device:
         return
-    remedy = "Use fewer step sizes or learners" if learning > needs.regret else "Lower window"
+    if learning > needs.regret:
+        remedy = "Use fewer step sizes or learners"
+    else:
+        remedy = "Lower window"
     raise errors.InputError(
         f"This needs about {total / 1e9:,.1f} GB on the accelerator, which has "
         f"{budget.on_device / 1e9:,.1f} GB free. {remedy}, or set JAX_PLATFORMS=cpu."

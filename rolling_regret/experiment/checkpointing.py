@@ -151,7 +151,9 @@ class Store:
         """Returns the samples of the first unfinished group, or else of the first that is saved."""
         saved_groups = list(self._saved.values())
         candidates = [saved for saved in saved_groups if not saved.complete] or saved_groups
-        return candidates[0].samples if candidates else None
+        if candidates:
+            return candidates[0].samples
+        return None
 
     def _write_config(self) -> None:
         content: codec.Json = {

@@ -59,7 +59,10 @@ def snapshots(
         distributed.KilledWorker,
         distributed.client.ClosedClientError,
     ) as error:
-        cause = "" if isinstance(error, concurrent.futures.CancelledError) else f" ({error})"
+        if isinstance(error, concurrent.futures.CancelledError):
+            cause = ""
+        else:
+            cause = f" ({error})"
         raise errors.InputError(
             f"The cluster at {address} was lost, or lost a task{cause}. "
             "What was saved is intact. Run the same command to go on."

@@ -34,7 +34,9 @@ def choose_again(group: plan.Group, source: Source, saved: summaries.CheckpointM
         return source
     change = _describe_change(group, stored, fresh.schema)
     if change is None:
-        return fresh.take(group.limit) if group.limit else fresh
+        if group.limit:
+            return fresh.take(group.limit)
+        return fresh
     if has_only_gained(source, saved) or _has_learnt_rows(source, fresh.schema, saved):
         raise StartAgain(f"With the new rows, {change}")
     return source

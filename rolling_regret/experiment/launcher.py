@@ -144,7 +144,9 @@ def _run_plan(
 
     def job_of(each: plan.Group) -> runner.GroupJob:
         job = kept.job(each)._replace(append=append, only_if_new=kept.gained_runs)
-        return job if job.schema else job._replace(source=sources.pop(each.data_key, None))
+        if job.schema:
+            return job
+        return job._replace(source=sources.pop(each.data_key, None))
 
     def run_remotely(address: str) -> Iterator[group.Snapshot]:
         observer.say(f"Sending {len(kept.groups)} group(s) of runs to {address}.")

@@ -97,7 +97,9 @@ class Group:
         data = self.config.data
         if data.limit is not None or data.path or self.has_custom_stream:
             return data.limit or None
-        return _DEFAULT_DIGITS if data.generator == "digits" else DEFAULT_GENERATED
+        if data.generator == "digits":
+            return _DEFAULT_DIGITS
+        return DEFAULT_GENERATED
 
     @property
     def has_custom_stream(self) -> bool:
@@ -426,7 +428,9 @@ def _check(config: Config, file: config_file.ConfigFile) -> None:
     settings = config.settings()
 
     def items(key: str) -> tuple[object, ...]:
-        return settings[key] if keys.is_list(key) else (settings[key],)
+        if keys.is_list(key):
+            return settings[key]
+        return (settings[key],)
 
     for key in _PER_RUN:
         if not (settings[key] or (key == "learners" and config.data.logged)):

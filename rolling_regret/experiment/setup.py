@@ -42,7 +42,9 @@ class Entry(NamedTuple):
     @property
     def rule(self) -> str | None:
         """Its learner's name, if that is one of ours."""
-        return None if "learners" in self.spec.custom else self.spec.learner
+        if "learners" in self.spec.custom:
+            return None
+        return self.spec.learner
 
 
 class GroupSetup(NamedTuple):
@@ -155,7 +157,10 @@ def _number_learners(runs: Sequence[plan.PlannedRun]) -> list[int]:
 def _build_learners(specs: Sequence[RunSpec], file: ConfigFile, source: Source) -> list[_Learner]:
     """Runs with equal configs get one and the same custom model, and so share its compilation."""
     task = specs[0].task
-    label_type = np.int32 if task.classes else jax.dtypes.canonicalize_dtype(source.label_type)
+    if task.classes:
+        label_type = np.dtype(np.int32)
+    else:
+        label_type = jax.dtypes.canonicalize_dtype(source.label_type)
     task = task._replace(packing=source.packing, label_type=label_type)
     shared: dict[str | int, _Learner] = {}
     built = []

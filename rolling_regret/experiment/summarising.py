@@ -203,7 +203,9 @@ def _warn_of_early_lags(setup: GroupSetup) -> list[str]:
         return []
 
     def rows_ago(lag: int | str) -> int:
-        return durations.delay_in_rows(lag, schema.spacing) + 1 if isinstance(lag, str) else lag
+        if isinstance(lag, str):
+            return durations.delay_in_rows(lag, schema.spacing) + 1
+        return lag
 
     soonest = durations.delay_in_rows(setup.group.config.data.label_delay, schema.spacing) + 1
     early = [str(lag) for lag in schema.lags if rows_ago(lag) < soonest]
@@ -219,4 +221,6 @@ def _name_comparator(scope: metrics.Scope) -> str:
     if scope.regret is None:
         return "none (window loss only)"
     stated = scope.regret.comparator.stated
-    return stated.describe() if stated else "all weights"
+    if stated:
+        return stated.describe()
+    return "all weights"

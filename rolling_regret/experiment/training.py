@@ -58,7 +58,10 @@ class SweepTrainer(NamedTuple):
         begin = 0
         for scored, is_probe in _cut_at_probes(self.position, count):
             end = turn.scored[scored] if scored < count else turn.rows.size
-            rows = turn.rows if end - begin == turn.rows.size else turn.rows.take(slice(begin, end))
+            if end - begin == turn.rows.size:
+                rows = turn.rows
+            else:
+                rows = turn.rows.take(slice(begin, end))
             stacked = self.sweep.update(rows.chunk, turn.learn[begin:end])
             parts.append(list(map(Outputs, stacked.losses, stacked.predictions, stacked.aux)))
             trainer = trainer._replace(position=self.position + scored)
@@ -143,7 +146,9 @@ def _cut_at_probes(position: int, count: int) -> Iterator[tuple[int, bool]]:
 def _next_probe(position: int) -> int:
     power = max(chunks.next_power_of_two(position + 1), _FIRST_PROBE)
     halfway = power * 3 // 4
-    return halfway if _FIRST_PROBE <= position < halfway else power
+    if _FIRST_PROBE <= position < halfway:
+        return halfway
+    return power
 
 
 def _blank_rows(outputs: Outputs, rows: np.ndarray) -> Outputs:

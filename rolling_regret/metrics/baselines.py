@@ -76,9 +76,15 @@ def baselines(labels: ArrayLike, num_classes: int | None = None, label_delay: in
     labels = np.asarray(labels)
     if labels.ndim != 1 or labels.dtype.kind not in "biuf":
         raise errors.InputError(f"labels must be (n,) numbers, not {labels.shape} {labels.dtype}.")
-    valid = np.isfinite(labels) if num_classes is None else np.isin(labels, range(num_classes))
+    if num_classes is None:
+        valid = np.isfinite(labels)
+    else:
+        valid = np.isin(labels, range(num_classes))
     if not valid.all():
-        due = "finite" if num_classes is None else f"whole numbers from 0 to {num_classes - 1}"
+        if num_classes is None:
+            due = "finite"
+        else:
+            due = f"whole numbers from 0 to {num_classes - 1}"
         place = valid.argmin()
         raise errors.InputError(f"labels must be {due}, but label {place:,} is {labels[place]}.")
     dtype = np.float64 if num_classes is None else np.int64

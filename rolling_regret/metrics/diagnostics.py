@@ -84,7 +84,9 @@ def update(
 
 
 def _combine(ufunc: np.ufunc, before: np.ndarray | None, new: np.ndarray) -> np.ndarray:
-    return new.astype(np.float64) if before is None else ufunc(before, new)
+    if before is None:
+        return new.astype(np.float64)
+    return ufunc(before, new)
 
 
 def column_warnings(state: DiagnosticsState, scaler: Scaler, columns: schema.Schema) -> list[str]:
@@ -157,6 +159,8 @@ def _name_columns(features: np.ndarray, columns: schema.Schema) -> str:
         if feature >= columns.width:
             title, _ = columns.blocks[int(np.searchsorted(ends, feature, side="right"))]
             return title
-        return repr(columns.names[feature]) if columns.names else f"feature {feature} (from 0)"
+        if columns.names:
+            return repr(columns.names[feature])
+        return f"feature {feature} (from 0)"
 
     return errors.listing(dict.fromkeys(map(name, features.tolist())), _MAX_NAMED)

@@ -204,11 +204,15 @@ def decide(found: Evidence, typical: Typical, window: int, samples: int) -> Caus
     has_moved = found.drift >= 1 and found.staleness >= _MIN_STALENESS
     if not is_beyond_chance(found, typical, samples / window):
         # If the weights never stand still, every window is about as bad.
-        return "drift" if has_moved and found.drift >= 2 else "none"
+        if has_moved and found.drift >= 2:
+            return "drift"
+        return "none"
     if found.few - typical.few > (found.loss - typical.loss) / 2:
         return "outlier"
     if has_moved:
         return "drift"
     if found.noise >= _NOISE_SCORE:
         return "noise"
-    return "start" if found.start < 2 * window else "none"
+    if found.start < 2 * window:
+        return "start"
+    return "none"

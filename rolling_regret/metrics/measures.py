@@ -37,7 +37,9 @@ def mean_loss_name(model: models.Model) -> scores.MeanLoss | None:
         return None
     if isinstance(model.score_loss, losses.Squared):
         return "half the squared error"
-    return "log loss" if isinstance(model.score_loss, losses.Logistic) else None
+    if isinstance(model.score_loss, losses.Logistic):
+        return "log loss"
+    return None
 
 
 def measure_of(model: models.Model) -> Measure:
@@ -65,4 +67,6 @@ def compute_errors(measure: Measure, predictions: np.ndarray, labels: np.ndarray
         errors = np.heaviside(excess, 1) if measure.quantile else np.square(excess)
         if measure.classifies:
             errors = np.minimum(errors, 1)
-        return errors.mean(axis=2) if errors.ndim == 3 else errors
+        if errors.ndim == 3:
+            return errors.mean(axis=2)
+        return errors

@@ -39,7 +39,9 @@ def metric_column(name: str) -> str:
         "count",
         *INTERVAL_COLUMNS,
     )
-    return f"metric_{name}" if taken or name.startswith("metric_") else name
+    if taken or name.startswith("metric_"):
+        return f"metric_{name}"
+    return name
 
 
 @dataclasses.dataclass(frozen=True)

@@ -211,7 +211,10 @@ class Network(base.Differentiated):
         shapes.check("w1", params["w1"], (None,))
         shapes.check("w2", params["w2"], (len(params["w1"]), self.num_features))
         inputs = numerics.product(params["w2"], features)
-        activations = jax.nn.relu(inputs) if self.activation == "relu" else self.rho * inputs
+        if self.activation == "relu":
+            activations = jax.nn.relu(inputs)
+        else:
+            activations = self.rho * inputs
         return self.unit * jnp.sum(params["w1"] * activations)
 
     def _scores(self, params: _Params, features: jax.Array) -> jax.Array:

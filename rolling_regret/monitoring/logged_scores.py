@@ -70,7 +70,9 @@ def predictions_of(model: linear.Linear, scores: np.ndarray) -> np.ndarray:
     values = scores
     if links.link_of(model) == "exp":
         values = np.exp(scores)
-    return values if model.num_outputs else values[:, 0]
+    if model.num_outputs:
+        return values
+    return values[:, 0]
 
 
 def losses_of(

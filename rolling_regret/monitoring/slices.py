@@ -219,4 +219,6 @@ def _quantile_bands(column: int, quantiles: np.ndarray) -> list[_Band]:
 
 
 def _describe_end(edge: float) -> float | None:
-    return float(edge) if abs(edge) < _LARGEST else None
+    if abs(edge) < _LARGEST:
+        return float(edge)
+    return None

@@ -56,7 +56,7 @@ def self_bounding(
     ) -> tuple[PyTree, SelfBoundingState]:
         norm = numerics.norm(updates).astype(state.gradient_bound.dtype)
         state = state._replace(gradient_bound=jnp.maximum(state.gradient_bound, norm))
-        if "linear" in extras and "smoothness" in given:
+        if "linear" in extras and "smoothness" in given and params is not None:
             curvature = _bound_curvature(extras["linear"], params).astype(norm.dtype)
             state = state._replace(smoothness=jnp.maximum(state.smoothness, curvature))
         steps, inner = build(state).update(updates, state.inner, params, **extras)

@@ -101,7 +101,9 @@ class LabelQueue(NamedTuple):
     def push(self, row: WaitingRow) -> "LabelQueue":
         """Adds one row."""
         queue = self._replace(singles=(*self.singles, row))
-        return queue.stack() if len(queue.singles) == _MAX_SINGLE_ROWS else queue
+        if len(queue.singles) == _MAX_SINGLE_ROWS:
+            return queue.stack()
+        return queue
 
     def stack(self) -> "LabelQueue":
         """Returns the same queue with all its rows in `stacked`."""
@@ -173,7 +175,9 @@ def stack_rows(rows: Sequence[WaitingRow], width: int) -> Batch:
 
 
 def _join(parts: list[Batch]) -> Batch | None:
-    return batches.concatenate(_align_weights(parts)) if parts else None
+    if parts:
+        return batches.concatenate(_align_weights(parts))
+    return None
 
 
 def _align_weights(parts: list[Batch]) -> list[Batch]:

@@ -382,4 +382,6 @@ def _length_of(lag: Length) -> float:
 
 
 def _append(old: np.ndarray | None, new: np.ndarray) -> np.ndarray:
-    return new if old is None else np.concatenate([old, new])
+    if old is None:
+        return new
+    return np.concatenate([old, new])

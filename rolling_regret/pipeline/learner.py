@@ -179,7 +179,9 @@ class SingleLearner:
                 scores.append(self._stepper.scores(row.features))
             if turn.learn[index]:
                 self.learn_row(row.features, row.label, row.weight)
-        return links.predict_numbers(np.array(scores), link) if scores else None
+        if scores:
+            return links.predict_numbers(np.array(scores), link)
+        return None
 
     def _look_ahead(self, queue: LabelQueue, due: int) -> single.Stepper:
         """Returns the stepper as it would be after the queue's `due` oldest rows."""

@@ -229,7 +229,9 @@ def depends_on(name: str, config: Config, key: str, other: object) -> bool:
 def domain_of(config: Config) -> Domain | None:
     """Builds the set that a config holds the weights in, if any."""
     kind = domains.DOMAINS.get(config.domain.kind)
-    return kind(config.domain.radius) if kind else None
+    if kind:
+        return kind(config.domain.radius)
+    return None
 
 
 def build_optimizer(
@@ -288,7 +290,9 @@ def effective_step(name: str | None, step: float | None, opt_state: PyTree, upda
     if moments is None:
         return step
     positive = moments[moments > 0]
-    return step / math.sqrt(np.median(positive)) if len(positive) else math.nan
+    if len(positive):
+        return step / math.sqrt(np.median(positive))
+    return math.nan
 
 
 def _find_second_moments(opt_state: PyTree) -> np.ndarray | None:

@@ -22,7 +22,9 @@ def link_of(model: models.Model) -> Link | None:
     predict = type(model.score_loss).predict
     if predict is losses.Loss.predict:
         return None
-    return "exp" if predict is losses.Poisson.predict else "unknown"
+    if predict is losses.Poisson.predict:
+        return "exp"
+    return "unknown"
 
 
 def predict_numbers(scores: np.ndarray, link: Link | None) -> np.ndarray:
@@ -34,7 +36,9 @@ def predict_numbers(scores: np.ndarray, link: Link | None) -> np.ndarray:
         )
     if scores.shape[-1] == 1:
         scores = scores[..., 0]
-    return np.exp(scores) if link == "exp" else scores
+    if link == "exp":
+        return np.exp(scores)
+    return scores
 
 
 def prediction_losses(

@@ -81,7 +81,9 @@ def find_loss(name: str, config: Config, custom: CustomLosses) -> losses.Loss:
         own = custom[name]
         if isinstance(own, type):
             raise errors.InputError(f"losses()[{name!r}] must be an instance: {own.__name__}().")
-        return own if isinstance(own, losses.Loss) else _NamedFunction(own, name)
+        if isinstance(own, losses.Loss):
+            return own
+        return _NamedFunction(own, name)
     if name in _WITH_A_KEY:
         make, key = _WITH_A_KEY[name]
         return make(config.settings()[key])
@@ -123,7 +125,10 @@ def list_warnings(config: Config) -> list[str]:
     wealth = config.model.loss == "log_wealth"
     lines = []
     if needs_raw_features(config) and config.model.intercept:
-        what = "an asset whose price never moves" if wealth else "an expert that always says 1"
+        if wealth:
+            what = "an asset whose price never moves"
+        else:
+            what = "an expert that always says 1"
         lines.append(f"the intercept acts as {what}. To leave it out, set model.intercept=False.")
     if needs_raw_features(config) and config.data.scale != "none":
         lines.append("scaling changes what the weights are shares of. Set data.scale=none.")
@@ -153,7 +158,10 @@ def check_rows(model: models.Model, batch: Batch, first: int) -> None:
     wrong = np.argwhere(~(values >= 0))
     if len(wrong):
         row, column = wrong[0]
-        what = "a missing value" if np.isnan(values[row, column]) else f"{values[row, column]:g}"
+        if np.isnan(values[row, column]):
+            what = "a missing value"
+        else:
+            what = f"{values[row, column]:g}"
         raise errors.InputError(f"Sample {first + row:,} (from 0) has {what}. {rule}.")
 
 

@@ -176,7 +176,9 @@ class Rescaled(_Affine):
         if isinstance(past.labels[0], list):
             return None
         size, (scale,) = label_size.follow(state.size, [past], state.clipping, in_sequence=True)
-        return (state._replace(size=size), Units(0.0, scale)) if scale else None
+        if scale:
+            return state._replace(size=size), Units(0.0, scale)
+        return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -291,7 +293,9 @@ def choose_transform(schema: Schema, config: Config, needs_unit_labels: bool = F
     if schema.automatic and is_one_number and is_ours:
         if schema.derived.mixes_forecasts:
             return ForecastErrors(Forecaster.of(schema, config.data.label_delay))
-        return ScaledDifferences() if schema.series else Differences()
+        if schema.series:
+            return ScaledDifferences()
+        return Differences()
     if needs_unit_labels and schema.label.size is None and not schema.classes:
         return Rescaled()
     return Transform()

@@ -31,7 +31,10 @@ def describe_period(period: monitor_records.Period) -> str:
 def format_cadence(periods: int, run: summaries.RunSummary, data: summaries.DataDescription) -> str:
     """Says how often a correction is refitted, as in "every 4 periods (28 days)"."""
     samples = periods * run.window
-    length = durations.describe(samples * data.spacing) if data.spacing else f"{samples:,} samples"
+    if data.spacing:
+        length = durations.describe(samples * data.spacing)
+    else:
+        length = f"{samples:,} samples"
     if periods > 1:
         return f"every {periods} periods ({length})"
     return f"every period ({length})"

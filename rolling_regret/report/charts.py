@@ -108,4 +108,6 @@ def _read_collection(shapes: collections.Collection) -> Trace:
 
 def _read_label(artist: Artist) -> str:
     label = str(artist.get_label())
-    return "" if label.startswith("_child") else label
+    if label.startswith("_child"):
+        return ""
+    return label

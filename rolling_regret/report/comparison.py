@@ -59,7 +59,9 @@ def state_verdict(standings: Standings) -> str:
         f"{leader.mean_rank:.1f} of {len(standings.rows)}."
     )
     own = [f"{row.learner} has {row.mean_rank:.1f}" for row in others if row.is_own]
-    return f"{text} Your {wording.join_with_and(own)}." if own else text
+    if own:
+        return f"{text} Your {wording.join_with_and(own)}."
+    return text
 
 
 def plot_ranks(standings: Standings) -> blocks.Plot:
@@ -160,7 +162,9 @@ def _format_cell(cell: Cell | None, sign: int) -> str:
     if cell is None:
         return ""
     if not cell.by_seed:
-        return "" if cell.contender.status == "ok" else cell.contender.status
+        if cell.contender.status == "ok":
+            return ""
+        return cell.contender.status
     return _format(cell.estimate, sign)
 
 

@@ -104,7 +104,9 @@ def _name_fair_baselines(winner: ranking.Contender, classifies: bool) -> dict[st
 
 def _name_error(winner: ranking.Contender, classifies: bool) -> str:
     name = wording.error_name(winner.runs[0], classifies)
-    return f"{name} without the outliers" if winner.compares_without_outliers else name
+    if winner.compares_without_outliers:
+        return f"{name} without the outliers"
+    return name
 
 
 def _check_gradient_bounds(comparison: ranking.Comparison) -> list[str]:
@@ -231,5 +233,8 @@ def _is_fitted_perfectly(run: summaries.RunSummary) -> bool:
     if not regret or not run.predicts or run.penalised:
         return False
     some_loss_is_proven = regret.upper < loss * (1 - 1e-9)
-    share = _PERFECT_FIT_SHARE if some_loss_is_proven else _PERFECT_FIT_SHARE_IF_NO_LOSS_IS_PROVEN
+    if some_loss_is_proven:
+        share = _PERFECT_FIT_SHARE
+    else:
+        share = _PERFECT_FIT_SHARE_IF_NO_LOSS_IS_PROVEN
     return loss > 0 and regret.lower >= loss * (1 - share)

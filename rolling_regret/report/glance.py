@@ -45,7 +45,9 @@ def summarise(summary: summaries.Summary) -> Glance:
         prefix = f"{comparison.label}: " if len(comparisons) > 1 else ""
         caveats += [prefix + text for text in doubts.find_caveats(comparison, data)]
         warnings += [prefix + text for text in doubts.find_warnings(comparison, data)]
-        notes += [findings.describe_outliers(comparison, summary), data and data.label_note]
+        notes.append(findings.describe_outliers(comparison, summary))
+        if data:
+            notes.append(data.label_note)
     status = findings.describe_status(summary)
     unfinished = [] if summary.complete else [status.pop(0)]
     # An audit's verdict comes before all else. Any other is worthless if it has a caveat.

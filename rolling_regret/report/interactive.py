@@ -62,7 +62,7 @@ def _describe_axis(scale: Scale) -> codec.Json:
     axis = {
         "title": {"text": html.escape(scale.label, quote=False), "standoff": 6},
         "type": scale.kind,
-        "range": np.log10(limits).tolist() if scale.kind == "log" else limits,
+        "range": np.log10(scale.limits).tolist() if scale.kind == "log" else limits,
         "automargin": True,
         "zeroline": False,
     }

@@ -140,7 +140,9 @@ class Lineup:
     def _explain_absence(self, family: str) -> str:
         statuses = {contender.status for contender in self.comparison.steps_of(family)}
         if "ok" not in statuses:
-            return "with no result yet" if "pending" in statuses else "having diverged"
+            if "pending" in statuses:
+                return "with no result yet"
+            return "having diverged"
         return "having no such measure"
 
     def _first_index(self, family: str) -> int:

@@ -103,7 +103,7 @@ def render_html(
 
     with style.apply():
         return _load_template().render(
-            title=next((data.name for data in summary.groups if data), ""),
+            title=", ".join(dict.fromkeys(data.name for data in summary.groups if data)),
             problems=problems,
             sweep_sections=sections.make_sweep_sections(comparisons, summary),
             status=findings.describe_status(summary),

@@ -58,7 +58,7 @@ def _set_scales(axes: Axes, chart: Chart) -> None:
         if scale.kind == "log" and scale.limits[1] > 20 * scale.limits[0]:
             low, high = np.log10(scale.limits)
             powers = np.arange(math.ceil(low), high)
-            ticks = 10 ** powers[:: math.ceil(len(powers) / 2)]
+            ticks = (10 ** powers[:: math.ceil(len(powers) / 2)]).tolist()
         axis.set_major_locator(ticker.FixedLocator(list(ticks)))
 
 

@@ -80,7 +80,9 @@ def _stack_words(heading: str) -> str:
 def _to_cell(value: object) -> object:
     if isinstance(value, str):
         text = errors.printable(value)
-        return f"'{text}" if text.lstrip().startswith(_FORMULA_SIGNS) else text
+        if text.lstrip().startswith(_FORMULA_SIGNS):
+            return f"'{text}"
+        return text
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value

@@ -82,7 +82,9 @@ def _format_worst_windows(contender: ranking.Contender) -> dict[str, str]:
 
 
 def _theoretical_bound(scores: Scores) -> float:
-    return math.nan if scores.bound is None else scores.bound
+    if scores.bound is None:
+        return math.nan
+    return scores.bound
 
 
 def _format_means(contender: ranking.Contender, classifies: bool) -> dict[str, str]:

@@ -35,7 +35,9 @@ def state_verdict(name: str, audit: AuditTotals) -> str:
 def gravity(audit: AuditTotals | None) -> int:
     """Orders audits, from 0 for the gravest verdict."""
     order = monitor_records.GRAVEST_FIRST
-    return order.index(audit.verdict) if audit and audit.verdict else len(order)
+    if audit and audit.verdict:
+        return order.index(audit.verdict)
+    return len(order)
 
 
 def describe_findings(audit: AuditTotals) -> list[str]:

@@ -104,7 +104,9 @@ def error_name(run: summaries.RunSummary, classifies: bool) -> str:
         name = "error rate"
     else:
         name = "mean squared error"
-    return f"weighted {name}" if run.weighted else name
+    if run.weighted:
+        return f"weighted {name}"
+    return name
 
 
 def baseline_names(run: summaries.RunSummary, classifies: bool) -> dict[str, str]:
@@ -162,7 +164,9 @@ def name_ranking(contender: ranking.Contender) -> str:
         name = name.replace("worst_loss", "worst window's loss").replace("_", " ")
     if contender.skips_start:
         name += " after the start"
-    return f"{name} without outliers" if contender.ranks_without_outliers else name
+    if contender.ranks_without_outliers:
+        return f"{name} without outliers"
+    return name
 
 
 def explain_choice_of_steps(contender: ranking.Contender) -> str:

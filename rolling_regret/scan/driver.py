@@ -59,7 +59,9 @@ class ScanSetup(NamedTuple):
 
     def over_runs(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
         """Maps a function of one run over the stack, if there is one."""
-        return jax.vmap(function) if self.stacked else function
+        if self.stacked:
+            return jax.vmap(function)
+        return function
 
 
 class ScanState(NamedTuple):

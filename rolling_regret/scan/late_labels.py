@@ -31,7 +31,9 @@ class Waiting(NamedTuple):
     @property
     def chunk(self) -> chunks.Chunk | None:
         """The samples, or None if there are none."""
-        return None if self.labels is None else chunks.of(*self)
+        if self.labels is None:
+            return None
+        return chunks.of(*self)
 
 
 def enqueue(

@@ -268,7 +268,9 @@ class Live:
             return self._classes[scores.argmax()]
         if self._link is not None:
             scores = links.predict_numbers(scores, self._link)
-        return scores.tolist() if scores.size > 1 else scores.item()
+        if scores.size > 1:
+            return scores.tolist()
+        return scores.item()
 
     def _predict_kept(
         self, row: object, id: str | int | None
@@ -287,7 +289,10 @@ class Live:
         prediction = self._with_interval(pending, scores)
         if id is not None:
             dropped = self._by_id.add(id, prediction)
-            self._state = self._pipeline.forget(state, dropped.pending) if dropped else state
+            if dropped:
+                self._state = self._pipeline.forget(state, dropped.pending)
+            else:
+                self._state = state
             self._unknown += unknown
         return scores, prediction
 
@@ -363,7 +368,9 @@ def restore_state(
     state = spec.pipeline.init(
         learner.SingleLearner(setup, make_initial_state, run_state, label_shape, is_sparse)
     )
-    return pipeline_state.from_arrays(arrays, state) if arrays else state
+    if arrays:
+        return pipeline_state.from_arrays(arrays, state)
+    return state
 
 
 def _add_errors(widths: IntervalWidths, outputs: RunOutputs, first: int) -> None:

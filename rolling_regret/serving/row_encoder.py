@@ -48,7 +48,10 @@ class RowEncoder:
             reader = self._untimed_reader
         cells = reader.batch(rows)
         features, unknown = self._maker.encoder.batch(cells)
-        features = chunks.dense(features) if self._maker.is_dense else sparse.csr_array(features)
+        if self._maker.is_dense:
+            features = chunks.dense(features)
+        else:
+            features = sparse.csr_array(features)
         count = features.shape[0]
         batch = Batch(features, self._maker.unknown_labels(count))
         if cells.time is not None:

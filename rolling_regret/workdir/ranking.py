@@ -47,7 +47,9 @@ def worst_loss(scores: Scores) -> float:
 
 def after_start(scores: Scores) -> float:
     """Returns the total loss of the worst window after the start, or NaN if there is none."""
-    return scores.after_start.value if scores.after_start else math.nan
+    if scores.after_start:
+        return scores.after_start.value
+    return math.nan
 
 
 def mean_loss(scores: Scores) -> float:
@@ -62,17 +64,23 @@ def mean_error(scores: Scores) -> float:
 
 def regret_lower(scores: Scores) -> float:
     """Returns the lower bound on the worst regret, or NaN if there is none."""
-    return scores.worst_regret.lower if scores.worst_regret else math.nan
+    if scores.worst_regret:
+        return scores.worst_regret.lower
+    return math.nan
 
 
 def regret_upper(scores: Scores) -> float:
     """Returns the upper bound on the worst regret, or NaN if there is none."""
-    return scores.worst_regret.upper if scores.worst_regret else math.nan
+    if scores.worst_regret:
+        return scores.worst_regret.upper
+    return math.nan
 
 
 def auc(scores: Scores) -> float:
     """Returns the area under the ROC curve, or NaN if there is none."""
-    return math.nan if scores.auc is None else scores.auc
+    if scores.auc is None:
+        return math.nan
+    return scores.auc
 
 
 def metric(name: str, field: str = "mean") -> Measure:
@@ -201,9 +209,9 @@ class Contender:
     @property
     def ranked(self) -> Measure:
         """The measure that it is ranked by."""
-        return (
-            self.worst_measure if self.rank_by == "worst_loss" else without_outliers(self.rank_by)
-        )
+        if self.rank_by == "worst_loss":
+            return self.worst_measure
+        return without_outliers(self.rank_by)
 
     def worst_window(self, run: summaries.RunSummary) -> scores_lib.WorstLoss:
         """Returns one of its runs' worst window over all rows, after the start if it skips that."""
@@ -221,7 +229,9 @@ class Contender:
     @property
     def worst_loss(self) -> float:
         """The loss of its worst window, over all rows. Infinite if it has none."""
-        return self.mean(worst_loss) if self.status == "ok" else math.inf
+        if self.status == "ok":
+            return self.mean(worst_loss)
+        return math.inf
 
     @property
     def metric_names(self) -> list[str]:

@@ -185,7 +185,9 @@ class DataDescription:
     @property
     def short_name(self) -> str:
         """The name without what the format already says."""
-        return self.name.removeprefix("generated ") if self.format == "generated" else self.name
+        if self.format == "generated":
+            return self.name.removeprefix("generated ")
+        return self.name
 
     @property
     def label(self) -> str:

@@ -98,7 +98,10 @@ def _make_source(surveyed: _Surveyed, stored: Schema | None) -> Source:
         )
     counts = collections.Counter[str]()
     series_names: dict[float, str] = {}
-    feature_bytes = 8 * survey.rows * schema.num_features if schema.dense else 12 * survey.entries
+    if schema.dense:
+        feature_bytes = 8 * survey.rows * schema.num_features
+    else:
+        feature_bytes = 12 * survey.entries
 
     def batches_from(start: int) -> Iterator[Batch]:
         blocks = surveyed.read_blocks()

@@ -52,7 +52,10 @@ def as_arrow(values: Any, name: str) -> pa.Array:
         values = [values]
     is_arrow = hasattr(values, "__arrow_c_stream__") and not hasattr(values, "iloc")
     try:
-        array = pa.chunked_array(values) if is_arrow else pa.array(values, from_pandas=True)
+        if is_arrow:
+            array = pa.chunked_array(values)
+        else:
+            array = pa.array(values, from_pandas=True)
     except (pa.ArrowException, TypeError, ValueError, OverflowError):  # Its values' types differ.
         is_flat = getattr(values, "ndim", 1) == 1 and not any(map(np.ndim, values))
         array = pa.array(list(map(_as_word, values))) if is_flat else None

@@ -34,7 +34,10 @@ def join_by_position(
             if more is None:
                 break
             latest = more
-            held = _concatenate([held, _tabulate(more)]) if _count_rows(held) else _tabulate(more)
+            if _count_rows(held):
+                held = _concatenate([held, _tabulate(more)])
+            else:
+                held = _tabulate(more)
         if latest and not options.is_resumed:
             _refuse_shared_columns(block.header, latest.header, options)
         if latest is None or _count_rows(held) < block.size:

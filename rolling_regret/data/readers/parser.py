@@ -133,7 +133,10 @@ def parse(
     for role, field in NUMERIC_FIELDS.items():
         if role in matrices:
             matrix = matrices[role]
-            columns[field] = matrix if ROLE_TABLE[role].is_matrix else matrix.squeeze(axis=1)
+            if ROLE_TABLE[role].is_matrix:
+                columns[field] = matrix
+            else:
+                columns[field] = matrix.squeeze(axis=1)
     if times:
         written = [raw.columns[i] for i in layout.find(Role.TIME)]
         columns["time"], columns["utc_offset"] = times.parse(written, raw.place)

@@ -178,7 +178,10 @@ class RowReader:
             is_whole = is_whole or (cell == int(cell) and abs(cell) < cells.EXACT_FLOATS)
             if not is_whole or self._schema.id_types.get(name) == "text":
                 raise TypeError
-            cell = str(cell).lower() if isinstance(cell, bool | np.bool_) else str(int(cell))
+            if isinstance(cell, bool | np.bool_):
+                cell = str(cell).lower()
+            else:
+                cell = str(int(cell))
         word = cell.strip()
         if word.lower() in self._schema.missing_words:
             return None

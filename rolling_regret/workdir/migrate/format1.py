@@ -120,7 +120,9 @@ def upgrade_history(arrays: Arrays, folder: str) -> Arrays:
 
 
 def _default_loss(settings: Json, classifies: bool) -> keys.Settings:
-    return {"model.loss": "hinge"} if classifies and not settings.get("data.logged") else {}
+    if classifies and not settings.get("data.logged"):
+        return {"model.loss": "hinge"}
+    return {}
 
 
 def _find_label_size(checkpoint: pathlib.Path, run: int, exported: np.ndarray) -> float:

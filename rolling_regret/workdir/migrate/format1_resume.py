@@ -122,7 +122,10 @@ def _reads_alike(
     schema = source.schema
     layout = (schema.width, schema.names, schema.categories, schema.order), schema.classes
     counts = arrays["baselines/counts"]
-    total = counts @ np.arange(len(counts)) if schema.classes else arrays["baselines/total"].sum()
+    if schema.classes:
+        total = counts @ np.arange(len(counts))
+    else:
+        total = arrays["baselines/total"].sum()
     return (
         old["content"].endswith(hashlib.sha256(repr(layout).encode()).hexdigest())
         and not schema.weighted
