@@ -100,9 +100,10 @@ def _read_collection(shapes: collections.Collection) -> Trace:
     parts = [part for path in shapes.get_paths() for part in (np.asarray(path.vertices), gap)]
     points = np.concatenate(parts or [gap])
     colour = tuple(np.asarray(shapes.get_edgecolor())[0].tolist())
-    trace = Trace("area", points, shapes.get_gid(), _read_label(shapes), colour)
+    width = float(np.max(shapes.get_linewidth()))
+    trace = Trace("area", points, shapes.get_gid(), _read_label(shapes), colour, width)
     if isinstance(shapes, collections.LineCollection):
-        return trace._replace(kind="line", width=float(np.max(shapes.get_linewidth())), dashes="-")
+        return trace._replace(kind="line", dashes="-")
     return trace
 
 

@@ -87,17 +87,17 @@ def describe_answer(
     run = winner.runs[0]
 
     lines = [_announce_winner(winner, len(comparison.contenders) > 1, data)]
+    if winner.ranks_without_outliers:
+        name = winner.rank_by.replace("_", " ")
+        lines.append(f"Without the outliers, its {name} was {format_number(winner.measure)}.")
+    rivals = comparison.best_of_each[1:] or comparison.contenders[1:2]
+    lines += [_describe_margin(winner, rival) for rival in rivals if rival.status == "ok"]
     if winner.skips_start:
         overall = wording.format_spread(winner.values(ranking.worst_loss))
         lines.append(
             f"The windows that begin in the first {run.window:,} samples mostly show who starts "
             f"fastest, so they are not ranked. With them, its worst window lost {overall}."
         )
-    if winner.ranks_without_outliers:
-        name = winner.rank_by.replace("_", " ")
-        lines.append(f"Without the outliers, its {name} was {format_number(winner.measure)}.")
-    rivals = comparison.best_of_each[1:] or comparison.contenders[1:2]
-    lines += [_describe_margin(winner, rival) for rival in rivals if rival.status == "ok"]
     lines += _describe_regret(winner, data)
     lines += [_describe_metric(winner, name) for name in winner.metric_names]
     if not math.isfinite(winner.error().mean):  # Nothing is predicted, or has any weight.

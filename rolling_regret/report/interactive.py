@@ -86,7 +86,8 @@ def _describe_trace(trace: Trace, chart: Chart) -> codec.Json:
         "hoverlabel": {"namelength": -1},
     }
     if trace.kind == "area":
-        area = {"fill": "toself", "fillcolor": colour, "line": {"width": 0}, "hoveron": "points"}
+        edge = {"width": trace.width, "color": colour}  # A tight band has nothing else to show.
+        area = {"fill": "toself", "fillcolor": colour, "line": edge, "hoveron": "points"}
         return described | area | {"mode": "lines"}
     parts = [
         part for part, is_used in (("lines", trace.dashes), ("markers", trace.marker)) if is_used

@@ -82,7 +82,7 @@ def _draw_trace(axes: Axes, trace: Trace, zorder: int = 2) -> None:
     x, y = trace.points.T
     if trace.kind == "area":
         for part in np.split(trace.points, np.flatnonzero(np.isnan(x))):
-            axes.fill(*part[~np.isnan(part[:, 0])].T, color=trace.colour, lw=0)
+            axes.fill(*part[~np.isnan(part[:, 0])].T, color=trace.colour, lw=trace.width)
         return
     dashes = "-" if trace.learner else trace.dashes  # Alone in its panel, it needs no dashes.
     axes.plot(
