@@ -117,12 +117,13 @@ def _find_stored_metrics(
     setup: GroupSetup, saved: summaries.Checkpoint
 ) -> list[dict[str, metrics.Metric]]:
     """Leaves out the metrics that a checkpoint has nothing of, as they missed its rows."""
+
+    def is_stored(scope: int, name: str) -> bool:
+        folder = f"metrics/{scope}/{name}"  # A state that is one array has just this name.
+        return folder in saved.arrays or bool(serialise.under(folder, saved.arrays))
+
     return [
-        {
-            name: metric
-            for name, metric in own.items()
-            if serialise.under(f"metrics/{scope}/{name}", saved.arrays)
-        }
+        {name: metric for name, metric in own.items() if is_stored(scope, name)}
         for scope, own in enumerate(setup.metrics)
     ]
 

@@ -28,11 +28,6 @@ def metric(scope: Scope) -> Metric | None:
     return Metric(lambda: np.zeros((len(scope.runs), 2, _BINS)), update, result)
 
 
-def make_unknown_counts(num_runs: int) -> np.ndarray:
-    """Makes the state of runs whose earlier scores were not counted, and which so have no AUC."""
-    return np.full((num_runs, 2, _BINS), np.nan)
-
-
 def add_scores(
     counts: np.ndarray, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
@@ -51,10 +46,10 @@ def add_scores(
 def compute_area(counts: np.ndarray) -> float | None:
     """Computes the AUC from one run's counts. Two rows in one bin are a tie.
 
-    It is None unless both classes have been seen, and the counts are known.
+    It is None unless both classes have been seen.
     """
     negative, positive = counts
     pairs = negative.sum() * positive.sum()
-    if pairs == 0 or np.isnan(pairs):
+    if pairs == 0:
         return None
     return float(positive @ (np.cumsum(negative) - negative / 2) / pairs)

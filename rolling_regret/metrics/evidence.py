@@ -16,7 +16,7 @@ INTERCEPT = -1
 
 _MAX_ROWS = 6000  # Of a longer stretch, evenly spaced rows are fitted.
 _MIN_ROWS = 18
-_TESTS_PER_WEIGHT = 400  # It covers the cuts, the choice of the worst window, and a 5% level.
+_TESTS_PER_WEIGHT = 1000  # It covers the spells, the choice of the worst window, and a 5% level.
 _MOVED_SCORE = 3.0  # Once some weight has changed, another is named from so many standard errors.
 _MIN_STALENESS = 1.05
 _NOISE_SCORE = 3.0
@@ -92,7 +92,7 @@ class Stretch:
         if self._is_usable:
             self._rows = weight_change.prepare(features[kept], labels[kept], num_classes)
             self._scan = weight_change.scan(self._rows)
-        self._describe_move = functools.cache(self._describe_move_at)
+        self._describe_move = functools.cache(self._describe_move_in)
 
     @property
     def calm_loss(self) -> float:
@@ -118,37 +118,40 @@ class Stretch:
         return found._replace(loss=float(losses.sum()), start=start, few=float(few))
 
     def _find_drift(self, start: int, window: int) -> tuple[Evidence, list[int]]:
-        """Finds the strongest change in or just before a window, and its row if it counts."""
-        rows = self._places[self._scan.cuts]
-        is_near = (rows >= start - window // 4) & (rows < start + window)
+        """Finds the strongest change in or just before a window, and its ends if it counts."""
+        ends = np.append(self._places, self._places[-1] + 1)[self._scan.spells]
+        is_near = (ends[:, 0] >= start - window // 4) & (ends[:, 0] < start + window)
         strengths = np.abs(self._scan.scores).max(axis=(1, 2), initial=0) * is_near
         level = math.sqrt(2 * math.log(_TESTS_PER_WEIGHT * self._scan.weights.size))
         if strengths.max(initial=0) < level:
             return Evidence(), []
-        cut = int(strengths.argmax())
-        found = self._describe_move(cut)._replace(drift=strengths[cut] / level)
-        return found, [int(rows[cut])]
+        spell = int(strengths.argmax())
+        found = self._describe_move(spell)._replace(drift=strengths[spell] / level)
+        begin, end = ends[spell].tolist()
+        if end > self._places[-1]:  # The weights have not changed back.
+            return found, [begin]
+        return found, [begin, end]
 
-    def _describe_move_at(self, cut: int) -> Evidence:
+    def _describe_move_in(self, spell: int) -> Evidence:
         rows = self._rows
         reach = len(self._places) // 3
-        move = weight_change.measure_move(rows, self._scan.weights, self._scan.cuts[cut], reach)
-        sizes = np.abs(move.change) * (np.abs(self._scan.scores[cut]) >= _MOVED_SCORE)
-        output = int(sizes.max(axis=0).argmax())
-        changes = move.change[:, output]
-        if rows.classifies and len(sizes.T) == 2:  # Only the difference of two classes counts.
+        move = weight_change.measure_move(rows, self._scan.weights, self._scan.spells[spell], reach)
+        is_moved = np.abs(self._scan.scores[spell]) >= _MOVED_SCORE
+        output = int((np.abs(move.change) * is_moved).max(axis=0).argmax())
+        change = move.change[:, output]
+        if rows.classifies and len(is_moved.T) == 2:  # Only the difference of two classes counts.
             output = 1
-            changes = move.change[:, 1] - move.change[:, 0]
-        order = np.argsort(-sizes[:, output], kind="stable")[:MAX_MOVED]
-        order = order[sizes[order, output] > 0]
+            change = move.change[:, 1] - move.change[:, 0]
+        moved = weight_change.attribute(rows, change, is_moved[:, output])
+        order = list(moved)[:MAX_MOVED]
         columns = np.append(rows.columns, INTERCEPT)
         unused = (0, MAX_MOVED - len(order))
         return Evidence(
             staleness=move.staleness,
             features=np.pad(columns[order], unused, constant_values=NO_FEATURE),
-            changes=np.pad(changes[order], unused),
+            changes=np.pad([moved[column] for column in order], unused),
             output=output,
-            partner=self._find_partner(order[0]) if len(order) else NO_FEATURE,
+            partner=self._find_partner(order[0]) if order else NO_FEATURE,
         )
 
     def _find_partner(self, column: int) -> int:

@@ -4,6 +4,7 @@ No row is kept for it beyond the unfinished segment. So a window is examined as 
 a run's worst, and its cause is decided at the end, when it is known what a usual window is like.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -155,44 +156,57 @@ def _explain(
         return None
     typical = evidence.find_typical(state.sampled[:, run])
     early, later = (pytrees.take(state.worst, (slot, run)) for slot in (_EARLY, _LATER))
-    found = early if early.loss >= later.loss else later
-    if not math.isfinite(found.loss):
+
+    def explain(found: Evidence, opening: str) -> scores.Explanation:
+        cause = evidence.decide(found, typical, scope.window, samples)
+        moved = {}
+        if cause == "drift":
+            moved = _name_moves(scope.schema, found)
+        is_unusual = evidence.is_beyond_chance(found, typical, samples / scope.window)
+        reason = _describe(scope, cause, found, moved, is_unusual)
+        text = f"{opening} from sample {found.start:,} {reason}."
+        return scores.Explanation(int(found.start), cause, moved, text)
+
+    if not math.isfinite(max(early.loss, later.loss)):
         return None
-    cause = evidence.decide(found, typical, scope.window, samples)
-    if cause == "start" and found is early and math.isfinite(later.loss):
-        later_cause = evidence.decide(later, typical, scope.window, samples)
-        if later_cause not in ("start", "none"):
-            found = later
-            cause = later_cause
-    moved = {}
-    if cause == "drift":
-        for feature, change in zip(found.features.tolist(), found.changes.tolist(), strict=True):
-            if feature != evidence.NO_FEATURE:
-                moved[_name_feature(scope.schema, feature)] = change
-    is_unusual = evidence.is_beyond_chance(found, typical, samples / scope.window)
-    text = _describe(scope, cause, found, moved, is_unusual)
-    return scores.Explanation(int(found.start), cause, moved, text)
+    if later.loss > early.loss:
+        return explain(later, "The window")
+    first = explain(early, "The window")
+    if not math.isfinite(later.loss):
+        return first
+    second = explain(later, "The window")
+    if first.cause == "start" and second.cause not in ("start", "none"):
+        return second
+    # The report may rank by the later window, so the text covers both.
+    afterwards = explain(later, "After the start, the window")
+    return dataclasses.replace(first, text=f"{first.text} {afterwards.text}")
+
+
+def _name_moves(schema: Schema, found: Evidence) -> dict[str, float]:
+    moves = zip(found.features.tolist(), found.changes.tolist(), strict=True)
+    return {
+        _name_feature(schema, feature): change
+        for feature, change in moves
+        if feature != evidence.NO_FEATURE
+    }
 
 
 def _describe(
     scope: Scope, cause: scores.Cause, found: Evidence, moved: dict[str, float], is_unusual: bool
 ) -> str:
-    subject = f"The window from sample {found.start:,}"
     if cause == "start":
-        return f"{subject} was bad as the learner had only begun to learn."
+        return "was bad as the learner had only begun to learn"
     if cause == "outlier":
         count = evidence.count_few(scope.window)
         rows = "its worst row makes" if count == 1 else f"its {count:,} worst rows make"
-        return (
-            f"{subject} was bad for its outliers: {rows} {found.few / found.loss:.0%} of its loss."
-        )
+        return f"was bad for its outliers: {rows} {found.few / found.loss:.0%} of its loss"
     if cause == "noise":
-        return f"{subject} was noisy: fixed weights also did worse there than elsewhere."
+        return "was noisy: fixed weights also did worse there than elsewhere"
     if cause == "drift":
-        return f"{subject} had drift: {_describe_move(scope.schema, found, moved)}."
+        return f"had drift: {_describe_move(scope.schema, found, moved)}"
     if is_unusual:
-        return f"{subject} was worse than usual, but shows no drift, noise or outliers."
-    return f"{subject} was no worse than chance would give."
+        return "was worse than usual, but shows no drift, noise or outliers"
+    return "was within the usual variation between windows"
 
 
 def _describe_move(schema: Schema, found: Evidence, moved: dict[str, float]) -> str:
@@ -200,15 +214,17 @@ def _describe_move(schema: Schema, found: Evidence, moved: dict[str, float]) -> 
         f"{name!r} {'rose' if change > 0 else 'fell'} by {abs(change):.2g}"
         for name, change in moved.items()
     ]
-    whose = "the best weights"
+    text = "the best weights"
     if schema.classes:
-        whose += f" for the class {schema.classes[found.output]!r}"
+        text += f" for the class {schema.classes[found.output]!r}"
     elif schema.outputs:
-        whose += f" for output {found.output}"
-    text = f"{whose} moved. Per standard deviation, {', '.join(changes)}"
+        text += f" for output {found.output}"
+    text += " moved"
+    if changes:
+        text += f". On standardised features, the weight of {', that of '.join(changes)}"
     if found.partner != evidence.NO_FEATURE:
         partner = _name_feature(schema, int(found.partner))
-        text += f". The first is much like {partner!r}, so they share the blame"
+        text += f". The first is much like {partner!r}, so either may be to blame"
     return text
 
 

@@ -1,8 +1,9 @@
 """Tests whether the best linear weights changed within a stretch of rows, whatever the learner.
 
 One robust fit serves the whole stretch. If nothing changed, each row's pull on each weight has the
-same mean before any row as after it. So the test compares those means at every cut, as in the score
-tests of Nyblom (1989), with variances that allow for noise that changes or comes in runs.
+same mean in any spell of rows as outside it. So the test compares those means for many spells, as
+in the score tests of Nyblom (1989), with variances that allow for noise that changes or comes in
+runs. A change that lasts is a spell that runs to the stretch's end.
 """
 
 import itertools
@@ -17,10 +18,12 @@ _MAX_FEATURES = 256  # Of more, those with the most values that are not 0 are ke
 _NUM_BLOCKS = 96
 _MIN_BLOCK_ROWS = 3
 _MIN_BLOCKS_PER_SIDE = 3
+_SHORT_SPELLS = (4, 8, 16, 32)  # In blocks.
 _FIT_STEPS = 12
 _RIDGE = 0.02  # It makes correlated features share a change.
 _MAX_DEVIATIONS = 6  # Of a feature.
 _HUBER_WIDTH = 4  # Times the median residual.
+_MIN_SHARE = 0.02  # Of the change in the scores, that a feature must account for to be named.
 
 
 class Rows(NamedTuple):
@@ -31,12 +34,14 @@ class Rows(NamedTuple):
         targets: `(rows, outputs)` numbers, or an indicator for each class.
         classifies: Whether the targets are classes.
         columns: The index of each of the design's features among the stream's.
+        means: Each feature's mean, in standard deviations from 0.
     """
 
     design: np.ndarray
     targets: np.ndarray
     classifies: bool
     columns: np.ndarray
+    means: np.ndarray
 
     def take(self, rows: slice) -> "Rows":
         """Selects some of the rows."""
@@ -44,23 +49,23 @@ class Rows(NamedTuple):
 
 
 class Scan(NamedTuple):
-    """The fit of a whole stretch, and the evidence of a change at each cut.
+    """The fit of a whole stretch, and the evidence of other weights in each spell.
 
     Attributes:
         weights: `(design's columns, outputs)`.
         losses: Each row's loss under them.
-        cuts: The number of rows before each cut.
-        scores: `(cuts, design's columns, outputs)`: each weight's change in standard errors.
+        spells: `(spells, 2)`: each one's first row, and the row after its last.
+        scores: `(spells, design's columns, outputs)`: each weight's change in standard errors.
     """
 
     weights: np.ndarray
     losses: np.ndarray
-    cuts: np.ndarray
+    spells: np.ndarray
     scores: np.ndarray
 
 
 class Move(NamedTuple):
-    """How the weights changed at a cut, and by what factor the old ones then lose more."""
+    """How the weights changed in a spell, and by what factor the old ones then lose more."""
 
     change: np.ndarray
     staleness: float
@@ -79,18 +84,21 @@ def prepare(features: chunks.Rows, labels: np.ndarray, num_classes: int) -> Rows
     values = chunks.dense(features).astype(np.float64)
     is_present = ~np.isnan(values)
     values = np.where(is_present, values, 0)
-    values = (values - values.sum(axis=0) / np.maximum(is_present.sum(axis=0), 1)) * is_present
+    means = values.sum(axis=0) / np.maximum(is_present.sum(axis=0), 1)
+    values = (values - means) * is_present
     spread = values.std(axis=0)
     varies = spread > 1e-9 * np.abs(values).max(axis=0, initial=0)
     values = np.clip(values[:, varies] / spread[varies], -_MAX_DEVIATIONS, _MAX_DEVIATIONS)
     design = np.column_stack([values, np.ones(len(values))])
     if num_classes:
-        return Rows(design, np.eye(num_classes)[labels.astype(int)], True, columns[varies])
-    return Rows(design, labels.reshape(len(labels), -1).astype(np.float64), False, columns[varies])
+        targets = np.eye(num_classes)[labels.astype(int)]
+    else:
+        targets = labels.reshape(len(labels), -1).astype(np.float64)
+    return Rows(design, targets, num_classes > 0, columns[varies], means[varies] / spread[varies])
 
 
 def scan(rows: Rows) -> Scan:
-    """Fits the rows, and scores a change in each weight at each of up to 90 cuts."""
+    """Fits the rows, and scores a change in each weight in each of about 250 spells."""
     count = len(rows.design)
     start = np.zeros((rows.design.shape[1], rows.targets.shape[1]))
     if not rows.classifies:
@@ -104,35 +112,73 @@ def scan(rows: Rows) -> Scan:
     blocks = list(itertools.starmap(slice, itertools.pairwise(edges)))
     pulls = np.array([leverages[block].T @ residuals[block] for block in blocks])
     squares = np.array([(leverages[block] ** 2).T @ residuals[block] ** 2 for block in blocks])
-    inner = np.arange(_MIN_BLOCKS_PER_SIDE, num_blocks - _MIN_BLOCKS_PER_SIDE + 1)
-    scores = np.zeros((0, *weights.shape))
-    if len(inner):
-        scores = _compare_sides(pulls, squares, edges, inner)
-    return Scan(weights, _compute_losses(rows, weights), edges[inner], scores)
+    spells = _list_spells(num_blocks)
+    scores = _compare_sides(pulls, squares, edges, spells)
+    return Scan(weights, _compute_losses(rows, weights), edges[spells], scores)
 
 
-def measure_move(rows: Rows, weights: np.ndarray, cut: int, reach: int) -> Move:
-    """Fits up to `reach` rows on each side of a cut, from the weights of the whole stretch."""
-    later = rows.take(slice(cut, cut + reach))
-    old = _fit(rows.take(slice(max(cut - reach, 0), cut)), weights)
+def measure_move(rows: Rows, weights: np.ndarray, spell: np.ndarray, reach: int) -> Move:
+    """Fits up to `reach` rows before a spell and in it, from the weights of the whole stretch."""
+    begin, end = spell
+    later = rows.take(slice(begin, min(end, begin + reach)))
+    old = _fit(rows.take(slice(max(begin - reach, 0), begin)), weights)
     new = _fit(later, weights)
     stale, fresh = (_trim_mean(_compute_losses(later, each)) for each in (old, new))
     return Move(new - old, stale / fresh if fresh else np.inf)
 
 
+def attribute(rows: Rows, change: np.ndarray, is_candidate: np.ndarray) -> dict[int, float]:
+    """Gives the few columns that account for a change of one output's weights, largest first.
+
+    A fit spreads a change over columns that say the same, such as the categories of one column. So
+    they are picked one by one, as in orthogonal matching pursuit. The constant is named only if
+    the others leave most of the change in the mean score unexplained.
+    """
+    features = rows.design[:, :-1]
+    target = features @ change[:-1]
+    left = target
+    chosen: list[int] = []
+    changes = np.zeros(0)
+    while True:
+        gains = (left @ features) ** 2 / np.sum(features**2, axis=0) * is_candidate[:-1]
+        if gains.max(initial=0) <= _MIN_SHARE * (target @ target):
+            break
+        chosen.append(int(gains.argmax()))
+        changes = np.linalg.lstsq(features[:, chosen], target)[0]
+        left = target - features[:, chosen] @ changes
+    moved = sorted(zip(chosen, changes.tolist(), strict=True), key=lambda pair: -abs(pair[1]))
+    explained = changes @ rows.means[chosen]
+    if is_candidate[-1] and abs(change[-1]) > 2 * abs(explained):
+        place = 0 if abs(change[-1] - explained) > np.abs(changes).max(initial=0) else len(moved)
+        moved.insert(place, (len(change) - 1, float(change[-1] - explained)))
+    return dict(moved)
+
+
+def _list_spells(num_blocks: int) -> np.ndarray:
+    """Gives the first block and the end of each spell: those that last, and then short ones."""
+    last = num_blocks - _MIN_BLOCKS_PER_SIDE
+    spells = [(begin, num_blocks) for begin in range(_MIN_BLOCKS_PER_SIDE, last + 1)]
+    for length in _SHORT_SPELLS:
+        begins = range(_MIN_BLOCKS_PER_SIDE, num_blocks - length, length // 4)
+        spells += [(begin, begin + length) for begin in begins]
+    return np.array(spells)
+
+
 def _compare_sides(
-    pulls: np.ndarray, squares: np.ndarray, edges: np.ndarray, cuts: np.ndarray
+    pulls: np.ndarray, squares: np.ndarray, edges: np.ndarray, spells: np.ndarray
 ) -> np.ndarray:
-    """Divides the difference of the mean pulls, after and before each cut, by its standard error.
+    """Divides the difference of the mean pulls, in and outside each spell, by its standard error.
 
     The variance is the largest of three estimates: from all rows, from each side's own rows, and
     from each side's blocks.
     """
 
     def split(values: np.ndarray) -> np.ndarray:
-        """Gives the sums before and after each cut, on a new first axis."""
-        before = values.cumsum(axis=0)[cuts - 1]
-        return np.stack([before, values.sum(axis=0) - before])
+        """Gives the sums outside and inside each spell, on a new first axis."""
+        totals = values.cumsum(axis=0)
+        begins, ends = spells.T
+        inside = totals[ends - 1] - totals[begins - 1]
+        return np.stack([totals[-1] - inside, inside])
 
     rows = split(np.diff(edges))[..., None, None]
     blocks = split(np.ones(len(pulls)))[..., None, None]
@@ -141,8 +187,8 @@ def _compare_sides(
     by_rows = (split(squares) - totals**2 / rows) / rows**2
     by_blocks = (split(pulls**2) - totals**2 / blocks) / rows**2 * blocks / (blocks - 1)
     variance = np.max([each.sum(axis=0) for each in (pooled, by_rows, by_blocks)], axis=0)
-    before, after = totals / rows
-    return (after - before) / np.sqrt(np.where(variance > 0, variance, np.inf))
+    outside, inside = totals / rows
+    return (inside - outside) / np.sqrt(np.where(variance > 0, variance, np.inf))
 
 
 def _fit(rows: Rows, weights: np.ndarray) -> np.ndarray:

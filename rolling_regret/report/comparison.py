@@ -44,7 +44,10 @@ def make_tables(comparisons: Sequence[ranking.Comparison]) -> Iterator[PaperTabl
 
     regrets = across_streams.tabulate(comparisons, lambda contender: ranking.regret_upper)
     if contenders[0].rank_by != "worst_regret" and any(cell.by_seed for cell in regrets.cells):
-        yield _tabulate_means("regret", "certified upper bound on the worst regret", regrets, 1)
+        measure = "certified upper bound on the worst regret"
+        if any(contender.skips_start for contender in contenders):
+            measure += ", the start included"
+        yield _tabulate_means("regret", measure, regrets, 1)
 
     differences = across_streams.pair_with_reference(standings)
     if differences:

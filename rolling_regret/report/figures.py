@@ -43,10 +43,11 @@ def plot_comparison(
 
 def _finish(lineup: Lineup, plot: Plot, shown: list[ranking.Contender]) -> Plot:
     """Completes a figure, and has its caption say which seeds and learners it lacks."""
-    lineup.finish(plot.figure)
     caption = plot.caption
     if len(lineup.winner.runs) > 1:
         caption += " Curves are those of the first seed."
+        plot.figure.axes[0].plot([], [], " ", label=f"seed {lineup.run.seed} only")
+    lineup.finish(plot.figure)
     return plot._replace(caption=caption + lineup.name_left_out(shown))
 
 
@@ -217,6 +218,8 @@ def _plot_running_max(lineup: Lineup) -> Plot:
         run = contender.runs[0]
         last_x = lineup.locate(axes, run.samples - run.window)
         axes.plot(last_x, run.scored.worst_loss.value, ".", **lineup.look_of(contender).paint)
+    if len(lineup.comparison.contenders) > len(lineup.best):
+        axes.plot([], [], color="grey", lw=0.6, alpha=0.5, label="other steps")
     is_positive = 0 < axes.dataLim.y0 < math.inf
     axes.set(ylabel="worst window loss so far", yscale="log" if is_positive else "linear")
 

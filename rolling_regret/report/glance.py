@@ -70,6 +70,7 @@ def _summarise_learners(comparison: ranking.Comparison, summary: summaries.Summa
     verdict = [Line(_state_winner(comparison, winner), "answer")]
     if run.scored.explanation:
         verdict.append(Line(run.scored.explanation.text))
+    verdict.append(Line(_explain_columns(winner), "small"))
     passed_over = findings.describe_passed_over(comparison)
     remarks = [Line(passed_over)] if passed_over else []
     remarks += every_length.describe(comparison)
@@ -96,6 +97,20 @@ def _state_winner(comparison: ranking.Comparison, winner: ranking.Contender) -> 
     seed = f" on seed {run.seed}" if len(winner.runs) > 1 else ""
     where = wording.format_window(worst.start, run.window, worst.span)
     return f"{text} was at its worst{seed} {where}."
+
+
+def _explain_columns(winner: ranking.Contender) -> str:
+    """Says what the table's figures cover."""
+    run = winner.runs[0]
+    text = f"A window's loss is the sum over {run.window:,} samples"
+    if winner.has_outliers:
+        text += ", outliers aside"
+    text += "."
+    if winner.skips_start and run.scored.worst_regret:
+        text += " Regret includes the start."
+    if len(winner.runs) > 1:
+        text += f" ± is the standard deviation of {len(winner.runs)} seeds."
+    return text
 
 
 def _tabulate(

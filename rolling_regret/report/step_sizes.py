@@ -90,6 +90,7 @@ def _zoom(axes: Axes, lineup: Lineup, values_by_family: list[np.ndarray]) -> Non
     for best, values in zip(lineup.families, values_by_family, strict=True):
         steps = np.array([member.step_size for member in lineup.comparison.steps_of(best.family)])
         _mark_top(axes, lineup, best, steps[values > top], "^")
+    axes.plot([], [], "^", color="grey", label="off the scale")
 
 
 def _mark_top(

@@ -31,7 +31,7 @@ def test_a_planted_cause_is_found(command, cause):
     found = rr.load("out").best.explain()
     assert found.cause == cause and found.text in command.said
     if cause == "start":
-        assert found.start < WINDOW
+        assert found.start < WINDOW and "After the start, the window from" in found.text
     elif cause != "none":
         assert found.start > 4800 - WINDOW
     # The weight of b fell from 1 to -2 standard deviations.
@@ -86,3 +86,29 @@ def test_a_sparse_feature_is_named_by_its_own_index_with_its_twin():
     )
     found = examine(sparse.csr_array(features), labels, num_classes=2)
     assert {found.features[0], found.partner} == {30, 1700} and found.changes[0] < 0
+
+
+@pytest.mark.parametrize("length", [150, 300])
+def test_a_weight_that_flips_and_flips_back_is_drift(length):
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(1500, 2))
+    weight = np.where((np.arange(1500) >= 600) & (np.arange(1500) < 600 + length), -2, 2)
+    found = examine(features, weight * features[:, 0] + features[:, 1] + rng.normal(size=1500))
+    assert found.drift > 1 and found.staleness > 2
+    assert found.features[:2].tolist() == [0, evidence.NO_FEATURE] and found.changes[0] < -3
+
+
+def test_a_change_in_one_category_blames_neither_the_others_nor_the_intercept():
+    rng = np.random.default_rng(0)
+    features = np.eye(3)[rng.integers(3, size=1500)]
+    labels = rng.normal(size=1500) - 6 * features[:, 1] * (np.arange(1500) >= 700)
+    found = examine(features, labels)
+    assert found.features[:2].tolist() == [1, evidence.NO_FEATURE]
+    assert found.changes[0] == pytest.approx(-6 * features[:, 1].std(), rel=0.15)
+
+
+def test_a_change_of_level_is_the_intercepts():
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(1500, 3)) + 5
+    found = examine(features, features[:, 0] + rng.normal(size=1500) + 3 * (np.arange(1500) >= 700))
+    assert found.features[0] == evidence.INTERCEPT and found.changes[0] == pytest.approx(3, abs=0.5)

@@ -24,9 +24,12 @@ def played(cuts, loss="squared", weights=None, burn_in=100):
     for metric in catalogue.metrics_of(base.Scope(runs, Schema(1))).values():
         state = metric.init()
         for rows in np.split(np.arange(9000), cuts):
-            batch = Batch(None, LABELS[rows], None if weights is None else weights[rows])
+            batch = Batch(
+                np.cos(rows[:, None]), LABELS[rows], None if weights is None else weights[rows]
+            )
             outputs = list(map(step.Outputs, LOSSES[:, rows], PREDICTIONS[:, rows], [None] * 2))
-            samples = base.Samples(batch, outputs, None, np.zeros(len(rows) + 1, int), None)
+            raw = np.cos(rows[batch.weights_or_ones > 0, None])
+            samples = base.Samples(batch, outputs, None, np.zeros(len(rows) + 1, int), raw)
             state, settled = metric.update(state, samples)
             state = serialise.from_arrays(serialise.to_arrays(state), metric.init())
             series += settled

@@ -9,12 +9,17 @@ import pytest
 
 import rolling_regret as rr
 from rolling_regret._core import hardware
-from rolling_regret.regret import search
+from rolling_regret.regret import search, tightening
 from rolling_regret.regret.solvers import batches
 from tests import reference
 
 # Too many weights for Newton's method, so each solve starts from earlier ones.
 MODEL, DATA = rr.Linear("hinge", 90, 3, l2=0.05), reference.random_data(0, 60, 90, classes=3)
+
+
+@pytest.fixture(autouse=True)
+def a_curve_of_many_solves(monkeypatch):
+    monkeypatch.setattr(tightening, "_COSTLY_CURVE_SOLVES", 128)
 
 
 def regret(curve=True):

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
-from rich import console, progress
 
 from rolling_regret import domains
 from rolling_regret._core import chunks, errors, placement
@@ -169,6 +168,8 @@ def _reporting(given: Callable[[float], None] | None) -> Iterator[Callable[[floa
     if given:
         yield given
         return
+    from rich import console, progress  # It is slow to load, and only this needs it.
+
     terminal = console.Console(stderr=True)
     with progress.Progress(
         console=terminal, transient=True, disable=not sys.stderr.isatty()

@@ -106,7 +106,6 @@ def complete_checkpoint(
     metric_states = {}
     for number, scope in enumerate(scopes):
         states = serialise.under(f"metrics/{number}", arrays)
-        states = format1_resume.add_missing_metrics(states, scope)
         metric_states[str(number)] = format2_monitor.upgrade(states, scope)
     others = {
         name: values

@@ -13,7 +13,6 @@ from rolling_regret.config.keys import Config
 from rolling_regret.data import checksums
 from rolling_regret.data.readers import inputs
 from rolling_regret.data.source import Source
-from rolling_regret.metrics import auc
 from rolling_regret.metrics.base import Scope
 from rolling_regret.pipeline.scale import Scaler
 from rolling_regret.workdir import summaries
@@ -43,16 +42,6 @@ def complete(
         states = _upgrade_board(board, scope) | _upgrade_others(arrays, scope, metadata, logged)
         arrays = arrays | serialise.to_arrays(states, f"metrics/{number}")
     return summaries.Checkpoint(metadata, arrays)
-
-
-def add_missing_metrics(states: Arrays, scope: Scope) -> Arrays:
-    """Adds the states that a workdir begun by release 0.1 lacks, also once it has format 2.
-
-    They say that nothing is known, so that no result covers only the later rows.
-    """
-    if scope.has_scores and "auc" not in states:
-        states = states | {"auc": auc.make_unknown_counts(len(scope.runs))}
-    return states
 
 
 def _find_checksums(old: Json, arrays: Arrays, source: Source, config: Config) -> dict[int, int]:
