@@ -1,4 +1,4 @@
-"""The README's figure: three learners' worst regret at every window length, on a drifting stream.
+"""The README's figure: three learners' worst regret at every window length, on a noisy stream.
 
 docs/regret_curve.png is a copy of the figure that this saves.
 """
@@ -8,11 +8,10 @@ from experiments import common
 from rolling_regret.report import style, wording
 
 CONFIG = {
-    "data.generator": "abrupt_regression",
+    "data.generator": "stationary_regression",
     "data.limit": 10_000,
-    "data.period": 5000,
     "learners": ("ogd", "convg_adam", "adam"),
-    "step_sizes": (0.01, 0.03, 0.1),
+    "step_sizes": (0.02,),
     "regret.every_length": True,
 }
 

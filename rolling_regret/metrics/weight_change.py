@@ -169,8 +169,8 @@ def _compare_sides(
 ) -> np.ndarray:
     """Divides the difference of the mean pulls, in and outside each spell, by its standard error.
 
-    The variance is the largest of three estimates: from all rows, from each side's own rows, and
-    from each side's blocks.
+    The variance is the largest of four estimates: from all rows, from each side's own rows, from
+    each side's blocks, and from the blocks outside, since a short spell has too few of its own.
     """
 
     def split(values: np.ndarray) -> np.ndarray:
@@ -186,7 +186,9 @@ def _compare_sides(
     pooled = squares.sum(axis=0) / edges[-1] / rows
     by_rows = (split(squares) - totals**2 / rows) / rows**2
     by_blocks = (split(pulls**2) - totals**2 / blocks) / rows**2 * blocks / (blocks - 1)
-    variance = np.max([each.sum(axis=0) for each in (pooled, by_rows, by_blocks)], axis=0)
+    by_outside = by_blocks[0] * rows[0] / rows
+    estimates = (pooled, by_rows, by_blocks, by_outside)
+    variance = np.max([each.sum(axis=0) for each in estimates], axis=0)
     outside, inside = totals / rows
     return (inside - outside) / np.sqrt(np.where(variance > 0, variance, np.inf))
 
