@@ -27,7 +27,9 @@ def main(config: str | None, overrides: dict[str, object]) -> None:
             rows.append((run.learner, run.step_size, bounds, f"{peak.window:,}"))
     common.print_table(("learner", "step", "largest regret over root N", "N"), rows)
     with style.apply():
-        common.save(results.figures()["every_length"], "regret_curve")
+        figure = results.figures()["every_length"]
+        figure.suptitle("The certified worst regret of every window length", x=0.01, ha="left")
+        common.save(figure, "regret_curve")
 
 
 if __name__ == "__main__":
