@@ -128,10 +128,12 @@ def _interval_rows() -> Iterator[common.Row]:
     }
     with common.scratch() as folder:
         curve = common.run_without_report(_KEYS | keys, folder).best.curve()
-    errors = abs(curve["label"] - (curve["lower"] + curve["upper"]) / 2)
-    methods = {"ours": (curve["upper"] - curve["lower"]) / 2, "ACI": _aci_half_widths(errors)}
+    has_interval = np.isfinite(curve["upper"])  # A series' first rows have none.
+    label, lower, upper = (curve[name][has_interval] for name in ("label", "lower", "upper"))
+    errors = abs(label - (lower + upper) / 2)
+    methods = {"ours": (upper - lower) / 2, "ACI": _aci_half_widths(errors)}
     for name, half_widths in methods.items():
-        # The first sample has no interval.
+        # ACI has no interval for the first of these.
         held = rr.window_sums((errors <= half_widths)[1:], _WEEK) / _WEEK
         yield name, f"{held.mean():.1%}", f"{held.min():.1%}", f"{2 * half_widths[1:].mean():.1f}"
 

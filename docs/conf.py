@@ -21,7 +21,8 @@ myst_update_mathjax = False
 default_role = "literal"
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
-autodoc_typehints = "signature"
+autodoc_typehints = "none"  # The aliases of JAX and optax expand to several lines each.
+highlight_language = "text"
 napoleon_use_ivar = True
 maximum_signature_line_length = 88
 
@@ -41,7 +42,7 @@ def _write_inline_math(writer: HTML5Translator, node: nodes.math) -> None:
 
 def _write_math_block(writer: HTML5Translator, node: nodes.math_block) -> None:
     formula = converter.convert(node.astext(), display="block")
-    writer.body.append(f'<div class="math-wrapper">{formula}</div>')
+    writer.body.append(f'<div class="math-wrapper" style="padding: 0.5em 0">{formula}</div>')
     raise nodes.SkipNode
 
 

@@ -43,4 +43,5 @@ subtrees:
       - file: docs/ranking
       - file: experiments/README
       - file: benchmarks/README
+        title: Benchmark programs
       - file: CHANGELOG

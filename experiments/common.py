@@ -86,7 +86,7 @@ REAL_STREAMS = {
     "bike": RealStream(
         "bike_hourly.csv", {"ignore": ("instant", "dteday", "casual", "registered")}
     ),
-    "MSLR": RealStream("mslr_train_5k.txt.xz", {}),
+    "MSLR": RealStream("mslr_train_5k.txt.xz", {"classes": tuple("01234")}),
     "RCV1": RealStream("rcv1_1500.svm.bz2", {}),
     "yeast": RealStream("yeast_multilabel.svm.gz", {"target": 1}, window=300),
 }
