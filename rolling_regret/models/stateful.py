@@ -39,8 +39,8 @@ class Stateful(custom.Custom):
             get as its `aux`, or None.
         score: `score(params, state, features, labels, key)` gives the losses that are reported,
             as in a network's evaluation mode. It gets each sample alone, as a batch of one. Without
-            it, a sample's loss is that of `loss` on its batch so far, which is repeated to fill
-            the batch. That costs a forward pass of a whole batch for each sample.
+            it, a sample's loss is that of `loss` on its batch so far, with the last batch's
+            samples in the remaining places. That costs a whole batch's forward pass per sample.
         num_classes: If given, each sample's `aux` has its "accuracy": 1 if no other label would
             have had a smaller reported loss, shared among any ties. The command sets it itself.
 

@@ -72,12 +72,14 @@ class ScanState(NamedTuple):
         carry: What the compiled scan overwrites.
         position: The number of samples learnt from.
         pending: The samples that wait for their batch to fill.
+        recent: The last batch that was learnt, if the model needs it to score a sample.
     """
 
     engine: Engine | None
     carry: PyTree
     position: int
     pending: state_lib.Pending = None
+    recent: state_lib.Pending = None
 
 
 def make_setup(
@@ -119,9 +121,10 @@ def start(setup: ScanSetup, state: RunState) -> ScanState:
         state = flush(state, state.recipe)
     return ScanState(
         engine=None,
-        carry=pytrees.copy(state._replace(position=None, recipe=None, pending=None)),
+        carry=pytrees.copy(state._replace(position=None, recipe=None, pending=None, recent=None)),
         position=int(state.position),
         pending=jax.device_get(state.pending),
+        recent=jax.device_get(state.recent),
     )
 
 
@@ -152,7 +155,10 @@ def get_state(setup: ScanSetup, progress: ScanState) -> RunState:
         if progress.engine is None:  # Only an engine makes a copy as it unpacks.
             state = pytrees.copy(state)
     state = state._replace(
-        key=np.array(state.key), position=progress.position, pending=progress.pending
+        key=np.array(state.key),
+        position=progress.position,
+        pending=progress.pending,
+        recent=progress.recent,
     )
     if state.idle is None or not np.any(state.idle):
         return state._replace(idle=None)
@@ -163,7 +169,7 @@ def get_state(setup: ScanSetup, progress: ScanState) -> RunState:
 
 def get_params(setup: ScanSetup, state: RunState) -> PyTree:
     """Returns the weights of a state from `get_state`, after its pending steps."""
-    per_run = state._replace(position=None, pending=None)
+    per_run = state._replace(position=None, pending=None, recent=None)
     with placement.on(setup.place):
         return setup.over_runs(flush)(per_run, setup.recipe).params
 
@@ -187,6 +193,13 @@ def _scan_chunk_in_batches(
     num_pending = state_lib.count_pending(progress.pending)
     rows = state_lib.prepend_pending(progress.pending, chunk)
     learn = np.append(np.ones(num_pending, bool), learn)
+    num_unreported = num_pending
+    recent = progress.recent
+    if setup.model.mixes_samples and setup.batch_size > 1 and len(learn):
+        rows = state_lib.prepend_recent(recent, rows, setup.batch_size)
+        learn = np.append(np.zeros(setup.batch_size, bool), learn)
+        num_unreported += setup.batch_size
+        recent = state_lib.take_recent(rows, np.flatnonzero(learn), setup.batch_size)
     progress, outputs = _scan_chunk(setup, progress, rows, learn)
 
     num_learnt = learn.sum() // setup.batch_size * setup.batch_size
@@ -194,8 +207,9 @@ def _scan_chunk_in_batches(
     progress = progress._replace(
         position=progress.position - len(unfinished),
         pending=state_lib.take_pending(rows, unfinished),
+        recent=recent,
     )
-    return progress, _take_outputs(setup, outputs, slice(num_pending, None))
+    return progress, _take_outputs(setup, outputs, slice(num_unreported, None))
 
 
 def _scan_chunk(

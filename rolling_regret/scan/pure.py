@@ -1,6 +1,7 @@
 """A whole stream as one pure function of pytrees, for jit, vmap and grad."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +72,8 @@ def scan_stream(
         data: `(features, labels)`: dense arrays, or pytrees of them, with n samples on axis 0.
             A third entry gives the samples' weights, `(n,)`.
         batch_size: Samples per update, as for `run`. It sets shapes, so it cannot be traced. The
-            state keeps its structure only if `n - label_delay` is a multiple of it.
+            state keeps its structure only if `n - label_delay` is a multiple of it. A
+            `Stateful` model without a `score` also adds its last batch to the first state.
         label_delay: As for `run`: each sample is learnt so many samples after it is scored, and
             the last so many are not learnt. It cannot be traced either.
 
@@ -106,7 +108,17 @@ def scan_stream(
     train_state = step.TrainState(state.params, state.opt_state)
     train_state = _vary_like(train_state, (recipe, model, train_state, samples))
 
-    if label_delay and num_new:
+    num_labelled = num_pending + max(num_new - label_delay, 0)
+    recent = state.recent
+    if model.mixes_samples and batch_size > 1 and num_new:
+        with_recent = state_lib.prepend_recent(recent, rows, batch_size, jnp)
+        last_batch = pytrees.take(with_recent, slice(batch_size))
+        train_state, outputs = _scan_prefixes(
+            recipe.build(), model, train_state, samples, last_batch, label_delay, num_pending
+        )
+        learnt = batch_size + np.arange(num_labelled)
+        recent = state_lib.take_recent(with_recent, learnt, batch_size)
+    elif label_delay and num_new:
         train_state, outputs = _scan_late_labels(
             recipe.build(), model, train_state, samples, batch_size, label_delay, num_pending
         )
@@ -116,7 +128,6 @@ def scan_stream(
         )
         outputs = pytrees.take(outputs, slice(num_pending, None))
 
-    num_labelled = num_pending + max(num_new - label_delay, 0)
     num_learnt = num_labelled - num_labelled % batch_size
     position = state.position
     if not isinstance(position, int):
@@ -127,6 +138,7 @@ def scan_stream(
         key=state.key,
         position=position + num_learnt,
         pending=state_lib.take_pending(rows, np.arange(num_learnt, num_labelled)),
+        recent=recent,
     )
     return state, _mask_unknown_classes(model, labels, outputs)
 
@@ -155,9 +167,6 @@ def _scan_in_order(
     """Scores and learns one batch after another. An unfinished last batch is only scored."""
     if batch_size == 1:
         return jax.lax.scan(functools.partial(step.learn, optimizer, model), train_state, samples)
-    if model.mixes_samples and pytrees.length(samples):
-        learn = np.ones(pytrees.length(samples), bool)
-        return prefixes.scan_samples(optimizer, model, train_state, samples, learn, batch_size)
 
     def learn_batch(
         train_state: step.TrainState, batch: models.Sample
@@ -177,19 +186,12 @@ def _scan_in_order(
     return train_state, outputs
 
 
-def _scan_late_labels(
-    optimizer: optax.GradientTransformationExtraArgs,
-    model: models.Model,
-    train_state: step.TrainState,
-    samples: models.Sample,
-    batch_size: int,
-    label_delay: int,
-    num_pending: int,
-) -> tuple[step.TrainState, step.Outputs]:
-    """Scores and learns the samples in the order of `late_labels.interleave`.
+def _interleave(
+    samples: models.Sample, label_delay: int, num_pending: int
+) -> tuple[Callable[[np.ndarray], models.Sample], np.ndarray]:
+    """Gives a function that takes the samples of some steps, and which of all steps learn.
 
-    That order depends only on counts, so it is worked out on the samples' indices while tracing.
-    The first `num_pending` samples have their labels already, and have no outputs.
+    The order depends only on counts, so it is worked out on the samples' indices while tracing.
     """
     new_indices = np.arange(num_pending, pytrees.length(samples))
     _, order, learn = late_labels.interleave(None, new_indices, label_delay)
@@ -202,12 +204,45 @@ def _scan_late_labels(
         taken = pytrees.take(samples._replace(noise=None), order[rows])
         return taken._replace(noise=pytrees.take(samples.noise, noise_order[rows]))
 
-    if batch_size > 1 and model.mixes_samples:
-        in_order = take_rows(np.arange(len(learn)))
-        train_state, outputs = prefixes.scan_samples(
-            optimizer, model, train_state, in_order, learn, batch_size
-        )
-        return train_state, pytrees.take(outputs, np.flatnonzero(~learn))
+    return take_rows, learn
+
+
+def _scan_prefixes(
+    optimizer: optax.GradientTransformationExtraArgs,
+    model: models.Model,
+    train_state: step.TrainState,
+    samples: models.Sample,
+    last_batch: chunks.Chunk,
+    label_delay: int,
+    num_pending: int,
+) -> tuple[step.TrainState, step.Outputs]:
+    """Scans batches of a model that mixes its samples. The first `num_pending` have no outputs."""
+    learn = np.ones(pytrees.length(samples), bool)
+    reported = np.arange(num_pending, len(learn))
+    if label_delay:
+        take_rows, learn = _interleave(samples, label_delay, num_pending)
+        samples = take_rows(np.arange(len(learn)))
+        reported = np.flatnonzero(~learn)
+    train_state, outputs = prefixes.scan_samples(
+        optimizer, model, train_state, samples, learn, last_batch
+    )
+    return train_state, pytrees.take(outputs, reported)
+
+
+def _scan_late_labels(
+    optimizer: optax.GradientTransformationExtraArgs,
+    model: models.Model,
+    train_state: step.TrainState,
+    samples: models.Sample,
+    batch_size: int,
+    label_delay: int,
+    num_pending: int,
+) -> tuple[step.TrainState, step.Outputs]:
+    """Scores and learns the samples in the order of `late_labels.interleave`.
+
+    The first `num_pending` samples have their labels already, and have no outputs.
+    """
+    take_rows, learn = _interleave(samples, label_delay, num_pending)
     if batch_size > 1:
         schedule = batched.schedule_scoring_first(learn, batch_size)
         batches = pytrees.split_into_groups(take_rows(schedule.rows), batch_size)

@@ -27,7 +27,7 @@ _STORED_RULES: dict[str, optimizers.Factory] = {
 }
 
 
-@serialise.stored("params", "opt_state", "key", "position", "idle", "recipe", "pending")
+@serialise.stored("params", "opt_state", "key", "position", "idle", "recipe", "pending", "recent")
 class RunState(NamedTuple):
     """Everything needed to continue a run exactly. Pass it back as `state=`, or to `scan_stream`.
 
@@ -42,6 +42,7 @@ class RunState(NamedTuple):
             have put off. None if there are none.
         recipe: The optimizer that is to take them, if it is not simply the one that continues.
         pending: The samples that are scored, and wait for their batch to fill, if there are any.
+        recent: The last batch that was learnt, if the model needs it to score a sample.
 
     >>> optimizer, model = rr.ogd(0.5), rr.Linear("squared", num_features=1)
     >>> data = np.ones((2, 1)), np.full(2, 4.0)
@@ -58,6 +59,7 @@ class RunState(NamedTuple):
     idle: Any = None
     recipe: optimizers.Recipe | None = None
     pending: Pending = None
+    recent: Pending = None
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """Returns the state as named NumPy arrays, for a checkpoint."""
@@ -75,21 +77,25 @@ class RunState(NamedTuple):
             arrays: The named arrays.
             like: Any state of the same optimizer and model.
         """
-        like = like._replace(idle=None, recipe=None, pending=None)
+        like = like._replace(idle=None, recipe=None, pending=None, recent=None)
         expected = like.to_arrays()
         arrays = migrate_run.upgrade(arrays, expected)
-        num_pending_leaves = sum(name.startswith("pending/") for name in arrays)
-        pending_names = [f"pending/{index}" for index in range(num_pending_leaves)]
-
-        optional = {"idle", *_STORED_RULES, *pending_names}
-        shapes = {name: arrays[name].shape for name in arrays if name not in optional}
+        optional = ("idle", "recipe/", "pending/", "recent/")
+        shapes = {name: arrays[name].shape for name in arrays if not name.startswith(optional)}
         expected_shapes = {name: values.shape for name, values in expected.items()}
         if shapes != expected_shapes:
             raise errors.InputError("The saved state is not that of this optimizer and model.")
 
         state = RunState(**serialise.from_arrays(arrays, like._asdict()))
-        pending = tuple(arrays[name] for name in pending_names)
-        return state._replace(recipe=_restore_recipe(arrays), pending=pending or None)
+        return state._replace(
+            recipe=_restore_recipe(arrays),
+            pending=_restore_samples(serialise.under("pending", arrays)),
+            recent=_restore_samples(serialise.under("recent", arrays)),
+        )
+
+
+def _restore_samples(leaves: dict[str, np.ndarray]) -> Pending:
+    return tuple(leaves[str(index)] for index in range(len(leaves))) or None
 
 
 def _restore_recipe(arrays: dict[str, np.ndarray]) -> optimizers.Recipe | None:
@@ -158,3 +164,20 @@ def take_pending(chunk: chunks.Chunk, indices: np.ndarray) -> Pending:
     if len(indices) == 0:
         return None
     return tuple(jax.tree.leaves(pytrees.take(chunk, indices)))
+
+
+def prepend_recent(
+    recent: Pending, rows: chunks.Chunk, size: int, xp: types.ModuleType = np
+) -> chunks.Chunk:
+    """Puts the last batch before dense rows with weights. At first their first row stands in."""
+    if recent is None:
+        recent = take_pending(rows, np.zeros(1, int))
+    filled = pytrees.take(recent, np.arange(size) % count_pending(recent))
+    return prepend_pending(filled, rows, xp)
+
+
+def take_recent(rows: chunks.Chunk, learnt: np.ndarray, size: int) -> Pending:
+    """Copies the last whole batch out of `prepend_recent`'s rows, given those that are learnt."""
+    in_order = np.append(np.arange(size), learnt)
+    end = len(in_order) // size * size
+    return take_pending(rows, in_order[end - size : end])

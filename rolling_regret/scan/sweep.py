@@ -99,10 +99,13 @@ class Sweep:
         """Returns a copy of each run's state."""
         # The runs of a stack share their pending samples, which so have no axis of runs to split.
         per_job = [driver.get_state(job.setup, job.progress) for job in self._jobs]
-        states = self._split_by_run([state._replace(pending=None) for state in per_job])
+        states = self._split_by_run(
+            [state._replace(pending=None, recent=None) for state in per_job]
+        )
         for job in self._jobs:
+            shared = {"pending": job.progress.pending, "recent": job.progress.recent}
             for index in job.indices:
-                states[index] = states[index]._replace(pending=job.progress.pending)
+                states[index] = states[index]._replace(**shared)
         return states
 
     def params(self) -> list[PyTree]:

@@ -67,7 +67,9 @@ def test_batch_norm_equals_a_plain_loop_in_any_chunks():
 
     for batch in np.split(np.arange(160), 10):
         for place in range(16):
-            so_far = np.resize(batch[: place + 1], 16)
+            so_far = np.append(
+                batch[: place + 1], np.maximum(batch - 16, 0)[place + 1 :] * (batch[0] > 0)
+            )
             expected.append(step(params, state, moments, rows[so_far], labels[so_far])[-1][place])
         params, state, moments, _ = step(params, state, moments, rows[batch], labels[batch])
     found = rr.run(optimizer, net, (rows, labels), params=tuple(start), batch_size=16)
@@ -101,9 +103,9 @@ def centred_score(weight, mean, rows, labels, key):
 
 
 def centred_by_hand(values, labels, size, delay, has_score):
-    weight, mean, waiting, losses = 1.0, 0.0, [], []
+    weight, mean, waiting, losses, last = 1.0, 0.0, [], [], [0] * size
     for row, value in enumerate(values):
-        centre = mean if has_score else np.resize(values[[*waiting, row]], size).mean()
+        centre = mean if has_score else values[[*waiting, row, *last[len(waiting) + 1 :]]].mean()
         losses.append((weight * (value - centre) - labels[row]) ** 2 / 2)
         if row >= delay:
             waiting.append(row - delay)
@@ -111,7 +113,7 @@ def centred_by_hand(values, labels, size, delay, has_score):
             centred = values[waiting] - values[waiting].mean()
             weight -= 0.1 * np.mean((weight * centred - labels[waiting]) * centred)
             mean = (mean + values[waiting].mean()) / 2
-            waiting = []
+            last, waiting = waiting, []
     return losses
 
 
@@ -135,7 +137,7 @@ def test_a_score_depends_on_no_later_row_and_on_no_cut(score, delay):
 
     state = rr.init_state(optimizer, net)
     losses = []
-    for part in np.split(np.arange(30), [] if delay else [7]):
+    for part in np.split(np.arange(30), [] if delay else [7, 12]):
         state, outputs = rr.scan_stream(
             optimizer, net, state, (rows[part], labels[part]), **options
         )
@@ -221,3 +223,13 @@ def test_the_accuracy_is_that_of_the_largest_logit(has_score):
     )
     result = rr.run(rr.ogd(0.0), model, (features, labels), batch_size=4)
     np.testing.assert_array_equal(result.aux["accuracy"], (features @ weights).argmax(1) == labels)
+
+
+def test_the_last_batch_is_stored_with_the_state():
+    values, labels = np.random.default_rng(0).normal(size=(2, 20))
+    net, optimizer = rr.Stateful(lambda key: (1.0, 0.0), centred_loss), rr.ogd(0.1)
+    first = rr.run(optimizer, net, (values[:8, None], labels[:8]), batch_size=4)
+    state = rr.RunState.from_arrays(first.state.to_arrays(), rr.init_state(optimizer, net))
+    rest = rr.run(optimizer, net, (values[8:, None], labels[8:]), batch_size=4, state=state)
+    expected = centred_by_hand(values, labels, 4, 0, has_score=False)
+    np.testing.assert_allclose(rest.losses, expected[8:], atol=1e-5)

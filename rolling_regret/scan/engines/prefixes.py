@@ -2,7 +2,8 @@
 
 Such a model's losses on a whole batch would depend on later rows, and on where a chunk cuts the
 batch. So each sample is scored as the next one of the batch that is being filled: after the samples
-that wait there, with the remaining slots repeating them all. A run's state holds those samples, so
+that wait there, with the last batch's samples in the remaining slots. A recurrent network does not
+see those, and BatchNorm gets a whole batch of statistics. A run's state holds all these samples, so
 the rule is the same in any chunks, and with late labels.
 """
 
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rolling_regret._core import loops, pytrees
+from rolling_regret._core import chunks, loops, pytrees
 from rolling_regret._core.pytrees import PyTree
 from rolling_regret.models import base as models
 from rolling_regret.optimizers import base as optimizers
@@ -44,20 +45,20 @@ class Prefixes(batched.Batched):
 
 
 def schedule_prefixes(learn: np.ndarray, size: int) -> batched.Schedule:
-    """Schedules a step for each row.
+    """Schedules a step for each row. The first `size` rows are the last batch, and get no score.
 
-    With a size of 3, and rows A, b, C, D of which the capitals are learnt, the steps are:
-    score AAA, score AbA, score ACA, and score and learn ACD.
+    With a size of 3, a last batch XYZ, and rows A, b, C, D of which the capitals are learnt, the
+    steps are: score AYZ, score AbZ, score ACZ, and score and learn ACD.
     """
+    learnt_rows = np.concatenate([np.arange(size) % len(learn), np.flatnonzero(learn)])
     learnt_before = (np.cumsum(learn) - learn)[:, None]
     num_waiting = learnt_before % size
     slots = np.arange(size)[None]
-    place_in_batch = slots % (num_waiting + 1)
-    # The extra entry is looked up only for a row's own place, and then discarded.
-    learnt_rows = np.append(np.flatnonzero(learn), 0)
-    waiting_rows = learnt_rows[learnt_before - num_waiting + place_in_batch]
-    rows = np.where(place_in_batch == num_waiting, np.arange(len(learn))[:, None], waiting_rows)
+    in_last_batch = learnt_before - num_waiting + slots
+    rows = learnt_rows[in_last_batch + size * (slots < num_waiting)]
+    rows = np.where(slots == num_waiting, np.arange(len(learn))[:, None], rows)
     actions = dense.to_actions(learn & (num_waiting[:, 0] == size - 1))
+    actions[:size] = dense.PAD
     return batched.Schedule(rows.ravel(), actions, is_reported=(slots == num_waiting).ravel())
 
 
@@ -67,12 +68,17 @@ def scan_samples(
     train_state: step.TrainState,
     samples: models.Sample,
     learn: np.ndarray,
-    size: int,
+    recent: chunks.Chunk,
 ) -> tuple[step.TrainState, step.Outputs]:
-    """Scores each sample, and learns the whole batches of those that are flagged."""
-    rows, actions, is_reported = schedule_prefixes(learn, size)
+    """Scores each sample, and learns whole batches, as long as `recent`, of those flagged."""
+    size = pytrees.length(recent)
+    features, labels, weights = recent
+    unused_noise = pytrees.take(samples.noise, np.zeros(size, int))
+    last_batch = models.Sample(features, labels, unused_noise, weights)
+    samples = jax.tree.map(lambda *parts: jnp.concatenate(parts), last_batch, samples)
+    rows, actions, is_reported = schedule_prefixes(np.append(np.zeros(size, bool), learn), size)
     train_state, outputs = _scan(optimizer, model, train_state, samples, rows, actions)
-    return train_state, pytrees.take(outputs, np.flatnonzero(is_reported))
+    return train_state, pytrees.take(outputs, np.flatnonzero(is_reported)[size:])
 
 
 def _scan(
