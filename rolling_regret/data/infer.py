@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import typing
 from collections.abc import Iterable
 
 from rolling_regret._core import errors
@@ -241,7 +242,7 @@ def _infer_classes(
     if classify is None and survey.header.quantity and len(survey.labels) > 2:
         classify = False
     if classify is None and not survey.word_labels:
-        counts = {float(value): count for value, count in survey.labels.items()}
+        counts = typing.cast(dict[float, int], survey.labels)
         classify, note = label_kinds.are_classes(target, counts)
     if classify is False:
         return None, note
