@@ -30,6 +30,7 @@ html_theme = "furo"
 html_title = project
 html_show_copyright = False
 html_copy_source = False
+html_show_search_summary = False  # Summaries need fetch(), which a page on disk may not use.
 html_math_renderer = "mathml"  # Browsers draw it themselves, so no script or font is fetched.
 
 _SECTION = re.compile(r"(Args|Attributes|Returns|Yields|Raises):$")

@@ -21,9 +21,9 @@ METRICS: dict[str, Callable[[Scope], Metric | None]] = {
     "error": per_row.error_metric,
     "baselines": baselines.metric,
     "custom": per_row.custom_metric,
+    "every_length": every_length.metric,  # It may refuse a stream, so it comes before the solves.
     "regret": regret.certified_metric,
     "bound": regret.bound_metric,
-    "every_length": every_length.metric,
     "explanation": explanation.metric,
     "auc": auc.metric,
     "monitor": monitor.metric,
