@@ -164,6 +164,8 @@ def _explain(
             moved = _name_moves(scope.schema, found)
         is_unusual = evidence.is_beyond_chance(found, typical, samples / scope.window)
         reason = _describe(scope, cause, found, moved, is_unusual)
+        if cause == "none" and samples < 2 * scope.window:
+            reason = "cannot be explained, as the stream is too short to show a usual window"
         text = f"{opening} from sample {found.start:,} {reason}."
         return scores.Explanation(int(found.start), cause, moved, text)
 

@@ -112,3 +112,9 @@ def test_a_change_of_level_is_the_intercepts():
     features = rng.normal(size=(1500, 3)) + 5
     found = examine(features, features[:, 0] + rng.normal(size=1500) + 3 * (np.arange(1500) >= 700))
     assert found.features[0] == evidence.INTERCEPT and found.changes[0] == pytest.approx(3, abs=0.5)
+
+
+def test_a_stream_of_one_window_is_not_called_usual(command):
+    write_stream("none", rows=WINDOW + 20)
+    command(**KEYS)
+    assert "too short" in rr.load("out").best.explain().text
