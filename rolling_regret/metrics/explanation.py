@@ -18,6 +18,7 @@ from rolling_regret.data.schema import Schema
 from rolling_regret.metrics import evidence, measures, scores
 from rolling_regret.metrics.base import Effort, Fields, Metric, Samples, Scope, Series
 from rolling_regret.metrics.evidence import Evidence
+from rolling_regret.metrics.windows import MIN_WINDOWS
 from rolling_regret.regret import windows
 
 _WINDOWS_PER_STRETCH = 3  # One before the worst, and up to one after it.
@@ -179,6 +180,8 @@ def _explain(
     second = explain(later, "The window")
     if first.cause == "start" and second.cause not in ("start", "none"):
         return second
+    if samples < MIN_WINDOWS * scope.window:
+        return first
     # The report may rank by the later window, so the text covers both.
     afterwards = explain(later, "After the start, the window")
     return dataclasses.replace(first, text=f"{first.text} {afterwards.text}")

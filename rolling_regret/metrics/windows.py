@@ -15,7 +15,7 @@ from rolling_regret.regret import windows
 
 Carry = TypeVar("Carry")
 
-_MIN_WINDOWS = 4  # A shorter stream is mostly start, so nothing is set apart.
+MIN_WINDOWS = 4  # A shorter stream is mostly start, so nothing is set apart.
 _SIGNS = np.array([1.0, -1.0])[:, None, None]  # The lowest is the highest of the negated.
 
 
@@ -127,7 +127,7 @@ class WindowMeans(Generic[Carry]):
             return Extreme(state.extreme.item(cell), state.start.item(cell), span)
 
         def find_after_start(run: int) -> Extreme | None:
-            if state.later is None or state.buffer.samples < _MIN_WINDOWS * self.scope.window:
+            if state.later is None or state.buffer.samples < MIN_WINDOWS * self.scope.window:
                 return None
             value, start, *span = state.later[run].tolist()
             return Extreme(value, int(start), Span.of(*span))

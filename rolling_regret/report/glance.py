@@ -9,6 +9,7 @@ from rolling_regret.report import doubts, every_length, findings, intervals, ver
 from rolling_regret.report.blocks import Line, Table
 from rolling_regret.workdir import across_streams, ranking, summaries
 
+_MAX_WARNINGS = 2
 _USE_THE_WINNER = "Next: rr.load(workdir).best has the winner's predict() and live()."
 _USE_THE_TABLES = "Next: tables/ has this as LaTeX and CSV, and figures/ has the figures as PDF."
 
@@ -54,6 +55,8 @@ def summarise(summary: summaries.Summary) -> Glance:
     first = [Line(text, "answer") for text in (*unfinished, *caveats)]
     is_first = len(comparisons) == 1 and not any(run.audit for run in summary.runs)
     remarks = [] if is_first else [line._replace(style="warning") for line in first]
+    if len(comparisons) > 1 and len(warnings) > _MAX_WARNINGS:  # They would crowd out the table.
+        warnings = [f"The page has {len(warnings)} warnings about single problems."]
     remarks += [Line(text, "warning") for text in warnings]
     remarks += [*answer.remarks, *(Line(text) for text in dict.fromkeys([*notes, *status]) if text)]
     return answer._replace(verdict=first * is_first + answer.verdict, remarks=remarks)
