@@ -11,33 +11,16 @@ Where that window is only the learners' start, they are ranked by the windows th
 
 import dataclasses
 import math
-import pathlib
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from rolling_regret.metrics import scores as scores_lib
 from rolling_regret.metrics.scores import Scores
-from rolling_regret.workdir import learning, summaries
+from rolling_regret.workdir import learning, summaries, swept
 
 Measure = Callable[[Scores], float]
-Settings = dict[str, object]
 Seeds = tuple[int, object]  # A run's own, and its data's.
-
-# Runs that differ in any key that begins so solve different problems.
-_PROBLEM_KEYS = (
-    "data.",
-    "model.loss",
-    "model.quantile",
-    "model.delta",
-    "model.l2",
-    "window",
-    "burn_in",
-)
-# These only say how a run is scored.
-_SCORING_KEYS = ("stride", "regret.")
-_PATH_KEYS = ("data.path", "data.labels")
-_SEED_KEYS = ("seed", "data.seed")
 
 
 def worst_loss(scores: Scores) -> float:
@@ -157,15 +140,12 @@ class Contender:
     @property
     def family(self) -> str:
         """Its name without the step size."""
-        return self._name_with(_method_settings(self.runs[0]))
+        return self._name_with(swept.read_method(self.runs[0]))
 
     @property
     def method(self) -> str:
         """Its family, without the settings that only say how it is scored."""
-        settings = _method_settings(self.runs[0])
-        return self._name_with(
-            {key: value for key, value in settings.items() if not key.startswith(_SCORING_KEYS)}
-        )
+        return self._name_with(swept.drop_scoring(swept.read_method(self.runs[0])))
 
     @property
     def name(self) -> str:
@@ -292,11 +272,11 @@ class Contender:
             "running_guess_error" in (run.scored.without_outliers or ()) for run in self.runs
         )
 
-    def _name_with(self, settings: Settings) -> str:
+    def _name_with(self, settings: swept.Settings) -> str:
         settings = {key: value for key, value in settings.items() if key not in self.shared_keys}
         if not settings:
             return self.learner
-        return f"{self.learner} ({_format_settings(settings)})"
+        return f"{self.learner} ({swept.format_settings(settings)})"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -325,17 +305,14 @@ class Comparison:
     @property
     def label(self) -> str:
         """Its name with each file's own name in place of its path, for figures and tables."""
-        return _format_settings(self._show_settings())
+        return swept.format_settings(self._show_settings())
 
     def label_by(self, keys: Sequence[str]) -> str:
         """Returns just the values that the sweep gives these keys, likewise without paths."""
         return ", ".join(str(value) for key, value in self._show_settings().items() if key in keys)
 
-    def _show_settings(self) -> Settings:
-        return {
-            key: pathlib.PurePath(str(value)).name if key in _PATH_KEYS else value
-            for key, value in _problem_settings(self.contenders[0].runs[0]).items()
-        }
+    def _show_settings(self) -> swept.Settings:
+        return swept.hide_folders(swept.read_problem(self.contenders[0].runs[0]))
 
     @property
     def first_of_each(self) -> list[Contender]:
@@ -363,7 +340,7 @@ class Comparison:
     def settings(self, without: Sequence[str]) -> str:
         """Returns its label without these keys."""
         settings = self._show_settings()
-        return _format_settings({key: settings[key] for key in settings if key not in without})
+        return swept.format_settings({key: settings[key] for key in settings if key not in without})
 
     def steps_of(self, family: str) -> list[Contender]:
         """Returns a family's contenders, by rising step size."""
@@ -383,7 +360,7 @@ def compare_runs(runs: Sequence[summaries.RunSummary]) -> list[Comparison]:
     """Groups the runs by problem, in the sweep's order, and ranks each group."""
     problems: dict[str, dict[int, summaries.RunSummary]] = {}
     for index, run in enumerate(runs):
-        name = _format_settings(_problem_settings(run))
+        name = swept.format_settings(swept.read_problem(run))
         problems.setdefault(name, {})[index] = run
     return [_compare(name, members, len(problems) > 1) for name, members in problems.items()]
 
@@ -391,7 +368,7 @@ def compare_runs(runs: Sequence[summaries.RunSummary]) -> list[Comparison]:
 def _compare(name: str, runs: Mapping[int, summaries.RunSummary], has_others: bool) -> Comparison:
     """Ranks one problem's runs, after the start if that is some learner's worst window."""
     # A learner must have one name on all problems, even if each has its own domain, say.
-    shared = _find_shared_keys(list(runs.values())) if has_others else frozenset()
+    shared = swept.find_shared_keys(list(runs.values())) if has_others else frozenset()
     scored = [run for run in runs.values() if run.scores]
     if scored and all(run.scored.after_start and run.rank_by == "worst_loss" for run in scored):
         later = Comparison(name, _rank(_group_seeds(runs, shared, skips_start=True)))
@@ -401,18 +378,13 @@ def _compare(name: str, runs: Mapping[int, summaries.RunSummary], has_others: bo
     return Comparison(name, _rank(_group_seeds(runs, shared, skips_start=False)))
 
 
-def _find_shared_keys(runs: Sequence[summaries.RunSummary]) -> frozenset[str]:
-    first, *others = map(_method_settings, runs)
-    return frozenset(key for key in first if all(x.get(key, ...) == first[key] for x in others))
-
-
 def _group_seeds(
     runs: Mapping[int, summaries.RunSummary], shared_keys: frozenset[str], skips_start: bool
 ) -> list[Contender]:
     """Makes the contenders of one problem's runs, which are given by their indices."""
     groups: dict[_ContenderKey, dict[int, summaries.RunSummary]] = {}
     for index, run in runs.items():
-        settings = _format_settings(swept_settings(run), show=repr)
+        settings = swept.format_settings(swept.read_settings(run), show=repr)
         groups.setdefault(_ContenderKey(run.learner, run.step_size, settings), {})[index] = run
     has_outliers = any(run.scores and run.scores.without_outliers for run in runs.values())
     contenders = [
@@ -526,24 +498,3 @@ def paired_differences(first: Contender, second: Contender) -> list[float]:
 def seeds_of(run: summaries.RunSummary) -> Seeds:
     """Returns what pairs a run with its rivals' runs."""
     return run.seed, run.overrides.get("data.seed")
-
-
-def swept_settings(run: summaries.RunSummary) -> Settings:
-    """Returns what the sweep sets for a run, without the seeds, in the order of the keys."""
-    return {key: run.overrides[key] for key in sorted(run.overrides) if key not in _SEED_KEYS}
-
-
-def _problem_settings(run: summaries.RunSummary) -> Settings:
-    return {key: value for key, value in swept_settings(run).items() if _sets_problem(key, run)}
-
-
-def _method_settings(run: summaries.RunSummary) -> Settings:
-    return {key: value for key, value in swept_settings(run).items() if not _sets_problem(key, run)}
-
-
-def _sets_problem(key: str, run: summaries.RunSummary) -> bool:
-    return key.startswith(_PROBLEM_KEYS) or key in (run.data_keys or ())
-
-
-def _format_settings(settings: Settings, show: Callable[[object], str] = str) -> str:
-    return ", ".join(f"{key} = {show(value)}" for key, value in settings.items())

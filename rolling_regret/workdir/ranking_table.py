@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from rolling_regret.workdir import ranking, summaries
+from rolling_regret.workdir import ranking, summaries, swept
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -40,7 +40,7 @@ def _table_row(contender: ranking.Contender) -> dict[str, object]:
         "learner": contender.learner,
         "step_size": contender.step_size,
         "window": first.window,
-        **ranking.swept_settings(first),
+        **swept.read_settings(first),
         "status": contender.status,
         "seeds": len(contender.runs),
         "diverged": len(contender.diverged_runs),
