@@ -79,16 +79,16 @@ def metric(scope: Scope) -> Metric | None:
 def _read_columns(scope: Scope, samples: Samples) -> windows.Columns:
     """Takes raw features, since scaling that follows the data would look like drift."""
     learnt = samples.learnt or samples.batch
-    counts = learnt.weights_or_ones > 0
+    has_weight = learnt.weights_or_ones > 0
     features = samples.raw
-    if not counts.any():
+    if not has_weight.any():
         features = samples.batch.features[:, : features.shape[1]]
-    elif not counts.all():  # A row of weight 0 has no raw features, so a neighbour's stand in.
-        features = features[np.maximum(np.cumsum(counts) - 1, 0)]
+    elif not has_weight.all():  # Such rows have no raw features, so a neighbour's stand in.
+        features = features[np.maximum(np.cumsum(has_weight) - 1, 0)]
     # A series' lags are in the units that its labels are learnt in.
     labels = learnt.labels if scope.schema.automatic else samples.batch.labels
     losses = np.array([outputs.losses for outputs in samples.outputs], np.float64).T
-    return {"features": features, "labels": labels, "counts": counts, "losses": losses}
+    return {"features": features, "labels": labels, "counts": has_weight, "losses": losses}
 
 
 def _add_segment(
@@ -158,7 +158,7 @@ def _explain(
     typical = evidence.find_typical(state.sampled[:, run])
     early, later = (pytrees.take(state.worst, (slot, run)) for slot in (_EARLY, _LATER))
 
-    def explain(found: Evidence, opening: str) -> scores.Explanation:
+    def explain(found: Evidence) -> scores.Explanation:
         cause = evidence.decide(found, typical, scope.window, samples)
         moved = {}
         if cause == "drift":
@@ -167,24 +167,24 @@ def _explain(
         reason = _describe(scope, cause, found, moved, is_unusual)
         if cause == "none" and samples < 2 * scope.window:
             reason = "cannot be explained, as the stream is too short to show a usual window"
-        text = f"{opening} from sample {found.start:,} {reason}."
+        text = f"The window from sample {found.start:,} {reason}."
         return scores.Explanation(int(found.start), cause, moved, text)
 
     if not math.isfinite(max(early.loss, later.loss)):
         return None
     if later.loss > early.loss:
-        return explain(later, "The window")
-    first = explain(early, "The window")
+        return explain(later)
+    first = explain(early)
     if not math.isfinite(later.loss):
         return first
-    second = explain(later, "The window")
+    second = explain(later)
     if first.cause == "start" and second.cause not in ("start", "none"):
         return second
     if samples < MIN_WINDOWS * scope.window:
         return first
     # The report may rank by the later window, so the text covers both.
-    afterwards = explain(later, "After the start, the window")
-    return dataclasses.replace(first, text=f"{first.text} {afterwards.text}")
+    afterwards = second.text.removeprefix("The ")
+    return dataclasses.replace(first, text=f"{first.text} After the start, the {afterwards}")
 
 
 def _name_moves(schema: Schema, found: Evidence) -> dict[str, float]:

@@ -31,7 +31,8 @@ class Glance(NamedTuple):
 def summarise(summary: summaries.Summary) -> Glance:
     """Sums up a workdir's results."""
     comparisons = ranking.compare_runs(summary.runs)
-    if any(run.audit for run in summary.runs):
+    has_audit = any(run.audit for run in summary.runs)
+    if has_audit:
         answer = _summarise_audits(comparisons, summary)
     elif len(comparisons) > 1:
         answer = _summarise_problems(comparisons)
@@ -52,14 +53,18 @@ def summarise(summary: summaries.Summary) -> Glance:
     status = findings.describe_status(summary)
     unfinished = [] if summary.complete else [status.pop(0)]
     # An audit's verdict comes before all else. Any other is worthless if it has a caveat.
-    first = [Line(text, "answer") for text in (*unfinished, *caveats)]
-    is_first = len(comparisons) == 1 and not any(run.audit for run in summary.runs)
-    remarks = [] if is_first else [line._replace(style="warning") for line in first]
+    objections = [*unfinished, *caveats]
+    verdict = answer.verdict
+    remarks = []
+    if len(comparisons) == 1 and not has_audit:
+        verdict = [Line(text, "answer") for text in objections] + verdict
+    else:
+        remarks = [Line(text, "warning") for text in objections]
     if len(comparisons) > 1 and len(warnings) > _MAX_WARNINGS:  # They would crowd out the table.
         warnings = [f"The page has {len(warnings)} warnings about single problems."]
     remarks += [Line(text, "warning") for text in warnings]
     remarks += [*answer.remarks, *(Line(text) for text in dict.fromkeys([*notes, *status]) if text)]
-    return answer._replace(verdict=first * is_first + answer.verdict, remarks=remarks)
+    return answer._replace(verdict=verdict, remarks=remarks)
 
 
 def _summarise_learners(comparison: ranking.Comparison, summary: summaries.Summary) -> Glance:
